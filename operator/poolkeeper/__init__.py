@@ -1,0 +1,1 @@
+"""A Kubernetes operator that finishes array jobs on preemptible compute."""

@@ -1,0 +1,1 @@
+"""One loop a pool: observe, decide, act, report."""

@@ -1,0 +1,1 @@
+"""Demand from observations. No I/O."""

@@ -1,0 +1,1 @@
+"""Admission, ordering and retry budgets. No I/O."""
