@@ -1,0 +1,111 @@
+"""One autoscale run: a formula and a pool in, targets out."""
+
+import random
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import cast
+
+from poolkeeper.formula import symbols
+from poolkeeper.formula.errors import Fault, Position
+from poolkeeper.formula.interpreter import Interpreter
+from poolkeeper.formula.results import format_results
+from poolkeeper.formula.samples import History
+from poolkeeper.formula.state import PoolState
+from poolkeeper.formula.syntax import Assignment, Formula, MethodCall
+from poolkeeper.formula.values import Timestamp, Value, finite, wrong_type
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    target_dedicated: int
+    target_low_priority: int
+    deallocation: str
+    variables: Mapping[str, Value]
+    results: str
+
+
+def evaluate(formula: Formula, state: PoolState, rng: random.Random | None = None) -> Evaluation:
+    """Run a formula against a pool. `rng` feeds `rand()`."""
+    run = _Run(state, rng)
+    with suppress(_Stopped):
+        for statement in formula.statements:
+            if isinstance(statement, Assignment):
+                run.assign(statement)
+            else:
+                run.value_of(statement)
+    return run.outcome()
+
+
+class _Stopped(Exception):
+    """The formula called stop()."""
+
+
+class _Run(Interpreter):
+    def __init__(self, state: PoolState, rng: random.Random | None) -> None:
+        self._state = state
+        self._random = rng.random if rng else random.random
+        self._user: dict[str, Value] = {}
+        self._service: dict[str, Value] = {symbols.DEALLOCATION: symbols.DEFAULT_DEALLOCATION}
+        self._assignments: dict[str, Assignment] = {}
+
+    def read(self, name: str) -> Value:
+        if name in self._user:
+            return self._user[name]
+        if name in symbols.CONSTANTS:
+            return symbols.CONSTANTS[name]
+        name = symbols.ALIASES.get(name, name)
+        if name in self._service:
+            return self._service[name]
+        if name in symbols.POOL_NUMBERS:
+            return finite(float(getattr(self._state, symbols.POOL_NUMBERS[name])))
+        if name in symbols.METRICS:
+            return max(History(name, self._state).newest(1), default=0.0)
+        raise symbols.undefined_symbol(name)
+
+    def call_method(self, node: MethodCall) -> Value:
+        try:
+            metric = symbols.sampled_metric(node.owner, node.method)
+        except Fault as fault:
+            raise fault.at(node.owner.position) from None
+        return History(metric, self._state).call(node.method, [self.value_of(each) for each in node.arguments])
+
+    def call_function(self, name: str, arguments: Sequence[Value]) -> Value:
+        if arguments:
+            return super().call_function(name, arguments)
+        if name == "stop":
+            raise _Stopped
+        return self._random() if name == "rand" else Timestamp.from_epoch(self._state.now)
+
+    def assign(self, statement: Assignment) -> None:
+        try:
+            name = symbols.assigned_variable(statement.name)
+            value = self.value_of(statement.value)
+            if name in symbols.WRITABLE:
+                self._assign_service_variable(name, value, statement)
+            else:
+                self._user[name] = value
+        except Fault as fault:
+            raise fault.at(statement.position) from None
+
+    def _assign_service_variable(self, name: str, value: Value, statement: Assignment) -> None:
+        if type(value) is not symbols.WRITABLE[name]:
+            raise wrong_type(statement.name, symbols.WRITABLE[name], type(value))
+        if name == symbols.DEALLOCATION:
+            symbols.require_deallocation_option(value)
+        if not symbols.is_outranked(statement, self._assignments.get(name)):
+            self._service[name] = value
+            self._assignments[name] = statement
+
+    def outcome(self) -> Evaluation:
+        dedicated, low_priority = map(self._node_count, symbols.TARGETS)
+        deallocation = str(self._service[symbols.DEALLOCATION])
+        results = format_results(dedicated, low_priority, deallocation, self._user)
+        return Evaluation(dedicated, low_priority, deallocation, self._user, results)
+
+    def _node_count(self, target: str) -> int:
+        try:
+            return symbols.node_count(target, cast(float, self.read(target)))
+        except Fault as fault:
+            assignment = self._assignments.get(target)
+            raise fault.at(assignment.position if assignment else Position(1, 1)) from None

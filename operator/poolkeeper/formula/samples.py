@@ -1,0 +1,110 @@
+"""The methods of sampled variables. They touch only the samples asked for, however long the history."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import Any
+
+from poolkeeper.formula.errors import INSUFFICIENT_SAMPLES, Fault, did_you_mean
+from poolkeeper.formula.functions import wrong_arguments
+from poolkeeper.formula.state import PoolState
+from poolkeeper.formula.values import TICKS_PER_SECOND, Interval, Timestamp, Value, Vector
+
+SAMPLE_PERIOD_SECONDS = 30
+DEFAULT_REQUIRED_PERCENT = 70.0
+
+_PERIOD = Interval(SAMPLE_PERIOD_SECONDS * TICKS_PER_SECOND)
+_BOUNDS: list[tuple[type, ...]] = [(Interval,), (Timestamp,)]
+_WINDOWS = [*_BOUNDS, *(start + end for start in _BOUNDS for end in _BOUNDS)]
+_WINDOW_TEXT = "one or two timestamps or timeintervals"
+
+# Result type, signatures, and the signatures in words.
+_METHODS: dict[str, tuple[type, list[tuple[type, ...]], str]] = {
+    "GetSample": (
+        tuple,
+        [(float,), *_WINDOWS, *((*window, float) for window in _WINDOWS)],
+        f"a count, or {_WINDOW_TEXT} and an optional percentage",
+    ),
+    "GetSamplePercent": (float, _WINDOWS, _WINDOW_TEXT),
+    "GetSamplePeriod": (Interval, [()], "no arguments"),
+    "Count": (float, [()], "no arguments"),
+    "HistoryBeginTime": (Timestamp, [()], "no arguments"),
+}
+
+
+def method_result_type(method: str, arguments: tuple[type, ...]) -> type:
+    if method not in _METHODS:
+        raise Fault(f"Unknown method: {method}{did_you_mean(method, _METHODS)}")
+    result, signatures, wanted = _METHODS[method]
+    if arguments not in signatures:
+        raise wrong_arguments(method, wanted, arguments)
+    return result
+
+
+def require_sensible_argument(value: Value, index: int) -> None:
+    """Refuse a count, percentage or look-back that no pool could satisfy."""
+    if isinstance(value, Interval) and value.ticks < 0:
+        raise Fault("A look-back interval can't be negative")
+    if isinstance(value, float):
+        if index == 0 and value < 0:
+            raise Fault(f"A sample count can't be negative, but is {value:g}")
+        if index > 0 and not 0 <= value <= 100:
+            raise Fault(f"The required percentage must be from 0 to 100, not {value:g}")
+
+
+class History:
+    def __init__(self, metric: str, state: PoolState) -> None:
+        self._metric = metric
+        self._now = state.now
+        self._samples = state.samples.get(metric.removeprefix("$"), ())
+
+    def call(self, method: str, arguments: Sequence[Any]) -> Value:
+        method_result_type(method, tuple(map(type, arguments)))
+        for index, argument in enumerate(arguments):
+            require_sensible_argument(argument, index)
+        match method, arguments:
+            case "GetSample", [float(count)]:
+                return self.newest(int(count))
+            case "GetSample", [*bounds, float(percent)]:
+                return self._window(bounds, percent)
+            case "GetSample", _:
+                return self._window(arguments, DEFAULT_REQUIRED_PERCENT)
+            case "GetSamplePercent", _:
+                return self._locate(arguments)[1]
+            case "GetSamplePeriod", _:
+                return _PERIOD
+            case "Count", _:
+                return float(len(self._samples))
+            case _:
+                return Timestamp.from_epoch(self._samples[0][0] if self._samples else self._now)
+
+    def newest(self, count: int) -> Vector:
+        return self._values(range(max(0, len(self._samples) - count), len(self._samples)))
+
+    def _window(self, bounds: Sequence[Interval | Timestamp], required: float) -> Vector:
+        indexes, percent = self._locate(bounds)
+        if percent < required:
+            shortfall = f"{self._metric} wanted {required:g}%, received {int(percent)}%"
+            raise Fault(f"Insufficient data from data set: {shortfall}", INSUFFICIENT_SAMPLES)
+        return self._values(indexes)
+
+    def _locate(self, bounds: Sequence[Interval | Timestamp]) -> tuple[range, float]:
+        """The samples after the far bound and up to the near one, and their share of those expected."""
+        ages = [self._age_in_ticks(bound) for bound in bounds]
+        near, far = sorted(ages if len(ages) == 2 else [0, *ages])
+        first, end = (
+            bisect_right(self._samples, self._now - age / TICKS_PER_SECOND, key=itemgetter(0)) for age in (far, near)
+        )
+        expected = max(1, (far - near) // _PERIOD.ticks)
+        return range(first, end), min(100.0, 100 * (end - first) / expected)
+
+    def _age_in_ticks(self, bound: Interval | Timestamp) -> int:
+        return bound.ticks if isinstance(bound, Interval) else Timestamp.from_epoch(self._now).ticks - bound.ticks
+
+    def _values(self, indexes: range) -> Vector:
+        # By index, because a deque is a Sequence but can't be sliced.
+        values = tuple([float(self._samples[index][1]) for index in indexes])
+        if not all(map(math.isfinite, values)):
+            raise Fault(f"{self._metric} has a sample that is not a finite number")
+        return values
