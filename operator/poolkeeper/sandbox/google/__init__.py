@@ -1,0 +1,6 @@
+"""A wire-level emulator of Google Cloud Batch and of Compute Engine's regional quotas."""
+
+from poolkeeper.sandbox.google.behaviour import GoogleBehaviour
+from poolkeeper.sandbox.google.emulator import GoogleEmulator
+
+__all__ = ["GoogleBehaviour", "GoogleEmulator"]

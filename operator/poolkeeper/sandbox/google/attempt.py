@@ -1,0 +1,129 @@
+"""One attempt at one task: its runnables, run on the host."""
+
+import asyncio
+import math
+from collections.abc import Collection
+
+from poolkeeper.sandbox.commands import run_command
+from poolkeeper.sandbox.google.job import EmulatedJob
+from poolkeeper.sandbox.google.wire import Message
+from poolkeeper.sandbox.google.wording import TIMED_OUT, UNKNOWN_FAILURE
+
+CANNOT_START = 127
+SPAWN_LOOP_TURNS = 8
+
+
+class Attempt:
+    def __init__(self, job: EmulatedJob, index: int, retry: int) -> None:
+        self.index, self.retry = index, retry
+        self._job, self._spec = job, job.group.task_spec
+        self._stopped: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+
+    def stop(self, exit_code: int) -> None:
+        if not self._stopped.done():
+            self._stopped.set_result(exit_code)
+
+    async def pause(self, seconds: float) -> int:
+        """Return 0 once the time has passed, or the exit code that stopped the attempt."""
+        if seconds > 0:
+            await asyncio.wait([self._stopped], timeout=seconds)
+        return self._stopped.result() if self._stopped.done() else 0
+
+    async def run(self) -> int:
+        """Return the task's exit code, and only once all its processes have ended."""
+        limit = _seconds(self._spec.max_run_duration)
+        timer = asyncio.get_running_loop().call_later(limit, self.stop, TIMED_OUT) if limit else None
+        try:
+            environments = [self._environment(runnable) for runnable in self._spec.runnables]
+        except KeyError:  # a secret that doesn't exist
+            return UNKNOWN_FAILURE
+        else:
+            if self._job.world.behaviour.run_commands:
+                return await self._run_runnables(environments)
+            return await self._pretend(environments[0])
+        finally:
+            if timer:
+                timer.cancel()
+
+    async def _pretend(self, environment: dict[str, str]) -> int:
+        try:
+            seconds = float(environment.get("EMULATED_SECONDS", self._job.world.behaviour.task_seconds))
+        except ValueError:
+            return CANNOT_START
+        return await self.pause(seconds) if math.isfinite(seconds) else CANNOT_START
+
+    async def _run_runnables(self, environments: list[dict[str, str]]) -> int:
+        first_error = 0
+        background: dict[asyncio.Task[int], Message] = {}
+        for position, runnable in enumerate(self._spec.runnables):
+            if self._stopped.done():
+                first_error = self._stopped.result()
+                break
+            if first_error and not runnable.always_run:
+                continue
+            process = asyncio.create_task(self._run_process(position, runnable, environments[position]))
+            if runnable.background:
+                background[process] = runnable
+            elif code := await self._finish(process, runnable):
+                first_error = first_error or code
+        errors = [p.result() for p, runnable in background.items() if p.done() and not runnable.ignore_exit_status]
+        await _kill(background)
+        return next(filter(None, [first_error, *errors]), 0)
+
+    async def _finish(self, process: asyncio.Task[int], runnable: Message) -> int:
+        timeout = _seconds(runnable.timeout) or None
+        await asyncio.wait([process, self._stopped], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        if process.done():
+            return 0 if runnable.ignore_exit_status else process.result()
+        await _kill([process])
+        return await self.pause(0) or (0 if runnable.ignore_exit_status else TIMED_OUT)
+
+    async def _run_process(self, position: int, runnable: Message, environment: dict[str, str]) -> int:
+        folder = self._job.world.folder.absolute() / self._job.id / str(self.index)
+        container, script = runnable.container, runnable.script
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            for stream in ("stdout", "stderr"):  # earlier runnables and attempts keep their output
+                if (latest := folder / f"{stream}.txt").exists():
+                    latest.rename(folder / f"{stream}.{len(list(folder.glob(f'{stream}.*.txt')))}.txt")
+            if runnable.HasField("container"):
+                argv = [container.entrypoint, *container.commands] if container.entrypoint else list(container.commands)
+            else:
+                path = folder / (script.path or f"script-{position}")
+                if script.text:
+                    path.write_text(script.text)
+                first_line = path.read_text().partition("\n")[0]
+                interpreter = first_line[2:].strip().split(maxsplit=1) if first_line.startswith("#!") else ["/bin/sh"]
+                argv = [*interpreter, str(path)]
+            return await run_command(argv, environment, folder) if argv else CANNOT_START
+        except (OSError, ValueError):
+            return CANNOT_START
+
+    def _environment(self, runnable: Message) -> dict[str, str]:
+        job, own = self._job, self._job.group.task_environments[self.index : self.index + 1]
+        variables = dict(self._spec.environments)
+        for layer in (self._spec.environment, *own, runnable.environment):
+            variables.update(layer.variables)
+            variables.update({name: job.world.secrets[path] for name, path in layer.secret_variables.items()})
+        return variables | {
+            "BATCH_JOB_ID": job.id,
+            "BATCH_JOB_UID": job.uid,
+            "BATCH_TASK_INDEX": str(self.index),
+            "BATCH_TASK_COUNT": str(job.group.task_count),
+            "BATCH_TASK_RETRY_ATTEMPT": str(self.retry),
+        }
+
+
+def _seconds(duration: Message) -> float:
+    return float(duration.seconds + duration.nanos / 1e9)
+
+
+async def _kill(processes: Collection[asyncio.Task[int]]) -> None:
+    if not processes:
+        return
+    # Cancelled while still spawning, asyncio would kill the process and miss its children.
+    for _ in range(SPAWN_LOOP_TURNS):
+        await asyncio.sleep(0)
+    for process in processes:
+        process.cancel()
+    await asyncio.wait(processes)

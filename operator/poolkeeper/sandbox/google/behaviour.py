@@ -1,0 +1,91 @@
+"""Everything about the emulated service that a caller can change."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from poolkeeper.sandbox.google.machines import CPU_METRICS, GPU_METRICS
+
+DAY = 86_400
+Rate = Annotated[float, Field(ge=0, le=1)]
+
+
+def generous_quotas() -> dict[str, float]:
+    return {
+        **dict.fromkeys([*CPU_METRICS.values(), "CPUS_ALL_REGIONS"], 100_000),
+        **dict.fromkeys([*GPU_METRICS.values(), "GPUS_ALL_REGIONS"], 1_000),
+        **{f"PREEMPTIBLE_{metric}": 0 for metric in GPU_METRICS.values() if metric.startswith("NVIDIA")},
+        **dict.fromkeys(["PREEMPTIBLE_CPUS", "PREEMPTIBLE_LOCAL_SSD_GB"], 0),
+        **dict.fromkeys(["IN_USE_ADDRESSES", "INSTANCES", "REGIONAL_INSTANCE_GROUP_MANAGERS"], 10_000),
+        **dict.fromkeys(["SSD_TOTAL_GB", "DISKS_TOTAL_GB", "LOCAL_SSD_TOTAL_GB"], 10_000_000),
+    }
+
+
+class GoogleBehaviour(BaseModel):
+    model_config = ConfigDict(validate_assignment=True, extra="forbid")
+
+    # A metric left out of `quotas` has no limit.
+    quotas: dict[str, NonNegativeFloat] = Field(default_factory=generous_quotas)
+    other_usage: dict[str, NonNegativeFloat] = {}
+    hidden_quotas: set[str] = set()
+    compute_readable: bool = True
+    quota_check: Literal["Queued", "CreatingVms"] = "Queued"
+    spot_capacity: NonNegativeInt | None = None
+    instance_templates: dict[str, str] = {}  # name -> machine type
+    reject_jobs: str | None = None
+    agents_report: bool = True  # False: the VMs lack a role or a route to the service
+
+    # Service time, which the speedup divides.
+    queue_seconds: NonNegativeFloat = 10
+    boot_seconds: NonNegativeFloat = 120
+    assigned_seconds: NonNegativeFloat = 0
+    lap_seconds: NonNegativeFloat = 1200
+    vm_removal_seconds: NonNegativeFloat = 30
+    tasks_listed_after_seconds: NonNegativeFloat = 30
+    max_queued_seconds: NonNegativeFloat = 2 * DAY
+    retention_seconds: NonNegativeFloat = 60 * DAY
+
+    # Real time, like the tasks and the client.
+    run_commands: bool = True
+    task_seconds: NonNegativeFloat = 0
+    max_running_seconds: NonNegativeFloat = 14 * DAY
+    reads_per_minute: NonNegativeInt = 15_000
+    mutations_per_minute: NonNegativeInt = 6_000
+
+    shuffle_events: bool = False
+    shuffle_tasks: bool = False
+    unknown_enums: bool = False  # SCHEDULED and ASSIGNED are sent as a number the SDK doesn't know
+    use_project_number: bool = True  # in the names of groups and tasks, in events and in errors
+
+    throttle_rate: Rate = 0
+    error_rate: Rate = 0
+    hang_rate: Rate = 0
+    lose_reply_rate: Rate = 0
+
+    # Google documents none of these, so a client has to cope with every value.
+    failure_stops_siblings: bool = False
+    in_order_continues_after_failure: bool = True
+    in_order_retries_first: bool = True
+    in_order_needs_parallelism: bool = True
+    failed_between_attempts: bool = False
+    replayed_request: Literal["Original", "Current", "AlreadyExists"] = "Original"
+    # Failed: running tasks fail and the rest are unexecuted. Unchanged: all keep their last state.
+    tasks_after_cancel: Literal["Failed", "Unexecuted", "Unchanged"] = "Failed"
+    cancel_finished_fails: bool = True
+    idle_vms_removed: bool = False
+    max_page_size: PositiveInt = 500
+
+
+@dataclass
+class World:
+    """What the emulator's parts share, and read afresh at each use."""
+
+    folder: Path
+    speedup: float
+    behaviour: GoogleBehaviour = field(default_factory=GoogleBehaviour)
+    secrets: dict[str, str] = field(default_factory=dict)
+
+    def real_seconds(self, service_seconds: float) -> float:
+        return service_seconds / self.speedup

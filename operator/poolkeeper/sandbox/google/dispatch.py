@@ -1,0 +1,95 @@
+"""Puts a job's tasks on free slots, and decides what follows each attempt."""
+
+import asyncio
+from collections import deque
+
+from google.cloud import batch_v1
+
+from poolkeeper.sandbox.google import wording
+from poolkeeper.sandbox.google.attempt import Attempt
+from poolkeeper.sandbox.google.fleet import Vm
+from poolkeeper.sandbox.google.job import EmulatedJob
+from poolkeeper.sandbox.google.validation import IN_ORDER
+from poolkeeper.sandbox.google.wire import JobState, TaskState
+
+
+class Dispatcher:
+    def __init__(self, job: EmulatedJob) -> None:
+        self._job, self._world = job, job.world
+        self._in_order = job.group.scheduling_policy == IN_ORDER
+        self._waiting = deque((index, 0) for index in range(job.group.task_count))
+        self._free_slots: deque[Vm] = deque()
+        self._interrupted_as: TaskState | None = None
+        self._is_halted = False
+        self.running: dict[Attempt, asyncio.Task[None]] = {}
+        self.failure = ""
+
+    @property
+    def tasks_left(self) -> int:
+        return len(self._waiting) + len(self.running)
+
+    def add_vm(self, vm: Vm) -> None:
+        self._free_slots.extend([vm] * self._job.plan.tasks_per_vm)
+        self._fill_slots()
+
+    def halt(self, running_become: TaskState | None, waiting_become: TaskState | None) -> None:
+        """Stop every task. None leaves a task in the state it last showed."""
+        if self._is_halted:
+            return
+        self._is_halted, self._interrupted_as = True, running_become
+        if waiting_become:
+            for index, _ in self._waiting:
+                self._job.set_task_state(index, waiting_become)
+        self._waiting.clear()
+        for attempt in self.running:
+            attempt.stop(wording.UNKNOWN_FAILURE)
+
+    def _fill_slots(self) -> None:
+        while self._waiting and self._free_slots and len(self.running) < self._job.group.parallelism:
+            vm = self._free_slots.popleft()
+            if vm.removed_at is None:
+                attempt = Attempt(self._job, *self._waiting.popleft())
+                vm.attempts.add(attempt)
+                self._job.report_task(attempt.index, TaskState.ASSIGNED, vm.path)
+                self.running[attempt] = asyncio.create_task(self._run(attempt, vm))
+
+    async def _run(self, attempt: Attempt, vm: Vm) -> None:
+        exit_code = await attempt.pause(self._world.real_seconds(self._world.behaviour.assigned_seconds))
+        if not exit_code:
+            if self._job.state == JobState.SCHEDULED:
+                self._job.set_state(JobState.RUNNING)
+            self._job.report_task(attempt.index, TaskState.RUNNING, vm.path)
+            exit_code = await attempt.run()
+        del self.running[attempt]
+        vm.attempts.remove(attempt)
+        if exit_code == 0:
+            self._job.report_task(attempt.index, TaskState.SUCCEEDED, vm.path)
+        elif not self._is_halted:
+            self._fail(attempt, vm, exit_code)
+        elif self._interrupted_as == TaskState.FAILED:
+            self._job.report_task(attempt.index, TaskState.FAILED, vm.path, exit_code)
+        elif self._interrupted_as:
+            self._job.report_task(attempt.index, self._interrupted_as, vm.path)
+        self._free_slots.appendleft(vm)
+        self._fill_slots()
+
+    def _fail(self, attempt: Attempt, vm: Vm, exit_code: int) -> None:
+        behaviour = self._world.behaviour
+        event = self._job.report_task(attempt.index, TaskState.FAILED, vm.path, exit_code)
+        if self._may_retry(attempt, exit_code):
+            if not behaviour.failed_between_attempts:
+                self._job.set_task_state(attempt.index, TaskState.PENDING)
+            goes_first = self._in_order and behaviour.in_order_retries_first
+            (self._waiting.appendleft if goes_first else self._waiting.append)((attempt.index, attempt.retry + 1))
+            return
+        self.failure = self.failure or wording.task_failed_job(attempt.index, event)
+        if behaviour.failure_stops_siblings or (self._in_order and not behaviour.in_order_continues_after_failure):
+            self.halt(TaskState.FAILED, TaskState.UNEXECUTED)
+
+    def _may_retry(self, attempt: Attempt, exit_code: int) -> bool:
+        spec = self._job.group.task_spec
+        return attempt.retry < spec.max_retry_count and all(
+            (exit_code in policy.action_condition.exit_codes)
+            == (policy.action == batch_v1.LifecyclePolicy.Action.RETRY_TASK)
+            for policy in spec.lifecycle_policies
+        )

@@ -1,0 +1,98 @@
+"""The emulator as its users see it: two endpoints, and levers to make them misbehave."""
+
+import asyncio
+from collections import Counter
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+from typing import Self
+
+from poolkeeper.sandbox.certificates import Certificate
+from poolkeeper.sandbox.google.batch_server import serve_batch
+from poolkeeper.sandbox.google.behaviour import GoogleBehaviour, World
+from poolkeeper.sandbox.google.compute_server import serve_compute
+from poolkeeper.sandbox.google.gate import Fault, Gate
+from poolkeeper.sandbox.google.identity import ServiceAccount
+from poolkeeper.sandbox.google.job import EmulatedJob
+from poolkeeper.sandbox.google.quotas import Quotas
+from poolkeeper.sandbox.google.scheduler import Scheduler
+from poolkeeper.sandbox.google.service import BatchService
+
+
+class GoogleEmulator:
+    """A task's latest output is `stdout.txt` and `stderr.txt` in `folder/<job id>/<task index>/`."""
+
+    batch_endpoint: str
+    compute_endpoint: str
+
+    def __init__(self, folder: Path, certificate: Certificate, speedup: float = 300) -> None:
+        account = ServiceAccount()
+        self._certificate = certificate
+        self._world = World(folder, speedup)
+        self._quotas = Quotas(self._world)
+        self._gate = Gate(self._world, account)
+        self._scheduler = Scheduler(self._world, self._quotas)
+        self.key_json = account.key_json
+        self.calls: Counter[str] = self._gate.calls
+        self.peak_usage = self._quotas.peak_usage  # by the emulator's own VMs, without `other_usage`
+
+    async def __aenter__(self) -> Self:
+        world, gate, certificate = self._world, self._gate, self._certificate
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(_end, asyncio.create_task(self._scheduler.run()))
+            batch = serve_batch(BatchService(world, self._scheduler), gate, certificate)
+            compute = serve_compute(world, self._quotas, gate, certificate)
+            self.batch_endpoint = await stack.enter_async_context(batch)
+            self.compute_endpoint = await stack.enter_async_context(compute)
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._stack.aclose()
+
+    @property
+    def behaviour(self) -> GoogleBehaviour:
+        return self._world.behaviour
+
+    @behaviour.setter
+    def behaviour(self, behaviour: GoogleBehaviour) -> None:
+        self._world.behaviour = behaviour
+
+    @property
+    def secrets(self) -> dict[str, str]:
+        """Values by `projects/P/secrets/S/versions/V`."""
+        return self._world.secrets
+
+    @property
+    def jobs(self) -> dict[str, EmulatedJob]:
+        """A snapshot by job id. Where locations share an id, the newest job is shown."""
+        return {job.id: job for job in self._scheduler.jobs()}
+
+    @property
+    def quota_events(self) -> int:
+        return self._quotas.shortage_events
+
+    def preempt(self, count: int | None = None) -> int:
+        """Take back Spot VMs, busy ones first, and return how many."""
+        return self._scheduler.preempt(count)
+
+    def break_vm(self, exit_code: int) -> int:
+        """Fail the tasks of one busy VM, and return how many VMs broke."""
+        if not 50002 <= exit_code <= 50006:
+            raise ValueError("a VM fault has an exit code from 50002 to 50006")
+        return self._scheduler.break_vm(exit_code)
+
+    def fail_next(self, rpc: str, fault: Fault, times: int = 1) -> None:
+        self._gate.fail_next(rpc, fault, times)
+
+    def reset(self) -> None:
+        """Restore the default behaviour and clear faults and counters. Jobs carry on."""
+        self.behaviour = GoogleBehaviour()
+        self._gate.reset()
+        self._quotas.shortage_events = 0
+        self.peak_usage.clear()
+
+
+async def _end(task: asyncio.Task[None]) -> None:
+    task.cancel()
+    with suppress(asyncio.CancelledError):
+        await task

@@ -1,0 +1,93 @@
+"""A job's managed instance group."""
+
+import itertools
+import math
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+
+from poolkeeper.sandbox.google import wording
+from poolkeeper.sandbox.google.attempt import Attempt
+from poolkeeper.sandbox.google.job import EmulatedJob
+from poolkeeper.sandbox.google.quotas import Quotas
+
+GROUP_COST = Counter(REGIONAL_INSTANCE_GROUP_MANAGERS=1)
+INSTANCE_IDS = itertools.count(4 * 10**18)
+
+
+@dataclass(eq=False)
+class Vm:
+    path: str
+    cost: Counter[str]
+    created_at: float
+    is_booted: bool = False
+    removed_at: float | None = None
+    attempts: set[Attempt] = field(default_factory=set)
+
+
+class Fleet:
+    def __init__(self, job: EmulatedJob, quotas: Quotas) -> None:
+        self._job, self._world, self._quotas = job, job.world, quotas
+        self._complained_at: dict[str, float] = {}
+        self.vms: list[Vm] = []
+
+    @property
+    def live_vms(self) -> list[Vm]:
+        return [vm for vm in self.vms if vm.removed_at is None]
+
+    def passes_quota_check(self, count: int) -> bool:
+        cost = Counter({metric: each * count for metric, each in self._quotas.vm_cost(self._job.plan).items()})
+        shortage = self._quotas.shortage(self._job.location, cost + GROUP_COST)
+        if shortage and self._complain(f"check {shortage.metric}", wording.quota_delay(self._job.uid, shortage)):
+            self._quotas.shortage_events += 1
+        return shortage is None
+
+    def grow_to(self, count: int) -> None:
+        """A lost VM keeps its place until it is gone, so its replacement needs no extra quota."""
+        job, quotas, capacity = self._job, self._quotas, self._world.behaviour.spot_capacity
+        while len(self.vms) < count:
+            name, cost = f"{job.uid}-group0-{len(self.vms)}", quotas.vm_cost(job.plan)
+            charge = cost if self.vms else cost + GROUP_COST
+            if shortage := quotas.shortage(job.location, charge):
+                if self._complain(shortage.metric, wording.quota_exceeded(name, shortage, job.location.region)):
+                    quotas.shortage_events += 1
+                return
+            if job.plan.is_spot and capacity is not None and quotas.spot_vms >= capacity:
+                self._complain("capacity", wording.zone_exhausted(name, job.project, job.plan.zone))
+                return
+            quotas.take(job.location, charge)
+            quotas.spot_vms += job.plan.is_spot
+            self.vms.append(Vm(f"zones/{job.plan.zone}/instances/{next(INSTANCE_IDS)}", cost, time.monotonic()))
+
+    def newly_booted(self) -> list[Vm]:
+        behaviour = self._world.behaviour
+        created_by = time.monotonic() - self._world.real_seconds(behaviour.boot_seconds)
+        vms = [vm for vm in self.live_vms if not vm.is_booted and vm.created_at <= created_by]
+        if not behaviour.agents_report:
+            return []
+        for vm in vms:
+            vm.is_booted = True
+        return vms
+
+    def remove(self, vm: Vm, exit_code: int = wording.UNKNOWN_FAILURE) -> None:
+        vm.removed_at = time.monotonic()
+        self._quotas.spot_vms -= self._job.plan.is_spot
+        for attempt in vm.attempts:
+            attempt.stop(exit_code)
+
+    def release_removed(self) -> None:
+        removed_by = time.monotonic() - self._world.real_seconds(self._world.behaviour.vm_removal_seconds)
+        gone = {vm for vm in self.vms if vm.removed_at is not None and vm.removed_at <= removed_by and not vm.attempts}
+        if gone:
+            self.vms = [vm for vm in self.vms if vm not in gone]
+            freed = sum((vm.cost for vm in gone), Counter() if self.vms else GROUP_COST)
+            self._quotas.release(self._job.location, freed)
+
+    def _complain(self, subject: str, text: str) -> bool:
+        """Report a lasting problem once a lap."""
+        now, lap = time.monotonic(), self._world.real_seconds(self._world.behaviour.lap_seconds)
+        if now - self._complained_at.get(subject, -math.inf) < lap:
+            return False
+        self._complained_at[subject] = now
+        self._job.add_event("OPERATIONAL_INFO", text)
+        return True

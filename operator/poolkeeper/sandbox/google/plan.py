@@ -1,0 +1,81 @@
+"""The VMs that a job's definition asks for."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+
+from google.cloud import batch_v1
+
+from poolkeeper.sandbox.google.behaviour import GoogleBehaviour
+from poolkeeper.sandbox.google.machines import GPU_METRICS, Machine, choose_machine, find_machine
+from poolkeeper.sandbox.google.validation import MAX_TASKS_PER_VM
+from poolkeeper.sandbox.google.wire import Message, message_class, require
+
+Model = batch_v1.AllocationPolicy.ProvisioningModel
+BOOT_IMAGE_GB = 30
+LOCAL_SSD_GB = 375
+
+
+@dataclass(frozen=True)
+class VmPlan:
+    zone: str
+    machine_type: str = ""
+    model: int = Model.STANDARD
+    tasks_per_vm: int = 1
+    max_vms: int = 0
+    cost: Counter[str] = field(default_factory=Counter)  # of one VM, by standard quota metric
+    flaw: str | None = None  # what Compute Engine will object to, after Batch has accepted the job
+
+    @property
+    def is_spot(self) -> bool:
+        return self.model in (Model.SPOT, Model.PREEMPTIBLE)
+
+
+def plan_vms(job: Message, region: str, behaviour: GoogleBehaviour) -> VmPlan:
+    allocation, group = job.allocation_policy, job.task_groups[0]
+    needs = group.task_spec.compute_resource
+    instance = (allocation.instances or [message_class("AllocationPolicy").InstancePolicyOrTemplate()])[0]
+    zones = [name.removeprefix("zones/") for name in allocation.location.allowed_locations if name.startswith("zones/")]
+    zone = zones[0] if zones else f"{region}-a"
+    policy, template = instance.policy, instance.instance_template.rpartition("/")[2]
+    if template and template not in behaviour.instance_templates:
+        return VmPlan(zone, flaw=f"instance template {template} was not found")
+    name = behaviour.instance_templates[template] if template else policy.machine_type
+    machine = find_machine(name) if name else choose_machine(needs.cpu_milli, needs.memory_mib)
+    if machine is None:
+        require(name, "compute_resource field is invalid: no machine type can satisfy it")
+        return VmPlan(zone, flaw=f"machine type {name} does not exist in zone {zone}")
+    fit = machine.tasks_that_fit(needs.cpu_milli, needs.memory_mib)
+    wanted = f"cpu_milli:{needs.cpu_milli} memory_mib:{needs.memory_mib}"
+    require(fit, f'machine_type "{machine.name}" cannot satisfy compute_resource {wanted}')
+    if unknown := [gpu.type_ for gpu in policy.accelerators if gpu.type_ not in GPU_METRICS]:
+        return VmPlan(zone, flaw=f"accelerator type {unknown[0]} does not exist in zone {zone}")
+    tasks_per_vm = min(group.task_count_per_node or fit, MAX_TASKS_PER_VM, group.parallelism)
+    cost = _machine_cost(machine, policy) + _disk_cost(policy, needs.boot_disk_mib * tasks_per_vm)
+    if not any(interface.no_external_ip_address for interface in allocation.network.network_interfaces):
+        cost["IN_USE_ADDRESSES"] = 1
+    model = policy.provisioning_model or Model.STANDARD
+    return VmPlan(zone, machine.name, model, tasks_per_vm, 2000 if len(zones) == 1 else 4000, cost)
+
+
+def _machine_cost(machine: Machine, policy: Message) -> Counter[str]:
+    cost = Counter(INSTANCES=1)
+    if machine.cpu_metric:
+        cost[machine.cpu_metric] = cost["CPUS_ALL_REGIONS"] = machine.cpus
+    attached = [(gpu.type_, gpu.count) for gpu in policy.accelerators]
+    for gpu_type, count in [(machine.gpu_type, machine.gpus)] if machine.gpus else attached:
+        cost.update({GPU_METRICS[gpu_type]: count, "GPUS_ALL_REGIONS": count})
+    return cost
+
+
+def _disk_cost(policy: Message, extra_boot_mib: int) -> Counter[str]:
+    boot_gb = policy.boot_disk.size_gb or BOOT_IMAGE_GB + math.ceil(extra_boot_mib / 1024)
+    disks = [(policy.boot_disk.type_ or "pd-balanced", boot_gb)]
+    disks += [(disk.new_disk.type_ or "pd-standard", disk.new_disk.size_gb) for disk in policy.disks]
+    cost: Counter[str] = Counter()
+    for kind, size_gb in disks:
+        if kind == "local-ssd":
+            cost["LOCAL_SSD_TOTAL_GB"] += math.ceil(size_gb / LOCAL_SSD_GB) * LOCAL_SSD_GB
+        else:
+            cost["DISKS_TOTAL_GB" if kind == "pd-standard" else "SSD_TOTAL_GB"] += size_gb
+    return cost

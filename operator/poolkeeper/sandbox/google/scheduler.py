@@ -1,0 +1,88 @@
+"""Holds the jobs and moves them along."""
+
+import asyncio
+import time
+
+from poolkeeper.sandbox.google.behaviour import World
+from poolkeeper.sandbox.google.fleet import Fleet, Vm
+from poolkeeper.sandbox.google.job import EmulatedJob
+from poolkeeper.sandbox.google.lifecycle import Lifecycle
+from poolkeeper.sandbox.google.names import Location
+from poolkeeper.sandbox.google.quotas import Quotas
+from poolkeeper.sandbox.google.wire import JobState
+from poolkeeper.sandbox.google.wording import PREEMPTED
+
+# Callers edit the behaviour's dicts in place, which only polling can notice.
+TICK_SECONDS = 0.025
+
+
+class Scheduler:
+    def __init__(self, world: World, quotas: Quotas) -> None:
+        self._world, self._quotas = world, quotas
+        self._jobs: dict[tuple[Location, str], EmulatedJob] = {}
+        self._active: dict[EmulatedJob, Lifecycle] = {}
+        self._lifecycles: dict[EmulatedJob, Lifecycle] = {}
+        self._has_work = asyncio.Event()
+
+    def jobs(self) -> list[EmulatedJob]:
+        return [job for key in list(self._jobs) if (job := self.find(*key))]
+
+    def find(self, location: Location, job_id: str) -> EmulatedJob | None:
+        job = self._jobs.get((location, job_id))
+        if job is None:
+            return None
+        retention = self._world.real_seconds(self._world.behaviour.retention_seconds)
+        if job.has_ended and time.monotonic() - job.changed_at > retention:
+            self._forget(job)
+            return None
+        return job
+
+    def add(self, job: EmulatedJob) -> None:
+        self._jobs[job.location, job.id] = job
+        self._active[job] = self._lifecycles[job] = Lifecycle(job, self._quotas)
+        self._has_work.set()
+
+    def stop(self, job: EmulatedJob, state: JobState) -> None:
+        self._active[job] = self._lifecycles[job]
+        self._active[job].stop(state)
+        self._has_work.set()
+
+    def preempt(self, count: int | None) -> int:
+        vms = [(life.fleet, vm) for job, life in self._active.items() if job.plan.is_spot for vm in life.fleet.live_vms]
+        return _lose(sorted(vms, key=lambda pair: not pair[1].attempts)[:count], PREEMPTED)
+
+    def break_vm(self, exit_code: int) -> int:
+        busy = [(life.fleet, vm) for life in self._active.values() for vm in life.fleet.live_vms if vm.attempts]
+        return _lose(busy[:1], exit_code)
+
+    async def run(self) -> None:
+        try:
+            while await self._has_work.wait():
+                self._step()
+                await asyncio.sleep(TICK_SECONDS)
+        finally:
+            for job in list(self._active):
+                self.stop(job, JobState.DELETION_IN_PROGRESS)
+            await asyncio.gather(*(task for life in self._active.values() for task in life.dispatcher.running.values()))
+
+    def _step(self) -> None:
+        capacity = self._world.behaviour.spot_capacity
+        if capacity is not None and self._quotas.spot_vms > capacity:
+            self.preempt(self._quotas.spot_vms - capacity)
+        for job in sorted(self._active, key=lambda job: -job.priority):  # stable, so ties go to the older job
+            self._active[job].step()
+            if job.has_ended or job.is_deleted:
+                del self._active[job]
+            if job.is_deleted:
+                self._forget(job)
+        if not self._active:
+            self._has_work.clear()
+
+    def _forget(self, job: EmulatedJob) -> None:
+        del self._jobs[job.location, job.id], self._lifecycles[job]
+
+
+def _lose(vms: list[tuple[Fleet, Vm]], exit_code: int) -> int:
+    for fleet, vm in vms:
+        fleet.remove(vm, exit_code)
+    return len(vms)
