@@ -1,6 +1,7 @@
 """The Azure Batch autoscale formula language: parse, check and evaluate it offline."""
 
-from poolkeeper.formula.errors import FormulaError
+from poolkeeper.formula.checker import check
+from poolkeeper.formula.errors import FormulaError, FormulaWarning
 from poolkeeper.formula.evaluator import Evaluation, evaluate
 from poolkeeper.formula.expression import Expression, parse_expression
 from poolkeeper.formula.parser import parse
@@ -13,7 +14,9 @@ __all__ = [
     "Expression",
     "Formula",
     "FormulaError",
+    "FormulaWarning",
     "PoolState",
+    "check",
     "evaluate",
     "parse",
     "parse_expression",

@@ -1,6 +1,7 @@
 """What goes wrong with a formula, and where."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import NamedTuple
 
@@ -27,6 +28,19 @@ class FormulaError(Exception):
 
     def __str__(self) -> str:
         return f"Line {self.line}, Col {self.column}: {self.cause}"
+
+
+@dataclass(frozen=True, order=True)
+class FormulaWarning:
+    """A formula is valid, but probably doesn't do what its author wants."""
+
+    line: int
+    column: int
+    code: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"Line {self.line}, Col {self.column}: {self.message} [{self.code}]"
 
 
 class Fault(Exception):

@@ -8,9 +8,6 @@ from poolkeeper.formula.errors import Fault, did_you_mean
 from poolkeeper.formula.times import parse_time
 from poolkeeper.formula.values import TYPE_NAMES, Timestamp, Value, Vector, finite
 
-# Feeding a list function its own result doubles a vector in each statement, which would exhaust memory.
-MAX_LIST_LENGTH = 100_000
-
 
 def _mean(numbers: Sequence[float]) -> float:
     return math.fsum(numbers) / len(numbers)
@@ -130,8 +127,6 @@ def _flatten(arguments: Sequence[float | Vector]) -> list[float]:
     for argument in arguments:
         if isinstance(argument, tuple):
             numbers.extend(argument)
-            if len(numbers) > MAX_LIST_LENGTH:
-                raise Fault(f"The arguments hold more than {MAX_LIST_LENGTH} values")
         else:
             numbers.append(argument)
     return numbers

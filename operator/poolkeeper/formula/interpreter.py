@@ -10,9 +10,14 @@ from poolkeeper.formula.operators import is_settled, operation
 from poolkeeper.formula.times import member_reader
 from poolkeeper.formula.values import Timestamp, Value, wrong_type
 
+# A logarithm of a list can double a vector in every statement, which would exhaust memory and hold up the caller.
+MAX_VECTOR_WORK = 1_000_000
+
 
 class Interpreter:
     """Operators and pure functions. A subclass supplies the names, and whatever else needs a pool."""
+
+    _vector_work = 0
 
     def read(self, name: str) -> Value:
         raise NotImplementedError
@@ -40,6 +45,7 @@ class Interpreter:
                 return float(bool(left))
             right = self.value_of(operand)
             try:
+                self._charge(left)
                 left = operation(sign, type(left), type(right)).apply(left, right)
             except Fault as fault:
                 raise fault.at(position) from None
@@ -56,13 +62,20 @@ class Interpreter:
 
     def _call(self, node: syntax.Call) -> Value:
         require_function(node.function)
-        arguments = [self.value_of(argument) for argument in node.arguments]
+        arguments = [self._charge(self.value_of(argument)) for argument in node.arguments]
         result_type(node.function, tuple(map(type, arguments)))
         return self.call_function(node.function, arguments)
 
     def _member(self, node: syntax.Member) -> Value:
         owner = self.value_of(node.owner)
         return member_reader(type(owner), node.member)(cast(Timestamp, owner))
+
+    def _charge(self, operand: Value) -> Value:
+        if isinstance(operand, tuple):
+            self._vector_work += len(operand)
+            if self._vector_work > MAX_VECTOR_WORK:
+                raise Fault(f"The formula works through more than {MAX_VECTOR_WORK} vector elements")
+        return operand
 
 
 _RULES: dict[type, Callable[[Interpreter, Any], Value]] = {

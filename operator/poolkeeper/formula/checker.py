@@ -1,0 +1,127 @@
+"""Warnings about the known traps of autoscale formulas."""
+
+from collections.abc import Iterator, Sequence
+
+from poolkeeper.formula import symbols, syntax
+from poolkeeper.formula.errors import FormulaWarning, closest_name
+from poolkeeper.formula.inference import Ending, UnguardedWindow, infer
+from poolkeeper.formula.parser import parse
+
+_KILLING_OPTIONS = frozenset({"requeue", "terminate"})
+_SEES_RUNNING_WORK = frozenset({"$PendingTasks", "$RunningTasks"})
+_SEES_PREEMPTION = frozenset({"$PreemptedNodeCount", "$UsableNodeCount"})
+
+
+def check(text: str) -> list[FormulaWarning]:
+    """Warnings in order of position. Raises FormulaError for what fails without a pool, in any branch."""
+    formula = parse(text)
+    findings = infer(formula)
+    nodes = [node for statement in formula.statements for node, _ in syntax.walk(statement)]
+    warnings = {
+        *map(_unguarded_window, findings.unguarded_windows),
+        *_doubtful_names(nodes),
+        *_misspelt_settings(nodes),
+        *_queued_tasks_only(findings.endings, nodes),
+        *_ignored_preemption(findings.endings),
+    }
+    for ending in findings.endings:
+        warnings.update(_fractional_targets(ending), _killing_scale_in(ending))
+    return sorted(warnings)
+
+
+def _unguarded_window(window: UnguardedWindow) -> FormulaWarning:
+    share = "too few" if window.percent is None else f"under {window.percent:g}%"
+    return FormulaWarning(
+        *window.position,
+        "unguarded-window",
+        f"The whole run fails when this window has {share} of its samples, as on a new pool. "
+        f"Read it only in a ?: branch that has tested {window.metric}.GetSamplePercent for the same window",
+    )
+
+
+def _deciding_metrics(endings: Sequence[Ending]) -> set[str]:
+    metrics = {metric for ending in endings for metric in ending.stop_metrics}
+    for ending in endings:
+        metrics.update(*(fact.metrics for name, (_, fact) in ending.settings.items() if name in symbols.TARGETS))
+    return metrics
+
+
+def _queued_tasks_only(
+    endings: Sequence[Ending], nodes: Sequence[syntax.Assignment | syntax.Node]
+) -> Iterator[FormulaWarning]:
+    metrics = _deciding_metrics(endings)
+    if "$ActiveTasks" in metrics and not metrics & _SEES_RUNNING_WORK:
+        yield FormulaWarning(
+            *next(node.position for node in nodes if isinstance(node, syntax.Name) and node.name == "$ActiveTasks"),
+            "active-tasks-only",
+            "$ActiveTasks leaves out running tasks, so the pool shrinks as soon as its work starts. Use $PendingTasks",
+        )
+
+
+def _ignored_preemption(endings: Sequence[Ending]) -> Iterator[FormulaWarning]:
+    if _deciding_metrics(endings) & _SEES_PREEMPTION:
+        return
+    for ending in endings:
+        if (spot := ending.settings.get(symbols.SPOT_TARGET)) and spot.fact.can_be(True):
+            yield FormulaWarning(
+                *spot.assignment.position,
+                "preemption-ignored",
+                "Preempted nodes count towards the spot target but run nothing, "
+                "and neither target depends on $PreemptedNodeCount",
+            )
+
+
+def _fractional_targets(ending: Ending) -> Iterator[FormulaWarning]:
+    for name, (assignment, fact) in ending.settings.items():
+        if name in symbols.TARGETS and not fact.whole:
+            yield FormulaWarning(
+                *assignment.position,
+                "fractional-target",
+                f"{assignment.name} can be fractional and is truncated, so 0.9 gives no node. "
+                "Round it with ceil() or floor()",
+            )
+
+
+def _killing_scale_in(ending: Ending) -> Iterator[FormulaWarning]:
+    shrinking = [
+        assignment
+        for name, (assignment, fact) in ending.settings.items()
+        if name in symbols.TARGETS and fact.constant is None and name not in fact.holds
+    ]
+    option = ending.settings.get(symbols.DEALLOCATION)
+    options = option.fact.options if option else {symbols.DEFAULT_DEALLOCATION}
+    if shrinking and (killing := _KILLING_OPTIONS.intersection(options or ())):
+        yield FormulaWarning(
+            *(option.assignment if option else shrinking[0]).position,
+            "scale-in-kills-tasks",
+            f"Scaling in with {' or '.join(sorted(killing))}{'' if option else ', the default,'} kills running tasks. "
+            f"Set {symbols.DEALLOCATION} = taskcompletion",
+        )
+
+
+def _doubtful_names(nodes: Sequence[syntax.Assignment | syntax.Node]) -> Iterator[FormulaWarning]:
+    method_owners = {node.owner.position for node in nodes if isinstance(node, syntax.MethodCall)}
+    for node in nodes:
+        if not isinstance(node, syntax.Name):
+            continue
+        if node.name in symbols.METRICS and node.position not in method_owners:
+            message = f"The service may not accept {node.name} as a number. Write max(0, {node.name}.GetSample(1))"
+            yield FormulaWarning(*node.position, "bare-metric", message)
+        if node.name in symbols.RETIRED_METRICS:
+            yield FormulaWarning(
+                *node.position, "retired-name", f"{node.name} is believed retired and may have no samples"
+            )
+        if node.name == "retaineddata":
+            yield FormulaWarning(*node.position, "retired-name", "retaineddata is deprecated. Use taskcompletion")
+
+
+def _misspelt_settings(nodes: Sequence[syntax.Assignment | syntax.Node]) -> Iterator[FormulaWarning]:
+    read = {node.name for node in nodes if isinstance(node, syntax.Name)}
+    assignments = [node for node in nodes if isinstance(node, syntax.Assignment)]
+    unset = set(symbols.WRITABLE) - {symbols.assigned_variable(assignment.name) for assignment in assignments}
+    for assignment in assignments:
+        if assignment.name in read or assignment.name in symbols.SERVICE_NAMES:
+            continue
+        if meant := closest_name(assignment.name, unset, cutoff=0.85):
+            message = f"{assignment.name} is a variable of your own that nothing reads. Did you mean {meant}?"
+            yield FormulaWarning(*assignment.position, "misspelt-setting", message)

@@ -1,0 +1,201 @@
+"""What can be known about a value without a pool, and how that carries through operators and functions."""
+
+import math
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from poolkeeper.formula.operators import COMPARISONS
+from poolkeeper.formula.values import Value
+
+_ZERO_OR_ONE: frozenset[Value] = frozenset({0.0, 1.0})
+_MIRRORED = {"<": ">", "<=": ">=", "==": "==", "!=": "!=", ">=": "<=", ">": "<"}
+
+
+class Window(NamedTuple):
+    metric: str
+    bounds: frozenset[int]
+
+
+class Guard(NamedTuple):
+    """The window is known to hold at least this percentage of its samples."""
+
+    window: Window
+    percent_identity: int
+    percent: float | None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fact:
+    """Each default claims nothing."""
+
+    # Equal for expressions that are sure to have the same value.
+    identity: int
+    # More than one when branches differ; none for stop().
+    types: tuple[type, ...]
+    # Every value it can take, where that is a short list.
+    options: frozenset[Value] | None = None
+    whole: bool = False
+    non_negative: bool = False
+    at_most: float = math.inf
+    single_sample: bool = False
+    # The metrics whose values it depends on.
+    metrics: frozenset[str] = frozenset()
+    # The targets that it would not lower.
+    holds: frozenset[str] = frozenset()
+    # The windows whose sample percentage is at least this value.
+    coverage: frozenset[Window] = frozenset()
+    if_true: frozenset[Guard] = frozenset()
+    if_false: frozenset[Guard] = frozenset()
+    # For the result of `?:`, the condition and both branches.
+    choice: "tuple[Fact, Fact, Fact] | None" = None
+
+    @property
+    def constant(self) -> Value | None:
+        return next(iter(self.options)) if self.options and len(self.options) == 1 else None
+
+    @property
+    def number(self) -> float | None:
+        return constant if isinstance(constant := self.constant, float) else None
+
+    def can_be(self, truth: bool) -> bool:
+        return self.options is None or any(bool(option) == truth for option in self.options)
+
+    def guards(self, truth: bool) -> frozenset[Guard]:
+        return self.if_true if truth else self.if_false
+
+
+class Facts:
+    """Makes facts, giving the same identity to the same computation."""
+
+    def __init__(self) -> None:
+        self._identities: dict[Hashable, int] = {}
+
+    def derived(self, key: Hashable, types: Iterable[type], sources: Sequence[Fact] = ()) -> Fact:
+        computation = (key, *(source.identity for source in sources))
+        return Fact(
+            self._identities.setdefault(computation, len(self._identities)),
+            tuple(dict.fromkeys(types)),
+            metrics=frozenset().union(*(source.metrics for source in sources)),
+        )
+
+    def constant(self, value: Value) -> Fact:
+        return replace(
+            self.derived(("constant", value), [type(value)]),
+            options=frozenset({value}),
+            whole=isinstance(value, float) and value.is_integer(),
+            non_negative=isinstance(value, float) and value >= 0,
+            at_most=value if isinstance(value, float) else math.inf,
+        )
+
+    def count(self, key: Hashable, sources: Sequence[Fact] = ()) -> Fact:
+        return replace(self.derived(key, [float], sources), whole=True, non_negative=True)
+
+    def operated(self, sign: str, types: Iterable[type], operands: Sequence[Fact]) -> Fact:
+        result = self.derived(sign, types, operands)
+        if sign in COMPARISONS or sign in ("&&", "||", "!"):
+            if_true, if_false = _guards(sign, operands)
+            return replace(
+                result, options=_ZERO_OR_ONE, whole=True, non_negative=True, if_true=if_true, if_false=if_false
+            )
+        left, right = operands[0], operands[-1]
+        grows = [(left, right), (right, left)] if sign == "+" else []
+        return replace(
+            result,
+            whole=left.whole and right.whole and (sign != "/" or right.number == 1),
+            non_negative=left.non_negative and right.non_negative and sign != "-",
+            holds=frozenset().union(*(base.holds for base, extra in grows if extra.non_negative)),
+        )
+
+    def called(self, function: str, types: Iterable[type], arguments: Sequence[Fact]) -> Fact:
+        result = self.derived(function, types, arguments)
+        whole = all(argument.whole for argument in arguments)
+        non_negative = all(argument.non_negative for argument in arguments)
+        match function, arguments:
+            case "len", _:
+                return self.count(function, arguments)
+            case "ceil" | "floor" | "round", [number]:
+                return replace(result, whole=True, non_negative=non_negative, holds=number.holds)
+            case "max", _:
+                return self._largest(replace(result, whole=whole), arguments)
+            case "min", _:
+                return self._smallest(replace(result, whole=whole, non_negative=non_negative), arguments)
+            case "sum" | "range", _:
+                return replace(result, whole=whole, non_negative=non_negative)
+            case "val", [vector, _]:
+                return replace(result, whole=vector.whole, non_negative=vector.non_negative)
+            case "avg", _:
+                one_value = len(arguments) == 1 and arguments[0].single_sample
+                return replace(result, whole=whole and one_value, non_negative=non_negative)
+            case _:
+                return result
+
+    def _largest(self, result: Fact, arguments: Sequence[Fact]) -> Fact:
+        at_most = max(argument.at_most for argument in arguments)
+        # Templates pin a target with equal limits, as in max(0, min(demand, 0)).
+        if any(argument.number == at_most for argument in arguments):
+            return replace(self.constant(at_most), metrics=result.metrics)
+        return replace(
+            result,
+            at_most=at_most,
+            non_negative=any(argument.non_negative for argument in arguments),
+            holds=frozenset[str]().union(*(argument.holds for argument in arguments)),
+        )
+
+    def _smallest(self, result: Fact, arguments: Sequence[Fact]) -> Fact:
+        at_most = min(argument.at_most for argument in arguments)
+        if result.non_negative and at_most == 0:
+            return replace(self.constant(0.0), metrics=result.metrics)
+        # A fixed cap is not a scale-in policy, any more than a fixed target is.
+        varying = [argument.holds for argument in arguments if argument.constant is None]
+        return replace(
+            result,
+            at_most=at_most,
+            holds=frozenset.intersection(*varying) if varying else frozenset(),
+            coverage=frozenset[Window]().union(*(argument.coverage for argument in arguments)),
+        )
+
+    def chosen(self, condition: Fact, then: Fact, otherwise: Fact) -> Fact:
+        result = self.derived("?", then.types + otherwise.types, [condition, then, otherwise])
+        branches = {
+            truth: branch
+            for truth, branch in [(True, then), (False, otherwise)]
+            if condition.can_be(truth) and branch.types
+        }
+        possible = list(branches.values())
+        if len(possible) < 2:
+            return replace(possible[0], types=result.types, metrics=result.metrics) if possible else result
+
+        def guards(outcome: bool) -> frozenset[Guard]:
+            ways = [condition.guards(truth) | b.guards(outcome) for truth, b in branches.items() if b.can_be(outcome)]
+            return frozenset.intersection(*ways) if ways else frozenset()
+
+        return replace(
+            result,
+            options=then.options | otherwise.options if then.options and otherwise.options else None,
+            whole=then.whole and otherwise.whole,
+            non_negative=then.non_negative and otherwise.non_negative,
+            holds=then.holds & otherwise.holds,
+            if_true=guards(True),
+            if_false=guards(False),
+            choice=(condition, then, otherwise),
+        )
+
+
+def _guards(sign: str, operands: Sequence[Fact]) -> tuple[frozenset[Guard], frozenset[Guard]]:
+    """What a test proves about sample windows when it holds, and when it doesn't."""
+    left, right = operands[0], operands[-1]
+    if sign == "!":
+        return left.if_false, left.if_true
+    if sign == "&&":
+        return left.if_true | right.if_true, left.if_false & right.if_false
+    if sign == "||":
+        return left.if_true & right.if_true, left.if_false | right.if_false
+    if right.coverage or left.constant is not None:
+        left, right, sign = right, left, _MIRRORED[sign]
+    if left.options == _ZERO_OR_ONE and right.number is not None:
+        outcomes = tuple(COMPARISONS[sign](flag, right.number) for flag in (1.0, 0.0))
+        if outcomes[0] != outcomes[1]:
+            return left.guards(outcomes[0]), left.guards(outcomes[1])
+    proved = frozenset(Guard(window, right.identity, right.number) for window in left.coverage)
+    return (proved, frozenset()) if sign in (">", ">=", "==") else (frozenset(), proved)
