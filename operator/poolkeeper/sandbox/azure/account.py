@@ -1,0 +1,38 @@
+"""The state that all parts of the emulator share."""
+
+import asyncio
+import random
+from collections.abc import MutableMapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from azure.core.utils import CaseInsensitiveDict
+
+from poolkeeper.sandbox.azure.behaviour import AzureBehaviour
+from poolkeeper.sandbox.azure.model import Job, Pool, now
+
+
+@dataclass
+class Account:
+    name: str
+    folder: Path
+    speedup: float
+    endpoint: str = ""
+    behaviour: AzureBehaviour = field(default_factory=AzureBehaviour)
+    pools: MutableMapping[str, Pool] = field(default_factory=CaseInsensitiveDict)
+    jobs: MutableMapping[str, Job] = field(default_factory=CaseInsensitiveDict)
+    chance: random.Random = field(default_factory=lambda: random.Random(0))
+    may_schedule: asyncio.Event = field(default_factory=asyncio.Event)
+
+    def real(self, service_seconds: float) -> float:
+        return service_seconds / self.speedup
+
+    def since(self, moment: float) -> float:
+        """In the service's seconds."""
+        return (now() - moment) * self.speedup
+
+    def settled(self, moment: float) -> bool:
+        return self.since(moment) >= self.behaviour.transition_seconds
+
+    def spell(self, value: str) -> str:
+        return value if self.behaviour.capitalises_enums else value.lower()

@@ -1,0 +1,141 @@
+"""Places queued tasks on nodes, and decides what becomes of each when its process has ended."""
+
+import asyncio
+import math
+import shutil
+from collections.abc import Iterable
+
+from poolkeeper.sandbox.azure import process, queueing
+from poolkeeper.sandbox.azure.account import Account
+from poolkeeper.sandbox.azure.model import Ending, Job, Node, Pool, Task, now
+from poolkeeper.sandbox.azure.process import TaskFailure
+from poolkeeper.sandbox.azure.wire import Json, seconds_in
+
+_KILLED = 137
+_MILDEST_FIRST: list[Ending | None] = [None, "requeue", "preempt", "timeout", "terminate", "delete"]
+
+
+def schedule(account: Account) -> None:
+    waiting = [job for job in account.jobs.values() if job.queues and job.state == "active"]
+    for job in sorted(waiting, key=lambda job: (-job.priority, job.serial)):
+        if pool := account.pools.get(job.pool_id):
+            _place(account, job, pool)
+
+
+def stop(tasks: Iterable[Task], ending: Ending) -> None:
+    """A running task changes state only once its process is gone."""
+    for task in list(tasks):
+        if task.runner:
+            # A second cancellation would interrupt the wait for the killed process.
+            if not task.ending:
+                task.runner.cancel()
+            task.ending = max(task.ending, ending, key=_MILDEST_FIRST.index)
+        elif ending == "delete":
+            _delete(task)
+        elif ending == "terminate":
+            queueing.move(task, "completed", _ended(ending))
+
+
+async def stop_and_wait(tasks: list[Task], ending: Ending) -> None:
+    stop(tasks, ending)
+    if runners := [task.runner for task in tasks if task.runner]:
+        await asyncio.wait(runners)
+
+
+def requeue(task: Task) -> None:
+    task.node = task.folder = task.started_at = task.exit_code = None
+    queueing.move(task, "active")
+
+
+def _place(account: Account, job: Job, pool: Pool) -> None:
+    slots, limit = pool.slots, job.body.get("maxParallelTasks", -1)
+    pick = max if pool.fill_type == "pack" else min
+    nodes = [node for node in pool.nodes.values() if node.used_slots < slots and node.usable]
+    while nodes and not 0 < limit <= len(job.running):
+        task = queueing.pop_oldest(job, most_slots=slots - min(node.used_slots for node in nodes))
+        if not task:
+            return
+        most_used = slots - task.slots
+        node = pick((node for node in nodes if node.used_slots <= most_used), key=lambda node: node.used_slots)
+        _start(account, task, node)
+        if node.used_slots == slots:
+            nodes.remove(node)
+
+
+def _start(account: Account, task: Task, node: Node) -> None:
+    if not node.tasks:
+        node.changed_at = now()
+    node.tasks.append(task)
+    node.used_slots += task.slots
+    task.job.running.add(task)
+    task.node, task.started_at = node, now()
+    queueing.move(task, "running")
+    task.runner = asyncio.create_task(process.run(account, task, node))
+    task.runner.add_done_callback(lambda runner: _finish(account, task, node, runner))
+    time_limit = seconds_in(task.body.get("constraints", {}), "maxWallClockTime", math.inf)
+    if time_limit < math.inf:
+        timer = asyncio.get_running_loop().call_later(time_limit, stop, [task], "timeout")
+        task.runner.add_done_callback(lambda _: timer.cancel())
+
+
+def _finish(account: Account, task: Task, node: Node, runner: asyncio.Task[int]) -> None:
+    ending, task.ending, task.runner = task.ending, None, None
+    task.job.running.remove(task)
+    node.tasks.remove(task)
+    node.used_slots -= task.slots
+    node.tasks_run += 1
+    if not node.tasks and node.usable:
+        node.changed_at = now()
+    account.may_schedule.set()
+
+    if ending == "delete":
+        _delete(task)
+    elif ending in ("requeue", "preempt"):
+        _interrupt(account, task, preempted=ending == "preempt")
+    elif ending or runner.cancelled():
+        _complete(account, task, node, _KILLED, _ended(ending))
+    elif error := runner.exception():
+        failure = error if isinstance(error, TaskFailure) else TaskFailure("TaskPreparationFailed", str(error))
+        _complete(account, task, node, None, failure.info)
+    elif runner.result() == 0:
+        _complete(account, task, node, 0, None)
+    elif _retry_limit(task) == -1 or task.retry_count < _retry_limit(task):
+        task.retry_count += 1
+        requeue(task)
+    else:
+        failure = TaskFailure("FailureExitCode", "The exit code of the task is not 0.")
+        _complete(account, task, node, runner.result(), failure.info)
+
+
+def _interrupt(account: Account, task: Task, preempted: bool) -> None:
+    if not preempted or account.behaviour.preemption_counts_as_requeue:
+        task.requeue_count += 1
+        task.requeued_at = now()
+    if preempted and account.behaviour.preemption_spends_retry:
+        task.retry_count += 1
+    requeue(task)
+
+
+def _complete(account: Account, task: Task, node: Node, exit_code: int | None, failure: Json | None) -> None:
+    try:
+        process.upload_outputs(account, task, node, succeeded=not failure)
+    except TaskFailure as error:
+        failure = failure or error.info
+    task.exit_code = exit_code
+    queueing.move(task, "completed", failure)
+
+
+def _delete(task: Task) -> None:
+    queueing.remove(task)
+    if task.folder:
+        shutil.rmtree(task.folder, ignore_errors=True)
+
+
+def _retry_limit(task: Task) -> int:
+    constraints = task.job.body.get("constraints", {}) | task.body.get("constraints", {})
+    return int(constraints.get("maxTaskRetryCount", 0))
+
+
+def _ended(ending: Ending | None) -> Json:
+    cause = "it ran past its maximum wall clock time" if ending == "timeout" else "a user asked for it"
+    return TaskFailure("TaskEnded", f"The task was ended because {cause}.").info

@@ -1,0 +1,203 @@
+"""Pools, nodes, jobs and tasks as the service keeps them. Times are seconds since the epoch."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import time
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, MutableMapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from azure.core.utils import CaseInsensitiveDict
+
+from poolkeeper.sandbox.azure.validation import cores_of
+from poolkeeper.sandbox.azure.wire import Json
+
+Ending = Literal["requeue", "preempt", "terminate", "timeout", "delete"]
+TaskKey = str | int  # an id in lower case, or the number that an id range knows it by
+
+HISTORY_LENGTH = 720  # six hours of samples
+
+_serials = itertools.count(1)
+
+
+def now() -> float:
+    # Rounded as on the wire, so a timestamp that a client read compares equal in its next filter.
+    return round(time.time(), 6)
+
+
+class LaggingCounts:
+    def __init__(self) -> None:
+        self._history: deque[tuple[float, Counter[str]]] = deque([(0, Counter())])
+
+    def read(self, current: Counter[str], lag: float) -> Counter[str]:
+        """Note the counts as they are now, and return them as they were `lag` seconds ago."""
+        moment = now()
+        if current != self._history[-1][1]:
+            self._history.append((moment, current.copy()))
+        while len(self._history) > 1 and self._history[1][0] <= moment - lag:
+            self._history.popleft()
+        return self._history[0][1]
+
+
+@dataclass(eq=False, kw_only=True)
+class Resource:
+    body: Json  # as received, with later updates merged in
+    state: str = "active"
+    created_at: float = field(default_factory=now)
+    changed_at: float = field(default_factory=now)
+    modified_at: float = field(default_factory=now)
+    serial: int = field(default_factory=_serials.__next__)
+    version: int = 0
+
+    @property
+    def id(self) -> str:
+        return str(self.body["id"])
+
+    @property
+    def etag(self) -> str:
+        return f"0x{self.serial:08X}{self.version:07X}"
+
+    def touch(self) -> None:
+        self.version += 1
+        self.modified_at = now()
+
+    def enter(self, state: str) -> None:
+        self.state, self.changed_at = state, now()
+
+
+@dataclass(eq=False)
+class Node:
+    id: str
+    pool: Pool = field(repr=False)
+    dedicated: bool
+    folder: Path
+    phase: str = "creating"  # "ready", or a wire state in which no task can start
+    created_at: float = field(default_factory=now)
+    booted_at: float = field(default_factory=now)
+    changed_at: float = field(default_factory=now)
+    preempted_at: float | None = None
+    leaving_since: float | None = None
+    start_task_exit_code: int | None = None
+    tasks: list[Task] = field(default_factory=list, repr=False)
+    used_slots: int = 0
+    tasks_run: int = 0
+
+    @property
+    def state(self) -> str:
+        if self.leaving_since:
+            return "leavingpool"
+        if self.phase == "ready":
+            return "running" if self.tasks else "idle"
+        return self.phase
+
+    @property
+    def usable(self) -> bool:
+        return self.phase == "ready" and not self.leaving_since
+
+    @property
+    def dead(self) -> bool:
+        return self.phase not in ("creating", "starting", "waitingforstarttask", "ready")
+
+    def enter(self, phase: str) -> None:
+        self.phase, self.changed_at = phase, now()
+
+
+@dataclass(eq=False, kw_only=True)
+class Pool(Resource):
+    nodes: dict[str, Node] = field(default_factory=dict)
+    target_dedicated: int = 0
+    target_low_priority: int = 0
+    allocation_state: str = "steady"
+    allocation_changed_at: float = field(default_factory=now)
+    resize_timeout: float = 900
+    resize_errors: list[Json] = field(default_factory=list)
+    formula: str | None = None  # None while autoscale is off
+    interval: float = 900
+    next_evaluation: float = 0
+    enabled_at: float = 0
+    last_run: Json | None = None
+    samples: deque[tuple[float, dict[str, float]]] = field(
+        default_factory=lambda: deque(maxlen=HISTORY_LENGTH), repr=False
+    )
+    sampled_at: float = field(default_factory=now)
+    identities: list[str] = field(default_factory=list)  # resource ids
+    arm_body: Json | None = None
+    lagging_counts: LaggingCounts = field(default_factory=LaggingCounts)
+
+    @property
+    def slots(self) -> int:
+        return int(self.body.get("taskSlotsPerNode", 1))
+
+    @property
+    def cores(self) -> int:
+        return cores_of(self.body["vmSize"])
+
+    @property
+    def fill_type(self) -> str:
+        return str(self.body.get("taskSchedulingPolicy", {}).get("nodeFillType", "spread")).lower()
+
+    def nodes_of(self, dedicated: bool) -> list[Node]:
+        return [node for node in self.nodes.values() if node.dedicated == dedicated]
+
+    def target(self, dedicated: bool) -> int:
+        return self.target_dedicated if dedicated else self.target_low_priority
+
+    def node_counts(self) -> Counter[str]:
+        return Counter(
+            f"{'dedicated' if node.dedicated else 'lowPriority'}/{node.state}" for node in self.nodes.values()
+        )
+
+    def enter_allocation(self, state: str) -> None:
+        self.allocation_state, self.allocation_changed_at = state, now()
+
+
+@dataclass(eq=False, kw_only=True)
+class Task(Resource):
+    job: Job = field(repr=False)
+    parents: Iterator[TaskKey]  # the dependencies not yet looked at
+    blocked: bool = False
+    node: Node | None = None
+    folder: Path | None = None
+    runner: asyncio.Task[int] | None = None
+    ending: Ending | None = None
+    started_at: float | None = None
+    exit_code: int | None = None
+    failure: Json | None = None
+    retry_count: int = 0
+    requeue_count: int = 0
+    requeued_at: float | None = None
+
+    @property
+    def slots(self) -> int:
+        return int(self.body.get("requiredSlots", 1))
+
+    @property
+    def result(self) -> str | None:
+        if self.state != "completed":
+            return None
+        return "failure" if self.failure else "success"
+
+
+@dataclass(eq=False, kw_only=True)
+class Job(Resource):
+    tasks: MutableMapping[str, Task] = field(default_factory=CaseInsensitiveDict, repr=False)
+    # A heap for each task size, so that a task too large for the free slots holds up no smaller one.
+    queues: dict[int, list[tuple[int, Task]]] = field(default_factory=dict, repr=False)
+    running: set[Task] = field(default_factory=set, repr=False)
+    satisfied: set[TaskKey] = field(default_factory=set, repr=False)
+    waiting_for: defaultdict[TaskKey, list[Task]] = field(default_factory=lambda: defaultdict(list), repr=False)
+    counts: Counter[str] = field(default_factory=Counter)  # "tasks/running", "slots/failed" and so on
+    lagging_counts: LaggingCounts = field(default_factory=LaggingCounts)
+    terminate_reason: str | None = None
+
+    @property
+    def pool_id(self) -> str:
+        return str(self.body["poolInfo"]["poolId"])
+
+    @property
+    def priority(self) -> int:
+        return int(self.body.get("priority", 0))

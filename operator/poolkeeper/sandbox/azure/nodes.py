@@ -1,0 +1,105 @@
+"""The life of a node: booting, preemption, breaking and leaving."""
+
+import shutil
+from collections.abc import Iterable
+
+from poolkeeper.sandbox.azure import execution
+from poolkeeper.sandbox.azure.account import Account
+from poolkeeper.sandbox.azure.model import Node, Pool, now
+
+_RESTORATION_SECONDS = 48 * 3600
+
+
+def add(account: Account, pool: Pool, dedicated: bool) -> None:
+    node_id = f"tvmps_{account.chance.getrandbits(128):032x}_{'d' if dedicated else 'p'}"
+    pool.nodes[node_id] = Node(node_id, pool, dedicated, account.folder / "nodes" / node_id)
+
+
+def live_spot(pool: Pool) -> list[Node]:
+    return [node for node in pool.nodes.values() if not node.dedicated and not node.preempted_at]
+
+
+def busiest(nodes: Iterable[Node], count: int | None) -> list[Node]:
+    return sorted(nodes, key=lambda node: -len(node.tasks))[:count]
+
+
+def preempt(account: Account, node: Node) -> None:
+    node.enter("unusable" if account.behaviour.preempts_through_unusable else "preempted")
+    node.preempted_at = now()
+    execution.stop(node.tasks, "preempt")
+
+
+def break_down(node: Node, state: str) -> None:
+    node.enter(state)
+    if state == "starttaskfailed":
+        node.start_task_exit_code = 1
+    execution.stop(node.tasks, "preempt")
+
+
+def dismiss(node: Node, deallocation: str) -> None:
+    if not node.leaving_since:
+        node.leaving_since = node.changed_at = now()
+    if deallocation != "taskcompletion":
+        execution.stop(node.tasks, "terminate" if deallocation == "terminate" else "requeue")
+
+
+def spare_capacity(account: Account, pool: Pool) -> float:
+    capacity = account.behaviour.spot_capacity
+    return float("inf") if capacity is None else capacity - len(live_spot(pool))
+
+
+def spare_quota(account: Account, pool: Pool, dedicated: bool) -> int:
+    """In nodes of this pool's size."""
+    behaviour = account.behaviour
+    used = sum(
+        other.cores * sum(behaviour.preempted_hold_quota or not node.preempted_at for node in other.nodes_of(dedicated))
+        for other in account.pools.values()
+    )
+    return ((behaviour.dedicated_core_quota if dedicated else behaviour.spot_core_quota) - used) // pool.cores
+
+
+def advance(account: Account, pool: Pool) -> None:
+    if (spare := spare_capacity(account, pool)) < 0:
+        for node in busiest(live_spot(pool), int(-spare)):
+            preempt(account, node)
+    for node in list(pool.nodes.values()):
+        if node.leaving_since:
+            if not node.tasks and account.settled(node.leaving_since):
+                del pool.nodes[node.id]
+                shutil.rmtree(node.folder, ignore_errors=True)
+        elif node.preempted_at:
+            _advance_preempted(account, node, account.since(node.preempted_at))
+        elif node.phase != "ready" and not node.dead:
+            _boot(account, node)
+
+
+def _advance_preempted(account: Account, node: Node, seconds_gone: float) -> None:
+    behaviour = account.behaviour
+    if node.phase != "preempted":
+        if account.settled(node.changed_at):
+            node.enter("preempted")
+    elif (
+        behaviour.restores_preempted
+        and not node.tasks
+        and behaviour.boot_seconds <= seconds_gone < _RESTORATION_SECONDS
+        and spare_capacity(account, node.pool) > 0
+        and (behaviour.preempted_hold_quota or spare_quota(account, node.pool, dedicated=False) > 0)
+    ):
+        shutil.rmtree(node.folder, ignore_errors=True)
+        node.preempted_at = node.start_task_exit_code = None
+        node.booted_at = now()
+        node.enter("creating")
+
+
+def _boot(account: Account, node: Node) -> None:
+    elapsed, whole = account.since(node.booted_at), account.behaviour.boot_seconds
+    start_task = node.pool.body.get("startTask")
+    if elapsed >= whole:
+        fails = account.behaviour.start_task_fails
+        node.start_task_exit_code = int(fails) if start_task else None
+        node.enter("starttaskfailed" if start_task and fails and start_task.get("waitForSuccess", True) else "ready")
+        account.may_schedule.set()
+    elif node.phase == "creating" and elapsed >= whole * 0.4:
+        node.enter("starting")
+    elif node.phase == "starting" and start_task and elapsed >= whole * 0.8:
+        node.enter("waitingforstarttask")

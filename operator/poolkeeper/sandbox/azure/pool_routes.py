@@ -1,0 +1,149 @@
+"""The routes for pools and their nodes."""
+
+from aiohttp import web
+
+from poolkeeper.sandbox.azure import autoscale, nodes, pools, resizing, validation, views
+from poolkeeper.sandbox.azure.calls import Call, Routes, changed
+from poolkeeper.sandbox.azure.filters import Filterable, ordered
+from poolkeeper.sandbox.azure.model import Node, Pool
+from poolkeeper.sandbox.azure.wire import ServiceError, invalid, wrong_state
+
+routes = Routes()
+
+
+def _active_pool(call: Call) -> Pool:
+    pool = call.pool()
+    pools.require_active(pool)
+    return pool
+
+
+def _node(pool: Pool, node_id: str) -> Node:
+    if node_id not in pool.nodes:
+        raise ServiceError(404, "NodeNotFound", "The node does not exist.")
+    return pool.nodes[node_id]
+
+
+@routes.on("POST", "/pools")
+async def create_pool(call: Call) -> web.Response:
+    if "identity" in call.body:
+        raise invalid("identity", "Only the management plane can give a pool an identity.")
+    return changed(pools.create(call.account, call.body), 201)
+
+
+@routes.on("GET", "/pools")
+async def list_pools(call: Call) -> web.Response:
+    filterable = {
+        "id": Filterable(lambda pool: pool.id, "eq startswith"),
+        "state": Filterable(lambda pool: pool.state),
+        "allocationState": Filterable(lambda pool: pool.allocation_state),
+    }
+    return call.page(call.account.pools, views.pool_view, filterable)
+
+
+@routes.on("GET", "/pools/{pool}")
+async def get_pool(call: Call) -> web.Response:
+    return call.show(views.pool_view(call.account, call.pool()))
+
+
+@routes.on("HEAD", "/pools/{pool}")
+async def pool_exists(call: Call) -> web.Response:
+    return web.Response(headers={"ETag": call.pool().etag})
+
+
+@routes.on("PATCH", "/pools/{pool}")
+async def update_pool(call: Call) -> web.Response:
+    pool = _active_pool(call)
+    pools.update(pool, call.body)
+    return changed(pool)
+
+
+@routes.on("POST", "/pools/{pool}/updateproperties")
+async def replace_pool_properties(call: Call) -> web.Response:
+    pool = _active_pool(call)
+    validation.required(call.body, "metadata", list)
+    validation.required(call.body, "applicationPackageReferences", list)
+    pools.update(pool, call.body)
+    if "startTask" not in call.body:
+        pool.body.pop("startTask", None)
+    return changed(pool, 204)
+
+
+@routes.on("DELETE", "/pools/{pool}")
+async def delete_pool(call: Call) -> web.Response:
+    pool = _active_pool(call)
+    pools.delete(pool)
+    return changed(pool, 202)
+
+
+@routes.on("POST", "/pools/{pool}/resize")
+async def resize_pool(call: Call) -> web.Response:
+    pool = _active_pool(call)
+    pools.resize(call.account, pool, call.body)
+    return changed(pool, 202)
+
+
+@routes.on("POST", "/pools/{pool}/stopresize")
+async def stop_pool_resize(call: Call) -> web.Response:
+    pool = _active_pool(call)
+    if pool.allocation_state != "resizing":
+        raise wrong_state(f"The pool is {pool.allocation_state}.")
+    resizing.stop(call.account, pool)
+    return changed(pool, 202)
+
+
+@routes.on("POST", "/pools/{pool}/enableautoscale")
+async def enable_pool_auto_scale(call: Call) -> web.Response:
+    pool = _active_pool(call)
+    autoscale.enable(call.account, pool, call.body)
+    return changed(pool)
+
+
+@routes.on("POST", "/pools/{pool}/disableautoscale")
+async def disable_pool_auto_scale(call: Call) -> web.Response:
+    pool = _active_pool(call)
+    pool.formula = None
+    return changed(pool)
+
+
+@routes.on("POST", "/pools/{pool}/evaluateautoscale")
+async def evaluate_pool_auto_scale(call: Call) -> web.Response:
+    pool, formula = _active_pool(call), validation.required(call.body, "autoScaleFormula")
+    if pool.formula is None:
+        raise wrong_state("Autoscale is off.")
+    return web.json_response(autoscale.run(call.account, pool, formula)[1])
+
+
+@routes.on("GET", "/nodecounts")
+async def list_pool_node_counts(call: Call) -> web.Response:
+    return call.page(call.account.pools, views.node_counts_view, {"poolId": Filterable(lambda pool: pool.id)})
+
+
+@routes.on("GET", "/pools/{pool}/nodes")
+async def list_nodes(call: Call) -> web.Response:
+    filterable = {
+        "state": Filterable(lambda node: node.state, "eq ne"),
+        "stateTransitionTime": ordered(lambda node: node.changed_at),
+    }
+    return call.page(call.pool().nodes, views.node_view, filterable)
+
+
+@routes.on("GET", "/pools/{pool}/nodes/{node}")
+async def get_node(call: Call) -> web.Response:
+    return call.show(views.node_view(call.account, _node(call.pool(), call.request.match_info["node"])))
+
+
+@routes.on("POST", "/pools/{pool}/removenodes")
+async def remove_nodes(call: Call) -> web.Response:
+    pool, node_ids = _active_pool(call), validation.required(call.body, "nodeList", list)
+    deallocation, timeout = validation.deallocation_option(call.body), validation.resize_timeout(call.body)
+    if not 1 <= len(node_ids) <= 100:
+        raise invalid("nodeList", "It takes from 1 to 100 nodes.")
+    if pool.formula is not None and call.account.behaviour.remove_nodes_needs_autoscale_off:
+        raise wrong_state("Nodes can't be removed from a pool with autoscale.")
+    resizing.require_steady(pool)
+    for node in [_node(pool, node_id) for node_id in node_ids]:
+        nodes.dismiss(node, deallocation)
+    staying = [node.dedicated for node in pool.nodes.values() if not node.leaving_since]
+    pool.resize_timeout = timeout
+    resizing.start(call.account, pool, staying.count(True), staying.count(False), deallocation)
+    return changed(pool, 202)

@@ -1,0 +1,75 @@
+"""The life of a pool, whichever API it is managed through."""
+
+from poolkeeper.sandbox.azure import autoscale, nodes, resizing, validation
+from poolkeeper.sandbox.azure.account import Account
+from poolkeeper.sandbox.azure.model import Pool
+from poolkeeper.sandbox.azure.wire import Json, ServiceError, invalid, wrong_state
+
+_TARGETS = ("targetDedicatedNodes", "targetLowPriorityNodes")
+_ALWAYS_UPDATABLE = {"startTask", "applicationPackageReferences", "metadata"}
+UPDATABLE = _ALWAYS_UPDATABLE | {
+    *("displayName", "vmSize", "enableInterNodeCommunication", "virtualMachineConfiguration", "taskSlotsPerNode"),
+    *("taskSchedulingPolicy", "networkConfiguration", "userAccounts", "mountConfiguration", "upgradePolicy"),
+}
+
+
+def require_active(pool: Pool) -> None:
+    if pool.state == "deleting":
+        raise ServiceError(409, "PoolBeingDeleted", "The pool is being deleted.")
+
+
+def create(account: Account, body: Json) -> Pool:
+    validation.check_pool(body)
+    if existing := account.pools.get(body["id"]):
+        require_active(existing)
+        raise ServiceError(409, "PoolExists", "The pool already exists.")
+    if len(account.pools) >= account.behaviour.pool_quota:
+        raise ServiceError(409, "PoolQuotaReached", "The account has no pool quota left.")
+    pool = Pool(body=body)
+    has_targets = any(name in body for name in _TARGETS)
+    if body.get("enableAutoScale"):
+        if has_targets:
+            raise ServiceError(400, "InvalidAutoScalingSettings", "A pool with autoscale can't set targets.")
+        autoscale.enable(account, pool, body)
+        pool.enabled_at = 0  # creation is not a call to enable
+    elif "autoScaleFormula" in body:
+        raise ServiceError(400, "InvalidAutoScalingSettings", "A formula needs enableAutoScale.")
+    elif has_targets:
+        resize(account, pool, body)
+    account.pools[pool.id] = pool
+    return pool
+
+
+def update(pool: Pool, changes: Json) -> None:
+    for name in changes:
+        if name not in UPDATABLE:
+            raise invalid(name, "It can't be updated.")
+        if name not in _ALWAYS_UPDATABLE and (pool.nodes or pool.target_dedicated or pool.target_low_priority):
+            raise wrong_state(f"{name} can be updated only while the pool is empty.")
+    validation.check_pool(pool.body | changes)
+    pool.body |= changes
+
+
+def resize(account: Account, pool: Pool, body: Json) -> None:
+    dedicated, low_priority = (validation.integer(body, name, 0, 0) for name in _TARGETS)
+    deallocation, timeout = validation.deallocation_option(body), validation.resize_timeout(body)
+    if pool.formula is not None:
+        raise wrong_state("A pool with autoscale can't be resized.")
+    resizing.require_steady(pool)
+    pool.resize_timeout = timeout
+    resizing.start(account, pool, dedicated, low_priority, deallocation)
+
+
+def delete(pool: Pool) -> None:
+    pool.enter("deleting")
+    for node in pool.nodes.values():
+        nodes.dismiss(node, "requeue")
+
+
+def advance(account: Account, pool: Pool) -> None:
+    nodes.advance(account, pool)
+    if pool.state == "active":
+        autoscale.advance(account, pool)
+        resizing.advance(account, pool)
+    elif not pool.nodes and account.settled(pool.changed_at):
+        del account.pools[pool.id]

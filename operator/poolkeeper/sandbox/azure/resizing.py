@@ -1,0 +1,80 @@
+"""Brings a pool to its targets, as far as quota and capacity allow."""
+
+from poolkeeper.sandbox.azure import nodes
+from poolkeeper.sandbox.azure.account import Account
+from poolkeeper.sandbox.azure.model import Node, Pool, now
+from poolkeeper.sandbox.azure.wire import Json, ServiceError
+
+_MOST_COMMUNICATING_NODES = 100
+
+
+def require_steady(pool: Pool) -> None:
+    if pool.allocation_state != "steady":
+        raise ServiceError(409, "PoolBeingResized", f"The pool is {pool.allocation_state}.")
+
+
+def start(account: Account, pool: Pool, dedicated: int, low_priority: int, deallocation: str) -> None:
+    pool.target_dedicated, pool.target_low_priority = dedicated, low_priority
+    pool.resize_errors = []
+    pool.enter_allocation("resizing")
+    dead_first = account.behaviour.scale_in_takes_first == "dead"
+    for kind in (True, False):
+        staying = sorted(_staying(pool, kind), key=lambda node: (len(node.tasks), node.dead != dead_first))
+        for node in staying[: max(0, len(staying) - pool.target(kind))]:
+            nodes.dismiss(node, deallocation)
+        _grow(account, pool, kind)
+
+
+def stop(account: Account, pool: Pool) -> None:
+    pool.enter_allocation("stopping")
+    for node in pool.nodes.values():
+        if node.leaving_since and any(not task.ending for task in node.tasks):
+            node.leaving_since, node.changed_at = None, now()
+    account.may_schedule.set()
+
+
+def advance(account: Account, pool: Pool) -> None:
+    if pool.allocation_state == "steady":
+        return
+    if pool.allocation_state == "stopping":
+        errors = [_error("ResizeStopped", "A user stopped the resize.")]
+    else:
+        errors = [error for kind in (True, False) if (error := _grow(account, pool, kind))]
+        waits_for_capacity = any(error["code"] == "AllocationTimedout" for error in errors)
+        if waits_for_capacity and account.since(pool.allocation_changed_at) < pool.resize_timeout:
+            return
+        # A resize ends when its nodes are allocated, which is well before they can run a task.
+        if any(node.phase == "creating" for node in pool.nodes.values()):
+            return
+    if account.settled(pool.allocation_changed_at) and not any(node.leaving_since for node in pool.nodes.values()):
+        pool.resize_errors = errors
+        pool.enter_allocation("steady")
+
+
+def _staying(pool: Pool, dedicated: bool) -> list[Node]:
+    return [node for node in pool.nodes_of(dedicated) if not node.leaving_since]
+
+
+def _grow(account: Account, pool: Pool, dedicated: bool) -> Json | None:
+    """Add what can be had. Return the error that the resize would end with now."""
+    missing = pool.target(dedicated) - len(_staying(pool, dedicated))
+    if missing <= 0:
+        return None
+    if not dedicated and "ephemeralOSDiskSettings" in pool.body["virtualMachineConfiguration"].get("osDisk", {}):
+        return _error("AllocationFailed", "Spot nodes can't have an ephemeral OS disk.")
+    quota = nodes.spare_quota(account, pool, dedicated)
+    capacity = missing if dedicated else nodes.spare_capacity(account, pool)
+    if pool.body.get("enableInterNodeCommunication"):
+        capacity = min(capacity, _MOST_COMMUNICATING_NODES - len(pool.nodes))
+    for _ in range(int(min(missing, quota, capacity))):
+        nodes.add(account, pool, dedicated)
+    if capacity < min(missing, quota):
+        return _error("AllocationTimedout", "The target was not reached within the resize timeout.")
+    if quota < missing:
+        code = "AccountCoreQuotaReached" if dedicated else account.behaviour.spot_quota_code
+        return _error(code, "The account has no core quota left.")
+    return None
+
+
+def _error(code: str, message: str) -> Json:
+    return {"code": code, "message": message}

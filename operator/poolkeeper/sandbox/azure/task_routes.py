@@ -1,0 +1,144 @@
+"""The routes for tasks and their files."""
+
+import re
+from pathlib import Path
+
+from aiohttp import web
+
+from poolkeeper.sandbox.azure import execution, jobs, queueing, validation, views
+from poolkeeper.sandbox.azure.account import Account
+from poolkeeper.sandbox.azure.calls import Call, Routes, changed
+from poolkeeper.sandbox.azure.filters import Filterable, ordered
+from poolkeeper.sandbox.azure.model import Job, Task
+from poolkeeper.sandbox.azure.wire import Json, ServiceError, invalid, seconds_in, timestamp, wrong_state
+
+routes = Routes()
+
+_DEFAULT_RETENTION_SECONDS = 7 * 24 * 3600
+
+
+def _add(job: Job, body: Json) -> Task:
+    validation.check_task(body, job.body)
+    if body["id"] in job.tasks:
+        raise ServiceError(409, "TaskExists", "The task already exists.")
+    return queueing.add(job, body)
+
+
+def _add_item(account: Account, job: Job, body: Json) -> Json:
+    try:
+        if account.chance.random() < account.behaviour.task_add_error_rate:
+            raise ServiceError(500, "InternalError", "The task was not added; try again.")
+        task = _add(job, body)
+    except ServiceError as error:
+        status = "ClientError" if error.status < 500 else "ServerError"
+        return {"status": account.spell(status), "taskId": body.get("id"), "error": error.body()}
+    location = views.task_url(account, task)
+    return {"status": account.spell("Success"), "taskId": task.id, "eTag": task.etag, "location": location}
+
+
+@routes.on("POST", "/jobs/{job}/tasks")
+async def create_task(call: Call) -> web.Response:
+    job = call.job()
+    jobs.require_live(job)
+    return changed(_add(job, call.body), 201)
+
+
+@routes.on("POST", "/jobs/{job}/addtaskcollection")
+async def create_task_collection(call: Call) -> web.Response:
+    job, bodies = call.job(), validation.required(call.body, "value", list)
+    if not 1 <= len(bodies) <= 100:
+        raise invalid("value", "It takes from 1 to 100 tasks.")
+    jobs.require_live(job)
+    results = [_add_item(call.account, job, body) for body in bodies]
+    call.account.chance.shuffle(results)
+    return web.json_response({"value": results})
+
+
+@routes.on("GET", "/jobs/{job}/tasks")
+async def list_tasks(call: Call) -> web.Response:
+    filterable = {
+        "id": Filterable(lambda task: task.id, "eq startswith"),
+        "state": Filterable(lambda task: task.state),
+        "executionInfo/exitCode": ordered(lambda task: task.exit_code, int),
+    }
+    if call.account.behaviour.filters_by_transition_time:
+        filterable["stateTransitionTime"] = ordered(lambda task: task.changed_at)
+    if call.account.behaviour.filters_by_result:
+        filterable["executionInfo/result"] = Filterable(lambda task: task.result)
+    return call.page(call.job().tasks, views.task_view, filterable)
+
+
+@routes.on("GET", "/jobs/{job}/tasks/{task}")
+async def get_task(call: Call) -> web.Response:
+    return call.show(views.task_view(call.account, call.task()))
+
+
+@routes.on("DELETE", "/jobs/{job}/tasks/{task}")
+async def delete_task(call: Call) -> web.Response:
+    await execution.stop_and_wait([call.task()], "delete")
+    return web.Response()
+
+
+@routes.on("POST", "/jobs/{job}/tasks/{task}/terminate")
+async def terminate_task(call: Call) -> web.Response:
+    task = call.task()
+    if task.state == "completed":
+        raise ServiceError(409, "TaskCompleted", "The task has already completed.")
+    await execution.stop_and_wait([task], "terminate")
+    return changed(task, 204)
+
+
+@routes.on("POST", "/jobs/{job}/tasks/{task}/reactivate")
+async def reactivate_task(call: Call) -> web.Response:
+    task = call.task()
+    jobs.require_live(task.job)
+    if task.result != "failure":
+        raise wrong_state("Only a failed task can be reactivated.")
+    task.retry_count = 0
+    execution.requeue(task)
+    return changed(task, 204)
+
+
+def _files(call: Call, recursive: bool) -> dict[str, Path]:
+    task = call.task()
+    node, folder = task.node, task.folder
+    if node and node.id not in node.pool.nodes:
+        raise ServiceError(404, "NodeNotFound", "The node that ran the task is gone.")
+    retention = seconds_in(task.body.get("constraints", {}), "retentionTime", _DEFAULT_RETENTION_SECONDS)
+    expired = task.state == "completed" and call.account.since(task.changed_at) > retention
+    if not node or node.dead or not folder or not folder.exists() or expired:
+        raise ServiceError(409, "TaskFilesUnavailable", "The task has no files on a working node.")
+    paths = folder.rglob("*") if recursive else folder.iterdir()
+    return {str(path.relative_to(folder)): path for path in paths if not path.is_symlink()}
+
+
+@routes.on("GET", "/jobs/{job}/tasks/{task}/files")
+async def list_task_files(call: Call) -> web.Response:
+    def view(account: Account, name: str) -> Json:
+        path, status = files[name], files[name].stat()
+        properties = {"contentLength": str(status.st_size), "lastModified": timestamp(status.st_mtime)}
+        url = f"{views.task_url(account, call.task())}/files/{name}"
+        is_directory = path.is_dir()
+        return {
+            "name": name,
+            "url": url,
+            "isDirectory": is_directory,
+            "properties": None if is_directory else properties,
+        }
+
+    files = _files(call, recursive=call.request.query.get("recursive") == "true")
+    return call.page({name: name for name in files}, view, {"name": Filterable(str, "startswith")})
+
+
+@routes.on("GET", "/jobs/{job}/tasks/{task}/files/{path:.+}")
+async def download_task_file(call: Call) -> web.Response:
+    path = _files(call, recursive=True).get(call.request.match_info["path"])
+    if not path or not path.is_file():
+        raise ServiceError(404, "FileNotFound", "The file does not exist.")
+    content = path.read_bytes()
+    if "ocp-range" in call.request.headers:
+        span = re.fullmatch(r"bytes=(\d+)-(\d*)", call.request.headers["ocp-range"])
+        if not span or int(span[1]) >= len(content):
+            raise ServiceError(416, "InvalidRange", "The range is not within the file.")
+        content = content[int(span[1]) : int(span[2]) + 1 if span[2] else None]
+    return web.Response(body=content)

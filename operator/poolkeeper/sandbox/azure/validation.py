@@ -1,0 +1,120 @@
+"""The checks that request bodies must pass."""
+
+import math
+import re
+from typing import Any
+
+from poolkeeper.sandbox.azure.behaviour import AzureBehaviour
+from poolkeeper.sandbox.azure.wire import Json, ServiceError, invalid, seconds_in
+
+_ID = re.compile(r"[A-Za-z0-9_-]{1,64}")
+# Constrained sizes, such as Standard_E8-4ds_v5, take the quota of their full size.
+_VM_SIZE = re.compile(r"standard_[a-z]{1,3}([1-9]\d*)[a-z0-9_-]*", re.IGNORECASE)
+
+
+def required(body: Json, name: str, kind: type = str) -> Any:
+    if body.get(name) is None:
+        raise ServiceError(400, "MissingRequiredProperty", f"{name} is missing.", PropertyName=name)
+    if not isinstance(body[name], kind):
+        raise invalid(name, "It has the wrong type.")
+    return body[name]
+
+
+def integer(body: Json, name: str, default: int, least: int, most: int = 2**31 - 1) -> int:
+    value = body.get(name, default)
+    if type(value) is not int or not least <= value <= most:
+        raise invalid(name, f"It must be a whole number from {least} to {most}.")
+    return value
+
+
+def choice(body: Json, name: str, *choices: str) -> str:
+    """The first choice is the default."""
+    value = str(body.get(name, choices[0])).lower()
+    if value not in choices:
+        raise invalid(name, f"It must be one of {', '.join(choices)}.")
+    return value
+
+
+def deallocation_option(body: Json) -> str:
+    return choice(body, "nodeDeallocationOption", "requeue", "terminate", "taskcompletion")
+
+
+def resize_timeout(body: Json) -> float:
+    return seconds_in(body, "resizeTimeout", 900, least=300)
+
+
+def evaluation_interval(body: Json, default: float = 900) -> float:
+    return seconds_in(body, "autoScaleEvaluationInterval", default, least=300, most=168 * 3600)
+
+
+def cores_of(vm_size: str) -> int:
+    size = _VM_SIZE.fullmatch(vm_size)
+    if not size:
+        raise invalid("vmSize", "There is no such size.")
+    return int(size[1])
+
+
+def check_pool(body: Json) -> None:
+    _check_id_and_metadata(body)
+    integer(body, "taskSlotsPerNode", 1, 1, min(4 * cores_of(required(body, "vmSize")), 256))
+    machine = required(body, "virtualMachineConfiguration", dict)
+    required(machine, "imageReference", dict)
+    required(machine, "nodeAgentSKUId")
+    choice(body.get("taskSchedulingPolicy", {}), "nodeFillType", "spread", "pack")
+    if "startTask" in body:
+        required(body["startTask"], "commandLine")
+
+
+def check_job(body: Json, behaviour: AzureBehaviour) -> None:
+    _check_id_and_metadata(body)
+    _check_constraints(body)
+    required(required(body, "poolInfo", dict), "poolId")
+    integer(body, "priority", 0, -1000, 1000)
+    choice(body, "onAllTasksComplete", "noaction", "terminatejob")
+    limit = integer(body, "maxParallelTasks", -1, -1)
+    if limit == 0 or (limit > 0 and not behaviour.allows_max_parallel_tasks):
+        raise invalid("maxParallelTasks", "It must be -1, or positive on an account that has the feature.")
+    for setting in body.get("commonEnvironmentSettings", []):
+        required(setting, "name")
+
+
+def check_task(body: Json, job_body: Json) -> None:
+    _check_id_and_metadata(body)
+    _check_constraints(body)
+    required(body, "commandLine")
+    integer(body, "requiredSlots", 1, 1)
+    for setting in body.get("environmentSettings", []):
+        required(setting, "name")
+    if "containerSettings" in body:
+        required(body["containerSettings"], "imageName")
+    for output in body.get("outputFiles", []):
+        required(output, "filePattern")
+        required(required(required(output, "destination", dict), "container", dict), "containerUrl")
+        options = required(output, "uploadOptions", dict)
+        required(options, "uploadCondition")
+        choice(options, "uploadCondition", "taskcompletion", "tasksuccess", "taskfailure")
+    if "dependsOn" in body:
+        if not job_body.get("usesTaskDependencies"):
+            raise ServiceError(400, "TaskDependenciesNotSpecifiedOnJob", "The job does not use task dependencies.")
+        if sum(map(len, body["dependsOn"].get("taskIds", []))) > 64_000:
+            raise ServiceError(400, "TaskDependencyListTooLong", "The task ids exceed 64,000 characters.")
+        for span in body["dependsOn"].get("taskIdRanges", []):
+            required(span, "start", int)
+            required(span, "end", int)
+
+
+def _check_id_and_metadata(body: Json) -> None:
+    if not _ID.fullmatch(required(body, "id")):
+        raise invalid("id", "It takes up to 64 letters, digits, hyphens and underscores.")
+    if len(body.get("displayName", "")) > 1024:
+        raise invalid("displayName", "It takes up to 1024 characters.")
+    for item in body.get("metadata", []):
+        required(item, "name")
+        required(item, "value")
+
+
+def _check_constraints(body: Json) -> None:
+    constraints = body.get("constraints", {})
+    integer(constraints, "maxTaskRetryCount", 0, -1)
+    seconds_in(constraints, "maxWallClockTime", math.inf)
+    seconds_in(constraints, "retentionTime", math.inf)
