@@ -1,0 +1,128 @@
+"""Condition types and reasons."""
+
+from datetime import UTC, datetime
+from enum import StrEnum
+from typing import Annotated, Literal, NamedTuple
+
+from pydantic import Field
+
+from poolkeeper.api.model import Model
+
+
+class ConditionType(StrEnum):
+    READY = "Ready"
+    ADMITTED = "Admitted"
+    COMPLETE = "Complete"
+    FAILED = "Failed"
+    STALLED = "Stalled"
+    QUOTA_BLOCKED = "QuotaBlocked"
+    CAPACITY_SHORT = "CapacityShort"
+    FORMULA_FAILING = "FormulaFailing"
+    NODES_UNHEALTHY = "NodesUnhealthy"
+    UPDATE_PENDING = "UpdatePending"
+    DEADLINE_AT_RISK = "DeadlineAtRisk"
+    CLEANUP_BLOCKED = "CleanupBlocked"
+
+
+class Reason(StrEnum):
+    # All is well.
+    READY = "Ready"
+    OBSERVING = "Observing"
+    ADMITTED = "Admitted"
+    ALL_TASKS_SUCCEEDED = "AllTasksSucceeded"
+    RESOLVED = "Resolved"
+    # A pool can't work.
+    INVALID_SPEC = "InvalidSpec"
+    INVALID_RULE = "InvalidRule"
+    INVALID_FORMULA = "InvalidFormula"
+    LOCAL_NOT_ALLOWED = "LocalNotAllowed"
+    IDENTITY_NOT_ALLOWED = "IdentityNotAllowed"
+    SECRET_NOT_FOUND = "SecretNotFound"
+    INVALID_CREDENTIALS = "InvalidCredentials"
+    KUBERNETES_UNAVAILABLE = "KubernetesUnavailable"
+    CLOUD_UNAVAILABLE = "CloudUnavailable"
+    CLOUD_REJECTED = "CloudRejected"
+    CLOUD_POOL_NOT_FOUND = "CloudPoolNotFound"
+    OWNED_BY_ANOTHER = "OwnedByAnother"
+    STATE_DIR_UNWRITABLE = "StateDirUnwritable"
+    WAITING_FOR_JOBS = "WaitingForJobs"
+    DELETING = "Deleting"
+    INTERNAL_ERROR = "InternalError"
+    # A pool works, badly.
+    NO_RULE_GROWS_POOL = "NoRuleGrowsPool"
+    QUOTA_EXCEEDED = "QuotaExceeded"
+    ALLOCATION_FAILED = "AllocationFailed"
+    EVALUATION_FAILED = "EvaluationFailed"
+    START_TASK_FAILED = "StartTaskFailed"
+    NODES_UNUSABLE = "NodesUnusable"
+    POOL_NOT_EMPTY = "PoolNotEmpty"
+    # A job waits.
+    POOL_NOT_FOUND = "PoolNotFound"
+    POOL_NOT_READY = "PoolNotReady"
+    POOL_DELETING = "PoolDeleting"
+    POOL_PAUSED = "PoolPaused"
+    POOL_STALLED = "PoolStalled"
+    POOL_BOOTING = "PoolBooting"
+    POOL_FULL = "PoolFull"
+    WAITING_FOR_QUOTA = "WaitingForQuota"
+    EXCEEDS_QUOTA = "ExceedsQuota"
+    INPUT_NOT_FOUND = "InputNotFound"
+    SECRET_NOT_ALLOWED = "SecretNotAllowed"
+    SUSPENDED = "Suspended"
+    LEDGER_UNREADABLE = "LedgerUnreadable"
+    # A job fails.
+    EXCEEDS_NODE_SIZE = "ExceedsNodeSize"
+    INVALID_ITEMS = "InvalidItems"
+    INVALID_ENV = "InvalidEnv"
+    UNSUPPORTED_BY_BACKEND = "UnsupportedByBackend"
+    TASKS_FAILED = "TasksFailed"
+    MAX_FAILED_TASKS_EXCEEDED = "MaxFailedTasksExceeded"
+    # A job is late.
+    PROJECTED_LATE = "ProjectedLate"
+    DEADLINE_MISSED = "DeadlineMissed"
+    # Events only.
+    FIELD_IGNORED = "FieldIgnored"
+    NODES_REMOVED = "NodesRemoved"
+    DRIFT_REPAIRED = "DriftRepaired"
+    DEDICATED_NODES_CHANGED = "DedicatedNodesChanged"
+
+
+class Cause(NamedTuple):
+    reason: Reason
+    message: str
+
+
+class Problem(Exception):
+    """Something to show the user as a condition."""
+
+    def __init__(self, reason: Reason, message: str) -> None:
+        super().__init__(message)
+        self.cause = Cause(reason, message)
+
+
+Timestamp = Annotated[str, Field(json_schema_extra={"format": "date-time"})]
+
+
+def timestamp(epoch: float) -> str:
+    return datetime.fromtimestamp(epoch, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+class Condition(Model):
+    type: str
+    """What the condition is about."""
+    status: Literal["True", "False", "Unknown"]
+    """Whether it holds."""
+    reason: str
+    """The cause, as one word for programs."""
+    message: str
+    """The cause, and what to change."""
+    last_transition_time: Timestamp
+    """When `status` last changed."""
+    observed_generation: int
+    """The generation of the spec that it describes."""
+
+
+Conditions = Annotated[
+    list[Condition],
+    Field(json_schema_extra={"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["type"]}),
+]

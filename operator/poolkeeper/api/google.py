@@ -1,0 +1,69 @@
+"""`spec.google` of an ElasticPool."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from poolkeeper.api.model import Model, ObjectName, Word, immutable
+from poolkeeper.api.units import PositiveSeconds
+
+_Name = Annotated[str, Field(max_length=63, pattern=r"^[a-z][a-z0-9-]*$")]
+
+
+class BootDisk(Model):
+    size_gb: Annotated[int, Field(ge=10, le=65536)] | None = None
+    """Default: 30 GB, plus each task's `resources.disk`."""
+    type: Literal["pd-balanced", "pd-ssd", "pd-standard", "hyperdisk-balanced"] = "pd-balanced"
+    """Disk type."""
+    image: Word | None = None
+    """A VM image, such as batch-debian."""
+
+
+class Network(Model):
+    network: Word
+    """Such as projects/P/global/networks/N."""
+    subnetwork: Word | None = None
+    """Such as projects/P/regions/R/subnetworks/S."""
+    external_ip: bool = True
+    """Without one, VMs need Private Google Access or NAT."""
+
+
+class GoogleSpec(Model):
+    rules: ClassVar = immutable("project", "region")
+
+    project: _Name
+    """Project id."""
+    region: _Name
+    """Such as europe-west4."""
+    machine_type: _Name
+    """Such as n2-standard-8. With `instanceTemplate`, the template's type."""
+    credentials_secret: ObjectName | None = None
+    """A Secret with a service-account key in `key.json`. Omitted: the operator's workload identity."""
+    zones: Annotated[list[_Name], Field(max_length=8)] = []
+    """Zones of the region that VMs may use. Default: all."""
+    instance_template: Word | None = None
+    """An instance template, which then decides machine, disks, network and whether VMs are spot."""
+    gpu_type: _Name | None = None
+    """Such as nvidia-tesla-t4: attaches `node.gpu` of them. Omit it for machine types with built-in GPUs."""
+    install_gpu_drivers: bool = True
+    """Whether Batch installs drivers on nodes that have GPUs."""
+    boot_disk: BootDisk = BootDisk()
+    """Each VM's boot disk."""
+    network: Network | None = None
+    """Default: the project's default network, with external addresses."""
+    service_account: Word | None = None
+    """Email of the service account that VMs run as. Default: Compute Engine's."""
+    labels: Annotated[dict[str, str], Field(max_length=32)] = {}
+    """Labels for jobs and VMs, and so for the bill. They are rewritten to Google's rules."""
+    cloud_logging: bool = True
+    """Whether task output goes to Cloud Logging. Without it, none is kept."""
+    quota_limits: Annotated[dict[str, Annotated[int, Field(ge=0)]], Field(max_length=32)] = {}
+    """Limits by quota metric, for those that Compute doesn't report, such as CPUS_PER_VM_FAMILY."""
+    wave_duration: PositiveSeconds | None = None
+    """How long one Batch job should run. Edits and priorities take hold between them. Default: 1h."""
+    max_wave_tasks: Annotated[int, Field(ge=1, le=100_000)] = 100_000
+    """The most tasks in one Batch job. Above 200, images need /bin/sh."""
+    max_interruptions: Annotated[int, Field(ge=0, le=1000)] = 25
+    """How many preemptions and VM faults one task may suffer before it fails."""
+    extra_job_fields: dict[str, Any] | None = None
+    """Any other field of the Batch REST API's job, by its wire name. It can't replace what the operator sets."""

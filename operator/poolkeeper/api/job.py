@@ -1,0 +1,271 @@
+"""The ArrayJob resource."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from poolkeeper.api.azure import MountName
+from poolkeeper.api.conditions import Conditions, Timestamp
+from poolkeeper.api.model import (
+    Argument,
+    Image,
+    Model,
+    ObjectName,
+    Rule,
+    Text,
+    Word,
+    exactly_one_of,
+    immutable,
+    unchanged,
+)
+from poolkeeper.api.units import Bytes, Millicores, PositiveSeconds, Resources, written
+
+MAX_TASKS = 1_000_000
+MAX_ITEMS = 100_000
+MAX_ITEM_LENGTH = 4096
+_IN_ORDER = ("InOrder", "IN_ORDER", "in-order")
+_RESERVED_VARIABLES = r"^TASK_(INDEX|COUNT|ATTEMPT|CPU|MEMORY|ITEM|ITEM_.*)$"
+_CHANGE_WITH_RERUN = (
+    "image",
+    "resources",
+    "env",
+    "volumes",
+    "retries",
+    "maxFailedTasks",
+    "taskTimeout",
+    "noRetryExitCodes",
+    "retryMemoryFactor",
+)
+
+SheetFormat = Literal["Lines", "CSV", "TSV"]
+Phase = Literal["Queued", "Running", "Suspended", "Succeeded", "Failed"]
+_Path = Annotated[str, Field(max_length=1024, pattern=r"^/[^\x00-\x1f:,]*$")]
+
+
+class KeyRef(Model):
+    name: ObjectName
+    """The object, in the job's namespace."""
+    key: Annotated[str, Field(max_length=253, pattern=r"^[-._a-zA-Z0-9]+$")]
+    """The key in it."""
+
+
+class OptionalKeyRef(KeyRef):
+    optional: bool = False
+    """Leave the variable unset if the object or key is missing."""
+
+
+class ItemsFrom(Model):
+    config_map_key_ref: KeyRef
+    """Where the sheet is."""
+    format: SheetFormat = "Lines"
+    """`CSV` and `TSV` start with a header row. A column `read_1` becomes TASK_ITEM_READ_1."""
+
+
+class ValueFrom(Model):
+    rules: ClassVar = [exactly_one_of("secret_key_ref", "config_map_key_ref", "secret_manager")]
+
+    secret_key_ref: OptionalKeyRef | None = None
+    """A key of a Secret labelled `poolkeeper.dev/task-env: "true"`."""
+    config_map_key_ref: OptionalKeyRef | None = None
+    """A key of a ConfigMap."""
+    secret_manager: (
+        Annotated[str, Field(max_length=512, pattern=r"^projects/[^/]+/secrets/[^/]+/versions/[^/]+$")] | None
+    ) = None
+    """Google: a Secret Manager version, which the VM reads itself."""
+
+
+class EnvVar(Model):
+    rules: ClassVar = [
+        Rule(
+            "!(has(self.value) && has(self.valueFrom))",
+            "set value or valueFrom, not both",
+            holds=lambda variable: variable.value is None or variable.value_from is None,
+        ),
+        Rule(f"!self.name.matches('{_RESERVED_VARIABLES}')", "poolkeeper sets this variable itself", "name"),
+    ]
+
+    name: Annotated[str, Field(max_length=128, pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+    """Letters, digits and underscores."""
+    value: Argument | None = None
+    """Arrives unchanged."""
+    value_from: ValueFrom | None = None
+    """Take the value from elsewhere."""
+
+
+class TaskResources(Model):
+    cpu: Millicores = written("1")
+    """Cores, such as 2, 0.5 or 500m."""
+    memory: Bytes | None = None
+    """Such as 4Gi."""
+    gpu: Annotated[int, Field(ge=0, le=1024)] = 0
+    """Whole GPUs."""
+    disk: Bytes | None = None
+    """Google: scratch space on the boot disk."""
+
+    @property
+    def request(self) -> Resources:
+        return Resources(self.cpu, self.memory or 0, self.gpu)
+
+
+class Nfs(Model):
+    server: Word
+    """Host name or address."""
+    path: _Path
+    """The exported path."""
+
+
+class Volume(Model):
+    rules: ClassVar = [exactly_one_of("gcs", "nfs", "pool_mount")]
+
+    mount_path: _Path
+    """Where tasks see it."""
+    read_only: bool = False
+    """Refuse writes."""
+    gcs: Word | None = None
+    """Google: a bucket or a folder in it, such as gs://bucket/dir."""
+    nfs: Nfs | None = None
+    """Google: an NFS export."""
+    pool_mount: MountName | None = None
+    """Azure: one of the pool's `mounts`."""
+
+
+class JobSpec(Model):
+    rules: ClassVar = [
+        exactly_one_of("count", "items", "items_from"),
+        Rule(
+            f"!(self.schedulingPolicy in {list(_IN_ORDER)}) || !has(self.parallelism) || self.parallelism == 1",
+            "InOrder runs one task at a time, so parallelism must be 1",
+            "parallelism",
+            lambda job: not job.in_order or job.parallelism in (None, 1),
+        ),
+        Rule("size(self.command) == 0 || self.command[0] != ''", "the program must not be empty", "command"),
+        *immutable("pool", "count", "items", "itemsFrom", "command"),
+        Rule(
+            f"(self.schedulingPolicy in {list(_IN_ORDER)}) == (oldSelf.schedulingPolicy in {list(_IN_ORDER)})",
+            "schedulingPolicy is immutable",
+            "schedulingPolicy",
+        ),
+        Rule("self.rerun >= oldSelf.rerun", "rerun can only be raised", "rerun"),
+        *(
+            Rule(f"self.rerun > oldSelf.rerun || ({unchanged(name)})", f"{name} can change only with rerun", name)
+            for name in _CHANGE_WITH_RERUN
+        ),
+    ]
+
+    pool: ObjectName
+    """The ElasticPool to run in, in the same namespace."""
+    count: Annotated[int, Field(ge=1, le=MAX_TASKS)] | None = None
+    """How many tasks. Each gets TASK_INDEX, from 0."""
+    items: (
+        Annotated[list[Annotated[Text, Field(max_length=MAX_ITEM_LENGTH)]], Field(min_length=1, max_length=MAX_ITEMS)]
+        | None
+    ) = None
+    """One task for each, which gets it as TASK_ITEM."""
+    items_from: ItemsFrom | None = None
+    """One task for each row of a sample sheet, which is pinned when the job starts."""
+    image: Image | None = None
+    """A container image. A local pool runs the command on the host, and warns."""
+    command: Annotated[list[Argument], Field(min_length=1, max_length=256)]
+    """Replaces the image's entrypoint. It arrives unchanged, with no shell or $(VAR) expansion."""
+    env: Annotated[list[EnvVar], Field(max_length=128)] = []
+    """Variables for every task."""
+    resources: TaskResources = TaskResources()
+    """What one task needs."""
+    volumes: Annotated[list[Volume], Field(max_length=16)] = []
+    """Data that tasks see."""
+    scheduling_policy: Literal[
+        "AsSoonAsPossible", "AS_SOON_AS_POSSIBLE", "as-soon-as-possible", "InOrder", "IN_ORDER", "in-order"
+    ] = "AsSoonAsPossible"
+    """`InOrder` runs one task at a time by rising index, retries included."""
+    parallelism: Annotated[int, Field(ge=1, le=MAX_TASKS)] | None = None
+    """The most tasks at once, retries included. Default: as many as fit."""
+    priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] = 0
+    """Higher goes first, then older. Running tasks are never evicted."""
+    retries: Annotated[int, Field(ge=0, le=100)] = 0
+    """More tries for each task after its own failures. Preemptions spend none."""
+    max_failed_tasks: Annotated[int, Field(ge=0, le=MAX_TASKS)] | None = None
+    """Stop once more than this many have failed for good. Default: run all, then fail if any did."""
+    task_timeout: PositiveSeconds | None = None
+    """End a try that runs longer. That counts as a failure."""
+    no_retry_exit_codes: Annotated[list[Annotated[int, Field(ge=1, le=255)]], Field(max_length=255)] = []
+    """Exit codes that fail a task for good."""
+    retry_memory_factor: Annotated[float, Field(ge=1, le=16)] = 1
+    """Each retry books this many times the memory of the try before, up to a whole node."""
+    suspend: bool = False
+    """Start no more tasks. Running ones finish."""
+    rerun: Annotated[int, Field(ge=0, le=10_000)] = 0
+    """Raise it on a failed job to run what did not succeed, with fresh retries."""
+    ttl_seconds_after_finished: Annotated[int, Field(ge=0, lt=2**31)] | None = None
+    """Delete the job this long after it ends."""
+    finish_within: PositiveSeconds | None = None
+    """A deadline, from creation. A pool with `spot.fallback: ForDeadlines` buys dedicated nodes to meet it."""
+    expected_task_duration: PositiveSeconds | None = None
+    """A first guess, until tasks have finished."""
+
+    @property
+    def in_order(self) -> bool:
+        return self.scheduling_policy in _IN_ORDER
+
+
+RERUN_NEEDS_FAILURE = Rule(
+    "self.spec.rerun <= oldSelf.spec.rerun || "
+    "(has(oldSelf.status) && has(oldSelf.status.phase) && oldSelf.status.phase == 'Failed')",
+    "rerun can be raised only on a failed job",
+    "spec.rerun",
+)
+
+
+class TaskFailure(Model):
+    index: int
+    """The task."""
+    item: str | None = None
+    """The start of its item."""
+    attempt: int
+    """Which try failed."""
+    exit_code: int | None = None
+    """Absent if the command never ran or was ended."""
+    reason: str
+    """Error, Timeout, StartFailed or TooManyInterruptions."""
+    message: str
+    """The cause."""
+
+
+class JobStatus(Model):
+    observed_generation: int | None = None
+    """The generation of the spec that this describes."""
+    phase: Phase = "Queued"
+    """Where the job stands."""
+    total: int = 0
+    """All tasks."""
+    succeeded: int = 0
+    """Tasks that succeeded."""
+    failed: int = 0
+    """Tasks that failed for good."""
+    running: int = 0
+    """Tasks running now."""
+    queued: int = 0
+    """All other tasks. In a job that was stopped, those that never finished."""
+    preemptions: int = 0
+    """Tries lost to preemption or a VM fault."""
+    succeeded_indexes: str | None = None
+    """Such as 0-77,79-412. Ends in `...` if cut."""
+    failed_indexes: str | None = None
+    """Likewise."""
+    indexes_truncated: bool | None = None
+    """Set when an index string was cut. The counts are always exact."""
+    recent_failures: list[TaskFailure] | None = None
+    """The last few failed tries."""
+    start_time: Timestamp | None = None
+    """When the first task started."""
+    completion_time: Timestamp | None = None
+    """When the job ended."""
+    deadline: Timestamp | None = None
+    """Creation plus `finishWithin`."""
+    estimated_finish: Timestamp | None = None
+    """When a job with a deadline should end."""
+    logs: str | None = None
+    """Where task output is: a folder, a Batch job or a Cloud Logging query."""
+    ledger: str | None = None
+    """The operator's own record of the job. Don't edit or parse it."""
+    conditions: Conditions = []
+    """`Admitted`, `Complete`, `Failed`, and what is wrong."""

@@ -1,0 +1,82 @@
+"""The base of every API model: camelCase on the wire, and rules that the API server enforces too."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic.alias_generators import to_camel
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A CEL rule. `holds` says the same in Python for offline commands; rules on edits have none."""
+
+    cel: str
+    message: str
+    field: str = ""
+    holds: Callable[[Any], object] | None = None
+
+    def schema(self) -> dict[str, str]:
+        return {"rule": self.cel, "message": self.message} | ({"fieldPath": f".{self.field}"} if self.field else {})
+
+
+def unchanged(field: str) -> str:
+    return f"has(self.{field}) == has(oldSelf.{field}) && (!has(self.{field}) || self.{field} == oldSelf.{field})"
+
+
+def immutable(*fields: str) -> list[Rule]:
+    return [Rule(unchanged(field), f"{field} is immutable", field) for field in fields]
+
+
+def exactly_one_of(*fields: str) -> Rule:
+    names = [to_camel(field) for field in fields]
+    return Rule(
+        f"[{', '.join(f'has(self.{name})' for name in names)}].exists_one(present, present)",
+        f"set exactly one of {', '.join(names)}",
+        holds=lambda model: sum(getattr(model, field) is not None for field in fields) == 1,
+    )
+
+
+def _add_rules(schema: dict[str, Any], model: type["Model"]) -> None:
+    if model.rules:
+        schema["x-kubernetes-validations"] = [rule.schema() for rule in model.rules if rule.cel]
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(
+        alias_generator=to_camel,
+        validate_by_name=True,
+        serialize_by_alias=True,
+        use_attribute_docstrings=True,
+        validate_default=True,
+        extra="forbid",
+        json_schema_extra=_add_rules,
+    )
+    rules: ClassVar[list[Rule]] = []
+
+    @model_validator(mode="after")
+    def _check_rules(self) -> Self:
+        for rule in self.rules:
+            if rule.holds and not rule.holds(self):
+                raise ValueError(rule.message)
+        return self
+
+    def wire(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_none=True)
+
+
+def explain(error: ValidationError, root: str = "spec") -> str:
+    """Name the fields at fault without quoting their values."""
+    return "; ".join(
+        f"{'.'.join(map(str, (root, *problem['loc'])))}: {problem['msg'].removeprefix('Value error, ')}"
+        for problem in error.errors()[:5]
+    )
+
+
+ObjectName = Annotated[str, Field(max_length=253, pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$")]
+# A process can't be given a NUL.
+Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+Word = Annotated[str, Field(min_length=1, max_length=1024, pattern=r"^[^\x00-\x20]+$")]
+Image = Annotated[str, Field(max_length=1024, pattern=r"^[A-Za-z0-9][A-Za-z0-9._:/@-]*$")]
+Argument = Annotated[Text, Field(max_length=32768)]

@@ -1,0 +1,307 @@
+"""The ElasticPool resource."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from poolkeeper.api.azure import AzureSpec
+from poolkeeper.api.conditions import Conditions, Timestamp
+from poolkeeper.api.google import GoogleSpec
+from poolkeeper.api.model import Model, Rule, exactly_one_of
+from poolkeeper.api.units import Bytes, Millicores, PositiveSeconds, Seconds, scalar, written
+
+MAX_NODES = 10_000
+MAX_EXPRESSION_LENGTH = 1024
+CLOUD_SCALE_DOWN_AFTER = 300.0
+
+BackendName = Literal["azure", "google", "local"]
+_NodeCount = Annotated[int, Field(ge=0, le=MAX_NODES)]
+_Cores = Annotated[float, Field(gt=0)]
+
+
+class LocalSpec(Model):
+    pass
+
+
+class Node(Model):
+    cpu: Millicores | None = None
+    """Cores, such as 8 or 7500m. Required on clouds; the host's on a local pool."""
+    memory: Bytes | None = None
+    """Such as 30Gi. Default: not booked on clouds; the host's on a local pool."""
+    gpu: Annotated[int, Field(ge=0, le=64)] | None = None
+    """GPUs. Default: none on clouds; those in the operator's CUDA_VISIBLE_DEVICES on a local pool."""
+
+
+class Spot(Model):
+    rules: ClassVar = [
+        Rule(
+            "self.fallback == 'Never' || has(self.maxDedicatedNodes)",
+            "maxDedicatedNodes is required with a fallback",
+            "maxDedicatedNodes",
+            lambda spot: spot.fallback == "Never" or spot.max_dedicated_nodes is not None,
+        )
+    ]
+
+    fallback: Literal["Never", "WhenShort", "ForDeadlines"] = "Never"
+    """When dedicated nodes stand in: never, whenever spot is short, or only as far as deadlines need."""
+    fallback_after: Seconds = written("10m")
+    """How long spot must be short before `WhenShort` acts, and back before it lets dedicated nodes go."""
+    max_dedicated_nodes: _NodeCount | None = None
+    """The most dedicated nodes that a fallback may buy."""
+    preempted: Literal["Replace", "Shed"] = "Replace"
+    """Azure: ask for working nodes in place of preempted ones, or lower the target until they leave."""
+
+
+class StepRule(Model):
+    when: Annotated[str, Field(min_length=1, max_length=MAX_EXPRESSION_LENGTH)] | None = None
+    """A condition, such as `allocation > 0.9`. Omitted: always."""
+    demand: Annotated[float | str, scalar(minLength=1, maxLength=MAX_EXPRESSION_LENGTH)]
+    """The new demand in cores: a number or an expression, such as `supply + 1`."""
+
+
+class Band(Model):
+    from_supply: Annotated[float, Field(ge=0)]
+    """The band applies from this many cores of supply, inclusive, up to the next band."""
+    # `rules` is taken by the base class.
+    steps: Annotated[list[StepRule], Field(alias="rules", max_length=32)]
+    """The first match wins; no match keeps demand."""
+
+
+class Scaling(Model):
+    rules: ClassVar = [
+        Rule(
+            "!(has(self.stepwise) && has(self.formula))",
+            "set stepwise or formula, not both",
+            "formula",
+            lambda scaling: scaling.stepwise is None or scaling.formula is None,
+        ),
+        Rule(
+            "!has(self.stepwise) || "
+            "self.stepwise.all(a, self.stepwise.exists_one(b, double(a.fromSupply) == double(b.fromSupply)))",
+            "two bands have the same fromSupply",
+            "stepwise",
+            lambda scaling: len({band.from_supply for band in scaling.stepwise or []}) == len(scaling.stepwise or []),
+        ),
+    ]
+
+    mode: Literal["Active", "Paused", "Observe"] = "Active"
+    """`Paused` holds the size. `Observe` shows what it would do and writes nothing to the cloud."""
+    interval: PositiveSeconds = written("10s")
+    """How often the stepwise rules run."""
+    scale_down_after: Seconds | None = None
+    """How long demand must stay low before the pool shrinks. Default: 5m on clouds, 0s on a local pool."""
+    surplus: _Cores | None = None
+    """How many cores demand may stand above supply."""
+    backlog: _Cores | None = None
+    """How many cores demand may stand below supply."""
+    stepwise: Annotated[list[Band], Field(min_length=1, max_length=32)] | None = None
+    """Rules that set demand. Omitted: follow queued and running work."""
+    formula: Annotated[str, Field(min_length=1, max_length=8192)] | None = None
+    """Azure: your own autoscale formula, in place of the generated one."""
+
+
+class Prices(Model):
+    spot: Annotated[float, Field(ge=0)]
+    """Per node-hour."""
+    dedicated: Annotated[float, Field(ge=0)]
+    """Per node-hour."""
+
+
+class PoolSpec(Model):
+    rules: ClassVar = [
+        exactly_one_of("azure", "google", "local"),
+        Rule(
+            "has(self.azure) == has(oldSelf.azure) && has(self.google) == has(oldSelf.google)",
+            "the backend is immutable",
+        ),
+        Rule(
+            "has(self.local) || has(self.maxNodes)",
+            "maxNodes is required on a cloud",
+            "maxNodes",
+            lambda pool: pool.local or pool.max_nodes,
+        ),
+        Rule("has(self.local) || has(self.node)", "node is required on a cloud", "node"),
+        Rule(
+            "self.minNodes <= (has(self.maxNodes) ? self.maxNodes : 1)",
+            "minNodes must not exceed maxNodes",
+            "minNodes",
+            lambda pool: pool.min_nodes <= pool.node_limit,
+        ),
+        Rule(
+            "has(self.azure) || !has(self.scaling.formula)",
+            "formula is for Azure pools",
+            "scaling.formula",
+            lambda pool: pool.azure or pool.scaling.formula is None,
+        ),
+        Rule(
+            "!has(self.local) || !has(self.capacity) || self.capacity == 'Dedicated'",
+            "a local pool has no spot capacity",
+            "capacity",
+            lambda pool: not pool.local or pool.capacity != "Spot",
+        ),
+        Rule(
+            "self.spot.fallback == 'Never' || !(has(self.local) || has(self.scaling.formula) || "
+            "(has(self.capacity) && self.capacity == 'Dedicated') || "
+            "(has(self.google) && has(self.google.instanceTemplate)))",
+            "a fallback needs Spot capacity on a cloud, without scaling.formula or an instance template",
+            "spot.fallback",
+            lambda pool: (
+                pool.spot.fallback == "Never"
+                or (pool.on_spot and not pool.scaling.formula and not (pool.google and pool.google.instance_template))
+            ),
+        ),
+        Rule(
+            "!has(self.spot.maxDedicatedNodes) || !has(self.maxNodes) || self.spot.maxDedicatedNodes <= self.maxNodes",
+            "maxDedicatedNodes must not exceed maxNodes",
+            "spot.maxDedicatedNodes",
+            lambda pool: (pool.spot.max_dedicated_nodes or 0) <= pool.node_limit,
+        ),
+        # CEL can't see a quantity, so the operator reports this one.
+        Rule("", "node.cpu is required on a cloud", holds=lambda pool: pool.local or (pool.node and pool.node.cpu)),
+    ]
+
+    azure: AzureSpec | None = None
+    """An Azure Batch pool, created or adopted."""
+    google: GoogleSpec | None = None
+    """A share of a project's regional quota on Google Batch."""
+    local: LocalSpec | None = None
+    """Processes beside the operator. Write `local: {}`."""
+    node: Node | None = None
+    """What tasks may use of one node."""
+    min_nodes: _NodeCount = 0
+    """The fewest nodes."""
+    max_nodes: Annotated[int, Field(ge=1, le=MAX_NODES)] | None = None
+    """The most nodes, spot and dedicated together, preempted ones aside. Required on clouds; 1 on a local pool."""
+    capacity: Literal["Spot", "Dedicated"] | None = None
+    """Default: Spot on clouds."""
+    spot: Spot = Spot()
+    """What to do when spot nodes are taken away."""
+    scaling: Scaling = Scaling()
+    """How demand is set."""
+    deletion_policy: Literal["Delete", "Retain"] | None = None
+    """Whether the Azure pool goes with this resource. Default: Retain if adopted, else Delete."""
+    prices: Prices | None = None
+    """Your node prices, to show spend and saving."""
+
+    @property
+    def backend(self) -> BackendName:
+        return "azure" if self.azure else "google" if self.google else "local"
+
+    @property
+    def node_limit(self) -> int:
+        return self.max_nodes or 1
+
+    @property
+    def on_spot(self) -> bool:
+        return self.local is None and self.capacity != "Dedicated"
+
+    @property
+    def dedicated_limit(self) -> int:
+        if not self.on_spot:
+            return self.node_limit
+        return 0 if self.spot.fallback == "Never" else self.spot.max_dedicated_nodes or 0
+
+    @property
+    def scale_down_after(self) -> float:
+        if self.scaling.scale_down_after is not None:
+            return self.scaling.scale_down_after
+        return 0.0 if self.local else CLOUD_SCALE_DOWN_AFTER
+
+
+class NodeCounts(Model):
+    usable: int = 0
+    """Can run a task now."""
+    booting: int = 0
+    """On their way."""
+    draining: int = 0
+    """Finishing their tasks before they leave."""
+    preempted: int = 0
+    """Taken away, but still listed."""
+    unusable: int = 0
+    """Broken."""
+
+    @property
+    def billed(self) -> int:
+        return self.usable + self.booting + self.draining + self.unusable
+
+
+class PoolNodes(Model):
+    spot: NodeCounts = Field(default_factory=NodeCounts)
+    """Spot nodes."""
+    dedicated: NodeCounts = Field(default_factory=NodeCounts)
+    """Dedicated nodes, and a local pool's slices."""
+
+    @property
+    def usable(self) -> int:
+        return self.spot.usable + self.dedicated.usable
+
+
+class Evaluation(Model):
+    time: Timestamp | None = None
+    """When the formula ran."""
+    results: str | None = None
+    """The values that it gave."""
+    error: str | None = None
+    """Why it failed."""
+
+
+class OriginalScaling(Model):
+    formula: str | None = None
+    """The pool's own formula, if it had one."""
+    interval: str | None = None
+    """Its evaluation interval."""
+    dedicated_nodes: int = 0
+    """Its dedicated target."""
+    spot_nodes: int = 0
+    """Its spot target."""
+
+
+class AzureStatus(Model):
+    pool_id: str | None = None
+    """The Batch pool."""
+    formula: str | None = None
+    """The formula in force; in `Observe` mode, the one that would be sent."""
+    evaluation: Evaluation | None = None
+    """Azure's last evaluation; in `Observe` mode, its preview of our formula."""
+    original: OriginalScaling | None = None
+    """How an adopted pool scaled before, to restore on release."""
+    removing_nodes: bool | None = None
+    """Set while autoscale is off so that dead nodes can be removed."""
+
+
+class Cost(Model):
+    spend: float = 0
+    """Node time so far at `spec.prices`: an estimate, not a bill."""
+    saving: float = 0
+    """How much more the same node time would have cost as dedicated nodes."""
+
+
+class PoolStatus(Model):
+    observed_generation: int | None = None
+    """The generation of the spec that this describes."""
+    backend: BackendName | None = None
+    """Which backend the pool uses."""
+    supply: float = 0
+    """Cores that can run a task now."""
+    demand: float = 0
+    """Cores that the scaling policy wants."""
+    applied_demand: float = 0
+    """Cores that the backend has been asked for, in whole nodes."""
+    queued_cores: float = 0
+    """Cores of the tasks that would start if there were room."""
+    allocation: float = 0
+    """Share of supply handed out: the highest ratio over CPU, memory and GPU."""
+    utilisation: float = 0
+    """How well it is filled: the lowest ratio over the resources that running tasks request."""
+    target_nodes: int = 0
+    """Demand in nodes, after `scaleDownAfter`."""
+    target_dedicated_nodes: int = 0
+    """How many of them should be dedicated."""
+    nodes: PoolNodes | None = None
+    """Nodes by capacity and state."""
+    cost: Cost | None = None
+    """Present when `spec.prices` is."""
+    azure: AzureStatus | None = None
+    """The Batch pool and its formula."""
+    conditions: Conditions = []
+    """`Ready`, and what is wrong."""
