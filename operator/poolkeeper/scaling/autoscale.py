@@ -1,0 +1,81 @@
+"""Which formula an Azure pool should have, and when its dead nodes should go."""
+
+from dataclasses import dataclass, replace
+
+from poolkeeper.api.pool import PoolNodes, PoolSpec
+from poolkeeper.formula.generate import HOLD_SIZE, Advice, generate, operator_sets_size
+from poolkeeper.scaling.fallback import Timer
+from poolkeeper.scaling.pace import Pace
+from poolkeeper.scaling.policy import Target
+
+ADVICE_LIFETIME = 1800.0
+# The operator's node count makes up for a figure that is too low, so a small rise isn't worth a new formula.
+_SIZE_TOLERANCE = 1.25
+_MOST_BACK_OFF = 32
+
+
+@dataclass(frozen=True)
+class Proposal:
+    formula: str
+    advice: Advice | None = None
+
+
+class Adviser:
+    def __init__(self, pace: Pace) -> None:
+        self._pace = pace
+        self.applied: Advice | None = None
+        self._ignore_samples_until = 0.0
+
+    def nodes_removed(self, now: float) -> None:
+        self._ignore_samples_until = now + self._pace.sample_lag
+
+    def propose(self, spec: PoolSpec, slots: int, target: Target, slots_per_task: float | None, now: float) -> Proposal:
+        """`slots_per_task` is the mean over the tasks that Azure has, or None if it has none."""
+        if spec.scaling.mode == "Paused":
+            return Proposal(HOLD_SIZE)
+        if spec.scaling.formula:
+            return Proposal(spec.scaling.formula.removeprefix("\ufeff"))
+        advice = self._advise(spec, target, slots_per_task, now)
+        return Proposal(generate(spec, slots, advice), advice)
+
+    def _advise(self, spec: PoolSpec, target: Target, slots_per_task: float | None, now: float) -> Advice | None:
+        old = self.applied
+        # An idle pool needs no advice, so what it has may lapse.
+        needed = operator_sets_size(spec) or target.nodes > spec.min_nodes or slots_per_task is not None
+        if old is None and not needed:
+            return None
+        size = slots_per_task or (old.slots_per_task if old else 1.0)
+        ignore_until = max(self._ignore_samples_until, old.ignore_samples_until if old else 0.0)
+        if old and old.slots_per_task <= size <= old.slots_per_task * _SIZE_TOLERANCE:
+            size = old.slots_per_task
+        elif old and size > old.slots_per_task:
+            ignore_until = now + self._pace.sample_lag
+        dedicated = target.dedicated if spec.on_spot else 0
+        held_back = spec.on_spot and target.spot < min(target.nodes, spec.node_limit - dedicated)
+        spot_limit = target.spot if held_back else spec.node_limit
+        advice = Advice(target.nodes, dedicated, spot_limit, size, now + ADVICE_LIFETIME, ignore_until)
+        unchanged = old is not None and replace(advice, expires=old.expires) == old
+        return old if old and unchanged and (not needed or old.expires - now > ADVICE_LIFETIME / 2) else advice
+
+
+class DeadNodes:
+    """The formula works around preempted nodes, so they get time to come back. Broken ones get a growing pause."""
+
+    def __init__(self, pace: Pace) -> None:
+        self._pace = pace
+        self._preempted, self._broken, self._healthy = Timer(), Timer(), Timer()
+        self._back_off = 1
+
+    def are_due(self, nodes: PoolNodes, now: float) -> bool:
+        pace = self._pace
+        broken = nodes.spot.unusable + nodes.dedicated.unusable > 0
+        if self._healthy.held(not broken and nodes.usable > 0, pace.dead_node_grace, now):
+            self._back_off = 1
+        preempted_due = self._preempted.held(nodes.spot.preempted > 0, pace.dead_node_grace, now)
+        broken_due = self._broken.held(broken, 2 * pace.reaction * self._back_off, now)
+        return preempted_due or broken_due
+
+    def removed(self) -> None:
+        if self._broken.since is not None:
+            self._back_off = min(2 * self._back_off, _MOST_BACK_OFF)
+        self._preempted.since = self._broken.since = None

@@ -1,0 +1,178 @@
+"""The nodes that deadlines need.
+
+A job stays on spot while dedicated nodes, bought later, could still finish it with time to spare. After that the
+pool keeps a steady pace, with dedicated nodes covering what spot doesn't give. Spot is given up only when one more
+preemption would make the job late.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from poolkeeper.api.pool import PoolSpec
+from poolkeeper.scaling.durations import TaskDuration, estimate
+from poolkeeper.scaling.observation import Observation, whole_nodes
+from poolkeeper.scaling.pace import Pace
+from poolkeeper.scheduling.job import Job
+
+# Buy once the pace that is needed reaches this share of what dedicated nodes can give, and stop below the next.
+_ENGAGE = 0.9
+_DISENGAGE = 0.6
+# Spot must have been back for this many boot times before dedicated nodes go.
+HANDOVER_BOOTS = 1.0
+# With no idea of task duration, one node finds out after this share of the time has passed.
+_SCOUT_AFTER = 0.02
+# Tries lost for each task that finished or runs, beyond which spot is dearer than dedicated.
+_HOPELESS_LOSSES = 3
+
+
+@dataclass(frozen=True)
+class Forecast:
+    finish: float | None
+    late: bool
+
+
+@dataclass
+class Plan:
+    # Working nodes to keep, of any capacity.
+    nodes: int = 0
+    # Of these, how many must be dedicated even if spot is there.
+    dedicated: int = 0
+    distrusts_spot: bool = False
+    forecasts: dict[str, Forecast] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Work:
+    """What is left of one job."""
+
+    tasks: int
+    per_node: int
+    # The most tasks at once.
+    width: int
+    duration: TaskDuration
+    # Task-seconds, and how long the running tasks may still take.
+    seconds: float
+    longest_running: float
+    waiting: int
+
+    @property
+    def node_seconds(self) -> float:
+        return self.seconds / self.per_node
+
+    @property
+    def nodes(self) -> float:
+        return self.width / self.per_node
+
+    def time_on(self, nodes: float) -> float:
+        lanes = min(self.width, math.floor(nodes * self.per_node))
+        if lanes < 1:
+            return math.inf
+        if not self.waiting and lanes >= self.tasks:
+            return self.longest_running
+        in_rounds = math.ceil(self.tasks / lanes) * self.duration.high
+        return min(in_rounds, self.seconds / lanes + self.duration.high * (1 - 1 / lanes))
+
+
+@dataclass(frozen=True)
+class _Queue:
+    """A job and the work that goes before it."""
+
+    work: _Work
+    ahead_node_seconds: float
+    ahead_nodes: float
+
+    @property
+    def nodes(self) -> int:
+        return whole_nodes(self.ahead_nodes + self.work.nodes)
+
+    def time_on(self, nodes: int) -> float:
+        if nodes < 1:
+            return math.inf
+        after = self.ahead_node_seconds / nodes + self.work.time_on(nodes)
+        return min(after, self.work.time_on(nodes - self.ahead_nodes))
+
+    def nodes_within(self, seconds: float, most: int) -> int:
+        """`most + 1` if no number will do."""
+        return bisect_left(range(most + 1), True, key=lambda nodes: self.time_on(nodes) <= seconds)
+
+
+def _work(job: Job, seen: Observation, now: float) -> _Work | None:
+    duration = estimate(job, now)
+    if duration is None:
+        return None
+    elapsed = [now - since for since in job.running.values()]
+    done = sum(min(seconds, duration.mean) for seconds in elapsed)
+    return _Work(
+        tasks=job.unfinished,
+        per_node=seen.packing.per_node(job.base_request),
+        width=job.limit,
+        duration=duration,
+        seconds=job.unfinished * duration.mean - done,
+        longest_running=max(0.0, duration.high - min(elapsed, default=0.0)),
+        waiting=job.unfinished - len(elapsed),
+    )
+
+
+def plan(spec: PoolSpec, seen: Observation, jobs: Sequence[Job], bought: int, pace: Pace, now: float) -> Plan:
+    """`jobs` are in rank order, and `bought` is the present dedicated target."""
+    result = Plan()
+    last = max((place for place, job in enumerate(jobs) if job.spec.finish_within), default=-1)
+    may_buy = spec.spot.fallback == "ForDeadlines" and spec.dedicated_limit > 0
+    ahead_node_seconds, ahead_nodes = 0.0, 0.0
+    for job in jobs[: last + 1]:
+        work, deadline = _work(job, seen, now) if job.limit else None, job.deadline
+        if work is None:
+            if deadline is not None:
+                result.forecasts[job.uid] = Forecast(None, now > deadline)
+                if may_buy and job.limit and now - job.created >= _SCOUT_AFTER * (deadline - job.created):
+                    result.nodes = max(result.nodes, 1)
+            continue
+        if deadline is not None:
+            queue = _Queue(work, ahead_node_seconds, ahead_nodes)
+            result.forecasts[job.uid] = _forecast(spec, seen, queue, deadline, pace, now)
+            if may_buy:
+                _provide(result, spec, seen, job, queue, deadline - now, bought, pace)
+        ahead_node_seconds += work.node_seconds
+        ahead_nodes += work.nodes
+    return result
+
+
+def _provide(
+    result: Plan, spec: PoolSpec, seen: Observation, job: Job, queue: _Queue, left: float, bought: int, pace: Pace
+) -> None:
+    most = min(spec.node_limit, queue.nodes)
+    buyable = min(spec.dedicated_limit, most)
+    start_up = pace.boot + 2 * pace.reaction
+    # A preemption costs the tasks in hand, and the wait for dedicated nodes.
+    safe_pace = queue.nodes_within(left - 2 * start_up - queue.work.duration.high, most)
+    done_or_running = job.ledger.durations.count + min(queue.work.width, most * queue.work.per_node)
+    hopeless = job.ledger.preemptions >= _HOPELESS_LOSSES * done_or_running
+    if hopeless or (safe_pace > most and left > 0):
+        # Tasks that already run on spot stay there, so nodes bought for them would stand idle.
+        on_spot = seen.nodes.spot.usable + seen.nodes.spot.draining if job.running else 0
+        result.dedicated = max(result.dedicated, min(buyable, queue.nodes - on_spot))
+        result.distrusts_spot = True
+        result.nodes = max(result.nodes, most)
+    elif safe_pace >= buyable * (_DISENGAGE if bought else _ENGAGE) and (
+        bought or _must_start(queue, buyable, left, pace)
+    ):
+        result.nodes = max(result.nodes, min(safe_pace, most))
+
+
+def _must_start(queue: _Queue, buyable: int, left: float, pace: Pace) -> bool:
+    """A narrow job needs all its nodes whenever it runs, so its pace alone says nothing of its slack."""
+    margin = 3 * (pace.boot + 2 * pace.reaction) + queue.work.duration.high
+    return queue.time_on(buyable) / _ENGAGE + margin >= left
+
+
+def _forecast(spec: PoolSpec, seen: Observation, queue: _Queue, deadline: float, pace: Pace, now: float) -> Forecast:
+    spot = seen.nodes.spot.usable + seen.nodes.spot.booting if seen.spot_missing else spec.node_limit
+    nodes = min(spec.node_limit, spot + spec.dedicated_limit)
+    soonest = now + queue.time_on(nodes) + (0 if seen.nodes.usable or spec.local else pace.boot)
+    if soonest > deadline or spec.spot.fallback != "ForDeadlines":
+        return Forecast(soonest if math.isfinite(soonest) else None, soonest > deadline)
+    # Dedicated nodes are bought only as needed, so short of spot the job ends close to its deadline.
+    on_spot = now + queue.time_on(max(spot, seen.nodes.usable))
+    return Forecast(max(soonest, min(on_spot, deadline - queue.work.duration.high)), late=False)

@@ -1,0 +1,39 @@
+"""How long a job's tasks take, as far as is known."""
+
+import math
+from typing import NamedTuple
+
+from poolkeeper.scheduling.job import Job
+
+# The user's guess fades out over this many finished tasks.
+_GUESS_WEIGHT = 3
+# Until then, a long task is assumed to take this much more than the mean.
+_EARLY_SPREAD = 0.25
+
+
+class TaskDuration(NamedTuple):
+    mean: float
+    # What the slower tasks take.
+    high: float
+
+
+def estimate(job: Job, now: float) -> TaskDuration | None:
+    """None until there is a guess or a task has run."""
+    done, guess = job.ledger.durations, job.spec.expected_task_duration
+    elapsed = [now - since for since in job.running.values()]
+    longest = max([job.ledger.longest_interrupted, *elapsed])
+    weight = max(0, _GUESS_WEIGHT - done.count) if guess else 0
+    if not done.count + weight:
+        # All that is known is a lower bound. Taken at random, a task has as long to go as it has run.
+        return TaskDuration(2 * longest, 2 * longest) if longest > 0 else None
+    mean = (done.total + weight * (guess or 0)) / (done.count + weight)
+    # Short tasks finish first, so those still running past the mean pull it up.
+    overdue = [seconds for seconds in elapsed if seconds > mean]
+    if not done.count and longest > mean:
+        mean = 2 * longest - mean
+    elif overdue:
+        mean = (mean * (done.count + weight) + sum(overdue)) / (done.count + weight + len(overdue))
+    if done.count < _GUESS_WEIGHT:
+        return TaskDuration(mean, max(longest, mean * (1 + _EARLY_SPREAD)))
+    deviation = math.sqrt(max(0.0, done.squares / done.count - (done.total / done.count) ** 2))
+    return TaskDuration(mean, max(longest, mean + 2 * deviation))

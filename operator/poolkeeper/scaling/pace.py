@@ -1,0 +1,30 @@
+"""How fast the clouds move."""
+
+from dataclasses import astuple, dataclass
+
+from poolkeeper.api.pool import CLOUD_SCALE_DOWN_AFTER
+
+
+@dataclass(frozen=True)
+class Pace:
+    """All in seconds."""
+
+    poll: float = 10
+    call_timeout: float = 30
+    boot: float = 240
+    # A shortage shorter than this may be only the cloud catching up with a request.
+    reaction: float = 60
+    # Azure takes one new formula a pool in 30 s.
+    formula_spacing: float = 32
+    # A resize that lasts longer is waiting for something, and is stopped if it blocks a change.
+    resize_patience: float = 180
+    sample_lag: float = 120
+    dead_node_grace: float = 600
+    wave: float = 3600
+    # For pools that don't set their own.
+    scale_down_after: float = CLOUD_SCALE_DOWN_AFTER
+
+    def faster(self, times: float) -> "Pace":
+        poll, call_timeout, *others = (seconds / times for seconds in astuple(self))
+        # A call takes real time, however fast the cloud behind it.
+        return Pace(max(poll, 0.2), max(call_timeout, 8), *others)

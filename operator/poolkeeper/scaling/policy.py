@@ -1,0 +1,133 @@
+"""From an observation to the nodes that a pool should have."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from poolkeeper.api.conditions import Cause, Problem
+from poolkeeper.api.pool import Band, PoolStatus
+from poolkeeper.scaling import deadlines, stepwise
+from poolkeeper.scaling.fallback import Cover, Timer
+from poolkeeper.scaling.limits import Limits
+from poolkeeper.scaling.observation import Load, Observation, measure
+from poolkeeper.scaling.pace import Pace
+from poolkeeper.scheduling.job import Job
+from poolkeeper.scheduling.pool import Pool
+
+
+@dataclass(frozen=True)
+class Target:
+    load: Load
+    demand: float
+    nodes: int
+    dedicated: int
+    # Spot nodes to ask for. While dedicated nodes stand in, this may take the sum past `nodes`, never `maxNodes`.
+    spot: int
+    stalled: bool = False
+    rule_error: Cause | None = None
+    # When each job that has a deadline should end, by uid.
+    forecasts: dict[str, deadlines.Forecast] = field(default_factory=dict)
+
+
+class Scaler:
+    """Holds the timers of one pool. What must outlive a restart is read back from its status."""
+
+    def __init__(self, stored: PoolStatus, pace: Pace) -> None:
+        self._pace = pace
+        self._demand = stored.demand
+        self._nodes = stored.target_nodes
+        self._cover = Cover(stored.target_dedicated_nodes)
+        self._low = Timer()
+        self._bands: list[Band] | None = None
+        self._table: stepwise.RuleTable | None = None
+        self._last_tick = -math.inf
+        self._had_work = False
+        self._stalled = False
+        self._rule_error: Cause | None = None
+
+    def decide(self, pool: Pool, seen: Observation, jobs: Sequence[Job], now: float) -> Target:
+        """`jobs` are the unfinished ones, in rank order."""
+        spec, load = pool.spec, measure(seen, jobs)
+        limits = Limits.of(spec, pool.node.cores)
+        paused = spec.scaling.mode == "Paused"
+        if paused or not spec.scaling.stepwise:
+            self._rule_error, self._stalled = None, False
+        if not paused:
+            self._update_demand(pool, load, limits, now)
+        self._demand = min(max(self._demand, limits.minimum), limits.maximum)
+
+        plan = deadlines.plan(spec, seen, jobs, self._cover.dedicated, self._pace, now)
+        if not paused:
+            wanted = max(limits.nodes(self._demand), plan.nodes)
+            low_for_long = self._low.held(wanted < self._nodes, self._scale_down_after(pool), now)
+            if wanted > self._nodes or low_for_long:
+                self._nodes, self._low.since = wanted, None
+            self._update_dedicated(pool, seen, plan, wanted, now)
+        nodes = self._nodes = min(max(self._nodes, spec.min_nodes), spec.node_limit)
+        dedicated = min(self._cover.dedicated, spec.dedicated_limit, nodes) if spec.on_spot else nodes
+        self._cover.dedicated = dedicated if spec.on_spot else 0
+        spot = min(nodes, spec.node_limit - dedicated) if spec.on_spot else 0
+        if plan.distrusts_spot:
+            spot = min(spot, nodes - dedicated)
+        stalled = self._stalled and nodes == 0 and load.queued_cores > 0
+        return Target(load, self._demand, nodes, dedicated, spot, stalled, self._rule_error, plan.forecasts)
+
+    def due(self, pool: Pool) -> list[float]:
+        """When a decision may change with nothing but time."""
+        scaling = pool.spec.scaling
+        if scaling.mode == "Paused":
+            return []
+        times = [self._low.since + self._scale_down_after(pool)] if self._low.since is not None else []
+        return [*times, self._last_tick + scaling.interval] if scaling.stepwise else times
+
+    def _scale_down_after(self, pool: Pool) -> float:
+        by_default = pool.spec.scaling.scale_down_after is None and not pool.spec.local
+        return self._pace.scale_down_after if by_default else pool.spec.scale_down_after
+
+    def _update_demand(self, pool: Pool, load: Load, limits: Limits, now: float) -> None:
+        scaling = pool.spec.scaling
+        if not scaling.stepwise:
+            self._demand = limits.settle(lambda _: load.needed_nodes * limits.node, load.supply)
+            return
+        has_work = load.queued_cores > 0
+        woken = has_work and not self._had_work and self._nodes == 0
+        self._had_work = has_work
+        edited = self._bands != scaling.stepwise
+        if not (woken or edited or now >= self._last_tick + scaling.interval):
+            return
+        self._last_tick, self._bands = now, scaling.stepwise
+        self._table = None if edited else self._table
+        try:
+            self._table = self._table or stepwise.RuleTable(scaling.stepwise)
+            values = stepwise.variables(load, self._demand, scaling.interval)
+            self._demand = step(self._table, values, limits)
+        except Problem as problem:
+            self._rule_error, self._stalled = problem.cause, False
+        else:
+            self._rule_error, self._stalled = None, has_work and load.supply == 0
+
+    def _update_dedicated(self, pool: Pool, seen: Observation, plan: deadlines.Plan, wanted: int, now: float) -> None:
+        spec, pace, cover = pool.spec, self._pace, self._cover
+        if spec.spot.fallback == "WhenShort":
+            wait = spec.spot.fallback_after
+            cover.decide(wanted, spec.node_limit, seen, wait, wait, now)
+        elif plan.distrusts_spot:
+            cover.dedicated = plan.dedicated
+        else:
+            cover.decide(plan.nodes, spec.node_limit, seen, pace.reaction, deadlines.HANDOVER_BOOTS * pace.boot, now)
+
+
+def step(table: stepwise.RuleTable, values: dict[str, float], limits: Limits) -> float:
+    """One tick of the rules."""
+    term = table.match(values)
+    if term is None:
+        return limits.settle(lambda _: values["demand"], values["supply"])
+
+    def wish(supply: float) -> float:
+        try:
+            return term.value(values | {"supply": supply})
+        except Problem:
+            # A supply that the pool doesn't have may divide by zero. Only the real one can be an error.
+            return term.value(values)
+
+    return limits.settle(wish, values["supply"])
