@@ -1,0 +1,102 @@
+"""What the pools of one cloud account share: a connection, and reads that serve them all."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
+from typing import Any, Generic, Protocol, TypeVar
+
+from poolkeeper import metrics
+from poolkeeper.api.conditions import Problem, Reason
+from poolkeeper.scheduling.pool import Pool
+from poolkeeper.settings import Settings
+
+_CALLS_AT_ONCE = 8
+
+
+class Closable(Protocol):
+    async def close(self) -> None: ...
+
+
+T = TypeVar("T")
+C = TypeVar("C", bound=Closable)
+
+
+class Accounts:
+    """Objects shared by key, each closed when its last user moves on."""
+
+    def __init__(self) -> None:
+        self._shared: dict[Hashable, Any] = {}
+        self._keys: dict[Hashable, Hashable] = {}
+
+    async def use(self, user: Hashable, key: Hashable, create: Callable[[], C]) -> C:
+        if key not in self._shared:
+            self._shared[key] = create()
+        shared: C = self._shared[key]
+        previous, self._keys[user] = self._keys.get(user), key
+        if previous not in (None, key):
+            await self._close_unused(previous)
+        return shared
+
+    async def leave(self, user: Hashable) -> None:
+        if user in self._keys:
+            await self._close_unused(self._keys.pop(user))
+
+    async def _close_unused(self, key: Hashable) -> None:
+        if key not in self._keys.values():
+            await self._shared.pop(key).close()
+
+    async def close(self) -> None:
+        for user in list(self._keys):
+            await self.leave(user)
+
+
+class SharedRead(Generic[T]):
+    """One read at a time, whose answer or failure serves every caller until it is too old."""
+
+    def __init__(self) -> None:
+        self._read: asyncio.Future[T] | None = None
+        self.started = 0.0
+
+    async def get(self, read: Callable[[], Awaitable[T]], max_age: float, keep_failure: float | None = None) -> T:
+        now = time.monotonic()
+        if keep_failure is not None and self._failed():
+            max_age = min(max_age, keep_failure)
+        if self._read is None or (self._read.done() and now - self.started >= max_age):
+            self._read, self.started = asyncio.ensure_future(read()), now
+            # Marks a failure as seen, in case every caller has been cancelled.
+            self._read.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return await asyncio.shield(self._read)
+
+    def _failed(self) -> bool:
+        return self._read is not None and self._read.done() and self._read.exception() is not None
+
+
+def require_identity_grant(settings: Settings, pool: Pool, account: str) -> None:
+    grant = f"{pool.namespace}/{pool.spec.backend}/{account}"
+    if grant not in settings.identity_grants:
+        raise Problem(
+            Reason.IDENTITY_NOT_ALLOWED,
+            f"set credentialsSecret, or have {grant} added to the operator's identity grants",
+        )
+
+
+@contextlib.contextmanager
+def measured(pool: Pool, call: str) -> Iterator[None]:
+    labels = (pool.namespace, pool.name, pool.spec.backend)
+    errors = metrics.CLOUD_ERRORS.labels(*labels)
+    with metrics.CLOUD_CALLS.labels(*labels, call).time(), errors.count_exceptions(Problem):
+        yield
+
+
+async def each(steps: Iterable[Awaitable[object]]) -> None:
+    """Run all of them, a few at a time, and only then raise the first failure. One job's trouble stops no other."""
+    turns = asyncio.Semaphore(_CALLS_AT_ONCE)
+
+    async def take_turn(step: Awaitable[object]) -> None:
+        async with turns:
+            await step
+
+    for outcome in await asyncio.gather(*map(take_turn, steps), return_exceptions=True):
+        if isinstance(outcome, BaseException):
+            raise outcome

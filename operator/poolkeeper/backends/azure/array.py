@@ -1,0 +1,224 @@
+"""One ArrayJob's Batch job.
+
+Azure has no limit on a job's parallel tasks, so only as many are submitted as may run.
+"""
+
+import time
+
+from azure.batch import models
+from pyroaring import BitMap
+
+from poolkeeper.api.conditions import Cause, Reason
+from poolkeeper.api.units import format_duration
+from poolkeeper.backends.azure import task_body
+from poolkeeper.backends.azure.account import Api, Json, Refusal, describe
+from poolkeeper.backends.azure.pool_state import epoch
+from poolkeeper.backends.azure.task_body import TaskBuilder
+from poolkeeper.backends.protocol import Host
+from poolkeeper.scheduling.indexes import first
+from poolkeeper.scheduling.job import Job, Outcome, Result
+
+# Counts can lag, and can stay the same while tasks change.
+_LIST_EVERY_POLLS = 6
+_MAX_NODE_FAULTS = 25
+_TASK_FIELDS = ["id", "state", "executionInfo"]
+_ENDED = ("terminating", "completed", "deleting")
+
+
+class Array:
+    def __init__(self, job: Job, pool_uid: str, pool_id: str, host: Host) -> None:
+        self.job, self._pool_id, self._host = job, pool_id, host
+        self.id = task_body.job_id(job.uid, pool_uid, job.ledger.rerun)
+        # None if the Batch job doesn't exist.
+        self._state: str | None = "unknown" if job.ledger.pool_uid else None
+        self._priority: int | None = None
+        self._counts: Json | None = None
+        self._polls_since_listing = 0
+        self._queued = BitMap()
+        self._node_faults: dict[int, int] = {}
+        # How many tasks ended between the last two listings.
+        self.pace = 0
+
+    async def _read_state(self, api: Api) -> str | None:
+        found = await api.read("get_job", api.client.get_job(self.id, select=["id", "state", "priority"]))
+        self._state = found["state"].lower() if found else None
+        self._priority = found.get("priority", 0) if found else None
+        return self._state
+
+    async def observe(self, api: Api, listed_active: bool) -> None:
+        job = self.job
+        if self._state is None and not job.ledger.submitted:
+            return
+        if (self._state != "active" or not listed_active) and await self._read_state(api) is None:
+            job.give_back(job.ledger.submitted)
+        if not job.ledger.submitted:
+            return
+        counts = await api.read("get_job_task_counts", api.client.get_job_task_counts(self.id))
+        self._polls_since_listing += 1
+        if counts is None:
+            self._state = "unknown"
+        elif counts != self._counts or self._polls_since_listing >= _LIST_EVERY_POLLS or self._state != "active":
+            await self._read_tasks(api)
+            self._counts = counts
+
+    async def _read_tasks(self, api: Api) -> None:
+        job = self.job
+        missing, self._queued = job.ledger.submitted.copy(), BitMap()
+        before = len(missing)
+        for wanted in list(task_body.filters(missing)):
+            for task in await api.list(
+                "list_tasks", api.client.list_tasks(self.id, filter=wanted, select=_TASK_FIELDS)
+            ):
+                index, attempt = task_body.parse_task_id(task["id"]) or (None, 0)
+                if index is not None and index in missing and attempt == job.attempt(index):
+                    missing.remove(index)
+                    await self._take_in(api, task, index, attempt)
+        job.give_back(missing)
+        self.pace, self._polls_since_listing = before - len(job.ledger.submitted), 0
+
+    async def _take_in(self, api: Api, task: Json, index: int, attempt: int) -> None:
+        job, state, run = self.job, task["state"].lower(), task.get("executionInfo") or {}
+        started, ended = epoch(run.get("startTime")), epoch(run.get("endTime"))
+        if (requeues := run.get("requeueCount", 0) - job.ledger.interruptions.get(index)) > 0:
+            requeued = epoch(run.get("lastRequeueTime")) or time.time()
+            job.note_interruptions(index, requeues, requeued - job.running.get(index, requeued))
+        if state == "active":
+            job.running.pop(index, None)
+            self._queued.add(index)
+            return
+        job.note_start(index, started or job.running.get(index) or time.time())
+        if state != "completed":
+            return
+        failure = run.get("failureInfo")
+        if not failure and run.get("result", "success").lower() == "success":
+            seconds = ended - started if started and ended else None
+            job.record(Result(index, attempt, Outcome.SUCCEEDED, seconds, 0))
+        elif await self._was_ended_with_job(api, failure):
+            job.running.pop(index, None)
+        elif (failure or {}).get("category", "").lower() == "servererror":
+            await self._retry_for_free(api, index, attempt, describe(failure or {}))
+        else:
+            job.record(self._failure(api, index, attempt, run))
+
+    async def _was_ended_with_job(self, api: Api, failure: Json | None) -> bool:
+        killed = bool(failure and failure.get("code") == "TaskEnded")
+        return killed and (self._state in _ENDED or await self._read_state(api) in (None, *_ENDED))
+
+    async def _retry_for_free(self, api: Api, index: int, attempt: int, cause: str) -> None:
+        job = self.job
+        self._node_faults[index] = self._node_faults.get(index, 0) + 1
+        if self._node_faults[index] > _MAX_NODE_FAULTS:
+            job.record(Result(index, attempt, Outcome.TOO_MANY_INTERRUPTIONS, message=cause))
+            return
+        await self._delete_task(api, index)
+        job.ledger.preemptions += 1
+
+    def _failure(self, api: Api, index: int, attempt: int, run: Json) -> Result:
+        failure, code, timeout = run.get("failureInfo") or {}, run.get("exitCode"), self.job.spec.task_timeout
+        if failure.get("code") == "TaskEnded" and timeout:
+            return Result(
+                index, attempt, Outcome.TIMEOUT, message=f"ran past taskTimeout of {format_duration(timeout)}"
+            )
+        message = "" if failure.get("code") in (None, "FailureExitCode") else api.redact(describe(failure))
+        return Result(index, attempt, Outcome.START_FAILED if code is None else Outcome.ERROR, None, code, message)
+
+    async def _delete_task(self, api: Api, index: int) -> None:
+        task_id = task_body.task_id(index, self.job.attempt(index))
+        await api.call("delete_task", api.client.delete_task(self.id, task_id), unless=(404,))
+        # The next task of this id counts its requeues from 0.
+        self.job.ledger.interruptions.pop(index)
+        self.job.give_back(BitMap([index]))
+        self._queued.discard(index)
+
+    async def dispatch(self, api: Api, builder: TaskBuilder, count: int, priority: int) -> None:
+        """Submit `count` more tasks, or withdraw those that an edit no longer allows."""
+        job = self.job
+        if self._state == "completed":
+            # Someone else ended it, and an ended job takes no tasks.
+            await self._host.save_job(job)
+            await api.call("delete_job", api.client.begin_delete_job(self.id), unless=(404, 409))
+        elif self._queued and len(job.ledger.submitted) > job.width and self._state not in _ENDED:
+            await self._withdraw(api)
+        elif self._state == "disabled" and job.width:
+            await api.call("enable_job", api.client.begin_enable_job(self.id), unless=(409,))
+        elif count and self._state in (None, "active"):
+            await self._submit(api, builder, count, priority)
+        if self._state == "active" and priority != self._priority:
+            await api.call(
+                "update_job", api.client.update_job(self.id, models.BatchJobUpdateOptions(priority=priority))
+            )
+            self._priority = priority
+
+    async def _withdraw(self, api: Api) -> None:
+        """The job is disabled first, so that a task can't start just as it is deleted."""
+        if self._state == "active":
+            self._state = "unknown"
+            options = models.BatchJobDisableOptions(disable_tasks="wait")
+            await api.call("disable_job", api.client.begin_disable_job(self.id, options), unless=(409,))
+            self._host.wake()
+        elif self._state in ("disabling", "disabled"):
+            while self._queued and len(self.job.ledger.submitted) > self.job.width:
+                await self._delete_task(api, self._queued.max())
+
+    async def _submit(self, api: Api, builder: TaskBuilder, count: int, priority: int) -> None:
+        job = self.job
+        if cause := builder.unsupported(job):
+            job.stop(Reason.UNSUPPORTED_BY_BACKEND, cause)
+            return
+        if self._state is None and not await self._create(api, priority):
+            return
+        indexes = first(job.waiting, count)
+        tasks = [builder.task(job, index) for index in indexes]
+        job.take(indexes)
+        # Whatever doesn't arrive is missed at the next listing, and goes again.
+        self._counts = None
+        await self._host.save_job(job)
+        for batch in task_body.batches(tasks):
+            group = models.BatchTaskGroup({"value": batch})
+            added = await api.read("create_task_collection", api.client.create_task_collection(self.id, group))
+            for item in (added or {}).get("value", []):
+                error = item.get("error") or {}
+                if item["status"].lower() == "clienterror" and error.get("code") != "TaskExists":
+                    job.stop(
+                        Reason.CLOUD_REJECTED, api.redact(f"Azure refused task {item['taskId']}: {describe(error)}")
+                    )
+                    return
+
+    async def _create(self, api: Api, priority: int) -> bool:
+        job = self.job
+        await self._host.save_job(job)
+        body = models.BatchJobCreateOptions(task_body.job_body(job, self.id, self._pool_id, priority))
+        self._state = "unknown"
+        try:
+            await api.call("create_job", api.client.create_job(body))
+        except Refusal as refusal:
+            if refusal.cause.reason is Reason.QUOTA_EXCEEDED:
+                job.waits_for = Cause(Reason.WAITING_FOR_QUOTA, "the account has all the active Batch jobs it may have")
+            elif refusal.cause.reason is Reason.CLOUD_REJECTED:
+                job.stop(*refusal.cause)
+            elif refusal.status != 409:
+                raise
+            return False
+        self._state, self._priority, job.waits_for = "active", priority, None
+        return True
+
+    async def stop(self, api: Api) -> bool:
+        """An account may have only so many active jobs, so finished ones are terminated too."""
+        if self._state is None or await self._read_state(api) in (None, "completed"):
+            return True
+        if self._state not in _ENDED:
+            await self._host.save_job(self.job)
+            options = models.BatchJobTerminateOptions(termination_reason="EndedByPoolkeeper")
+            await api.call("terminate_job", api.client.begin_terminate_job(self.id, options), unless=(404, 409))
+        self._host.wake()
+        return False
+
+
+async def erase(api: Api, job_uid: str) -> bool:
+    """Delete the Batch jobs of every rerun. True once they are gone."""
+    wanted = f"startswith(id,'{task_body.job_prefix(job_uid)}')"
+    found = await api.list("list_jobs", api.client.list_jobs(filter=wanted, select=["id", "state"]))
+    for each in found:
+        if each["state"].lower() != "deleting":
+            await api.call("delete_job", api.client.begin_delete_job(each["id"]), unless=(404, 409))
+    return not found

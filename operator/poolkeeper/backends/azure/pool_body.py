@@ -1,0 +1,177 @@
+"""The Batch pool that an ElasticPool describes."""
+
+import hashlib
+import json
+import math
+import re
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from poolkeeper.api.azure import OWNED_POOL_FIELDS, AzureSpec, Mount, Registry
+from poolkeeper.api.conditions import Problem, Reason
+from poolkeeper.backends.extras import owned, plain, with_extras
+from poolkeeper.scheduling.pool import Pool
+
+Json = dict[str, Any]
+Secrets = Mapping[str, Mapping[str, str]]
+
+# Pool metadata.
+OWNER = "poolkeeper-owner"
+OWNER_NAME = "poolkeeper-owner-name"
+LIVE_DIGEST = "poolkeeper-settings"
+NODE_DIGEST = "poolkeeper-node-settings"
+
+# What Azure changes at any time, and what only on a pool without nodes.
+LIVE_FIELDS = ("startTask", "applicationPackageReferences", "metadata")
+NODE_FIELDS = (
+    "displayName",
+    "vmSize",
+    "vmSkuProfile",
+    "virtualMachineConfiguration",
+    "taskSlotsPerNode",
+    "taskSchedulingPolicy",
+    "enableInterNodeCommunication",
+    "networkConfiguration",
+    "mountConfiguration",
+    "userAccounts",
+    "upgradePolicy",
+)
+EVALUATION_INTERVAL = "PT5M"
+_MAX_SLOTS = 256
+
+
+def pool_id(pool: Pool, azure: AzureSpec) -> str:
+    return azure.pool_id or f"pk-{re.sub(r'[^a-z0-9]', '-', pool.name)[:24]}-{pool.uid}"
+
+
+def slots_per_node(azure: AzureSpec, node_cores: float) -> int:
+    return azure.task_slots_per_node or min(_MAX_SLOTS, max(1, math.floor(node_cores)))
+
+
+def metadata(body: Json) -> dict[str, str]:
+    return {item["name"]: item["value"] for item in body.get("metadata") or []}
+
+
+def metadata_items(values: Mapping[str, str]) -> list[Json]:
+    return [{"name": name, "value": value} for name, value in values.items()]
+
+
+def owner_marks(pool: Pool) -> dict[str, str]:
+    return {OWNER: pool.uid, OWNER_NAME: f"{pool.namespace}/{pool.name}"}
+
+
+def secret_names(azure: AzureSpec) -> set[str]:
+    storage = [mount.blob or mount.file_share for mount in azure.mounts]
+    users = [*azure.containers.registries, *storage, azure.outputs]
+    return {user.credentials_secret for user in users if user and user.credentials_secret}
+
+
+def secret_value(secrets: Secrets, name: str, key: str) -> str:
+    if not secrets[name].get(key):
+        raise Problem(Reason.INVALID_CREDENTIALS, f"Secret {name} has no key {key}")
+    return secrets[name][key]
+
+
+def identity_reference(azure: AzureSpec, user: str) -> Json:
+    if azure.identity is None:
+        raise Problem(Reason.INVALID_SPEC, f"{user} needs a credentialsSecret, or the pool needs spec.azure.identity")
+    return {"identityReference": {"resourceId": azure.identity.resource_id}}
+
+
+def build(pool: Pool, azure: AzureSpec, secrets: Secrets) -> Json:
+    """Everything but how it scales."""
+    body: Json = {
+        "id": pool_id(pool, azure),
+        "vmSize": azure.vm_size,
+        "taskSlotsPerNode": slots_per_node(azure, pool.node.cores),
+        "virtualMachineConfiguration": _machine(azure, secrets),
+    }
+    if azure.start_task:
+        user = {"scope": "pool", "elevationLevel": "admin" if azure.start_task.elevated else "nonadmin"}
+        command = shlex.join(azure.start_task.command)
+        body["startTask"] = {"commandLine": command, "waitForSuccess": True, "userIdentity": {"autoUser": user}}
+    if azure.subnet_id:
+        body["networkConfiguration"] = {"subnetId": azure.subnet_id}
+    if azure.mounts:
+        body["mountConfiguration"] = [_mount(azure, mount, secrets) for mount in azure.mounts]
+    body = _with_extra_fields(body, azure.extra_pool_fields or {})
+    # Full nodes leave others empty, and only an empty node can go without waiting.
+    body.setdefault("taskSchedulingPolicy", {"nodeFillType": "pack"})
+    digests = {LIVE_DIGEST: _digest(body, LIVE_FIELDS), NODE_DIGEST: _digest(body, NODE_FIELDS)}
+    return body | {"metadata": metadata_items(metadata(body) | owner_marks(pool) | digests)}
+
+
+def _with_extra_fields(body: Json, extras: Json) -> Json:
+    path = "spec.azure.extraPoolFields"
+    for key in extras:
+        if plain(key) in map(plain, OWNED_POOL_FIELDS) or (plain(key) == "metadata" and key != "metadata"):
+            raise owned(f"{path}.{key}")
+    try:
+        marks = [name for name in metadata(extras) if name.lower().startswith("poolkeeper-")]
+    except (TypeError, KeyError, AttributeError):
+        raise Problem(Reason.INVALID_SPEC, f"{path}.metadata must be a list of name and value") from None
+    if marks:
+        raise owned(f"{path}.metadata {marks[0]}")
+    merged: Json = with_extras(body, extras, path, appendable=("mountConfiguration",))
+    return merged
+
+
+def _digest(body: Json, fields: tuple[str, ...]) -> str:
+    """Azure hides secrets and respells values, so what was sent can't be compared with what it shows."""
+    chosen = {field: body[field] for field in fields if field in body}
+    return hashlib.sha256(json.dumps([body["id"], chosen], sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _machine(azure: AzureSpec, secrets: Secrets) -> Json:
+    image, containers = azure.image, azure.containers
+    marketplace = {"publisher": image.publisher, "offer": image.offer, "sku": image.sku, "version": image.version}
+    machine: Json = {
+        "imageReference": {"virtualMachineImageId": image.id} if image.id else marketplace,
+        "nodeAgentSKUId": image.node_agent_sku,
+    }
+    if containers.enabled:
+        machine["containerConfiguration"] = {
+            "type": "dockerCompatible",
+            "containerImageNames": containers.prefetch,
+            "containerRegistries": [_registry(azure, registry, secrets) for registry in containers.registries],
+        }
+    return machine
+
+
+def _registry(azure: AzureSpec, registry: Registry, secrets: Secrets) -> Json:
+    if name := registry.credentials_secret:
+        login = {key: secret_value(secrets, name, key) for key in ("username", "password")}
+        return {"registryServer": registry.server, **login}
+    if not re.fullmatch(r"[a-z0-9.-]+\.azurecr\.io", registry.server):
+        raise Problem(
+            Reason.INVALID_SPEC, f"registry {registry.server} is not Azure's, so it needs a credentialsSecret"
+        )
+    return {"registryServer": registry.server, **identity_reference(azure, f"registry {registry.server}")}
+
+
+def _mount(azure: AzureSpec, mount: Mount, secrets: Secrets) -> Json:
+    common: Json = {"relativeMountPath": mount.name}
+    if mount.options:
+        common["blobfuseOptions" if mount.blob else "mountOptions"] = mount.options
+    if blob := mount.blob:
+        if blob.credentials_secret is None:
+            access = identity_reference(azure, f"mount {mount.name}")
+        elif token := secrets[blob.credentials_secret].get("sasToken"):
+            access = {"sasKey": token}
+        else:
+            access = {"accountKey": secret_value(secrets, blob.credentials_secret, "accountKey")}
+        where = {"accountName": blob.account, "containerName": blob.name}
+        return {"azureBlobFileSystemConfiguration": where | common | access}
+    if share := mount.file_share:
+        if share.credentials_secret is None:
+            raise Problem(Reason.INVALID_SPEC, f"mount {mount.name} is a file share, which needs a credentialsSecret")
+        return {
+            "azureFileShareConfiguration": {
+                "accountName": share.account,
+                "azureFileUrl": f"https://{share.account}.file.core.windows.net/{share.name}",
+                "accountKey": secret_value(secrets, share.credentials_secret, "accountKey"),
+                **common,
+            }
+        }
+    return {"nfsMountConfiguration": {"source": mount.nfs, **common}}

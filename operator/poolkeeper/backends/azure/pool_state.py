@@ -1,0 +1,73 @@
+"""Reads what Azure says of a pool."""
+
+from datetime import datetime
+
+from poolkeeper.api.conditions import Cause, ConditionType, Reason
+from poolkeeper.api.pool import Evaluation, NodeCounts, PoolNodes
+from poolkeeper.backends.azure.account import Json, describe
+
+_USABLE = ("idle", "running")
+_BOOTING = ("creating", "starting", "waitingforstarttask", "rebooting", "reimaging", "upgradingos")
+BROKEN = ("unusable", "starttaskfailed", "unknown")
+_RESULTS_LIMIT = 2048
+
+
+def epoch(text: str | None) -> float | None:
+    return datetime.fromisoformat(text).timestamp() if text else None
+
+
+def nodes(counts: Json) -> PoolNodes:
+    return PoolNodes(spot=_counts(counts.get("lowPriority")), dedicated=_counts(counts.get("dedicated")))
+
+
+def _counts(by_state: Json | None) -> NodeCounts:
+    counts = {state.lower(): count for state, count in (by_state or {}).items()}
+
+    def total(*states: str) -> int:
+        return sum(counts.get(state, 0) for state in states)
+
+    return NodeCounts(
+        usable=total(*_USABLE),
+        booting=total(*_BOOTING),
+        draining=total("leavingpool"),
+        preempted=total("preempted"),
+        unusable=total(*BROKEN),
+    )
+
+
+def is_steady(pool: Json) -> bool:
+    return bool(pool["allocationState"].lower() == "steady")
+
+
+def target_nodes(pool: Json) -> int:
+    return int(pool.get("targetDedicatedNodes", 0) + pool.get("targetLowPriorityNodes", 0))
+
+
+def evaluation(run: Json) -> Evaluation:
+    return Evaluation(
+        time=run.get("timestamp"),
+        results=run.get("results", "")[:_RESULTS_LIMIT] or None,
+        error=describe(run["error"])[:_RESULTS_LIMIT] if run.get("error") else None,
+    )
+
+
+def resize_trouble(pool: Json) -> dict[ConditionType, Cause]:
+    trouble = {}
+    for error in pool.get("resizeErrors") or []:
+        code = error.get("code", "").lower()
+        if "quota" in code:
+            message = f"{describe(error)} Raise the account's quota, or lower maxNodes."
+            trouble[ConditionType.QUOTA_BLOCKED] = Cause(Reason.QUOTA_EXCEEDED, message)
+        elif code != "resizestopped":
+            message = f"{describe(error)} Try another vmSize, or a spot fallback."
+            trouble[ConditionType.CAPACITY_SHORT] = Cause(Reason.ALLOCATION_FAILED, message)
+    return trouble
+
+
+def why_broken(node: Json) -> Cause:
+    if node["state"].lower() == "starttaskfailed":
+        run = node.get("startTaskInfo", {})
+        cause = describe(run["failureInfo"]) if run.get("failureInfo") else "no cause given"
+        return Cause(Reason.START_TASK_FAILED, f"the start task failed with exit code {run.get('exitCode')}: {cause}")
+    errors = "; ".join(map(describe, node.get("errors") or [])) or "Azure gives no cause"
+    return Cause(Reason.NODES_UNUSABLE, f"nodes are {node['state'].lower()}: {errors}")

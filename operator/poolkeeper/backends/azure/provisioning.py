@@ -1,0 +1,89 @@
+"""Creates a Batch pool, and keeps its settings as the spec has them."""
+
+from azure.batch import models
+
+from poolkeeper.api.azure import AzureSpec, ManagedIdentity
+from poolkeeper.api.conditions import Problem, Reason
+from poolkeeper.backends.azure import pool_body
+from poolkeeper.backends.azure.account import Api, Json
+from poolkeeper.backends.azure.pool_body import EVALUATION_INTERVAL, LIVE_DIGEST, NODE_DIGEST, metadata
+
+
+async def create(api: Api, azure: AzureSpec, wanted: Json, formula: str) -> None:
+    if azure.identity:
+        await _create_with_identity(api, azure, azure.identity, wanted)
+        return
+    scaling = {"enableAutoScale": True, "autoScaleFormula": formula, "autoScaleEvaluationInterval": EVALUATION_INTERVAL}
+    request = api.client.create_pool(models.BatchPoolCreateOptions(wanted | scaling))
+    await api.call("create_pool", request, unless=("PoolExists",))
+
+
+async def _create_with_identity(api: Api, azure: AzureSpec, identity: ManagedIdentity, wanted: Json) -> None:
+    """Resource Manager makes an empty pool with the identity. The rest follows as for any change of settings."""
+    from azure.mgmt.batch.aio import BatchManagementClient
+
+    account, credential = api.account, api.account.token_credential
+    _, _, subscription, _, group, *_, name = identity.batch_account_id.split("/")
+    if credential is None:
+        message = "a pool with an identity needs a service principal or workload identity, not a shared key"
+        raise Problem(Reason.INVALID_CREDENTIALS, message)
+    if name != azure.account:
+        raise Problem(Reason.INVALID_SPEC, f"identity.batchAccountId names {name}, but the endpoint {azure.account}")
+    machine = wanted["virtualMachineConfiguration"]
+    marks = {key: value for key, value in metadata(wanted).items() if key not in (LIVE_DIGEST, NODE_DIGEST)}
+    body = {
+        "identity": {"type": "UserAssigned", "userAssignedIdentities": {identity.resource_id: {}}},
+        "properties": {
+            "vmSize": wanted["vmSize"],
+            "deploymentConfiguration": {
+                "virtualMachineConfiguration": {
+                    "imageReference": {"id": azure.image.id} if azure.image.id else machine["imageReference"],
+                    "nodeAgentSkuId": machine["nodeAgentSKUId"],
+                }
+            },
+            "scaleSettings": {"fixedScale": {"targetDedicatedNodes": 0, "targetLowPriorityNodes": 0}},
+            "metadata": pool_body.metadata_items(marks),
+        },
+    }
+    endpoint = account.settings.azure_management_endpoint
+    async with BatchManagementClient(credential, subscription, base_url=endpoint, **account.options) as management:
+        request = management.pool.create(group, name, wanted["id"], body, headers={"If-None-Match": "*"})
+        await api.call("arm_create_pool", request, unless=(412,))
+
+
+def live_settings_differ(wanted: Json, actual: Json) -> bool:
+    def start_command(body: Json) -> object:
+        return (body.get("startTask") or {}).get("commandLine")
+
+    marks = {name: value for name, value in metadata(wanted).items() if name != NODE_DIGEST}
+    return not marks.items() <= metadata(actual).items() or start_command(wanted) != start_command(actual)
+
+
+def node_settings_differ(wanted: Json, actual: Json) -> bool:
+    return (
+        metadata(wanted)[NODE_DIGEST] != metadata(actual).get(NODE_DIGEST)
+        or wanted["vmSize"].lower() != actual.get("vmSize", "").lower()
+        or wanted["taskSlotsPerNode"] != actual.get("taskSlotsPerNode", 1)
+    )
+
+
+def is_empty(actual: Json) -> bool:
+    sizes = ("currentDedicatedNodes", "currentLowPriorityNodes", "targetDedicatedNodes", "targetLowPriorityNodes")
+    return actual["allocationState"].lower() == "steady" and not any(map(actual.get, sizes))
+
+
+async def update_live_settings(api: Api, wanted: Json, actual: Json) -> None:
+    marks = metadata(actual) | {name: value for name, value in metadata(wanted).items() if name != NODE_DIGEST}
+    body: Json = {"applicationPackageReferences": []}
+    body |= {key: wanted[key] for key in pool_body.LIVE_FIELDS if key in wanted}
+    options = models.BatchPoolReplaceOptions(body | {"metadata": pool_body.metadata_items(marks)})
+    await api.call("replace_pool_properties", api.client.replace_pool_properties(wanted["id"], options))
+
+
+async def update_node_settings(api: Api, wanted: Json, actual: Json) -> None:
+    marks = metadata(actual) | {NODE_DIGEST: metadata(wanted)[NODE_DIGEST]}
+    # A field that is left out stays as it is, so what the spec no longer has must be sent empty.
+    body: Json = {key: type(actual[key])() for key in ("mountConfiguration", "networkConfiguration") if actual.get(key)}
+    body |= {key: wanted[key] for key in pool_body.NODE_FIELDS if key in wanted}
+    options = models.BatchPoolUpdateOptions(body | {"metadata": pool_body.metadata_items(marks)})
+    await api.call("update_pool", api.client.update_pool(wanted["id"], options))

@@ -1,0 +1,34 @@
+"""Pass-through fields: they add to a request, and never replace what the operator put there."""
+
+from typing import Any
+
+from poolkeeper.api.conditions import Problem, Reason
+
+
+def with_extras(ours: Any, extras: Any, path: str, appendable: tuple[str, ...] = ()) -> Any:
+    """Objects merge by key, and lists by position unless their key is `appendable`."""
+    if isinstance(ours, dict) and isinstance(extras, dict):
+        merged = dict(ours)
+        by_plain_key = {plain(key): key for key in ours}
+        for key, extra in extras.items():
+            our_key = by_plain_key.get(plain(key))
+            if our_key is None:
+                merged[key] = extra
+            elif our_key in appendable and isinstance(extra, list):
+                merged[our_key] = [*ours[our_key], *extra]
+            else:
+                merged[our_key] = with_extras(ours[our_key], extra, f"{path}.{key}", appendable)
+        return merged
+    if isinstance(ours, list) and isinstance(extras, list) and len(extras) <= len(ours):
+        pairs = enumerate(zip(ours, extras, strict=False))
+        return [with_extras(a, b, f"{path}[{n}]", appendable) for n, (a, b) in pairs] + ours[len(extras) :]
+    raise owned(path)
+
+
+def plain(key: str) -> str:
+    """Services take several spellings of one field."""
+    return key.replace("_", "").lower()
+
+
+def owned(path: str) -> Problem:
+    return Problem(Reason.INVALID_SPEC, f"{path} is set by poolkeeper; remove it, or use the field that stands for it")

@@ -1,0 +1,271 @@
+"""Runs jobs on Google Batch, in waves that stay inside the pool's demand and the project's quota."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+from poolkeeper.api.conditions import Cause, ConditionType, Problem, Reason
+from poolkeeper.api.google import GoogleSpec
+from poolkeeper.api.pool import NodeCounts, PoolNodes
+from poolkeeper.backends.accounts import Accounts, each, require_identity_grant
+from poolkeeper.backends.google import job_body, launcher, machines
+from poolkeeper.backends.google.follower import Follower
+from poolkeeper.backends.google.project import Api, Message, Project, load_credentials
+from poolkeeper.backends.google.quota import Quota, Share
+from poolkeeper.backends.google.shortages import Shortages
+from poolkeeper.backends.protocol import Host
+from poolkeeper.scaling.budget import Budget, held_nodes
+from poolkeeper.scaling.observation import Observation
+from poolkeeper.scaling.pace import Pace
+from poolkeeper.scaling.policy import Target
+from poolkeeper.scheduling import waves
+from poolkeeper.scheduling.job import Job
+from poolkeeper.scheduling.ledger import Wave
+from poolkeeper.scheduling.packing import Packing
+from poolkeeper.scheduling.pool import Pool
+from poolkeeper.settings import Settings
+
+# With more waves than this in a region, one list is cheaper than a read of each.
+_LIST_ABOVE = 16
+_CLOCK_SKEW = 60.0
+_IDLE_CHECK_POLLS = 30
+
+
+class GoogleBackend:
+    def __init__(self, pool: Pool, host: Host, settings: Settings, pace: Pace, accounts: Accounts) -> None:
+        self._pool, self._host, self._settings, self._pace, self._accounts = pool, host, settings, pace, accounts
+        self.poll: float | None = pace.poll
+        self._connected: tuple[object, Api] | None = None
+        self._quota, self._share = Quota(), Share()
+        self._followers: dict[tuple[str, int], Follower] = {}
+        self._shortages = Shortages(pace)
+        self._budget = Budget(self._packing, pace, pace.wave, 1, self._allowed, launcher.fitting)
+        self._conditions: dict[ConditionType, Cause] = {}
+        self._jobs: Sequence[Job] = ()
+        self._wave_ended = False
+
+    @property
+    def _google(self) -> GoogleSpec:
+        assert self._pool.spec.google
+        return self._pool.spec.google
+
+    @property
+    def _packing(self) -> Packing:
+        return Packing(self._pool.node, max_tasks=waves.MAX_TASKS_A_VM)
+
+    async def _api(self) -> Api:
+        google, uid = self._google, self._pool.uid
+        if google.credentials_secret is None:
+            require_identity_grant(self._settings, self._pool, google.project)
+        secret = await self._host.secret(google.credentials_secret) if google.credentials_secret else None
+        place = (google.project, google.region)
+        key = ("google", *place, None if secret is None else secret.get("key.json", ""))
+        if self._connected is None or self._connected[0] != key:
+            credentials = await load_credentials(secret)
+            project = await self._accounts.use(
+                uid, key, lambda: Project(*place, credentials, self._settings, self._pace)
+            )
+            self._quota = await self._accounts.use((uid, "quota"), ("quota", *place), Quota)
+            self._quota.shares[uid] = self._share
+            self._connected = (key, Api(project, self._pool))
+        return self._connected[1]
+
+    def _follow(self, job: Job) -> list[Follower]:
+        for wave in job.ledger.waves:
+            if (job.uid, wave.number) not in self._followers:
+                self._followers[job.uid, wave.number] = Follower(job, wave, self._google.max_interruptions)
+        return [self._followers[job.uid, wave.number] for wave in job.ledger.waves]
+
+    def _check_spec(self) -> None:
+        google, node = self._google, self._pool.node
+        job_body.check_extras(google.extra_job_fields)
+        if node.cores > (cores := machines.cores(google.machine_type, node)):
+            raise Problem(
+                Reason.INVALID_SPEC, f"node.cpu is {node.cores:g}, but {google.machine_type} has {cores} cores"
+            )
+        for zone in google.zones:
+            if zone.rpartition("-")[0] != google.region:
+                raise Problem(Reason.INVALID_SPEC, f"zone {zone} is not in region {google.region}")
+
+    async def observe(self, jobs: Sequence[Job]) -> Observation:
+        api, self._jobs = await self._api(), jobs
+        for job in jobs:
+            if not job.ledger.waves:
+                job.give_back(job.ledger.submitted)
+        await self._observe_waves(api, [follower for job in jobs for follower in self._follow(job)])
+        self._check_spec()
+        # Read even when idle, now and then, so that bad credentials show before the first job.
+        wanted = any(map(waves.lanes_wanted, jobs))
+        max_age = 0 if wanted and self._wave_ended else self._pace.poll * (1 if wanted else _IDLE_CHECK_POLLS)
+        await api.project.quotas.get(lambda: self._read_quotas(api), max_age, keep_failure=self._pace.poll)
+        self._wave_ended = False
+        return self._describe(time.time())
+
+    async def _read_quotas(self, api: Api) -> None:
+        self._quota.note_reading(await api.read_quotas())
+
+    async def _observe_waves(self, api: Api, followers: list[Follower]) -> None:
+        listed: dict[str, Message] = {}
+
+        async def observe(follower: Follower) -> None:
+            await follower.observe(api, listed.get(follower.id) or await api.get_job(follower.id))
+            if follower.closed:
+                del self._followers[follower.job.uid, follower.wave.number]
+                self._wave_ended = True
+
+        self._update_share()
+        try:
+            shares = self._quota.shares.values()
+            if followers and sum(share.waves for share in shares) > _LIST_ABOVE:
+                since = min(share.oldest_wave for share in shares) - _CLOCK_SKEW
+                listed = await api.project.jobs.get(lambda: api.list_jobs(since), self._pace.poll * 0.9)
+            await each(map(observe, followers))
+        except Problem as problem:
+            # Whoever can't sign in to a project mustn't hold its quota.
+            self._update_share(unseen=problem.cause.reason is not Reason.INVALID_CREDENTIALS)
+            raise
+        self._update_share()
+
+    def _cost(self, job: Job, dedicated: bool) -> dict[str, float]:
+        scratch = (job.spec.resources.disk or 0) * self._packing.per_node(job.base_request)
+        cost = machines.vm_cost(self._google, self._pool.node, scratch)
+        return self._quota.charged(cost, not dedicated, self._google.quota_limits)
+
+    def _update_share(self, unseen: bool = True) -> None:
+        share = self._share
+        followers = [follower for follower in self._followers.values() if unseen or follower.wave.seen]
+        share.reserved, share.in_use = Counter({machines.PER_JOB: len(followers)}), Counter()
+        for follower in followers:
+            share.in_use[machines.PER_JOB] += bool(follower.nodes_up)
+            for metric, amount in self._cost(follower.job, follower.wave.dedicated).items():
+                share.reserved[metric] += int(amount * follower.wave.nodes)
+                share.in_use[metric] += int(amount * follower.nodes_up)
+        share.waves = len(followers)
+        share.oldest_wave = min((follower.wave.created for follower in followers), default=time.time())
+
+    def _describe(self, now: float) -> Observation:
+        seen = Observation(self._packing, PoolNodes(), conditions=self._conditions)
+        for follower in self._followers.values():
+            wave = follower.wave
+            counts: NodeCounts = seen.nodes.dedicated if wave.dedicated else seen.nodes.spot
+            counts.usable += follower.nodes_up
+            if not self._shortages.is_starved(follower, now):
+                counts.booting += follower.nodes_missing
+            elif not wave.dedicated:
+                seen.spot_missing += follower.nodes_missing
+            seen.booked = seen.booked.plus(follower.job.request(wave.attempt, self._pool.node), follower.busy_tasks)
+        if ceiling := self._shortages.ceilings.get(False):
+            # A VM that only asks again is not on its way.
+            seen.spot_missing += seen.nodes.spot.booting + (self._pool.status.target_nodes >= ceiling.nodes)
+            seen.nodes.spot.booting = 0
+        return seen
+
+    async def scale(self, target: Target) -> int:
+        return 0 if self._pool.spec.scaling.mode == "Observe" else target.nodes
+
+    def _allowed(self, job: Job, dedicated: bool) -> int:
+        now, given, cost = time.time(), self._google.quota_limits, self._cost(job, dedicated)
+        nodes, metric = self._quota.allowance(cost, given, now)
+        if promised := self._quota.is_promised(self._pool.uid, job.rank, cost, now - 3 * self._pace.poll):
+            nodes, metric = 0, promised
+        if nodes < 1:
+            job.waits_for = self._quota.why_waiting(metric, cost, given, now)
+            if job.waits_for.reason is Reason.WAITING_FOR_QUOTA:
+                self._share.claims.setdefault(metric, job.rank)
+        if ceiling := self._shortages.ceilings.get(dedicated):
+            nodes = min(nodes, ceiling.nodes - held_nodes(self._jobs)[dedicated])
+        return int(min(nodes, waves.MAX_VMS))
+
+    async def dispatch(self, jobs: Sequence[Job], target: Target) -> None:
+        if self._pool.spec.scaling.mode == "Observe":
+            return
+        api, now = await self._api(), time.time()
+        for follower in self._shortages.update(list(self._followers.values()), self._quota, now):
+            self._give_up(follower)
+        self._plan(jobs, target, now)
+        self._make_way(jobs, target, now)
+        self._conditions.clear()
+        self._conditions |= {ceiling.condition: ceiling.cause for ceiling in self._shortages.ceilings.values()}
+        if blocked := next((job.waits_for for job in jobs if job.waits_for), None):
+            self._conditions.setdefault(ConditionType.QUOTA_BLOCKED, Cause(Reason.QUOTA_EXCEEDED, blocked.message))
+        await each(self._carry_out(api, job) for job in jobs if job.ledger.waves)
+
+    def _plan(self, jobs: Sequence[Job], target: Target, now: float) -> None:
+        budget, google = self._budget, self._google
+        budget.packing, budget.max_wave_tasks = self._packing, google.max_wave_tasks
+        budget.wave_seconds = google.wave_duration or self._pace.wave
+        self._share.claims, self._share.claimed_at = {}, now
+        for job in jobs:
+            job.waits_for = None
+            if cause := job_body.unsupported(job):
+                job.stop(Reason.UNSUPPORTED_BY_BACKEND, cause)
+        for job, _ in budget.plan(jobs, target, now):
+            self._follow(job)
+            self._update_share()
+        budget.note_service(jobs, now)
+
+    def _make_way(self, jobs: Sequence[Job], target: Target, now: float) -> None:
+        """Give up the waves that stand in the way of an edit or a fallback, where little or no work is lost."""
+        dedicated_unused = target.dedicated > held_nodes(jobs)[True]
+        for follower in self._followers.values():
+            job, wave = follower.job, follower.wave
+            too_wide = not follower.busy_tasks and waves.lanes_in_use(job) > job.width and not _has_begun(wave)
+            starved = not wave.dedicated and self._shortages.is_starved(follower, now)
+            if too_wide or (dedicated_unused and starved and follower.nodes_up <= follower.nodes_missing):
+                self._give_up(follower)
+
+    def _give_up(self, follower: Follower) -> None:
+        if not follower.wave.cancelled:
+            follower.wave.cancelled = True
+            follower.job.touch()
+
+    async def _carry_out(self, api: Api, job: Job) -> None:
+        """Make Google agree with the ledger, which is saved first."""
+        followers = self._follow(job)
+        new = [each for each in followers if not each.wave.seen and not each.wave.cancelled and job.inputs]
+        unwanted = [each for each in followers if each.wave.cancelled and not each.stopping]
+        if new or unwanted:
+            await self._host.save_job(job)
+        for follower in unwanted:
+            await api.cancel_job(follower.id)
+        for follower in new:
+            try:
+                await api.create_job(
+                    follower.id, job_body.build(self._pool, self._google, self._packing, job, follower.wave)
+                )
+            except Problem as problem:
+                if problem.cause.reason is not Reason.CLOUD_REJECTED:
+                    raise Problem(problem.cause.reason, job.redact(problem.cause.message)) from None
+                job.stop(*problem.cause)
+                return
+            follower.wave.seen, follower.full_at = True, time.time()
+            job.touch()
+
+    async def stop(self, job: Job) -> bool:
+        for follower in self._follow(job):
+            if follower.wave.unreported:
+                self._give_up(follower)
+        if job.ledger.waves:
+            await self._carry_out(await self._api(), job)
+        return not job.ledger.waves
+
+    async def erase(self, job: Job) -> bool:
+        """Google keeps the record of an ended job, which costs nothing and leads to its logs."""
+        if job.ledger.waves and job not in self._jobs:
+            await self._observe_waves(await self._api(), self._follow(job))
+        return await self.stop(job)
+
+    async def release(self, jobs: Sequence[Job]) -> bool:
+        return not any(job.ledger.waves for job in jobs)
+
+    def logs(self, job: Job) -> str | None:
+        return job_body.logs_query(job.uid, job.name) if self._google.cloud_logging else None
+
+    async def close(self) -> None:
+        self._quota.shares.pop(self._pool.uid, None)
+        await self._accounts.leave(self._pool.uid)
+        await self._accounts.leave((self._pool.uid, "quota"))
+
+
+def _has_begun(wave: Wave) -> bool:
+    return len(wave.unreported) < len(wave.indexes)

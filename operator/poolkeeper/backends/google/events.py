@@ -1,0 +1,83 @@
+"""Reads the status events of Google's jobs and tasks. They come in any order."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from poolkeeper.backends.google.job_body import VM_FAULTS
+
+Message = Any
+
+_TASK_RUNNING, _TASK_FAILED, _TASK_SUCCEEDED = 3, 4, 5
+_NUMBER = r"(\d+(?:\.\d+)?)"
+_QUOTA_BEFORE_START = re.compile(rf"Quota: (\w+), limit: {_NUMBER}, usage: {_NUMBER}, wanted: {_NUMBER}")
+_QUOTA_AT_CREATION = re.compile(rf"Quota '?(\w+)'? exceeded\.\s*Limit: {_NUMBER}")
+
+
+def _when(event: Message) -> float:
+    return float(event.event_time.seconds + event.event_time.nanos / 1e9)
+
+
+@dataclass(frozen=True)
+class Shortage:
+    time: float
+    text: str
+    # None if zones ran out of machines, not the project out of quota.
+    metric: str | None = None
+    limit: float | None = None
+    # The share of the job's VMs that the quota had room for.
+    fits: float = 0.0
+
+
+def latest_shortage(job: Message) -> Shortage | None:
+    found = filter(None, map(_shortage, job.status.status_events))
+    return max(found, key=lambda shortage: shortage.time, default=None)
+
+
+def _shortage(event: Message) -> Shortage | None:
+    text = event.description
+    if match := _QUOTA_BEFORE_START.search(text):
+        limit, usage, wanted = map(float, match.groups()[1:])
+        return Shortage(_when(event), match[0], match[1], limit, max(0.0, limit - usage) / max(wanted, 1))
+    if match := _QUOTA_AT_CREATION.search(text):
+        return Shortage(_when(event), match[0], match[1], float(match[2]))
+    if "CODE_GCE_QUOTA_EXCEEDED" in text or "inadequate quotas" in text:
+        return Shortage(_when(event), text[-200:], "an unnamed quota")
+    if "ZONE_RESOURCE_POOL_EXHAUSTED" in text:
+        return Shortage(_when(event), "the zones have no machines of this type to spare")
+    return None
+
+
+def why_job_failed(job: Message) -> str:
+    events = sorted(job.status.status_events, key=_when)
+    telling = [
+        event
+        for event in events
+        if not re.fullmatch(r"Job state is set from \S+ to \S+ for job \S+", event.description)
+    ]
+    return str((telling or events)[-1].description) if events else "Google gives no cause"
+
+
+@dataclass(frozen=True)
+class TaskHistory:
+    # Of the last try.
+    started: float | None
+    seconds: float | None
+    exit_code: int | None
+    vm_faults: int
+    longest_interrupted: float
+
+
+def task_history(task: Message) -> TaskHistory:
+    started = seconds = exit_code = None
+    faults, longest, running = 0, 0.0, False
+    for event in sorted(task.status.status_events, key=_when):
+        code = event.task_execution.exit_code
+        if code or event.task_state in (_TASK_FAILED, _TASK_SUCCEEDED):
+            seconds = _when(event) - started if running and started else None
+            exit_code, running = code or None, False
+            if code in VM_FAULTS:
+                faults, longest = faults + 1, max(longest, seconds or 0.0)
+        elif event.task_state == _TASK_RUNNING:
+            started, running, exit_code = _when(event), True, None
+    return TaskHistory(started, seconds, exit_code, faults, longest)

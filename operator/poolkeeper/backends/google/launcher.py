@@ -1,0 +1,54 @@
+"""Tells each task of a wave its own index and item.
+
+Google numbers a job's tasks from 0 and takes variables for at most 200 of them. A larger wave carries a shell
+script instead, which looks them up and then becomes the command.
+"""
+
+import shlex
+from itertools import islice
+
+from pyroaring import BitMap
+
+from poolkeeper.scheduling.indexes import runs
+from poolkeeper.scheduling.job import Job
+
+MAX_TASK_ENVIRONMENTS = 200
+# A job definition holds 1 MB, and Linux passes no argument over 128 KiB.
+_ENVIRONMENT_BYTES = 700_000
+_SCRIPT_BYTES = 100_000
+_BYTES_A_RUN = 16
+
+
+def _case(job: Job, index: int) -> str:
+    values = (
+        f"{name}={shlex.quote(value)}" for name, value in job.own_variables(index).items() if name != "TASK_INDEX"
+    )
+    return f"{index}) export {' '.join(values)};;\n"
+
+
+def fitting(job: Job, indexes: BitMap) -> int:
+    """How many of these tasks, from the first, one job definition can hold."""
+    if not (job.inputs and job.inputs.items):
+        return sum(last - start + 1 for start, last in islice(runs(indexes), _SCRIPT_BYTES // _BYTES_A_RUN))
+    size = 0
+    for count, index in enumerate(indexes):
+        size += len(_case(job, index).encode()) + _BYTES_A_RUN
+        if size > (_ENVIRONMENT_BYTES if count < MAX_TASK_ENVIRONMENTS else _SCRIPT_BYTES):
+            return count
+    return len(indexes)
+
+
+def script(job: Job, indexes: BitMap) -> str:
+    """Shell lines that export the variables of the task at BATCH_TASK_INDEX."""
+    spans = " ".join(f"{start}:{last - start + 1}" for start, last in runs(indexes))
+    lines = (
+        "_pk_offset=$BATCH_TASK_INDEX\n"
+        f"for _pk_span in {spans}; do\n"
+        '  [ "$_pk_offset" -lt "${_pk_span#*:}" ] && break\n'
+        "  _pk_offset=$((_pk_offset - ${_pk_span#*:}))\n"
+        "done\n"
+        "export TASK_INDEX=$((${_pk_span%:*} + _pk_offset))\n"
+    )
+    if job.inputs and job.inputs.items:
+        lines += f"case $TASK_INDEX in\n{''.join(_case(job, index) for index in indexes)}esac\n"
+    return lines

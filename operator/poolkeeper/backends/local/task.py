@@ -1,0 +1,103 @@
+"""One try of one task, as a process."""
+
+import asyncio
+import errno
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Mapping
+from concurrent.futures import Executor
+
+from poolkeeper.api.units import format_duration
+from poolkeeper.backends.local import processes
+from poolkeeper.backends.local.folder import JobFolder
+from poolkeeper.scheduling.job import Outcome, Result
+from poolkeeper.scheduling.placement import Booking
+
+# Between SIGTERM and SIGKILL.
+GRACE = 5.0
+# The host is short of something. That is no fault of the task.
+_HOST_ERRORS = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
+
+
+class Task:
+    def __init__(self, booking: Booking, folder: JobFolder) -> None:
+        self.booking = booking
+        self._folder = folder
+        self._pid: int | None = None
+        self._timed_out = False
+        self._ended_by_us = False
+        self._timers: list[asyncio.TimerHandle] = []
+
+    async def run(self, env: Mapping[str, str], waiters: Executor) -> Result | None:
+        """None if it was stopped first. Raises OSError if the host could not start it."""
+        booking, loop = self.booking, asyncio.get_running_loop()
+        job, index, attempt = booking.job, booking.index, booking.attempt
+        if self._ended_by_us:
+            return None
+        process = self._spawn(env)
+        if isinstance(process, Result):
+            return process
+        self._pid, started = process.pid, time.time()
+        job.note_start(index, started)
+        if job.spec.task_timeout:
+            self._timers.append(loop.call_later(job.spec.task_timeout, self._time_out))
+        try:
+            self._folder.note_start(index, process.pid, started)
+        except OSError:
+            self.stop()
+            raise
+        finally:
+            code = await loop.run_in_executor(waiters, process.wait)
+            await self._clean_up(process.pid)
+        seconds = round(time.time() - started, 4)
+        if self._timed_out:
+            limit = format_duration(job.spec.task_timeout or 0)
+            return Result(index, attempt, Outcome.TIMEOUT, seconds, None, f"ran past taskTimeout of {limit}")
+        if self._ended_by_us:
+            return None
+        if code < 0:
+            return Result(index, attempt, Outcome.ERROR, seconds, 128 - code, f"ended by signal {-code}")
+        return Result(index, attempt, Outcome.ERROR if code else Outcome.SUCCEEDED, seconds, code)
+
+    def _spawn(self, env: Mapping[str, str]) -> "subprocess.Popen[bytes] | Result":
+        job, index, attempt = self.booking.job, self.booking.index, self.booking.attempt
+        output = self._folder.open_output(index, attempt)
+        try:
+            return subprocess.Popen(
+                job.spec.command,
+                env=env,
+                cwd=self._folder.work,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        except OSError as error:
+            if error.errno in _HOST_ERRORS:
+                raise
+            job.note_start(index, time.time())
+            message = f"can't run {job.spec.command[0]!r}: {error.strerror}"
+            return Result(index, attempt, Outcome.START_FAILED, message=message)
+        finally:
+            os.close(output)
+
+    async def _clean_up(self, pid: int) -> None:
+        self._pid = None
+        for timer in self._timers:
+            timer.cancel()
+        processes.signal_group(pid, signal.SIGKILL)
+        if self._ended_by_us:
+            await asyncio.to_thread(processes.end_marked, self.booking.job.uid, {}, self.booking.index)
+
+    def _time_out(self) -> None:
+        self._timed_out = not self._ended_by_us
+        self.stop()
+
+    def stop(self) -> None:
+        if self._pid is not None and not self._ended_by_us:
+            processes.signal_group(self._pid, signal.SIGTERM)
+            loop = asyncio.get_running_loop()
+            self._timers.append(loop.call_later(GRACE, processes.signal_group, self._pid, signal.SIGKILL))
+        self._ended_by_us = True

@@ -1,0 +1,57 @@
+"""The operator's settings. Each is a flag of `poolkeeper run` and a POOLKEEPER_* variable."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+
+def _split(value: object) -> object:
+    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+
+
+_Names = Annotated[list[Annotated[str, Field(pattern=r"^[a-z0-9-]+$")]], NoDecode, BeforeValidator(_split)]
+_Grants = Annotated[
+    list[Annotated[str, Field(pattern=r"^[a-z0-9-]+/(azure|google)/[a-z0-9.-]+$")]], NoDecode, BeforeValidator(_split)
+]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="POOLKEEPER_", use_attribute_docstrings=True, env_ignore_empty=True)
+
+    allow_local: bool = False
+    """Allow local pools. Their tasks run beside the operator's credentials, so this is admin access."""
+    local_namespaces: _Names = []
+    """Allow local pools only in these namespaces, comma-separated."""
+    state_dir: Path = Path("~/.local/state/poolkeeper")
+    """Where local pools keep results and task output."""
+    namespaces: _Names = []
+    """Serve only these namespaces, comma-separated. Default: all."""
+    identity_grants: _Grants = []
+    """Who may use the operator's own cloud identity: NAMESPACE/azure/ACCOUNT.REGION or NAMESPACE/google/PROJECT,
+    comma-separated."""
+    metrics_port: Annotated[int, Field(ge=0, le=65535)] = 9464
+    """Port of /metrics and /healthz."""
+    metrics_host: str = "127.0.0.1"
+    """Address that the metrics port listens on."""
+    log_format: Literal["plain", "json"] = "plain"
+    """How log lines look."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """The least that is logged."""
+    lease: Annotated[str, Field(pattern=r"^[a-z0-9-]+/[a-z0-9.-]+$")] | None = None
+    """NAMESPACE/NAME of a Lease. Replicas that share it take turns to lead."""
+    cloud_speedup: Annotated[float, Field(ge=1)] = 1
+    """Divide the waits that are tuned to the clouds' pace by this. Leave it at 1 for the real services."""
+    cloud_ca_file: Path | None = None
+    """Trust these certificates for cloud traffic, in place of the system's."""
+    azure_batch_endpoint: str | None = None
+    """Send Azure Batch traffic here, whatever a pool names."""
+    azure_authority: str = "https://login.microsoftonline.com"
+    """Where Azure tokens come from."""
+    azure_management_endpoint: str = "https://management.azure.com"
+    """Azure Resource Manager."""
+    google_batch_endpoint: str = "batch.googleapis.com:443"
+    """Google Batch, as HOST:PORT."""
+    google_compute_endpoint: str = "https://compute.googleapis.com"
+    """Where Google quotas are read."""
