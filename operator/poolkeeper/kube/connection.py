@@ -1,0 +1,105 @@
+"""The operator's login, for `kubernetes.aio` and for kopf, and plain JSON requests."""
+
+import asyncio
+import json
+import os
+from typing import Any
+from urllib.parse import urlencode
+
+import aiohttp
+import kopf
+import yaml
+from kubernetes.aio import client, config
+
+from poolkeeper.api.conditions import Problem, Reason
+
+_TIMEOUT = 20.0
+_CONNECTIONS = 24
+_JSON = "application/json"
+
+
+class Refused(Problem):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(Reason.KUBERNETES_UNAVAILABLE, f"the Kubernetes API answered {status}: {message}")
+        self.status = status
+
+
+async def _load_configuration() -> client.Configuration:
+    configuration = client.Configuration()
+    try:
+        if "KUBERNETES_SERVICE_HOST" in os.environ and "KUBECONFIG" not in os.environ:
+            config.load_incluster_config(configuration)
+        else:
+            await config.load_kube_config(os.environ.get("KUBECONFIG"), client_configuration=configuration)
+    except (config.ConfigException, OSError, yaml.YAMLError) as error:
+        raise Problem(Reason.KUBERNETES_UNAVAILABLE, f"no usable kubeconfig: {error}") from None
+    configuration.connection_pool_maxsize = _CONNECTIONS
+    # As in kopf. Looking for proxies and .netrc would also cost a thread on every request.
+    configuration.client_session_kwargs = {"trust_env": False}
+    return configuration
+
+
+async def _authorization(configuration: client.Configuration) -> str:
+    header: str | None = await configuration.get_api_key_with_prefix("BearerToken", alias="authorization")
+    return (header or "").strip()
+
+
+async def kopf_login(**_: Any) -> kopf.ConnectionInfo:
+    """kopf calls this again whenever its token is refused."""
+    configuration = await _load_configuration()
+    scheme, _space, token = (await _authorization(configuration)).partition(" ")
+    return kopf.ConnectionInfo(
+        server=configuration.host,
+        ca_path=configuration.ssl_ca_cert,
+        insecure=not configuration.verify_ssl,
+        scheme=scheme or None,
+        token=token or None,
+        certificate_path=configuration.cert_file,
+        private_key_path=configuration.key_file,
+        proxy_url=configuration.proxy,
+    )
+
+
+class Connection:
+    def __init__(self, api: client.ApiClient) -> None:
+        self.api = api
+
+    @classmethod
+    async def open(cls) -> "Connection":
+        return cls(client.ApiClient(await _load_configuration()))
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        *,
+        query: dict[str, str] | None = None,
+        content_type: str = _JSON,
+        accept: str = _JSON,
+    ) -> Any:
+        url = self.api.configuration.host + path + (f"?{urlencode(query)}" if query else "")
+        headers = {"Accept": accept, "Content-Type": content_type, "User-Agent": "poolkeeper"}
+        status, answer = await self._send(method, url, headers, body)
+        if status == 401:
+            # The token was rotated.
+            self.api.configuration.api_key = (await _load_configuration()).api_key
+            status, answer = await self._send(method, url, headers, body)
+        if status >= 400:
+            is_status = answer.startswith(b"{")
+            raise Refused(status, json.loads(answer).get("message", "") if is_status else answer[:200].decode())
+        return json.loads(answer)
+
+    async def _send(self, method: str, url: str, headers: dict[str, str], body: object) -> tuple[int, bytes]:
+        if authorization := await _authorization(self.api.configuration):
+            headers["Authorization"] = authorization
+        try:
+            async with asyncio.timeout(_TIMEOUT):
+                response = await self.api.call_api(method, url, headers, body)
+                return response.status, await response.read()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            message = f"can't reach the Kubernetes API at {self.api.configuration.host}: {type(error).__name__}"
+            raise Problem(Reason.KUBERNETES_UNAVAILABLE, message) from None
+
+    async def aclose(self) -> None:
+        await self.api.close()

@@ -1,0 +1,55 @@
+"""Kubernetes Events, sent in the background. Conditions hold the same news, so under load some are dropped."""
+
+import asyncio
+import contextlib
+import time
+from collections import OrderedDict
+
+from aiolimiter import AsyncLimiter
+
+from poolkeeper.api import names
+from poolkeeper.api.conditions import Cause, Problem, timestamp
+from poolkeeper.kube.connection import Connection
+from poolkeeper.reconcile.cluster import Body, Ref
+
+_BACKLOG = 100
+_BURST, _BURST_SECONDS = 100, 5
+_MESSAGE_LIMIT = 1024
+_REPEAT_AFTER = 120.0
+
+
+class Events:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._queue: asyncio.Queue[Body] = asyncio.Queue(_BACKLOG)
+        self._recent: OrderedDict[tuple[str, Cause], float] = OrderedDict()
+
+    def post(self, ref: Ref, cause: Cause, warning: bool) -> None:
+        now = time.time()
+        while self._recent and next(iter(self._recent.values())) < now - _REPEAT_AFTER:
+            self._recent.popitem(last=False)
+        if (ref.uid, cause) in self._recent or self._queue.full():
+            return
+        self._recent[ref.uid, cause] = now
+        self._queue.put_nowait(
+            {
+                "metadata": {"namespace": ref.namespace, "name": f"{ref.uid}.{time.time_ns():x}"},
+                "involvedObject": {"apiVersion": names.API_VERSION, **ref._asdict()},
+                "type": "Warning" if warning else "Normal",
+                "reason": cause.reason,
+                "message": cause.message[:_MESSAGE_LIMIT],
+                "source": {"component": "poolkeeper"},
+                "firstTimestamp": timestamp(now),
+                "lastTimestamp": timestamp(now),
+                "count": 1,
+            }
+        )
+
+    async def send_forever(self) -> None:
+        limiter = AsyncLimiter(_BURST, _BURST_SECONDS)
+        while True:
+            event = await self._queue.get()
+            await limiter.acquire()
+            with contextlib.suppress(Problem):
+                path = f"/api/v1/namespaces/{event['metadata']['namespace']}/events"
+                await self._connection.request("POST", path, event)

@@ -1,0 +1,105 @@
+"""One replica leads at a time, through a Lease."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+import time
+import uuid
+from datetime import UTC, datetime
+
+import aiohttp
+from kubernetes.aio.client import ApiException
+from kubernetes.aio.leaderelection.leaderelectionrecord import LeaderElectionRecord
+from kubernetes.aio.leaderelection.resourcelock.leaselock import LeaseLock
+
+from poolkeeper.kube.connection import Connection
+
+log = logging.getLogger(__name__)
+
+# Others wait this long after the last renewal that they saw. The leader gives up well before.
+LEASE_SECONDS = 15
+_GIVE_UP_AFTER = 10.0
+_RENEW_EVERY = 2.0
+_LOOK_EVERY = 0.5
+_CALL_TIMEOUT = 3.0
+LOST_EXIT_STATUS = 3
+
+
+def _now() -> str:
+    return f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S.%f}"
+
+
+def _stop_acting() -> None:
+    # An orderly shutdown would still write, and another replica may be leading by now.
+    log.error("lost the lease; exiting")
+    os._exit(LOST_EXIT_STATUS)
+
+
+class Leadership:
+    def __init__(self, connection: Connection, lease: str) -> None:
+        self._namespace, self._name = lease.split("/")
+        self._identity = f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}"
+        self._lock = LeaseLock(self._name, self._namespace, self._identity, connection.api)
+        self._since = ""
+        self._last_seen: tuple[object, float] = (None, 0.0)
+        self._deadline: asyncio.TimerHandle | None = None
+
+    async def acquire(self) -> None:
+        log.info("waiting to lead, as %s", self._identity)
+        while not await self._try():
+            await asyncio.sleep(_LOOK_EVERY)
+        log.info("leading")
+
+    async def renew_forever(self) -> None:
+        while True:
+            await asyncio.sleep(_RENEW_EVERY if await self._try() else _LOOK_EVERY)
+
+    async def _try(self) -> bool:
+        loop = asyncio.get_running_loop()
+        asked = loop.time()
+        try:
+            async with asyncio.timeout(_CALL_TIMEOUT):
+                held = await self._write()
+        except (aiohttp.ClientError, TimeoutError):
+            return False
+        if held:
+            if self._deadline:
+                self._deadline.cancel()
+            self._deadline = loop.call_at(asked + _GIVE_UP_AFTER, _stop_acting)
+        return held
+
+    async def _write(self) -> bool:
+        found, current = await self._lock.get(self._name, self._namespace)
+        if isinstance(current, ApiException) and current.status != 404:
+            log.warning("can't read the lease: %s", current.reason)
+            return False
+        if isinstance(current, LeaderElectionRecord) and current.holder_identity not in (None, self._identity):
+            if self._deadline:
+                _stop_acting()
+            if not self._has_lapsed(current):
+                return False
+        if not self._deadline:
+            self._since = _now()
+        record = LeaderElectionRecord(self._identity, str(LEASE_SECONDS), self._since, _now())
+        return await (self._lock.update if found else self._lock.create)(self._name, self._namespace, record)
+
+    def _has_lapsed(self, record: LeaderElectionRecord) -> bool:
+        """By our own clock, since the holder's may differ."""
+        state = (record.holder_identity, record.renew_time)
+        if state != self._last_seen[0]:
+            self._last_seen = (state, time.monotonic())
+        return time.monotonic() - self._last_seen[1] > LEASE_SECONDS
+
+    async def release(self) -> None:
+        if self._deadline is None:
+            return
+        self._deadline.cancel()
+        with contextlib.suppress(aiohttp.ClientError, TimeoutError, ApiException):
+            async with asyncio.timeout(_CALL_TIMEOUT):
+                found, _ = await self._lock.get(self._name, self._namespace)
+                lease = self._lock.lease_reference
+                if found and lease and lease.spec and lease.spec.holder_identity == self._identity:
+                    lease.spec.holder_identity = None
+                    await self._lock.api_instance.replace_namespaced_lease(self._name, self._namespace, lease)

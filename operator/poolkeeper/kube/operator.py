@@ -1,0 +1,90 @@
+"""The operator, from login to shutdown."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import time
+from collections.abc import Collection
+from typing import Any
+
+from poolkeeper import metrics
+from poolkeeper.api.conditions import Problem, Reason
+from poolkeeper.kube import server
+from poolkeeper.kube.cluster import KubeCluster
+from poolkeeper.kube.connection import Connection
+from poolkeeper.kube.leader import Leadership
+from poolkeeper.kube.watch import Sweeper, start_kopf
+from poolkeeper.reconcile.fleet import Fleet
+from poolkeeper.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_OUT_OF_TOUCH_AFTER = 300.0
+
+
+class Operator:
+    def __init__(self, settings: Settings, connection: Connection) -> None:
+        self._settings = settings
+        self._cluster = KubeCluster(connection)
+        self._fleet = Fleet(self._cluster, settings)
+        self._sweeper = Sweeper(self._cluster, self._fleet, settings.namespaces)
+        self._leadership = Leadership(connection, settings.lease) if settings.lease else None
+        self._leading = False
+        self._stop = asyncio.Event()
+
+    def _ailment(self) -> str | None:
+        if stuck := list(self._fleet.stuck_pools()):
+            return f"the loops of these pools have stopped: {', '.join(stuck)}"
+        if self._leading and time.monotonic() - self._sweeper.swept_at > _OUT_OF_TOUCH_AFTER:
+            return "pools and jobs have not been listed for five minutes"
+        return None
+
+    def _stop_on_signals(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._stop.set)
+
+    async def run(self) -> None:
+        self._stop_on_signals()
+        async with server.serve(self._settings, self._fleet.export_metrics, self._ailment):
+            work, stopped = asyncio.create_task(self._lead()), asyncio.create_task(self._stop.wait())
+            await asyncio.wait([work, stopped], return_when=asyncio.FIRST_COMPLETED)
+            await _cancel([work, stopped])
+            if not work.cancelled():
+                work.result()
+
+    async def _lead(self) -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            vital: list[asyncio.Task[Any]] = []
+            if self._leadership:
+                stack.push_async_callback(self._leadership.release)
+                await self._leadership.acquire()
+                vital.append(asyncio.create_task(self._leadership.renew_forever()))
+            stack.push_async_callback(_cancel, vital)
+            stack.push_async_callback(self._fleet.stop)
+            self._leading, self._sweeper.swept_at = True, time.monotonic()
+            metrics.LEADER.set(1)
+            listed = await self._sweeper.list_all()
+            vital += await start_kopf(self._fleet, self._settings.namespaces)
+            # kopf has just taken the signals over.
+            self._stop_on_signals()
+            vital.append(asyncio.create_task(self._cluster.events.send_forever()))
+            await self._sweeper.wait_until_listed(listed)
+            self._fleet.start()
+            log.info("started, with %d pools and jobs", len(listed))
+            del listed
+            vital.append(asyncio.create_task(self._sweeper.sweep_forever()))
+            (ended, *_), _ = await asyncio.wait(vital, return_when=asyncio.FIRST_COMPLETED)
+            cause = "it was cancelled" if ended.cancelled() else repr(ended.exception())
+            raise Problem(Reason.INTERNAL_ERROR, f"{ended.get_name()} stopped: {cause}")
+
+
+async def _cancel(tasks: Collection[asyncio.Task[Any]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def run_operator(settings: Settings) -> None:
+    async with contextlib.aclosing(await Connection.open()) as connection:
+        await Operator(settings, connection).run()

@@ -1,0 +1,100 @@
+"""What a job reads from Secrets and ConfigMaps."""
+
+import asyncio
+import hashlib
+
+from poolkeeper.api import names
+from poolkeeper.api.conditions import Problem, Reason
+from poolkeeper.api.job import ItemsFrom, OptionalKeyRef
+from poolkeeper.reconcile.cluster import Cluster, Data, Ref
+from poolkeeper.scheduling.job import Inputs, Job
+from poolkeeper.scheduling.sheets import Items, read_sheet
+
+# With the command, this is what every backend can pass to a process.
+MAX_ENV_BYTES = 64 * 1024
+_SHEET_KEY = "items"
+
+
+def pinned_sheet_name(ref: Ref) -> str:
+    return f"poolkeeper-{ref.uid}-items"
+
+
+def require_task_label(name: str, secret: Data) -> None:
+    if secret.labels.get(names.TASK_ENV_LABEL) != "true":
+        raise Problem(
+            Reason.SECRET_NOT_ALLOWED,
+            f"tasks may not see Secret {name}; allow it with: kubectl label secret {name} {names.TASK_ENV_LABEL}=true",
+        )
+
+
+def reads_other_objects(job: Job) -> bool:
+    return job.spec.items_from is not None or any(variable.value_from for variable in job.spec.env)
+
+
+async def read_inputs(cluster: Cluster, ref: Ref, job: Job) -> Inputs:
+    env: dict[str, str] = {}
+    hidden = []
+    for variable in job.spec.env:
+        source = variable.value_from
+        if source is None:
+            env[variable.name] = variable.value or ""
+        elif key := source.secret_key_ref or source.config_map_key_ref:
+            value = await _read_value(cluster, ref.namespace, key, secret=source.secret_key_ref is not None)
+            if value is not None:
+                env[variable.name] = value
+                hidden += [value, value.strip()]
+    size = sum(len(text.encode()) for text in [*env, *env.values(), *job.spec.command])
+    if size > MAX_ENV_BYTES:
+        raise Problem(Reason.INVALID_ENV, f"command and env come to {size} bytes; the limit is {MAX_ENV_BYTES}")
+    if job.spec.items_from:
+        return Inputs(env, await _read_items(cluster, ref, job, job.spec.items_from), tuple(hidden))
+    return Inputs(env, Items(job.spec.items) if job.spec.items else None, tuple(hidden))
+
+
+async def _read_value(cluster: Cluster, namespace: str, key: OptionalKeyRef, secret: bool) -> str | None:
+    kind = "Secret" if secret else "ConfigMap"
+    data = await (cluster.read_secret if secret else cluster.read_config_map)(namespace, key.name)
+    if data and secret:
+        require_task_label(key.name, data)
+    if data is None or key.key not in data.values:
+        if key.optional:
+            return None
+        raise _missing(kind, key.name, key.key, data)
+    not_text = Problem(Reason.INVALID_ENV, f"key {key.key} of {kind} {key.name} is not text, so it can't be a variable")
+    if b"\0" in data.values[key.key]:
+        raise not_text
+    try:
+        return data.values[key.key].decode()
+    except UnicodeDecodeError:
+        raise not_text from None
+
+
+def _missing(kind: str, name: str, key: str, data: Data | None) -> Problem:
+    if data is None:
+        return Problem(Reason.INPUT_NOT_FOUND, f"{kind} {name} does not exist in this namespace; create it")
+    return Problem(Reason.INPUT_NOT_FOUND, f"{kind} {name} has no key {key}, only: {', '.join(data.values)}")
+
+
+async def _read_items(cluster: Cluster, ref: Ref, job: Job, source: ItemsFrom) -> Items:
+    """The first good read is copied, so that later edits can't give an index another row."""
+    key = source.config_map_key_ref
+    pinned = await cluster.read_config_map(ref.namespace, pinned_sheet_name(ref))
+    content = pinned and pinned.values.get(_SHEET_KEY)
+    if not content:
+        original = await cluster.read_config_map(ref.namespace, key.name)
+        if original is None or key.key not in original.values:
+            raise _missing("ConfigMap", key.name, key.key, original)
+        content = original.values[key.key]
+    digest = hashlib.sha256(content).hexdigest()[:32]
+    if job.ledger.sheet_digest not in ("", digest):
+        raise Problem(
+            Reason.INPUT_NOT_FOUND,
+            f"the sheet is not the one that the job started with; restore ConfigMap {key.name} as it was, "
+            f"and delete {pinned_sheet_name(ref)} if it exists",
+        )
+    items = await asyncio.to_thread(read_sheet, content, source.format)
+    if not pinned:
+        await cluster.write_config_map(ref, pinned_sheet_name(ref), {_SHEET_KEY: content})
+    if not job.ledger.sheet_digest:
+        job.pin_sheet(len(items.items), digest)
+    return items

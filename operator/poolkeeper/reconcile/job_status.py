@@ -1,0 +1,64 @@
+"""A job's status, from its ledger."""
+
+from poolkeeper.api.conditions import Cause, Reason, timestamp
+from poolkeeper.api.job import JobStatus, Phase
+from poolkeeper.scheduling.indexes import format_indexes
+from poolkeeper.scheduling.job import Job
+
+_INDEX_CHARACTERS = 32 * 1024
+_ADMITTED = Cause(Reason.ADMITTED, "tasks have started")
+_SUSPENDED = Cause(Reason.SUSPENDED, "no task starts until spec.suspend is false")
+# Between the tasks of a job that has started, these are no news.
+ORDINARY_WAITS = (Reason.POOL_FULL, Reason.POOL_BOOTING, Reason.SUSPENDED, Reason.ADMITTED)
+
+
+def phase(job: Job) -> Phase:
+    if job.ledger.finished_at is not None:
+        return "Failed" if job.ledger.verdict else "Succeeded"
+    if job.spec.suspend:
+        return "Suspended"
+    return "Queued" if job.ledger.started_at is None else "Running"
+
+
+def admission(job: Job, wait: Cause) -> Cause:
+    """`wait` is why the job would be waiting, if it is."""
+    if job.spec.suspend:
+        return _SUSPENDED
+    if job.running or (job.ledger.started_at is not None and wait.reason in ORDINARY_WAITS):
+        return _ADMITTED
+    return wait
+
+
+def counts(job: Job) -> dict[str, int]:
+    ledger = job.ledger
+    done = {"succeeded": len(ledger.succeeded), "failed": len(ledger.failed), "running": len(job.running)}
+    return done | {"queued": ledger.total - sum(done.values())}
+
+
+def describe(job: Job) -> JobStatus:
+    ledger = job.ledger
+    succeeded, failed = (
+        format_indexes(indexes, _INDEX_CHARACTERS) if indexes else "" for indexes in (ledger.succeeded, ledger.failed)
+    )
+    tasks = counts(job)
+    return JobStatus(
+        phase=phase(job),
+        total=ledger.total,
+        succeeded=tasks["succeeded"],
+        failed=tasks["failed"],
+        running=tasks["running"],
+        queued=tasks["queued"],
+        preemptions=ledger.preemptions,
+        succeeded_indexes=succeeded or None,
+        failed_indexes=failed or None,
+        indexes_truncated=succeeded.endswith("...") or failed.endswith("...") or None,
+        recent_failures=ledger.recent_failures or None,
+        start_time=optional_timestamp(ledger.started_at),
+        completion_time=optional_timestamp(ledger.finished_at),
+        deadline=optional_timestamp(job.deadline),
+    )
+
+
+def optional_timestamp(epoch: float | None) -> str | None:
+    # A forecast on next to no nodes can lie beyond the calendar.
+    return None if epoch is None else timestamp(min(epoch, 2.5e11))

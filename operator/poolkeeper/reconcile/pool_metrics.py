@@ -1,0 +1,69 @@
+"""One pool's series."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import get_args
+
+from poolkeeper import metrics
+from poolkeeper.api.conditions import ConditionType
+from poolkeeper.api.job import Phase
+from poolkeeper.api.pool import PoolNodes
+from poolkeeper.reconcile import job_status
+from poolkeeper.reconcile.tracked_job import TrackedJob
+from poolkeeper.reconcile.tracked_pool import TrackedPool
+
+
+def count_progress(labels: tuple[str, str], tracked: TrackedJob) -> None:
+    """Add to the counters what has happened to a job since the last call."""
+    before, now = tracked.counted, tracked.tally()
+    if now == before or tracked.job is None:
+        return
+    tracked.counted = now
+    metrics.PREEMPTIONS.labels(*labels).inc(now[0] - before[0])
+    metrics.TASKS_ENDED.labels(*labels, "succeeded").inc(now[1] - before[1])
+    metrics.TASKS_ENDED.labels(*labels, "failed").inc(max(0, now[2] - before[2]))
+    if (started := tracked.job.ledger.started_at) and not before[3] and not tracked.job.ledger.rerun:
+        metrics.QUEUE_WAIT.labels(*labels).observe(max(0.0, started - tracked.created))
+
+
+def export(labels: tuple[str, str], pool: TrackedPool, jobs: Iterable[TrackedJob]) -> None:
+    status = pool.status
+    for gauge, value in (
+        (metrics.SUPPLY, status.supply),
+        (metrics.DEMAND, status.demand),
+        (metrics.APPLIED_DEMAND, status.applied_demand),
+        (metrics.QUEUED, status.queued_cores),
+        (metrics.ALLOCATION, status.allocation),
+        (metrics.UTILISATION, status.utilisation),
+        *(((metrics.SPEND, status.cost.spend), (metrics.SAVING, status.cost.saving)) if status.cost else ()),
+    ):
+        gauge.labels(*labels).set(value)
+    for capacity, states in (status.nodes or PoolNodes()).wire().items():
+        for state, count in states.items():
+            metrics.NODES.labels(*labels, capacity, state).set(count)
+    for kind, condition in pool.conditions.items():
+        metrics.CONDITION.labels(*labels, kind).set(condition.status == "True")
+    # A counter must be seen at 0 for its first rise to count.
+    for counter in (metrics.PREEMPTIONS, metrics.RECONCILE_ERRORS, metrics.QUEUE_WAIT):
+        counter.labels(*labels)
+    for result in ("succeeded", "failed"):
+        metrics.TASKS_ENDED.labels(*labels, result)
+    _export_jobs(labels, jobs)
+
+
+def _export_jobs(labels: tuple[str, str], jobs: Iterable[TrackedJob]) -> None:
+    tasks = dict.fromkeys(("queued", "running", "succeeded", "failed"), 0)
+    phases: Counter[str] = Counter()
+    at_risk = 0
+    for tracked in jobs:
+        if job := tracked.job:
+            phases[job_status.phase(job)] += 1
+            finished = job.ledger.finished_at is not None
+            at_risk += not finished and tracked.holds(ConditionType.DEADLINE_AT_RISK)
+            for state, count in job_status.counts(job).items():
+                tasks[state] += 0 if finished and state == "queued" else count
+    for state, count in tasks.items():
+        metrics.TASKS.labels(*labels, state).set(count)
+    for phase in get_args(Phase):
+        metrics.JOBS.labels(*labels, phase).set(phases[phase])
+    metrics.JOBS_AT_RISK.labels(*labels).set(at_risk)
