@@ -11,6 +11,7 @@ from itertools import zip_longest
 import click
 import durationpy
 
+from poolkeeper.cli.render import render
 from poolkeeper.formula import FormulaError, PoolState, check, evaluate, parse
 from poolkeeper.formula.errors import Fault, did_you_mean
 from poolkeeper.formula.samples import SAMPLE_PERIOD_SECONDS
@@ -179,3 +180,6 @@ def _located_errors(file: str) -> Iterator[None]:
         yield
     except FormulaError as error:
         raise click.ClickException(f"{_label(file)}: {error}") from None
+
+
+formula.add_command(render)

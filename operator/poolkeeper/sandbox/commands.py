@@ -4,8 +4,12 @@ import asyncio
 import contextlib
 import os
 import signal
+import subprocess
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+_WAITERS = ThreadPoolExecutor(max_workers=2**16, thread_name_prefix="command")
 
 
 async def run_command(argv: Sequence[str], env: Mapping[str, str], folder: Path) -> int:
@@ -15,19 +19,21 @@ async def run_command(argv: Sequence[str], env: Mapping[str, str], folder: Path)
     """
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "stdout.txt").open("wb") as stdout, (folder / "stderr.txt").open("wb") as stderr:
-        process = await asyncio.create_subprocess_exec(
-            *argv,
+        # Not asyncio's subprocess: cancelled while it spawns, that would kill the process and miss its children.
+        process = subprocess.Popen(  # noqa: ASYNC220
+            argv,
             env={"PATH": os.environ.get("PATH", os.defpath), **env},
             cwd=folder,
-            stdin=asyncio.subprocess.DEVNULL,
+            stdin=subprocess.DEVNULL,
             stdout=stdout,
             stderr=stderr,
             start_new_session=True,
         )
+    ended = asyncio.get_running_loop().run_in_executor(_WAITERS, process.wait)
     try:
-        code = await process.wait()
+        code = await asyncio.shield(ended)
     finally:
-        with contextlib.suppress(ProcessLookupError):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
-        await process.wait()
+        await ended
     return code if code >= 0 else 128 - code

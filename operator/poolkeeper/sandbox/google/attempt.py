@@ -10,7 +10,6 @@ from poolkeeper.sandbox.google.wire import Message
 from poolkeeper.sandbox.google.wording import TIMED_OUT, UNKNOWN_FAILURE
 
 CANNOT_START = 127
-SPAWN_LOOP_TURNS = 8
 
 
 class Attempt:
@@ -121,9 +120,6 @@ def _seconds(duration: Message) -> float:
 async def _kill(processes: Collection[asyncio.Task[int]]) -> None:
     if not processes:
         return
-    # Cancelled while still spawning, asyncio would kill the process and miss its children.
-    for _ in range(SPAWN_LOOP_TURNS):
-        await asyncio.sleep(0)
     for process in processes:
         process.cancel()
     await asyncio.wait(processes)

@@ -1,0 +1,19 @@
+# COBalD's RelativeSupplyController, with low_utilisation 0.5, high_allocation 0.9 and scales of 0.9 and 1.1.
+apiVersion: poolkeeper.dev/v1alpha1
+kind: ElasticPool
+metadata:
+  name: relative-supply
+spec:
+  local: {}
+  node: {cpu: 1}
+  # These rules see only how full the pool is, so an empty one would never grow.
+  minNodes: 1
+  maxNodes: 200
+  scaling:
+    interval: 1s
+    stepwise:
+      - fromSupply: 0
+        rules:
+          - {when: utilisation < 0.5, demand: supply * 0.9}
+          - {when: allocation > 0.9, demand: supply * 1.1}
+          - {demand: supply}

@@ -1,0 +1,3 @@
+from poolkeeper.cli.main import main
+
+main(prog_name="poolkeeper")

@@ -1,0 +1,39 @@
+"""Plain or JSON logs, one line each, with the object that the line is about."""
+
+import logging
+
+from pythonjsonlogger.json import JsonFormatter
+
+from poolkeeper.settings import Settings
+
+# Below these levels the libraries log whole requests, variables and all, or every watch event.
+_LIBRARY_LEVELS = {
+    "azure": logging.ERROR,
+    "google": logging.WARNING,
+    "grpc": logging.WARNING,
+    "kopf": logging.WARNING,
+    "kubernetes": logging.CRITICAL,
+    "urllib3": logging.WARNING,
+}
+_DEFAULTS = {"object": "operator"}
+
+
+class _OneLineFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        line = super().formatMessage(record)
+        # Users' text must not be able to pose as another line, or steer a terminal.
+        return line if line.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
+
+
+def configure(settings: Settings) -> None:
+    handler = logging.StreamHandler()
+    fields = "%(asctime)s %(levelname)s %(object)s %(message)s"
+    if settings.log_format == "json":
+        renamed = {"asctime": "time", "levelname": "level"}
+        handler.setFormatter(JsonFormatter(fields, rename_fields=renamed, defaults=_DEFAULTS))
+    else:
+        handler.setFormatter(_OneLineFormatter(fields, defaults=_DEFAULTS))
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.getLogger("poolkeeper").setLevel(settings.log_level.upper())
+    for name, level in _LIBRARY_LEVELS.items():
+        logging.getLogger(name).setLevel(level)

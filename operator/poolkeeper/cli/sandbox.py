@@ -1,0 +1,39 @@
+"""`poolkeeper sandbox`."""
+
+import asyncio
+import shlex
+from pathlib import Path
+
+import click
+
+from poolkeeper.cli.interrupts import run_until_interrupted
+
+
+@click.command()
+@click.option("--dir", "folder", required=True, type=click.Path(file_okay=False, path_type=Path), help="For its files.")
+@click.option("--no-operator", is_flag=True, help="Leave it to you to start the operator.")
+def sandbox(folder: Path, no_operator: bool) -> None:
+    """Run a Kubernetes API server, both cloud emulators and the operator on loopback, until Ctrl-C.
+
+    DIR/env appears when all is ready. Source it, and kubectl talks to the sandbox. Tasks run on this machine.
+    """
+    run_until_interrupted(_serve(folder, not no_operator))
+
+
+async def _serve(folder: Path, with_operator: bool) -> None:
+    # Needs the sandbox extra, which --help doesn't.
+    from poolkeeper.sandbox.sandbox import open_sandbox
+
+    async with open_sandbox(folder, click.echo) as box:
+        services, operator = box.control_plane.services, box.operator()
+        try:
+            if with_operator:
+                await box.start_operator(operator)
+                services = [*services, operator]
+            click.echo(f"Ready. In another shell:\n  . {shlex.quote(str(box.write_env()))}")
+            while True:
+                await asyncio.sleep(1)
+                for service in services:
+                    service.check()
+        finally:
+            await operator.stop()

@@ -1,0 +1,100 @@
+"""A control plane with the CRDs, both emulators and their Secrets."""
+
+import contextlib
+import fcntl
+import os
+import shlex
+import sys
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import aiohttp
+
+from poolkeeper.sandbox import controls, programs
+from poolkeeper.sandbox.azure import AzureEmulator
+from poolkeeper.sandbox.certificates import LOOPBACK, create_certificate
+from poolkeeper.sandbox.control_plane import ControlPlane
+from poolkeeper.sandbox.google import GoogleEmulator
+from poolkeeper.sandbox.service import Service, free_ports
+
+# Five minutes pass in a second.
+SPEEDUP = 300
+
+
+@dataclass
+class Sandbox:
+    folder: Path
+    control_plane: ControlPlane
+    azure: AzureEmulator
+    google: GoogleEmulator
+    # What a shell needs to use it, and an operator to serve it.
+    env: dict[str, str]
+
+    @property
+    def metrics_url(self) -> str:
+        return f"http://{LOOPBACK}:{self.env['POOLKEEPER_METRICS_PORT']}/metrics"
+
+    async def create_secrets(self, namespace: str) -> None:
+        for name, values in (
+            ("azure-batch", {"accountName": self.azure.account_name, "accountKey": self.azure.account_key}),
+            ("google-batch", {"key.json": self.google.key_json}),
+        ):
+            secret = {"metadata": {"name": name}, "stringData": values}
+            await self.control_plane.create(f"/api/v1/namespaces/{namespace}/secrets", secret)
+
+    def operator(self, env: Mapping[str, str] | None = None, log: str = "operator.log") -> Service:
+        argv = [sys.executable, "-P", "-m", "poolkeeper", "run"]
+        return Service(argv, self.folder / log, os.environ | self.env | dict(env or {}))
+
+    async def start_operator(self, operator: Service, port: int | None = None) -> None:
+        operator.start()
+        async with aiohttp.ClientSession() as session:
+            await operator.wait_for(session, f"http://{LOOPBACK}:{port or self.env['POOLKEEPER_METRICS_PORT']}/healthz")
+
+    def write_env(self) -> Path:
+        """In one step, since scripts wait for the file."""
+        draft = self.folder / "env.draft"
+        draft.write_text("".join(f"export {name}={shlex.quote(value)}\n" for name, value in self.env.items()))
+        return draft.replace(self.folder / "env")
+
+
+@contextlib.asynccontextmanager
+async def open_sandbox(
+    folder: Path, announce: Callable[[str], None] = lambda _: None, speedup: float = SPEEDUP, crds: bool = True
+) -> AsyncIterator[Sandbox]:
+    folder = folder.absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    async with contextlib.AsyncExitStack() as stack:
+        try:
+            fcntl.flock(stack.enter_context((folder / "lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise programs.SandboxError(f"another sandbox is running in {folder}") from None
+        (folder / "env").unlink(missing_ok=True)
+        stack.callback((folder / "env").unlink, missing_ok=True)
+        binaries = await programs.install(programs.CONTROL_PLANE, announce)
+        announce("Starting etcd, kube-apiserver and the cloud emulators")
+        certificate = create_certificate(folder)
+        control_plane = await stack.enter_async_context(ControlPlane(folder, binaries, certificate))
+        if crds:
+            await control_plane.install_crds()
+        azure = await stack.enter_async_context(AzureEmulator(folder / "azure", certificate, speedup))
+        google = await stack.enter_async_context(GoogleEmulator(folder / "google", certificate, speedup))
+        env = {
+            "KUBECONFIG": str(control_plane.kubeconfig),
+            "PATH": os.pathsep.join([str(binaries), str(Path(sys.executable).parent), os.environ.get("PATH", "")]),
+            "POOLKEEPER_METRICS_PORT": str(free_ports(1)[0]),
+            "POOLKEEPER_ALLOW_LOCAL": "true",
+            "POOLKEEPER_STATE_DIR": str(folder / "state"),
+            "POOLKEEPER_CLOUD_SPEEDUP": f"{speedup:g}",
+            "POOLKEEPER_CLOUD_CA_FILE": str(certificate.cert_file),
+            "POOLKEEPER_AZURE_BATCH_ENDPOINT": azure.endpoint,
+            "POOLKEEPER_AZURE_AUTHORITY": azure.endpoint,
+            "POOLKEEPER_AZURE_MANAGEMENT_ENDPOINT": azure.endpoint,
+            "POOLKEEPER_GOOGLE_BATCH_ENDPOINT": google.batch_endpoint,
+            "POOLKEEPER_GOOGLE_COMPUTE_ENDPOINT": google.compute_endpoint,
+            "SANDBOX_CONTROLS": await stack.enter_async_context(controls.serve(azure, google)),
+        }
+        sandbox = Sandbox(folder, control_plane, azure, google, env)
+        await sandbox.create_secrets("default")
+        yield sandbox

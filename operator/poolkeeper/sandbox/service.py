@@ -1,0 +1,80 @@
+"""A program that the sandbox starts and ends."""
+
+import asyncio
+import contextlib
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import aiohttp
+
+from poolkeeper.sandbox.certificates import LOOPBACK
+from poolkeeper.sandbox.programs import SandboxError
+
+_START_TIMEOUT = 90.0
+# Becomes the program, which the kernel then ends if the sandbox dies without the chance to.
+_TIED_TO_PARENT = """\
+import ctypes, os, sys
+if sys.platform == "linux":
+    ctypes.CDLL(None).prctl(1, 9)
+os.execvp(sys.argv[1], sys.argv[1:])
+"""
+
+
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(count)]
+
+
+class Service:
+    def __init__(self, argv: Sequence[str | Path], log: Path, env: Mapping[str, str] | None = None) -> None:
+        self.log = log
+        self._argv, self._env = argv, env
+        self.process: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> None:
+        with self.log.open("ab") as output:
+            self.process = subprocess.Popen(
+                [sys.executable, "-IS", "-c", _TIED_TO_PARENT, *self._argv],
+                env=self._env,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+
+    @property
+    def running(self) -> bool:
+        return self.process is not None and self.process.poll() is None
+
+    def check(self) -> None:
+        if not self.running:
+            last_line = self.log.read_text(errors="replace").strip().rpartition("\n")[2]
+            raise SandboxError(f"{self.log.stem} stopped: {last_line[:300]} (see {self.log})")
+
+    async def wait_for(self, session: aiohttp.ClientSession, url: str) -> None:
+        """Until the URL answers 200."""
+        try:
+            async with asyncio.timeout(_START_TIMEOUT):
+                while True:
+                    self.check()
+                    with contextlib.suppress(aiohttp.ClientError):
+                        async with session.get(url) as response:
+                            if response.status == 200:
+                                return
+                    await asyncio.sleep(0.1)
+        except TimeoutError:
+            raise SandboxError(f"{self.log.stem} was not ready in {_START_TIMEOUT:g} s (see {self.log})") from None
+
+    async def stop(self, number: signal.Signals = signal.SIGTERM, patience: float = 15.0) -> None:
+        if self.process is None:
+            return
+        self.process.send_signal(number)
+        try:
+            await asyncio.to_thread(self.process.wait, patience)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            await asyncio.to_thread(self.process.wait)
