@@ -217,10 +217,10 @@ spec:
                   cpu:
                     default: '1'
                     description: Cores, such as 2, 0.5 or 500m.
+                    exclusiveMinimum: true
                     maxItems: 0
                     maxLength: 16
                     maxProperties: 0
-                    minimum: 0.001
                     not:
                       enum:
                       - true
@@ -229,6 +229,7 @@ spec:
                       - {}
                     pattern: ^(0*[1-9][0-9]*(\.[0-9]*)?|0*\.[0-9]*[1-9][0-9]*)m?$
                     x-kubernetes-preserve-unknown-fields: true
+                    minimum: 0
                   memory:
                     maxItems: 0
                     maxLength: 24

@@ -520,10 +520,10 @@ spec:
               node:
                 properties:
                   cpu:
+                    exclusiveMinimum: true
                     maxItems: 0
                     maxLength: 16
                     maxProperties: 0
-                    minimum: 0.001
                     not:
                       enum:
                       - true
@@ -533,6 +533,7 @@ spec:
                     pattern: ^(0*[1-9][0-9]*(\.[0-9]*)?|0*\.[0-9]*[1-9][0-9]*)m?$
                     x-kubernetes-preserve-unknown-fields: true
                     description: Cores, such as 8 or 7500m. Required on clouds; the host's on a local pool.
+                    minimum: 0
                   memory:
                     maxItems: 0
                     maxLength: 24

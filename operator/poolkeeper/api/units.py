@@ -48,7 +48,7 @@ _BYTES = rf"^{_NUMBER}([KMGTP]i|[kMGTP]|[eE]\+?[0-9]{{1,2}})?$"
 Millicores = Annotated[
     int,
     _parser(_CPU, "2, 0.5 or 500m", lambda text: math.ceil(parse_quantity(text) * 1000)),
-    scalar(pattern=_CPU, minimum=0.001, maxLength=16),
+    scalar(pattern=_CPU, exclusiveMinimum=0, maxLength=16),
 ]
 Bytes = Annotated[
     int,

@@ -9,6 +9,7 @@ from poolkeeper.api.pool import PoolNodes
 from poolkeeper.api.units import UNLIMITED, Resources
 from poolkeeper.scheduling.job import Job
 from poolkeeper.scheduling.packing import Packing
+from poolkeeper.scheduling.waves import lanes_wanted
 
 _ROUNDING = 1e-9
 
@@ -49,7 +50,7 @@ def measure(seen: Observation, jobs: Iterable[Job]) -> Load:
     node = seen.packing.node
     queued_cores, needed = seen.foreign_queued_cores, seen.foreign_nodes
     for job in jobs:
-        if tasks := max(job.limit, len(job.running)):
+        if (tasks := max(job.limit, len(job.running))) or job.ledger.waves:
             queued_cores += (tasks - len(job.running)) * job.base_request.cores
             needed += _nodes_for(job, tasks, seen.packing)
     count = seen.nodes.usable + seen.busy_draining
@@ -70,6 +71,9 @@ def measure(seen: Observation, jobs: Iterable[Job]) -> Load:
 
 
 def _nodes_for(job: Job, tasks: int, packing: Packing) -> float:
+    if held := sum(wave.nodes for wave in job.ledger.waves):
+        # A wave's VMs take no other tasks, however idle they are.
+        return held + packing.nodes_for(job.base_request, lanes_wanted(job))
     nodes = 0.0
     if job.spec.retry_memory_factor > 1:
         for failures, indexes in job.ledger.failures.by_count.items():

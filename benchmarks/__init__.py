@@ -1,0 +1,1 @@
+"""Measurements. Each module prints the table that docs/benchmarks.md shows."""

@@ -1,0 +1,117 @@
+"""Replays a job log in Standard Workload Format on one node, under three admission rules."""
+
+import gzip
+import heapq
+import statistics
+import sys
+from bisect import insort
+from dataclasses import dataclass
+
+from benchmarks.report import print_table
+from poolkeeper.api.units import Resources
+from poolkeeper.scheduling.placement import Node, place
+from tests.support.builders import end, make_job
+
+CPUS = 128
+OFFERED_LOAD = 0.9
+NARROW = 8
+
+
+@dataclass(frozen=True)
+class Entry:
+    arrival: float
+    seconds: float
+    cpus: int
+
+
+def read_log(path):
+    with gzip.open(path, "rt") as lines:
+        rows = [line.split() for line in lines if line.strip() and not line.startswith(";")]
+    entries = [Entry(float(row[1]), float(row[3]), int(row[4])) for row in rows if float(row[3]) >= 0]
+    span = sum(entry.seconds * entry.cpus for entry in entries) / (CPUS * OFFERED_LOAD)
+    return [Entry(entry.arrival / entries[-1].arrival * span, entry.seconds, entry.cpus) for entry in entries]
+
+
+class FirstFit:
+    overtakes = True
+
+    def __init__(self):
+        self.queue, self.free = [], CPUS
+
+    def arrive(self, number, cpus):
+        self.queue.append((number, cpus))
+
+    def leave(self, number, cpus):
+        self.free += cpus
+
+    def start(self):
+        started = []
+        for number, cpus in self.queue:
+            if cpus <= self.free:
+                self.free -= cpus
+                started.append((number, cpus))
+            elif not self.overtakes or not self.free:
+                break
+        for each in started:
+            self.queue.remove(each)
+        return [number for number, _ in started]
+
+
+class StrictFifo(FirstFit):
+    overtakes = False
+
+
+class Poolkeeper:
+    """The operator's own placement, which is told no run time."""
+
+    def __init__(self):
+        self.node, self.queue, self.numbers, self.bookings = Node(0, Resources(CPUS * 1000)), [], {}, {}
+
+    def arrive(self, number, cpus):
+        job = make_job(cpu=cpus)
+        self.numbers[job] = number
+        insort(self.queue, job, key=lambda job: job.rank)
+
+    def leave(self, number, cpus):
+        booking = self.bookings.pop(number)
+        self.node.release(booking)
+        end(booking.job, booking.index)
+
+    def start(self):
+        started = {self.numbers[booking.job]: booking for booking in place(self.queue, [self.node])}
+        for booking in started.values():
+            self.queue.remove(booking.job)
+        self.bookings |= started
+        return started
+
+
+def replay(entries, policy):
+    """How long each entry waited."""
+    events = [(entry.arrival, 1, number) for number, entry in enumerate(entries)]
+    waits = {}
+    while events:
+        now, arriving, number = heapq.heappop(events)
+        (policy.arrive if arriving else policy.leave)(number, entries[number].cpus)
+        for started in policy.start():
+            waits[started] = now - entries[started].arrival
+            heapq.heappush(events, (now + entries[started].seconds, 0, started))
+    return [waits[number] for number in range(len(entries))]
+
+
+def summarise(entries, waits):
+    """Hours: the longest wait of the widest jobs, the mean wait of narrow ones, and the mean of all."""
+    pairs = list(zip(entries, waits, strict=True))
+    widest = max(wait for entry, wait in pairs if entry.cpus == CPUS)
+    narrow = statistics.mean(wait for entry, wait in pairs if entry.cpus <= NARROW)
+    return widest / 3600, narrow / 3600, statistics.mean(waits) / 3600
+
+
+if __name__ == "__main__":
+    log = read_log(sys.argv[1])
+    print_table(
+        ["Rule", f"Longest wait, {CPUS} CPUs", f"Mean wait, up to {NARROW} CPUs", "Mean wait, all"],
+        (
+            [name, *(f"{hours:.1f} h" for hours in summarise(log, replay(log, policy())))]
+            for name, policy in (("First fit", FirstFit), ("Strict FIFO", StrictFifo), ("poolkeeper", Poolkeeper))
+        ),
+    )

@@ -1,0 +1,81 @@
+import itertools
+import signal
+
+import pytest
+
+from poolkeeper.sandbox.sandbox import open_sandbox
+from tests.support.cluster import Namespace
+from tests.support.tasks import Tasks
+
+_numbers = itertools.count()
+
+
+@pytest.fixture(scope="session")
+async def sandbox(tmp_path_factory, guard_report):
+    async with open_sandbox(tmp_path_factory.mktemp("sandbox")) as sandbox:
+        yield sandbox
+
+
+class Operator:
+    """The real `poolkeeper run`, as a process."""
+
+    def __init__(self, sandbox):
+        self._sandbox, self._service, self._env = sandbox, None, None
+        self.log = sandbox.folder / "operator.log"
+
+    @property
+    def pid(self):
+        return self._service.process.pid
+
+    async def start(self, **env):
+        """Replaces an operator that runs with other variables."""
+        if self._service and self._service.running and env == self._env:
+            return
+        await self.stop()
+        self._service, self._env = self._sandbox.operator(env), env
+        await self._sandbox.start_operator(self._service)
+
+    async def stop(self, number=signal.SIGTERM):
+        if self._service:
+            await self._service.stop(number)
+
+    async def kill(self):
+        await self.stop(signal.SIGKILL)
+
+
+@pytest.fixture(scope="session")
+async def operator(sandbox):
+    operator = Operator(sandbox)
+    yield operator
+    await operator.stop()
+
+
+@pytest.fixture
+async def kube(sandbox, operator):
+    """A namespace of its own, served by the operator. Afterwards everything in it must delete cleanly."""
+    await operator.start()
+    logged = operator.log.stat().st_size
+    namespace = await Namespace(sandbox, f"test-{next(_numbers)}").open()
+    yield namespace
+    sandbox.azure.reset()
+    sandbox.google.reset()
+    await operator.start()
+    await namespace.empty()
+    log = operator.log.read_bytes()[logged:].decode()
+    print(log)
+    assert "Traceback" not in log
+
+
+@pytest.fixture
+def tasks(tmp_path):
+    return Tasks(tmp_path)
+
+
+@pytest.fixture
+def azure(sandbox):
+    return sandbox.azure
+
+
+@pytest.fixture
+def google(sandbox):
+    return sandbox.google
