@@ -13,7 +13,7 @@ from poolkeeper.api import names
 
 POOL, JOB = "elasticpools", "arrayjobs"
 _KINDS = {POOL: names.POOL_KIND, JOB: names.JOB_KIND}
-PATIENCE = 60
+PATIENCE = float(os.environ.get("TEST_PATIENCE", "60"))
 
 AZURE = {
     "endpoint": "https://myaccount.westeurope.batch.azure.com",

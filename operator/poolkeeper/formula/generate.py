@@ -9,8 +9,10 @@ from poolkeeper.api.pool import PoolSpec
 _COVERAGE = 20
 _SHORTEST_WINDOW = 60
 
-HOLD_SIZE = """\
-// Written by poolkeeper: scaling is paused.
+SIGNATURE = "// Written by poolkeeper."
+
+HOLD_SIZE = f"""\
+{SIGNATURE} Scaling is paused.
 $TargetDedicatedNodes = $TargetDedicatedNodes;
 $TargetLowPriorityNodes = $TargetLowPriorityNodes;
 $NodeDeallocationOption = taskcompletion;
@@ -39,7 +41,7 @@ def operator_sets_size(spec: PoolSpec) -> bool:
 def generate(spec: PoolSpec, slots_per_node: int, advice: Advice | None = None) -> str:
     """Only numbers reach the text, never a user's words."""
     lines = [
-        "// Written by poolkeeper. Change the ElasticPool, not this text.",
+        f"{SIGNATURE} Change the ElasticPool, not this text.",
         *_demand(spec, slots_per_node, advice),
         *(_spot_targets(spec, advice) if spec.on_spot else _DEDICATED_TARGETS),
         "$NodeDeallocationOption = taskcompletion;",

@@ -4,6 +4,7 @@ import base64
 import contextlib
 from collections.abc import AsyncIterator
 from typing import Any
+from urllib.parse import quote
 
 from poolkeeper.api import names
 from poolkeeper.api.conditions import Cause
@@ -42,6 +43,7 @@ class KubeCluster:
             query["continue"] = page["metadata"]["continue"]
 
     async def read(self, kind: str, namespace: str, name: str) -> Body | None:
+        namespace, name = quote(namespace, safe=""), quote(name, safe="")
         return await self._get(f"{collection_path(kind, namespace)}/{name}")
 
     async def _get(self, path: str) -> Body | None:

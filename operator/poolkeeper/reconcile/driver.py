@@ -92,7 +92,7 @@ class Driver:
     async def _drive(self, pool: Pool) -> None:
         tracked = self.tracked
         watching = pool.spec.scaling.mode == "Observe" and not pool.spec.local
-        self._screen_jobs(pool, watching)
+        self._screen_jobs(pool)
         backend = self.backend = self.backend or await self._backends.create(pool, self)
         await self._roster.read_inputs(time.time())
         jobs = self._roster.live
@@ -111,10 +111,10 @@ class Driver:
         await self.attempt(backend.dispatch(jobs, target))
         tracked.note_conditions(seen)
 
-    def _screen_jobs(self, pool: Pool, watching: bool) -> None:
+    def _screen_jobs(self, pool: Pool) -> None:
         for job in self._roster.live:
             tracked = self._roster.all[job.uid]
-            job.held = tracked.deleting or tracked.gone or watching or (pool.deleting and not _under_way(job))
+            job.held = tracked.deleting or tracked.gone or (pool.deleting and not _under_way(job))
             if not job.base_request.fits(pool.node):
                 excess = job.base_request.excess_over(pool.node)
                 job.stop(Reason.EXCEEDS_NODE_SIZE, f"a task can never fit in pool {pool.name}: {excess}")

@@ -15,8 +15,13 @@ MAX_ENV_BYTES = 64 * 1024
 _SHEET_KEY = "items"
 
 
-def pinned_sheet_name(ref: Ref) -> str:
-    return f"poolkeeper-{ref.uid}-items"
+def pinned_sheet_name(job_uid: str) -> str:
+    return f"poolkeeper-{job_uid}-items"
+
+
+async def pinned_items(cluster: Cluster, namespace: str, job_uid: str, source: ItemsFrom) -> Items | None:
+    pinned = await cluster.read_config_map(namespace, pinned_sheet_name(job_uid))
+    return read_sheet(pinned.values.get(_SHEET_KEY, b""), source.format) if pinned else None
 
 
 def require_task_label(name: str, secret: Data) -> None:
@@ -78,7 +83,7 @@ def _missing(kind: str, name: str, key: str, data: Data | None) -> Problem:
 async def _read_items(cluster: Cluster, ref: Ref, job: Job, source: ItemsFrom) -> Items:
     """The first good read is copied, so that later edits can't give an index another row."""
     key = source.config_map_key_ref
-    pinned = await cluster.read_config_map(ref.namespace, pinned_sheet_name(ref))
+    pinned = await cluster.read_config_map(ref.namespace, pinned_sheet_name(ref.uid))
     content = pinned and pinned.values.get(_SHEET_KEY)
     if not content:
         original = await cluster.read_config_map(ref.namespace, key.name)
@@ -90,11 +95,11 @@ async def _read_items(cluster: Cluster, ref: Ref, job: Job, source: ItemsFrom) -
         raise Problem(
             Reason.INPUT_NOT_FOUND,
             f"the sheet is not the one that the job started with; restore ConfigMap {key.name} as it was, "
-            f"and delete {pinned_sheet_name(ref)} if it exists",
+            f"and delete {pinned_sheet_name(ref.uid)} if it exists",
         )
     items = await asyncio.to_thread(read_sheet, content, source.format)
     if not pinned:
-        await cluster.write_config_map(ref, pinned_sheet_name(ref), {_SHEET_KEY: content})
+        await cluster.write_config_map(ref, pinned_sheet_name(ref.uid), {_SHEET_KEY: content})
     if not job.ledger.sheet_digest:
         job.pin_sheet(len(items.items), digest)
     return items

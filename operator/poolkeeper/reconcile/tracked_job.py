@@ -109,7 +109,7 @@ class TrackedJob(Tracked):
         # The garbage collector would take these too, but a megabyte each is worth not waiting for.
         leftovers = [ledger_store.config_map_name(self._stored_ledger[1])]
         if self._spec and self._spec.items_from:
-            leftovers.append(inputs.pinned_sheet_name(self.ref))
+            leftovers.append(inputs.pinned_sheet_name(self.ref.uid))
         await super().let_go()
         for name in filter(None, leftovers):
             with contextlib.suppress(Problem):

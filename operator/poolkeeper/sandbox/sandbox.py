@@ -13,7 +13,7 @@ import aiohttp
 
 from poolkeeper.sandbox import controls, programs
 from poolkeeper.sandbox.azure import AzureEmulator
-from poolkeeper.sandbox.certificates import LOOPBACK, create_certificate
+from poolkeeper.sandbox.certificates import LOOPBACK, Certificate, create_certificate
 from poolkeeper.sandbox.control_plane import ControlPlane
 from poolkeeper.sandbox.google import GoogleEmulator
 from poolkeeper.sandbox.service import Service, free_ports
@@ -25,6 +25,7 @@ SPEEDUP = 300
 @dataclass
 class Sandbox:
     folder: Path
+    certificate: Certificate
     control_plane: ControlPlane
     azure: AzureEmulator
     google: GoogleEmulator
@@ -95,6 +96,6 @@ async def open_sandbox(
             "POOLKEEPER_GOOGLE_COMPUTE_ENDPOINT": google.compute_endpoint,
             "SANDBOX_CONTROLS": await stack.enter_async_context(controls.serve(azure, google)),
         }
-        sandbox = Sandbox(folder, control_plane, azure, google, env)
+        sandbox = Sandbox(folder, certificate, control_plane, azure, google, env)
         await sandbox.create_secrets("default")
         yield sandbox

@@ -29,6 +29,11 @@ class Adviser:
     def nodes_removed(self, now: float) -> None:
         self._ignore_samples_until = now + self._pace.sample_lag
 
+    def spot_missing(self, spec: PoolSpec, nodes: PoolNodes) -> int:
+        advice = self.applied
+        asked = min(advice.nodes, advice.spot_limit, spec.node_limit - advice.dedicated) if advice else spec.min_nodes
+        return max(0, asked - nodes.spot.usable - nodes.spot.booting) if spec.on_spot else 0
+
     def propose(self, spec: PoolSpec, slots: int, target: Target, slots_per_task: float | None, now: float) -> Proposal:
         """`slots_per_task` is the mean over the tasks that Azure has, or None if it has none."""
         if spec.scaling.mode == "Paused":
@@ -41,7 +46,8 @@ class Adviser:
     def _advise(self, spec: PoolSpec, target: Target, slots_per_task: float | None, now: float) -> Advice | None:
         old = self.applied
         # An idle pool needs no advice, so what it has may lapse.
-        needed = operator_sets_size(spec) or target.nodes > spec.min_nodes or slots_per_task is not None
+        dedicated = target.dedicated if spec.on_spot else 0
+        needed = operator_sets_size(spec) or target.nodes > spec.min_nodes or dedicated or slots_per_task is not None
         if old is None and not needed:
             return None
         size = slots_per_task or (old.slots_per_task if old else 1.0)
@@ -50,7 +56,6 @@ class Adviser:
             size = old.slots_per_task
         elif old and size > old.slots_per_task:
             ignore_until = now + self._pace.sample_lag
-        dedicated = target.dedicated if spec.on_spot else 0
         held_back = spec.on_spot and target.spot < min(target.nodes, spec.node_limit - dedicated)
         spot_limit = target.spot if held_back else spec.node_limit
         advice = Advice(target.nodes, dedicated, spot_limit, size, now + ADVICE_LIFETIME, ignore_until)

@@ -15,7 +15,7 @@ from poolkeeper.backends.azure.pool_body import OWNER, OWNER_NAME, Secrets
 from poolkeeper.backends.azure.steering import Steering
 from poolkeeper.backends.protocol import Host
 from poolkeeper.formula import FormulaError, check
-from poolkeeper.formula.generate import generate
+from poolkeeper.formula.generate import SIGNATURE, generate
 from poolkeeper.scaling.autoscale import Adviser, DeadNodes, Proposal
 from poolkeeper.scaling.pace import Pace
 from poolkeeper.scaling.policy import Target
@@ -43,6 +43,7 @@ class ManagedPool:
         self._status = pool.status.azure = pool.status.azure or AzureStatus()
         self._steering = Steering(self.id, self._status, host, pace)
         self._adviser, self._dead = Adviser(pace), DeadNodes(pace)
+        self._has_steered = False
         self._previewed = ("", float("-inf"))
         self._announced_cause_at = float("-inf")
         self.actual: Json | None = None
@@ -67,11 +68,7 @@ class ManagedPool:
 
     @property
     def spot_missing(self) -> int:
-        advice, spec = self._adviser.applied, self._pool.spec
-        if advice is None or not spec.on_spot:
-            return 0
-        asked = min(advice.nodes, advice.spot_limit, spec.node_limit - advice.dedicated)
-        return max(0, asked - self.nodes.spot.usable - self.nodes.spot.booting)
+        return self._adviser.spot_missing(self._pool.spec, self.nodes)
 
     @property
     def _owner(self) -> str | None:
@@ -137,15 +134,13 @@ class ManagedPool:
         if actual and status.removing_nodes and status.formula and (fault or spec.scaling.mode == "Observe"):
             await self._steering.send(api, actual, status.formula)
         elif fault:
-            pass
+            raise Problem(Reason.INVALID_FORMULA, fault)
         elif spec.scaling.mode == "Observe":
             await self._preview(api, proposal)
         elif actual is None:
             await self._create(api, secrets, proposal)
         elif await self._settle(api, actual, secrets):
             await self._steer(api, actual, proposal, now)
-        if fault:
-            raise Problem(Reason.INVALID_FORMULA, fault)
         if (advice := self._adviser.applied) and spec.scaling.mode == "Active":
             return advice.nodes
         return max(0, pool_state.target_nodes(actual or {}) - self.nodes.spot.preempted)
@@ -226,12 +221,11 @@ class ManagedPool:
             self._dead.removed()
             self._adviser.nodes_removed(now)
             return
-        foreign = in_force not in (status.formula, proposal.formula) and not (in_force or "").startswith(
-            "// Written by"
-        )
-        drifted = foreign and status.formula == proposal.formula and not status.removing_nodes
+        ours = in_force in (status.formula, proposal.formula) or (in_force or "").startswith(SIGNATURE)
+        drifted = self._has_steered and not ours and not status.removing_nodes
         if await self._steering.send(api, actual, proposal.formula):
             status.formula, self._adviser.applied = proposal.formula, proposal.advice
+            self._has_steered = True
             if drifted:
                 self._host.event(Cause(Reason.DRIFT_REPAIRED, "someone changed the pool's autoscaling; put it back"))
 

@@ -70,14 +70,27 @@ def label_key(text: str) -> str:
     return key if re.match(r"(?!batch-|goog-|google-)[a-z]", key) else f"x-{key}"[:63]
 
 
-def check_extras(extras: object, path: str = _EXTRAS) -> None:
+def check_extras(extras: Json | None) -> None:
+    if extras:
+        _refuse_owned(extras, _EXTRAS)
+        _parse(extras)
+
+
+def _parse(body: Json) -> Any:
+    try:
+        return json_format.ParseDict(body, batch_v1.Job.pb()())
+    except json_format.ParseError as error:
+        raise Problem(Reason.INVALID_SPEC, f"{_EXTRAS}: {str(error).splitlines()[0]}") from None
+
+
+def _refuse_owned(extras: object, path: str) -> None:
     children = extras.items() if isinstance(extras, dict) else enumerate(extras) if isinstance(extras, list) else ()
     for key, value in children:
         in_runnable = ".runnables." in path and key == "environment"
         if in_runnable or plain(str(key)) in map(plain, _OWNED_FIELDS):
             raise owned(f"{path}.{key}")
         if key not in ("labels", "variables"):
-            check_extras(value, f"{path}.{key}")
+            _refuse_owned(value, f"{path}.{key}")
 
 
 def unsupported(job: Job) -> str | None:
@@ -98,11 +111,9 @@ def build(pool: Pool, google: GoogleSpec, packing: Packing, job: Job, wave: Wave
     }
     if google.cloud_logging:
         body["logsPolicy"] = {"destination": "CLOUD_LOGGING"}
-    body = with_extras(body, google.extra_job_fields or {}, _EXTRAS, appendable=("volumes",))
-    try:
-        return batch_v1.Job.wrap(json_format.ParseDict(body, batch_v1.Job.pb()()))  # type: ignore[no-any-return]
-    except json_format.ParseError as error:
-        raise Problem(Reason.INVALID_SPEC, job.redact(f"{_EXTRAS}: {str(error).splitlines()[0]}")) from None
+    merged = with_extras(body, google.extra_job_fields or {}, _EXTRAS, appendable=("volumes",))
+    definition: batch_v1.Job = batch_v1.Job.wrap(_parse(merged))
+    return definition
 
 
 def _task_group(google: GoogleSpec, packing: Packing, job: Job, wave: Wave) -> Json:

@@ -4,6 +4,7 @@ Google numbers a job's tasks from 0 and takes variables for at most 200 of them.
 script instead, which looks them up and then becomes the command.
 """
 
+import re
 import shlex
 from itertools import islice
 
@@ -52,3 +53,13 @@ def script(job: Job, indexes: BitMap) -> str:
     if job.inputs and job.inputs.items:
         lines += f"case $TASK_INDEX in\n{''.join(_case(job, index) for index in indexes)}esac\n"
     return lines
+
+
+def indexes_in(text: str) -> BitMap:
+    """The tasks of a wave, read back from its script."""
+    indexes = BitMap()
+    if spans := re.search(r"^for _pk_span in ([0-9: ]+); do$", text, re.MULTILINE):
+        for span in spans[1].split():
+            start, count = map(int, span.split(":"))
+            indexes.add_range(start, start + count)
+    return indexes

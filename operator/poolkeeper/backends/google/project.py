@@ -134,9 +134,9 @@ class Api:
             if not (token := page.next_page_token):
                 return
 
-    async def list_jobs(self, since: float) -> dict[str, Message]:
+    async def list_jobs(self, since: float, label: tuple[str, str] = MANAGED_BY) -> dict[str, Message]:
         start = datetime.fromtimestamp(since, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-        wanted = f'labels."{MANAGED_BY[0]}" = "{MANAGED_BY[1]}" AND createTime >= "{start}"'
+        wanted = f'labels."{label[0]}" = "{label[1]}" AND createTime >= "{start}"'
         pages = self._pages("list_jobs", {"parent": self.project.parent, "filter": wanted}, batch_v1.ListJobsResponse)
         return {job.name.rpartition("/")[2]: job async for page in pages for job in page.jobs}
 

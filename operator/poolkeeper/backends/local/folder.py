@@ -21,9 +21,13 @@ _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 _PER_FOLDER = 1000
 
 
-def output_files(job_folder: Path, index: int) -> list[Path]:
-    """A task's output, earliest try first."""
-    files = (job_folder / "output" / str(index // _PER_FOLDER)).glob(f"{index}.*.log")
+def output_pattern(index: int, attempt: int | None) -> str:
+    return f"output/{index // _PER_FOLDER}/{index}.{attempt or '*'}.log"
+
+
+def output_files(job_folder: Path, index: int, attempt: int | None) -> list[Path]:
+    """Earliest try first."""
+    files = job_folder.glob(output_pattern(index, attempt))
     return sorted(files, key=lambda file: file.stat().st_mtime_ns)
 
 

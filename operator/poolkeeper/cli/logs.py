@@ -1,0 +1,82 @@
+"""`poolkeeper logs`."""
+
+import asyncio
+import shlex
+from pathlib import Path
+
+import click
+
+from poolkeeper.api import names
+from poolkeeper.api.conditions import Problem
+from poolkeeper.api.pool import PoolSpec, PoolStatus
+from poolkeeper.backends.local.folder import output_files, output_pattern
+from poolkeeper.backends.output import Output, TaskAddress
+from poolkeeper.kube.reader import Reader, open_reader
+from poolkeeper.reconcile.cluster import Body
+from poolkeeper.reconcile.secrets import Secrets
+from poolkeeper.scheduling.pool import Pool, node_size
+from poolkeeper.settings import Settings
+
+
+@click.command()
+@click.argument("job")
+@click.argument("index", type=click.IntRange(min=0))
+@click.option("--attempt", type=click.IntRange(min=1), help="Which try. Default: the latest.")
+@click.option("-n", "--namespace", help="Default: that of the kubeconfig's context.")
+def logs(job: str, index: int, attempt: int | None, namespace: str | None) -> None:
+    """Print the output of task INDEX of an ArrayJob, or the command that reaches it."""
+    output = asyncio.run(_fetch(job, index, attempt, namespace))
+    click.echo(output.stdout, nl=False)
+    click.echo(output.stderr, nl=False, err=True)
+    if output.command:
+        click.echo(f"{output.obstacle[0].upper()}{output.obstacle[1:]}. Run:", err=True)
+        click.echo(output.command)
+
+
+async def _fetch(name: str, index: int, attempt: int | None, namespace: str | None) -> Output:
+    async with open_reader(namespace) as reader:
+        body = await reader.job(name)
+        meta, status = body["metadata"], body.get("status", {})
+        if status.get("total") and index >= status["total"]:
+            raise click.ClickException(f"job {meta['name']} has tasks 0 to {status['total'] - 1}")
+        task = TaskAddress(reader.namespace, meta["name"], meta["uid"], body["spec"]["rerun"], index, attempt)
+        if status.get("logs", "").startswith("/"):
+            return await _local(reader, Path(status["logs"]), task)
+        if "startTime" not in status and not status.get("succeeded"):
+            raise click.ClickException(f"no task of job {meta['name']} has started")
+        pool = await reader.cluster.read(names.POOL_KIND, reader.namespace, body["spec"]["pool"])
+        if pool is None:
+            left = f"; what is left is at: {status['logs']}" if "batch_task_logs" in status.get("logs", "") else ""
+            raise click.ClickException(f"pool {body['spec']['pool']} is gone{left}")
+        return await _cloud(reader, pool, task)
+
+
+async def _local(reader: Reader, folder: Path, task: TaskAddress) -> Output:
+    if not folder.is_dir():
+        namespace, deployment = await reader.operator_deployment()
+        script = f"cat {shlex.quote(str(folder))}/{output_pattern(task.index, task.attempt)}"
+        command = shlex.join(["kubectl", "exec", "-n", namespace, f"deploy/{deployment}", "--", "sh", "-c", script])
+        return Output(obstacle="the output is on the operator's host", command=command)
+    if not (files := output_files(folder, task.index, task.attempt)):
+        raise click.ClickException(f"that try of task {task.index} has not started")
+    return Output(files[-1].read_bytes())
+
+
+async def _cloud(reader: Reader, body: Body, task: TaskAddress) -> Output:
+    spec, meta = PoolSpec.model_validate(body["spec"]), body["metadata"]
+    pool = Pool(reader.namespace, meta["name"], meta["uid"], spec, node_size(spec), PoolStatus())
+    cloud = spec.azure or spec.google
+    if cloud is None:
+        raise click.ClickException(f"no task of job {task.job_name} has run in pool {pool.name}")
+    try:
+        name = cloud.credentials_secret
+        secret = await Secrets(reader.cluster, 0).read(reader.namespace, name, for_tasks=False) if name else None
+    except Problem:
+        secret = None
+    if spec.azure:
+        from poolkeeper.backends.azure import output as azure
+
+        return await azure.fetch(pool, secret, task, Settings())
+    from poolkeeper.backends.google import output as google
+
+    return await google.fetch(pool, secret, task, Settings())
