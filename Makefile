@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install programs demo test lint generate
+.PHONY: install programs demo test test-live lint generate kind-up chaos bench bench-cost
 
 install: $(INSTALLED)
 
@@ -30,3 +30,21 @@ lint: install
 
 generate: install
 	$(BIN)/python -m tools.generate
+
+# Spends money on your own cloud account. See docs/testing.md.
+test-live: programs
+	$(BIN)/python -m tests.live $(ARGS)
+
+kind-up:
+	tools/kind-up.sh
+
+chaos: programs
+	CHAOS_KILLS=$(or $(KILLS),200) $(BIN)/pytest tests/integration/test_chaos.py --timeout 0 -s
+
+bench: programs
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+# DATA is a folder of third-party traces, which docs/benchmarks.md describes. Without it, only synthetic ones run.
+DATA ?= $(wildcard ../shared/data)
+bench-cost: install
+	$(BIN)/python -m benchmarks.cost $(if $(DATA),--data $(DATA)) $(ARGS)

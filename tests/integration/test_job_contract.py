@@ -19,7 +19,8 @@ async def backend(request, kube):
 
 @pytest.mark.parametrize("image", [None, "ubuntu:24.04"])
 async def test_arguments_items_and_variables_arrive_unchanged(kube, tmp_path, image):
-    dump = "import json, os, sys; json.dump([sys.argv[2:], dict(os.environ)], open(sys.argv[1] + os.environ['TASK_INDEX'], 'w'))"
+    dump = "import json, os, sys; path = sys.argv[1] + os.environ['TASK_INDEX']"
+    dump += "; json.dump([sys.argv[2:], dict(os.environ)], open(path, 'w'))"
     command = [sys.executable, "-IS", "-c", dump, f"{tmp_path}/", *AWKWARD]
     env = [{"name": "TEXT", "value": AWKWARD[3]}]
     await kube.job(command=command, items=AWKWARD, env=env, **({"image": image} if image else {}))

@@ -44,7 +44,7 @@ def test_small_tasks_fill_gaps_while_older_work_blocks_a_large_one():
 
 def test_a_stream_of_small_tasks_cannot_starve_a_large_one():
     node = nodes()
-    jobs = old, large, _ = make_job(cpu=6), make_job(cpu=8), make_job(100)
+    jobs = _, large, _ = make_job(cpu=6), make_job(cpu=8), make_job(100)
     running = start(jobs, node)
     finish(running[0])
     finish(running[1])

@@ -18,8 +18,8 @@ POOL = make_pool("google", maxNodes=3)
 PACKING = Packing(POOL.node, max_tasks=waves.MAX_TASKS_A_VM)
 
 
-def wave_of(job, nodes=3, task_seconds=1e-6):
-    grant = waves.Grant(nodes, False, 3600, task_seconds, 100_000)
+def wave_of(job, nodes=3, rounds=10**6):
+    grant = waves.Grant(nodes, False, rounds, 100_000)
     return waves.next_wave(job, PACKING, grant, lambda indexes: launcher.fitting(job, indexes), 0)
 
 
@@ -28,8 +28,8 @@ def definition_size(job, wave):
 
 
 def test_a_wave_is_bounded_by_duration_and_by_googles_limits():
-    assert len(wave_of(make_job(1000), task_seconds=None).indexes) == 12
-    assert len(wave_of(make_job(1000), task_seconds=1200).indexes) == 36
+    assert len(wave_of(make_job(1000), rounds=None).indexes) == 12
+    assert len(wave_of(make_job(1000), rounds=3).indexes) == 36
     wave = wave_of(make_job(250_000, cpu="100m"), nodes=9000)
     assert (len(wave.indexes), wave.parallelism, wave.nodes) == (100_000, 5000, 250)
 
@@ -67,7 +67,7 @@ job_fields = st.fixed_dictionaries(
 @given(st.lists(job_fields, min_size=1, max_size=5), st.integers())
 def test_waves_stay_in_the_budget_and_every_job_ends(specs, seed):
     chance, jobs = random.Random(seed), [make_job(**fields) for fields in specs]
-    scaler, budget = Scaler(POOL.status, Pace()), Budget(PACKING, Pace(), 3600, 100_000, lambda *_: 2, launcher.fitting)
+    scaler, budget = Scaler(POOL.status, Pace()), Budget(POOL, Pace(), lambda *_: 2, launcher.fitting)
     seen, now = observed(POOL), 0
     seen.packing = PACKING
     while live := [job for job in jobs if not job.over]:

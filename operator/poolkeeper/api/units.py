@@ -78,7 +78,7 @@ def format_duration(seconds: float) -> str:
     hours, minutes = divmod(minutes, 60)
     if hours:
         return f"{hours}h{minutes:02}m"
-    return f"{minutes}m{rest:02}s" if minutes else f"{seconds:.3g}s"
+    return f"{minutes}m" + (f"{rest:02}s" if rest else "") if minutes else f"{seconds:.3g}s"
 
 
 def format_bytes(size: int) -> str:

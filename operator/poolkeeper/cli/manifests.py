@@ -61,7 +61,7 @@ def read_manifests(paths: Sequence[Path]) -> Manifests:
     for path in paths:
         for body in _documents(path):
             kind, name = body.get("kind"), str(body["metadata"].get("name") or body["metadata"].get("generateName"))
-            if name in {names.POOL_KIND: found.pools, names.JOB_KIND: found.jobs}.get(str(kind), {}):
+            if (kind == names.POOL_KIND and name in found.pools) or (kind == names.JOB_KIND and name in found.jobs):
                 raise click.ClickException(f"{path}: there are two of {kind} {name}")
             try:
                 if kind == names.POOL_KIND:

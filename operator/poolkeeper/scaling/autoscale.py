@@ -25,6 +25,7 @@ class Adviser:
         self._pace = pace
         self.applied: Advice | None = None
         self._ignore_samples_until = 0.0
+        self._last: tuple[PoolSpec, int, Proposal] | None = None
 
     def nodes_removed(self, now: float) -> None:
         self._ignore_samples_until = now + self._pace.sample_lag
@@ -41,7 +42,9 @@ class Adviser:
         if spec.scaling.formula:
             return Proposal(spec.scaling.formula.removeprefix("\ufeff"))
         advice = self._advise(spec, target, slots_per_task, now)
-        return Proposal(generate(spec, slots, advice), advice)
+        if self._last is None or self._last[0] is not spec or self._last[1] != slots or self._last[2].advice != advice:
+            self._last = (spec, slots, Proposal(generate(spec, slots, advice), advice))
+        return self._last[2]
 
     def _advise(self, spec: PoolSpec, target: Target, slots_per_task: float | None, now: float) -> Advice | None:
         old = self.applied

@@ -17,14 +17,17 @@ from poolkeeper.scaling.pace import Pace
 from poolkeeper.scheduling.job import Job
 
 # Buy once the pace that is needed reaches this share of what dedicated nodes can give, and stop below the next.
-_ENGAGE = 0.9
+_ENGAGE = 0.95
 _DISENGAGE = 0.6
 # Spot must have been back for this many boot times before dedicated nodes go.
-HANDOVER_BOOTS = 1.0
-# With no idea of task duration, one node finds out after this share of the time has passed.
-_SCOUT_AFTER = 0.02
+HANDOVER_BOOTS = 0.5
+# Waiting for spot is safe only if the work is known. So after this share of the time, this share of the nodes is kept
+# working until so many tasks have finished, unless the user has said how long they take.
+_SCOUT_AFTER, _SCOUT_NODES, _SAMPLE = 0.03, 0.125, 8
+# The mean of a small sample may be low. This many standard errors are added, up to this share.
+_CONFIDENCE, _MOST_DOUBT = 1.5, 0.1
 # Tries lost for each task that finished or runs, beyond which spot is dearer than dedicated.
-_HOPELESS_LOSSES = 3
+_HOPELESS_LOSSES = 5
 
 
 @dataclass(frozen=True)
@@ -98,20 +101,33 @@ class _Queue:
         return bisect_left(range(most + 1), True, key=lambda nodes: self.time_on(nodes) <= seconds)
 
 
-def _work(job: Job, seen: Observation, now: float) -> _Work | None:
+def _with_wave_overhead(duration: TaskDuration, job: Job, seen: Observation, pace: Pace) -> TaskDuration:
+    """Each task's share of its wave's boot, and of the lanes that idle at its end."""
+    if seen.wave_seconds is None:
+        return duration
+    rounds = 1 if job.spec.in_order else duration.rounds_in(seen.wave_seconds)
+    idle = duration.straggling(rounds) if min(job.limit, seen.packing.per_node(job.base_request)) > 1 else 0
+    extra = (pace.boot + pace.reaction + idle) / rounds
+    return TaskDuration(duration.mean + extra, duration.high + extra)
+
+
+def _work(job: Job, seen: Observation, pace: Pace, now: float) -> _Work | None:
     duration = estimate(job, now)
     if duration is None:
         return None
-    elapsed = [now - since for since in job.running.values()]
-    done = sum(min(seconds, duration.mean) for seconds in elapsed)
+    duration = _with_wave_overhead(duration, job, seen, pace)
+    error = (duration.high - duration.mean) / 2 / math.sqrt(max(1, job.ledger.durations.count))
+    doubt = min(_CONFIDENCE * error, _MOST_DOUBT * duration.mean)
+    starts, due = job.running.values(), now - duration.mean
+    done = now * len(starts) - sum([since if since > due else due for since in starts])
     return _Work(
         tasks=job.unfinished,
         per_node=seen.packing.per_node(job.base_request),
         width=job.limit,
         duration=duration,
-        seconds=job.unfinished * duration.mean - done,
-        longest_running=max(0.0, duration.high - min(elapsed, default=0.0)),
-        waiting=job.unfinished - len(elapsed),
+        seconds=job.unfinished * (duration.mean + doubt) - done,
+        longest_running=max(0.0, duration.high - (now - max(starts, default=now))),
+        waiting=job.unfinished - len(starts),
     )
 
 
@@ -122,12 +138,12 @@ def plan(spec: PoolSpec, seen: Observation, jobs: Sequence[Job], bought: int, pa
     may_buy = spec.spot.fallback == "ForDeadlines" and spec.dedicated_limit > 0
     ahead_node_seconds, ahead_nodes = 0.0, 0.0
     for job in jobs[: last + 1]:
-        work, deadline = _work(job, seen, now) if job.limit else None, job.deadline
+        work, deadline = _work(job, seen, pace, now) if job.limit else None, job.deadline
+        if may_buy and deadline is not None:
+            result.nodes = max(result.nodes, _scouts(spec, job, seen, deadline, now))
         if work is None:
             if deadline is not None:
                 result.forecasts[job.uid] = Forecast(None, now > deadline)
-                if may_buy and job.limit and now - job.created >= _SCOUT_AFTER * (deadline - job.created):
-                    result.nodes = max(result.nodes, 1)
             continue
         if deadline is not None:
             queue = _Queue(work, ahead_node_seconds, ahead_nodes)
@@ -137,6 +153,13 @@ def plan(spec: PoolSpec, seen: Observation, jobs: Sequence[Job], bought: int, pa
         ahead_node_seconds += work.node_seconds
         ahead_nodes += work.nodes
     return result
+
+
+def _scouts(spec: PoolSpec, job: Job, seen: Observation, deadline: float, now: float) -> int:
+    is_known = job.spec.expected_task_duration or job.ledger.durations.count >= _SAMPLE
+    if is_known or now - job.created < _SCOUT_AFTER * (deadline - job.created):
+        return 0
+    return whole_nodes(min(seen.packing.nodes_for(job.base_request, job.limit), spec.node_limit) * _SCOUT_NODES)
 
 
 def _provide(

@@ -16,19 +16,26 @@ class TaskDuration(NamedTuple):
     # What the slower tasks take.
     high: float
 
+    def rounds_in(self, seconds: float) -> int:
+        return max(1, int(seconds / max(self.mean, 1e-3)))
+
+    def straggling(self, rounds: int) -> float:
+        """How long a lane that has run this many tasks idles, on average, until the slowest lane is done."""
+        return min(self.mean / 2, (self.high - self.mean) * math.sqrt(rounds))
+
 
 def estimate(job: Job, now: float) -> TaskDuration | None:
     """None until there is a guess or a task has run."""
     done, guess = job.ledger.durations, job.spec.expected_task_duration
-    elapsed = [now - since for since in job.running.values()]
-    longest = max([job.ledger.longest_interrupted, *elapsed])
+    longest = max(job.ledger.longest_interrupted, now - min(job.running.values(), default=now))
     weight = max(0, _GUESS_WEIGHT - done.count) if guess else 0
     if not done.count + weight:
-        # All that is known is a lower bound. Taken at random, a task has as long to go as it has run.
-        return TaskDuration(2 * longest, 2 * longest) if longest > 0 else None
+        # All that is known is a lower bound, and a task may well have as long to go as it has run.
+        return TaskDuration(longest, 2 * longest) if longest > 0 else None
     mean = (done.total + weight * (guess or 0)) / (done.count + weight)
     # Short tasks finish first, so those still running past the mean pull it up.
-    overdue = [seconds for seconds in elapsed if seconds > mean]
+    due = now - mean
+    overdue = [now - since for since in job.running.values() if since < due]
     if not done.count and longest > mean:
         mean = 2 * longest - mean
     elif overdue:

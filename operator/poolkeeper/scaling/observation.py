@@ -26,6 +26,8 @@ class Observation:
     # Other clients' tasks: how many nodes they would fill, and the cores of those that wait.
     foreign_nodes: float = 0.0
     foreign_queued_cores: float = 0.0
+    # How long a VM lives, if each wave boots its own.
+    wave_seconds: float | None = None
     conditions: dict[ConditionType, Cause] = field(default_factory=dict)
 
 

@@ -1,9 +1,18 @@
 """How many tasks a backend fits on one node."""
 
+import functools
 import math
 from dataclasses import dataclass
 
 from poolkeeper.api.units import Resources
+
+# Asked for every job on every pass, of a handful of shapes.
+_times_in = functools.lru_cache(maxsize=4096)(Resources.times_in)
+
+
+@functools.lru_cache(maxsize=4096)
+def _slots_for(request: Resources, node: Resources, slots: int) -> int:
+    return max(-(-need * slots // have) for need, have in zip(request, node, strict=True) if have)
 
 
 @dataclass(frozen=True)
@@ -20,11 +29,11 @@ class Packing:
 
     def slots_for(self, request: Resources) -> int:
         assert self.slots
-        return max(-(-need * self.slots // have) for need, have in zip(request, self.node, strict=True) if have)
+        return _slots_for(request, self.node, self.slots)
 
     def per_node(self, request: Resources) -> int:
-        fitting = self.slots // self.slots_for(request) if self.slots else request.times_in(self.node)
-        return int(max(1, min(fitting, self.max_tasks or math.inf)))
+        fitting = self.slots // self.slots_for(request) if self.slots else _times_in(request, self.node)
+        return max(1, min(fitting, self.max_tasks or fitting))
 
     def nodes_for(self, request: Resources, tasks: int) -> float:
         nodes = tasks / self.per_node(request)

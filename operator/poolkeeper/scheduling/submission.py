@@ -38,3 +38,13 @@ def batch_priorities(jobs: Sequence[Job]) -> dict[str, int]:
             priority = max(priority, priorities[behind.uid] + overtakes)
         priorities[job.uid], behind = min(priority, _HIGHEST), job
     return priorities
+
+
+def slots_per_task(jobs: Sequence[Job], packing: Packing, other_tasks: int = 0, other_nodes: float = 0) -> float | None:
+    """The mean over the tasks in the queue, with what doesn't divide a node shared among them. None without tasks."""
+    tasks, nodes = other_tasks, other_nodes
+    for job in jobs:
+        # What is about to be submitted counts too, so that the figure is right when those tasks arrive.
+        count = len(job.ledger.submitted) or min(job.limit, _CHUNK)
+        tasks, nodes = tasks + count, nodes + packing.nodes_for(job.base_request, count)
+    return round(nodes * (packing.slots or 1) / tasks, 6) if tasks else None

@@ -24,9 +24,8 @@ class Grant:
 
     nodes: int
     dedicated: bool
-    # How long it should run, and how long a task is expected to.
-    seconds: float
-    task_seconds: float | None
+    # Tasks for each lane, or None while their duration is unknown.
+    rounds: int | None
     max_tasks: int
 
 
@@ -51,19 +50,15 @@ def keeps_order_unwatched(job: Job, dedicated: bool) -> bool:
     return dedicated and spec.retries == 0 and never_stops
 
 
-def next_wave(job: Job, packing: Packing, grant: Grant, fitting: Callable[[BitMap], int], now: float) -> Wave | None:
+def next_wave(job: Job, packing: Packing, grant: Grant, fitting: Callable[[BitMap], int], now: float) -> Wave:
     """`fitting` says how many of some tasks one job definition can hold."""
-    wanted = lanes_wanted(job)
-    if not wanted or grant.nodes < 1:
-        return None
     attempt = job.attempt(job.waiting.min())
     candidates = job.ledger.failures.having(attempt - 1, job.waiting)
     per_node = packing.per_node(job.request(attempt, packing.node))
-    lanes = min(wanted, len(candidates), min(grant.nodes, MAX_VMS) * per_node, MAX_PARALLEL_TASKS)
-    rounds = max(1, int(grant.seconds / max(grant.task_seconds, 1e-3))) if grant.task_seconds is not None else 1
+    lanes = min(lanes_wanted(job), len(candidates), min(grant.nodes, MAX_VMS) * per_node, MAX_PARALLEL_TASKS)
+    rounds = grant.rounds or 1
     if job.spec.in_order:
-        untimed = grant.task_seconds is None
-        rounds = (_UNTIMED_ORDERED_TASKS if untimed else rounds) if keeps_order_unwatched(job, grant.dedicated) else 1
+        rounds = (grant.rounds or _UNTIMED_ORDERED_TASKS) if keeps_order_unwatched(job, grant.dedicated) else 1
     indexes = first(candidates, min(lanes * rounds, grant.max_tasks))
     indexes = first(indexes, fitting(indexes))
     # The same number of rounds may need fewer VMs.

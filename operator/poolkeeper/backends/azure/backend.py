@@ -16,7 +16,7 @@ from poolkeeper.scaling.policy import Target
 from poolkeeper.scheduling.job import Job
 from poolkeeper.scheduling.packing import Packing
 from poolkeeper.scheduling.pool import Pool
-from poolkeeper.scheduling.submission import batch_priorities, top_ups
+from poolkeeper.scheduling.submission import batch_priorities, slots_per_task, top_ups
 from poolkeeper.settings import Settings
 
 
@@ -105,17 +105,10 @@ class AzureBackend:
                 seen.booked = seen.booked.plus(Resources(*share))
         self._foreign_nodes = seen.foreign_nodes
 
-    def _slots_per_task(self) -> float | None:
-        tasks, nodes = self._foreign_tasks, self._foreign_nodes
-        for job in self._jobs:
-            # What is about to be submitted counts too, so that the formula is right when those tasks arrive.
-            count = len(job.ledger.submitted) or min(job.limit, task_body.TASKS_A_CALL)
-            tasks, nodes = tasks + count, nodes + self._packing.nodes_for(job.base_request, count)
-        return round(nodes * self._managed.slots / tasks, 6) if tasks else None
-
     async def scale(self, target: Target) -> int:
         api = await self._api()
-        return await self._managed.scale(api, await self._node_secrets(api), target, self._slots_per_task())
+        size = slots_per_task(self._jobs, self._packing, self._foreign_tasks, self._foreign_nodes)
+        return await self._managed.scale(api, await self._node_secrets(api), target, size)
 
     async def dispatch(self, jobs: Sequence[Job], target: Target) -> None:
         pool, managed = self._pool, self._managed

@@ -6,22 +6,18 @@ from collections.abc import Sequence
 
 from poolkeeper.api.conditions import Cause, ConditionType, Problem, Reason
 from poolkeeper.api.google import GoogleSpec
-from poolkeeper.api.pool import NodeCounts, PoolNodes
 from poolkeeper.backends.accounts import Accounts, each, require_identity_grant
 from poolkeeper.backends.google import job_body, launcher, machines
 from poolkeeper.backends.google.follower import Follower
 from poolkeeper.backends.google.project import Api, Message, Project, load_credentials
 from poolkeeper.backends.google.quota import Quota, Share
-from poolkeeper.backends.google.shortages import Shortages
 from poolkeeper.backends.protocol import Host
-from poolkeeper.scaling.budget import Budget, held_nodes
+from poolkeeper.scaling.budget import Budget
 from poolkeeper.scaling.observation import Observation
 from poolkeeper.scaling.pace import Pace
 from poolkeeper.scaling.policy import Target
 from poolkeeper.scheduling import waves
 from poolkeeper.scheduling.job import Job
-from poolkeeper.scheduling.ledger import Wave
-from poolkeeper.scheduling.packing import Packing
 from poolkeeper.scheduling.pool import Pool
 from poolkeeper.settings import Settings
 
@@ -38,8 +34,7 @@ class GoogleBackend:
         self._connected: tuple[object, Api] | None = None
         self._quota, self._share = Quota(), Share()
         self._followers: dict[tuple[str, int], Follower] = {}
-        self._shortages = Shortages(pace)
-        self._budget = Budget(self._packing, pace, pace.wave, 1, self._allowed, launcher.fitting)
+        self._budget = Budget(pool, pace, self._allowed, launcher.fitting)
         self._conditions: dict[ConditionType, Cause] = {}
         self._jobs: Sequence[Job] = ()
         self._wave_ended = False
@@ -48,10 +43,6 @@ class GoogleBackend:
     def _google(self) -> GoogleSpec:
         assert self._pool.spec.google
         return self._pool.spec.google
-
-    @property
-    def _packing(self) -> Packing:
-        return Packing(self._pool.node, max_tasks=waves.MAX_TASKS_A_VM)
 
     async def _api(self) -> Api:
         google, uid = self._google, self._pool.uid
@@ -99,7 +90,9 @@ class GoogleBackend:
         max_age = 0 if wanted and self._wave_ended else self._pace.poll * (1 if wanted else _IDLE_CHECK_POLLS)
         await api.project.quotas.get(lambda: self._read_quotas(api), max_age, keep_failure=self._pace.poll)
         self._wave_ended = False
-        return self._describe(time.time())
+        seen = self._budget.describe(self._followers.values(), time.time())
+        seen.conditions = self._conditions
+        return seen
 
     async def _read_quotas(self, api: Api) -> None:
         self._quota.note_reading(await api.read_quotas())
@@ -127,7 +120,7 @@ class GoogleBackend:
         self._update_share()
 
     def _cost(self, job: Job, dedicated: bool) -> dict[str, float]:
-        scratch = (job.spec.resources.disk or 0) * self._packing.per_node(job.base_request)
+        scratch = (job.spec.resources.disk or 0) * self._budget.packing.per_node(job.base_request)
         cost = machines.vm_cost(self._google, self._pool.node, scratch)
         return self._quota.charged(cost, not dedicated, self._google.quota_limits)
 
@@ -143,23 +136,6 @@ class GoogleBackend:
         share.waves = len(followers)
         share.oldest_wave = min((follower.wave.created for follower in followers), default=time.time())
 
-    def _describe(self, now: float) -> Observation:
-        seen = Observation(self._packing, PoolNodes(), conditions=self._conditions)
-        for follower in self._followers.values():
-            wave = follower.wave
-            counts: NodeCounts = seen.nodes.dedicated if wave.dedicated else seen.nodes.spot
-            counts.usable += follower.nodes_up
-            if not self._shortages.is_starved(follower, now):
-                counts.booting += follower.nodes_missing
-            elif not wave.dedicated:
-                seen.spot_missing += follower.nodes_missing
-            seen.booked = seen.booked.plus(follower.job.request(wave.attempt, self._pool.node), follower.busy_tasks)
-        if ceiling := self._shortages.ceilings.get(False):
-            # A VM that only asks again is not on its way.
-            seen.spot_missing += seen.nodes.spot.booting + (self._pool.status.target_nodes >= ceiling.nodes)
-            seen.nodes.spot.booting = 0
-        return seen
-
     async def scale(self, target: Target) -> int:
         return 0 if self._pool.spec.scaling.mode == "Observe" else target.nodes
 
@@ -172,52 +148,34 @@ class GoogleBackend:
             job.waits_for = self._quota.why_waiting(metric, cost, given, now)
             if job.waits_for.reason is Reason.WAITING_FOR_QUOTA:
                 self._share.claims.setdefault(metric, job.rank)
-        if ceiling := self._shortages.ceilings.get(dedicated):
-            nodes = min(nodes, ceiling.nodes - held_nodes(self._jobs)[dedicated])
         return int(min(nodes, waves.MAX_VMS))
 
     async def dispatch(self, jobs: Sequence[Job], target: Target) -> None:
         if self._pool.spec.scaling.mode == "Observe":
             return
         api, now = await self._api(), time.time()
-        for follower in self._shortages.update(list(self._followers.values()), self._quota, now):
-            self._give_up(follower)
+        budget, followers = self._budget, self._followers.values()
+        budget.shortages.update(list(followers), now)
+        for shortage in filter(None, (follower.shortage for follower in followers)):
+            if shortage.metric and shortage.limit is not None:
+                self._quota.learn(shortage.metric, shortage.limit, shortage.time + self._pace.wave)
         self._plan(jobs, target, now)
-        self._make_way(jobs, target, now)
+        budget.make_way(followers, jobs, target, now)
         self._conditions.clear()
-        self._conditions |= {ceiling.condition: ceiling.cause for ceiling in self._shortages.ceilings.values()}
+        self._conditions |= {ceiling.condition: ceiling.cause for ceiling in budget.shortages.ceilings.values()}
         if blocked := next((job.waits_for for job in jobs if job.waits_for), None):
             self._conditions.setdefault(ConditionType.QUOTA_BLOCKED, Cause(Reason.QUOTA_EXCEEDED, blocked.message))
         await each(self._carry_out(api, job) for job in jobs if job.ledger.waves)
 
     def _plan(self, jobs: Sequence[Job], target: Target, now: float) -> None:
-        budget, google = self._budget, self._google
-        budget.packing, budget.max_wave_tasks = self._packing, google.max_wave_tasks
-        budget.wave_seconds = google.wave_duration or self._pace.wave
         self._share.claims, self._share.claimed_at = {}, now
         for job in jobs:
             job.waits_for = None
             if cause := job_body.unsupported(job):
                 job.stop(Reason.UNSUPPORTED_BY_BACKEND, cause)
-        for job, _ in budget.plan(jobs, target, now):
+        for job, _ in self._budget.plan(jobs, target, now):
             self._follow(job)
             self._update_share()
-        budget.note_service(jobs, now)
-
-    def _make_way(self, jobs: Sequence[Job], target: Target, now: float) -> None:
-        """Give up the waves that stand in the way of an edit or a fallback, where little or no work is lost."""
-        dedicated_unused = target.dedicated > held_nodes(jobs)[True]
-        for follower in self._followers.values():
-            job, wave = follower.job, follower.wave
-            too_wide = not follower.busy_tasks and waves.lanes_in_use(job) > job.width and not _has_begun(wave)
-            starved = not wave.dedicated and self._shortages.is_starved(follower, now)
-            if too_wide or (dedicated_unused and starved and follower.nodes_up <= follower.nodes_missing):
-                self._give_up(follower)
-
-    def _give_up(self, follower: Follower) -> None:
-        if not follower.wave.cancelled:
-            follower.wave.cancelled = True
-            follower.job.touch()
 
     async def _carry_out(self, api: Api, job: Job) -> None:
         """Make Google agree with the ledger, which is saved first."""
@@ -231,7 +189,7 @@ class GoogleBackend:
         for follower in new:
             try:
                 await api.create_job(
-                    follower.id, job_body.build(self._pool, self._google, self._packing, job, follower.wave)
+                    follower.id, job_body.build(self._pool, self._google, self._budget.packing, job, follower.wave)
                 )
             except Problem as problem:
                 if problem.cause.reason is not Reason.CLOUD_REJECTED:
@@ -244,7 +202,7 @@ class GoogleBackend:
     async def stop(self, job: Job) -> bool:
         for follower in self._follow(job):
             if follower.wave.unreported:
-                self._give_up(follower)
+                follower.give_up()
         if job.ledger.waves:
             await self._carry_out(await self._api(), job)
         return not job.ledger.waves
@@ -265,7 +223,3 @@ class GoogleBackend:
         self._quota.shares.pop(self._pool.uid, None)
         await self._accounts.leave(self._pool.uid)
         await self._accounts.leave((self._pool.uid, "quota"))
-
-
-def _has_begun(wave: Wave) -> bool:
-    return len(wave.unreported) < len(wave.indexes)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from poolkeeper.backends.google.job_body import VM_FAULTS
+from poolkeeper.scaling.wave_state import Shortage
 
 Message = Any
 
@@ -16,17 +17,6 @@ _QUOTA_AT_CREATION = re.compile(rf"Quota '?(\w+)'? exceeded\.\s*Limit: {_NUMBER}
 
 def _when(event: Message) -> float:
     return float(event.event_time.seconds + event.event_time.nanos / 1e9)
-
-
-@dataclass(frozen=True)
-class Shortage:
-    time: float
-    text: str
-    # None if zones ran out of machines, not the project out of quota.
-    metric: str | None = None
-    limit: float | None = None
-    # The share of the job's VMs that the quota had room for.
-    fits: float = 0.0
 
 
 def latest_shortage(job: Message) -> Shortage | None:

@@ -1,6 +1,5 @@
 """Follows one wave's Batch job, and records its tasks' results."""
 
-import math
 import time
 
 from google.cloud import batch_v1
@@ -9,9 +8,10 @@ from pyroaring import BitMap
 from poolkeeper.api.conditions import Reason
 from poolkeeper.api.units import format_duration
 from poolkeeper.backends.google import events, job_body
-from poolkeeper.backends.google.events import Shortage, TaskHistory
+from poolkeeper.backends.google.events import TaskHistory
 from poolkeeper.backends.google.job_body import VM_FAULTS
 from poolkeeper.backends.google.project import Api, Message
+from poolkeeper.scaling.wave_state import WaveState
 from poolkeeper.scheduling import waves
 from poolkeeper.scheduling.job import Job, Outcome, Result
 from poolkeeper.scheduling.ledger import Wave
@@ -24,15 +24,12 @@ _UNKNOWN_CAUSE, _TIMED_OUT = 50000, 50005
 _PATIENCE = 60
 
 
-class Follower:
+class Follower(WaveState):
     def __init__(self, job: Job, wave: Wave, max_interruptions: int) -> None:
-        self.job, self.wave, self._max_interruptions = job, wave, max_interruptions
+        super().__init__(job, wave, full_at=time.time())
+        self._max_interruptions = max_interruptions
         self.id = job_body.job_id(job.name, job.uid, wave.number)
         self.closed = self.stopping = False
-        self.busy_tasks = 0
-        self.shortage: Shortage | None = None
-        # When it last had all the VMs that it can use.
-        self.full_at = time.time()
         self._counts: dict[str, int] | None = None
         self._read = {"SUCCEEDED": BitMap(), "FAILED": BitMap()}
         self._running = BitMap()
@@ -40,19 +37,6 @@ class Follower:
         self._undecided: dict[int, TaskHistory] = {}
         self._has_own_failure = False
         self._looks_since_end = 0
-
-    @property
-    def _per_node(self) -> int:
-        return math.ceil(self.wave.parallelism / self.wave.nodes)
-
-    @property
-    def nodes_up(self) -> int:
-        return min(self.wave.nodes, math.ceil(self.busy_tasks / self._per_node))
-
-    @property
-    def nodes_missing(self) -> int:
-        useful = math.ceil((len(self.wave.unreported) - len(self._undecided)) / self._per_node)
-        return 0 if self.wave.cancelled else max(0, min(self.wave.nodes, useful) - self.nodes_up)
 
     async def observe(self, api: Api, found: Message | None) -> None:
         job, wave = self.job, self.wave
@@ -76,7 +60,7 @@ class Follower:
                 self._conclude(found)
         elif counts != self._counts or len(self._running) != counts.get("RUNNING", 0):
             await self._read_running(api, counts.get("RUNNING", 0))
-        self._counts = counts
+        self._counts, self.undecided_tasks = counts, len(self._undecided)
         if not self.nodes_missing:
             self.full_at = time.time()
 
