@@ -7,7 +7,7 @@ import time
 from google.cloud import batch_v1
 
 from benchmarks.harness import cluster, cpu_seconds, operator
-from benchmarks.report import print_table
+from benchmarks.report import print_row, print_table
 from poolkeeper.backends.google.credentials import key_credentials
 from poolkeeper.backends.google.project import Project
 from poolkeeper.scaling.pace import Pace
@@ -88,14 +88,17 @@ async def following_cost():
 
 async def main():
     print(f"Quota {QUOTA} cores; total work divided by quota is {IDEAL:.1f} s.\n")
-    rows = [await row("poolkeeper", with_poolkeeper)]
-    rows += await asyncio.gather(
+    print(f"Following a job of 100,000 tasks, second half: {await following_cost():.2f} s of CPU a poll.\n")
+    header = ["Submitted by", "Time / (work / quota)", "Quota events", "Batch jobs", "Failed jobs"]
+    print_table(header, [await row("poolkeeper", with_poolkeeper)])
+    in_order = {"scheduling_policy": "IN_ORDER", "parallelism": 1}
+    baselines = [
         row("All at once, held in the queue", lambda kube: directly(kube, {})),
         row("All at once, refused VMs", lambda kube: directly(kube, {}), "CreatingVms"),
-        row("IN_ORDER", lambda kube: directly(kube, {"scheduling_policy": "IN_ORDER", "parallelism": 1})),
-    )
-    print_table(["Submitted by", "Time / (work / quota)", "Quota events", "Batch jobs", "Failed jobs"], rows)
-    print(f"\nFollowing a job of 100,000 tasks, second half: {await following_cost():.2f} s of CPU a poll.")
+        row("IN_ORDER", lambda kube: directly(kube, in_order)),
+    ]
+    for finished in asyncio.as_completed(baselines):
+        print_row(await finished)
 
 
 if __name__ == "__main__":

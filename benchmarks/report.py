@@ -1,6 +1,12 @@
 from collections.abc import Iterable, Sequence
 
 
+def print_row(cells: Sequence[object]) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+    print_row(header)
+    print_row(["---"] * len(header))
+    for row in rows:
+        print_row(row)

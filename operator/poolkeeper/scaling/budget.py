@@ -69,12 +69,14 @@ class Budget:
     def make_way(self, states: Iterable[WaveState], jobs: Sequence[Job], target: Target, now: float) -> None:
         """Give up the waves that stand in the way of an edit or a fallback, where little or no work is lost."""
         dedicated_unused = target.dedicated > held_nodes(jobs)[True]
+        last_hungry = next((job for job in reversed(jobs) if waves.lanes_wanted(job)), None)
         for state in states:
             job, wave = state.job, state.wave
             untouched = not state.busy_tasks and len(wave.unreported) == len(wave.indexes)
             too_wide = untouched and waves.lanes_in_use(job) > job.width
             starved = not wave.dedicated and self.shortages.is_starved(state, now)
-            if too_wide or (dedicated_unused and starved and state.nodes_up <= state.nodes_missing):
+            overtaken = target.dedicated and last_hungry and job.rank < last_hungry.rank
+            if too_wide or ((dedicated_unused or overtaken) and starved and state.nodes_up <= state.nodes_missing):
                 state.give_up()
 
     def plan(self, jobs: Sequence[Job], target: Target, now: float) -> Iterator[tuple[Job, Wave]]:
@@ -83,8 +85,11 @@ class Budget:
         hungry = [job for job in jobs if waves.lanes_wanted(job)] if sum(held.values()) < target.nodes else []
         durations = {job.uid: duration for job in hungry if (duration := estimate(job, now))}
         seconds = self._wave_seconds(hungry, durations, max(1, target.nodes))
-        for job in sorted(hungry, key=partial(self._turn, now=now)):
-            for dedicated, limit in ((True, target.dedicated), (False, target.spot)):
+        hungry.sort(key=partial(self._turn, now=now))
+        # While dedicated nodes stand in, a spot wave may wait for long. That falls to the least urgent job.
+        spot_order = hungry[::-1] if target.dedicated and False in self.shortages.ceilings else hungry
+        for dedicated, limit, order in ((True, target.dedicated, hungry), (False, target.spot, spot_order)):
+            for job in order:
                 while waves.lanes_wanted(job) and (nodes := self._room(job, dedicated, limit, held, target)) > 0:
                     grant = self._grant(nodes, dedicated, seconds, durations.get(job.uid), target)
                     wave = waves.next_wave(job, self.packing, grant, partial(self._fitting, job), now)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from poolkeeper.api.pool import PoolSpec
-from poolkeeper.scaling.durations import TaskDuration, estimate
+from poolkeeper.scaling.durations import GUESS_WEIGHT, TaskDuration, estimate
 from poolkeeper.scaling.observation import Observation, whole_nodes
 from poolkeeper.scaling.pace import Pace
 from poolkeeper.scheduling.job import Job
@@ -22,7 +22,7 @@ _DISENGAGE = 0.6
 # Spot must have been back for this many boot times before dedicated nodes go.
 HANDOVER_BOOTS = 0.5
 # Waiting for spot is safe only if the work is known. So after this share of the time, this share of the nodes is kept
-# working until so many tasks have finished, unless the user has said how long they take.
+# working until so many tasks have finished, or enough to check the user's guess.
 _SCOUT_AFTER, _SCOUT_NODES, _SAMPLE = 0.03, 0.125, 8
 # The mean of a small sample may be low. This many standard errors are added, up to this share.
 _CONFIDENCE, _MOST_DOUBT = 1.5, 0.1
@@ -119,7 +119,8 @@ def _work(job: Job, seen: Observation, pace: Pace, now: float) -> _Work | None:
     error = (duration.high - duration.mean) / 2 / math.sqrt(max(1, job.ledger.durations.count))
     doubt = min(_CONFIDENCE * error, _MOST_DOUBT * duration.mean)
     starts, due = job.running.values(), now - duration.mean
-    done = now * len(starts) - sum([since if since > due else due for since in starts])
+    # A task that runs past the mean has done no more than the mean.
+    done = now * len(starts) - sum(starts) - sum([due - since for since in starts if since < due])
     return _Work(
         tasks=job.unfinished,
         per_node=seen.packing.per_node(job.base_request),
@@ -156,7 +157,7 @@ def plan(spec: PoolSpec, seen: Observation, jobs: Sequence[Job], bought: int, pa
 
 
 def _scouts(spec: PoolSpec, job: Job, seen: Observation, deadline: float, now: float) -> int:
-    is_known = job.spec.expected_task_duration or job.ledger.durations.count >= _SAMPLE
+    is_known = job.ledger.durations.count >= (GUESS_WEIGHT if job.spec.expected_task_duration else _SAMPLE)
     if is_known or now - job.created < _SCOUT_AFTER * (deadline - job.created):
         return 0
     return whole_nodes(min(seen.packing.nodes_for(job.base_request, job.limit), spec.node_limit) * _SCOUT_NODES)

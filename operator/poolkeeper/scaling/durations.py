@@ -6,7 +6,7 @@ from typing import NamedTuple
 from poolkeeper.scheduling.job import Job
 
 # The user's guess fades out over this many finished tasks.
-_GUESS_WEIGHT = 3
+GUESS_WEIGHT = 3
 # Until then, a long task is assumed to take this much more than the mean.
 _EARLY_SPREAD = 0.25
 
@@ -28,7 +28,7 @@ def estimate(job: Job, now: float) -> TaskDuration | None:
     """None until there is a guess or a task has run."""
     done, guess = job.ledger.durations, job.spec.expected_task_duration
     longest = max(job.ledger.longest_interrupted, now - min(job.running.values(), default=now))
-    weight = max(0, _GUESS_WEIGHT - done.count) if guess else 0
+    weight = max(0, GUESS_WEIGHT - done.count) if guess else 0
     if not done.count + weight:
         # All that is known is a lower bound, and a task may well have as long to go as it has run.
         return TaskDuration(longest, 2 * longest) if longest > 0 else None
@@ -40,7 +40,7 @@ def estimate(job: Job, now: float) -> TaskDuration | None:
         mean = 2 * longest - mean
     elif overdue:
         mean = (mean * (done.count + weight) + sum(overdue)) / (done.count + weight + len(overdue))
-    if done.count < _GUESS_WEIGHT:
+    if done.count < GUESS_WEIGHT:
         return TaskDuration(mean, max(longest, mean * (1 + _EARLY_SPREAD)))
     deviation = math.sqrt(max(0.0, done.squares / done.count - (done.total / done.count) ** 2))
     return TaskDuration(mean, max(longest, mean + 2 * deviation))

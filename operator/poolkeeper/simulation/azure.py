@@ -58,7 +58,7 @@ class AzureModel(Cloud):
 
     def _fill_all(self) -> None:
         if any(queue for queue, _ in self._queues.values()):
-            for node in sorted((node for node in self.nodes if node.free), key=lambda node: node.free):
+            for node in sorted(filter(self._takes_tasks, self.nodes), key=lambda node: node.free):
                 self._fill(node)
 
     def _on_preempted(self, node: Node, tasks: list[tuple[Job, int]]) -> None:
@@ -138,7 +138,9 @@ class AzureModel(Cloud):
     def _dismiss(self, drain: bool) -> None:
         for dedicated, target in self._targets.items():
             # Azure takes nodes that have no task, dead or healthy alike.
-            staying = sorted(self._staying(dedicated), key=lambda node: (len(node.tasks), self._rand.random()))
+            staying = self._staying(dedicated)
+            if len(staying) > target:
+                staying.sort(key=lambda node: (len(node.tasks), self._rand.random()))
             for node in staying[: max(0, len(staying) - target)]:
                 node.leaving = True
                 if not drain:
