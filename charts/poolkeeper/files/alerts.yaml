@@ -1,0 +1,76 @@
+groups:
+  - name: poolkeeper
+    rules:
+      - alert: PoolkeeperDemandUnmet
+        # Applied demand is 0 in Observe mode, where nothing was asked for. Demand rules out a pool that is shrinking.
+        expr: |
+          poolkeeper_pool_supply_cores < 0.9 * poolkeeper_pool_applied_demand_cores
+          and poolkeeper_pool_supply_cores < poolkeeper_pool_demand_cores
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: Pool {{ $labels.namespace }}/{{ $labels.pool }} is not getting the cores that it asked for.
+          description: >-
+            Read its conditions with `kubectl describe epool -n {{ $labels.namespace }} {{ $labels.pool }}`.
+            If spot is short, set spot.fallback, or choose another machine type or region.
+
+      - alert: PoolkeeperPreemptedNodesAccumulating
+        # A share, since a large pool nearly always has a few.
+        expr: |
+          sum by (namespace, pool) (poolkeeper_pool_nodes{state="preempted"})
+          / sum by (namespace, pool) (poolkeeper_pool_nodes) > 0.25
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            {{ $value | humanizePercentage }} of the nodes of pool {{ $labels.namespace }}/{{ $labels.pool }}
+            are preempted.
+          description: >-
+            They do no work, and may hold quota. Check that scaling.mode is Active and the pool is Ready.
+            If replacements are preempted too, set spot.fallback. If quota is tight, set spot.preempted to Shed.
+
+      - alert: PoolkeeperFormulaFailing
+        expr: poolkeeper_pool_condition{condition="FormulaFailing"} == 1
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: Azure can't evaluate the formula of pool {{ $labels.namespace }}/{{ $labels.pool }}.
+          description: >-
+            The pool keeps its size, and its cost. Read Azure's error in status.azure.evaluation, and mend
+            scaling.formula with `poolkeeper formula check`, or remove it to use the generated one.
+
+      - alert: PoolkeeperQuotaBlocked
+        expr: poolkeeper_pool_condition{condition="QuotaBlocked"} == 1
+        for: 30m
+        labels:
+          severity: warning
+        annotations:
+          summary: A cloud quota holds back pool {{ $labels.namespace }}/{{ $labels.pool }}.
+          description: >-
+            `kubectl describe epool -n {{ $labels.namespace }} {{ $labels.pool }}` names the quota.
+            Have it raised, or lower maxNodes to what it allows.
+
+      - alert: PoolkeeperDeadlineAtRisk
+        expr: poolkeeper_jobs_deadline_at_risk > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: A job in pool {{ $labels.namespace }}/{{ $labels.pool }} is or will be late.
+          description: >-
+            `kubectl describe ajob -n {{ $labels.namespace }}` shows which has DeadlineAtRisk. Raise maxNodes,
+            spot.maxDedicatedNodes or the job's parallelism, or set spot.fallback to ForDeadlines.
+
+      - alert: PoolkeeperOperatorDown
+        expr: absent(poolkeeper_leader == 1)
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: No poolkeeper replica is leading, or Prometheus can't reach it.
+          description: >-
+            Clouds finish the tasks that they were given, and nothing more is submitted or retried.
+            Check the operator's pods, their logs and their Lease, then Prometheus's targets.
