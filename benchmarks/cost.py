@@ -11,13 +11,15 @@ from benchmarks.report import print_table
 from poolkeeper.api.job import JobSpec
 from poolkeeper.api.pool import PoolSpec
 from poolkeeper.simulation.run import lowest_cost, simulate
-from poolkeeper.simulation.scenario import Scenario, Workload, task_times
+from poolkeeper.simulation.scenario import Assumptions, Scenario, Workload, task_times
 from poolkeeper.simulation.trace import parse_trace, synthetic_trace
 from tests.support.cluster import pool_spec
 
 NODES, TASKS, TASK_SECONDS, SPREAD = 16, 480, 26 * 60, 0.25
 PRICES = (0.3, 1.0)
 FACTORS = (1.2, 1.5, 2.0)
+# With a minute's lag the subtracting formula never has the samples that it demands, though its users report it running.
+FOR_FORMULAS = Assumptions(sample_lag=30)
 FALLBACK = {"maxDedicatedNodes": NODES}
 POLICIES = {
     "Shed": {"spot": {"preempted": "Shed"}},
@@ -31,7 +33,7 @@ def scenario(backend, trace, times, deadline=None, formula=None, **pool):
     spec = PoolSpec.model_validate(pool_spec(backend, node={"cpu": 1}, maxNodes=NODES, **pool))
     due = {"finishWithin": f"{deadline:.0f}s"} if deadline else {}
     job = JobSpec.model_validate({"pool": "pool", "count": len(times), "command": ["true"]} | due)
-    return Scenario(spec, [Workload("job", job, times)], trace, formula=formula)
+    return Scenario(spec, [Workload("job", job, times)], trace, FOR_FORMULAS if formula else Assumptions(), formula)
 
 
 def measure(window):

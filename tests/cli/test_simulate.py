@@ -51,6 +51,11 @@ def test_formula_files_are_compared_and_drawn(simulate, tmp_path):
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_formula_that_fails_says_why(simulate):
+    result = simulate("--formula", "f", f="$TargetDedicatedNodes = max(16, $ActiveTasks.GetSample(TimeInterval_Hour));")
+    assert "Insufficient data from data set: $ActiveTasks" in result.stdout
+
+
 def test_a_seed_gives_the_same_answer_and_calls_it_a_simulation(simulate):
     assert simulate().stdout == simulate().stdout != simulate("--seed", "1").stdout
     assert "not a bill" in simulate().stdout

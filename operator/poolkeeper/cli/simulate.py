@@ -187,6 +187,8 @@ def _row(label: str, outcome: Outcome, prices: Prices) -> dict[str, Any]:
         "dedicatedNodeHours": round(outcome.dedicated_seconds / 3600, 2),
         "preemptions": outcome.preemptions,
         "lostTaskHours": round(outcome.lost_task_seconds / 3600, 2),
+        "formulaFailures": outcome.formula_failures,
+        "lastFormulaError": outcome.last_formula_error,
         "jobFinishSeconds": {name: end and round(end) for name, end in outcome.finishes.items()},
     }
 
@@ -206,6 +208,9 @@ def _print(name: str, scenario: Scenario, rows: list[dict[str, Any]], options: _
         lost = (str(row["preemptions"]), f"{row['lostTaskHours']:.1f}h")
         table.add_row(row["policy"], _finish(row), on_time, f"{row['cost']:.2f}", share, *lost)
     Console(markup=False, highlight=False, emoji=False).print(table)
+    for row in rows:
+        if failures := row["formulaFailures"]:
+            click.echo(f"{row['policy']} failed in {failures} evaluations, last with: {row['lastFormulaError']}")
     tasks = [seconds for job in scenario.jobs for seconds in job.task_seconds]
     times = ", ".join(
         f"{key.replace('_', ' ')} {format_duration(value)}" for key, value in asdict(scenario.assumptions).items()

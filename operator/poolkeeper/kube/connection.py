@@ -13,7 +13,7 @@ from kubernetes.aio import client, config
 
 from poolkeeper.api.conditions import Problem, Reason
 
-_TIMEOUT = 20.0
+_TIMEOUT = 10.0
 _CONNECTIONS = 24
 _JSON = "application/json"
 

@@ -10,7 +10,7 @@ import uuid
 from datetime import UTC, datetime
 
 import aiohttp
-from kubernetes.aio.client import ApiException
+from kubernetes.aio.client import ApiException, V1Lease, V1ObjectMeta
 from kubernetes.aio.leaderelection.leaderelectionrecord import LeaderElectionRecord
 from kubernetes.aio.leaderelection.resourcelock.leaselock import LeaseLock
 
@@ -62,7 +62,8 @@ class Leadership:
         try:
             async with asyncio.timeout(_CALL_TIMEOUT):
                 held = await self._write()
-        except (aiohttp.ClientError, TimeoutError):
+        except (aiohttp.ClientError, TimeoutError, ApiException) as error:
+            log.warning("can't write the lease: %s", getattr(error, "reason", type(error).__name__))
             return False
         if held:
             if self._deadline:
@@ -83,7 +84,12 @@ class Leadership:
         if not self._deadline:
             self._since = _now()
         record = LeaderElectionRecord(self._identity, str(LEASE_SECONDS), self._since, _now())
-        return await (self._lock.update if found else self._lock.create)(self._name, self._namespace, record)
+        if found:
+            return await self._lock.update(self._name, self._namespace, record)
+        # The lock's own create passes an argument that the client refuses.
+        lease = V1Lease(metadata=V1ObjectMeta(name=self._name), spec=self._lock.update_lease(record))
+        await self._lock.api_instance.create_namespaced_lease(self._namespace, lease)
+        return True
 
     def _has_lapsed(self, record: LeaderElectionRecord) -> bool:
         """By our own clock, since the holder's may differ."""

@@ -120,7 +120,7 @@ class PoolLoop:
                 tracked.report(self._no_pool, None, time.time())
                 await tracked.save()
                 await tracked.cluster.delete(tracked.ref, tracked.generation)
-            elif await self._erase(tracked, driver):
+            elif await self._erase(tracked, driver) or tracked.abandoned:
                 await tracked.let_go()
                 self.roster.remove(tracked)
                 self.woken.set()

@@ -1,6 +1,5 @@
 """A model of an Azure Batch pool, scaled by the text of its formula."""
 
-import contextlib
 import math
 import random
 from collections import deque
@@ -126,14 +125,18 @@ class AzureModel(Cloud):
         held = {True: dedicated, False: len(self.nodes) - dedicated}
         asked = self._targets
         state = PoolState(self.now, asked[True], asked[False], held[True], held[False], self._slots, self._samples)
-        # A formula that fails leaves the pool as it is.
-        with contextlib.suppress(FormulaError):
+        try:
             result = evaluate(parse(self._formula), state, self._rand)
-            self._targets = {True: result.target_dedicated, False: result.target_low_priority}
-            if self._targets != held:
-                self._dismiss(drain=result.deallocation in ("taskcompletion", "retaineddata"))
-                self._resizing_since = self.now
-                self._resize(self.now)
+        except FormulaError as error:
+            # The pool stays as it is.
+            self.outcome.formula_failures += 1
+            self.outcome.last_formula_error = str(error)
+            return
+        self._targets = {True: result.target_dedicated, False: result.target_low_priority}
+        if self._targets != held:
+            self._dismiss(drain=result.deallocation in ("taskcompletion", "retaineddata"))
+            self._resizing_since = self.now
+            self._resize(self.now)
 
     def _dismiss(self, drain: bool) -> None:
         for dedicated, target in self._targets.items():

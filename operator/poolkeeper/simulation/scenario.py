@@ -62,6 +62,8 @@ class Outcome:
     dedicated_seconds: float = 0.0
     preemptions: int = 0
     lost_task_seconds: float = 0.0
+    formula_failures: int = 0
+    last_formula_error: str | None = None
     history: list[Moment] = field(default_factory=list)
 
     @property

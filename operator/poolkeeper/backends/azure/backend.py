@@ -68,7 +68,9 @@ class AzureBackend:
         snapshot = await api.snapshot()
         await managed.observe(api, snapshot)
         active = snapshot.active_jobs.get(managed.id.lower(), set())
-        arrays = [self._array(job) for job in jobs]
+        # Those of an abandoned job drop out here.
+        self._arrays = {job.uid: self._array(job) for job in jobs}
+        arrays = self._arrays.values()
         await each(one.observe(api, one.id in active) for one in arrays if one.job.ledger.pool_uid)
         seen = Observation(self._packing, managed.nodes, spot_missing=managed.spot_missing)
         seen.conditions = managed.conditions

@@ -83,7 +83,9 @@ class GoogleBackend:
         for job in jobs:
             if not job.ledger.waves:
                 job.give_back(job.ledger.submitted)
-        await self._observe_waves(api, [follower for job in jobs for follower in self._follow(job)])
+        # Those of an abandoned job drop out here.
+        self._followers = {(job.uid, each.wave.number): each for job in jobs for each in self._follow(job)}
+        await self._observe_waves(api, list(self._followers.values()))
         self._check_spec()
         # Read even when idle, now and then, so that bad credentials show before the first job.
         wanted = any(map(waves.lanes_wanted, jobs))

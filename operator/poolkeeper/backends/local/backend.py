@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import errno
+import os
 import shutil
 import time
 from collections.abc import Sequence
@@ -19,7 +21,7 @@ from poolkeeper.backends.local.task import Task
 from poolkeeper.backends.protocol import Host
 from poolkeeper.scaling.observation import Observation
 from poolkeeper.scaling.policy import Target
-from poolkeeper.scheduling.job import Job
+from poolkeeper.scheduling.job import Job, Outcome
 from poolkeeper.scheduling.packing import Packing
 from poolkeeper.scheduling.placement import Node, place
 from poolkeeper.scheduling.pool import Pool
@@ -67,17 +69,19 @@ class LocalBackend:
                 Reason.INVALID_SPEC,
                 f"node.gpu times maxNodes is {wanted_gpus}, but CUDA_VISIBLE_DEVICES lists {len(self._gpu_ids)}",
             )
-        if self._trouble:
-            if time.monotonic() < self._trouble_until or not self._state_dir_has_room():
-                raise self._trouble
+        if time.monotonic() >= self._trouble_until:
             self._trouble = None
+            try:
+                self._require_room()
+            except OSError as error:
+                self._pause(error)
+        if self._trouble:
+            raise self._trouble
 
-    def _state_dir_has_room(self) -> bool:
-        try:
-            self._state_dir.mkdir(parents=True, exist_ok=True)
-            return shutil.disk_usage(self._state_dir).free >= _MIN_FREE_BYTES
-        except OSError:
-            return False
+    def _require_room(self) -> None:
+        self._state_dir.mkdir(parents=True, exist_ok=True)
+        if shutil.disk_usage(self._state_dir).free < _MIN_FREE_BYTES:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     async def _adopt(self, job: Job) -> None:
         """Take in what an earlier operator left: end its processes, then read its results."""
@@ -128,32 +132,37 @@ class LocalBackend:
 
     async def _run(self, task: Task) -> None:
         booking = task.booking
-        job, result = booking.job, None
+        job, recorded = booking.job, False
         try:
             await self._host.claim_job(job)
             if not job.running:
                 self._host.wake()
             result = await task.run(self._variables(task), self._waiters)
+            if result and result.outcome is not Outcome.SUCCEEDED:
+                # A task that couldn't write its output has not failed by its own fault.
+                self._require_room()
             if result:
                 # Memory first: the result still reaches the job's status if the disk is full.
                 job.record(result)
+                recorded = True
                 self._folders[job.uid].note_result(job.ledger.rerun, result)
         except OSError as error:
-            message = f"no task starts until the host has room and {self._state_dir} can be written: {error.strerror}"
-            self._pause(Problem(Reason.STATE_DIR_UNWRITABLE, message))
+            self._pause(error)
         except Problem:
             # The job was deleted, or the API server is away.
             await asyncio.sleep(_RETRY_AFTER)
         finally:
-            if result is None:
+            if not recorded:
                 job.give_back(BitMap([booking.index]))
             booking.node.release(booking)
             del self._tasks[task]
             self._start_tasks()
             self._host.wake()
 
-    def _pause(self, trouble: Problem) -> None:
-        self._trouble, self._trouble_until = trouble, time.monotonic() + 5 * _RETRY_AFTER
+    def _pause(self, error: OSError) -> None:
+        message = f"no task starts until the host has room and {self._state_dir} can be written: {error.strerror}"
+        self._trouble = Problem(Reason.STATE_DIR_UNWRITABLE, message)
+        self._trouble_until = time.monotonic() + _RETRY_AFTER
 
     def _variables(self, task: Task) -> dict[str, str]:
         booking, node = task.booking, self._pool.node

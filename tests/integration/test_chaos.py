@@ -1,0 +1,156 @@
+"""Jobs on all three backends while everything around them fails. `make chaos` runs it for longer."""
+
+import asyncio
+import itertools
+import os
+import random
+import shutil
+from collections import Counter
+
+import pytest
+
+from tests.support.cluster import JOB, POOL, eventually
+from tests.support.proxy import Proxy
+
+KILLS = int(os.environ.get("CHAOS_KILLS", "6"))
+SEED = int(os.environ.get("CHAOS_SEED", "1"))
+BACKENDS = ("local", "azure", "google")
+JOBS = [(backend, f"{backend}-{number}") for backend in BACKENDS for number in range(2)]
+
+# The lock is held by every process of a try, so a second try that finds it taken has started too soon.
+SCRIPT = """
+exec 9> "$RUNS.$TASK_INDEX.lock"
+flock -n 9 || echo "overlap $TASK_INDEX" >> "$RUNS"
+echo "start $TASK_INDEX" >> "$RUNS"
+sleep 0.$((TASK_INDEX % 7 + 1))
+[ $((TASK_INDEX % 5)) = 3 ] && [ "$TASK_ATTEMPT" = 1 ] && exit 1
+echo "done $TASK_INDEX" >> "$RUNS"
+"""
+
+
+def indexes(ranges):
+    spans = [[int(end) for end in part.split("-")] for part in ranges.split(",") if part]
+    return {index for span in spans for index in range(span[0], span[-1] + 1)}
+
+
+class Run:
+    """One job, and what its tasks say they did."""
+
+    def __init__(self, log, count):
+        self.log, self.count = log, count
+        self.starts_when_recorded = {}
+        log.touch()
+
+    def tally(self, word):
+        lines = map(str.split, self.log.read_text().splitlines())
+        return Counter(int(index) for kind, index in lines if kind == word)
+
+    def note(self, status):
+        recorded = indexes(status.get("succeededIndexes", ""))
+        assert recorded >= self.starts_when_recorded.keys(), f"{self.log.name}: a recorded success was forgotten"
+        assert recorded <= self.tally("done").keys(), f"{self.log.name}: a success was recorded that never happened"
+        starts = self.tally("start")
+        self.starts_when_recorded = {index: starts[index] for index in recorded} | self.starts_when_recorded
+
+    def check(self):
+        starts = self.tally("start")
+        assert not self.tally("overlap"), f"{self.log.name}: two tries ran at once"
+        repeats = [index for index, count in self.starts_when_recorded.items() if starts[index] != count]
+        assert not repeats, f"{self.log.name}: recorded successes ran again"
+
+
+class Chaos:
+    def __init__(self, kube, proxy, folder):
+        self.kube, self.proxy, self.folder = kube, proxy, folder
+        self.chance, self._numbers = random.Random(SEED), itertools.count()
+        self.current, self.runs, self.happened = {}, [], Counter()
+        self.winding_down = False
+
+    async def tend(self):
+        """Check every job, and replace those that have ended with namesakes."""
+        pools = {body["metadata"]["name"] for body in await self.kube.list(POOL)}
+        jobs = {body["metadata"]["name"]: body for body in await self.kube.list(JOB)}
+        for backend in set(BACKENDS) - pools:
+            await self.kube.pool(backend, name=backend)
+        for backend, name in JOBS:
+            if name not in jobs:
+                self.current.pop(name, None)
+                if not self.winding_down:
+                    await self._create(backend, name)
+                continue
+            run, status = self.current[name], jobs[name].get("status", {})
+            run.note(status)
+            assert status.get("phase") != "Failed", status
+            if status.get("phase") == "Succeeded" and "deletionTimestamp" not in jobs[name]["metadata"]:
+                assert len(run.starts_when_recorded) == run.count
+                self.happened.update({f"{backend} jobs finished": 1, "tasks finished": run.count})
+                await self.kube.delete(JOB, name, wait=False)
+
+    async def _create(self, backend, name):
+        ordered = self.chance.random() < 0.15
+        run = Run(self.folder / f"{name}.{next(self._numbers)}", 4 if ordered else self.chance.randint(5, 25))
+        shape = {"schedulingPolicy": "InOrder"} if ordered else {"parallelism": self.chance.randint(3, 8)}
+        env = [{"name": "RUNS", "value": str(run.log)}]
+        await self.kube.job(name, SCRIPT, pool=backend, count=run.count, retries=1, env=env, **shape)
+        self.current[name] = run
+        self.runs.append(run)
+
+    async def strike(self, turn):
+        sandbox = self.kube.sandbox
+        if turn % 12 == 3:
+            fault = "API server restarts"
+            await sandbox.control_plane.kill_server()
+            await sandbox.control_plane.start_server()
+        elif turn % 12 == 5:
+            fault = "jobs deleted in mid-run"
+            await self.kube.delete(JOB, self.chance.choice(JOBS)[1], wait=False)
+        elif turn % 12 == 4:
+            fault = "pools deleted in mid-run"
+            await self.kube.delete(POOL, self.chance.choice(BACKENDS), wait=False)
+        else:
+            faults = {
+                "Azure preemptions": lambda: sandbox.azure.preempt(count=1),
+                "Google preemptions": lambda: sandbox.google.preempt(1),
+                "connections cut": self.proxy.cut,
+                "connections silenced": self.proxy.silence,
+            }
+            fault = self.chance.choice(list(faults))
+            faults[fault]()
+        self.happened[fault] += 1
+
+    async def carry_on(self, seconds):
+        for _ in range(round(seconds / 0.1)):
+            await asyncio.gather(self.tend(), asyncio.sleep(0.1))
+
+    async def has_wound_down(self):
+        await self.tend()
+        return not self.current
+
+
+@pytest.mark.skipif(not shutil.which("flock"), reason="the tasks need flock")
+@pytest.mark.timeout(300 + 30 * KILLS)
+async def test_nothing_is_lost_repeated_or_leaked(kube, operator, azure, google, tmp_path):
+    for cloud in (azure.behaviour, google.behaviour):
+        cloud.throttle_rate = cloud.error_rate = cloud.lose_reply_rate = 0.03
+        cloud.hang_rate = 0.002
+    async with Proxy(kube.sandbox.control_plane, tmp_path / "kubeconfig") as proxy:
+        chaos = Chaos(kube, proxy, tmp_path)
+        for turn in range(KILLS):
+            await operator.start(KUBECONFIG=str(proxy.kubeconfig))
+            await chaos.carry_on(chaos.chance.uniform(0.2, 3))
+            await chaos.strike(turn)
+            await chaos.carry_on(chaos.chance.uniform(0, 1.5))
+            await operator.kill()
+            assert len(azure.pools) <= 1
+    await operator.start()
+    chaos.winding_down = True
+    await eventually(chaos.has_wound_down, lambda: f"unfinished: {list(chaos.current)}", patience=240)
+    await kube.empty()
+
+    for run in chaos.runs:
+        run.check()
+    print(f"\n{KILLS} kills, seed {SEED}: {dict(sorted(chaos.happened.items()))}")
+    assert all(chaos.happened[f"{backend} jobs finished"] for backend in BACKENDS)
+    assert not azure.pools and not azure.jobs
+    assert all(job.has_ended for job in google.jobs.values())
+    assert not list((kube.sandbox.folder / "state" / "jobs").iterdir())
