@@ -2,7 +2,7 @@ groups:
   - name: poolkeeper
     rules:
       - alert: PoolkeeperDemandUnmet
-        # Applied demand is 0 in Observe mode, where nothing was asked for. Demand rules out a pool that is shrinking.
+        # Against applied demand, since a pool in Observe mode has demand that nobody asked the backend for.
         expr: |
           poolkeeper_pool_supply_cores < 0.9 * poolkeeper_pool_applied_demand_cores
           and poolkeeper_pool_supply_cores < poolkeeper_pool_demand_cores

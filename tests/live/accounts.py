@@ -1,0 +1,84 @@
+"""The cloud accounts to test on, from the variables that name them."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+HELP = """\
+These tests run one small VM on your own cloud account, which costs money. Set the variables of one cloud, or of both.
+
+Azure Batch
+  LIVE_AZURE_ENDPOINT        https://ACCOUNT.REGION.batch.azure.com
+  LIVE_AZURE_ACCOUNT_KEY     The account's shared key
+  LIVE_AZURE_VM_SIZE         Optional. Default: Standard_D2ds_v5
+Google Batch
+  LIVE_GOOGLE_PROJECT        The project's id
+  LIVE_GOOGLE_REGION         Such as europe-west4
+  LIVE_GOOGLE_KEY_FILE       A service-account key
+  LIVE_GOOGLE_MACHINE_TYPE   Optional. Default: n2-standard-2
+Both
+  LIVE_CAPACITY              Optional. Spot or Dedicated. Default: Spot
+
+With --emulated, the same tests run against the emulators and need none of these."""
+_REQUIRED = {
+    "azure": ("LIVE_AZURE_ENDPOINT", "LIVE_AZURE_ACCOUNT_KEY"),
+    "google": ("LIVE_GOOGLE_PROJECT", "LIVE_GOOGLE_REGION", "LIVE_GOOGLE_KEY_FILE"),
+}
+
+
+class Unconfigured(Exception):
+    pass
+
+
+@dataclass
+class CloudAccount:
+    backend: str
+    settings: dict[str, str]
+    secret: dict[str, str] = field(repr=False)
+    capacity: str
+
+
+def from_variables(variables):
+    accounts = []
+    for backend, required in _REQUIRED.items():
+        missing = [name for name in required if not variables.get(name)]
+        if not missing:
+            settings, secret = (_azure if backend == "azure" else _google)(variables)
+            accounts.append(CloudAccount(backend, settings, secret, variables.get("LIVE_CAPACITY") or "Spot"))
+        elif len(missing) < len(required):
+            raise Unconfigured(f"Not set: {', '.join(missing)}.\n\n{HELP}")
+    if not accounts:
+        raise Unconfigured(HELP)
+    return accounts
+
+
+def _azure(variables):
+    endpoint = variables["LIVE_AZURE_ENDPOINT"]
+    name = endpoint.removeprefix("https://").partition(".")[0]
+    settings = {"endpoint": endpoint, "vmSize": variables.get("LIVE_AZURE_VM_SIZE") or "Standard_D2ds_v5"}
+    return settings, {"accountName": name, "accountKey": variables["LIVE_AZURE_ACCOUNT_KEY"]}
+
+
+def _google(variables):
+    settings = {
+        "project": variables["LIVE_GOOGLE_PROJECT"],
+        "region": variables["LIVE_GOOGLE_REGION"],
+        "machineType": variables.get("LIVE_GOOGLE_MACHINE_TYPE") or "n2-standard-2",
+    }
+    try:
+        return settings, {"key.json": Path(variables["LIVE_GOOGLE_KEY_FILE"]).expanduser().read_text()}
+    except OSError as error:
+        raise Unconfigured(f"Can't read LIVE_GOOGLE_KEY_FILE: {error}") from None
+
+
+def emulated(sandbox):
+    key_file = sandbox.folder / "key.json"
+    key_file.write_text(sandbox.google.key_json)
+    return from_variables(
+        {
+            "LIVE_AZURE_ENDPOINT": f"https://{sandbox.azure.account_name}.westeurope.batch.azure.com",
+            "LIVE_AZURE_ACCOUNT_KEY": sandbox.azure.account_key,
+            "LIVE_GOOGLE_PROJECT": "my-project",
+            "LIVE_GOOGLE_REGION": "europe-west4",
+            "LIVE_GOOGLE_KEY_FILE": str(key_file),
+        }
+    )

@@ -1,0 +1,72 @@
+"""Runs the contract on each account, from a local control plane."""
+
+import asyncio
+import tempfile
+from pathlib import Path
+
+from poolkeeper.sandbox.sandbox import open_sandbox
+from poolkeeper.settings import Settings
+from tests.live import accounts, contract
+from tests.live.trial import Trial
+from tests.support.cluster import JOB, PATIENCE
+
+# For one job, which may boot a VM for each of its tries.
+_LIVE_PATIENCE = 1800
+_PREFIX = "POOLKEEPER_"
+_CLOUD_SETTINGS = [name for name in Settings.model_fields if name.startswith(("cloud_", "azure_", "google_"))]
+
+
+def without_emulators():
+    """An empty variable stands for the default, and hides what the sandbox or the user's shell has set."""
+    return {_PREFIX + name.upper(): "" for name in _CLOUD_SETTINGS}
+
+
+async def run(live_accounts, failures):
+    """Without accounts, on the emulators."""
+    with tempfile.TemporaryDirectory(prefix="poolkeeper-live-") as folder:
+        async with open_sandbox(Path(folder), _say) as sandbox:
+            if live_accounts:
+                operator, settings = sandbox.operator(without_emulators()), Settings.model_construct()
+            else:
+                operator = sandbox.operator()
+                settings = Settings(**{name: sandbox.env[_PREFIX + name.upper()] for name in _CLOUD_SETTINGS})
+            patience = _LIVE_PATIENCE if live_accounts else PATIENCE
+            try:
+                await sandbox.start_operator(operator)
+                async with asyncio.TaskGroup() as group:
+                    for account in live_accounts or accounts.emulated(sandbox):
+                        group.create_task(_try(Trial(sandbox, account, settings, patience), failures))
+            finally:
+                await operator.stop()
+                if failures:
+                    _say(f"The operator's log:\n{operator.log.read_text()}")
+
+
+async def _try(trial, failures):
+    backend = trial.account.backend
+
+    def fail(message):
+        failures.append(message)
+        _say(f"{backend}: {message}")
+
+    _say(f"{backend}: what this run creates is named or labelled {trial.name}")
+    try:
+        await trial.open()
+        for check in contract.CHECKS:
+            try:
+                await check(trial)
+                _say(f"{backend}: passed {check.__name__}")
+            except AssertionError as error:
+                fail(f"FAILED {check.__name__}: {error}")
+                # A job that never ended would keep the only VM from the next.
+                await trial.delete_all(JOB)
+    except Exception as error:
+        fail(f"FAILED to go on: {error!r}")
+    finally:
+        _say(f"{backend}: cleaning up")
+        for leftover in await trial.clean_up():
+            fail(f"NOT REMOVED, and may cost money: {leftover}")
+
+
+def _say(message):
+    print(message, flush=True)
