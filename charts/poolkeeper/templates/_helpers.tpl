@@ -1,0 +1,35 @@
+{{- define "poolkeeper.name" -}}
+{{- $name := contains "poolkeeper" .Release.Name | ternary .Release.Name (printf "%s-poolkeeper" .Release.Name) -}}
+{{- $name | trunc 53 | trimSuffix "-" -}}
+{{- end }}
+
+{{/* For objects outside the release's namespace, where two releases of one name would collide. */}}
+{{- define "poolkeeper.qualifiedName" -}}
+{{ .Release.Namespace }}:{{ include "poolkeeper.name" . }}
+{{- end }}
+
+{{- define "poolkeeper.selector" -}}
+app.kubernetes.io/name: poolkeeper
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "poolkeeper.labels" -}}
+{{ include "poolkeeper.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
+{{- end }}
+
+{{/* Takes the root context, a suffix for the name and, optionally, more labels. */}}
+{{- define "poolkeeper.metadata" -}}
+name: {{ include "poolkeeper.name" .root }}{{ .suffix }}
+namespace: {{ .root.Release.Namespace | quote }}
+labels:
+  {{- merge (include "poolkeeper.labels" .root | fromYaml) (.labels | default dict) | toYaml | nindent 2 }}
+{{- end }}
+
+{{- define "poolkeeper.subjects" -}}
+- kind: ServiceAccount
+  name: {{ include "poolkeeper.name" . }}
+  namespace: {{ .Release.Namespace | quote }}
+{{- end }}

@@ -1,0 +1,92 @@
+image:
+  # No image is published: build the Dockerfile, and push it where the cluster can pull from.
+  repository: poolkeeper
+  # Default: the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets.
+  pullSecrets: []
+
+# One leads and the others stand by. Local pools allow only one.
+replicas: 1
+
+# Serve, and hold rights in, only these namespaces. They must exist. Default: all.
+namespaces: []
+
+localPools:
+  # Their tasks run in the operator's container, with its credentials. That is admin access.
+  enabled: false
+  # Allow them only in these namespaces. Default: all that are served.
+  namespaces: []
+
+# Results and output of local tasks. Without a volume they go with the pod.
+persistence:
+  enabled: false
+  size: 10Gi
+  storageClass: ""
+  existingClaim: ""
+
+identity:
+  azure:
+    # The managed identity or application that the ServiceAccount is federated with.
+    clientId: ""
+    # Default: the cluster's tenant.
+    tenantId: ""
+  google:
+    # Email of the IAM service account that the ServiceAccount acts as.
+    serviceAccount: ""
+  # Who may use these identities: NAMESPACE/azure/ACCOUNT.REGION or NAMESPACE/google/PROJECT.
+  grants: []
+
+log:
+  # plain or json.
+  format: json
+  # debug, info, warning or error.
+  level: info
+
+metrics:
+  port: 9464
+  # These two need the Prometheus Operator. Its selectors may ask for labels.
+  serviceMonitor:
+    enabled: false
+    interval: 30s
+    labels: {}
+  prometheusRule:
+    enabled: false
+    labels: {}
+  # A ConfigMap for Grafana's sidecar.
+  dashboard:
+    enabled: false
+    labels:
+      grafana_dashboard: "1"
+
+crds:
+  # They are upgraded with the chart, and stay when it is uninstalled.
+  install: true
+
+rbac:
+  # Let holders of the built-in view and edit roles read and write pools and jobs.
+  aggregate: true
+
+serviceAccount:
+  annotations: {}
+
+# Local tasks count against these too.
+resources:
+  requests: {cpu: 100m, memory: 256Mi}
+  limits: {memory: 1Gi}
+
+# null leaves an id to the platform, as OpenShift requires.
+podSecurityContext:
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+
+extraEnv: []
+podAnnotations: {}
+podLabels: {}
+nodeSelector: {}
+tolerations: []
+# Default: replicas prefer different nodes.
+affinity: {}
+priorityClassName: ""

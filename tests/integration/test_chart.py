@@ -1,0 +1,308 @@
+"""The chart on a real API server. Pods never start there, so the operator runs as a process with a pod's settings."""
+
+import json
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import aiohttp
+import pytest
+import yaml
+
+from poolkeeper.api import crd, names
+from poolkeeper.cli.run import run
+from poolkeeper.reconcile.inputs import pinned_sheet_name
+from poolkeeper.sandbox.sandbox import open_sandbox
+from poolkeeper.sandbox.service import Service, free_ports
+from poolkeeper.settings import Settings
+from tests.support.cluster import JOB, POOL, Namespace, Refused, eventually
+
+ROOT = Path(__file__).parents[2]
+CHART = ROOT / "charts/poolkeeper"
+EXAMPLES = sorted((ROOT / "examples").glob("*.yaml"))
+OPERATOR = "system:serviceaccount:poolkeeper:poolkeeper"
+CRDS = "/apis/apiextensions.k8s.io/v1/customresourcedefinitions"
+DEPLOYMENT = "/apis/apps/v1/namespaces/poolkeeper/deployments/poolkeeper"
+LEASE = "/apis/coordination.k8s.io/v1/namespaces/poolkeeper/leases/poolkeeper"
+CLIENT_ID = "00000000-0000-0000-0000-000000000001"
+LOCAL = {"enabled": True}
+
+
+class Release:
+    def __init__(self, sandbox, home):
+        self.sandbox, self.home, self.replicas = sandbox, home, []
+
+    async def helm(self, *arguments, **values):
+        given = ["--values", "-"] if values else []
+        folders = {f"HELM_{kind}_HOME": str(self.sandbox.folder / "helm") for kind in ("CACHE", "CONFIG", "DATA")}
+        argv = ["helm", "--namespace", self.home.name, *arguments, *given]
+        return await self.home.run(*argv, stdin=json.dumps(values), env=folders)
+
+    async def install(self, chart=CHART, **values):
+        code, output = await self.helm("upgrade", "--install", "--reset-values", "poolkeeper", chart, **values)
+        assert code == 0, output
+        await eventually(self._serves_both_kinds)
+        return output
+
+    async def _serves_both_kinds(self):
+        discovered = await self.call(f"/apis/{names.API_VERSION}") or {"resources": []}
+        return {POOL, JOB} <= {resource["name"] for resource in discovered["resources"]}
+
+    async def call(self, path, body=None):
+        async with self.sandbox.control_plane.session.request("POST" if body else "GET", path, json=body) as response:
+            if response.status == 404:
+                return None
+            assert response.ok, await response.text()
+            return await response.json()
+
+    async def may(self, user, verb, resource, namespace):
+        resource, _, subresource = resource.partition("/")
+        group = names.GROUP if resource in (POOL, JOB) else ""
+        asked = {"verb": verb, "group": group, "resource": resource, "subresource": subresource, "namespace": namespace}
+        review = {"spec": {"user": user, "resourceAttributes": asked}}
+        return (await self.call("/apis/authorization.k8s.io/v1/subjectaccessreviews", review))["status"]["allowed"]
+
+    async def denials(self):
+        """By the server's count, since the operator doesn't log every refusal."""
+        async with self.sandbox.control_plane.session.get("/metrics") as response:
+            counts = re.findall(r'^authorization_attempts_total{result="(.+)"} (\S+)', await response.text(), re.M)
+        assert counts
+        return sum(float(count) for result, count in counts if result != "allowed")
+
+    async def start_replica(self):
+        """With the Deployment's ServiceAccount, arguments and variables. Returns its metrics port."""
+        sandbox, pod = self.sandbox, (await self.call(DEPLOYMENT))["spec"]["template"]["spec"]
+        (container,), (port,) = pod["containers"], free_ports(1)
+        account = f"/api/v1/namespaces/poolkeeper/serviceaccounts/{pod['serviceAccountName']}"
+        token = (await self.call(f"{account}/token", {"spec": {}}))["status"]["token"]
+        kubeconfig = sandbox.folder / f"kubeconfig-{port}"
+        sandbox.control_plane.write_kubeconfig(kubeconfig, token)
+        emulators = ("POOLKEEPER_CLOUD_", "POOLKEEPER_AZURE_", "POOLKEEPER_GOOGLE_", "POOLKEEPER_STATE_DIR")
+        env = os.environ | {variable["name"]: variable["value"] for variable in container["env"]}
+        env |= {name: value for name, value in sandbox.env.items() if name.startswith(emulators)}
+        env |= {"POOLKEEPER_METRICS_HOST": "127.0.0.1", "POOLKEEPER_METRICS_PORT": str(port)}
+        argv = [sys.executable, "-P", "-m", "poolkeeper", *container["args"]]
+        replica = Service(argv, sandbox.folder / f"replica-{port}.log", env | {"KUBECONFIG": str(kubeconfig)})
+        self.replicas.append(replica)
+        await sandbox.start_operator(replica, port)
+        return port
+
+    async def stop_replicas(self):
+        """Returns what they logged."""
+        replicas, self.replicas = self.replicas, []
+        for replica in replicas:
+            await replica.stop()
+        return "".join(replica.log.read_text() for replica in replicas)
+
+
+@pytest.fixture(scope="module")
+async def cluster(tmp_path_factory, guard_report):
+    async with open_sandbox(tmp_path_factory.mktemp("chart"), crds=False) as sandbox:
+        labels = {"pod-security.kubernetes.io/enforce": "restricted"}
+        await sandbox.control_plane.create("/api/v1/namespaces", {"metadata": {"name": "poolkeeper", "labels": labels}})
+        yield sandbox
+
+
+@pytest.fixture
+async def release(cluster):
+    release = Release(cluster, Namespace(cluster, "poolkeeper"))
+    yield release
+    print(await release.stop_replicas())
+
+
+def assert_untroubled(log):
+    lines = [json.loads(line) for line in log.splitlines()]
+    assert lines
+    assert not [line for line in lines if "exc_info" in line or re.search(r"\b403\b|(?i:forbidden)", line["message"])]
+
+
+async def admit_pod(release):
+    template = (await release.call(DEPLOYMENT))["spec"]["template"]
+    template["metadata"]["name"] = "operator"
+    return await release.call("/api/v1/namespaces/poolkeeper/pods?dryRun=All", template)
+
+
+async def test_install_upgrade_and_uninstall(release, tmp_path):
+    home, earlier = release.home, shutil.copytree(CHART, tmp_path / "chart")
+    for path in earlier.glob("files/crds/*.yaml"):
+        definition = yaml.safe_load(path.read_text())
+        del definition["spec"]["versions"][0]["additionalPrinterColumns"]
+        path.write_text(yaml.safe_dump(definition))
+    await release.install(earlier, replicas=2)
+    deployment = await release.call(DEPLOYMENT)
+    assert deployment["metadata"]["labels"]["app.kubernetes.io/name"] == "poolkeeper"
+    assert deployment["spec"]["strategy"]["type"] == "RollingUpdate"
+    pod = (await admit_pod(release))["spec"]
+    (container,) = pod["containers"]
+    env = {variable["name"]: variable["value"] for variable in container["env"]}
+    assert env["POOLKEEPER_METRICS_HOST"] == "0.0.0.0"
+    assert int(env["POOLKEEPER_METRICS_PORT"]) == container["ports"][0]["containerPort"]
+    assert pod["enableServiceLinks"] is False
+    assert container["securityContext"]["readOnlyRootFilesystem"]
+    writable = {mount["mountPath"] for mount in container["volumeMounts"] if not mount.get("readOnly")}
+    assert writable == {"/tmp", env["POOLKEEPER_STATE_DIR"]}
+    unconfined = {"serviceAccountName": "poolkeeper", "containers": [{"name": "root", "image": "poolkeeper"}]}
+    with pytest.raises(Refused, match="violates PodSecurity"):
+        await home.request("POST", "pods", body={"metadata": {"name": "root"}, "spec": unconfined})
+
+    identity = {"azure": {"clientId": CLIENT_ID}, "google": {"serviceAccount": "pk@demo.iam.gserviceaccount.com"}}
+    notes = await release.install(localPools=LOCAL, persistence={"enabled": True}, identity=identity)
+    assert "Local pools are ON" in notes
+    assert "identity.grants" in notes
+    for definition in crd.definitions():
+        installed = await release.call(f"{CRDS}/{definition['metadata']['name']}")
+        # The server drops empty fields, so compare with what it makes of the definition.
+        arguments = ("replace", "--dry-run=server", "--output=json", "--filename=-")
+        assert installed["spec"] == json.loads(await home.kubectl(*arguments, stdin=json.dumps(definition)))["spec"]
+    assert (await release.call(DEPLOYMENT))["spec"]["strategy"] == {"type": "Recreate"}
+    pod = await admit_pod(release)
+    assert pod["metadata"]["labels"]["azure.workload.identity/use"] == "true"
+    annotations = (await home.get("serviceaccounts", "poolkeeper"))["metadata"]["annotations"]
+    assert annotations["azure.workload.identity/client-id"] == CLIENT_ID
+    assert annotations["iam.gke.io/gcp-service-account"] == identity["google"]["serviceAccount"]
+    (claim,) = [each["persistentVolumeClaim"] for each in pod["spec"]["volumes"] if each["name"] == "state"]
+
+    # The outgoing pod holds no lease.
+    await release.install()
+    assert (await release.call(DEPLOYMENT))["spec"]["strategy"] == {"type": "Recreate"}
+
+    await home.job()
+    code, output = await release.helm("uninstall", "poolkeeper")
+    assert code == 0, output
+    assert await release.call(DEPLOYMENT) is None
+    assert "poolkeeper" not in await home.kubectl("get", "clusterroles,clusterrolebindings", "--output=name")
+    assert "deletionTimestamp" not in (await home.get("persistentvolumeclaims", claim["claimName"]))["metadata"]
+    assert await home.get(JOB, "job")
+    await home.delete(JOB, "job")
+
+
+@pytest.mark.parametrize("listed", [False, True], ids=["cluster-wide", "listed"])
+async def test_the_operator_has_the_rights_it_needs_and_no_more(release, listed):
+    kube = await Namespace(release.sandbox, "listed" if listed else "anywhere").open()
+    await release.install(localPools=LOCAL, namespaces=["default", kube.name] if listed else [])
+    denied_before = await release.denials()
+    await kube.kubectl("apply", *(f"--filename={example}" for example in EXAMPLES))
+    await release.start_replica()
+    await kube.pool()
+    await kube.secret("token", {"value": "hush"})
+    await kube.config_map("sheet", {"rows": "liver\nlung\n"})
+    sheet_job = await kube.job(
+        script='[ "$TOKEN" = hush ] && [ -n "$TASK_ITEM" ]',
+        itemsFrom={"configMapKeyRef": {"name": "sheet", "key": "rows"}},
+        env=[{"name": "TOKEN", "valueFrom": {"secretKeyRef": {"name": "token", "key": "value"}}}],
+    )
+    assert (await kube.succeeded())["succeeded"] == 2
+    copy = pinned_sheet_name(sheet_job["metadata"]["uid"])
+    assert await kube.get("configmaps", copy)
+    await kube.edit(JOB, "job", ttlSecondsAfterFinished=0)
+    await kube.gone(JOB, "job")
+    await kube.gone("configmaps", copy)
+    await kube.event("AllTasksSucceeded")
+    assert {"azure", "google", "local"} <= {field for pool in await kube.list(POOL) for field in pool["spec"]}
+    for job in await kube.list(JOB):
+        await kube.succeeded(job["metadata"]["name"])
+    await kube.empty()
+    assert_untroubled(await release.stop_replicas())
+    assert await release.denials() == denied_before
+
+    for verb, resource in [("list", "secrets"), ("watch", "secrets"), ("create", "pods"), ("delete", POOL)]:
+        assert not await release.may(OPERATOR, verb, resource, kube.name), (verb, resource)
+    assert await release.may(OPERATOR, "get", "secrets", "kube-system") is not listed
+
+
+async def test_a_standby_replica_is_healthy_and_takes_over(release):
+    kube = await Namespace(release.sandbox, "replicated").open()
+    await release.install(replicas=2, namespaces=[kube.name])
+    denied_before = await release.denials()
+
+    async def leads(port):
+        async with aiohttp.ClientSession() as session, session.get(f"http://127.0.0.1:{port}/metrics") as response:
+            return "\npoolkeeper_leader 1" in await response.text()
+
+    first = await release.start_replica()
+    await eventually(lambda: leads(first))
+    second = await release.start_replica()
+    assert not await leads(second)
+    await release.replicas[0].stop()
+    await eventually(lambda: leads(second))
+    await kube.pool()
+    await kube.shows(POOL, "pool", "Ready", "LocalNotAllowed")
+    await kube.empty()
+    assert (await release.call(LEASE))["spec"]["holderIdentity"]
+    assert_untroubled(await release.stop_replicas())
+    assert await release.denials() == denied_before
+
+
+async def test_viewers_read_editors_write_and_neither_writes_status(release):
+    await release.install()
+    for role in ("view", "edit"):
+        # No controller aggregates roles here, so bind what it would pick up.
+        selector = f"app.kubernetes.io/name=poolkeeper,rbac.authorization.k8s.io/aggregate-to-{role}=true"
+        (found,) = (await release.call(f"/apis/rbac.authorization.k8s.io/v1/clusterroles?labelSelector={selector}"))[
+            "items"
+        ]
+        await release.home.kubectl(
+            "create", "rolebinding", role, "--user", role, "--clusterrole", found["metadata"]["name"]
+        )
+        await eventually(lambda role=role: release.may(role, "list", JOB, "poolkeeper"))
+        for plural in (POOL, JOB):
+            for verb in ("create", "update", "patch", "delete"):
+                assert await release.may(role, verb, plural, "poolkeeper") is (role == "edit")
+                assert not await release.may(role, verb, f"{plural}/status", "poolkeeper")
+    denied_before = await release.denials()
+    _, output = await release.home.run("kubectl", "--as=view", "--namespace=default", "get", JOB)
+    assert "Forbidden" in output
+    assert await release.denials() > denied_before
+
+
+async def test_monitoring_objects_embed_the_files_and_select_the_operator(release):
+    metrics = {
+        part: {"enabled": True, "labels": {"release": "mon"}}
+        for part in ("serviceMonitor", "prometheusRule", "dashboard")
+    }
+    code, output = await release.helm("template", "poolkeeper", CHART, metrics=metrics, crds={"install": False})
+    assert code == 0, output
+    made = {body["kind"]: body for body in yaml.safe_load_all(output) if body}
+    assert "CustomResourceDefinition" not in made
+    assert made["PrometheusRule"]["spec"] == yaml.safe_load((CHART / "files/alerts.yaml").read_text())
+    assert json.loads(made["ConfigMap"]["data"]["poolkeeper.json"]) == json.loads(
+        (CHART / "files/dashboard.json").read_text()
+    )
+    for kind in ("ServiceMonitor", "PrometheusRule", "ConfigMap"):
+        assert made[kind]["metadata"]["labels"]["release"] == "mon"
+    monitor, service, pod = made["ServiceMonitor"]["spec"], made["Service"], made["Deployment"]["spec"]["template"]
+    assert monitor["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
+    assert service["spec"]["selector"].items() <= pod["metadata"]["labels"].items()
+    (endpoint,), (port,) = monitor["endpoints"], service["spec"]["ports"]
+    assert endpoint["honorLabels"]
+    assert endpoint["port"] == port["name"]
+    assert port["targetPort"] == pod["spec"]["containers"][0]["ports"][0]["name"]
+
+
+async def test_grants_and_local_namespaces_reach_the_operator(release):
+    grants = ["a/azure/myaccount.westeurope", "b/google/my-project"]
+    values = {"identity": {"grants": grants}, "localPools": LOCAL | {"namespaces": ["a", "b"]}}
+    code, output = await release.helm("template", CHART, "--show-only", "templates/deployment.yaml", **values)
+    assert code == 0, output
+    _, *arguments = yaml.safe_load(output)["spec"]["template"]["spec"]["containers"][0]["args"]
+    settings = Settings(**{name: value for name, value in run.make_context("run", arguments).params.items() if value})
+    assert (settings.identity_grants, settings.local_namespaces, settings.lease) == (grants, ["a", "b"], None)
+
+
+@pytest.mark.parametrize(
+    ("values", "complaint"),
+    [
+        ({"replicas": 2, "localPools": LOCAL}, "set replicas to 1"),
+        ({"persistence": {"enabled": True}}, "only local pools keep state"),
+        ({"namespaces": ["a"], "localPools": {"namespaces": ["b"]}}, "names b, which is not in namespaces"),
+        ({"namespaces": ["a"], "identity": {"grants": ["b/google/demo"]}}, "b/google/demo is for a namespace"),
+        ({"identity": {"grants": ["a/azure/no-region"]}}, "identity/grants/0"),
+        ({"replicaCount": 2}, "replicaCount"),
+    ],
+)
+async def test_values_that_cannot_work_are_refused(release, values, complaint):
+    code, output = await release.helm("template", CHART, **values)
+    assert code != 0
+    assert complaint in output

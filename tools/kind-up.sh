@@ -1,0 +1,38 @@
+#!/bin/sh
+# Builds the image, loads it into a kind cluster and installs the chart. Arguments go to helm.
+set -eu
+
+missing=
+for program in docker kind helm; do
+    command -v "$program" >/dev/null || missing="$missing $program"
+done
+if [ -n "$missing" ]; then
+    echo "kind-up needs docker, kind and helm. Not on the PATH:$missing. 'make demo' needs none of them." >&2
+    exit 1
+fi
+if ! docker info >/dev/null 2>&1; then
+    echo "docker is installed, but its engine doesn't answer. Start it, or try 'make demo', which needs none." >&2
+    exit 1
+fi
+
+cd "$(dirname "$0")/.."
+cluster=poolkeeper
+
+docker build --tag poolkeeper:dev .
+# A tag that follows the content, so that a rebuilt image replaces the pod.
+tag=dev-$(docker image inspect --format '{{.Id}}' poolkeeper:dev | cut -c 8-19)
+docker tag poolkeeper:dev "poolkeeper:$tag"
+
+if kind get clusters | grep -qx "$cluster"; then
+    kind export kubeconfig --name "$cluster"
+else
+    kind create cluster --config kind-config.yaml --wait 2m
+fi
+kind load docker-image "poolkeeper:$tag" --name "$cluster"
+
+helm upgrade --install poolkeeper charts/poolkeeper --kube-context "kind-$cluster" \
+    --namespace poolkeeper --create-namespace --wait \
+    --set "image.tag=$tag" --set image.pullPolicy=Never --set localPools.enabled=true "$@"
+
+echo "Try it: kubectl apply -f examples/local.yaml && kubectl get arrayjobs --watch"
+echo "Remove it: kind delete cluster --name $cluster"
