@@ -34,9 +34,21 @@ async def watch(kube):
     """Yields the jobs that change from now on."""
     session = kube.sandbox.control_plane.session
     async with session.get(path(kube), params={"limit": 1}) as response:
-        query = {"watch": "true", "resourceVersion": (await response.json())["metadata"]["resourceVersion"]}
-    async with session.get(path(kube), params=query, timeout=3600) as response:
-        yield (json.loads(line)["object"] async for line in response.content)
+        version = (await response.json())["metadata"]["resourceVersion"]
+
+    async def changes(version):
+        # The server drops a watch that falls behind in a burst.
+        while True:
+            query = {"watch": "true", "resourceVersion": version}
+            async with session.get(path(kube), params=query, timeout=3600) as response:
+                async for line in response.content:
+                    event = json.loads(line)
+                    assert event["type"] != "ERROR", event
+                    version = event["object"]["metadata"]["resourceVersion"]
+                    yield event["object"]
+
+    async with contextlib.aclosing(changes(version)) as stream:
+        yield stream
 
 
 async def until_all(changes, count, holds):
@@ -47,7 +59,6 @@ async def until_all(changes, count, holds):
             seen.add(body["metadata"]["uid"])
             if len(seen) == count:
                 return time.monotonic()
-    raise RuntimeError(f"the watch ended after {len(seen)} of {count}")
 
 
 async def api_writes(kube):

@@ -93,6 +93,7 @@ async def first_task(repeats=40):
     bare, ours = [], []
     async with cluster() as kube:
         async with client.watch(kube) as changes:
+            await asyncio.gather(kube.job("opens-the-watch", pool="absent"), anext(changes))
             for n in range(repeats):
                 started = time.monotonic()
                 await asyncio.gather(kube.job(f"bare-{n}", pool="absent"), anext(changes))

@@ -102,6 +102,7 @@ async def test_an_own_formula_is_checked_first_and_its_evaluation_shown(kube, az
     assert "InsufficientSampleData" in await kube.shows(POOL, "pool", "FormulaFailing", "EvaluationFailed")
     await kube.edit(POOL, "pool", scaling={"formula": THEIR_FORMULA})
     assert "$TargetLowPriorityNodes=1" in (await supply(kube, 4))["azure"]["evaluation"]["results"]
+    assert (await kube.status(POOL, "pool"))["demand"] == 4
     await kube.shows(POOL, "pool", "FormulaFailing", "Resolved")
 
 
@@ -127,6 +128,16 @@ async def test_an_adopted_pool_is_previewed_scaled_for_other_clients_and_given_b
     await kube.delete(POOL, "pool")
     assert (pool.formula, pool.interval, metadata(pool.body)) == (THEIR_FORMULA, 600, {"a": "b"})
     assert (azure.jobs["job"].state, len(azure.jobs["job"].tasks)) == ("active", 5)
+
+
+async def test_another_clients_chain_of_tasks_gets_one_node(kube, azure, other_client, tasks):
+    await other_client.add_pool()
+    await other_client.add_job(usesTaskDependencies=True)
+    chain = (task_body(n, dependsOn={"taskIds": [str(n - 1)]}) for n in range(1, 9))
+    await other_client.add_tasks(task_body(0, shell(tasks.gate())), *chain)
+    await kube.pool("azure", azure=ADOPT, maxNodes=9)
+    status = await kube.until(POOL, "pool", lambda status: status["allocation"] == 1)
+    assert (status["demand"], azure.pools["pool"].target_low_priority) == (4, 1)
 
 
 async def test_a_fixed_size_pool_gets_its_size_back(kube, azure, other_client):
@@ -281,6 +292,9 @@ async def test_a_service_principal_gives_a_pool_a_managed_identity(kube, azure):
     await kube.job(image="alpine")
     await kube.succeeded()
     assert (await batch_pool(kube, azure)).identities == [IDENTITY]
+    namesake = settings | {"endpoint": f"{azure.account_name}.eastus.batch.azure.com"}
+    await kube.pool("azure", name="elsewhere", azure=namesake)
+    assert "batchAccountId" in await kube.shows(POOL, "elsewhere", "Ready", "InvalidSpec")
 
 
 async def test_a_rotated_key_is_picked_up_and_never_shown(kube, azure, operator):

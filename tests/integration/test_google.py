@@ -155,11 +155,12 @@ async def test_a_lost_create_reply_ends_in_adoption(kube, google, tasks, waves, 
     assert (len(waves()), tasks.indexes) == (1, [0, 1, 2])
 
 
-async def test_a_job_that_fails_before_it_has_tasks_says_why(kube, google, waves):
+async def test_a_job_that_fails_before_it_has_tasks_says_why_and_quotes_no_secret(kube, google, waves):
     google.behaviour.reject_jobs = "the subnetwork does not exist"
+    await kube.secret("net", {"name": "subnetwork"})
     await kube.pool("google")
-    await kube.job(retries=3)
-    assert "subnetwork does not exist" in await kube.shows(JOB, "job", "Failed", "CloudRejected")
+    await kube.job(retries=3, env=[{"name": "NET", "valueFrom": {"secretKeyRef": {"name": "net", "key": "name"}}}])
+    assert "the [hidden] does not exist" in await kube.shows(JOB, "job", "Failed", "CloudRejected")
     assert len(waves()) == 1
 
 

@@ -90,10 +90,12 @@ async def test_a_bad_sheet_fails_the_job_and_a_mended_one_reruns_it(kube):
     assert (await kube.succeeded())["total"] == 1
 
 
-async def test_too_much_env_is_refused_with_the_limit(kube):
+async def test_too_much_env_or_items_is_refused_with_the_limit(kube):
     await kube.pool()
     await kube.job(env=[{"name": name, "value": "x" * 30_000} for name in "ABC"])
     assert "the limit is 65536" in await kube.shows(JOB, "job", "Failed", "InvalidEnv")
+    await kube.job("wordy", items=["x" * 4000] * 300)
+    assert "the limit is 1048576" in await kube.shows(JOB, "wordy", "Failed", "InvalidItems")
 
 
 async def test_a_million_tasks_start_like_ten(kube):

@@ -166,7 +166,6 @@ async def test_unmet_demand_fires_but_not_for_pools_that_only_observe(kube, prom
     assert set(await eventually(lambda: prometheus.matches("DemandUnmet", kube.name))) == {"pool"}
 
 
-@pytest.mark.xfail(strict=True, reason="in Observe mode, Azure's applied demand is the Batch pool's own target")
 async def test_unmet_demand_is_silent_for_an_observed_pool_that_misses_its_own_target(kube, prometheus, azure):
     azure.behaviour.spot_capacity = 0
     await kube.pool("azure", minNodes=2)

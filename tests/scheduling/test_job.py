@@ -57,11 +57,11 @@ def test_memory_grows_with_each_try_up_to_the_node():
     assert [job.request(attempt, node).memory for attempt in (1, 2, 3, 101)] == [100, 1600, 2000, 2000]
 
 
-def test_a_cause_never_quotes_a_secret():
+def test_a_short_variable_does_not_garble_our_own_words():
     job = make_job()
-    job.inputs = Inputs(hidden=("hunter2",))
-    job.record(Result(job.take_next(), 1, Outcome.START_FAILED, message="bad value hunter2"))
-    assert job.ledger.recent_failures[0].message == "bad value [hidden]"
+    job.inputs = Inputs(hidden=("3",))
+    end(job, job.take_next(), exit_code=3)
+    assert job.ledger.recent_failures[0].message == "exited with code 3"
 
 
 @given(st.sets(st.integers(0, 200)), st.integers(0, 300))

@@ -286,7 +286,7 @@ class PoolStatus(Model):
     demand: float = 0
     """Cores that the scaling policy wants."""
     applied_demand: float = 0
-    """Cores that the backend has been asked for, in whole nodes."""
+    """Cores that the operator has asked the backend for, in whole nodes. 0 while it only observes a cloud."""
     queued_cores: float = 0
     """Cores of the tasks that would start if there were room."""
     allocation: float = 0

@@ -1,7 +1,7 @@
 """Kubernetes Events, sent in the background. Conditions hold the same news, so under load some are dropped."""
 
 import asyncio
-import contextlib
+import logging
 import time
 from collections import OrderedDict
 
@@ -11,6 +11,8 @@ from poolkeeper.api import names
 from poolkeeper.api.conditions import Cause, Problem, timestamp
 from poolkeeper.kube.connection import Connection
 from poolkeeper.reconcile.cluster import Body, Ref
+
+log = logging.getLogger(__name__)
 
 _BACKLOG = 100
 _BURST, _BURST_SECONDS = 100, 5
@@ -50,6 +52,10 @@ class Events:
         while True:
             event = await self._queue.get()
             await limiter.acquire()
-            with contextlib.suppress(Problem):
-                path = f"/api/v1/namespaces/{event['metadata']['namespace']}/events"
-                await self._connection.request("POST", path, event)
+            about = event["involvedObject"]
+            try:
+                await self._connection.request("POST", f"/api/v1/namespaces/{about['namespace']}/events", event)
+            except Problem as problem:
+                log.warning(
+                    "Event not sent: %s", problem, extra={"object": "{kind}/{namespace}/{name}".format(**about)}
+                )

@@ -108,6 +108,9 @@ class Driver:
         applied = await self.attempt(backend.scale(target))
         if applied is not None:
             tracked.status.applied_demand = round(applied * pool.node.cores, 3)
+        if pool.spec.scaling.formula and not watching:
+            # The policy is the user's formula, and only Azure knows what that wants.
+            tracked.status.demand = tracked.status.applied_demand
         await self.attempt(backend.dispatch(jobs, target))
         tracked.note_conditions(seen)
 

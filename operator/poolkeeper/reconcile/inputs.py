@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import json
 
 from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem, Reason
@@ -12,6 +13,8 @@ from poolkeeper.scheduling.sheets import Items, read_sheet
 
 # With the command, this is what every backend can pass to a process.
 MAX_ENV_BYTES = 64 * 1024
+# The status has to fit beside them, in the 1.5 MB of an object.
+MAX_ITEMS_BYTES = 2**20
 _SHEET_KEY = "items"
 
 
@@ -53,6 +56,8 @@ async def read_inputs(cluster: Cluster, ref: Ref, job: Job) -> Inputs:
         raise Problem(Reason.INVALID_ENV, f"command and env come to {size} bytes; the limit is {MAX_ENV_BYTES}")
     if job.spec.items_from:
         return Inputs(env, await _read_items(cluster, ref, job, job.spec.items_from), tuple(hidden))
+    if job.spec.items and (size := len(json.dumps(job.spec.items, ensure_ascii=False).encode())) > MAX_ITEMS_BYTES:
+        raise Problem(Reason.INVALID_ITEMS, f"items come to {size} bytes; the limit is {MAX_ITEMS_BYTES}")
     return Inputs(env, Items(job.spec.items) if job.spec.items else None, tuple(hidden))
 
 

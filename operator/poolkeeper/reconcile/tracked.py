@@ -74,7 +74,11 @@ class Tracked(ABC):
 
     async def claim(self) -> None:
         if not self.claimed:
-            await self._set_finalizer(True)
+            try:
+                await self._set_finalizer(True)
+            except Gone:
+                self.forget()
+                raise
 
     async def let_go(self) -> None:
         with contextlib.suppress(Gone):

@@ -74,13 +74,14 @@ class DeadNodes:
         self._preempted, self._broken, self._healthy = Timer(), Timer(), Timer()
         self._back_off = 1
 
-    def are_due(self, nodes: PoolNodes, now: float) -> bool:
-        pace = self._pace
+    def are_due(self, nodes: PoolNodes, now: float, formula_waits: bool = False) -> bool:
+        """A new formula goes first, but demand that never rests mustn't keep dead nodes for ever."""
+        pace, patience = self._pace, 3 if formula_waits else 1
         broken = nodes.spot.unusable + nodes.dedicated.unusable > 0
         if self._healthy.held(not broken and nodes.usable > 0, pace.dead_node_grace, now):
             self._back_off = 1
-        preempted_due = self._preempted.held(nodes.spot.preempted > 0, pace.dead_node_grace, now)
-        broken_due = self._broken.held(broken, 2 * pace.reaction * self._back_off, now)
+        preempted_due = self._preempted.held(nodes.spot.preempted > 0, patience * pace.dead_node_grace, now)
+        broken_due = self._broken.held(broken, patience * 2 * pace.reaction * self._back_off, now)
         return preempted_due or broken_due
 
     def removed(self) -> None:

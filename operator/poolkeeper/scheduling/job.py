@@ -192,7 +192,7 @@ class Job:
             attempt=result.attempt,
             exit_code=result.exit_code,
             reason=result.outcome,
-            message=self.redact(result.message or f"exited with code {result.exit_code}")[:_SHOWN_CHARACTERS],
+            message=(result.message or f"exited with code {result.exit_code}")[:_SHOWN_CHARACTERS],
         )
         ledger.recent_failures = [*ledger.recent_failures, failure][-RECENT_FAILURES:]
         hopeless = result.exit_code in spec.no_retry_exit_codes or result.outcome is Outcome.TOO_MANY_INTERRUPTIONS
@@ -206,11 +206,12 @@ class Job:
             self.stop(Reason.MAX_FAILED_TASKS_EXCEEDED, f"more than {spec.max_failed_tasks} tasks failed for good")
 
     def redact(self, text: str) -> str:
+        """For whatever a cloud says about this job."""
         return redact(text, self.inputs.hidden) if self.inputs else text
 
     def stop(self, reason: Reason, message: str) -> None:
         if self.ledger.verdict is None:
-            self.ledger.verdict = Cause(reason, self.redact(message))
+            self.ledger.verdict = Cause(reason, message)
             self.touch()
 
     def finish(self, now: float) -> None:

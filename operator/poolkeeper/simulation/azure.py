@@ -179,13 +179,13 @@ class AzureModel(Cloud):
     def _steer(self, jobs: Sequence[Job], target: Target) -> None:
         size = slots_per_task(jobs, self._packing)
         proposal = self._adviser.propose(self.pool.spec, self._slots, target, size, self.now)
-        dead_due = self._dead.are_due(self._counts, self.now)
-        if proposal.formula != self._formula:
-            if self.now - self._sent_at >= self.pace.formula_spacing and self._is_steady():
-                self._adviser.applied = proposal.advice
-                self._enable(proposal.formula)
-        elif dead_due and self._is_steady():
-            self._remove_dead_nodes()
+        is_new = proposal.formula != self._formula
+        if self._dead.are_due(self._counts, self.now, formula_waits=is_new) and self._formula:
+            if self._is_steady():
+                self._remove_dead_nodes()
+        elif is_new and self.now - self._sent_at >= self.pace.formula_spacing and self._is_steady():
+            self._adviser.applied = proposal.advice
+            self._enable(proposal.formula)
 
     def _is_steady(self) -> bool:
         if self._resizing_since is None:

@@ -778,7 +778,8 @@ spec:
                 description: Cores that the scaling policy wants.
                 type: number
               appliedDemand:
-                description: Cores that the backend has been asked for, in whole nodes.
+                description: Cores that the operator has asked the backend for, in whole nodes. 0 while it only observes a
+                  cloud.
                 type: number
               queuedCores:
                 description: Cores of the tasks that would start if there were room.

@@ -30,6 +30,7 @@ T = TypeVar("T")
 # Azure publishes no rate limit. This keeps a large fleet well below where throttling is reported.
 _CALLS_A_SECOND = 100
 _NODE_COUNTS_PAGE = 1000
+_JOB_FIELDS = ["id", "poolInfo", "usesTaskDependencies"]
 
 
 class Refusal(Problem):
@@ -44,7 +45,8 @@ class Snapshot:
 
     pools: dict[str, Json]
     node_counts: dict[str, Json]
-    active_jobs: dict[str, set[str]]
+    # Whether each uses task dependencies, by job id.
+    active_jobs: dict[str, dict[str, bool]]
 
 
 def _credential(secret: dict[str, str] | None, settings: Settings, options: Json) -> Any:
@@ -152,11 +154,13 @@ class Api:
         pools, counts, jobs = await asyncio.gather(
             self.list("list_pools", client.list_pools()),
             self.list("list_pool_node_counts", client.list_pool_node_counts(max_results=_NODE_COUNTS_PAGE)),
-            self.list("list_jobs", client.list_jobs(filter="state eq 'active'", select=["id", "poolInfo"])),
+            self.list("list_jobs", client.list_jobs(filter="state eq 'active'", select=_JOB_FIELDS)),
         )
-        active_jobs = defaultdict(set)
+        active_jobs: dict[str, dict[str, bool]] = defaultdict(dict)
         for job in jobs:
-            active_jobs[job.get("poolInfo", {}).get("poolId", "").lower()].add(job["id"])
+            active_jobs[job.get("poolInfo", {}).get("poolId", "").lower()][job["id"]] = bool(
+                job.get("usesTaskDependencies")
+            )
         return Snapshot(
             {pool["id"].lower(): pool for pool in pools},
             {count["poolId"].lower(): count for count in counts},

@@ -8,7 +8,7 @@ import time
 from azure.batch import models
 from pyroaring import BitMap
 
-from poolkeeper.api.conditions import Cause, Reason
+from poolkeeper.api.conditions import Cause, Problem, Reason
 from poolkeeper.api.units import format_duration
 from poolkeeper.backends.azure import task_body
 from poolkeeper.backends.azure.account import Api, Json, Refusal, describe
@@ -96,7 +96,7 @@ class Array:
         elif await self._was_ended_with_job(api, failure):
             job.running.pop(index, None)
         elif (failure or {}).get("category", "").lower() == "servererror":
-            await self._retry_for_free(api, index, attempt, describe(failure or {}))
+            await self._retry_for_free(api, index, attempt, self._quote(api, failure or {}))
         else:
             job.record(self._failure(api, index, attempt, run))
 
@@ -119,7 +119,7 @@ class Array:
             return Result(
                 index, attempt, Outcome.TIMEOUT, message=f"ran past taskTimeout of {format_duration(timeout)}"
             )
-        message = "" if failure.get("code") in (None, "FailureExitCode") else api.redact(describe(failure))
+        message = "" if failure.get("code") in (None, "FailureExitCode") else self._quote(api, failure)
         return Result(index, attempt, Outcome.START_FAILED if code is None else Outcome.ERROR, None, code, message)
 
     async def _delete_task(self, api: Api, index: int) -> None:
@@ -174,15 +174,27 @@ class Array:
         self._counts = None
         await self._host.save_job(job)
         for batch in task_body.batches(tasks):
-            group = models.BatchTaskGroup({"value": batch})
-            added = await api.read("create_task_collection", api.client.create_task_collection(self.id, group))
-            for item in (added or {}).get("value", []):
-                error = item.get("error") or {}
-                if item["status"].lower() == "clienterror" and error.get("code") != "TaskExists":
-                    job.stop(
-                        Reason.CLOUD_REJECTED, api.redact(f"Azure refused task {item['taskId']}: {describe(error)}")
-                    )
-                    return
+            if refusal := await self._add(api, batch):
+                job.stop(Reason.CLOUD_REJECTED, refusal)
+                return
+
+    async def _add(self, api: Api, tasks: list[Json]) -> str | None:
+        """Why Azure will never take them, if so. The SDK's own bulk add overlooks tasks that fail."""
+        request = api.client.create_task_collection(self.id, models.BatchTaskGroup({"value": tasks}))
+        try:
+            added = await api.read("create_task_collection", request)
+        except Refusal as refusal:
+            if refusal.cause.reason is not Reason.CLOUD_REJECTED:
+                raise
+            return self.job.redact(refusal.cause.message)
+        for item in (added or {}).get("value", []):
+            error = item.get("error") or {}
+            if item["status"].lower() == "clienterror" and error.get("code") != "TaskExists":
+                return f"Azure refused task {item['taskId']}: {self._quote(api, error)}"
+        return None
+
+    def _quote(self, api: Api, error: Json) -> str:
+        return self.job.redact(api.redact(describe(error)))
 
     async def _create(self, api: Api, priority: int) -> bool:
         job = self.job
@@ -195,9 +207,9 @@ class Array:
             if refusal.cause.reason is Reason.QUOTA_EXCEEDED:
                 job.waits_for = Cause(Reason.WAITING_FOR_QUOTA, "the account has all the active Batch jobs it may have")
             elif refusal.cause.reason is Reason.CLOUD_REJECTED:
-                job.stop(*refusal.cause)
+                job.stop(Reason.CLOUD_REJECTED, job.redact(refusal.cause.message))
             elif refusal.status != 409:
-                raise
+                raise Problem(refusal.cause.reason, job.redact(refusal.cause.message)) from None
             return False
         self._state, self._priority, job.waits_for = "active", priority, None
         return True

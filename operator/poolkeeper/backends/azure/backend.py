@@ -1,14 +1,14 @@
 """Runs a pool and its jobs on Azure Batch."""
 
-import math
 from collections.abc import Sequence
+from functools import partial
 
-from poolkeeper.api.units import UNLIMITED, Resources
 from poolkeeper.backends.accounts import Accounts, SharedRead, each, require_identity_grant
 from poolkeeper.backends.azure import array, pool_body, task_body
-from poolkeeper.backends.azure.account import Account, Api, Json
+from poolkeeper.backends.azure.account import Account, Api
 from poolkeeper.backends.azure.array import Array
 from poolkeeper.backends.azure.managed_pool import ManagedPool
+from poolkeeper.backends.azure.other_clients import OtherWork, read_other_work
 from poolkeeper.backends.protocol import Host
 from poolkeeper.scaling.observation import Observation
 from poolkeeper.scaling.pace import Pace
@@ -33,9 +33,8 @@ class AzureBackend:
         self.poll: float | None = pace.poll
         self._managed = ManagedPool(pool, host, pace)
         self._arrays: dict[str, Array] = {}
-        self._foreign: SharedRead[list[Json]] = SharedRead()
-        self._foreign_tasks = 0
-        self._foreign_nodes = 0.0
+        self._others_read: SharedRead[OtherWork] = SharedRead()
+        self._others = OtherWork()
         self._jobs: Sequence[Job] = ()
         self._erased: set[str] = set()
 
@@ -67,49 +66,31 @@ class AzureBackend:
             await self._node_secrets(api)
         snapshot = await api.snapshot()
         await managed.observe(api, snapshot)
-        active = snapshot.active_jobs.get(managed.id.lower(), set())
+        active = snapshot.active_jobs.get(managed.id.lower(), {})
         # Those of an abandoned job drop out here.
         self._arrays = {job.uid: self._array(job) for job in jobs}
         arrays = self._arrays.values()
         await each(one.observe(api, one.id in active) for one in arrays if one.job.ledger.pool_uid)
-        seen = Observation(self._packing, managed.nodes, spot_missing=managed.spot_missing)
-        seen.conditions = managed.conditions
+        ours = {one.id for one in arrays}
+        theirs = {job_id: dependent for job_id, dependent in active.items() if job_id not in ours}
+        read = partial(read_other_work, api, theirs, self._pool.node, managed.slots)
+        others = self._others = await self._others_read.get(read, self._pace.poll * 0.9)
+        self._jobs, booked = jobs, others.booked
         for job in jobs:
-            seen.booked = seen.booked.plus(job.base_request, len(job.running))
-        others = sorted(active - {one.id for one in arrays})
-        self._count_foreign(seen, await self._foreign.get(lambda: self._read_counts(api, others), self._pace.poll))
-        self._jobs = jobs
-        return seen
-
-    async def _read_counts(self, api: Api, job_ids: list[str]) -> list[Json]:
-        counts = []
-
-        async def read(job_id: str) -> None:
-            if found := await api.read("get_job_task_counts", api.client.get_job_task_counts(job_id)):
-                counts.append(found)
-
-        await each(map(read, job_ids))
-        return counts
-
-    def _count_foreign(self, seen: Observation, counts: list[Json]) -> None:
-        node, slots = self._pool.node, self._managed.slots
-        self._foreign_tasks = 0
-        for job in counts:
-            tasks, used = job["taskCounts"], job["taskSlotCounts"]
-            if pending := tasks["active"] + tasks["running"]:
-                size = (used["active"] + used["running"]) / pending
-                # Tasks of one size leave over what doesn't divide a node. A mix of sizes is taken to fill it.
-                per_node = slots // size if size.is_integer() else slots / size
-                self._foreign_tasks += pending
-                seen.foreign_nodes += pending / max(1, per_node)
-                seen.foreign_queued_cores += used["active"] / slots * node.cores
-                share = (0 if whole == UNLIMITED else math.ceil(whole * used["running"] / slots) for whole in node)
-                seen.booked = seen.booked.plus(Resources(*share))
-        self._foreign_nodes = seen.foreign_nodes
+            booked = booked.plus(job.base_request, len(job.running))
+        return Observation(
+            self._packing,
+            managed.nodes,
+            booked=booked,
+            spot_missing=managed.spot_missing,
+            foreign_nodes=others.needed_nodes,
+            foreign_queued_cores=others.queued_cores,
+            conditions=managed.health.conditions,
+        )
 
     async def scale(self, target: Target) -> int:
         api = await self._api()
-        size = slots_per_task(self._jobs, self._packing, self._foreign_tasks, self._foreign_nodes)
+        size = slots_per_task(self._jobs, self._packing, self._others.tasks, self._others.nodes)
         return await self._managed.scale(api, await self._node_secrets(api), target, size)
 
     async def dispatch(self, jobs: Sequence[Job], target: Target) -> None:

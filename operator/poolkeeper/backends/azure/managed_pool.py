@@ -4,14 +4,14 @@ import functools
 import time
 
 from azure.batch import models
-from azure.core import MatchConditions
 
 from poolkeeper.api.azure import AzureSpec
-from poolkeeper.api.conditions import Cause, ConditionType, Problem, Reason
+from poolkeeper.api.conditions import Cause, Problem, Reason
 from poolkeeper.api.pool import AzureStatus, OriginalScaling, PoolNodes
-from poolkeeper.backends.azure import pool_body, pool_state, provisioning
+from poolkeeper.backends.azure import ownership, pool_body, pool_state, provisioning
 from poolkeeper.backends.azure.account import Api, Json, Snapshot
-from poolkeeper.backends.azure.pool_body import OWNER, OWNER_NAME, Secrets
+from poolkeeper.backends.azure.health import Health
+from poolkeeper.backends.azure.pool_body import Secrets
 from poolkeeper.backends.azure.steering import Steering
 from poolkeeper.backends.protocol import Host
 from poolkeeper.formula import FormulaError, check
@@ -20,11 +20,6 @@ from poolkeeper.scaling.autoscale import Adviser, DeadNodes, Proposal
 from poolkeeper.scaling.pace import Pace
 from poolkeeper.scaling.policy import Target
 from poolkeeper.scheduling.pool import Pool
-
-_NOT_EMPTY = Cause(
-    Reason.POOL_NOT_EMPTY,
-    "Azure changes VM size, image, slots, network and mounts only on a pool without nodes; they apply when it is empty",
-)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -45,10 +40,9 @@ class ManagedPool:
         self._adviser, self._dead = Adviser(pace), DeadNodes(pace)
         self._has_steered = False
         self._previewed = ("", float("-inf"))
-        self._announced_cause_at = float("-inf")
         self.actual: Json | None = None
         self.nodes = PoolNodes()
-        self.conditions: dict[ConditionType, Cause] = {}
+        self.health = Health(self._status, pace)
 
     @property
     def azure(self) -> AzureSpec:
@@ -64,15 +58,11 @@ class ManagedPool:
     @property
     def takes_tasks(self) -> bool:
         """A pool from Resource Manager lacks its settings at first, and has autoscale off until it has them."""
-        return bool(self.actual and self._owner == self._pool.uid and self._status.formula)
+        return bool(self.actual and ownership.owner(self.actual) == self._pool.uid and self._status.formula)
 
     @property
     def spot_missing(self) -> int:
         return self._adviser.spot_missing(self._pool.spec, self.nodes)
-
-    @property
-    def _owner(self) -> str | None:
-        return pool_body.metadata(self.actual or {}).get(OWNER)
 
     async def _fetch(self, api: Api) -> Json | None:
         self.actual = await api.read("get_pool", api.client.get_pool(self.id))
@@ -84,48 +74,22 @@ class ManagedPool:
             actual = await self._fetch(api)
         self.nodes = pool_state.nodes(snapshot.node_counts.get(self.id.lower(), {}) if actual else {})
         if actual is None:
-            self.conditions.clear()
+            self.health.conditions.clear()
             if self.azure.pool_id:
                 raise Problem(
                     Reason.CLOUD_POOL_NOT_FOUND, f"the account has no pool {self.id}; adopted pools are never created"
                 )
             return
-        if self._owner not in (None, self._pool.uid) and self._pool.spec.scaling.mode != "Observe":
-            other = pool_body.metadata(actual).get(OWNER_NAME)
-            advice = f"delete that one, or if it is gone, remove {OWNER} from the pool's metadata"
-            raise Problem(Reason.OWNED_BY_ANOTHER, f"Batch pool {self.id} belongs to ElasticPool {other}; {advice}")
+        watching = self._pool.spec.scaling.mode == "Observe"
+        if not watching:
+            ownership.refuse_if_taken(actual, self._pool)
         if actual["state"].lower() == "deleting" and not self._pool.deleting:
             raise Problem(Reason.CLOUD_UNAVAILABLE, f"someone is deleting Batch pool {self.id}")
         self._status.pool_id = self.id
-        await self._note_trouble(api, actual)
-
-    async def _note_trouble(self, api: Api, actual: Json) -> None:
-        conditions = self.conditions
-        # Azure clears resize errors with each new try, though the shortage goes on.
-        stopped = any(error.get("code", "").lower() == "resizestopped" for error in actual.get("resizeErrors") or [])
-        if pool_state.is_steady(actual) and not stopped and not self._status.removing_nodes:
-            conditions.pop(ConditionType.QUOTA_BLOCKED, None)
-            conditions.pop(ConditionType.CAPACITY_SHORT, None)
-        conditions |= pool_state.resize_trouble(actual)
-        if self._pool.spec.scaling.mode != "Observe" and actual.get("autoScaleRun"):
-            self._note_evaluation(actual["autoScaleRun"])
-        if not self.nodes.spot.unusable + self.nodes.dedicated.unusable:
-            if self.nodes.usable or not self._pool.status.target_nodes:
-                conditions.pop(ConditionType.NODES_UNHEALTHY, None)
-        elif time.monotonic() - self._announced_cause_at > self._pace.reaction:
-            self._announced_cause_at = time.monotonic()
-            for node in (await self._steering.dead_nodes(api, pool_state.BROKEN))[:1]:
-                reason, message = pool_state.why_broken(node)
-                conditions[ConditionType.NODES_UNHEALTHY] = Cause(reason, api.redact(message))
-
-    def _note_evaluation(self, run: Json) -> None:
-        new, old = pool_state.evaluation(run), self._status.evaluation
-        # The same answer again isn't worth a write.
-        if old is None or (new.results, new.error) != (old.results, old.error):
-            self._status.evaluation = new
-        self.conditions.pop(ConditionType.FORMULA_FAILING, None)
-        if new.error:
-            self.conditions[ConditionType.FORMULA_FAILING] = Cause(Reason.EVALUATION_FAILED, new.error)
+        self.health.note_resize(actual)
+        if actual.get("autoScaleRun") and not watching:
+            self.health.note_evaluation(actual["autoScaleRun"])
+        await self.health.note_nodes(api, self.id, self.nodes, self._pool.status.target_nodes)
 
     async def scale(self, api: Api, secrets: Secrets, target: Target, slots_per_task: float | None) -> int:
         spec, status, actual, now = self._pool.spec, self._status, self.actual, time.time()
@@ -141,6 +105,8 @@ class ManagedPool:
             await self._create(api, secrets, proposal)
         elif await self._settle(api, actual, secrets):
             await self._steer(api, actual, proposal, now)
+        if spec.scaling.mode == "Observe":
+            return 0
         if (advice := self._adviser.applied) and spec.scaling.mode == "Active":
             return advice.nodes
         return max(0, pool_state.target_nodes(actual or {}) - self.nodes.spot.preempted)
@@ -154,14 +120,12 @@ class ManagedPool:
             self._previewed = (proposal.formula, time.monotonic())
             options = models.BatchPoolEvaluateAutoScaleOptions({"autoScaleFormula": proposal.formula})
             if run := await api.read("evaluate_pool_auto_scale", api.client.evaluate_pool_auto_scale(self.id, options)):
-                self._note_evaluation(run)
+                self.health.note_evaluation(run)
 
     async def _create(self, api: Api, secrets: Secrets, proposal: Proposal) -> None:
         wanted = pool_body.build(self._pool, self.azure, secrets)
-        try:
+        with self._steering.changing(formula=True):
             await provisioning.create(api, self.azure, wanted, proposal.formula)
-        finally:
-            self._steering.note_change(formula_sent=True)
         if self._status.pool_id:
             self._host.event(Cause(Reason.DRIFT_REPAIRED, f"Batch pool {self.id} had been deleted; created it again"))
         self._status.pool_id, self._status.formula, self._status.removing_nodes = self.id, None, None
@@ -172,52 +136,37 @@ class ManagedPool:
     async def _settle(self, api: Api, actual: Json, secrets: Secrets) -> bool:
         """Own the pool, and put its settings right. False if it was changed, and must be read again."""
         if self.azure.pool_id:
-            if self._owner is None:
-                await self._adopt(api, actual)
-                return False
-            return True
+            if ownership.owner(actual):
+                return True
+            self._status.original = self._status.original or ownership.original_scaling(actual)
+            await self._host.save_pool()
+            await self._mark(api, actual, self._pool)
+            return False
         wanted = pool_body.build(self._pool, self.azure, secrets)
-        self.conditions.pop(ConditionType.UPDATE_PENDING, None)
-        update = None
-        if provisioning.node_settings_differ(wanted, actual):
-            if provisioning.is_empty(actual):
-                update = provisioning.update_node_settings
-            else:
-                self.conditions[ConditionType.UPDATE_PENDING] = _NOT_EMPTY
-        if update is None and provisioning.live_settings_differ(wanted, actual) and not self._status.removing_nodes:
+        nodes_differ, empty = provisioning.node_settings_differ(wanted, actual), provisioning.is_empty(actual)
+        self.health.note_update_pending(nodes_differ and not empty)
+        if nodes_differ and empty:
+            update = provisioning.update_node_settings
+        elif provisioning.live_settings_differ(wanted, actual) and not self._status.removing_nodes:
             update = provisioning.update_live_settings
-        if update:
-            try:
-                await update(api, wanted, actual)
-            finally:
-                self._steering.note_change()
-        return update is None
+        else:
+            return True
+        with self._steering.changing():
+            await update(api, wanted, actual)
+        return False
 
-    async def _adopt(self, api: Api, actual: Json) -> None:
-        self._status.original = self._status.original or OriginalScaling(
-            formula=actual.get("autoScaleFormula") if actual.get("enableAutoScale") else None,
-            interval=actual.get("autoScaleEvaluationInterval"),
-            dedicated_nodes=actual.get("targetDedicatedNodes", 0),
-            spot_nodes=actual.get("targetLowPriorityNodes", 0),
-        )
-        await self._host.save_pool()
-        await self._mark(api, actual, pool_body.metadata(actual) | pool_body.owner_marks(self._pool))
-
-    async def _mark(self, api: Api, actual: Json, marks: dict[str, str]) -> None:
-        """Only if the pool is as it was read, so that of two claims one loses."""
-        options = models.BatchPoolUpdateOptions({"metadata": pool_body.metadata_items(marks)})
-        unchanged: Json = {"etag": actual["eTag"], "match_condition": MatchConditions.IfNotModified}
-        try:
-            await api.call("update_pool", api.client.update_pool(self.id, options, **unchanged), unless=(412,))
-        finally:
-            self._steering.note_change()
+    async def _mark(self, api: Api, actual: Json, owner: Pool | None) -> None:
+        with self._steering.changing():
+            await ownership.mark(api, actual, owner)
         self._host.wake()
 
     async def _steer(self, api: Api, actual: Json, proposal: Proposal, now: float) -> None:
         status = self._status
         in_force = actual.get("autoScaleFormula") if actual.get("enableAutoScale") else None
-        dead_due = self._dead.are_due(self.nodes, now) and self._pool.spec.scaling.mode == "Active"
-        if in_force == proposal.formula and dead_due and await self._steering.remove_dead_nodes(api, actual):
+        dead_due = self._dead.are_due(self.nodes, now, formula_waits=in_force != proposal.formula)
+        if dead_due and in_force and self._pool.spec.scaling.mode == "Active":
+            if not await self._steering.remove_dead_nodes(api, actual):
+                return
             self._dead.removed()
             self._adviser.nodes_removed(now)
             return
@@ -230,24 +179,21 @@ class ManagedPool:
                 self._host.event(Cause(Reason.DRIFT_REPAIRED, "someone changed the pool's autoscaling; put it back"))
 
     async def release(self, api: Api) -> bool:
-        actual = await self._fetch(api)
-        if actual is None or (self._owner != self._pool.uid and (self.azure.pool_id or self._owner)):
+        spec, actual = self._pool.spec, await self._fetch(api)
+        owner = ownership.owner(actual)
+        # A pool that we made is ours by its id, even if someone took the mark off.
+        if actual is None or not (owner == self._pool.uid or (owner is None and not self.azure.pool_id)):
             return True
-        spec = self._pool.spec
         if (spec.deletion_policy or ("Retain" if self.azure.pool_id else "Delete")) == "Delete":
             if actual["state"].lower() != "deleting":
                 await api.call("delete_pool", api.client.begin_delete_pool(self.id), unless=(404, 409))
             return False
-        # A pool that we made keeps a formula that needs no operator.
-        own_formula = (
-            spec.scaling.formula if spec.scaling.formula and not _formula_fault(spec.scaling.formula) else None
-        )
-        original = self._status.original or OriginalScaling(formula=own_formula or generate(spec, self.slots))
-        if self._owner is None:
+        if owner is None:
             return True
+        # A pool that we made keeps a formula that needs no operator.
+        formula = spec.scaling.formula
+        formula = formula if formula and not _formula_fault(formula) else generate(spec, self.slots)
+        original = self._status.original or OriginalScaling(formula=formula)
         if await self._steering.restore(api, actual, original) and (actual := await self._fetch(api)):
-            marks = {
-                name: value for name, value in pool_body.metadata(actual).items() if name not in (OWNER, OWNER_NAME)
-            }
-            await self._mark(api, actual, marks)
+            await self._mark(api, actual, None)
         return False

@@ -27,8 +27,6 @@ async def _create_with_identity(api: Api, azure: AzureSpec, identity: ManagedIde
     if credential is None:
         message = "a pool with an identity needs a service principal or workload identity, not a shared key"
         raise Problem(Reason.INVALID_CREDENTIALS, message)
-    if name != azure.account:
-        raise Problem(Reason.INVALID_SPEC, f"identity.batchAccountId names {name}, but the endpoint {azure.account}")
     machine = wanted["virtualMachineConfiguration"]
     marks = {key: value for key, value in metadata(wanted).items() if key not in (LIVE_DIGEST, NODE_DIGEST)}
     body = {
@@ -47,6 +45,10 @@ async def _create_with_identity(api: Api, azure: AzureSpec, identity: ManagedIde
     }
     endpoint = account.settings.azure_management_endpoint
     async with BatchManagementClient(credential, subscription, base_url=endpoint, **account.options) as management:
+        # An identity grant names the endpoint, so the id mustn't lead to any other account.
+        found = await api.read("arm_get_account", management.batch_account.get(group, name)) or {}
+        if found.get("properties", {}).get("accountEndpoint", "").split(".")[:2] != azure.host.split(".")[:2]:
+            raise Problem(Reason.INVALID_SPEC, f"identity.batchAccountId is not the account at {azure.host}")
         request = management.pool.create(group, name, wanted["id"], body, headers={"If-None-Match": "*"})
         await api.call("arm_create_pool", request, unless=(412,))
 

@@ -1,6 +1,8 @@
 """Gets a formula into a Batch pool, and dead nodes out, within Azure's rules on when that may happen."""
 
+import contextlib
 import time
+from collections.abc import Iterator
 
 from azure.batch import models
 
@@ -16,6 +18,12 @@ _NODES_A_REMOVAL = 100
 _NOT_NOW = (409, "TooManyEnableAutoScaleRequests")
 
 
+async def list_nodes(api: Api, pool_id: str, states: tuple[str, ...]) -> list[Json]:
+    wanted = " or ".join(f"state eq '{state}'" for state in states)
+    fields = ["id", "state", "errors", "startTaskInfo"]
+    return await api.list("list_nodes", api.client.list_nodes(pool_id, filter=wanted, select=fields))
+
+
 class Steering:
     def __init__(self, pool_id: str, status: AzureStatus, host: Host, pace: Pace) -> None:
         self._id, self._status, self._host, self._pace = pool_id, status, host, pace
@@ -23,10 +31,15 @@ class Steering:
         # Anything read before this may be out of date.
         self.changed_at = float("-inf")
 
-    def note_change(self, formula_sent: bool = False) -> None:
-        self.changed_at = time.monotonic()
-        if formula_sent:
-            self._sent_at = self.changed_at
+    @contextlib.contextmanager
+    def changing(self, formula: bool = False) -> Iterator[None]:
+        """A call that fails may have been applied all the same."""
+        try:
+            yield
+        finally:
+            self.changed_at = time.monotonic()
+            if formula:
+                self._sent_at = self.changed_at
 
     async def _steady(self, api: Api, actual: Json) -> bool:
         """A resize that waits for spot capacity, or for a long task, would block every change. So it is stopped."""
@@ -35,10 +48,8 @@ class Steering:
         since = pool_state.epoch(actual.get("allocationStateTransitionTime")) or 0.0
         lasting = actual["allocationState"].lower() == "resizing" and time.time() - since > self._pace.resize_patience
         if lasting and not self._status.removing_nodes:
-            try:
+            with self.changing():
                 await api.call("stop_pool_resize", api.client.begin_stop_pool_resize(self._id), unless=(409,))
-            finally:
-                self.note_change()
         return False
 
     async def send(self, api: Api, actual: Json, formula: str, interval: str = EVALUATION_INTERVAL) -> bool:
@@ -56,24 +67,17 @@ class Steering:
             await api.client.enable_pool_auto_scale(self._id, options)
             return True
 
-        try:
+        with self.changing(formula=True):
             sent = await api.call("enable_pool_auto_scale", enable(), unless=_NOT_NOW)
-        finally:
-            self.note_change(formula_sent=True)
         if sent:
             self._status.removing_nodes = None
         return bool(sent)
-
-    async def dead_nodes(self, api: Api, states: tuple[str, ...]) -> list[Json]:
-        wanted = " or ".join(f"state eq '{state}'" for state in states)
-        fields = ["id", "state", "errors", "startTaskInfo"]
-        return await api.list("list_nodes", api.client.list_nodes(self._id, filter=wanted, select=fields))
 
     async def remove_dead_nodes(self, api: Api, actual: Json) -> bool:
         """Leaves autoscale off. The next formula turns it on again, and after a crash that comes first."""
         if not await self._steady(api, actual):
             return False
-        dead = (await self.dead_nodes(api, ("preempted", *pool_state.BROKEN)))[:_NODES_A_REMOVAL]
+        dead = (await list_nodes(api, self._id, ("preempted", *pool_state.BROKEN)))[:_NODES_A_REMOVAL]
         if not dead:
             return True
         self._status.removing_nodes = True
@@ -81,11 +85,9 @@ class Steering:
         options = models.BatchNodeRemoveOptions(
             {"nodeList": [node["id"] for node in dead], "nodeDeallocationOption": "requeue"}
         )
-        try:
+        with self.changing():
             await api.call("disable_pool_auto_scale", api.client.disable_pool_auto_scale(self._id))
             await api.call("remove_nodes", api.client.begin_remove_nodes(self._id, options))
-        finally:
-            self.note_change()
         states = ", ".join(sorted({node["state"].lower() for node in dead}))
         self._host.event(Cause(Reason.NODES_REMOVED, f"removed {len(dead)} dead nodes ({states})"))
         return True
@@ -95,7 +97,7 @@ class Steering:
         if original.formula is not None:
             return await self.send(api, actual, original.formula, original.interval or EVALUATION_INTERVAL)
         targets = {"targetDedicatedNodes": original.dedicated_nodes, "targetLowPriorityNodes": original.spot_nodes}
-        try:
+        with self.changing():
             if actual.get("enableAutoScale"):
                 await api.call("disable_pool_auto_scale", api.client.disable_pool_auto_scale(self._id), unless=(409,))
             elif all(actual.get(name, 0) == count for name, count in targets.items()):
@@ -103,6 +105,4 @@ class Steering:
             elif await self._steady(api, actual):
                 options = models.BatchPoolResizeOptions(targets | {"nodeDeallocationOption": "taskcompletion"})
                 await api.call("resize_pool", api.client.begin_resize_pool(self._id, options), unless=(409,))
-        finally:
-            self.note_change()
         return False

@@ -36,7 +36,6 @@ class GoogleBackend:
         self._followers: dict[tuple[str, int], Follower] = {}
         self._budget = Budget(pool, pace, self._allowed, launcher.fitting)
         self._conditions: dict[ConditionType, Cause] = {}
-        self._jobs: Sequence[Job] = ()
         self._wave_ended = False
 
     @property
@@ -79,7 +78,7 @@ class GoogleBackend:
                 raise Problem(Reason.INVALID_SPEC, f"zone {zone} is not in region {google.region}")
 
     async def observe(self, jobs: Sequence[Job]) -> Observation:
-        api, self._jobs = await self._api(), jobs
+        api = await self._api()
         for job in jobs:
             if not job.ledger.waves:
                 job.give_back(job.ledger.submitted)
@@ -194,9 +193,10 @@ class GoogleBackend:
                     follower.id, job_body.build(self._pool, self._google, self._budget.packing, job, follower.wave)
                 )
             except Problem as problem:
-                if problem.cause.reason is not Reason.CLOUD_REJECTED:
-                    raise Problem(problem.cause.reason, job.redact(problem.cause.message)) from None
-                job.stop(*problem.cause)
+                reason, message = problem.cause.reason, job.redact(problem.cause.message)
+                if reason is not Reason.CLOUD_REJECTED:
+                    raise Problem(reason, message) from None
+                job.stop(reason, message)
                 return
             follower.wave.seen, follower.full_at = True, time.time()
             job.touch()
@@ -211,8 +211,6 @@ class GoogleBackend:
 
     async def erase(self, job: Job) -> bool:
         """Google keeps the record of an ended job, which costs nothing and leads to its logs."""
-        if job.ledger.waves and job not in self._jobs:
-            await self._observe_waves(await self._api(), self._follow(job))
         return await self.stop(job)
 
     async def release(self, jobs: Sequence[Job]) -> bool:

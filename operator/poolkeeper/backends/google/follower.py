@@ -124,6 +124,7 @@ class Follower(WaveState):
         if state == _State.SUCCEEDED:
             for index in list(wave.unreported):
                 self._report(index, TaskHistory(None, None, None, 0, 0.0), Outcome.SUCCEEDED)
+        cause = self.job.redact(events.why_job_failed(found))
         faulted = any(history.exit_code in VM_FAULTS for history in self._undecided.values())
         innocent = state == _State.CANCELLED or faulted or self._has_own_failure
         nothing_ran = not self._undecided and len(wave.unreported) == len(wave.indexes)
@@ -133,11 +134,9 @@ class Follower(WaveState):
                     message = f"preemptions or VM faults ended {suffered} tries, more than google.maxInterruptions"
                     self._report(index, history, Outcome.TOO_MANY_INTERRUPTIONS, message)
             else:
-                self._report(
-                    index, history, Outcome.START_FAILED, f"failed on Google's side: {events.why_job_failed(found)}"
-                )
+                self._report(index, history, Outcome.START_FAILED, f"failed on Google's side: {cause}")
         if state == _State.FAILED and nothing_ran and not self.shortage:
-            self.job.stop(Reason.CLOUD_REJECTED, f"Batch job {self.id} failed: {events.why_job_failed(found)}")
+            self.job.stop(Reason.CLOUD_REJECTED, f"Batch job {self.id} failed: {cause}")
         self._close()
 
     def _close(self) -> None:

@@ -1,4 +1,4 @@
-"""The one Resource Manager route: the only way to give a pool a managed identity."""
+"""Resource Manager, the only way to give a pool a managed identity."""
 
 from aiohttp import web
 
@@ -11,14 +11,27 @@ from poolkeeper.sandbox.azure.wire import Json, ServiceError, without_nulls
 routes = Routes()
 
 _ACCOUNT = "/subscriptions/{subscription}/resourceGroups/{group}/providers/Microsoft.Batch/batchAccounts/{account}"
+_REGION = "westeurope"
 _RENAMED = {"nodeAgentSkuId": "nodeAgentSKUId"}
+
+
+def _require_account(call: Call) -> None:
+    if call.request.match_info["account"] != call.account.name:
+        raise ServiceError(404, "ResourceNotFound", "The Batch account does not exist.")
+
+
+@routes.on("GET", _ACCOUNT)
+async def arm_get_account(call: Call) -> web.Response:
+    _require_account(call)
+    name = call.account.name
+    properties = {"accountEndpoint": f"{name}.{_REGION}.batch.azure.com"}
+    return web.json_response({"id": call.request.path, "name": name, "location": _REGION, "properties": properties})
 
 
 @routes.on("PUT", _ACCOUNT + "/pools/{pool}")
 async def arm_create_pool(call: Call) -> web.Response:
     account, request = call.account, call.request
-    if request.match_info["account"] != account.name:
-        raise ServiceError(404, "ResourceNotFound", "The Batch account does not exist.")
+    _require_account(call)
     properties = validation.required(call.body, "properties", dict)
     settings, scale = _settings(properties), _scale(properties.get("scaleSettings", {}))
     if request.match_info["pool"] in account.pools:
