@@ -58,7 +58,8 @@ async def until_all(changes, count, holds):
         if holds(body.get("status", {})):
             seen.add(body["metadata"]["uid"])
             if len(seen) == count:
-                return time.monotonic()
+                break
+    return time.monotonic()
 
 
 async def api_writes(kube):

@@ -18,7 +18,7 @@ from poolkeeper.reconcile.tracked_pool import TrackedPool
 
 log = logging.getLogger(__name__)
 
-_IDLE = 10.0
+_IDLE = 30.0
 _UNSETTLED = 1.0
 # A busy loop rests this many times as long as it worked, which batches what happens meanwhile.
 _REST_FACTOR = 8

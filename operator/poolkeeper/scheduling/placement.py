@@ -62,7 +62,8 @@ def place(jobs: Iterable[Job], nodes: Sequence[Node]) -> Iterator[Booking]:
     for job in jobs:
         if not room:
             return
-        while room and job.startable:
+        # A retry asks for no less, so nothing of a job fits if its first try doesn't.
+        while room and job.base_request not in blocked and job.startable:
             attempt = job.attempt(job.waiting.min())
             request = job.request(attempt, nodes[0].size)
             if request in blocked:
