@@ -106,6 +106,16 @@ async def test_a_million_tasks_start_like_ten(kube):
     assert len(json.dumps(status)) < 2048
 
 
+async def test_the_pool_grows_for_a_task_that_fits_in_no_gap(kube, tasks):
+    await kube.pool(maxNodes=3, scaling={"scaleDownAfter": "1h"})
+    await kube.job(script=f"[ $((TASK_INDEX % 4)) != 0 ] && {{ {tasks.gate('first')}; }} || {tasks.gate()}", count=8)
+    await kube.running(8)
+    tasks.open("first")
+    await kube.running(2)
+    await kube.job("whole", resources={"cpu": 4})
+    await kube.succeeded("whole")
+
+
 async def test_busy_nodes_drain(kube, tasks):
     await kube.pool(scaling=rules({"demand": 8}))
     await kube.job(script=f"{tasks.note()}; {tasks.gate()}", count=3, resources={"cpu": 4})

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from poolkeeper.api.pool import NodeCounts, PoolNodes
+from poolkeeper.api.pool_status import NodeCounts, PoolNodes
 from poolkeeper.scaling.autoscale import ADVICE_LIFETIME, Adviser, DeadNodes
 from poolkeeper.scaling.pace import Pace
 from poolkeeper.scaling.policy import Scaler

@@ -3,7 +3,8 @@
 import itertools
 
 from poolkeeper.api.job import JobSpec
-from poolkeeper.api.pool import NodeCounts, PoolNodes, PoolSpec, PoolStatus
+from poolkeeper.api.pool import PoolSpec
+from poolkeeper.api.pool_status import NodeCounts, PoolNodes, PoolStatus
 from poolkeeper.scaling.observation import Observation
 from poolkeeper.scheduling.job import Inputs, Job, Outcome, Result
 from poolkeeper.scheduling.ledger import Ledger

@@ -3,9 +3,11 @@
 from typing import Any
 
 from poolkeeper.api import names
-from poolkeeper.api.job import RERUN_NEEDS_FAILURE, JobSpec, JobStatus
+from poolkeeper.api.job import RERUN_NEEDS_FAILURE, JobSpec
+from poolkeeper.api.job_status import JobStatus
 from poolkeeper.api.model import Model, Rule
-from poolkeeper.api.pool import PoolSpec, PoolStatus
+from poolkeeper.api.pool import PoolSpec
+from poolkeeper.api.pool_status import PoolStatus
 
 Schema = dict[str, Any]
 

@@ -1,11 +1,10 @@
-"""The ArrayJob resource."""
+"""The spec of an ArrayJob."""
 
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
 from poolkeeper.api.azure import MountName
-from poolkeeper.api.conditions import Conditions, Timestamp
 from poolkeeper.api.model import (
     Argument,
     Image,
@@ -38,7 +37,6 @@ _CHANGE_WITH_RERUN = (
 )
 
 SheetFormat = Literal["Lines", "CSV", "TSV"]
-Phase = Literal["Queued", "Running", "Suspended", "Succeeded", "Failed"]
 _Path = Annotated[str, Field(max_length=1024, pattern=r"^/[^\x00-\x1f:,]*$")]
 
 
@@ -213,59 +211,3 @@ RERUN_NEEDS_FAILURE = Rule(
     "rerun can be raised only on a failed job",
     "spec.rerun",
 )
-
-
-class TaskFailure(Model):
-    index: int
-    """The task."""
-    item: str | None = None
-    """The start of its item."""
-    attempt: int
-    """Which try failed."""
-    exit_code: int | None = None
-    """Absent if the command never ran or was ended."""
-    reason: str
-    """Error, Timeout, StartFailed or TooManyInterruptions."""
-    message: str
-    """The cause."""
-
-
-class JobStatus(Model):
-    observed_generation: int | None = None
-    """The generation of the spec that this describes."""
-    phase: Phase = "Queued"
-    """Where the job stands."""
-    total: int = 0
-    """All tasks."""
-    succeeded: int = 0
-    """Tasks that succeeded."""
-    failed: int = 0
-    """Tasks that failed for good."""
-    running: int = 0
-    """Tasks running now."""
-    queued: int = 0
-    """All other tasks. In a job that was stopped, those that never finished."""
-    preemptions: int = 0
-    """Tries lost to preemption or a VM fault."""
-    succeeded_indexes: str | None = None
-    """Such as 0-77,79-412. Ends in `...` if cut."""
-    failed_indexes: str | None = None
-    """Likewise."""
-    indexes_truncated: bool | None = None
-    """Set when an index string was cut. The counts are always exact."""
-    recent_failures: list[TaskFailure] | None = None
-    """The last few failed tries."""
-    start_time: Timestamp | None = None
-    """When the first task started."""
-    completion_time: Timestamp | None = None
-    """When the job ended."""
-    deadline: Timestamp | None = None
-    """Creation plus `finishWithin`."""
-    estimated_finish: Timestamp | None = None
-    """When a job with a deadline should end."""
-    logs: str | None = None
-    """Where task output is: a folder, a Batch job or a Cloud Logging query."""
-    ledger: str | None = None
-    """The operator's own record of the job. Don't edit or parse it."""
-    conditions: Conditions = []
-    """`Admitted`, `Complete`, `Failed`, and what is wrong."""

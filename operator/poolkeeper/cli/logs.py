@@ -8,7 +8,8 @@ import click
 
 from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem
-from poolkeeper.api.pool import PoolSpec, PoolStatus
+from poolkeeper.api.pool import PoolSpec
+from poolkeeper.api.pool_status import PoolStatus
 from poolkeeper.backends.local.folder import output_files, output_pattern
 from poolkeeper.backends.output import Output, TaskAddress
 from poolkeeper.kube.reader import Reader, open_reader

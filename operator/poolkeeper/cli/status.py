@@ -9,7 +9,8 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 
-from poolkeeper.api.job import JobSpec, JobStatus
+from poolkeeper.api.job import JobSpec
+from poolkeeper.api.job_status import JobStatus
 from poolkeeper.kube.reader import Reader, open_reader
 from poolkeeper.reconcile import inputs, ledger_store
 from poolkeeper.reconcile.cluster import Body

@@ -8,6 +8,7 @@ from poolkeeper.api import names
 from poolkeeper.backends.factory import Backends
 from poolkeeper.reconcile.cluster import Body, Cluster
 from poolkeeper.reconcile.loop import PoolLoop
+from poolkeeper.reconcile.rests import Rests
 from poolkeeper.reconcile.secrets import Secrets
 from poolkeeper.reconcile.tracked import Tracked, Writers
 from poolkeeper.reconcile.tracked_job import TrackedJob
@@ -24,6 +25,7 @@ class Fleet:
         self._writers = Writers(cluster)
         self._backends = Backends(settings)
         self._secrets = Secrets(cluster, max_age=2 * self._backends.pace.poll)
+        self._rests = Rests()
         self._loops: dict[tuple[str, str], PoolLoop] = {}
         self._running: dict[PoolLoop, asyncio.Task[None]] = {}
         self._started = False
@@ -65,7 +67,7 @@ class Fleet:
 
     def _loop(self, namespace: str, name: str) -> PoolLoop:
         if (namespace, name) not in self._loops:
-            self._loops[namespace, name] = PoolLoop(namespace, name, self._backends, self._secrets)
+            self._loops[namespace, name] = PoolLoop(namespace, name, self._backends, self._secrets, self._rests)
         return self._loops[namespace, name]
 
     def _wake(self, loop: PoolLoop) -> None:

@@ -1,7 +1,7 @@
 """A job's status, from its ledger."""
 
 from poolkeeper.api.conditions import Cause, Reason, timestamp
-from poolkeeper.api.job import JobStatus, Phase
+from poolkeeper.api.job_status import JobStatus, Phase
 from poolkeeper.scheduling.indexes import format_indexes
 from poolkeeper.scheduling.job import Job
 

@@ -11,6 +11,7 @@ from poolkeeper.api.conditions import Cause, ConditionType, Problem, Reason
 from poolkeeper.backends.factory import Backends
 from poolkeeper.reconcile import pool_metrics
 from poolkeeper.reconcile.driver import Driver, cleanup_blocked
+from poolkeeper.reconcile.rests import Rests
 from poolkeeper.reconcile.roster import Roster
 from poolkeeper.reconcile.secrets import Secrets
 from poolkeeper.reconcile.tracked_job import TrackedJob
@@ -20,19 +21,18 @@ log = logging.getLogger(__name__)
 
 _IDLE = 30.0
 _UNSETTLED = 1.0
-# A busy loop rests this many times as long as it worked, which batches what happens meanwhile.
-_REST_FACTOR = 8
-_SHORTEST_REST, _LONGEST_REST = 0.01, 0.5
+# However often it is woken.
+_CLOUD_PASSES_A_POLL = 5
 
 
 class PoolLoop:
-    def __init__(self, namespace: str, name: str, backends: Backends, secrets: Secrets) -> None:
+    def __init__(self, namespace: str, name: str, backends: Backends, secrets: Secrets, rests: Rests) -> None:
         self.labels = (namespace, name)
         self.pool: TrackedPool | None = None
         self.roster = Roster()
         self.woken = asyncio.Event()
         self.pass_began: float | None = None
-        self._backends, self._secrets = backends, secrets
+        self._backends, self._secrets, self._rests = backends, secrets, rests
         self._driver: Driver | None = None
         self._no_pool = Cause(Reason.POOL_NOT_FOUND, f"ElasticPool {name} does not exist in this namespace; create it")
 
@@ -162,11 +162,10 @@ class PoolLoop:
     async def _rest(self, worked: float) -> None:
         driver = self._driver
         poll = driver and driver.backend and driver.backend.poll
-        rest = poll / 5 if poll else min(max(_REST_FACTOR * worked, _SHORTEST_REST), _LONGEST_REST)
-        patience = self._patience(poll or _IDLE, time.time())
-        await asyncio.sleep(rest)
+        until = asyncio.get_running_loop().time() + self._patience(poll or _IDLE, time.time())
+        await (asyncio.sleep(poll / _CLOUD_PASSES_A_POLL) if poll else self._rests.after(worked))
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(patience - rest):
+            async with asyncio.timeout_at(until):
                 await self.woken.wait()
 
     def _patience(self, poll: float, now: float) -> float:

@@ -6,8 +6,8 @@ from typing import get_args
 
 from poolkeeper import metrics
 from poolkeeper.api.conditions import ConditionType
-from poolkeeper.api.job import Phase
-from poolkeeper.api.pool import PoolNodes
+from poolkeeper.api.job_status import Phase
+from poolkeeper.api.pool_status import PoolNodes
 from poolkeeper.reconcile import job_status
 from poolkeeper.reconcile.tracked_job import TrackedJob
 from poolkeeper.reconcile.tracked_pool import TrackedPool

@@ -5,7 +5,8 @@ from pydantic import ValidationError
 from poolkeeper.api import names
 from poolkeeper.api.conditions import Cause, ConditionType, Reason
 from poolkeeper.api.model import explain
-from poolkeeper.api.pool import Cost, PoolSpec, PoolStatus
+from poolkeeper.api.pool import PoolSpec
+from poolkeeper.api.pool_status import Cost, PoolStatus
 from poolkeeper.backends.factory import Backends
 from poolkeeper.reconcile.cluster import Body
 from poolkeeper.reconcile.tracked import Tracked, Writers

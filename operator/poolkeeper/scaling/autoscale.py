@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from poolkeeper.api.pool import PoolNodes, PoolSpec
+from poolkeeper.api.pool import PoolSpec
+from poolkeeper.api.pool_status import PoolNodes
 from poolkeeper.formula.generate import HOLD_SIZE, Advice, generate, operator_sets_size
 from poolkeeper.scaling.fallback import Timer
 from poolkeeper.scaling.pace import Pace

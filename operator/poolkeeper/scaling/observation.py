@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from poolkeeper.api.conditions import Cause, ConditionType
-from poolkeeper.api.pool import PoolNodes
+from poolkeeper.api.pool_status import PoolNodes
 from poolkeeper.api.units import UNLIMITED, Resources
 from poolkeeper.scheduling.job import Job
 from poolkeeper.scheduling.packing import Packing
@@ -21,6 +21,8 @@ class Observation:
     # Draining nodes that are known to run tasks, which are supply until they stop.
     busy_draining: int = 0
     booked: Resources = field(default_factory=Resources)
+    # Room is scattered over the nodes so that a waiting task fits in none, though it may fit in their sum.
+    fragmented: bool = False
     # Spot nodes that were asked for and are neither usable nor booting.
     spot_missing: int = 0
     # Other clients' tasks: how many nodes they would fill, and the cores of those that wait.
@@ -68,7 +70,7 @@ def measure(seen: Observation, jobs: Iterable[Job]) -> Load:
         memory_ratio=ratios[1],
         queued_cores=queued_cores,
         preempted_cores=seen.nodes.spot.preempted * node.cores,
-        needed_nodes=whole_nodes(needed),
+        needed_nodes=max(whole_nodes(needed), seen.nodes.usable + 1 if seen.fragmented else 0),
     )
 
 

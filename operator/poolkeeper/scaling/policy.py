@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from poolkeeper.api.conditions import Cause, Problem
-from poolkeeper.api.pool import Band, PoolStatus
+from poolkeeper.api.pool import Band
+from poolkeeper.api.pool_status import PoolStatus
 from poolkeeper.scaling import deadlines, stepwise
 from poolkeeper.scaling.fallback import Cover, Timer
 from poolkeeper.scaling.limits import Limits

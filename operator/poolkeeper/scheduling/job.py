@@ -7,7 +7,8 @@ from enum import StrEnum
 from pyroaring import BitMap
 
 from poolkeeper.api.conditions import Cause, Reason
-from poolkeeper.api.job import JobSpec, TaskFailure
+from poolkeeper.api.job import JobSpec
+from poolkeeper.api.job_status import TaskFailure
 from poolkeeper.api.units import Resources
 from poolkeeper.scheduling.indexes import Tally
 from poolkeeper.scheduling.ledger import Ledger

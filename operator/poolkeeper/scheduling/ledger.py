@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 from pyroaring import BitMap
 
 from poolkeeper.api.conditions import Cause
-from poolkeeper.api.job import TaskFailure
+from poolkeeper.api.job_status import TaskFailure
 from poolkeeper.scheduling.indexes import Indexes, Tally
 
 

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from poolkeeper.api.pool import Node, PoolSpec, PoolStatus
+from poolkeeper.api.pool import Node, PoolSpec
+from poolkeeper.api.pool_status import PoolStatus
 from poolkeeper.api.units import UNLIMITED, Resources
 
 _CLOUD_DEFAULTS = Resources(0, UNLIMITED, 0)

@@ -5,7 +5,7 @@ import random
 from collections import deque
 from collections.abc import Sequence
 
-from poolkeeper.api.pool import NodeCounts, PoolNodes
+from poolkeeper.api.pool_status import NodeCounts, PoolNodes
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.azure.pool_body import slots_per_node
 from poolkeeper.formula import FormulaError, PoolState, evaluate, parse

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from poolkeeper.api.conditions import Problem, Reason
-from poolkeeper.api.pool import PoolStatus
+from poolkeeper.api.pool_status import PoolStatus
 from poolkeeper.scaling.pace import Pace
 from poolkeeper.scaling.policy import Scaler
 from poolkeeper.scheduling.job import Inputs, Job

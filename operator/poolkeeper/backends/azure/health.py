@@ -3,7 +3,7 @@
 import time
 
 from poolkeeper.api.conditions import Cause, ConditionType, Reason
-from poolkeeper.api.pool import AzureStatus, PoolNodes
+from poolkeeper.api.pool_status import AzureStatus, PoolNodes
 from poolkeeper.backends.azure import pool_state
 from poolkeeper.backends.azure.account import Api, Json
 from poolkeeper.backends.azure.steering import list_nodes

@@ -7,7 +7,7 @@ from azure.batch import models
 
 from poolkeeper.api.azure import AzureSpec
 from poolkeeper.api.conditions import Cause, Problem, Reason
-from poolkeeper.api.pool import AzureStatus, OriginalScaling, PoolNodes
+from poolkeeper.api.pool_status import AzureStatus, OriginalScaling, PoolNodes
 from poolkeeper.backends.azure import ownership, pool_body, pool_state, provisioning
 from poolkeeper.backends.azure.account import Api, Json, Snapshot
 from poolkeeper.backends.azure.health import Health

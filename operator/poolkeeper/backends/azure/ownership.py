@@ -4,7 +4,7 @@ from azure.batch import models
 from azure.core import MatchConditions
 
 from poolkeeper.api.conditions import Problem, Reason
-from poolkeeper.api.pool import OriginalScaling
+from poolkeeper.api.pool_status import OriginalScaling
 from poolkeeper.backends.azure.account import Api, Json
 from poolkeeper.backends.azure.pool_body import OWNER, OWNER_NAME, metadata, metadata_items, owner_marks
 from poolkeeper.scheduling.pool import Pool

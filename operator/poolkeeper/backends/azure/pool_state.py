@@ -3,7 +3,7 @@
 from datetime import datetime
 
 from poolkeeper.api.conditions import Cause, ConditionType, Reason
-from poolkeeper.api.pool import Evaluation, NodeCounts, PoolNodes
+from poolkeeper.api.pool_status import Evaluation, NodeCounts, PoolNodes
 from poolkeeper.backends.azure.account import Json, describe
 
 _USABLE = ("idle", "running")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from azure.batch import models
 
 from poolkeeper.api.conditions import Cause, Reason
-from poolkeeper.api.pool import AzureStatus, OriginalScaling
+from poolkeeper.api.pool_status import AzureStatus, OriginalScaling
 from poolkeeper.backends.azure import pool_state
 from poolkeeper.backends.azure.account import Api, Json
 from poolkeeper.backends.azure.pool_body import EVALUATION_INTERVAL

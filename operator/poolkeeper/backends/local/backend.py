@@ -13,7 +13,7 @@ from pathlib import Path
 from pyroaring import BitMap
 
 from poolkeeper.api.conditions import Cause, Problem, Reason
-from poolkeeper.api.pool import NodeCounts, PoolNodes
+from poolkeeper.api.pool_status import NodeCounts, PoolNodes
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.local import machine, processes
 from poolkeeper.backends.local.folder import JobFolder
@@ -59,7 +59,15 @@ class LocalBackend:
             booked = booked.plus(node.booked)
         self._resize(len(self._open))
         counts = NodeCounts(usable=len(self._open), draining=len(self._nodes) - len(self._open))
-        return Observation(Packing(pool.node), PoolNodes(dedicated=counts), counts.draining, booked)
+        return Observation(
+            Packing(pool.node), PoolNodes(dedicated=counts), counts.draining, booked, self._is_fragmented(jobs)
+        )
+
+    def _is_fragmented(self, jobs: Sequence[Job]) -> bool:
+        if not 0 < len(self._open) < self._pool.spec.node_limit:
+            return False
+        requests = {job.base_request for job in jobs if job.startable}
+        return any(not any(request.fits(node.free) for node in self._open) for request in requests)
 
     def _check_host(self) -> None:
         wanted_gpus = self._pool.node.gpu * self._pool.spec.node_limit

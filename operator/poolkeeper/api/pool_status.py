@@ -1,0 +1,106 @@
+"""The status of an ElasticPool."""
+
+from pydantic import Field
+
+from poolkeeper.api.conditions import Conditions, Timestamp
+from poolkeeper.api.model import Model
+from poolkeeper.api.pool import BackendName
+
+
+class NodeCounts(Model):
+    usable: int = 0
+    """Can run a task now."""
+    booting: int = 0
+    """On their way."""
+    draining: int = 0
+    """Finishing their tasks before they leave."""
+    preempted: int = 0
+    """Taken away, but still listed."""
+    unusable: int = 0
+    """Broken."""
+
+    @property
+    def billed(self) -> int:
+        return self.usable + self.booting + self.draining + self.unusable
+
+
+class PoolNodes(Model):
+    spot: NodeCounts = Field(default_factory=NodeCounts)
+    """Spot nodes."""
+    dedicated: NodeCounts = Field(default_factory=NodeCounts)
+    """Dedicated nodes, and a local pool's slices."""
+
+    @property
+    def usable(self) -> int:
+        return self.spot.usable + self.dedicated.usable
+
+
+class Evaluation(Model):
+    time: Timestamp | None = None
+    """When the formula ran."""
+    results: str | None = None
+    """The values that it gave."""
+    error: str | None = None
+    """Why it failed."""
+
+
+class OriginalScaling(Model):
+    formula: str | None = None
+    """The pool's own formula, if it had one."""
+    interval: str | None = None
+    """Its evaluation interval."""
+    dedicated_nodes: int = 0
+    """Its dedicated target."""
+    spot_nodes: int = 0
+    """Its spot target."""
+
+
+class AzureStatus(Model):
+    pool_id: str | None = None
+    """The Batch pool."""
+    formula: str | None = None
+    """The formula in force; in `Observe` mode, the one that would be sent."""
+    evaluation: Evaluation | None = None
+    """Azure's last evaluation; in `Observe` mode, its preview of our formula."""
+    original: OriginalScaling | None = None
+    """How an adopted pool scaled before, to restore on release."""
+    removing_nodes: bool | None = None
+    """Set while autoscale is off so that dead nodes can be removed."""
+
+
+class Cost(Model):
+    spend: float = 0
+    """Node time so far at `spec.prices`: an estimate, not a bill."""
+    saving: float = 0
+    """How much more the same node time would have cost as dedicated nodes."""
+
+
+class PoolStatus(Model):
+    observed_generation: int | None = None
+    """The generation of the spec that this describes."""
+    backend: BackendName | None = None
+    """Which backend the pool uses."""
+    supply: float = 0
+    """Cores that can run a task now."""
+    demand: float = 0
+    """Cores that the scaling policy wants."""
+    applied_demand: float = 0
+    """Cores that the operator has asked the backend for, in whole nodes. 0 while it only observes a cloud."""
+    queued_cores: float = 0
+    """Cores of the tasks that would start if there were room."""
+    allocation: float = 0
+    """Share of supply handed out: the highest ratio over CPU, memory and GPU."""
+    utilisation: float = 0
+    """How well it is filled: the lowest ratio over the resources that running tasks request."""
+    target_nodes: int = 0
+    """Demand in nodes, after `scaleDownAfter`."""
+    target_dedicated_nodes: int = 0
+    """How many of them should be dedicated."""
+    nodes: PoolNodes | None = None
+    """Nodes by capacity and state."""
+    cost: Cost | None = None
+    """Present when `spec.prices` is."""
+    azure: AzureStatus | None = None
+    """The Batch pool and its formula."""
+    conditions: Conditions = []
+    """`Ready`, and what is wrong."""
