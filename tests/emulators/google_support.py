@@ -141,6 +141,8 @@ async def cloud_fixture(shared_cloud):
     shared_cloud.set(max_queued_seconds=1e9, retention_seconds=1e9, tasks_listed_after_seconds=0)
     yield shared_cloud
     emulator.reset()
+    # A job that was held back would otherwise start thousands of processes before it is deleted.
+    shared_cloud.set(run_commands=False, queue_seconds=1e9)
     while jobs := emulator.jobs:
         for job in jobs.values():
             await shared_cloud.client.delete_job(name=job.message.name)

@@ -124,11 +124,13 @@ class PoolLoop:
                 await tracked.let_go()
                 self.roster.remove(tracked)
                 self.woken.set()
+            else:
+                tracked.set_trouble(ConditionType.CLEANUP_BLOCKED, None)
         except Problem as problem:
             if tracked.abandoned or tracked.gone:
                 await tracked.let_go()
                 self.roster.remove(tracked)
-            elif tracked.deleting:
+            elif tracked.deleting and problem.cause.reason is not Reason.KUBERNETES_UNAVAILABLE:
                 tracked.set_trouble(ConditionType.CLEANUP_BLOCKED, cleanup_blocked(problem.cause))
 
     async def _erase(self, tracked: TrackedJob, driver: Driver | None) -> bool:
