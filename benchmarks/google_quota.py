@@ -106,9 +106,9 @@ async def main():
     best = oldest_first_without_overhead(MIXED) / work_over_quota(MIXED)
     print_row(["Oldest first with no boot or poll, mixed (computed)", f"{best:.2f}", "", "", ""])
     baselines = [
-        row("All at once, held in the queue, even", directly, EVEN),
-        row("All at once, refused VMs, even", directly, EVEN, "CreatingVms"),
-        row("IN_ORDER, even", in_order, EVEN),
+        row("All at once, held in the queue, mixed", directly, MIXED),
+        row("All at once, refused VMs, mixed", directly, MIXED, "CreatingVms"),
+        row("IN_ORDER, mixed", in_order, MIXED),
     ]
     for finished in asyncio.as_completed(baselines):
         print_row(await finished)

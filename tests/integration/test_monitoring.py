@@ -42,7 +42,8 @@ class Prometheus:
         return await eventually(lambda: self.query(expression), lambda: expression)
 
     async def values_since(self, start, expression):
-        data = await self.get("query_range", query=expression, start=start, end=time.time(), step=STEP)
+        # Finer than the scrapes and past the latest, so that no sample falls between or after the steps.
+        data = await self.get("query_range", query=expression, start=start, end=time.time() + 0.1, step="50ms")
         return [(series["metric"], float(value)) for series in data["result"] for _, value in series["values"]]
 
     async def matches(self, alert, namespace=None):
