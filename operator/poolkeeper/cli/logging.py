@@ -4,6 +4,7 @@ import logging
 
 from pythonjsonlogger.json import JsonFormatter
 
+from poolkeeper.cli.text import printable
 from poolkeeper.settings import Settings
 
 # Below these levels the libraries log whole requests, variables and all, or every watch event.
@@ -20,9 +21,7 @@ _DEFAULTS = {"object": "operator"}
 
 class _OneLineFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        line = super().formatMessage(record)
-        # Users' text must not be able to pose as another line, or steer a terminal.
-        return line if line.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in line)
+        return printable(super().formatMessage(record))
 
 
 def configure(settings: Settings) -> None:

@@ -11,6 +11,7 @@ from rich.table import Table
 
 from poolkeeper.api.job import JobSpec
 from poolkeeper.api.job_status import JobStatus
+from poolkeeper.cli.text import printable
 from poolkeeper.kube.reader import Reader, open_reader
 from poolkeeper.reconcile import inputs, ledger_store
 from poolkeeper.reconcile.cluster import Body
@@ -40,7 +41,7 @@ async def _show(name: str, watch: bool, namespace: str | None) -> str:
                 body = await reader.job(name)
         console.print(_progress(body))
         for line in await _failures(reader, body):
-            click.echo(_printable(line))
+            click.echo(printable(line))
     return _status(body).phase
 
 
@@ -51,10 +52,6 @@ def _status(body: Body) -> JobStatus:
 def _has_ended(body: Body) -> bool:
     status = _status(body)
     return status.phase in ("Succeeded", "Failed") and status.observed_generation == body["metadata"]["generation"]
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
 def _progress(body: Body) -> RenderableType:
@@ -71,7 +68,7 @@ def _progress(body: Body) -> RenderableType:
         lines.append(f"Deadline {status.deadline}{estimate}")
     for condition in status.conditions:
         if (condition.status == "True") != (condition.type == "Admitted"):
-            lines.append(_printable(f"{condition.reason}: {condition.message}"))
+            lines.append(printable(f"{condition.reason}: {condition.message}"))
     if not status.conditions:
         lines.append("The operator has not seen this job yet")
     return Group(bar, *dict.fromkeys(lines))

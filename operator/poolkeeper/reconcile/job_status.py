@@ -6,7 +6,7 @@ from poolkeeper.scheduling.indexes import format_indexes
 from poolkeeper.scheduling.job import Job
 
 _INDEX_CHARACTERS = 32 * 1024
-_ADMITTED = Cause(Reason.ADMITTED, "tasks have started")
+ADMITTED = Cause(Reason.ADMITTED, "tasks have started")
 _SUSPENDED = Cause(Reason.SUSPENDED, "no task starts until spec.suspend is false")
 # Between the tasks of a job that has started, these are no news.
 ORDINARY_WAITS = (Reason.POOL_FULL, Reason.POOL_BOOTING, Reason.SUSPENDED, Reason.ADMITTED)
@@ -25,7 +25,7 @@ def admission(job: Job, wait: Cause) -> Cause:
     if job.spec.suspend:
         return _SUSPENDED
     if job.running or (job.ledger.started_at is not None and wait.reason in ORDINARY_WAITS):
-        return _ADMITTED
+        return ADMITTED
     return wait
 
 

@@ -139,7 +139,7 @@ class TrackedJob(Tracked):
             self.set_condition(ConditionType.ADMITTED, cause.reason is Reason.ADMITTED, cause, warn=warn)
             return
         ran = job.ledger.started_at is not None
-        admitted = Cause(Reason.ADMITTED, "tasks have started") if ran or not verdict else verdict
+        admitted = job_status.ADMITTED if ran or not verdict else verdict
         self.set_condition(ConditionType.ADMITTED, admitted is not verdict, admitted)
         if verdict:
             self.set_condition(ConditionType.FAILED, True, verdict, warn=True)
