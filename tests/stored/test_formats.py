@@ -110,7 +110,7 @@ def test_journal_format_2(tmp_path):
 
 def test_ticket_format_1_and_the_name_of_its_pod():
     ticket = Ticket.model_validate_json((SAMPLES / "ticket-1.json").read_text())
-    assert (ticket.job, ticket.task, ticket.request) == (("lab", "my.job", UID, 1), 7, Resources(500, 1024, 0))
+    assert (ticket.job, ticket.task, ticket.request) == (("lab", "my.job", UID, 1, 0), 7, Resources(500, 1024, 0))
     assert ticket.pod_name == "my-job-7-9af645a8fe"
 
 

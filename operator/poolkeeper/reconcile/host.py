@@ -33,7 +33,7 @@ class PoolHost:
     def _unfinished(self, ref: JobRef) -> Job | None:
         tracked = self._roster.all.get(ref.uid)
         job = tracked.job if tracked else None
-        return job if job and job.ref.rerun == ref.rerun and job.ledger.finished_at is None else None
+        return job if job and job.ref == ref and job.ledger.finished_at is None else None
 
     def report(self, job: JobRef, *facts: Fact) -> None:
         if found := self._unfinished(job):
@@ -74,7 +74,8 @@ class PoolHost:
             raise Problem(Reason.DELETING, f"job {job.name} was deleted")
         await tracked.claim()
         # Only this pool reads its journal, so after a kill another would take the same task.
-        if not self._pool.traits.keeps_journal or len(tracked.pool_names) > 1:
+        is_shared = len(tracked.pool_names) > 1
+        if not self._pool.traits.keeps_journal or is_shared or not tracked.has_saved_its_run:
             await tracked.save()
 
     def resource_uid(self, job: JobRef) -> str:

@@ -130,7 +130,7 @@ def describe(job: Job) -> JobStatus:
         notices=[Notice(reason=each.reason, message=each.message) for each in noticed] or None,
         recent_failures=list(map(_shown, ledger.recent_failures)) or None,
         usage=ledger.usage and summarise(ledger.usage, job.task.base_request.memory, ledger.total),
-        rerun=ledger.rerun or None,
+        rerun=ledger.run or None,
         start_time=optional_timestamp(ledger.started_at),
         completion_time=optional_timestamp(ledger.finished_at),
         deadline=optional_timestamp(job.deadline),

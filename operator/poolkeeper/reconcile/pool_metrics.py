@@ -27,7 +27,7 @@ def count_progress(pool: Ref, tracked: TrackedJob, job: Job) -> None:
         metrics.TASKS_ENDED.labels(*labels, "succeeded").inc(now.succeeded - before.succeeded)
     if now.failed > before.failed:
         metrics.TASKS_ENDED.labels(*labels, "failed").inc(now.failed - before.failed)
-    if (started := job.ledger.started_at) and not before.started and not job.ledger.rerun:
+    if (started := job.ledger.started_at) and not before.started and not job.ledger.run:
         metrics.QUEUE_WAIT.labels(*labels).observe(max(0.0, started - job.ledger.created))
 
 

@@ -113,7 +113,7 @@ class PoolSession:
             tracked = self._roster.all[job.ref.uid]
             if job.ledger.shares or tracked.needs_cleanup:
                 has_been_here = not job.spec.is_spread or self.pool.uid in job.ledger.shares
-                if has_been_here and (self.pool.name not in tracked.logs or job.spec.rerun):
+                if has_been_here and (self.pool.name not in tracked.logs or job.ledger.run):
                     tracked.logs[self.pool.name] = backend.logs(job.ref)
                 pool_metrics.count_progress(self.tracked.ref, tracked, job)
                 self._services.table.dependencies.tell_dependents(tracked)

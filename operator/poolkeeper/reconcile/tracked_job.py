@@ -148,10 +148,15 @@ class TrackedJob(Tracked):
             job.provide(None)
 
     def begin_rerun(self, job: Job, plan: RerunPlan) -> None:
-        job.rerun(plan)
+        job.rerun(plan, self.clock.now())
         self._count_from_here(job)
         self.spread = None
         self.forget_end()
+
+    @property
+    def has_saved_its_run(self) -> bool:
+        """A journal is of use only if the ledger in the cluster names the same run."""
+        return self.job is None or self.stored.get("rerun", 0) == self.job.ledger.run
 
     def forget_end(self) -> None:
         for kind in (ConditionType.FAILED, ConditionType.COMPLETE, ConditionType.RERUN_REFUSED):

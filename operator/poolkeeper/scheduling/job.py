@@ -62,7 +62,7 @@ class Job:
     def __init__(
         self, namespace: str, name: str, spec: JobSpec, ledger: Ledger, records: Records | None = None
     ) -> None:
-        self.ref = JobRef(namespace, name, ledger.uid, ledger.rerun)
+        self.ref = JobRef(namespace, name, ledger.uid, ledger.run, ledger.run_began)
         self.ledger, self.spec = ledger, spec
         self.task = TaskSpec.of(spec, ledger.total, None)
         # Start times of the tasks that are reported running.
@@ -468,22 +468,31 @@ class Job:
         self.ledger.refused_rerun = RefusedRerun(self.spec.rerun, Verdict(str(cause.reason), cause.message))
         self._touch()
 
-    def rerun(self, plan: RerunPlan) -> None:
+    def rerun(self, plan: RerunPlan, now: float) -> None:
         ledger = self.ledger
         if plan.sheet:
             self.pin_sheet(plan.sheet)
-        reopen(ledger, self.spec.rerun, plan)
+        reopen(ledger, self.spec.rerun, plan, now)
         self.provide(None)
-        self.ref = JobRef(self.ref.namespace, self.ref.name, ledger.uid, ledger.rerun)
+        self.ref = self.ref._replace(rerun=ledger.run, began=ledger.run_began)
         self._sort_unclaimed()
         self._touch()
+
+    def note_lost_runs(self, highest_run: int, tasks: AbstractBitMap) -> None:
+        """A pool holds runs of the job that this ledger, restored from an older backup, never saw. They ran `tasks`."""
+        ledger = self.ledger
+        overwritten = (ledger.succeeded & tasks) | (ledger.overwritten or NO_INDEXES)
+        if highest_run > ledger.highest_run or overwritten != (ledger.overwritten or NO_INDEXES):
+            ledger.highest_run = max(ledger.highest_run, highest_run)
+            ledger.overwritten = overwritten or None
+            self._touch()
 
     def branch_off(self, uid: str) -> None:
         """For a copy of a job that still exists. It keeps the results, and leaves the original its cloud objects."""
         self.ledger.uid, self.ledger.shares = uid, {}
         if self.records:
             self.records.archives = []
-        self.ref = JobRef(self.ref.namespace, self.ref.name, uid, self.ledger.rerun)
+        self.ref = self.ref._replace(uid=uid)
         self._screen_again()
         self._sort_unclaimed()
         self._touch()

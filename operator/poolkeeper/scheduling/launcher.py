@@ -12,7 +12,11 @@ from pathlib import PurePosixPath
 from poolkeeper.api.storage import OWN_FOLDER
 from poolkeeper.scheduling.task import TaskSpec
 
+# The try succeeded, and had no file to publish. An exit code is all that every backend reports of each try.
+NOTHING_PUBLISHED_EXIT_CODE = 212
 STAGING_EXIT_CODE = 213
+# Another task of the job has published other bytes under one of the try's paths.
+CONFLICT_EXIT_CODE = 214
 PEAK_WORDS = "poolkeeper: peak memory"
 _STAGING_WORDS = "poolkeeper: staging failed:"
 PEAK_LINE = re.compile(rf"{PEAK_WORDS} (?:(?P<kib>[0-9]{{1,12}}) KiB|unknown)\n?")

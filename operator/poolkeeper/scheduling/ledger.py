@@ -157,7 +157,15 @@ class Ledger:
     pool_notices: tuple[Verdict, ...] = ()
     # One for each entry of `after`, once any has been looked at.
     gates: tuple[Gate, ...] = ()
+    # The value of `spec.rerun` that was last carried out.
     rerun: int = 0
+    # No run of the job has had a higher number than this or `rerun`.
+    highest_run: int = 0
+    # The number of the present run, where that is not `rerun`, and when it began, in milliseconds. 0 in the first run.
+    renumbered_run: int = 0
+    run_began: int = 0
+    # Tasks that succeeded, and then ran again in a run that was lost with a restore from an older backup.
+    overwritten: Indexes | None = None
     refused_rerun: RefusedRerun | None = None
     # In a rerun of chosen tasks, the others that have not succeeded.
     left_out: Indexes | None = None
@@ -176,3 +184,8 @@ class Ledger:
     verdict: Verdict | None = None
     started_at: float | None = None
     finished_at: float | None = None
+
+    @property
+    def run(self) -> int:
+        """The number of the present run, which names its cloud objects, logs and records."""
+        return self.renumbered_run or self.rerun

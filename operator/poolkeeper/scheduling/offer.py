@@ -19,6 +19,8 @@ class JobRef(NamedTuple):
     # The uid that names its cloud objects. After a restore, that is not the resource's own.
     uid: str
     rerun: int
+    # When the run began, in milliseconds, or 0. After a restore from an older backup, two runs can have one number.
+    began: int = 0
 
 
 class Urgency(NamedTuple):

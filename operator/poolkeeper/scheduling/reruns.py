@@ -48,8 +48,10 @@ def choose(indexes: str | None, total: int) -> BitMap | None:
     return chosen
 
 
-def reopen(ledger: Ledger, rerun: int, plan: RerunPlan) -> None:
+def reopen(ledger: Ledger, rerun: int, plan: RerunPlan, now: float) -> None:
     """Begins a new run, in which retries count afresh."""
+    ledger.renumbered_run = max(rerun, ledger.run + 1, ledger.highest_run + 1)
+    ledger.run_began = max(round(now * 1000), ledger.run_began + 1)
     ledger.rerun, ledger.refused_rerun, ledger.files = rerun, None, plan.files or ledger.files
     if plan.sheet:
         ledger.sheet_rerun = rerun

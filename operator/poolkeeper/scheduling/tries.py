@@ -108,14 +108,14 @@ class Tries:
     def note_stop(self, index: int, item: str | None, started: float, pool_name: str) -> None:
         """For a try that ended with no result, as when its job was stopped."""
         ledger = self._ledger
-        row = TryRecord(ledger.rerun, index, ledger.failures.get(index) + 1, Outcome.STOPPED, started=int(started))
+        row = TryRecord(ledger.run, index, ledger.failures.get(index) + 1, Outcome.STOPPED, started=int(started))
         self.records.add(row._replace(pool=pool_name, item=item and item[:_SHOWN_CHARACTERS]))
 
     def _add(self, pool: Pool, task: TaskSpec, ended: Ended, item: str | None, started: float | None) -> TryRecord:
         place, seconds = ended.place, ended.seconds
         request = place.request or task.request(ended.attempt, pool.node)
         row = TryRecord(
-            rerun=self._ledger.rerun,
+            rerun=self._ledger.run,
             task=ended.task,
             attempt=ended.attempt,
             outcome=ended.outcome,
@@ -199,7 +199,7 @@ class Tries:
         ending = None if streams is None or task.inputs is None else read_ending(streams, task.inputs.secrets)
         if ending and ending.peak_memory and task.needs_launcher and not pool.traits.measures_memory:
             self._note_peak(ending.peak_memory, succeeded=not tried.failed)
-            self.records.amend(ledger.rerun, tried.task, tried.attempt, peak_mib=_in_mib(ending.peak_memory))
+            self.records.amend(ledger.run, tried.task, tried.attempt, peak_mib=_in_mib(ending.peak_memory))
         if self._unmeasured and tried in self._unmeasured:
             self._unmeasured.remove(tried)
         for position, failure in enumerate(ledger.recent_failures):
@@ -215,7 +215,7 @@ class Tries:
         if cause is not None:
             return replace(failure, message=cause[:_STAGING_CHARACTERS])
         code = launcher.STAGING_EXIT_CODE
-        self.records.amend(self._ledger.rerun, failure.index, failure.attempt, outcome=Outcome.ERROR, exit_code=code)
+        self.records.amend(self._ledger.run, failure.index, failure.attempt, outcome=Outcome.ERROR, exit_code=code)
         return replace(failure, reason=str(Outcome.ERROR), exit_code=code, message=f"exited with code {code}")
 
     def close(self) -> None:
