@@ -144,7 +144,7 @@ spec:
                   and TASK_ITEM_SEED. Names are sorted, and the last varies fastest.'
                 x-kubernetes-preserve-unknown-fields: true
               after:
-                description: Jobs to wait for.
+                description: Jobs to wait for. When their tasks are redone, so are the tasks that depend on them.
                 items:
                   properties:
                     job:
@@ -402,6 +402,7 @@ spec:
                 pattern: ^[^\x00-\x1f]+$
                 type: string
                 description: A folder of the pool's storage. What a task leaves in TASK_OUTPUT is copied there if it succeeds.
+                  With `{item}` or `{index}` in it, each task has a folder of its own.
               schedulingPolicy:
                 default: AsSoonAsPossible
                 description: '`InOrder` runs one task at a time by rising index, retries included.'
@@ -496,9 +497,21 @@ spec:
                     pattern: ^[0-9]{1,7}(-[0-9]{1,7})?(,[0-9]{1,7}(-[0-9]{1,7})?)*$
                     type: string
                     description: Run just these tasks, such as 6,18-20, even if they succeeded.
+                  all:
+                    type: boolean
+                    description: Run every task, even those that succeeded.
+                  fresh:
+                    type: boolean
+                    description: Drop the checkpoints of the tasks that run.
+                  noDownstream:
+                    type: boolean
+                    description: Redo nothing of the jobs that come after this one. They get the condition `Stale`.
                 required:
                 - rerun
                 type: object
+                x-kubernetes-validations:
+                - message: set indexes or all, not both
+                  rule: '!(has(self.indexes) && has(self.all) && self.all)'
                 description: What one rerun does besides. With them, a job that succeeded can be rerun too.
               ttlSecondsAfterFinished:
                 exclusiveMaximum: true
@@ -587,6 +600,9 @@ spec:
             - fieldPath: .outputs
               message: outputs is a folder inside the pool's storage, so it can't start with / or .poolkeeper, or hold ..
               rule: '!has(self.outputs) || !self.outputs.matches(''^/|(^|/)[.][.](/|$)|^([.]/+)*[.]poolkeeper(/|$)'')'
+            - fieldPath: .outputs
+              message: a job with count has no items, so write {index} in outputs
+              rule: '!has(self.outputs) || !has(self.count) || !self.outputs.contains(''{item}'')'
             - fieldPath: .rerunOptions
               message: rerunOptions.rerun must be the new value of rerun
               rule: '!has(self.rerunOptions) || self.rerunOptions.rerun == self.rerun || (has(self.rerunOptions) == has(oldSelf.rerunOptions)
@@ -695,6 +711,9 @@ spec:
               skipped:
                 type: integer
                 description: Tasks that can't run, because a job in `after` failed. They go on if it is rerun.
+              publishedNothing:
+                type: integer
+                description: Tasks of a job with `outputs` that succeeded, and left no file in TASK_OUTPUT.
               preemptions:
                 description: Tries lost to preemption or a VM fault.
                 type: integer
@@ -726,7 +745,7 @@ spec:
                       type: integer
                       description: Absent if the command never ran or was ended.
                     reason:
-                      description: Error, Timeout, OOMKilled, StartFailed, StagingFailed or TooManyInterruptions.
+                      description: Error, Timeout, OOMKilled, StartFailed, StagingFailed, OutputConflict or TooManyInterruptions.
                       type: string
                     message:
                       description: The cause.
@@ -742,6 +761,10 @@ spec:
                   type: object
                 type: array
                 description: The last few failed tries.
+              failedOutputs:
+                type: string
+                description: The folder of the pool's storage that has, under each task's index, what its last failed try
+                  wrote.
               usage:
                 properties:
                   medianSeconds:
@@ -780,7 +803,7 @@ spec:
                       description: Tries that succeeded there.
                       type: integer
                     failed:
-                      description: Tasks that failed for good there.
+                      description: Tasks that failed for good there, and have not been rerun.
                       type: integer
                     preemptions:
                       description: Tries lost there.
@@ -804,7 +827,8 @@ spec:
                 description: Each pool's part of a job that has several.
               rerun:
                 type: integer
-                description: The rerun that this describes. Absent in the first run.
+                description: The rerun that this describes. Absent in the first run. It also rises when the operator redoes
+                  tasks.
               startTime:
                 format: date-time
                 type: string

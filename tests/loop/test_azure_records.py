@@ -93,9 +93,14 @@ async def test_no_task_starts_on_a_node_that_lacks_the_new_storage(had_storage):
         job = rig.job(count=8)
         await rig.running(job, 4)
         rig.edit(pool, storage=storage(rig))
-        await rig.until(lambda: "PoolUpdatePending" in str(rig.status(job)["conditions"]), patience=700)
+        if had_storage:
+            rig.edit(job, cancel=True)
+            await rig.ended(job)
+            rig.edit(job, cancel=None, rerun=1)
+        else:
+            await rig.until(lambda: "PoolUpdatePending" in str(rig.status(job)["conditions"]), patience=700)
         await rig.succeeded(job)
-        assert list(Counter(run.vm for run in rig.tasks.runs).values()) == [4, 4]
+        assert list(Counter(run.vm for run in rig.tasks.runs).values()) == [4, 8 if had_storage else 4]
         (batch_pool,) = rig.cloud.pools.values()
         (mount,) = batch_pool.body["mountConfiguration"]
         assert mount["azureBlobFileSystemConfiguration"]["containerName"] == "work"

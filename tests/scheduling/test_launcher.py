@@ -1,62 +1,18 @@
 """The launcher's script, in each shell that this machine has. `make test-cluster` runs it in busybox's too."""
 
-import os
-import shutil
 import signal
-import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from poolkeeper.scheduling import launcher
-from poolkeeper.scheduling.endings import read_ending
-from tests.support.builders import make_task
+from tests.support.launch import Launch, files_in, shells
 
-UID = "00000000-0000-0000-0000-000000000001"
-SHELLS = [shell for shell in (["sh"], ["bash", "--posix"], ["busybox", "sh"]) if shutil.which(shell[0])]
 AWKWARD = ["two words", "", "it's", '"$(HOME)" `id` $PATH', "a\\b\nc", "*;|&", "é✓", "-x"]
 
 
-class Launch:
-    def __init__(self, shell, folder):
-        self.shell, self.folder = shell, folder
-        self.storage, self.scratch, self.tools = (folder / name for name in ("the storage", "tmp", "tools"))
-        for each in (self.storage, self.scratch, self.tools):
-            each.mkdir()
-
-    def start(self, script, *arguments, files=None, outputs="out", env=None, command=None):
-        task = make_task(env, outputs=outputs, files=files and {"configMap": "files"})
-        task = replace(task, inputs=replace(task.inputs, files=files or {}))
-        variables = {"PATH": f"{self.tools}:{os.environ['PATH']}", "TMPDIR": str(self.scratch), "TASK_INDEX": "7"}
-        variables |= launcher.job_variables(task, UID) | launcher.storage_variables(task, str(self.storage))
-        return subprocess.Popen(
-            [*self.shell, "-c", launcher.SCRIPT, "poolkeeper", *(command or ["sh", "-c", script]), *arguments],
-            env=variables | (env or {}),
-            cwd=self.folder,
-            **dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE),
-        )
-
-    def run(self, script, *arguments, stdin=b"", **options):
-        process = self.start(script, *arguments, **options)
-        self.stdout, stderr = process.communicate(stdin)
-        self.ending = read_ending([stderr], ())
-        return process.returncode
-
-    @property
-    def stored(self):
-        files = (path for path in self.storage.rglob("*") if path.is_file())
-        return {str(path.relative_to(self.storage)): path.read_text() for path in files}
-
-    def replace_tool(self, name, script):
-        if self.shell[0] == "busybox":
-            pytest.skip("busybox's shell may run its own tools")
-        (self.tools / name).write_text(f'#!/bin/sh\n{script}\nexec {shutil.which(name)} "$@"\n')
-        (self.tools / name).chmod(0o755)
-
-
-@pytest.fixture(params=SHELLS, ids=lambda shell: shell[0])
+@shells
 def launch(request, tmp_path):
     return Launch(request.param, tmp_path)
 
@@ -71,7 +27,8 @@ def test_files_arrive_byte_for_byte_and_executable(launch):
 
 def test_arguments_input_and_variables_are_left_alone(launch):
     script = "import os, sys; print(repr([sys.argv[1:], input(), [n for n in os.environ if 'POOLKEEPER' in n]]))"
-    assert launch.run("", *AWKWARD, command=[sys.executable, "-c", script], files={"a": b"a"}, stdin=b"typed\n") == 0
+    code = launch.run("", *AWKWARD, command=[sys.executable, "-c", script], files={"a": b"a"}, stdin=b"typed\n")
+    assert code == launcher.NOTHING_PUBLISHED_EXIT_CODE
     assert launch.stdout.decode().strip() == repr([AWKWARD, "typed", []])
 
 
@@ -86,7 +43,7 @@ def test_results_are_published_with_awkward_names_and_links(launch):
 @pytest.mark.parametrize(("ending", "code"), [("exit 3", 3), ("exit 127", 127), ("kill -9 $$", 137)])
 def test_a_failure_keeps_its_code_and_publishes_nothing(launch, ending, code):
     assert launch.run(f'echo half >"$TASK_OUTPUT/a"; echo why >&2; {ending}') == code
-    assert (launch.stored, launch.ending.last_lines) == ({}, "why")
+    assert (launch.stored, launch.ending.last_lines, launch.kept()) == ({}, "why", {"a": "half\n"})
 
 
 @pytest.mark.parametrize(
@@ -104,19 +61,6 @@ def test_signals_are_passed_on_and_a_stopped_try_publishes_nothing(launch, numbe
     assert launch.stored == ({} if code else {"out/a": "a\n"})
 
 
-@pytest.mark.parametrize("retry", ["exit 1", 'echo new >"$TASK_OUTPUT/b"'])
-def test_a_retry_undoes_a_publication_that_was_cut_off(launch, retry):
-    (launch.storage / "out").mkdir()
-    (launch.storage / "out/other").write_text("another task's")
-    launch.replace_tool("mv", f'case $2 in */b) kill -9 "$(cat {launch.folder}/pid)"; exit;; esac')
-    script = f'echo $PPID >{launch.folder}/pid; cd "$TASK_OUTPUT"; echo old >a; echo old >b; echo old >other'
-    assert launch.run(script) == -9
-    assert launch.stored["out/a"] == "old\n"
-    (launch.tools / "mv").unlink()
-    succeeded = launch.run(retry) == 0
-    assert launch.stored == {"out/other": "another task's"} | ({"out/b": "new\n"} if succeeded else {})
-
-
 @pytest.mark.parametrize(
     ("script", "named"),
     [
@@ -124,6 +68,8 @@ def test_a_retry_undoes_a_publication_that_was_cut_off(launch, retry):
         ('ln -s nowhere "$TASK_OUTPUT/dangling"', "dangling"),
         ('touch "$TASK_OUTPUT/line\nbreak"', "line break"),
         ('rm -r "$TASK_OUTPUT"', "output"),
+        ("exit 212", "exited with 212"),
+        ("exit 214", "exited with 214"),
     ],
 )
 def test_a_failure_to_publish_names_the_path_and_leaves_nothing(launch, script, named):
@@ -152,5 +98,23 @@ def test_the_memory_of_all_processes_is_added_up(launch):
         f"held = b'x' * (60 << 20); import os, time\nwhile not os.path.exists('{launch.folder}/seen'): time.sleep(0.05)"
     )
     await_sample = "until grep -qs '^1[2-9][0-9][0-9][0-9][0-9] ' $TASK_OUTPUT/../peak; do sleep 0.1; done; touch seen"
-    assert launch.run(f'"$0" -Sc "$1" & "$0" -Sc "$1" & {await_sample}; wait', sys.executable, hold) == 0
+    assert (
+        launch.run(f'"$0" -Sc "$1" & "$0" -Sc "$1" & {await_sample}; wait', sys.executable, hold)
+        == launcher.NOTHING_PUBLISHED_EXIT_CODE
+    )
     assert 120 << 20 < launch.ending.peak_memory < 200 << 20
+
+
+def test_a_task_that_starts_afresh_finds_no_checkpoint_and_leaves_no_old_one(launch):
+    def count_tries(index):
+        script = 'echo >>"$TASK_CHECKPOINT/tries"; wc -l <"$TASK_CHECKPOINT/tries"; exit 1'
+        launch.run(script, index=index, outputs=None, checkpointEvery="1m")
+        return int(launch.stdout)
+
+    assert [count_tries(index) for index in (3, 3, 4, 12)] == [1, 2, 1, 1]
+    launch.begin_rerun("3-12", fresh_checkpoints="500:1-3,12")
+    assert [count_tries(index) for index in (3, 3, 4, 12)] == [1, 2, 2, 1]
+    launch.begin_rerun("3-12", fresh_checkpoints="500:1-3 600:12")
+    assert [count_tries(index) for index in (3, 4, 12)] == [3, 3, 1]
+    assert launch.run("true", index=3, outputs=None, checkpointEvery="1m") == 0
+    assert len(files_in(launch.storage)) == 2

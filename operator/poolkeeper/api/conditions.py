@@ -28,6 +28,7 @@ class ConditionType(StrEnum):
     DEGRADED = "Degraded"
     SOURCE_CHANGED = "SourceChanged"
     RERUN_REFUSED = "RerunRefused"
+    STALE = "Stale"
 
 
 class Reason(StrEnum):
@@ -102,6 +103,7 @@ class Reason(StrEnum):
     MAX_COST_REACHED = "MaxCostReached"
     PRICES_MISSING = "PricesMissing"
     STORAGE_DIFFERS = "StorageDiffers"
+    STORAGE_CHANGED = "StorageChanged"
     SUSPENDED = "Suspended"
     WAITING_FOR_UPSTREAM = "WaitingForUpstream"
     UPSTREAM_NOT_FOUND = "UpstreamNotFound"
@@ -118,6 +120,16 @@ class Reason(StrEnum):
     UPSTREAM_FAILED = "UpstreamFailed"
     TASKS_FAILED = "TasksFailed"
     MAX_FAILED_TASKS_EXCEEDED = "MaxFailedTasksExceeded"
+    ITEMS_OUT_OF_ORDER = "ItemsOutOfOrder"
+    OUTPUT_CONFLICT = "OutputConflict"
+    NO_RESULTS = "NoResults"
+    # A job's results are not those of its present inputs.
+    UPSTREAM_CHANGED = "UpstreamChanged"
+    UPSTREAM_REPLACED = "UpstreamReplaced"
+    UPSTREAM_STALE = "UpstreamStale"
+    ROWS_DIFFER = "RowsDiffer"
+    COMMAND_CHANGED = "CommandChanged"
+    RESULTS_OVERWRITTEN = "ResultsOverwritten"
     # A job's sheet or files are not what it runs with, or can't be taken.
     SHEET_CHANGED = "SheetChanged"
     FILES_CHANGED = "FilesChanged"

@@ -26,6 +26,7 @@ from poolkeeper.api.units import Bytes, Millicores, PositiveSeconds, Resources, 
 MAX_ITEMS = 100_000
 MAX_RETRIES = 100
 MAX_POOLS = 16
+ITEM_PLACEHOLDER, INDEX_PLACEHOLDER = "{item}", "{index}"
 _IN_ORDER = ("InOrder", "IN_ORDER", "in-order")
 _RESERVED_VARIABLES = r"^TASK_(INDEX|COUNT|ATTEMPT|CPU|MEMORY|ITEM|ITEM_.*)$"
 _CHANGE_WITH_RERUN = (
@@ -152,12 +153,26 @@ class Dependency(Model):
 
 
 class RerunOptions(Model):
+    rules: ClassVar = [
+        Rule(
+            "!(has(self.indexes) && has(self.all) && self.all)",
+            "set indexes or all, not both",
+            holds=lambda options: not (options.indexes and options.all),
+        )
+    ]
+
     rerun: Annotated[int, Field(ge=1, le=10_000)]
     """The value of `spec.rerun` that these are for. A later rerun ignores them."""
     reload: bool = False
     """Read the sheet and `files` again."""
     indexes: Annotated[str, Field(max_length=32768, pattern=INDEXES_PATTERN)] | None = None
     """Run just these tasks, such as 6,18-20, even if they succeeded."""
+    all: bool | None = None
+    """Run every task, even those that succeeded."""
+    fresh: bool | None = None
+    """Drop the checkpoints of the tasks that run."""
+    no_downstream: bool | None = None
+    """Redo nothing of the jobs that come after this one. They get the condition `Stale`."""
 
 
 class JobSpec(Model):
@@ -182,6 +197,12 @@ class JobSpec(Model):
             f"outputs is a folder inside the pool's storage, so it can't start with / or {OWN_FOLDER}, or hold ..",
             "outputs",
             lambda job: not re.search(_CLIMBS_OUT, job.outputs or ""),
+        ),
+        Rule(
+            f"!has(self.outputs) || !has(self.count) || !self.outputs.contains('{ITEM_PLACEHOLDER}')",
+            f"a job with count has no items, so write {INDEX_PLACEHOLDER} in outputs",
+            "outputs",
+            lambda job: not (job.count and ITEM_PLACEHOLDER in (job.outputs or "")),
         ),
         Rule(
             f"!has(self.rerunOptions) || self.rerunOptions.rerun == self.rerun || ({unchanged('rerunOptions')})",
@@ -219,7 +240,7 @@ class JobSpec(Model):
     """One task for each combination, such as {lr: [0.1, 0.01], seed: [1, 2]}, which gives TASK_ITEM_LR and
     TASK_ITEM_SEED. Names are sorted, and the last varies fastest."""
     after: Annotated[list[Dependency], Field(max_length=64)] = []
-    """Jobs to wait for."""
+    """Jobs to wait for. When their tasks are redone, so are the tasks that depend on them."""
     image: Image | None = None
     """A container image, which a kubernetes pool requires. A local pool runs the command on the host, and warns."""
     command: Annotated[list[Argument], Field(min_length=1, max_length=256)]
@@ -233,7 +254,8 @@ class JobSpec(Model):
     files: Files | None = None
     """Scripts and small files, laid in a working directory of each task's own. They are pinned when the job starts."""
     outputs: Annotated[str, Field(max_length=512, pattern=r"^[^\x00-\x1f]+$")] | None = None
-    """A folder of the pool's storage. What a task leaves in TASK_OUTPUT is copied there if it succeeds."""
+    """A folder of the pool's storage. What a task leaves in TASK_OUTPUT is copied there if it succeeds. With
+    `{item}` or `{index}` in it, each task has a folder of its own."""
     scheduling_policy: Literal[
         "AsSoonAsPossible", "AS_SOON_AS_POSSIBLE", "as-soon-as-possible", "InOrder", "IN_ORDER", "in-order"
     ] = "AsSoonAsPossible"

@@ -18,7 +18,7 @@ class TaskFailure(Model):
     exit_code: int | None = None
     """Absent if the command never ran or was ended."""
     reason: str
-    """Error, Timeout, OOMKilled, StartFailed, StagingFailed or TooManyInterruptions."""
+    """Error, Timeout, OOMKilled, StartFailed, StagingFailed, OutputConflict or TooManyInterruptions."""
     message: str
     """The cause."""
     output: str | None = None
@@ -50,7 +50,7 @@ class PoolPart(Model):
     succeeded: int = 0
     """Tries that succeeded there."""
     failed: int = 0
-    """Tasks that failed for good there."""
+    """Tasks that failed for good there, and have not been rerun."""
     preemptions: int = 0
     """Tries lost there."""
     cost: float | None = None
@@ -91,6 +91,8 @@ class JobStatus(Model):
     """All other tasks. In a job that was stopped, those that never finished."""
     skipped: int | None = None
     """Tasks that can't run, because a job in `after` failed. They go on if it is rerun."""
+    published_nothing: int | None = None
+    """Tasks of a job with `outputs` that succeeded, and left no file in TASK_OUTPUT."""
     preemptions: int = 0
     """Tries lost to preemption or a VM fault."""
     succeeded_indexes: str | None = None
@@ -103,12 +105,14 @@ class JobStatus(Model):
     """Set when an index string was cut. The counts are always exact."""
     recent_failures: list[TaskFailure] | None = None
     """The last few failed tries."""
+    failed_outputs: str | None = None
+    """The folder of the pool's storage that has, under each task's index, what its last failed try wrote."""
     usage: UsageSummary | None = None
     """Time, memory and cost."""
     pools: list[PoolPart] | None = None
     """Each pool's part of a job that has several."""
     rerun: int | None = None
-    """The rerun that this describes. Absent in the first run."""
+    """The rerun that this describes. Absent in the first run. It also rises when the operator redoes tasks."""
     start_time: Timestamp | None = None
     """When the first task started."""
     completion_time: Timestamp | None = None

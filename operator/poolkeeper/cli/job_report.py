@@ -41,7 +41,10 @@ def notices(job: JobView) -> list[str]:
         lines.append(f"Deadline {status.deadline}{estimate}")
     for condition in status.conditions:
         if (condition.status == "True") != (condition.type == "Admitted"):
-            lines.append(printable(f"{condition.reason}: {condition.message}"))
+            title = f"Stale ({condition.reason})" if condition.type == "Stale" else condition.reason
+            lines.append(printable(f"{title}: {condition.message}"))
+    if status.published_nothing:
+        lines.append(f"{status.published_nothing} of the {status.succeeded} tasks that succeeded published nothing")
     lines += [printable(f"Notice: {notice.message}") for notice in status.notices or ()]
     if not status.conditions:
         lines.append("The operator has not seen this job yet")
@@ -94,6 +97,10 @@ def failures(job: JobView, failed: AbstractBitMap, items: Mapping[int, str]) -> 
             yield printable(f"{each.index:>7}  {each.item or ''}".rstrip() + f"  (try {each.attempt}: {each.message})")
     for failure in list({each.output: each for each in unresolved if each.output}.values())[-_MOST_OUTPUTS:]:
         yield from _output(failure)
+    if (folder := job.status.failed_outputs) and (failed or unresolved):
+        index = failed.min() if failed else unresolved[0].index
+        yield from ("", f"To fetch what task {index} left in TASK_OUTPUT, if anything:")
+        yield f"  poolkeeper cp {job.pool_names[0]}:{printable(folder)}/{index} failed-{index}"
 
 
 def _output(failure: TaskFailure) -> Iterator[str]:

@@ -21,7 +21,6 @@ def of_jobs(jobs: Sequence[JobView], now: float) -> Overview:
     for job in sorted(jobs, key=lambda job: job.body["metadata"]["creationTimestamp"]):
         status, fields, left = job.status, job_report.as_json(job), job_report.seconds_left(job, now)
         cost = status.usage.cost if status.usage else None
-        reason = status.conditions[0].reason if status.conditions else ""
         found.objects.append(fields | {"secondsLeft": None if left is None else round(left), "cost": cost})
         found.rows.append(
             [
@@ -30,10 +29,16 @@ def of_jobs(jobs: Sequence[JobView], now: float) -> Overview:
                 "" if left is None else format_duration(round(left)),
                 "" if cost is None else job_report.format_cost(cost),
                 format_duration(max(0, round(now - datetime.fromisoformat(fields["created"]).timestamp()))),
-                "" if reason in ("Admitted", "AllTasksSucceeded") else reason,
+                _reason(job),
             ]
         )
     return found
+
+
+def _reason(job: JobView) -> str:
+    others = [condition.reason for condition in job.status.conditions if condition.type != "Stale"]
+    reasons = [reason for reason in others[:1] if reason not in ("Admitted", "AllTasksSucceeded")]
+    return ",".join([*reasons, "Stale"] if job.condition("Stale") else reasons)
 
 
 def of_pools(pools: Sequence[dict[str, Any]]) -> Overview:

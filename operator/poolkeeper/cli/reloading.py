@@ -1,18 +1,23 @@
-"""Before a reload: sends the sheet and files that have changed here, and reloads a pipeline's later stages."""
+"""Before a reload: sends the sheet and files that have changed here, and takes them back if the rerun is refused."""
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 
 import click
+from pyroaring import AbstractBitMap
 
-from poolkeeper.api.conditions import Problem
+from poolkeeper.api.conditions import Problem, Reason
+from poolkeeper.backends.kube_api import ApiRefusal
 from poolkeeper.cli import local_files
 from poolkeeper.cli.local_files import Sources
 from poolkeeper.cli.text import printable
-from poolkeeper.client import Client, JobView, creation, pipeline
-from poolkeeper.client.submission import keys_for
+from poolkeeper.client import Client, JobView, creation, history
+from poolkeeper.client.pipeline import SheetPlace
+from poolkeeper.client.submission import checked_size, keys_for
+from poolkeeper.scheduling import reruns
+from poolkeeper.scheduling.items import Items
 from poolkeeper.scheduling.sheets import read_sheet
 
 
@@ -23,51 +28,72 @@ def warn_of_changes(job: JobView) -> None:
             click.echo("Warning: the job's sheet or files have changed here, and only --reload takes that", err=True)
 
 
-async def send_changes(
-    client: Client, job: JobView, sheet_path: Path | None, file_paths: Sequence[Path], command: Sequence[str]
-) -> None:
-    if (sheet_path and "itemsFrom" not in job.spec) or (file_paths and "files" not in job.spec):
-        raise click.UsageError(f"job {job.name} has no {'sheet' if sheet_path else 'files'} to replace")
-    sources = Sources.recall(job.original_uid)
-    if sheet_path:
-        sources.sheet, sources.sheet_digest = os.path.abspath(sheet_path), ""
-    if file_paths:
-        sources.layout, sources.files_digest = local_files.lay_out(file_paths, command), ""
-    try:
-        sheet, files = sources.changed_sheet(), sources.changed_files()
-    except FileNotFoundError as error:
-        raise click.ClickException(f"{error.filename} has gone; name its new place with --sheet or --files") from None
-    if sheet is not None:
-        _check_sheet(job, sheet, str(sources.sheet))
-    if files is not None:
-        config_map = job.spec["files"]["configMap"]
-        await creation.update_config_map(client.access, config_map, keys_for(files), keep_others=False)
-        click.echo(printable(f"Sent {', '.join(sources.layout.values())}"))
-    stages = await pipeline.share_sheet(client, job, sheet) if "itemsFrom" in job.spec else []
-    if sheet is not None:
-        click.echo(printable(f"Sent {sources.sheet}"))
-    sources.remember(job.original_uid, sheet, files)
-    # They go first, because each goes on as soon as the stage before it has succeeded.
-    for stage in reversed(stages):
-        if await pipeline.has_another_sheet(client, stage):
-            await _reload_stage(client, stage)
+class Changes:
+    """The job's sheet and files as they are on this machine. Each is None if it is as it was last sent."""
 
+    def __init__(self, job: JobView, sheet_path: Path | None, file_paths: Sequence[Path], command: Sequence[str]):
+        if (sheet_path and "itemsFrom" not in job.spec) or (file_paths and "files" not in job.spec):
+            raise click.UsageError(f"job {job.name} has no {'sheet' if sheet_path else 'files'} to replace")
+        self._job, self._sources = job, Sources.recall(job.original_uid)
+        sources = self._sources
+        if sheet_path:
+            sources.sheet, sources.sheet_digest = os.path.abspath(sheet_path), ""
+        if file_paths:
+            sources.layout, sources.files_digest = local_files.lay_out(file_paths, command), ""
+        try:
+            self.sheet, self.files = sources.changed_sheet(), sources.changed_files()
+        except FileNotFoundError as error:
+            advice = "name its new place with --sheet or --files"
+            raise click.ClickException(f"{error.filename} has gone; {advice}") from None
+        if self.sheet is not None:
+            self._rows(checked_size(self.sheet))
 
-def _check_sheet(job: JobView, content: bytes, path: str) -> None:
-    source = job.spec["itemsFrom"]
-    try:
-        read_sheet(content, source["format"], source.get("keepAllRows", False))
-    except Problem as problem:
-        raise click.ClickException(printable(f"{path}: {problem}")) from None
+    def _rows(self, content: bytes) -> Items:
+        source = self._job.spec["itemsFrom"]
+        try:
+            return read_sheet(content, source["format"], source.get("keepAllRows", False))
+        except Problem as problem:
+            raise click.ClickException(printable(f"{self._sources.sheet or 'the sheet'}: {problem}")) from None
 
+    async def require_successes_kept(self, client: Client, kept: AbstractBitMap) -> None:
+        """The operator checks this too, but by then the job's command or image has been changed for good."""
+        try:
+            content = self.sheet or await SheetPlace.of(self._job).read(client)
+            old = await history.pinned_rows(client.access, self._job)
+        except Problem:
+            return
+        if content:
+            new = self._rows(content)
+            try:
+                reruns.require_successes_kept(reruns.compare(old, new), old, new, kept)
+            except Problem as problem:
+                raise Problem(problem.cause.reason, f"nothing was rerun: {problem}") from None
 
-async def _reload_stage(client: Client, stage: JobView) -> None:
-    if not stage.has_ended or stage.spec.get("cancel"):
-        click.echo(f"Warning: job {stage.name} keeps the old sheet until it is rerun with --reload", err=True)
-        return
-    try:
-        await client.rerun(stage.name, reload=True)
-    except Problem as problem:
-        click.echo(printable(f"Warning: job {stage.name} keeps the old sheet: {problem}"), err=True)
-    else:
-        click.echo(f"Job {stage.name} comes after it with the same sheet, and has been reloaded too")
+    @contextlib.asynccontextmanager
+    async def sent(self, client: Client, stages: Sequence[JobView]) -> AsyncIterator[None]:
+        """The sheet also goes to the ConfigMaps of `stages`, where the operator looks for it."""
+        earlier: dict[str, Mapping[str, bytes]] = {}
+
+        async def send(name: str, values: Mapping[str, bytes], keep_others: bool) -> None:
+            if data := await client.access.cluster.read_config_map(client.namespace, name):
+                earlier.setdefault(name, data.values)
+            await creation.update_config_map(client.access, name, values, keep_others)
+
+        try:
+            if self.files is not None:
+                await send(self._job.spec["files"]["configMap"], keys_for(self.files), keep_others=False)
+            if self.sheet is not None:
+                for place in set(map(SheetPlace.of, (self._job, *stages))):
+                    await send(place.config_map, {place.key: self.sheet}, keep_others=True)
+            yield
+        except Problem as problem:
+            # Without an answer, the operator may yet take them.
+            if isinstance(problem, ApiRefusal) or problem.cause.reason is not Reason.KUBERNETES_UNAVAILABLE:
+                for name, values in earlier.items():
+                    await creation.update_config_map(client.access, name, values, keep_others=False)
+            raise
+        self._sources.remember(self._job.original_uid, self.sheet, self.files)
+        if self.files is not None:
+            click.echo(printable(f"Sent {', '.join(self._sources.layout.values())}"))
+        if self.sheet is not None:
+            click.echo(printable(f"Sent {self._sources.sheet}"))

@@ -8,8 +8,7 @@ import click
 from poolkeeper.api import spellings
 from poolkeeper.cli.connecting import job_argument, with_client
 from poolkeeper.cli.list_flags import ListFlagsCommand
-from poolkeeper.cli.task_flags import Spelled, task_fields, task_flags, timeout_flag
-from poolkeeper.cli.text import printable
+from poolkeeper.cli.task_flags import Spelled, task_flags, timeout_flag
 
 if TYPE_CHECKING:
     from poolkeeper.client import Client
@@ -28,31 +27,21 @@ if TYPE_CHECKING:
 @click.option(
     "--indexes", type=Spelled(spellings.indexes), help="Run just these, such as 6,18, even if they succeeded."
 )
+@click.option("--all", "all_tasks", is_flag=True, help="Run every task, even those that succeeded.")
+@click.option("--fresh", is_flag=True, help="Drop the checkpoints of the tasks that run.")
+@click.option("--no-downstream", is_flag=True, help="Redo nothing of the jobs after this one, and leave them Stale.")
 @task_flags
 @click.option("--wait", is_flag=True, help="Follow it until it ends. Exit 1 if it fails.")
 @timeout_flag
 @with_client
-async def rerun(
-    client: "Client", name: str, command: tuple[str, ...], indexes: str | None, timeout: float | None, **flags: Any
-) -> int:
-    """Run again what did not succeed of an ArrayJob that has ended, with any changes."""
-    from poolkeeper.cli import following, reloading
-    from poolkeeper.client.client import require_rerunnable
-    from poolkeeper.scheduling.indexes import parse_indexes
+async def rerun(client: "Client", name: str, command: tuple[str, ...], timeout: float | None, **flags: Any) -> int:
+    """Run again what did not succeed of an ArrayJob that has ended, with any changes.
 
-    before, reload = await client.job(name), bool(flags["reload"] or flags["sheet"] or flags["files"])
-    require_rerunnable(before, reload, indexes)
-    if reload:
-        await reloading.send_changes(client, before, flags["sheet"], flags["files"], command or before.spec["command"])
-    else:
-        reloading.warn_of_changes(before)
-    changes = task_fields(flags) | ({"command": list(command)} if command else {})
-    job = await client.rerun(name, reload=reload, indexes=indexes, changes=changes)
-    count = len(parse_indexes(indexes)) if indexes else job.status.total - before.status.succeeded
-    if job.status.total and not count:
-        click.echo(f"Job {job.name} has no new task to run. To redo tasks that succeeded, name them with --indexes")
-    else:
-        click.echo(f"Rerun {job.rerun} of job {job.name} has begun" + (f": {count} to run" if count else ""))
-    if changed := job.condition("SourceChanged"):
-        click.echo(printable(f"Warning: {changed.message}"), err=True)
+    The operator then redoes the tasks of later jobs that depend on those.
+    """
+    from poolkeeper.cli import following, rerunning
+
+    if flags["indexes"] and flags["all_tasks"]:
+        raise click.UsageError("choose one of --indexes and --all")
+    job = await rerunning.rerun(client, name, command, flags)
     return await following.follow(client, job, timeout, as_json=False) if flags["wait"] or timeout is not None else 0

@@ -17,7 +17,7 @@ from poolkeeper.cli import following, local_files
 from poolkeeper.cli.local_files import Sources
 from poolkeeper.cli.task_flags import task_fields
 from poolkeeper.cli.text import printable
-from poolkeeper.client import Client, SheetFile
+from poolkeeper.client import Client, SheetFile, pipeline
 from poolkeeper.client.submission import Submission, prepare
 from poolkeeper.reconcile.not_found import not_found
 
@@ -112,7 +112,7 @@ class Request:
         if flags["dry_run"]:
             self.print_manifests(submission, stated_namespace)
             return 0
-        await self._refuse_unequal_counts(client, submission.tasks)
+        await self._refuse_unlike_tasks(client, submission)
         job = await client.create(submission)
         self._sources.remember(job.body["metadata"]["uid"], self._sheet and self._sheet.content, self._files)
         tasks = submission.tasks or tasks
@@ -122,11 +122,16 @@ class Request:
             return await following.follow(client, job, flags["timeout"], as_json=False)
         return 0
 
-    async def _refuse_unequal_counts(self, client: Client, tasks: int) -> None:
+    async def _refuse_unlike_tasks(self, client: Client, submission: Submission) -> None:
+        """The operator would too, but only after the job has taken its name."""
+        tasks = submission.tasks
         for name in self._flags["after_each"] if tasks else ():
             with contextlib.suppress(Problem):
-                if (total := (await client.job(name)).status.total) not in (0, tasks):
+                upstream = await client.job(name)
+                if (total := upstream.status.total) not in (0, tasks):
                     raise click.ClickException(f"--after-each needs equal counts: {tasks} here, {total} in job {name}")
+                if submission.items and (why := await pipeline.why_out_of_order(client, submission.items, upstream)):
+                    raise click.ClickException(printable(why))
 
     async def _warn_of_missing(self, client: Client) -> None:
         """They may be created later, and the job waits for that."""

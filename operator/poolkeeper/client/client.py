@@ -142,15 +142,25 @@ class Client:
         return JobView(await request("PATCH", path, {"spec": spec}, content_type="application/merge-patch+json"))
 
     async def rerun(
-        self, name: str, *, reload: bool = False, indexes: str | None = None, changes: Mapping[str, Any] | None = None
+        self,
+        name: str,
+        *,
+        reload: bool = False,
+        indexes: str | None = None,
+        all_tasks: bool = False,
+        fresh: bool = False,
+        no_downstream: bool = False,
+        changes: Mapping[str, Any] | None = None,
     ) -> JobView:
         """Returns the job once the operator has begun the rerun. `changes` are merged into its spec."""
         job = await self.job(name)
-        require_rerunnable(job, reload, indexes)
-        number = job.spec.get("rerun", 0) + 1
-        options = {"rerun": number, "reload": reload, "indexes": indexes} if reload or indexes else None
-        edit = {**(changes or {}), "rerun": number, "rerunOptions": options, "cancel": None}
-        job = await self._answered(await self.edit(job.name, edit))
+        require_rerunnable(job, reload, indexes, all_tasks)
+        number = max(job.spec.get("rerun", 0), job.rerun) + 1
+        # None removes what an earlier rerun had set.
+        flags = {"reload": reload, "indexes": indexes, "all": all_tasks, "fresh": fresh, "noDownstream": no_downstream}
+        options = {"rerun": number} | {flag: value or None for flag, value in flags.items()}
+        edit = {"rerun": number, "rerunOptions": options if any(flags.values()) else None, "cancel": None}
+        job = await self._answered(await self.edit(job.name, {**(changes or {}), **edit}))
         if refused := job.condition(ConditionType.RERUN_REFUSED):
             raise Problem(Reason(refused.reason), f"nothing was rerun: {refused.message}")
         return job
@@ -167,14 +177,16 @@ class Client:
         return job
 
 
-def require_rerunnable(job: JobView, reload: bool, indexes: str | None) -> None:
+def require_rerunnable(job: JobView, reload: bool, indexes: str | None, all_tasks: bool) -> None:
+    if indexes and all_tasks:
+        raise Problem(Reason.INVALID_SPEC, "choose tasks by their indexes or take all, not both")
     if not job.has_ended:
         advice = "its resources, retries and taskTimeout can be edited while it runs"
         raise Problem(Reason.INVALID_SPEC, f"job {job.name} has not ended; {advice}")
     if reload and not job.spec.keys() & {"itemsFrom", "files"}:
         raise Problem(Reason.INVALID_SPEC, f"job {job.name} has no sheet and no files to reload")
-    if job.status.phase == "Succeeded" and not (reload or indexes):
-        advice = "choose tasks with --indexes, or take new rows with --reload"
+    if job.status.phase == "Succeeded" and not (reload or indexes or all_tasks):
+        advice = "choose tasks with --indexes or --all, or take new rows with --reload"
         raise Problem(Reason.INVALID_SPEC, f"every task of job {job.name} succeeded; {advice}")
 
 

@@ -18,7 +18,7 @@ from poolkeeper.client.job_view import JobView
 from poolkeeper.reconcile.cluster import Ref
 from poolkeeper.reconcile.record_store import archive_name
 from poolkeeper.scheduling.facts import Outcome
-from poolkeeper.scheduling.items import Combinations
+from poolkeeper.scheduling.items import Combinations, Items
 from poolkeeper.scheduling.ledger import Ledger
 from poolkeeper.scheduling.records import TryRecord, unpack
 
@@ -122,6 +122,14 @@ async def failed_tasks(access: Access, job: JobView) -> BitMap:
     return job.failed
 
 
+async def succeeded_tasks(access: Access, job: JobView) -> BitMap:
+    """Likewise."""
+    with contextlib.suppress(Problem):
+        if len(job.succeeded) < job.status.succeeded:
+            return (await ledger_of(access, job)).succeeded
+    return job.succeeded
+
+
 class _ByIndex(Mapping[int, str]):
     def __init__(self, items: Sequence[str]) -> None:
         self._items = items
@@ -138,17 +146,21 @@ class _ByIndex(Mapping[int, str]):
         return len(self._items)
 
 
+async def pinned_rows(access: Access, job: JobView) -> Items:
+    """For a job that has read its sheet."""
+    from poolkeeper.api.job import ItemsFrom
+    from poolkeeper.reconcile.pins import pinned_sheet
+
+    source = ItemsFrom.model_validate(job.spec["itemsFrom"], extra="ignore")
+    return (await pinned_sheet(access.cluster, access.namespace, await ledger_of(access, job), source)).items
+
+
 async def items_of(access: Access, job: JobView) -> Mapping[int, str]:
     """By index. A user who can't read the sheet gets those of the tasks that have recent records."""
     if "matrix" in job.spec and job.status.total:
         return _ByIndex(Combinations(read_matrix(job.spec["matrix"])).items)
     if "itemsFrom" not in job.spec or not job.status.total:
         return _ByIndex(job.spec.get("items", ()))
-    from poolkeeper.api.job import ItemsFrom
-    from poolkeeper.reconcile.pins import pinned_sheet
-
     with contextlib.suppress(Problem):
-        source = ItemsFrom.model_validate(job.spec["itemsFrom"], extra="ignore")
-        sheet = await pinned_sheet(access.cluster, access.namespace, await ledger_of(access, job), source)
-        return _ByIndex(sheet.items.items)
+        return _ByIndex((await pinned_rows(access, job)).items)
     return {each.task: each.item for each in recent_tries(job) if each.item is not None}

@@ -17,8 +17,9 @@ from poolkeeper.api.job import JobSpec
 from poolkeeper.api.model import explain
 from poolkeeper.client.sheet_file import SheetFile
 from poolkeeper.reconcile.cluster import Body
-from poolkeeper.scheduling import notices
+from poolkeeper.scheduling import notices, output_folders
 from poolkeeper.scheduling.files import ARCHIVE_KEY, read_files
+from poolkeeper.scheduling.items import Items, listed_items
 from poolkeeper.scheduling.sheets import read_sheet
 
 SHEET_KEY = "sheet"
@@ -35,6 +36,8 @@ class Submission:
     # 0 if its sheet is in the cluster.
     tasks: int
     notices: list[Cause]
+    # None if it has none, or its sheet is in the cluster.
+    items: Items | None = None
 
 
 def prepare(
@@ -45,6 +48,7 @@ def prepare(
         raise Problem(Reason.INVALID_SPEC, f"a job's name takes lower-case letters, digits and dashes, unlike {name!r}")
     spec, config_maps, tasks = dict(spec), [], 0
     noticed: list[Cause] = []
+    items = None
     if sheet:
         config_maps.append(_config_map(f"{name}-sheet", {SHEET_KEY: checked_size(sheet.content)}))
         items = read_sheet(*sheet)
@@ -58,8 +62,10 @@ def prepare(
         checked = JobSpec.model_validate(spec, by_name=False)
     except ValidationError as error:
         raise Problem(Reason.INVALID_SPEC, explain(error)) from None
+    if items := items or listed_items(checked):
+        output_folders.check(checked, items)
     job = {"apiVersion": names.API_VERSION, "kind": names.JOB_KIND, "metadata": {"name": name}, "spec": spec}
-    return Submission(job, config_maps, tasks or checked.stated_count, [*notices.of_job(checked), *noticed])
+    return Submission(job, config_maps, tasks or checked.stated_count, [*notices.of_job(checked), *noticed], items)
 
 
 def checked_size(sheet: bytes) -> bytes:

@@ -1,5 +1,7 @@
 """Which jobs wait for which, by name, and carries each one's progress to those that wait for it."""
 
+import asyncio
+import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -15,6 +17,9 @@ from poolkeeper.scheduling.job import Job
 
 # Looking for near names takes a while among more jobs than this.
 _MOST_COMPARED = 500
+# A rerun is shown as begun after so many seconds, even if the jobs after it can't be saved.
+_DOWNSTREAM_PATIENCE = 10.0
+_LOOK_AGAIN_AFTER = 0.05
 _FAILED_AT_ONCE = Upstream(0, NO_INDEXES, NO_INDEXES, has_ended=True, has_succeeded=False)
 
 
@@ -94,19 +99,62 @@ class Dependencies:
         if tracked is None:
             return None
         if tracked.job:
-            return tracked.job.as_upstream()
+            # Its rerun may yet be refused, or may have begun just before a restart.
+            return None if tracked.job.wants_rerun else tracked.job.as_upstream()
         return _FAILED_AT_ONCE if tracked.holds(ConditionType.FAILED) else None
 
     def follow(self, tracked: TrackedJob, job: Job) -> bool:
         """Bring the job up to date with those that it waits for. True if that changes it."""
         if not job.spec.after or tracked.leaving:
             return False
-        had_finished, reason = job.finished, tracked.upstream_wait
-        changed = job.follow([self._upstream(name) for name in _awaited_by(tracked)])
-        if had_finished and not job.finished:
-            tracked.forget_end()
+        reason = tracked.upstream_wait
+        # The jobs of a cycle would redo each other for ever.
+        upstreams = [None if tracked in self._cycles else self._upstream(name) for name in _awaited_by(tracked)]
+        changed = job.follow(upstreams, tracked.may_have_run, tracked.clock.now())
+        tracked.note_run(job)
         tracked.upstream_wait = min(self._waits(tracked, job), key=_is_ordinary, default=None)
         return changed or tracked.upstream_wait != reason
+
+    def upstream_jobs(self, tracked: TrackedJob) -> list[Job | None]:
+        """For each entry of `after`. None if that job doesn't exist, or its ledger has not been read."""
+        found = (self._jobs.get(name) for name in _awaited_by(tracked))
+        return [upstream.job if upstream else None for upstream in found]
+
+    def next_to_pair(self, tracked: TrackedJob, job: Job) -> int | None:
+        """The position in `after` of a job whose items must be compared with this one's, and can be now."""
+        for position, (gate, name) in enumerate(zip(job.gates, _awaited_by(tracked), strict=False)):
+            upstream = self._jobs.get(name)
+            if gate.awaits_pairing and (upstream is None or upstream.job):
+                return position
+        return None
+
+    def has_dependents(self, tracked: TrackedJob) -> bool:
+        return _name_of(tracked) in self._dependents
+
+    def _downstream(self, tracked: TrackedJob) -> list[TrackedJob]:
+        """Down the whole chain."""
+        found = [tracked]
+        for each in found:
+            found += [later for later in self._dependents.get(_name_of(each), ()) if later not in found]
+        return found[1:]
+
+    async def save_downstream(self, tracked: TrackedJob) -> None:
+        """So that whoever sees that a rerun has begun finds no later job green with the results that it replaces."""
+        with contextlib.suppress(Problem, TimeoutError):
+            async with asyncio.timeout(_DOWNSTREAM_PATIENCE):
+                later = [each for each in self._downstream(tracked) if not each.leaving]
+                while self._are_catching_up(later):
+                    await asyncio.sleep(_LOOK_AGAIN_AFTER)
+            for each in later:
+                each.report()
+                await each.save()
+        tracked.downstream_lags = False
+
+    def _are_catching_up(self, jobs: Sequence[TrackedJob]) -> bool:
+        changed = [each for each in jobs if each.job and self.follow(each, each.job)]
+        for each in changed:
+            self._touch(each)
+        return bool(changed) or any(map(_is_being_paired, jobs))
 
     def _waits(self, tracked: TrackedJob, job: Job) -> Iterator[Cause]:
         for gate, dependency, name in zip(job.gates, job.spec.after, _awaited_by(tracked), strict=True):
@@ -142,7 +190,15 @@ class Dependencies:
                 )
             if self.follow(dependent, dependent.job):
                 self._touch(dependent)
+            if _is_being_paired(dependent):
+                raise Problem(Reason.WAITING_FOR_JOBS, f"job {dependent.ref.name} is still reading its rows")
             await dependent.save()
+
+
+def _is_being_paired(tracked: TrackedJob) -> bool:
+    """One that has a problem may never get that far."""
+    is_stuck = tracked.problem is not None or tracked.leaving
+    return tracked.job is not None and not is_stuck and any(gate.awaits_pairing for gate in tracked.job.gates)
 
 
 def _is_ordinary(cause: Cause) -> bool:

@@ -8,7 +8,8 @@ from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.api.job import OptionalKeyRef
 from poolkeeper.reconcile import pins
 from poolkeeper.reconcile.cluster import Cluster, Data, Ref
-from poolkeeper.scheduling.items import Combinations, Items
+from poolkeeper.scheduling import output_folders
+from poolkeeper.scheduling.items import listed_items
 from poolkeeper.scheduling.job import Job
 from poolkeeper.scheduling.task import Inputs
 
@@ -64,7 +65,8 @@ def _checked(job: Job, env: dict[str, str], hidden: tuple[str, ...]) -> Inputs:
         raise Problem(Reason.INVALID_ENV, f"command and env come to {size} bytes; the limit is {MAX_ENV_BYTES}")
     if job.spec.items and (size := len(json.dumps(job.spec.items, ensure_ascii=False).encode())) > MAX_ITEMS_BYTES:
         raise Problem(Reason.INVALID_ITEMS, f"items come to {size} bytes; the limit is {MAX_ITEMS_BYTES}")
-    items = Combinations(job.spec.matrix) if job.spec.matrix else Items(job.spec.items) if job.spec.items else None
+    if items := listed_items(job.spec):
+        output_folders.check(job.spec, items)
     return Inputs(env, items, hidden)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from poolkeeper.api.conditions import Cause, Notice, Reason, timestamp
 from poolkeeper.api.job_status import JobStatus, Phase, PoolPart, TaskFailure
-from poolkeeper.scheduling import notices
+from poolkeeper.scheduling import launcher, notices
 from poolkeeper.scheduling.indexes import format_indexes
 from poolkeeper.scheduling.job import Job
 from poolkeeper.scheduling.ledger import FailedTry, Part, Usage, Verdict
@@ -24,6 +24,7 @@ _SHOWN_WHILE_RUNNING = (
     Reason.EXCEEDS_NODE_SIZE,
     Reason.UNSUPPORTED_BY_BACKEND,
     Reason.STORAGE_DIFFERS,
+    Reason.STORAGE_CHANGED,
     Reason.PRICES_MISSING,
 )
 _REASONS = {str(reason): reason for reason in Reason}
@@ -78,7 +79,7 @@ def parts(job: Job, waits: Mapping[str, Cause], logs: Mapping[str, str | None]) 
                 running=running,
                 queued=len(job.held_in(name)) - running,
                 succeeded=part.succeeded,
-                failed=part.failed,
+                failed=min(part.failed, len(job.ledger.failed)),
                 preemptions=part.preemptions,
                 cost=rounded_cost(usage.spend[name]) if name in usage.spend else None,
                 reason=wait and wait.reason,
@@ -121,6 +122,7 @@ def describe(job: Job) -> JobStatus:
         failed=tasks["failed"],
         running=tasks["running"],
         queued=tasks["queued"],
+        published_nothing=len(ledger.published_nothing or ()) or None,
         preemptions=ledger.preemptions,
         succeeded_indexes=succeeded or None,
         failed_indexes=failed or None,
@@ -129,12 +131,18 @@ def describe(job: Job) -> JobStatus:
         indexes_truncated=any(text.endswith("...") for text in (succeeded, failed, skipped)) or None,
         notices=[Notice(reason=each.reason, message=each.message) for each in noticed] or None,
         recent_failures=list(map(_shown, ledger.recent_failures)) or None,
+        failed_outputs=_failed_outputs(job),
         usage=ledger.usage and summarise(ledger.usage, job.task.base_request.memory, ledger.total),
         rerun=ledger.run or None,
         start_time=optional_timestamp(ledger.started_at),
         completion_time=optional_timestamp(ledger.finished_at),
         deadline=optional_timestamp(job.deadline),
     )
+
+
+def _failed_outputs(job: Job) -> str | None:
+    has_failures = job.ledger.failed or job.ledger.failures.by_count
+    return launcher.failed_folder(job.ref.name, job.ref.uid) if job.spec.outputs and has_failures else None
 
 
 def _shown(failure: FailedTry) -> TaskFailure:

@@ -10,7 +10,7 @@ from poolkeeper.api import names
 from poolkeeper.api.conditions import Cause, ConditionType, Problem, Reason
 from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.registry import Kinds
-from poolkeeper.reconcile import inputs, reruns
+from poolkeeper.reconcile import inputs, reruns, upstream_rows
 from poolkeeper.reconcile.chores import Chores
 from poolkeeper.reconcile.dependencies import Dependencies
 from poolkeeper.reconcile.not_found import not_found
@@ -122,6 +122,9 @@ class JobTable:
 
         if job.over and all(map(holds_nothing, rosters)):
             job.finish(self._clock.now())
+            tracked.note_run(job)
+            if not job.finished:
+                self.touch(tracked)
             for roster in rosters:
                 roster.put(tracked, job)
 
@@ -180,9 +183,11 @@ class JobTable:
     def _advance(self, tracked: TrackedJob, job: Job, rosters: Sequence[Roster]) -> None:
         if self._owners.by_uid.get(job.ref.uid) is not tracked:
             self._take_ownership(tracked, job)
+        tracked.needs_cleanup |= bool(job.ledger.shares)
         tracked.apply_edits(job)
         self.dependencies.follow(tracked, job)
-        tracked.needs_cleanup |= bool(job.ledger.shares)
+        if not tracked.leaving:
+            self._keep_in_step(tracked, job)
         if tracked.leaving:
             job.dismiss()
         elif not job.finished:
@@ -214,10 +219,24 @@ class JobTable:
             tracked.event(Cause(Reason.RESTORED, f"took back the work of job {job.ref.uid}"), warning=False)
         tracked.original_uid = job.ref.uid
 
+    def _keep_in_step(self, tracked: TrackedJob, job: Job) -> None:
+        """With the jobs before and after it. A job has one chore at a time, so these go before its others."""
+        if job.spec.after and (position := self.dependencies.next_to_pair(tracked, job)) is not None:
+            upstream = self.dependencies.upstream_jobs(tracked)[position]
+            pair = partial(_noting_problems, tracked, partial(_pair, tracked, job, position, upstream))
+            self._chores.start(tracked, "compare the rows", pair)
+        elif tracked.downstream_lags and self.dependencies.has_dependents(tracked):
+            self._chores.start(tracked, "save the later jobs", partial(self.dependencies.save_downstream, tracked))
+            return
+        if tracked.downstream_lags and (tracked.problem or not self.dependencies.has_dependents(tracked)):
+            tracked.downstream_lags = False
+            tracked.apply_edits(job)
+
     def _prepare(self, tracked: TrackedJob, job: Job, rosters: Sequence[Roster]) -> None:
         if job.task.inputs is None and (job.unread or not job.over) and not tracked.spec_error:
             if inputs.reads_other_objects(job):
-                read = partial(_noting_problems, tracked, partial(_read_inputs, tracked, job))
+                upstreams = self.dependencies.upstream_jobs(tracked)
+                read = partial(_noting_problems, tracked, partial(_read_inputs, tracked, job, upstreams))
                 self._chores.start(tracked, "read the inputs", read)
             else:
                 tracked.problem = None
@@ -299,8 +318,14 @@ async def _noting_problems(tracked: TrackedJob, step: Callable[[], Awaitable[Non
         raise
 
 
-async def _read_inputs(tracked: TrackedJob, job: Job) -> None:
+async def _pair(tracked: TrackedJob, job: Job, position: int, upstream: Job | None) -> None:
+    await upstream_rows.pair(tracked, job, position, upstream)
+    tracked.problem = None
+
+
+async def _read_inputs(tracked: TrackedJob, job: Job, upstreams: Sequence[Job | None]) -> None:
     try:
+        await upstream_rows.pin_first_sheet(tracked, job, upstreams)
         read = await inputs.read_inputs(tracked.cluster, tracked.ref, job)
     except Problem as problem:
         if problem.cause.reason not in _FATAL_INPUTS:

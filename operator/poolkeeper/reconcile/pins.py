@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.api.job import ItemsFrom
 from poolkeeper.reconcile.cluster import Cluster, Data, Ref
-from poolkeeper.scheduling import files
+from poolkeeper.scheduling import files, output_folders
 from poolkeeper.scheduling.items import Items
 from poolkeeper.scheduling.job import Job
 from poolkeeper.scheduling.ledger import Ledger, PinnedFiles
@@ -48,13 +48,23 @@ def sheet_name(job_uid: str, rerun: int) -> str:
     return f"poolkeeper-{job_uid}-items" + (f"-{rerun}" if rerun else "")
 
 
+def upstream_sheet_name(job_uid: str, digest: str) -> str:
+    return f"poolkeeper-{job_uid}-items-{digest[:12]}"
+
+
+def _pinned_sheet_name(ledger: Ledger) -> str:
+    if ledger.sheet_is_upstreams:
+        return upstream_sheet_name(ledger.uid, ledger.sheet_digest)
+    return sheet_name(ledger.uid, ledger.sheet_rerun)
+
+
 def files_name(job_uid: str, rerun: int) -> str:
     return f"poolkeeper-{job_uid}-files-{rerun}"
 
 
 def copy_names(ledger: Ledger) -> Iterator[str]:
     if ledger.sheet_digest:
-        yield sheet_name(ledger.uid, ledger.sheet_rerun)
+        yield _pinned_sheet_name(ledger)
     if ledger.files:
         yield files_name(ledger.uid, ledger.files.rerun)
 
@@ -115,13 +125,14 @@ async def copy_files(cluster: Cluster, owner: Ref, copy: str, found: FileSet) ->
 
 
 async def pinned_sheet(cluster: Cluster, namespace: str, ledger: Ledger, source: ItemsFrom) -> Sheet:
-    copy = sheet_name(ledger.uid, ledger.sheet_rerun)
+    copy = _pinned_sheet_name(ledger)
     return await read_sheet_of(cluster, namespace, ledger, source, copy, ledger.sheet_digest)
 
 
 async def pin_sheet(cluster: Cluster, ref: Ref, job: Job, source: ItemsFrom) -> Items:
     sheet = await pinned_sheet(cluster, ref.namespace, job.ledger, source)
-    await copy_sheet(cluster, ref, sheet_name(job.ref.uid, job.ledger.sheet_rerun), sheet)
+    await aside(partial(output_folders.check, job.spec, sheet.items))
+    await copy_sheet(cluster, ref, _pinned_sheet_name(job.ledger), sheet)
     if not job.ledger.sheet_digest:
         job.pin_sheet(sheet.as_pinned)
     return sheet.items

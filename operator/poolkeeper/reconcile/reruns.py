@@ -1,13 +1,14 @@
 """Carries out a rerun that has options, or refuses it. A refused one leaves the job as it was."""
 
-import contextlib
 from functools import partial
+
+from pyroaring import AbstractBitMap, BitMap
 
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.api.job import ItemsFrom, RerunOptions
 from poolkeeper.reconcile import pins
 from poolkeeper.reconcile.tracked_job import TrackedJob
-from poolkeeper.scheduling import files, reruns
+from poolkeeper.scheduling import files, output_folders, reruns
 from poolkeeper.scheduling.indexes import NO_INDEXES
 from poolkeeper.scheduling.job import Job
 from poolkeeper.scheduling.ledger import PinnedFiles
@@ -24,15 +25,11 @@ async def rerun_with_options(tracked: TrackedJob, job: Job, options: RerunOption
         if job.spec.rerun == options.rerun:
             job.refuse_rerun(problem.cause)
         return
-    if job.spec.rerun != options.rerun or tracked.leaving:
-        return
-    tracked.begin_rerun(job, plan)
-    if unused := old_copies.difference(pins.copy_names(job.ledger)):
-        # One that stays goes with the job.
-        with contextlib.suppress(Problem):
-            await tracked.save()
-            for name in unused:
-                await tracked.cluster.delete_config_map(tracked.ref.namespace, name)
+    # A job before it may have been rerun meanwhile, and given it work or another sheet.
+    is_as_it_was = job.wants_rerun and old_copies == set(pins.copy_names(job.ledger))
+    if job.spec.rerun == options.rerun and is_as_it_was and not tracked.leaving:
+        tracked.begin_rerun(job, plan)
+        await tracked.delete_unused_copies(old_copies)
 
 
 async def _prepare(tracked: TrackedJob, job: Job, options: RerunOptions) -> RerunPlan:
@@ -44,19 +41,40 @@ async def _prepare(tracked: TrackedJob, job: Job, options: RerunOptions) -> Reru
         sheet = await pins.read_sheet_of(cluster, ref.namespace, job.ledger, spec.items_from, sheet_copy)
     if options.reload and spec.files:
         found = await pins.read_files_of(cluster, ref.namespace, spec.files.config_map, files_copy)
-    plan = RerunPlan(reruns.choose(options.indexes, len(sheet.items.items) if sheet else job.ledger.total))
+    total = len(sheet.items.items) if sheet else job.ledger.total
+    redoes_all = total and (options.all or reruns.has_no_results(job.ledger, spec))
+    plan = RerunPlan(
+        chosen=BitMap(range(total)) if redoes_all else reruns.choose(options.indexes, total),
+        drops_checkpoints=bool(options.fresh),
+        redoes_downstream=not options.no_downstream,
+    )
     if sheet and spec.items_from:
-        await _check_rows(tracked, job, spec.items_from, sheet, plan)
+        await pins.aside(partial(output_folders.check, spec, sheet.items))
+        changed = await _check_rows(tracked, job, spec.items_from, sheet, plan.chosen or NO_INDEXES)
         await pins.copy_sheet(cluster, ref, sheet_copy, sheet)
-        plan = plan._replace(sheet=sheet.as_pinned)
+        plan = plan._replace(sheet=sheet.as_pinned._replace(changed=changed))
     if found and spec.files:
         await pins.copy_files(cluster, ref, files_copy, found)
         plan = plan._replace(files=PinnedFiles(spec.files.config_map, files.digest_of(found.keys), options.rerun))
     return plan
 
 
-async def _check_rows(tracked: TrackedJob, job: Job, source: ItemsFrom, new: pins.Sheet, plan: RerunPlan) -> None:
-    if kept := job.ledger.succeeded - (plan.chosen or NO_INDEXES):
-        old = await pins.pinned_sheet(tracked.cluster, tracked.ref.namespace, job.ledger, source)
-        changes = await pins.aside(partial(reruns.compare, old.items, new.items))
-        reruns.require_successes_kept(changes, old.items, new.items, kept)
+async def _check_rows(
+    tracked: TrackedJob, job: Job, source: ItemsFrom, new: pins.Sheet, chosen: AbstractBitMap
+) -> AbstractBitMap:
+    """Returns the tasks whose rows have changed."""
+    everything, ledger = BitMap(range(len(new.items.items))), job.ledger
+    redoes_all = chosen == everything
+    if not ledger.sheet_digest:
+        return NO_INDEXES
+    try:
+        old = await pins.pinned_sheet(tracked.cluster, tracked.ref.namespace, ledger, source)
+    except Problem as problem:
+        # A job that keeps no result can do without the rows that it has lost.
+        if problem.cause.reason is Reason.INPUT_NOT_FOUND and (redoes_all or not ledger.succeeded):
+            return everything
+        raise
+    changes = await pins.aside(partial(reruns.compare, old.items, new.items))
+    if not redoes_all:
+        reruns.require_successes_kept(changes, old.items, new.items, ledger.succeeded - chosen)
+    return changes.changed

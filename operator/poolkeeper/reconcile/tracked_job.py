@@ -17,8 +17,10 @@ from poolkeeper.reconcile.ledger_store import LedgerStore
 from poolkeeper.reconcile.tracked import Surroundings, Tracked
 from poolkeeper.scaling.prospects import Forecast
 from poolkeeper.scaling.spread import Spread
+from poolkeeper.scheduling import staleness
 from poolkeeper.scheduling.job import Job
 from poolkeeper.scheduling.ledger import Ledger, Part
+from poolkeeper.scheduling.offer import JobRef
 from poolkeeper.scheduling.records import Records
 from poolkeeper.scheduling.reruns import RerunPlan
 
@@ -79,6 +81,9 @@ class TrackedJob(Tracked):
         self.unusable_pools: frozenset[str] = _NO_POOLS
         # For a job that has several pools, once one has looked at it.
         self.spread: Spread | None = None
+        # It has begun a rerun, which the statuses of the jobs after it don't show yet.
+        self.downstream_lags = False
+        self._run: JobRef | None = None
         self._applied = 0
         self._estimated_finish: float | None = None
         self._reported: object = None
@@ -109,7 +114,6 @@ class TrackedJob(Tracked):
             return
         total = spec.stated_count
         self._open(spec, Ledger(2, self.ref.uid, self._created, self._arrival, total=total, rerun=spec.rerun))
-        self.conditions.pop(ConditionType.FAILED, None)
 
     async def load(self, spec: JobSpec) -> None:
         self._open(spec, await self.store.load(self.original_uid, self._created))
@@ -117,10 +121,13 @@ class TrackedJob(Tracked):
     def _open(self, spec: JobSpec, ledger: Ledger) -> None:
         self.job = Job(self.ref.namespace, self.ref.name, spec, ledger, self._stored_records())
         self.problem = None
-        self._count_from_here(self.job)
+        self.note_run(self.job)
 
-    def _count_from_here(self, job: Job) -> None:
-        self.counted = {name: Progress.of(job, name) for name in job.seats}
+    def note_run(self, job: Job) -> None:
+        """What was counted or planned for an earlier run doesn't hold for a new one."""
+        if job.ref != self._run:
+            self._run, self.spread = job.ref, None
+            self.counted = {name: Progress.of(job, name) for name in job.seats}
 
     def _stored_records(self) -> Records | None:
         """Damaged ones are dropped, since the job can go on without them."""
@@ -141,7 +148,7 @@ class TrackedJob(Tracked):
         if job.spec.cancel and not job.over:
             job.stop(Cause(Reason.CANCELLED, "the job was cancelled"))
         # Until a rerun has begun or been refused, the status must not look like its result.
-        if not job.wants_rerun or self.leaving:
+        if not (job.wants_rerun or self.downstream_lags) or self.leaving:
             self._applied = self.generation
         if self.spec_error:
             self.problem = self.spec_error
@@ -149,18 +156,26 @@ class TrackedJob(Tracked):
 
     def begin_rerun(self, job: Job, plan: RerunPlan) -> None:
         job.rerun(plan, self.clock.now())
-        self._count_from_here(job)
-        self.spread = None
-        self.forget_end()
+        self.downstream_lags = True
+        self.note_run(job)
+        self.conditions.pop(ConditionType.RERUN_REFUSED, None)
+
+    @property
+    def may_have_run(self) -> bool:
+        """The finalizer goes on before any task starts."""
+        return self.needs_cleanup or (self.job is not None and self.job.ledger.usage is not None)
 
     @property
     def has_saved_its_run(self) -> bool:
         """A journal is of use only if the ledger in the cluster names the same run."""
         return self.job is None or self.stored.get("rerun", 0) == self.job.ledger.run
 
-    def forget_end(self) -> None:
-        for kind in (ConditionType.FAILED, ConditionType.COMPLETE, ConditionType.RERUN_REFUSED):
-            self.conditions.pop(kind, None)
+    def _drop_conditions_that_ended(self, job: Job) -> None:
+        """A job that has ended can go on again, or end another way, when the jobs before it are rerun."""
+        if not job.finished or job.ledger.verdict:
+            self.conditions.pop(ConditionType.COMPLETE, None)
+        if not job.finished or not job.ledger.verdict:
+            self.conditions.pop(ConditionType.FAILED, None)
 
     @property
     def expires(self) -> float | None:
@@ -177,6 +192,14 @@ class TrackedJob(Tracked):
         await super().flush()
         with contextlib.suppress(Problem):
             await self.mend_ledger()
+
+    async def delete_unused_copies(self, earlier: set[str]) -> None:
+        """Of the job's earlier copies of its sheet and files. One that can't be deleted now goes with the job."""
+        if self.job and (unused := earlier.difference(pins.copy_names(self.job.ledger))):
+            with contextlib.suppress(Problem):
+                await self.save()
+                for name in unused:
+                    await self.cluster.delete_config_map(self.ref.namespace, name)
 
     async def delete_config_maps(self) -> None:
         """The garbage collector would take them too, but they can be a megabyte each."""
@@ -216,6 +239,8 @@ class TrackedJob(Tracked):
             return
         if job.spec.finish_within or ConditionType.DEADLINE_AT_RISK in self.conditions:
             self._report_deadline(job, self.spread.forecast if self.spread else forecast, self.clock.now())
+        self._drop_conditions_that_ended(job)
+        self._report_staleness(job)
         waits = self._pool_waits(job)
         wait: Cause | None = None
         if not job.finished:
@@ -232,6 +257,9 @@ class TrackedJob(Tracked):
         self._reported = state
         self._report_conditions(job, wait)
         self.save_soon(news=job_status.phase(job) != self.stored.get("phase"))
+
+    def _report_staleness(self, job: Job) -> None:
+        self.set_trouble(ConditionType.STALE, staleness.why_stale(self.ref.name, job.spec, job.ledger))
 
     def _report_conditions(self, job: Job, wait: Cause | None) -> None:
         if wait:
@@ -276,6 +304,8 @@ class TrackedJob(Tracked):
 
     async def _render(self) -> Body:
         def place(kind: str) -> int:
+            if kind == ConditionType.STALE and self.holds(ConditionType.STALE) and self.holds(ConditionType.COMPLETE):
+                return -1
             if kind in _MOST_TELLING and self.holds(ConditionType(kind)):
                 return 0
             return 1 if kind == ConditionType.ADMITTED else 2
@@ -283,6 +313,10 @@ class TrackedJob(Tracked):
         records = self.job.records if self.job and self._surroundings.limits.keeps_records else None
         if self.job and records:
             await record_store.archive_overflow(self.cluster, self.ref, self.job.ref.uid, records)
+        if self.job:
+            # Here too, so that no status shows a success that no longer holds.
+            self._drop_conditions_that_ended(self.job)
+            self._report_staleness(self.job)
         conditions = [self.conditions[kind].wire() for kind in sorted(self.conditions, key=place)]
         job = self.job
         if job is None:

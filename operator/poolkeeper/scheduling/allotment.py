@@ -65,6 +65,10 @@ class Allotter:
                 return Cause(refusal.reason, f"{refusal.message}; no more tasks start until that is changed")
             job.refuse(seat, refusal)
             return None
+        if changed := _why_storage_changed(job, pool):
+            # It may go on as soon as its tries have ended without a result.
+            seat.screened_for = None
+            return changed
         if findings is None:
             return UNCHECKED
         unpriced = job.spec.max_cost is not None and pool.spec.prices is None
@@ -103,12 +107,19 @@ def _why_no_storage(job: Job, pool: Pool) -> Cause | None:
     return Cause(Reason.UNSUPPORTED_BY_BACKEND, f"the job has {field}, but pool {pool.name} has no spec.storage")
 
 
-def _storage_names(pool: Pool) -> set[object]:
-    """A claim goes by its own name, and by that of the bucket that it shows."""
-    storage = pool.spec.storage
-    if storage is None:
-        return {"a local pool's default"}
-    return set(filter(None, (storage.url and storage.address, storage.persistent_volume_claim)))
+def _why_storage_changed(job: Job, pool: Pool) -> Cause | None:
+    """A job with `outputs` or checkpoints has one storage in all of its pools."""
+    known = job.ledger.storage or {}
+    earlier = (names for name, names in known.items() if name == pool.name or job.task.needs_storage)
+    old = next((names for names in earlier if set(names).isdisjoint(pool.storage_names)), None)
+    if old is None:
+        return None
+    if not (job.ledger.succeeded or job.submitted):
+        job.forget_storage()
+        return None
+    new = next(iter(pool.storage_names), "no storage")
+    advice = f"put that back, or cancel the job and redo it there with: poolkeeper rerun {job.ref.name} --all"
+    return Cause(Reason.STORAGE_CHANGED, f"the job began with {old[0]}, but pool {pool.name} now has {new}; {advice}")
 
 
 def _why_storage_differs(job: Job) -> Cause | None:
@@ -116,7 +127,7 @@ def _why_storage_differs(job: Job) -> Cause | None:
         return None
     pools = [seat.pool for seat in job.seats.values() if seat.pool and seat.pool.has_storage and not seat.pool.deleting]
     for one, other in itertools.combinations(pools, 2):
-        if _storage_names(one).isdisjoint(_storage_names(other)):
+        if set(one.storage_names).isdisjoint(other.storage_names):
             advice = "outputs and checkpoints need the same storage.url in all of a job's pools"
             return Cause(Reason.STORAGE_DIFFERS, f"pools {one.name} and {other.name} have different storage; {advice}")
     return None

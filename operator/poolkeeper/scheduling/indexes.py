@@ -8,6 +8,8 @@ from typing import Annotated
 from pydantic import PlainSerializer, PlainValidator
 from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
 
+_SHOWN_CHARACTERS = 80
+
 
 def _pack(indexes: BitMap) -> str:
     indexes.run_optimize()
@@ -24,6 +26,16 @@ NO_INDEXES = FrozenBitMap()
 
 def frozen(indexes: AbstractBitMap) -> FrozenBitMap:
     return FrozenBitMap(indexes, optimize=False) if indexes else NO_INDEXES
+
+
+def united(indexes: AbstractBitMap | None, more: AbstractBitMap) -> BitMap | None:
+    """For a set that is stored as None while it is empty."""
+    return BitMap().union(indexes or NO_INDEXES, more) or None
+
+
+def within(indexes: AbstractBitMap | None, among: AbstractBitMap) -> BitMap | None:
+    """Likewise."""
+    return BitMap(indexes or NO_INDEXES) & among or None
 
 
 def first(indexes: AbstractBitMap, count: int) -> BitMap:
@@ -48,6 +60,11 @@ def format_indexes(indexes: AbstractBitMap, limit: int) -> str:
             return ",".join([*parts, "..."])
         parts.append(part)
     return ",".join(parts)
+
+
+def name_tasks(indexes: AbstractBitMap) -> str:
+    """For a message, such as `tasks 0-77,79`."""
+    return f"task{'s' * (len(indexes) > 1)} {format_indexes(indexes, _SHOWN_CHARACTERS)}"
 
 
 def parse_indexes(text: str) -> BitMap:
@@ -104,6 +121,9 @@ class Tally(Counts):
             if not self.by_count[count]:
                 del self.by_count[count]
         return count
+
+    def discard(self, indexes: AbstractBitMap) -> None:
+        self.by_count = {count: left for count, some in self.by_count.items() if (left := some - indexes)}
 
     def frozen(self) -> Counts:
         if not self.by_count:

@@ -8,6 +8,7 @@ from typing import overload
 from pyroaring import BitMap
 
 from poolkeeper.api.conditions import Cause
+from poolkeeper.api.job import JobSpec
 from poolkeeper.api.matrix import variable_for
 
 
@@ -55,7 +56,7 @@ class Items:
 
         `rows` holds the numbers of the sheet's rows that are tasks, once `cells` has been read.
         """
-        self._cells, self._columns, self._rows = _Cells(cells), tuple(columns), rows
+        self._cells, self.columns, self._rows = _Cells(cells), tuple(columns), rows
         # Whole lines, or one cell of each row.
         self.items: Sequence[str] = _Texts(range(item_column, len(self._cells), len(columns) or 1), self._cells.text)
         # What was skipped or is doubtful in its sheet.
@@ -65,9 +66,13 @@ class Items:
         """As a spreadsheet shows it."""
         return self._rows[index] if self._rows else index + 1
 
+    def cells(self, index: int) -> tuple[str, ...]:
+        width = len(self.columns)
+        return tuple(map(self._cells.text, range(index * width, (index + 1) * width)))
+
     def variables(self, index: int) -> dict[str, str]:
         variables = {"TASK_ITEM": self.items[index]}
-        for number, column in enumerate(self._columns, index * len(self._columns)):
+        for number, column in enumerate(self.columns, index * len(self.columns)):
             variables[column] = self._cells.text(number)
         return variables
 
@@ -93,3 +98,10 @@ class Combinations(Items):
     def variables(self, index: int) -> dict[str, str]:
         own = {self._variables[name]: value for name, value in self._chosen(index).items()}
         return {"TASK_ITEM": self._item(index), **own}
+
+
+def listed_items(spec: JobSpec) -> Items | None:
+    """Those that the spec itself holds."""
+    if spec.matrix:
+        return Combinations(spec.matrix)
+    return Items(spec.items) if spec.items else None

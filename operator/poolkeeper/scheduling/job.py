@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from pyroaring import AbstractBitMap, BitMap
 
 from poolkeeper.api.conditions import Cause, Reason
 from poolkeeper.api.job import JobSpec
-from poolkeeper.scheduling import gates
+from poolkeeper.scheduling import gates, reruns, staleness, verdicts
 from poolkeeper.scheduling.facts import (
     Billed,
     CutShort,
@@ -24,17 +25,20 @@ from poolkeeper.scheduling.facts import (
     Waiting,
 )
 from poolkeeper.scheduling.funds import NO_FUNDS, Funds
-from poolkeeper.scheduling.gates import Upstream
-from poolkeeper.scheduling.indexes import NO_INDEXES, frozen
-from poolkeeper.scheduling.ledger import Gate, Ledger, Note, PinnedFiles, RefusedRerun, Share, Verdict
+from poolkeeper.scheduling.gates import Downstream, Upstream
+from poolkeeper.scheduling.indexes import NO_INDEXES, frozen, united
+from poolkeeper.scheduling.items import Items
+from poolkeeper.scheduling.ledger import Gate, Ledger, Note, Pairing, PinnedFiles, RefusedRerun, Share, Verdict
 from poolkeeper.scheduling.offer import Age, Claim, JobRef, Offer, Rank, Urgency
 from poolkeeper.scheduling.offering import make_offer
 from poolkeeper.scheduling.pool import Pool
 from poolkeeper.scheduling.records import Records
-from poolkeeper.scheduling.reruns import PinnedSheet, RerunPlan, reopen, skips_rows
+from poolkeeper.scheduling.reruns import PinnedSheet, RerunPlan
 from poolkeeper.scheduling.seat import Seat
-from poolkeeper.scheduling.task import Inputs, TaskSpec
-from poolkeeper.scheduling.tries import Tries, is_on_spot
+from poolkeeper.scheduling.task import NO_RUN_TERMS, Inputs, TaskSpec
+from poolkeeper.scheduling.tries import Tries, is_on_spot, read_exit_code
+
+_NEVER_RETRIED = (Outcome.TOO_MANY_INTERRUPTIONS, Outcome.OUTPUT_CONFLICT)
 
 
 def _stored(causes: Sequence[Cause]) -> tuple[Verdict, ...]:
@@ -78,6 +82,9 @@ class Job:
         self.ready = NO_INDEXES
         self.waiting: AbstractBitMap = NO_INDEXES
         self.skipped: AbstractBitMap = NO_INDEXES
+        if ledger.recipe is None and self.finished and not self.wants_rerun:
+            # An earlier release noted none.
+            ledger.recipe = reruns.recipe_of(spec)
         self._sort_unclaimed()
 
     def rank(self, deadlines_first: bool) -> Rank:
@@ -88,6 +95,8 @@ class Job:
         ledger = self.ledger
         claimed = (share.submitted for share in ledger.shares.values())
         ready = BitMap(range(ledger.total)).difference(ledger.succeeded, ledger.failed, self.left_out, *claimed)
+        if ledger.outdated:
+            ready -= ledger.outdated
         if self.spec.after:
             self.skipped = gates.failed_upstream(self.gates, ready)
             ready -= self.skipped
@@ -102,24 +111,131 @@ class Job:
         known = self.ledger.gates
         return known if len(known) == len(self.spec.after) else [Gate()] * len(self.spec.after)
 
-    def as_upstream(self) -> Upstream:
-        ledger, has_ended = self.ledger, self.finished and not self.wants_rerun
-        lost = ledger.failed | self.skipped
-        return Upstream(ledger.total, ledger.succeeded, lost, has_ended, has_ended and ledger.verdict is None)
+    @property
+    def rows_version(self) -> str:
+        """Changes when its items do. Empty if it has none, or none yet."""
+        return "listed" if self.spec.items or self.spec.matrix else self.ledger.sheet_digest
 
-    def follow(self, upstreams: Sequence[Upstream | None]) -> bool:
-        """One for each entry of `after`, or None where it isn't known. True if that changes anything."""
+    def as_upstream(self) -> Upstream:
         ledger = self.ledger
+        return Upstream(
+            total=ledger.total,
+            succeeded=ledger.succeeded,
+            lost=ledger.failed | self.skipped,
+            has_ended=self.finished,
+            has_succeeded=self.finished and ledger.verdict is None,
+            # Unlike its uid, these stay the same in a restored copy.
+            identity=f"{ledger.created:.0f}-{ledger.arrival}",
+            created=ledger.created,
+            redos=ledger.redos,
+            rows=self.rows_version,
+            is_stale=staleness.of_inputs(self.ref.name, self.spec, ledger) is not None,
+        )
+
+    def follow(self, upstreams: Sequence[Upstream | None], may_have_run: bool, now: float) -> bool:
+        """One for each entry of `after`, or None where it isn't known. True if that changes anything.
+
+        `may_have_run` is given, since a local pool's journal can be ahead of the ledger.
+        """
+        ledger = self.ledger
+        own = Downstream(ledger.total, self.rows_version, ledger.started_at)
         known = zip(self.gates, self.spec.after, upstreams, strict=True)
-        advanced = tuple(gates.advance(gate, dependency, each, ledger.total) for gate, dependency, each in known)
-        if advanced == tuple(self.gates):
-            return False
-        ledger.gates = advanced
+        steps = [gates.advance(gate, dependency, upstream, own) for gate, dependency, upstream in known]
+        if all(step.gate == gate for step, gate in zip(steps, self.gates, strict=True)):
+            return self._refuse_disorder()
+        ledger.gates = tuple(step.gate for step in steps)
+        for position, step in enumerate(steps if may_have_run else ()):
+            self._leave_stale(position, step.to_leave, now)
+            self._outdate(step.to_redo, now)
+        self._go_on(now)
+        return True
+
+    def _leave_stale(self, position: int, changed: AbstractBitMap, now: float) -> None:
+        """The inputs of these tasks have changed, and what they have made, or are making, is to stay."""
+        ledger = self.ledger
+        if not changed:
+            return
+        begun = ledger.succeeded.union(*(share.submitted for share in ledger.shares.values()))
+        gate = ledger.gates[position]
+        self._set_gate(position, replace(gate, stale=united(gate.stale, begun & changed)))
+        others = (BitMap(range(ledger.total)) & changed) - begun
+        reruns.drop_checkpoints(ledger, others, now)
+        if not self.finished:
+            self._outdate(others.difference(ledger.failed, self.left_out), now)
+
+    def _set_gate(self, position: int, gate: Gate) -> None:
+        known = self.gates
+        self.ledger.gates = (*known[:position], gate, *known[position + 1 :])
+
+    def _outdate(self, changed: AbstractBitMap, now: float) -> None:
+        """The inputs of these tasks have changed, so they must run again, from the start and in a new run."""
+        ledger = self.ledger
+        if not changed or not (tasks := BitMap(range(ledger.total)) & changed):
+            return
+        # A try that is under way keeps its number, by which its backend knows it.
+        held = BitMap().union(*(share.submitted for share in ledger.shares.values()))
+        reruns.forget_results(ledger, tasks - held)
+        reruns.drop_checkpoints(ledger, tasks, now)
+        reruns.note_redo(ledger, tasks, now)
+        if not self.finished:
+            ledger.outdated = united(ledger.outdated, tasks)
+
+    def _go_on(self, now: float) -> None:
+        """After a change to what its tasks wait for. A job that has ended takes up whatever that leaves to do."""
         self._sort_unclaimed()
         self._touch()
-        ended_by_itself = ledger.verdict and ledger.verdict.reason in (Reason.UPSTREAM_FAILED, Reason.TASKS_FAILED)
-        if self.finished and (self.ready or self.waiting) and ended_by_itself and not self.spec.cancel:
+        if self.finished and not self._resume(now) and verdicts.is_by_its_tasks(self.ledger.verdict):
+            self.ledger.verdict = self._judge()
+        self._refuse_disorder()
+
+    def _resume(self, now: float) -> bool:
+        """Begins a new run, unless nothing is left to run or the job was stopped."""
+        ledger = self.ledger
+        may_go_on = verdicts.lets_it_go_on(ledger.verdict, self.spec, self.failed_in_this_run, self.gates)
+        if not (may_go_on and (self.ready or self.waiting)):
+            return False
+        if reruns.has_no_results(ledger, self.spec):
+            self._outdate(ledger.succeeded, now)
+        if self.finished:
+            reruns.note_redo(ledger, NO_INDEXES, now)
+        if ledger.shares or ledger.usage or not self.finished:
+            self._begin_run(ledger.run + 1, now)
+        else:
             ledger.verdict = ledger.finished_at = None
+        return True
+
+    def _refuse_disorder(self) -> bool:
+        """True if that stops the job. One that has started waits instead, so that its running tasks can finish."""
+        if self.ledger.verdict or self.finished or self.ledger.started_at is not None or self.submitted:
+            return False
+        if message := next(filter(None, map(gates.disorder, self.gates)), ""):
+            self.stop(Cause(Reason.ITEMS_OUT_OF_ORDER, message))
+        return bool(message)
+
+    def note_pairing(self, position: int, pairing: Pairing, now: float) -> None:
+        self._set_gate(position, replace(self.gates[position], rows=pairing.of, pairing=pairing))
+        self._go_on(now)
+
+    def take_upstream_sheet(self, sheet: PinnedSheet, items: Items, now: float) -> bool:
+        """Also in mid-run. False while a pool still holds a task whose row would go."""
+        ledger = self.ledger
+        held = BitMap().union(*(share.submitted for share in ledger.shares.values()))
+        if to_end := held - BitMap(range(sheet.total)):
+            self._outdate(to_end - (ledger.outdated or NO_INDEXES), now)
+            self._touch()
+            return False
+        added = BitMap(range(ledger.total, sheet.total))
+        reruns.remove_rows(ledger, self.spec, sheet.total)
+        self.pin_sheet(sheet)
+        ledger.sheet_is_upstreams = ledger.sheet_goes_downstream = True
+        self._outdate(sheet.changed & ledger.succeeded.union(ledger.failed, held), now)
+        if ledger.last_removed:
+            # Task 0 clears up after removed rows. Added ones wait, so that it can't take their files for leftovers.
+            self._outdate(added | BitMap([0]), now)
+        own = self.rows_version
+        ledger.gates = tuple(replace(gate, rows=gate.rows and gate.rows._replace(own=own)) for gate in self.gates)
+        self.provide(self.task.inputs and replace(self.task.inputs, items=items))
+        self._go_on(now)
         return True
 
     def _touch(self) -> None:
@@ -185,6 +301,9 @@ class Job:
     def over(self) -> bool:
         """Nothing more will start, though tasks of a stopped job may still run."""
         ledger = self.ledger
+        if ledger.outdated and all(share.submitted <= ledger.outdated for share in ledger.shares.values()):
+            # Nothing is lost by beginning the next run now.
+            return True
         settled = len(ledger.succeeded) + self.failed_in_this_run + len(self.left_out) + len(self.skipped)
         return ledger.verdict is not None or 0 < ledger.total <= settled
 
@@ -210,7 +329,9 @@ class Job:
         return seat.rank != before
 
     def provide(self, inputs: Inputs | None) -> None:
-        self.task = TaskSpec.of(self.spec, self.ledger.total, inputs)
+        uses_storage = inputs and (self.spec.outputs or self.spec.checkpoint_every)
+        run = reruns.run_terms(self.ledger, self.ref.name) if uses_storage else NO_RUN_TERMS
+        self.task = TaskSpec.of(self.spec, self.ledger.total, inputs, run)
         self._screen_again()
 
     def pin_sheet(self, sheet: PinnedSheet) -> None:
@@ -222,7 +343,7 @@ class Job:
 
     @property
     def skips_rows(self) -> bool:
-        return skips_rows(self.ledger, self.spec.items_from)
+        return reruns.skips_rows(self.ledger, self.spec.items_from)
 
     def note_pool_notices(self, pool_name: str, notices: Sequence[Cause]) -> None:
         stored = _stored(notices)
@@ -236,8 +357,18 @@ class Job:
             self._touch()
 
     def pin_files(self, files: PinnedFiles) -> None:
-        self.ledger.files = files
+        reruns.pin_files(self.ledger, files)
         self._touch()
+
+    def note_storage(self, pool: Pool) -> None:
+        """The job keeps to the storage that the pool had when it first gave it tasks."""
+        known = self.ledger.storage or {}
+        if pool.name not in known and (names := pool.storage_names):
+            self.ledger.storage = known | {pool.name: names}
+
+    def forget_storage(self) -> None:
+        self.ledger.storage = None
+        self._screen_again()
 
     def dismiss(self) -> None:
         """It is being deleted, and starts nothing more."""
@@ -269,6 +400,7 @@ class Job:
         for uid, share in list(self.ledger.shares.items()):
             if share.pool not in ("", pool.name):
                 continue
+            self.note_storage(pool)
             if share.backend not in ("", pool.spec.backend):
                 self.leave(pool.name, uid)
             elif (uid, share.backend) != (pool.uid, pool.spec.backend) and not self.finished:
@@ -292,6 +424,7 @@ class Job:
             share = ledger.shares[pool.uid] = Share(pool.spec.backend, pool=pool.name if self.spec.is_spread else "")
             self._touch()
         if claim.tasks or claim.serials:
+            self.note_storage(pool)
             self.ready -= claim.tasks
             share.submitted |= claim.tasks
             ledger.next_serial += claim.serials
@@ -363,7 +496,10 @@ class Job:
     def _give_back(self, share: Share, indexes: AbstractBitMap) -> None:
         if returned := share.submitted & indexes:
             share.submitted -= returned
-            self.ready |= returned
+            self.ready |= returned - self.ledger.outdated if self.ledger.outdated else returned
+            if self.ledger.verdict or self.ledger.outdated:
+                # A try that we end may have just published.
+                self.ledger.may_have_results = united(self.ledger.may_have_results, returned)
             for index in returned if self.running or self._paused else ():
                 if (started := self._close_try(index)) is not None:
                     pool_name = share.pool or self.spec.pool_names[0]
@@ -405,25 +541,38 @@ class Job:
             self.waiting = self.waiting - BitMap([index])
         else:
             return
+        ended, published_nothing = read_exit_code(ended, self.task)
         self._history().note_end(pool, self.task, ended, self._unlisted_item(index), self._close_try(index))
         was_interrupted = ledger.interruptions.pop(index) > 0
         self._touch()
-        if ended.outcome is Outcome.SUCCEEDED:
-            ledger.succeeded.add(index)
-            ledger.failures.pop(index)
+        if ledger.outdated and index in ledger.outdated:
+            ledger.may_have_results = united(ledger.may_have_results, BitMap([index]))
+        elif ended.outcome is Outcome.SUCCEEDED:
+            self._record_success(index, published_nothing)
             self._history().note_success(pool, self.spec, ended, was_interrupted)
         else:
             self._record_failure(pool, ended)
 
+    def _record_success(self, index: int, published_nothing: bool) -> None:
+        ledger = self.ledger
+        ledger.succeeded.add(index)
+        ledger.failures.pop(index)
+        if published_nothing:
+            ledger.published_nothing = united(ledger.published_nothing, BitMap([index]))
+        if index == 0:
+            ledger.last_removed = 0
+
     def _record_failure(self, pool: Pool, ended: Ended) -> None:
         ledger, spec, index = self.ledger, self.spec, ended.task
-        hopeless = ended.exit_code in spec.no_retry_exit_codes or ended.outcome is Outcome.TOO_MANY_INTERRUPTIONS
+        hopeless = ended.exit_code in spec.no_retry_exit_codes or ended.outcome in _NEVER_RETRIED
         if ended.attempt <= spec.retries and not hopeless:
             ledger.failures.add(index)
             self.ready |= BitMap([index])
             return
         ledger.failures.pop(index)
         ledger.failed.add(index)
+        if ended.outcome is Outcome.OUTPUT_CONFLICT:
+            ledger.conflicts = united(ledger.conflicts, BitMap([index]))
         self._history().note_lost_task(pool, index)
         if (most := spec.max_failed_tasks) is not None and self.failed_in_this_run > most:
             self.stop(Cause(Reason.MAX_FAILED_TASKS_EXCEEDED, f"more than {most} tasks failed for good"))
@@ -434,29 +583,34 @@ class Job:
             self._touch()
 
     def finish(self, now: float) -> None:
-        """Once nothing of it runs. The shares stay, since pools keep a job's output until it is deleted."""
+        """Once nothing of this run runs. If tasks are outdated, the next run begins, and the job has not ended.
+
+        The shares stay, since pools keep a job's output until it is deleted.
+        """
         ledger = self.ledger
-        if ledger.failed or ledger.left_out or self.skipped:
-            self.stop(self._why_incomplete())
         for share in ledger.shares.values():
             self._give_back(share, share.submitted)
             share.note = {}
-        ledger.finished_at, self.funds = now, NO_FUNDS
+        self.funds = NO_FUNDS
         for seat in self.seats.values():
             seat.reset()
         if self._tries:
             self._tries.close()
+        ledger.recipe = ledger.recipe or reruns.recipe_of(self.spec)
+        if ledger.outdated:
+            reruns.forget_results(ledger, ledger.outdated)
+            ledger.outdated = None
+            self._sort_unclaimed()
+        if not self._resume(now):
+            ledger.verdict = ledger.verdict or self._judge()
+            ledger.finished_at = now
         self.provide(None)
         self._touch()
 
-    def _why_incomplete(self) -> Cause:
-        ledger, never_run = self.ledger, len(self.left_out - self.ledger.failed)
-        parts = [f"{len(ledger.failed)} of {ledger.total} tasks failed"] if ledger.failed or never_run else []
-        parts += [f"{never_run} were left out of this rerun"] if never_run else []
-        parts += [gates.why_skipped(self.gates, self.spec.after, self.skipped)] if self.skipped else []
-        return Cause(
-            Reason.TASKS_FAILED if ledger.failed or never_run else Reason.UPSTREAM_FAILED, ", and ".join(parts)
-        )
+    def _judge(self) -> Verdict | None:
+        is_unfinished = bool(self.ready or self.waiting)
+        cause = verdicts.why_failed(self.ref, self.spec, self.ledger, self.skipped, is_unfinished)
+        return cause and Verdict(str(cause.reason), cause.message)
 
     @property
     def wants_rerun(self) -> bool:
@@ -470,9 +624,18 @@ class Job:
 
     def rerun(self, plan: RerunPlan, now: float) -> None:
         ledger = self.ledger
+        least_number = max(self.spec.rerun, ledger.run + 1)
         if plan.sheet:
+            reruns.remove_rows(ledger, self.spec, plan.sheet.total)
             self.pin_sheet(plan.sheet)
-        reopen(ledger, self.spec.rerun, plan, now)
+            ledger.sheet_rerun, ledger.sheet_is_upstreams = self.spec.rerun, False
+            ledger.sheet_goes_downstream = plan.redoes_downstream
+        reruns.reopen(ledger, self.spec, plan, now)
+        self._begin_run(least_number, now)
+
+    def _begin_run(self, least_number: int, now: float) -> None:
+        ledger = self.ledger
+        reruns.begin_run(ledger, self.spec, least_number, now)
         self.provide(None)
         self.ref = self.ref._replace(rerun=ledger.run, began=ledger.run_began)
         self._sort_unclaimed()

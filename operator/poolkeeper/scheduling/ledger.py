@@ -74,6 +74,36 @@ class PinnedFiles:
 
 
 @dataclass(frozen=True, slots=True)
+class Redo:
+    """A moment at which a job's results began to change. Later jobs compare these with the ones that they have seen."""
+
+    # In milliseconds.
+    at: int
+    # The tasks that gave up their results then, and not again since. Empty if results were only added.
+    tasks: Indexes
+    # False after `--no-downstream`.
+    redoes_downstream: bool = True
+
+
+class RowVersions(NamedTuple):
+    """Of a job and one that it follows task by task: the digest of a sheet, or a word for items that never change."""
+
+    own: str
+    upstream: str
+
+
+@dataclass(frozen=True, slots=True)
+class Pairing:
+    """How a job's items compare with those of a job that it follows task by task."""
+
+    of: RowVersions
+    # Names the first index that would pair different items, if the two have their items in different orders.
+    disorder: str = ""
+    # Where both read one sheet: the tasks whose rows differ.
+    other_rows: Indexes | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Gate:
     """What is known of one job in `after`. It is kept here, so that it outlasts that job."""
 
@@ -85,6 +115,32 @@ class Gate:
     has_matched: bool = False
     # The tasks that it will hold back unless it is rerun.
     failed: Indexes | None = None
+    # Tells it from another job of its name. Empty until it has been seen by a release that notes this.
+    identity: str = ""
+    redos: tuple[Redo, ...] = ()
+    # For EachTask between jobs that have items. No task goes until `pairing` is of these versions.
+    rows: RowVersions | None = None
+    pairing: Pairing | None = None
+    # The tasks that were not redone when its results changed, and whether that was because a namesake took its place.
+    stale: Indexes | None = None
+    was_replaced: bool = False
+    upstream_is_stale: bool = False
+
+    @property
+    def awaits_pairing(self) -> bool:
+        return self.rows is not None and (self.pairing is None or self.pairing.of != self.rows)
+
+    @property
+    def present_pairing(self) -> Pairing | None:
+        return None if self.awaits_pairing else self.pairing
+
+
+class Recipe(NamedTuple):
+    """What a run's results are made with, besides its rows and files."""
+
+    # Of the image, command, variables and volumes.
+    digest: str
+    outputs: str | None
 
 
 @dataclass(slots=True)
@@ -93,6 +149,8 @@ class Part:
 
     succeeded: int = 0
     failed: int = 0
+    # Which those are. An earlier release only counted them.
+    failed_tasks: Indexes | None = None
     preemptions: int = 0
     # Task-seconds on spot nodes that were of use and that were lost, and how many tries lost them.
     spot_kept: float = 0.0
@@ -146,9 +204,13 @@ class Ledger:
     revision: int = 0
     # 0 until a sample sheet has been read.
     total: int = 0
-    sheet_digest: str = ""
+    sheet_digest: Annotated[str, Field(pattern=r"^\w*$")] = ""
     # The rerun that pinned the sheet, which is part of the copy's name.
     sheet_rerun: int = 0
+    # The sheet was taken from a job in `after`, so its copy is named by its digest.
+    sheet_is_upstreams: bool = False
+    # False after a reload with `--no-downstream`.
+    sheet_goes_downstream: bool = True
     # Whether the sheet's comments and titles are skipped. An earlier release skipped none; its jobs keep their rows.
     sheet_skips_rows: bool = False
     files: PinnedFiles | None = None
@@ -171,6 +233,28 @@ class Ledger:
     left_out: Indexes | None = None
     succeeded: Indexes = field(default_factory=BitMap)
     failed: Indexes = field(default_factory=BitMap)
+    # Tasks whose inputs changed during this run. No result of theirs counts, and they go again in the next run.
+    outdated: Indexes | None = None
+    # The tasks that had succeeded when this run began.
+    kept: Indexes | None = None
+    redos: tuple[Redo, ...] = ()
+    # The tasks that last gave up their checkpoints at each time, in milliseconds.
+    fresh_checkpoints: dict[int, Indexes] | None = None
+    # None until the job first ends.
+    recipe: Recipe | None = None
+    # Tasks that succeeded with an earlier recipe, or earlier files.
+    of_earlier_recipe: Indexes | None = None
+    # Tasks that succeeded without a file to publish.
+    published_nothing: Indexes | None = None
+    # Tasks that may have files on the storage, though they don't count as succeeded.
+    may_have_results: Indexes | None = None
+    # The highest such index whose row has been removed, until task 0 has cleared up after them.
+    last_removed: int = 0
+    # Tasks that failed since another has other bytes under one of their paths, and what the launcher said of one.
+    conflicts: Indexes | None = None
+    first_conflict: str = ""
+    # By the pool's name: the names of the storage that it had when the job began there.
+    storage: dict[str, tuple[str, ...]] | None = None
     # By the pool's uid.
     shares: dict[str, Share] = field(default_factory=dict)
     # A backend that makes several cloud objects for a job numbers them from here, so no two pools share a number.

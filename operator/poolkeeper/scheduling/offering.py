@@ -32,6 +32,8 @@ def make_offer(job: "Job", seat: Seat | None, share: Share | None) -> Offer:
     unfinished, running = len(job.ready) + len(submitted), job.running_in(seat.name) if seat else job.running
     held, stale = job.dismissed or bool(seat and seat.obstacle), bool(seat and seat.stale)
     may_start = not held and job.task.inputs is not None and ledger.verdict is None
+    if ledger.outdated and job.over:
+        may_start = False
     width = 0 if spec.suspend else 1 if spec.in_order else spec.parallelism or math.inf
     portion, affordable = None, math.inf
     if seat and spec.is_spread:

@@ -52,6 +52,15 @@ class Pool:
         return self.spec.scaling.mode == "Observe" and not self.traits.runs_while_observing
 
     @property
+    def storage_names(self) -> tuple[str, ...]:
+        """Two pools have the same storage if they share a name. A claim also goes by the bucket that it shows."""
+        storage = self.spec.storage
+        if storage is None:
+            return ("the default folder",) if self.traits.brings_storage else ()
+        url, claim = storage.url, storage.persistent_volume_claim
+        return tuple(filter(None, (url and url.rstrip("/"), claim and f"claim {claim}")))
+
+    @property
     def has_storage(self) -> bool:
         return self.spec.storage is not None or self.traits.brings_storage
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from poolkeeper.api.job import JobSpec, OptionalKeyRef, Volume
 from poolkeeper.api.units import Resources
@@ -22,6 +23,23 @@ class Inputs:
     secret_keys: Mapping[str, OptionalKeyRef] = field(default_factory=dict)
     # The job's `files`, by path.
     files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+
+
+class RunTerms(NamedTuple):
+    """What the launcher must know of the job's present run."""
+
+    job_name: str = ""
+    # In milliseconds, or 0 for the first run.
+    began: int = 0
+    # Those that had not succeeded when it began, such as 0-5,9.
+    tasks: str = ""
+    # When tasks last gave up their checkpoints, such as "1700000000000:0-5 1700000900000:9".
+    fresh_checkpoints: str = ""
+    # The highest index whose row was removed, if its results may still be on the storage.
+    last_removed: int = 0
+
+
+NO_RUN_TERMS = RunTerms()
 
 
 def redact(text: str, secrets: tuple[str, ...]) -> str:
@@ -49,9 +67,10 @@ class TaskSpec:
     has_files: bool = False
     outputs: str | None = None
     checkpoints: bool = False
+    run: RunTerms = NO_RUN_TERMS
 
     @classmethod
-    def of(cls, spec: JobSpec, count: int, inputs: Inputs | None) -> "TaskSpec":
+    def of(cls, spec: JobSpec, count: int, inputs: Inputs | None, run: RunTerms = NO_RUN_TERMS) -> "TaskSpec":
         paths = {each.name: path for each in spec.env if (path := each.value_from and each.value_from.secret_manager)}
         return cls(
             count=count,
@@ -68,6 +87,7 @@ class TaskSpec:
             has_files=spec.files is not None,
             outputs=spec.outputs,
             checkpoints=spec.checkpoint_every is not None,
+            run=run,
         )
 
     @property

@@ -5,11 +5,14 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
+from pyroaring import BitMap
+
 from poolkeeper.api.job import JobSpec
 from poolkeeper.api.units import Resources, format_bytes
 from poolkeeper.scheduling import launcher
 from poolkeeper.scheduling.endings import read_ending
 from poolkeeper.scheduling.facts import Billed, Ended, EndedTry, Interrupted, Outcome, Place
+from poolkeeper.scheduling.indexes import united
 from poolkeeper.scheduling.ledger import FailedTry, Ledger, Part, Usage
 from poolkeeper.scheduling.pool import Pool
 from poolkeeper.scheduling.records import Records, TryRecord
@@ -26,6 +29,22 @@ _SHOWN_CHARACTERS = 256
 _STAGING_CHARACTERS = 1024
 # Spend moves all the time, so by itself it is worth a write only when it has grown by this share.
 _SPEND_WORTH_SAVING = 0.05
+_WITH_OUTPUT = (Outcome.ERROR, Outcome.OOM_KILLED, Outcome.TIMEOUT, Outcome.STAGING_FAILED, Outcome.OUTPUT_CONFLICT)
+
+
+def read_exit_code(ended: Ended, task: TaskSpec) -> tuple[Ended, bool]:
+    """The try as it was, given the launcher's own exit codes, and whether it succeeded with nothing to publish."""
+    if ended.exit_code is None or not task.needs_launcher:
+        return ended, False
+    if ended.exit_code == launcher.STAGING_EXIT_CODE:
+        message = "its files or outputs could not be staged"
+        return ended._replace(outcome=Outcome.STAGING_FAILED, exit_code=None, message=message), False
+    if ended.exit_code == launcher.CONFLICT_EXIT_CODE and task.outputs is not None:
+        message = "another task writes other bytes to one of its paths"
+        return ended._replace(outcome=Outcome.OUTPUT_CONFLICT, exit_code=None, message=message), False
+    if ended.exit_code == launcher.NOTHING_PUBLISHED_EXIT_CODE and task.outputs is not None:
+        return ended._replace(outcome=Outcome.SUCCEEDED, exit_code=0, message=""), True
+    return ended, False
 
 
 class Tries:
@@ -39,9 +58,6 @@ class Tries:
 
     def note_end(self, pool: Pool, task: TaskSpec, ended: Ended, item: str | None, started: float | None) -> None:
         """`item` is given for a sheet's."""
-        if ended.exit_code == launcher.STAGING_EXIT_CODE and task.needs_launcher:
-            message = "its files or outputs could not be staged"
-            ended = ended._replace(outcome=Outcome.STAGING_FAILED, exit_code=None, message=message)
         row, usage = self._add(pool, task, ended, item, started), self._usage
         self._spend_on(pool, task, ended, ended.seconds)
         if ended.peak_memory:
@@ -102,7 +118,9 @@ class Tries:
 
     def note_lost_task(self, pool: Pool, index: int) -> None:
         """It has failed for good."""
-        self._part(pool).failed += 1
+        part = self._part(pool)
+        part.failed += 1
+        part.failed_tasks = united(part.failed_tasks, BitMap([index]))
         self._usage.earlier.pop(index, None)
 
     def note_stop(self, index: int, item: str | None, started: float, pool_name: str) -> None:
@@ -172,7 +190,7 @@ class Tries:
             guess = f"was killed (exit code {KILLED}); memory is the likely cause"
             had = format_bytes(booked) if booked else "none"
             message = f"{'ran out of memory' if is_certain else guess}, and it had booked {had}"
-        has_output = ended.outcome in (Outcome.ERROR, Outcome.OOM_KILLED, Outcome.TIMEOUT, Outcome.STAGING_FAILED)
+        has_output = ended.outcome in _WITH_OUTPUT
         failure = FailedTry(
             index=ended.task,
             item=item and item[:_SHOWN_CHARACTERS],
@@ -208,6 +226,9 @@ class Tries:
                 failure = replace(failure, output=output or None, unread=False, trace="")
                 if ending and failure.reason == Outcome.STAGING_FAILED:
                     failure = self._confirm_staging(failure, ending.staging_cause)
+                elif ending and ending.staging_cause and failure.reason == Outcome.OUTPUT_CONFLICT:
+                    failure = replace(failure, message=ending.staging_cause[:_STAGING_CHARACTERS])
+                    ledger.first_conflict = ledger.first_conflict or failure.message
                 ledger.recent_failures[position] = failure
 
     def _confirm_staging(self, failure: FailedTry, cause: str | None) -> FailedTry:

@@ -1,0 +1,79 @@
+"""From the flags of `poolkeeper rerun` to a rerun that has begun, and what it will redo."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import click
+from pyroaring import AbstractBitMap, BitMap
+
+from poolkeeper.cli import reloading
+from poolkeeper.cli.task_flags import task_fields
+from poolkeeper.cli.text import printable
+from poolkeeper.client import Client, JobView, history, pipeline
+from poolkeeper.client.client import require_rerunnable
+from poolkeeper.scheduling.indexes import name_tasks, parse_indexes
+
+
+async def rerun(client: Client, name: str, command: Sequence[str], flags: Mapping[str, Any]) -> JobView:
+    before = await client.job(name)
+    reload = bool(flags["reload"] or flags["sheet"] or flags["files"])
+    require_rerunnable(before, reload, flags["indexes"], flags["all_tasks"])
+    changes = task_fields(flags) | ({"command": list(command)} if command else {})
+    options = {flag: flags[flag] for flag in ("indexes", "all_tasks", "fresh", "no_downstream")}
+    begin = partial(client.rerun, name, reload=reload, changes=changes, **options)
+    others = await pipeline.other_jobs(client, before)
+    succeeded = await history.succeeded_tasks(client.access, before)
+    chosen = parse_indexes(flags["indexes"] or "")
+    redoes_all = flags["all_tasks"] or _has_no_results(before)
+    if reload:
+        local = reloading.Changes(before, flags["sheet"], flags["files"], command or before.spec["command"])
+        has_sheet = "itemsFrom" in before.spec
+        if has_sheet and changes and succeeded and not redoes_all:
+            await local.require_successes_kept(client, succeeded - chosen)
+        shares_sheet = has_sheet and not flags["no_downstream"]
+        stages = await pipeline.stages_with_its_sheet(client, before, others) if shares_sheet else []
+        async with local.sent(client, stages):
+            job = await begin()
+        for stage in stages if local.sheet is not None or before.condition("SourceChanged") else ():
+            click.echo(f"Job {stage.name} comes after it with the same sheet, and has been reloaded too")
+    else:
+        reloading.warn_of_changes(before)
+        job = await begin()
+    everything = BitMap(range(job.status.total))
+    tasks = everything if redoes_all else chosen or everything - succeeded
+    _report(job, tasks, others, flags["no_downstream"])
+    return job
+
+
+def _has_no_results(job: JobView) -> bool:
+    failed = job.condition("Failed")
+    return failed is not None and failed.reason == "NoResults"
+
+
+def _report(job: JobView, tasks: AbstractBitMap, others: Sequence[JobView], no_downstream: bool) -> None:
+    if job.status.total and not tasks:
+        click.echo(f"Job {job.name} has no new task to run. To redo tasks that succeeded, use --indexes or --all")
+    else:
+        click.echo(f"Rerun {job.rerun} of job {job.name} has begun" + (f": {len(tasks)} to run" if tasks else ""))
+        for line in _downstream_lines(job, tasks, others, no_downstream):
+            click.echo(line)
+    for kind in ("SourceChanged", "Stale"):
+        if condition := job.condition(kind):
+            click.echo(printable(f"Warning: {condition.message}"), err=True)
+
+
+def _downstream_lines(
+    job: JobView, tasks: AbstractBitMap, others: Sequence[JobView], no_downstream: bool
+) -> Iterator[str]:
+    """`others` are as they were before the rerun."""
+    for later, dependent in pipeline.dependent_tasks(job.name, tasks, others):
+        some = BitMap(range(later.status.total)) if dependent is None else dependent
+        done = some & (later.succeeded if no_downstream else later.succeeded | later.failed)
+        what = "all of its tasks" if dependent is None else name_tasks(some)
+        if no_downstream:
+            yield from [f"Job {later.name} keeps its results, and is now stale"] if done else []
+        elif later.spec.get("cancel"):
+            yield f"Job {later.name} was cancelled, so it runs {what} only when you rerun it"
+        else:
+            yield f"Job {later.name} will {'redo' if done else 'run'} {what}"

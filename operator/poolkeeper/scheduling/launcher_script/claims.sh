@@ -1,0 +1,96 @@
+# Which tasks of the job have published each path. A bucket has no locks, so a try first writes a claim on the path,
+# and then lists the claims: of two tries at the same moment, at least one sees the other.
+#
+#   published/JOB/claims/PATH/@INDEX.RUN.TRY          a claim
+#   published/JOB/claims/PATH/@same/@INDEX.RUN.TRY    one of many with the same bytes, which need not be listed
+#   published/JOB/claims/PATH/@removing.INDEX         that task is about to remove the file
+#   published/JOB/tasks/INDEX                         the name of the task's claims, and its paths
+#
+# Paths start with ./, and are relative to the storage.
+
+# _pk_is_rival CLAIM: sets _pk_rival to its task. The earlier claims of a task that this run redoes don't count.
+_pk_is_rival() {
+  [ -e "$1" ] || return
+  _pk_rest=${1##*/@}
+  _pk_rival=${_pk_rest%%.*}
+  [ "$_pk_rival" != "$TASK_INDEX" ] || return
+  case $_pk_rest in *".$_pk_run."*) return 0;; esac
+  [ "$_pk_rival" -lt "$TASK_COUNT" ] && ! _pk_among "$_pk_rival" "$_pk_redone"
+}
+
+_pk_has_rival() {
+  for _pk_other in "$_pk_published/claims/$1"/@[0-9]* "$_pk_published/claims/$1"/@same/@*; do
+    ! _pk_is_rival "$_pk_other" || return 0
+  done
+  return 1
+}
+
+_pk_write_claim() { true >"$_pk_published/claims/$1/$_pk_claim"; }
+
+_pk_digest() { sha256sum <"$1"; } 2>/dev/null
+
+_pk_conflict() {
+  _pk_failed=whole
+  _pk_fail "tasks $_pk_rival and $TASK_INDEX both write ${1#./}, with different bytes" 214
+}
+
+# _pk_check_claims PATH: fails the try if another task has other bytes there. Sets _pk_mine if any has the same.
+_pk_check_claims() {
+  _pk_claims=$_pk_published/claims/$1 _pk_mine= _pk_is_shared=
+  for _pk_other in "$_pk_claims"/@*; do
+    case ${_pk_other##*/} in
+      @removing.*)
+        # A task that was killed leaves its mark.
+        _pk_n=0
+        while [ -e "$_pk_other" ] && [ "$_pk_n" -lt 60 ]; do sleep 1; _pk_n=$((_pk_n + 1)); done;;
+      @same) _pk_is_shared=1;;
+      "$_pk_claim") ;;
+      *)
+        _pk_is_shared=1
+        _pk_is_rival "$_pk_other" || continue
+        _pk_name=${_pk_other##*/}
+        _pk_mine=${_pk_mine:-$(_pk_digest "$_pk_try/new/$1")}
+        _pk_theirs=$(_pk_digest "$_pk_staging-$_pk_rival/$_pk_name/new/$1" || _pk_digest "$_pk_storage/$1")
+        # A file that is gone is in nobody's way, and a try that has given up has removed its claim.
+        [ -n "$_pk_theirs" ] && [ "$_pk_theirs" != "$_pk_mine" ] || continue
+        [ ! -e "$_pk_other" ] && [ ! -e "$_pk_claims/@same/$_pk_name" ] || _pk_conflict "$1";;
+    esac
+  done
+  # A claim may have moved there since it was listed.
+  [ -n "$_pk_is_shared" ] && [ -d "$_pk_claims/@same" ] || return 0
+  _pk_mine=${_pk_mine:-$(_pk_digest "$_pk_try/new/$1")}
+  [ "$(_pk_digest "$_pk_storage/$1")" != "$_pk_mine" ] || return 0
+  for _pk_other in "$_pk_claims"/@same/@*; do ! _pk_is_rival "$_pk_other" || _pk_conflict "$1"; done
+}
+
+_pk_join_same() {
+  _pk_claims=$_pk_published/claims/$1
+  mkdir -p "$_pk_claims/@same" && mv "$_pk_claims/$_pk_claim" "$_pk_claims/@same/"
+}
+
+_pk_name_claims() { printf '%s\n' "$1/$_pk_name" "$1/@same/$_pk_name"; }
+_pk_name_mark() { printf '%s\n' "$1/@removing.$TASK_INDEX"; }
+
+# _pk_remove_claims NAME PATHS
+_pk_remove_claims() (
+  _pk_name=$1
+  [ -n "$2" ] && [ -d "$_pk_published/claims" ] || exit 0
+  cd "$_pk_published/claims" && _pk_batches all "$(_pk_each "$2" _pk_name_claims)" rm -f
+)
+
+_pk_mark_if_unclaimed() {
+  [ ! -d "$_pk_published/claims/$1" ] || true >"$_pk_published/claims/$1/@removing.$TASK_INDEX" || return
+  _pk_has_rival "$1" || printf '%s\n' "$1"
+}
+
+# _pk_unless_claimed PATHS COMMAND...: runs it on those that no other task has a claim on. A task that comes meanwhile
+# sees the mark, and waits.
+_pk_unless_claimed() (
+  _pk_wanted=$1
+  shift
+  [ -n "$_pk_wanted" ] || exit 0
+  _pk_free=$(_pk_each "$_pk_wanted" _pk_mark_if_unclaimed) && _pk_batches by-folder "$_pk_free" "$@"
+  _pk_got=$?
+  cd "$_pk_published/claims" && _pk_batches all "$(_pk_each "$_pk_wanted" _pk_name_mark)" rm -f
+  exit "$_pk_got"
+)

@@ -1,0 +1,85 @@
+# What the other parts share. Every name starts with _pk_, so that none replaces a variable of the task's.
+
+_pk_newline='
+'
+_pk_supervised=${POOLKEEPER_SUPERVISED-}
+_pk_storage=${POOLKEEPER_STORAGE-}
+_pk_child= _pk_stopped= _pk_outputs= _pk_checkpoint= _pk_try= _pk_failed=
+
+# _pk_fail MESSAGE [EXIT_CODE]
+_pk_fail() {
+  printf '\npoolkeeper: staging failed: %s\n' "$1" >&2
+  exit "${2:-213}"
+}
+
+# _pk_do WHAT COMMAND...: runs it in a subshell, and leaves its output in _pk_said.
+_pk_do() {
+  _pk_what=$1
+  shift
+  _pk_said=$("$@" 2>&1) || _pk_fail "can't $_pk_what: ${_pk_said%%"$_pk_newline"*}"
+}
+
+# _pk_among INDEX RANGES, with ranges such as 0-5,9.
+_pk_among() {
+  _pk_rest=${2:+$2,}
+  while [ -n "$_pk_rest" ]; do
+    _pk_range=${_pk_rest%%,*}
+    _pk_rest=${_pk_rest#*,}
+    [ "$1" -lt "${_pk_range%-*}" ] || [ "$1" -gt "${_pk_range#*-}" ] || return 0
+  done
+  return 1
+}
+
+# _pk_each PATHS FUNCTION: calls it with each line.
+_pk_each() {
+  IFS=$_pk_newline
+  set -f
+  for _pk_path in $1; do
+    set +f
+    "$2" "$_pk_path" || return
+  done
+  set +f
+}
+
+# _pk_batches all|by-folder PATHS COMMAND...: as xargs, which some images lack.
+_pk_batches() (
+  _pk_by=$1 _pk_paths=$2 _pk_batch= _pk_n=0
+  shift 2
+  IFS=$_pk_newline
+  set -f
+  for _pk_path in $_pk_paths; do
+    [ "$_pk_by" = all ] || _pk_by=${_pk_path%/*}
+    if [ -n "$_pk_batch" ] && { [ "$_pk_n" = 200 ] || [ "$_pk_by" != "$_pk_last" ]; }; then
+      "$@" $_pk_batch || exit
+      _pk_batch= _pk_n=0
+    fi
+    _pk_batch=$_pk_batch$_pk_newline$_pk_path _pk_n=$((_pk_n + 1)) _pk_last=$_pk_by
+  done
+  [ -z "$_pk_batch" ] || "$@" $_pk_batch
+)
+
+# _pk_list FOLDER: prints its files, then what its folders hold, and then itself with a slash at the end.
+# The other arguments are the folders above it, so that a link to one of them is not followed.
+_pk_list() {
+  for _pk_name in "$1"/* "$1"/.[!.]* "$1"/..?*; do
+    case $_pk_name in *"$_pk_newline"*) echo "a name holds a line break: $_pk_name" >&2; return 1;; esac
+    [ ! -e "$_pk_name" ] || [ -d "$_pk_name" ] || printf '%s\n' "$_pk_name"
+  done
+  for _pk_name in "$1"/*/ "$1"/.[!.]*/ "$1"/..?*/; do
+    [ -d "$_pk_name" ] || continue
+    [ -z "${_pk_skips_links-}" ] || [ ! -L "${_pk_name%/}" ] || continue
+    for _pk_above; do [ ! "$_pk_name" -ef "$_pk_above" ] || continue 2; done
+    _pk_list "${_pk_name%/}" "$@" || return
+  done
+  printf '%s/\n' "$1"
+}
+_pk_if_file() { case $1 in */) ;; *) printf '%s\n' "$1";; esac; }
+_pk_if_folder() { case $1 in */) printf '%s\n' "$1";; esac; }
+
+_pk_remove_tree() {
+  chmod -R u+rwX "$@" 2>/dev/null
+  rm -rf "$@"
+}
+
+_pk_do "make a scratch folder" mktemp -d "${POOLKEEPER_SCRATCH:-${TMPDIR:-/tmp}}/poolkeeper.XXXXXX"
+_pk_dir=${_pk_said##*"$_pk_newline"}

@@ -1,0 +1,77 @@
+# Waits for the processes that a command has left behind, as long as they write its results.
+
+_pk_read_clock() {
+  IFS=' .' read -r _pk_seconds _pk_hundredths _pk_rest </proc/uptime
+  _pk_clock=$((_pk_seconds * 100 + 1$_pk_hundredths - 100))
+}
+
+# The try's processes are known by a huge limit on resident memory, which Linux ignores. Unlike a parent, a session or
+# a variable, every descendant keeps it. TASK_OUTPUT serves where that limit can't be set.
+_pk_choose_mark() {
+  _pk_read_clock
+  _pk_mark=$(((1 << 52) + (_pk_clock % 100000000 << 22) + $$))
+}
+
+_pk_find_leftovers() {
+  _pk_pids=
+  IFS=$_pk_newline
+  for _pk_found in $(grep -lsF -e " $((_pk_mark * 1024)) " -e "TASK_OUTPUT=$_pk_dir/output" \
+    /proc/[0-9]*/limits /proc/[0-9]*/environ); do
+    read -r _pk_line <"${_pk_found%/*}/stat" || continue
+    case ${_pk_line##*) } in Z*) ;; *) _pk_pids=$_pk_pids$_pk_newline${_pk_found%/*};; esac
+  done 2>/dev/null
+  [ -n "$_pk_pids" ]
+}
+
+_pk_is_other_file() { [ ! "$1" -ef "$_pk_fd" ]; }
+
+# Prints what a leftover process is doing to the results. One that is busy, and works in or was told of their folder,
+# may not have opened its file yet.
+_pk_find_writer() {
+  cd "$_pk_output" || return
+  _pk_names=$(_pk_list .)
+  for _pk_pid in $_pk_pids; do
+    read -r _pk_line <"$_pk_pid/stat" && read -r _pk_program <"$_pk_pid/comm" || continue
+    for _pk_fd in "$_pk_pid"/fd/*; do
+      [ -f "$_pk_fd" ] && grep -qs '^flags:.*[12]$' "$_pk_pid/fdinfo/${_pk_fd##*/}" || continue
+      _pk_each "$_pk_names" _pk_is_other_file && continue
+      printf '%s\n' "$_pk_program is still writing ${_pk_path#./}"
+      return
+    done
+    case ${_pk_line##*) } in [RD]*) ;; *) continue;; esac
+    if [ "$_pk_pid/cwd" -ef . ] || grep -qsF -e "$_pk_output" "$_pk_pid/cmdline"; then
+      printf '%s\n' "$_pk_program is still at work in TASK_OUTPUT"
+      return
+    fi
+  done
+} 2>/dev/null
+
+# False if anything has been written since the last call, or is being written.
+_pk_is_quiet() {
+  _pk_writer=$(_pk_find_writer)
+  _pk_before=${_pk_listing-}
+  _pk_listing=$(ls -lARL --full-time "$_pk_output" 2>&1)
+  [ -z "$_pk_writer" ] && [ "$_pk_listing" = "$_pk_before" ]
+}
+
+# Returns once no process is left, or the results have been quiet for 3 s. The job's time limit ends the wait, and 10
+# minutes do if it has none.
+_pk_await_writers() {
+  _pk_find_leftovers || return 0
+  _pk_read_clock
+  _pk_waits_since=${_pk_waits_since:-$_pk_clock} _pk_quiet_since=$_pk_clock
+  while _pk_find_leftovers; do
+    _pk_is_quiet || _pk_quiet_since=$_pk_clock
+    [ $((_pk_clock - _pk_quiet_since)) -lt 300 ] || return 0
+    _pk_why="the command has ended, but ${_pk_writer:-a process that it started still changes TASK_OUTPUT}"
+    if [ -z "${_pk_has_told-}" ] && [ $((_pk_quiet_since - _pk_waits_since)) -ge 50 ]; then
+      _pk_has_told=1
+      printf 'poolkeeper: %s; waiting for that\n' "$_pk_why" >&2
+    fi
+    if [ -z "$_pk_timed" ] && [ $((_pk_clock - _pk_waits_since)) -gt 60000 ]; then
+      _pk_fail "$_pk_why after 10 minutes; have the command wait for it, or end it"
+    fi
+    sleep 0.2 2>/dev/null || sleep 1
+    _pk_read_clock
+  done
+}
