@@ -559,7 +559,7 @@ class Job:
         ledger.failures.pop(index)
         if published_nothing:
             ledger.published_nothing = united(ledger.published_nothing, BitMap([index]))
-        if index == 0:
+        if index == 0 and ledger.last_removed == ledger.clears_up_to:
             ledger.last_removed = 0
 
     def _record_failure(self, pool: Pool, ended: Ended) -> None:
@@ -644,10 +644,12 @@ class Job:
     def note_lost_runs(self, highest_run: int, tasks: AbstractBitMap) -> None:
         """A pool holds runs of the job that this ledger, restored from an older backup, never saw. They ran `tasks`."""
         ledger = self.ledger
-        overwritten = (ledger.succeeded & tasks) | (ledger.overwritten or NO_INDEXES)
-        if highest_run > ledger.highest_run or overwritten != (ledger.overwritten or NO_INDEXES):
-            ledger.highest_run = max(ledger.highest_run, highest_run)
-            ledger.overwritten = overwritten or None
+        before = (ledger.highest_run, ledger.overwritten)
+        if highest_run > ledger.highest_run:
+            reruns.note_lost_results(ledger, self.spec, tasks)
+        ledger.highest_run = max(ledger.highest_run, highest_run)
+        ledger.overwritten = united(ledger.overwritten, ledger.succeeded & tasks)
+        if (ledger.highest_run, ledger.overwritten) != before:
             self._touch()
 
     def branch_off(self, uid: str) -> None:

@@ -250,6 +250,8 @@ class Ledger:
     may_have_results: Indexes | None = None
     # The highest such index whose row has been removed, until task 0 has cleared up after them.
     last_removed: int = 0
+    # What that was when this run began.
+    clears_up_to: int = 0
     # Tasks that failed since another has other bytes under one of their paths, and what the launcher said of one.
     conflicts: Indexes | None = None
     first_conflict: str = ""

@@ -104,7 +104,7 @@ def run_terms(ledger: Ledger, job_name: str) -> RunTerms:
     # A task that is cut from this list can only be taken for one in conflict, which loses no result.
     tasks = format_indexes(BitMap(range(ledger.total)) - (ledger.kept or NO_INDEXES), _MOST_CHARACTERS)
     return RunTerms(
-        job_name, ledger.run_began, tasks.removesuffix(",..."), _fresh_checkpoints(ledger), ledger.last_removed
+        job_name, ledger.run_began, tasks.removesuffix(",..."), _fresh_checkpoints(ledger), ledger.clears_up_to
     )
 
 
@@ -139,6 +139,16 @@ def remove_rows(ledger: Ledger, spec: JobSpec, total: int) -> None:
     ledger.outdated = ledger.outdated and ledger.outdated - removed
 
 
+def note_lost_results(ledger: Ledger, spec: JobSpec, tasks: AbstractBitMap) -> None:
+    """These tasks ran after the backup that the ledger comes from. They may have published, and been built on."""
+    known = BitMap(range(ledger.total))
+    if unfinished := (known & tasks) - ledger.succeeded:
+        ledger.may_have_results = united(ledger.may_have_results, unfinished)
+        note_redo(ledger, unfinished, now=0)
+    if spec.outputs is not None and ledger.total and (appended := tasks - known):
+        ledger.last_removed = max(ledger.last_removed, appended.max())
+
+
 def reopen(ledger: Ledger, spec: JobSpec, plan: RerunPlan, now: float) -> None:
     """Decides what a rerun runs. Retries count afresh."""
     everything = BitMap(range(ledger.total))
@@ -170,6 +180,7 @@ def begin_run(ledger: Ledger, spec: JobSpec, least_number: int, now: float) -> N
     """Each run has cloud objects of its own, so nothing of an earlier one can be taken for its results."""
     ledger.renumbered_run = max(least_number, ledger.highest_run + 1)
     ledger.run_began = _next_moment(ledger, now)
+    ledger.clears_up_to = ledger.last_removed
     ledger.kept = BitMap(ledger.succeeded) or None
     recipe = recipe_of(spec)
     if ledger.recipe and ledger.recipe.digest != recipe.digest:

@@ -22,6 +22,9 @@ def of_inputs(name: str, spec: JobSpec, ledger: Ledger) -> Cause | None:
     if ledger.overwritten:
         what = f"the job was restored from a backup, and a later run had redone {name_tasks(ledger.overwritten)}"
         return Cause(Reason.RESULTS_OVERWRITTEN, f"{what}; {_redo(name, ledger.overwritten, ledger)}")
+    if ledger.last_removed and 0 in ledger.succeeded:
+        what = "the job was restored from a backup, and the results of rows that were added later remain"
+        return Cause(Reason.RESULTS_OVERWRITTEN, f"{what}; to remove them, run: poolkeeper rerun {name} --indexes 0")
     causes = (_of_gate(name, each.job, gate, ledger) for gate, each in zip(ledger.gates, spec.after, strict=False))
     return next(filter(None, causes), None)
 

@@ -1,0 +1,307 @@
+"""Random lives of one pipeline, with the real launcher over a real folder. PIPELINE_SEEDS runs more seeds.
+
+The oracle: the results of every job that is green and not Stale are those of a clean run on the present rows.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import os
+import random
+import shlex
+import shutil
+from collections import Counter
+from typing import NamedTuple
+
+import pytest
+
+from poolkeeper.simulation.trace import Trace
+from tests.loop.test_reruns import write
+from tests.support.real_launcher import RealLauncher
+from tests.support.rig import JOB, Rig, clouds, on_virtual_time
+
+STEPS = 120
+SEEDS = range(int(os.environ.get("PIPELINE_SEEDS", "2")))
+SHEET = {"configMapKeyRef": {"name": "sheet", "key": "csv"}, "format": "CSV"}
+AFTER = {
+    "trim": [],
+    "align": [{"job": "trim", "when": "EachTask"}],
+    "call": [{"job": "align", "when": "EachTask"}],
+    "report": [{"job": "call", "when": "Succeeded"}],
+    "tally": [{"job": "trim", "when": "Ended"}],
+}
+GATHERING = ("report", "tally")
+URLS = {"azure": "https://mystore.blob.core.windows.net/work", "google": "gs://bucket"}
+BAD = "bad"
+MOST_ROWS = 5
+
+
+class Row(NamedTuple):
+    sample: str
+    reads: str
+    ref: str
+
+
+def work(stage, row, inputs):
+    """The files that a task makes from its row and the files of the stage before it. None if it fails."""
+    if stage in GATHERING:
+        return {"all.txt": " ".join(f"{path}={text}" for path, text in sorted(inputs.items()))}
+    if stage == "trim":
+        # Some reads give a second file, and all tasks write one with the same bytes.
+        second = {f"{row.sample}/part2": row.reads} if row.reads[-1] in "13579" else {}
+        return None if row.reads == BAD else {f"{row.sample}/part1": row.reads, "version": "1"} | second
+    own = "+".join(text for path, text in sorted(inputs.items()) if path.startswith(f"{row.sample}/"))
+    return None if not own or (stage, row.ref) == ("align", BAD) else {f"{row.sample}/{stage}": f"{own}@{row.ref}"}
+
+
+def clean_run(stage, rows):
+    """None if it would fail."""
+    inputs = clean_run(AFTER[stage][0]["job"], rows) if AFTER[stage] else {}
+    if inputs is None:
+        return None
+    made = [work(stage, row, inputs) for row in ([None] if stage in GATHERING else rows)]
+    return None if None in made else {path: text for files in made for path, text in files.items()}
+
+
+def script_for(files, is_flaky):
+    """A task that finds a checkpoint resumes from it, and so gives the result of the try that saved it."""
+    lines = (f"mkdir -p ./{os.path.dirname(path)}; printf %s '{text}' >{path}" for path, text in (files or {}).items())
+    state = shlex.quote("; ".join(lines))
+    save = f'[ -f "$TASK_CHECKPOINT/state" ] || echo {state} >"$TASK_CHECKPOINT/state"; ' if files else ""
+    if not files or is_flaky:
+        return f"{save}exit 1"
+    return f'{save}[ -z "$KILLED" ] && cd "$TASK_OUTPUT" && . "$TASK_CHECKPOINT/state"'
+
+
+class NotNowError(Exception):
+    pass
+
+
+class User:
+    """Each `act_` method is one thing that can happen. It raises `NotNowError` if that can't happen just now."""
+
+    def __init__(self, rig, storage, seed):
+        self.rig, self.storage, self.chance = rig, storage, random.Random(seed)
+        self.happened, self._numbers, self._backups = Counter(), itertools.count(1), []
+        # The rows that `trim` last took.
+        self.rows = [self._new_row() for _ in range(3)]
+        RealLauncher(rig, storage, self._plan)
+        self._write_sheet(self.rows)
+        rig.pool(maxNodes=3, storage={"url": URLS[rig.backend]} | self._login())
+        for name in AFTER:
+            self._submit(name)
+
+    def _login(self):
+        if self.rig.backend != "azure":
+            return {}
+        secrets = self.rig.cluster.secrets
+        labels = {"poolkeeper.dev/task-env": "true"}
+        secrets["default", "storage"] = type(secrets["default", "azure-batch"])(labels, {"accountKey": b"a2V5"})
+        return {"credentialsSecret": "storage"}
+
+    def _submit(self, name):
+        tasks = {} if name in GATHERING else {"itemsFrom": SHEET}
+        fields = {"after": AFTER[name], "env": [{"name": "STAGE", "value": name}], "retries": 1} | tasks
+        self.rig.job(name, outputs=name, checkpointEvery="10s", **fields)
+
+    def _plan(self, variables):
+        stage = variables["STAGE"]
+        row = Row(*(variables.get(f"TASK_ITEM_{column.upper()}") for column in Row._fields))
+        inputs = self.results(AFTER[stage][0]["job"]) if AFTER[stage] else {}
+        return self.chance.uniform(5, 150), script_for(work(stage, row, inputs), self.chance.random() < 0.1)
+
+    def results(self, stage):
+        folder = self.storage / stage
+        return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
+
+    def _cell(self, prefix):
+        return BAD if self.chance.random() < 0.07 else f"{prefix}{next(self._numbers)}"
+
+    def _new_row(self):
+        return Row(f"s{next(self._numbers)}", self._cell("r"), self._cell("hg"))
+
+    def _write_sheet(self, rows):
+        write(self.rig, "sheet", csv="".join(",".join(row) + "\n" for row in [Row._fields, *rows]))
+
+    def _ref(self, name):
+        return next(ref for ref in self.rig.cluster.objects if (ref.kind, ref.name) == (JOB, name))
+
+    def _phase(self, name):
+        status, generation = self.rig.status(self._ref(name)), self.rig.body(self._ref(name))["metadata"]["generation"]
+        return status.get("phase") if status.get("observedGeneration") == generation else None
+
+    def _holds(self, name, kind):
+        return self.rig.condition(self._ref(name), kind).get("status") == "True"
+
+    def _is_trusted(self, name):
+        return self._phase(name) == "Succeeded" and not self._holds(name, "Stale")
+
+    async def _rerun(self, name, **options):
+        """True unless it is refused. Now and then the operator is killed while it takes the rerun up."""
+        ref = self._ref(name)
+        number = self.rig.body(ref)["spec"].get("rerun", 0) + 1
+        self.rig.edit(ref, rerun=number, cancel=None, rerunOptions={"rerun": number, **options})
+        if self.chance.random() < 0.25:
+            await asyncio.sleep(self.chance.uniform(0, 0.5))
+            await self.rig.restart()
+        await self.rig.until(lambda: self._phase(name), every=0.1)
+        return not self._holds(name, "RerunRefused")
+
+    def _require_ended(self, name):
+        if self._phase(name) not in ("Succeeded", "Failed"):
+            raise NotNowError
+
+    def _some_options(self):
+        return self.chance.choice([{}] * 6 + [{"noDownstream": True}, {"fresh": True}])
+
+    async def _reload(self, rows, **options):
+        self._require_ended("trim")
+        self._write_sheet(rows)
+        if await self._rerun("trim", reload=True, **options, **self._some_options()):
+            self.rows = rows
+        else:
+            self.happened["refusals"] += 1
+
+    async def act_correct_a_row(self):
+        bad = [index for index, row in enumerate(self.rows) if BAD in row]
+        index = self.chance.choice(bad or range(len(self.rows)))
+        row = self._new_row()
+        row = row if self.chance.random() < 0.2 else row._replace(sample=self.rows[index].sample)
+        choice = self.chance.choice([{"indexes": str(index)}] * 3 + [{}])
+        await self._reload([*self.rows[:index], row, *self.rows[index + 1 :]], **choice)
+
+    async def act_append_a_row(self):
+        if len(self.rows) >= MOST_ROWS:
+            raise NotNowError
+        await self._reload([*self.rows, self._new_row()])
+
+    async def act_shuffle_and_remove_rows(self):
+        rows = self.chance.sample(self.rows, max(2, len(self.rows) - self.chance.randint(0, 2)))
+        await self._reload(rows, **self.chance.choice([{"all": True}] * 3 + [{}]))
+
+    async def act_remove_the_last_row(self):
+        if len(self.rows) < 3:
+            raise NotNowError
+        await self._reload(self.rows[:-1])
+
+    async def act_rerun_a_stage(self):
+        name = self.chance.choice(list(AFTER))
+        self._require_ended(name)
+        reload = {"reload": True} if name in ("align", "call") and self.chance.random() < 0.2 else {}
+        await self._rerun(name, **self.chance.choice([{}, {"indexes": "0"}]), **reload, **self._some_options())
+
+    async def act_mend(self):
+        """Does what the first job that has failed or is stale asks for."""
+        name = next((name for name in AFTER if not self._is_trusted(name)), None)
+        if name is None:
+            raise NotNowError
+        self._require_ended(name)
+        self._write_sheet(self.rows)
+        pairs_badly = self.rig.condition(self._ref(name), "Failed").get("reason") in ("Cancelled", "ItemsOutOfOrder")
+        whole = {"all": True, "reload": name not in GATHERING} if self._holds(name, "Stale") or pairs_badly else {}
+        await self._rerun(name, **whole)
+
+    async def act_cancel(self):
+        running = [name for name in AFTER if self._phase(name) == "Running" or self._waits_in_vain(name)]
+        if not running:
+            raise NotNowError
+        self.rig.edit(self._ref(self.chance.choice(running)), cancel=True)
+
+    def _waits_in_vain(self, name):
+        reason = self.rig.condition(self._ref(name), "Admitted").get("reason")
+        return self._phase(name) in ("Queued", "Running") and reason in ("UnequalCounts", "ItemsOutOfOrder")
+
+    async def act_submit_trim_anew(self):
+        self._require_ended("trim")
+        self.rig.delete(ref := self._ref("trim"))
+        await self.rig.gone(ref)
+        shutil.rmtree(self.storage / "trim", ignore_errors=True)
+        self.rows = [row._replace(reads=self._cell("r")) for row in self.rows]
+        self._write_sheet(self.rows)
+        self._submit("trim")
+        # An older backup would bring back a job whose results have just been removed by hand.
+        self._backups.clear()
+
+    async def act_kill_the_operator(self):
+        await self.rig.kill()
+        await asyncio.sleep(self.chance.choice([0, 200]))
+        self.rig.start()
+
+    async def act_back_up(self):
+        self._backups.append((dict(self.rig.cluster.objects), dict(self.rig.cluster.config_maps), self.rows))
+
+    async def act_restore(self):
+        if not self._backups:
+            raise NotNowError
+        objects, config_maps, self.rows = self.chance.choice(self._backups[-2:])
+        await self.rig.kill()
+        self.rig.wipe()
+        self.rig.cluster.config_maps = dict(config_maps)
+        self.rig.start()
+        await self.rig.restore(objects, gap=0.2)
+        await asyncio.sleep(120)
+
+    def check(self):
+        for name in filter(self._is_trusted, AFTER):
+            # What it makes of a job that has failed depends on which tasks did.
+            if name != "tally" or self._phase("trim") == "Succeeded":
+                assert self.results(name) == clean_run(name, self.rows), f"{name} on {self.rows}"
+                self.happened[f"{name} checked"] += 1
+        self.happened["stale"] += any(self._holds(name, "Stale") for name in AFTER)
+
+    async def step(self):
+        weights = {
+            self.act_correct_a_row: 8,
+            self.act_append_a_row: 3,
+            self.act_shuffle_and_remove_rows: 2,
+            self.act_remove_the_last_row: 1,
+            self.act_rerun_a_stage: 4,
+            self.act_mend: 14,
+            self.act_cancel: 2,
+            self.act_submit_trim_anew: 0.5,
+            self.act_kill_the_operator: 2,
+            self.act_back_up: 2,
+            self.act_restore: 1,
+        }
+        while True:
+            (act,) = self.chance.choices(list(weights), list(weights.values()))
+            with contextlib.suppress(NotNowError):
+                await act()
+                break
+        self.happened[act.__name__] += 1
+        for _ in range(self.chance.choice([1, 1, 5, 15, 60])):
+            await asyncio.sleep(20)
+            self.check()
+
+    async def wind_down(self):
+        """With the sheet mended, a user who does what the jobs ask for ends with all of them green."""
+        await self.rig.ended(self._ref("trim"))
+        self.rows = [Row(row.sample, f"r{number}", "hg") for number, row in enumerate(self.rows)]
+        self._write_sheet(self.rows)
+        assert await self._rerun("trim", reload=True, all=True)
+        for _ in range(200):
+            await asyncio.sleep(120)
+            self.check()
+            if all(map(self._is_trusted, AFTER)):
+                return
+            for name in filter(self._waits_in_vain, AFTER):
+                self.rig.edit(self._ref(name), cancel=True)
+            with contextlib.suppress(NotNowError):
+                await self.act_mend()
+        raise AssertionError(self.rig.describe())
+
+
+@pytest.mark.long
+@clouds
+@pytest.mark.parametrize("seed", SEEDS)
+@on_virtual_time
+async def test_green_results_are_those_of_a_clean_run(backend, seed, tmp_path):
+    spot = Trace(100, tuple(random.Random(seed).choices([9, 9, 9, 9, 9, 1, 0], k=97)))
+    async with Rig(backend, trace=spot, seed=seed, latency=0.05, boot=30) as rig:
+        user = User(rig, tmp_path, seed)
+        for _ in range(STEPS):
+            await user.step()
+        await user.wind_down()
+        await rig.leaves_nothing()
+    print(dict(sorted(user.happened.items())), len(rig.tasks.runs), "tries")
+    assert user.happened["align checked"] > 10 and rig.report.preemptions
