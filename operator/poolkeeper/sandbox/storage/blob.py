@@ -13,7 +13,7 @@ from aiohttp import web
 
 from poolkeeper.sandbox.certificates import Certificate
 from poolkeeper.sandbox.storage.objects import StoredObject
-from poolkeeper.sandbox.storage.server import StorageServer, download, object_headers
+from poolkeeper.sandbox.storage.server import StorageServer, download
 from poolkeeper.sandbox.storage.wire import StorageRefusal, element, xml_body, xml_response
 
 _PAGE = 5000
@@ -25,6 +25,7 @@ _SIGNED_HEADERS = (
 
 class BlobStorage(StorageServer):
     account_name = "mystore"
+    _metadata_prefix = "x-ms-meta-"
 
     def __init__(self, root: Path, certificate: Certificate, accepts_token: Callable[[str], bool]) -> None:
         super().__init__(root, certificate)
@@ -79,7 +80,8 @@ class BlobStorage(StorageServer):
             self._authorize(request, container, "r")
             if not (stored := self._buckets.find(container, name)):
                 raise StorageRefusal(404, "BlobNotFound")
-            return await download(request, stored, {"x-ms-meta-hdi_isfolder": "true"} if stored.is_folder else {})
+            metadata = {"x-ms-meta-hdi_isfolder": "true"} if stored.is_folder else self._buckets.metadata(stored)
+            return await download(request, stored, {**self._object_headers(stored), **metadata})
         if request.method == "PUT":
             self._authorize(request, container, "w")
             return await self._put(request, container, name)
@@ -89,7 +91,8 @@ class BlobStorage(StorageServer):
         prefix, marker = request.query.get("prefix", ""), request.query.get("marker", "")
         page = await asyncio.to_thread(self._buckets.page, container, prefix, marker, _PAGE)
         # blobfuse names a folder's marker without the slash.
-        blobs = element("Blobs", (_blob(stored) for stored in page if stored.name.rstrip("/").startswith(prefix)))
+        wanted = (stored for stored in page if stored.name.rstrip("/").startswith(prefix))
+        blobs = await asyncio.to_thread(element, "Blobs", map(self._blob, wanted))
         more = {"NextMarker": page[-1].name} if len(page) == _PAGE else {}
         return xml_response(element("EnumerationResults", [blobs], Prefix=prefix, **more))
 
@@ -100,17 +103,21 @@ class BlobStorage(StorageServer):
             return web.Response(status=201)
         if request.query.get("comp") == "blocklist":
             blocks = [block.text or "" for block in await xml_body(request)]
-            stored = await asyncio.to_thread(self._buckets.join, container, name, upload, blocks)
+            stored = await asyncio.to_thread(
+                self._buckets.join, container, name, upload, blocks, self._metadata_in(request)
+            )
         else:
-            stored = await self._buckets.put(container, name, content)
-        return web.Response(status=201, headers=object_headers(stored))
+            stored = await self._buckets.put(container, name, content, self._metadata_in(request))
+        return web.Response(status=201, headers=await asyncio.to_thread(self._object_headers, stored))
 
+    def _e_tag(self, stored: StoredObject) -> str:
+        return f"0x{stored.generation}{stored.content_hash.upper()}"
 
-def _blob(stored: StoredObject) -> Element:
-    properties = {
-        "Last-Modified": object_headers(stored)["Last-Modified"],
-        "Etag": stored.e_tag,
-        "Content-Length": stored.size,
-        "Content-Type": "application/octet-stream",
-    }
-    return element("Blob", [element("Properties", **properties)], Name=stored.name.rstrip("/"))
+    def _blob(self, stored: StoredObject) -> Element:
+        properties = {
+            "Last-Modified": self._object_headers(stored)["Last-Modified"],
+            "Etag": self._e_tag(stored),
+            "Content-Length": stored.size,
+            "Content-Type": "application/octet-stream",
+        }
+        return element("Blob", [element("Properties", **properties)], Name=stored.name.rstrip("/"))

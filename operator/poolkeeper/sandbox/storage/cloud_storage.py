@@ -12,18 +12,20 @@ from aiohttp import web
 
 from poolkeeper.sandbox.certificates import Certificate
 from poolkeeper.sandbox.storage.objects import StoredObject
-from poolkeeper.sandbox.storage.server import StorageServer, download, object_headers
+from poolkeeper.sandbox.storage.server import StorageServer, download
 from poolkeeper.sandbox.storage.wire import StorageRefusal, element, xml_body, xml_response
 
 _PAGE = 1000
 
 
 class CloudStorage(StorageServer):
+    _metadata_prefix = "x-goog-meta-"
+
     def __init__(self, root: Path, certificate: Certificate, accepts_authorization: Callable[[str], bool]) -> None:
         super().__init__(root, certificate)
         self._accepts_authorization = accepts_authorization
-        # The ids of uploads in parts that were neither completed nor aborted.
-        self.open_uploads: set[str] = set()
+        # The metadata of each upload in parts that was neither completed nor aborted, by its id.
+        self.open_uploads: dict[str, dict[str, str]] = {}
 
     async def _serve(self, request: web.Request) -> web.StreamResponse:
         if not self._accepts_authorization(request.headers.get("Authorization", "")):
@@ -35,22 +37,23 @@ class CloudStorage(StorageServer):
             stored = self._buckets.find(bucket, name)
             if not stored or stored.is_folder:
                 raise StorageRefusal(404, "NoSuchKey")
-            return await download(request, stored, {})
+            return await download(request, stored, {**self._object_headers(stored), **self._buckets.metadata(stored)})
         if "uploadId" in request.query:
             return await self._continue_upload(request, bucket, name)
         if request.method == "POST" and "uploads" in request.query:
-            self.open_uploads.add(upload := uuid.uuid4().hex)
+            upload = uuid.uuid4().hex
+            self.open_uploads[upload] = self._metadata_in(request)
             return xml_response(element("InitiateMultipartUploadResult", UploadId=upload))
         if request.method == "PUT":
-            stored = await self._buckets.put(bucket, name, request.content.iter_any())
-            return web.Response(headers=object_headers(stored))
+            stored = await self._buckets.put(bucket, name, request.content.iter_any(), self._metadata_in(request))
+            return web.Response(headers=self._object_headers(stored))
         raise StorageRefusal(405, "MethodNotAllowed")
 
     async def _list(self, request: web.Request, bucket: str) -> web.Response:
         prefix, after = request.query.get("prefix", ""), request.query.get("continuation-token", "")
         page = await asyncio.to_thread(self._buckets.page, bucket, prefix, after, _PAGE)
         more = {"NextContinuationToken": page[-1].name} if len(page) == _PAGE else {}
-        return xml_response(element("ListBucketResult", map(_contents, page), **more))
+        return xml_response(await asyncio.to_thread(element, "ListBucketResult", map(self._contents, page), **more))
 
     async def _continue_upload(self, request: web.Request, bucket: str, name: str) -> web.Response:
         upload = request.query["uploadId"]
@@ -60,15 +63,20 @@ class CloudStorage(StorageServer):
             part = request.query.get("partNumber", "")
             await self._buckets.put_part(upload, part, request.content.iter_any())
             return web.Response(headers={"ETag": f'"{upload}-{part}"'})
-        self.open_uploads.remove(upload)
+        metadata = self.open_uploads.pop(upload)
         if request.method == "DELETE":
             self._buckets.abort(upload)
             return web.Response(status=204)
         parts = [number.text or "" for number in (await xml_body(request)).iterfind("{*}Part/{*}PartNumber")]
-        stored = await asyncio.to_thread(self._buckets.join, bucket, name, upload, parts)
-        return xml_response(element("CompleteMultipartUploadResult", ETag=f'"{stored.e_tag}"'))
+        stored = await asyncio.to_thread(self._buckets.join, bucket, name, upload, parts, metadata)
+        e_tag = await asyncio.to_thread(self._e_tag, stored)
+        return xml_response(element("CompleteMultipartUploadResult", ETag=f'"{e_tag}"'))
 
+    def _e_tag(self, stored: StoredObject) -> str:
+        """The XML API's is a hash of the bytes, so an upload that changes only metadata leaves it as it was."""
+        return stored.content_hash
 
-def _contents(stored: StoredObject) -> Element:
-    modified = datetime.fromtimestamp(stored.status.st_mtime, UTC).isoformat(timespec="milliseconds")
-    return element("Contents", Key=stored.name, Size=stored.size, LastModified=modified, ETag=f'"{stored.e_tag}"')
+    def _contents(self, stored: StoredObject) -> Element:
+        modified = datetime.fromtimestamp(stored.status.st_mtime, UTC).isoformat(timespec="milliseconds")
+        e_tag = f'"{self._e_tag(stored)}"'
+        return element("Contents", Key=stored.name, Size=stored.size, LastModified=modified, ETag=e_tag)

@@ -1,17 +1,21 @@
 """Buckets as folders, and their objects as files."""
 
 import contextlib
+import functools
+import hashlib
 import itertools
 import os
 import re
 import shutil
 import stat
 import uuid
-from collections.abc import AsyncIterable, Iterator, Sequence
+from collections.abc import AsyncIterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from poolkeeper.sandbox.storage.wire import StorageRefusal
+
+_OPEN_LISTINGS = 64
 
 
 @dataclass(frozen=True)
@@ -31,8 +35,25 @@ class StoredObject:
         return 0 if self.is_folder else self.status.st_size
 
     @property
-    def e_tag(self) -> str:
-        return f"0x{self.status.st_mtime_ns:X}{self.status.st_ino:X}{self.size:X}"
+    def generation(self) -> str:
+        """It stays through a rename or a chmod, and is new after an upload."""
+        return f"{self.status.st_mtime_ns:X}{self.status.st_ino:X}{self.size:X}"
+
+    @property
+    def content_hash(self) -> str:
+        """ETags include it, because a real one changes with the bytes even if the writer puts the file's time back."""
+        if not stat.S_ISREG(self.status.st_mode):
+            return ""
+        return _content_hash(str(self.file), self.generation, self.status.st_ctime_ns)
+
+
+@functools.lru_cache(maxsize=200_000)
+def _content_hash(file: str, _generation: str, _changed: int) -> str:
+    try:
+        with open(file, "rb") as opened:
+            return hashlib.file_digest(opened, "sha256").hexdigest()[:32]
+    except OSError:
+        return ""
 
 
 class Buckets:
@@ -40,6 +61,10 @@ class Buckets:
 
     def __init__(self, root: Path) -> None:
         self._root, self._uploads = root, root.with_name(f"{root.name}-uploads")
+        # By generation, so that what a task writes through a mount has none.
+        self._metadata: dict[str, Mapping[str, str]] = {}
+        # By bucket, prefix and the last name sent. Starting afresh would read a large folder again for every page.
+        self._open_listings: dict[tuple[str, str, str], Iterator[StoredObject]] = {}
 
     def _file(self, bucket: str, name: str) -> Path:
         parts = name.split("/") if name else []
@@ -59,13 +84,26 @@ class Buckets:
 
     def page(self, bucket: str, prefix: str, after: str, count: int) -> list[StoredObject]:
         """In the order of their names."""
-        return list(itertools.islice(_walk(self._file(bucket, ""), "", prefix, after), count))
+        walk = self._open_listings.pop((bucket, prefix, after), None)
+        if walk is None:
+            walk = _walk(self._file(bucket, ""), "", prefix, after)
+        page = list(itertools.islice(walk, count))
+        if len(page) == count:
+            if len(self._open_listings) >= _OPEN_LISTINGS:
+                self._open_listings.clear()
+            self._open_listings[bucket, prefix, page[-1].name] = walk
+        return page
 
-    async def put(self, bucket: str, name: str, content: AsyncIterable[bytes]) -> StoredObject:
+    def metadata(self, stored: StoredObject) -> Mapping[str, str]:
+        return self._metadata.get(stored.generation, {})
+
+    async def put(
+        self, bucket: str, name: str, content: AsyncIterable[bytes], metadata: Mapping[str, str]
+    ) -> StoredObject:
         upload = uuid.uuid4().hex
         try:
             await self.put_part(upload, "whole", content)
-            return self._publish(bucket, name, self._part(upload, "whole"))
+            return self._publish(bucket, name, self._part(upload, "whole"), metadata)
         finally:
             self.abort(upload)
 
@@ -81,7 +119,9 @@ class Buckets:
             async for chunk in content:
                 file.write(chunk)
 
-    def join(self, bucket: str, name: str, upload: str, parts: Sequence[str]) -> StoredObject:
+    def join(
+        self, bucket: str, name: str, upload: str, parts: Sequence[str], metadata: Mapping[str, str]
+    ) -> StoredObject:
         files = [self._part(upload, part) for part in parts]
         if not all(file.exists() for file in files):
             raise StorageRefusal(400, "InvalidPart")
@@ -93,14 +133,14 @@ class Buckets:
                     with file.open("rb") as opened:
                         shutil.copyfileobj(opened, whole, 2**20)
                     file.unlink()
-            return self._publish(bucket, name, joined)
+            return self._publish(bucket, name, joined, metadata)
         finally:
             self.abort(upload)
 
     def abort(self, upload: str) -> None:
         shutil.rmtree(self._parts(upload), ignore_errors=True)
 
-    def _publish(self, bucket: str, name: str, draft: Path) -> StoredObject:
+    def _publish(self, bucket: str, name: str, draft: Path, metadata: Mapping[str, str]) -> StoredObject:
         """With modes that let a container's user, who has another uid, write there too."""
         file = self._file(bucket, name)
         self._root.mkdir(parents=True, exist_ok=True)
@@ -113,7 +153,9 @@ class Buckets:
             draft.replace(file)
         except (IsADirectoryError, NotADirectoryError):
             raise StorageRefusal(409, "PathConflict") from None
-        return StoredObject(name, file, file.stat())
+        stored = StoredObject(name, file, file.stat())
+        self._metadata[stored.generation] = metadata
+        return stored
 
 
 def _walk(folder: Path, above: str, prefix: str, after: str) -> Iterator[StoredObject]:

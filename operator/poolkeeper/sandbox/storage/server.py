@@ -19,6 +19,8 @@ _CHUNK_BYTES = 2**20
 
 class StorageServer(ABC):
     endpoint: str
+    # What the name of a header with an object's metadata starts with.
+    _metadata_prefix: str
 
     def __init__(self, root: Path, certificate: Certificate) -> None:
         self._buckets, self._certificate = Buckets(root), certificate
@@ -48,13 +50,19 @@ class StorageServer(ABC):
     @abstractmethod
     async def _serve(self, request: web.Request) -> web.StreamResponse: ...
 
+    @abstractmethod
+    def _e_tag(self, stored: StoredObject) -> str: ...
 
-def object_headers(stored: StoredObject) -> dict[str, str]:
-    return {"ETag": f'"{stored.e_tag}"', "Last-Modified": formatdate(stored.status.st_mtime, usegmt=True)}
+    def _object_headers(self, stored: StoredObject) -> dict[str, str]:
+        return {"ETag": f'"{self._e_tag(stored)}"', "Last-Modified": formatdate(stored.status.st_mtime, usegmt=True)}
+
+    def _metadata_in(self, request: web.Request) -> dict[str, str]:
+        headers = {name.lower(): value for name, value in request.headers.items()}
+        return {name: value for name, value in headers.items() if name.startswith(self._metadata_prefix)}
 
 
 async def download(request: web.Request, stored: StoredObject, headers: Mapping[str, str]) -> web.StreamResponse:
-    response = web.StreamResponse(headers={**object_headers(stored), **headers})
+    response = web.StreamResponse(headers=headers)
     if request.headers.get("If-Match") not in (None, response.headers["ETag"]):
         raise StorageRefusal(412, "ConditionNotMet")
     start, end, _ = request.http_range.indices(stored.size)
