@@ -32,6 +32,9 @@ async def test_cp_reaches_the_folder_that_tasks_mount(kube, cp, tmp_path, backen
     assert files_in(storage.folder / "inputs") == files
     storage.write("inputs/new", "4")
     assert await cp("pool:inputs", tmp_path / "in") == (0, "Copied 1 file (1 byte), skipped 2 already there\n")
+    (storage.folder / "inputs/new").unlink()
+    code, output = await cp("pool:inputs", tmp_path / "in")
+    assert code == 0 and output.endswith(f"no longer on the storage:\n  {tmp_path}/in/new\n")
 
 
 async def test_cp_finds_credentials_or_says_what_is_missing(kube, cp, tmp_path, azure):

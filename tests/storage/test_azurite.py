@@ -71,6 +71,8 @@ async def test_azurite_takes_a_folder_and_gives_it_back(container, blob_endpoint
     files = {name: name.encode() for name in ODD_NAMES} | {"empty": b"", "a/large": LARGE}
     lay(tmp_path / "in", files)
     path = container.url.split("/", 3)[-1]
+    for name in ("empty", "a/large"):
+        (tmp_path / "in" / name).chmod(0o755)
     async with container.open() as store:
 
         async def cp(source, target):
@@ -81,11 +83,16 @@ async def test_azurite_takes_a_folder_and_gives_it_back(container, blob_endpoint
         marker = {"x-ms-blob-type": "BlockBlob", "x-ms-meta-hdi_isfolder": "true"}
         await call_azurite(blob_endpoint, "PUT", f"{path}/a", headers=marker)
         assert [await cp("p:", f"{tmp_path}/out") for _ in range(2)] == [len(files), 0]
+        # Some tools leave a marker without metadata.
+        await call_azurite(blob_endpoint, "PUT", f"{path}/a", headers={"x-ms-blob-type": "BlockBlob"})
+        await cp("p:a", f"{tmp_path}/a")
+        assert files_in(tmp_path / "a") == {"large": LARGE}
         assert await read(store, "a/large", 7) == LARGE[7:]
         assert await read(store, "a/large", len(LARGE)) == b""
         with pytest.raises(Problem, match="changed while"):
             await read(store, "a/large", version="0x1")
     assert files_in(tmp_path / "out") == files
+    assert {name for name in files if os.access(tmp_path / "out" / name, os.X_OK)} == {"empty", "a/large"}
     assert {name: await call_azurite(blob_endpoint, "GET", f"{path}/{name}") for name in files} == files
 
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from poolkeeper.api.conditions import Problem
-from poolkeeper.client import CopyTotals, copying
+from poolkeeper.client import CopyTotals
 from poolkeeper.client.copying import CopyRequest
 from tests.support.stores import ODD_NAMES, files_in, lay
 
@@ -17,30 +17,10 @@ def on(*backends):
     return pytest.mark.parametrize("storage", backends, indirect=True)
 
 
-@pytest.fixture
-def here(tmp_path, monkeypatch):
-    (tmp_path / "here").mkdir()
-    monkeypatch.chdir(tmp_path / "here")
-    return tmp_path / "here"
-
-
-@pytest.fixture
-def cp(store, here):
-    async def run(source, target, totals=None):
-        totals = totals or CopyTotals()
-        await copying.copy(CopyRequest.of(source, target), store, totals)
-        return totals
-
-    return run
-
-
-async def edit_keeping_size(file, keeps_time):
+def edit_keeping_size_and_time(file):
     before, content = file.stat(), file.read_bytes()
-    # A file's times move in ticks of the kernel.
-    await asyncio.sleep(0.02)
     file.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
-    if keeps_time:
-        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
 @pytest.mark.parametrize(
@@ -120,7 +100,7 @@ async def test_only_what_differs_is_copied_again(storage, here, cp, tmp_path):
                 shutil.rmtree(tmp_path / "cache")
             assert (await cp(source, target)).skipped_files == 3
             for name in ("small", "large"):
-                await edit_keeping_size(folder / name, keeps_time=folder == here)
+                edit_keeping_size_and_time(folder / name)
             if forgets:
                 shutil.rmtree(tmp_path / "cache")
             totals = await cp(source, target)
@@ -128,7 +108,8 @@ async def test_only_what_differs_is_copied_again(storage, here, cp, tmp_path):
             assert files_in(here) == files_in(storage.folder)
 
 
-async def test_what_was_copied_is_skipped_unread(here, cp, store, monkeypatch):
+@on("azure", "google")
+async def test_an_object_that_was_copied_is_skipped_unread(here, cp, store, monkeypatch):
     lay(here, {"small": b"1", "large": LARGE})
     await cp(".", "p:")
     monkeypatch.setattr(store, "read", lambda *_, **__: pytest.fail("it was read"))
@@ -137,7 +118,7 @@ async def test_what_was_copied_is_skipped_unread(here, cp, store, monkeypatch):
 
 @on("local")
 async def test_a_broken_cache_only_costs_time(here, cp, tmp_path):
-    lay(tmp_path, {"cache/poolkeeper/copies.sqlite": b"no database" * 100, "here/f": b"1"})
+    lay(tmp_path, {"cache/poolkeeper/cp.sqlite": b"no database" * 100, "here/f": b"1"})
     assert [(await cp("f", "p:")).copied_files for _ in range(2)] == [1, 0]
 
 

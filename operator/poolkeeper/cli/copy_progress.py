@@ -30,7 +30,15 @@ async def copy_with_progress(client: Client, source: str, target: str) -> int:
             click.echo(_summary(totals))
         raise click.ClickException(printable(str(problem))) from None
     click.echo(_summary(totals))
+    _warn_of_old_files(totals.no_longer_on_storage)
     return 0
+
+
+def _warn_of_old_files(names: list[str]) -> None:
+    if names:
+        click.echo(f"Warning: kept {_files(len(names))} downloaded earlier but no longer on the storage:", err=True)
+    for name in names:
+        click.echo(f"  {printable(name)}", err=True)
 
 
 def _files(count: int) -> str:

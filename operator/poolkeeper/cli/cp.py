@@ -23,15 +23,18 @@ async def cp(client: "Client", source: str, target: str) -> int:
       poolkeeper cp mypool: .               all but the storage's .poolkeeper folder
       poolkeeper cp ./12:30.log mypool:     ./ marks a local name with a colon
 
-    A file is skipped if the target has the same size and the same bytes. Files that were copied or compared before
-    are not read again while their times and ETags stay as noted in ~/.cache/poolkeeper. A file over 1 MiB whose time
-    or ETag has moved since is copied without comparing.
+    A file is skipped only if the target has the same bytes. To tell, files on disks are read on every run. An object in
+    a bucket is not read again while its ETag stays as noted in ~/.cache/poolkeeper.
+
+    Executable files stay executable. A file that a task wrote to a bucket has no mode, and arrives executable if it
+    starts with #! or is a Linux program.
 
     A file appears only when it is whole. After Ctrl-C, run the command again: a download goes on in mid-file, and an
     upload to a cloud starts its unfinished files again.
 
     Links are followed, but never out of the storage or the target. Empty folders are left out, and nothing is
-    deleted. Exit 1 if any file failed.
+    deleted: a download names the files that it brought earlier and that are no longer on the storage. Exit 1 if any
+    file failed.
     """
     from poolkeeper.cli.copy_progress import copy_with_progress
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem, Reason
@@ -22,7 +22,7 @@ _ANY_NON_ROOT_USER = 65532
 
 
 @contextlib.asynccontextmanager
-async def open_claim(access: Access, pool: Pool) -> AsyncIterator[PodStore]:
+async def open_claim(access: Access, pool: Pool, unlistable: Callable[[Problem], None]) -> AsyncIterator[PodStore]:
     connection, claim = access.connection, pool.spec.storage and pool.spec.storage.persistent_volume_claim
     if not pool.status.copy_image:
         raise Problem(Reason.STORAGE_UNUSABLE, f"no operator serves pool {pool.name}; see kubectl describe epool")
@@ -35,7 +35,9 @@ async def open_claim(access: Access, pool: Pool) -> AsyncIterator[PodStore]:
     path = pods_path(pool.namespace, created["metadata"]["name"])
     try:
         await _until_running(access, path, f"the pod that should reach claim {claim} can't start")
-        yield PodStore(connection, path, CONTAINER, STORAGE_PATH, f"claim {pool.namespace}/{claim}")
+        yield PodStore(
+            connection, path, CONTAINER, STORAGE_PATH, f"claim {pool.namespace}/{claim}", unlistable=unlistable
+        )
     finally:
         with contextlib.suppress(Problem):
             await connection.request("DELETE", path, {"gracePeriodSeconds": 0})

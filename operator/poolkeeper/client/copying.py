@@ -1,18 +1,20 @@
 """Works out what `cp SOURCE TARGET` means, and has it done."""
 
+import asyncio
 import os
 import posixpath
 import re
 from collections.abc import AsyncIterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.api.storage import OWN_FOLDER
 from poolkeeper.storage.folder import FolderStore
-from poolkeeper.storage.matches import open_matches
+from poolkeeper.storage.notes import Download, Notes, open_notes
 from poolkeeper.storage.store import Entry, Store, no_such_file, normal_path
-from poolkeeper.storage.transfer import CopyTotals, FileCopy, Transfer
+from poolkeeper.storage.transfer import FILES_AT_ONCE, CopyTotals, FileCopy, Transfer
 
 # As for scp, a slash before the colon makes it a local path.
 _ON_POOL = re.compile(r"(?P<pool>[a-z0-9][a-z0-9.-]*):(?P<path>.*)", re.DOTALL)
@@ -48,7 +50,11 @@ class _Side(NamedTuple):
         return posixpath.basename(self.as_written) in ("", ".", "..")
 
     async def file(self) -> Entry | None:
-        return None if self.must_be_folder else await self.store.entry(self.path)
+        entry = None if self.must_be_folder else await self.store.entry(self.path)
+        # Some tools mark a bucket's folder with an empty object of the same name, and nothing else.
+        if entry and not entry.size and await self.store.is_folder(self.path):
+            return None
+        return entry
 
 
 async def copy(request: CopyRequest, storage: Store, totals: CopyTotals) -> None:
@@ -63,12 +69,39 @@ async def copy(request: CopyRequest, storage: Store, totals: CopyTotals) -> None
         await _require_folders(source, target)
         # The storage's own folder is left out, unless the path on the pool lies in it.
         files = _contents(source, target, without=None if on_pool.path else OWN_FOLDER)
-    async with open_matches() as matches:
-        await Transfer(source.store, target.store, matches, totals).run(files)
+    async with open_notes() as notes:
+        on_done = None if request.is_upload else partial(_note_download, notes, request.pool, disk)
+        await Transfer(source.store, target.store, notes, totals, on_done).run(files)
+        if not request.is_upload and not original and not totals.failed_files:
+            totals.no_longer_on_storage += await _no_longer_on_storage(notes, request.pool, on_pool, local)
     if totals.failed_files:
         unnamed = totals.failed_files - len(totals.first_failures)
         more = f"; and {unnamed} more" if unnamed else ""
         raise Problem(Reason.STORAGE_UNUSABLE, "; ".join(totals.first_failures) + more)
+
+
+async def _note_download(notes: Notes, pool: str, disk: Store, file: FileCopy) -> None:
+    await notes.add_download(Download(disk.url(file.target_path), f"{pool}:{file.original.path}"))
+
+
+async def _no_longer_on_storage(notes: Notes, pool: str, on_pool: _Side, local: _Side) -> list[str]:
+    """The local files that came from this folder of the storage, and have left it since."""
+    local_folder = local.store.url("")
+
+    async def name_if_gone(download: Download) -> str | None:
+        below = os.path.relpath(download.file, local_folder)
+        path = posixpath.join(on_pool.path, below)
+        if download.source != f"{pool}:{path}" or not await asyncio.to_thread(os.path.isfile, download.file):
+            return None
+        # It may be there though this run passed it over, as in the storage's own folder.
+        if await on_pool.store.entry(path):
+            return None
+        return os.path.join(local.as_written, below)
+
+    names: list[str] = []
+    async for page in notes.earlier_downloads(local_folder, FILES_AT_ONCE):
+        names += filter(None, await asyncio.gather(*map(name_if_gone, page)))
+    return names
 
 
 async def _one_file(original: Entry, name: str, target: _Side) -> AsyncIterator[FileCopy]:
@@ -86,7 +119,7 @@ async def _contents(source: _Side, target: _Side, without: str | None) -> AsyncI
 
 
 async def _require_no_file(side: _Side) -> None:
-    if await side.store.entry(side.path):
+    if await side.store.entry(side.path) and not await side.store.is_folder(side.path):
         raise Problem(Reason.INVALID_SPEC, f"{side.store.url(side.path)} is a file, not a folder")
 
 

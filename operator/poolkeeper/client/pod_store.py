@@ -1,12 +1,22 @@
 """A folder in a pod as a store, through shell commands that run there."""
 
 import posixpath
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
+import re
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
 
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.kube.commands import CommandFailed, run_in_pod
 from poolkeeper.kube.connection import Connection
-from poolkeeper.storage.store import PLAIN_MODE, Entry, Store, changed_meanwhile, no_such_file, normal_path
+from poolkeeper.storage.modes import PLAIN_MODE
+from poolkeeper.storage.store import (
+    DRAFT_PREFIX,
+    Entry,
+    Store,
+    changed_meanwhile,
+    no_such_file,
+    normal_path,
+    raise_problem,
+)
 
 # Paths reach these as arguments, never as shell text. No name holds two slashes, so those end an entry.
 _END = b"//\n"
@@ -21,15 +31,23 @@ case "$(readlink -f "$existing")/" in "${root%/}"/*) ;; *) refuse "it leads thro
 """
 _ENTRY = '[ ! -f "$1" ] || stat -L -c "$format" "$1"'
 _IS_FOLDER = '[ ! -d "$1" ] || echo yes'
-_LIST = '[ ! -d "$1" ] || find -L "$1" -path "$2" -prune -o -type f -exec stat -L -c "$format" {} +'
-_READ = """
-is_wanted() { [ -z "$3" ] || [ "$(version "$1")" = "$3" ] || refuse changed; }
-[ -f "$1" ] || refuse absent
-is_wanted "$@"; tail -c "+$2" "$1" && is_wanted "$@"
+# Its last line shows that no output was lost.
+_LIST = rf"""
+[ ! -d "$1" ] || find -L "$1" \( -path "$2" -o -name '{DRAFT_PREFIX}*' \) -prune \
+  -o -type f -exec stat -L -c "$format" {{}} + -o ! -type d -exec printf 'other|%s//\n' {{}} \; || exit
+printf end
 """
-_WRITE = """
+_CHECK_VERSION = """
+is_wanted() { [ -z "$2" ] || [ "$(version "$1")" = "$2" ] || refuse changed; }
+[ -f "$1" ] || refuse absent
+is_wanted "$@"
+"""
+_READ = _CHECK_VERSION + 'tail -c "+$3" "$1" && is_wanted "$@"'
+_CHECKSUM = _CHECK_VERSION + 'sha256sum <"$1" && is_wanted "$@"'
+_CHANGE_MODE = '! chmod "$2" "$1" 2>/dev/null || stat -L -c "$format" "$1"'
+_WRITE = f"""
 [ ! -d "$1" ] || refuse "a folder has that name"
-mkdir -p "${1%/*}" && draft=$(mktemp "${1%/*}/.poolkeeper-XXXXXX") || exit
+mkdir -p "${{1%/*}}" && draft=$(mktemp "${{1%/*}}/{DRAFT_PREFIX}XXXXXX") || exit
 trap 'rm -f "$draft"' EXIT
 head -c "$2" >"$draft" && [ "$(stat -c %s "$draft")" = "$2" ] || refuse "not all of it arrived"
 chmod "$3" "$draft" 2>/dev/null; mv -f "$draft" "$1" && version "$1"
@@ -37,9 +55,21 @@ chmod "$3" "$draft" 2>/dev/null; mv -f "$draft" "$1" && version "$1"
 
 
 class PodStore(Store):
-    def __init__(self, connection: Connection, pod_path: str, container: str, folder: str, label: str) -> None:
+    """`unlistable` hears of what a listing has to leave out."""
+
+    def __init__(
+        self,
+        connection: Connection,
+        pod_path: str,
+        container: str,
+        folder: str,
+        label: str,
+        *,
+        unlistable: Callable[[Problem], None] = raise_problem,
+    ) -> None:
         self._connection, self._pod_path, self._container = connection, pod_path, container
         self._folder, self._label = folder, label
+        self._unlistable = unlistable
 
     def url(self, path: str) -> str:
         return posixpath.join(self._label, path)
@@ -47,6 +77,9 @@ class PodStore(Store):
     async def _run(
         self, script: str, path: str, *arguments: str, stdin: AsyncIterable[bytes] | None = None
     ) -> AsyncGenerator[bytes]:
+        # A surrogate stands for a byte that isn't UTF-8.
+        if re.search("[\ud800-\udfff]", path):
+            raise Problem(Reason.INVALID_SPEC, f"a name that is copied through a pod must be UTF-8: {path!r}")
         command = ["/bin/sh", "-c", _PRELUDE + script, "poolkeeper", self._folder, _relative(path), *arguments]
         try:
             async for content in run_in_pod(self._connection, self._pod_path, self._container, command, stdin):
@@ -61,7 +94,13 @@ class PodStore(Store):
         async for content in self._run(_LIST, prefix, _relative(without) if without else ""):
             *lines, pending = (pending + content).split(_END)
             for line in lines:
-                yield _entry(line)
+                if line.startswith(b"other|"):
+                    url = self.url(line.removeprefix(b"other|./").decode(errors="replace"))
+                    self._unlistable(Problem(Reason.STORAGE_UNUSABLE, f"{url} is a broken link, or is not a file"))
+                else:
+                    yield _entry(line)
+        if pending != b"end":
+            raise Problem(Reason.STORAGE_UNUSABLE, f"the listing of {self.url(prefix)} was cut short")
 
     async def entry(self, path: str) -> Entry | None:
         line = await _whole(self._run(_ENTRY, path))
@@ -71,7 +110,16 @@ class PodStore(Store):
         return bool(await _whole(self._run(_IS_FOLDER, path)))
 
     def read(self, path: str, start: int = 0, *, version: str | None = None) -> AsyncGenerator[bytes]:
-        return self._run(_READ, path, str(start + 1), version or "")
+        return self._run(_READ, path, version or "", str(start + 1))
+
+    async def checksum(self, entry: Entry) -> str:
+        """Computed in the pod, so that the file need not cross the network."""
+        line = await _whole(self._run(_CHECKSUM, entry.path, entry.version))
+        return line.decode().partition(" ")[0]
+
+    async def change_mode(self, path: str, mode: int) -> Entry | None:
+        line = await _whole(self._run(_CHANGE_MODE, path, f"{mode:o}"))
+        return _entry(line.removesuffix(_END)) if line else None
 
     async def write(
         self, path: str, content: bytes | AsyncIterable[bytes], *, size: int = 0, mode: int = PLAIN_MODE

@@ -44,7 +44,7 @@ async def open_pool_storage(access: Access, request: CopyRequest, totals: CopyTo
     elif storage.url and storage.credentials_secret:
         opening = open_store(storage.address, await secret_reader(access)(storage.credentials_secret), settings)
     else:
-        opening = open_claim(access, pool)
+        opening = open_claim(access, pool, unlistable=totals.fail)
     async with opening as store:
         yield store
 
@@ -62,7 +62,8 @@ async def _local_store(access: Access, pool: Pool, request: CopyRequest, totals:
     # A refusal means that the host is no pod, or none that this user may see.
     with contextlib.suppress(ApiRefusal):
         await access.connection.request("GET", pod_path)
-        return PodStore(access.connection, pod_path, _OPERATOR_CONTAINER, local.path, f"{local.host}:{local.path}")
+        label = f"{local.host}:{local.path}"
+        return PodStore(access.connection, pod_path, _OPERATOR_CONTAINER, local.path, label, unlistable=totals.fail)
     there = f"{namespace}/{local.host}:{posixpath.join(local.path, request.pool_path.lstrip('/'))}"
     here = os.path.join(".", request.local_path)
     words = ["kubectl", *access.login.kubectl_flags, "cp", *([here, there] if request.is_upload else [there, here])]

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import ipaddress
 import re
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable
@@ -17,7 +18,8 @@ from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.api.storage import StorageAddress
 from poolkeeper.settings import Settings
 from poolkeeper.storage import failures
-from poolkeeper.storage.store import CHUNK_BYTES, PLAIN_MODE, Entry, Store, normal_path
+from poolkeeper.storage.modes import EXECUTABLE_MODE, PLAIN_MODE, is_executable
+from poolkeeper.storage.store import CHUNK_BYTES, Entry, Store, normal_path
 from poolkeeper.storage.tokens import Tokens
 
 T = TypeVar("T")
@@ -31,6 +33,8 @@ _PART_BYTES = 8 * 2**20
 _MOST_PARTS = 9_000
 _PARTS_AT_ONCE = 4
 _PAGE_ENTRIES = 64
+# The name of an object's metadata, which is "true" or "false". Azure takes no hyphen in it.
+_EXECUTABLE = "poolkeeper_executable"
 # obstore refuses control characters, and a surrogate stands for a byte that isn't UTF-8.
 _UNNAMEABLE = re.compile("[\x00-\x1f\x7f\ud800-\udfff]")
 
@@ -64,6 +68,8 @@ def require_remote(endpoint: str) -> None:
 
 
 class BucketStore(Store):
+    versions_identify_bytes = True
+
     def __init__(self, objects: AzureStore | GCSStore, address: StorageAddress, tokens: Tokens) -> None:
         self._objects, self._address, self._tokens = objects, address, tokens
 
@@ -101,9 +107,9 @@ class BucketStore(Store):
         while page := await self._call("list", prefix, lambda: anext(pages, None), _CALL_SECONDS):
             yield tuple(map(self._entry, page))
 
-    def _entry(self, meta: "obstore.ObjectMeta") -> Entry:
+    def _entry(self, meta: "obstore.ObjectMeta", mode: int | None = None) -> Entry:
         path = meta["path"].removeprefix(self._address.folder).lstrip("/")
-        return Entry(path, meta["size"], meta["last_modified"].timestamp(), _version(meta["e_tag"]))
+        return Entry(path, meta["size"], meta["last_modified"].timestamp(), _version(meta["e_tag"]), mode)
 
     async def _unless_marker(self, entry: Entry) -> Entry | None:
         """Mounts mark folders with empty objects, which a listing shows like empty files.
@@ -124,7 +130,7 @@ class BucketStore(Store):
 
     async def entry(self, path: str) -> Entry | None:
         found = await self._head(path)
-        return None if found is None or _marks_folder(found) else self._entry(found.meta)
+        return None if found is None or _marks_folder(found) else self._entry(found.meta, _mode(found))
 
     async def is_folder(self, path: str) -> bool:
         if await anext(self._pages(path), None) or not normal_path(path):
@@ -133,25 +139,34 @@ class BucketStore(Store):
         return found is not None and _marks_folder(found)
 
     async def read(self, path: str, start: int = 0, *, version: str | None = None) -> AsyncGenerator[bytes]:
-        key = self._key(path)
-        options: obstore.GetOptions = {}
         # Servers differ over a range that begins at the very end, so it begins a byte early.
         surplus = min(start, 1)
-        if start:
-            options["range"] = {"offset": start - surplus}
-        if version:
-            options["if_match"] = f'"{version}"'
         try:
-            found = await self._call(
-                "read", path, lambda: obstore.get_async(self._objects, key, options=options), _CALL_SECONDS
-            )
+            found = await self._get(path, version, {"range": {"offset": start - surplus}} if start else {})
         except failures.PastTheEnd:
             return
-        chunks = found.stream(min_chunk_size=CHUNK_BYTES)
-        while chunk := await self._call("read", path, lambda: anext(chunks, None), _CALL_SECONDS):
-            if wanted := bytes(chunk)[surplus:]:
+        async for chunk in self._chunks(path, found):
+            if wanted := chunk[surplus:]:
                 yield wanted
             surplus = 0
+
+    async def read_whole(self, entry: Entry) -> tuple[Entry, bytes]:
+        found = await self._get(entry.path, entry.version, {})
+        entry = dataclasses.replace(entry, mode=_mode(found))
+        return entry, b"".join([chunk async for chunk in self._chunks(entry.path, found)])
+
+    async def _get(self, path: str, version: str | None, options: "obstore.GetOptions") -> "obstore.GetResult":
+        key = self._key(path)
+        if version:
+            options["if_match"] = f'"{version}"'
+        return await self._call(
+            "read", path, lambda: obstore.get_async(self._objects, key, options=options), _CALL_SECONDS
+        )
+
+    async def _chunks(self, path: str, found: "obstore.GetResult") -> AsyncIterator[bytes]:
+        chunks = found.stream(min_chunk_size=CHUNK_BYTES)
+        while chunk := await self._call("read", path, lambda: anext(chunks, None), _CALL_SECONDS):
+            yield bytes(chunk)
 
     async def write(
         self, path: str, content: bytes | AsyncIterable[bytes], *, size: int = 0, mode: int = PLAIN_MODE
@@ -159,12 +174,18 @@ class BucketStore(Store):
         if not normal_path(path):
             raise Problem(Reason.INVALID_SPEC, f"{self.url(path)} is a folder")
         key = self._key(path)
+        metadata = {_EXECUTABLE: "true" if is_executable(mode) else "false"}
         if isinstance(content, bytes):
-            put = await self._call("write", path, lambda: obstore.put_async(self._objects, key, content), _PART_SECONDS)
+            put = await self._call(
+                "write",
+                path,
+                lambda: obstore.put_async(self._objects, key, content, attributes=metadata),
+                _PART_SECONDS,
+            )
             return _version(put["e_tag"])
-        return await self._call("write", path, lambda: self._write_parts(key, content, size), None)
+        return await self._call("write", path, lambda: self._write_parts(key, content, size, metadata), None)
 
-    async def _write_parts(self, key: str, content: AsyncIterable[bytes], size: int) -> str:
+    async def _write_parts(self, key: str, content: AsyncIterable[bytes], size: int, metadata: dict[str, str]) -> str:
         failure: BaseException | None = None
 
         async def chunks(deadline: asyncio.Timeout) -> AsyncIterator[bytes]:
@@ -186,7 +207,12 @@ class BucketStore(Store):
         deadline = asyncio.timeout(_PART_SECONDS)
         upload = asyncio.ensure_future(
             obstore.put_async(
-                self._objects, key, chunks(deadline), chunk_size=part_bytes, max_concurrency=_PARTS_AT_ONCE
+                self._objects,
+                key,
+                chunks(deadline),
+                attributes=metadata,
+                chunk_size=part_bytes,
+                max_concurrency=_PARTS_AT_ONCE,
             )
         )
         try:
@@ -202,6 +228,10 @@ class BucketStore(Store):
 def _version(e_tag: str | None) -> str:
     # Azure quotes it in a header, but not in a listing.
     return (e_tag or "").strip('"')
+
+
+def _mode(found: "obstore.GetResult") -> int | None:
+    return {"true": EXECUTABLE_MODE, "false": PLAIN_MODE}.get(found.attributes.get(_EXECUTABLE, ""))
 
 
 def _marks_folder(found: "obstore.GetResult") -> bool:

@@ -7,29 +7,29 @@ import hashlib
 import itertools
 import os
 import stat
+import threading
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from poolkeeper.api.conditions import Problem, Reason
+from poolkeeper.storage.modes import PLAIN_MODE, PROGRAM_START_BYTES, guess_mode, is_executable, with_run_bits
 from poolkeeper.storage.store import (
     CHUNK_BYTES,
-    PLAIN_MODE,
+    DRAFT_PREFIX,
     Entry,
+    ReadRest,
+    Sha256,
     Store,
+    WrongStart,
     changed_meanwhile,
     no_such_file,
     normal_path,
+    raise_problem,
 )
 
-# A file has a name that starts like this until it is whole.
-DRAFT_PREFIX = ".poolkeeper-draft-"
 _ENTRIES_AT_ONCE = 256
-
-
-def _raise(problem: Problem) -> None:
-    raise problem
 
 
 class FolderStore(Store):
@@ -39,9 +39,10 @@ class FolderStore(Store):
     """
 
     def __init__(
-        self, root: Path, *, links_may_leave: bool = False, unlistable: Callable[[Problem], None] = _raise
+        self, root: Path, *, links_may_leave: bool = False, unlistable: Callable[[Problem], None] = raise_problem
     ) -> None:
         self.root, self._links_may_leave, self._unlistable = root, links_may_leave, unlistable
+        self._old_drafts = _OldDrafts()
 
     def url(self, path: str) -> str:
         return str(self.root / normal_path(path))
@@ -109,6 +110,34 @@ class FolderStore(Store):
                 start += len(chunk)
                 yield chunk
 
+    async def read_whole(self, entry: Entry) -> tuple[Entry, bytes]:
+        def read_at_once() -> bytes:
+            with self._file(entry.path).open("rb") as opened:
+                # One byte more shows a file that is longer than its listed size.
+                content = opened.read(entry.size + 1)
+                if _version(os.fstat(opened.fileno())) != entry.version:
+                    raise changed_meanwhile(self.url(entry.path))
+                return content
+
+        with _explained("read", self.url(entry.path)):
+            return entry, await asyncio.to_thread(read_at_once)
+
+    async def checksum(self, entry: Entry) -> str:
+        if entry.size > CHUNK_BYTES:
+            return await super().checksum(entry)
+        _, content = await self.read_whole(entry)
+        return hashlib.sha256(content).hexdigest()
+
+    async def real_path(self, path: str) -> str:
+        return await asyncio.to_thread(os.path.realpath, self.url(path))
+
+    async def change_mode(self, path: str, mode: int) -> Entry | None:
+        try:
+            await asyncio.to_thread(lambda: self._file(path).chmod(mode))
+        except OSError:
+            return None
+        return await self.entry(path)
+
     async def write(
         self, path: str, content: bytes | AsyncIterable[bytes], *, size: int = 0, mode: int = PLAIN_MODE
     ) -> str:
@@ -124,18 +153,56 @@ class FolderStore(Store):
             if isinstance(content, bytes):
                 return await asyncio.to_thread(write_at_once, content)
             with (await asyncio.to_thread(begin)).discarded_on_failure() as draft:
-                return await draft.complete(content)
+                await draft.append(content)
+                return await asyncio.to_thread(draft.publish)
 
-    async def resume(self, path: str, original: Entry, read_from: Callable[[int], AsyncIterable[bytes]]) -> str:
+    async def resume(self, path: str, original: Entry, read_rest: ReadRest) -> str:
         def begin() -> _Draft:
-            draft = _Draft(self._file(path), _digest(f"{original.path} {original.version}"), original.mode)
-            draft.remove_others()
+            edition = _digest(f"{original.path} {original.version} {original.mode}")
+            draft = _Draft(self._file(path), edition, original.mode or PLAIN_MODE)
+            self._old_drafts.remove_all_but(draft.path)
             return draft
 
         with _explained("write", self.url(path)):
             draft = await asyncio.to_thread(begin)
             with draft.opened:
-                return await draft.complete(read_from(draft.opened.tell()))
+                try:
+                    await draft.append(read_rest(*await draft.size_and_hash()))
+                except WrongStart:
+                    await asyncio.to_thread(draft.opened.truncate, 0)
+                    await draft.append(read_rest(0, hashlib.sha256()))
+                return await asyncio.to_thread(draft.publish_as_copy_of, original)
+
+
+class _OldDrafts:
+    """What interrupted copies left. Each folder is listed once, however many files are written to it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._listed_folders: set[Path] = set()
+        self._by_stem: dict[Path, list[Path]] = {}
+
+    def remove_all_but(self, draft: Path) -> None:
+        """Removes the drafts of other editions of the same file."""
+        with self._lock:
+            if draft.parent not in self._listed_folders:
+                self._list(draft.parent)
+            editions = self._by_stem.pop(_without_edition(draft), [])
+        for other in editions:
+            if other != draft:
+                other.unlink(missing_ok=True)
+
+    def _list(self, folder: Path) -> None:
+        with os.scandir(folder) as children:
+            for child in children:
+                if child.name.startswith(DRAFT_PREFIX):
+                    draft = folder / child.name
+                    self._by_stem.setdefault(_without_edition(draft), []).append(draft)
+        self._listed_folders.add(folder)
+
+
+def _without_edition(draft: Path) -> Path:
+    return draft.with_name(draft.name.rpartition("-")[0])
 
 
 class _Draft:
@@ -145,11 +212,11 @@ class _Draft:
         # Renaming would replace a device such as /dev/null.
         if file.exists() and not file.is_file():
             raise Problem(Reason.STORAGE_UNUSABLE, f"can't write {file}: it is there already, and is not a file")
-        self._file, self._stem = file, f"{DRAFT_PREFIX}{_digest(file.name)}-"
-        self._path = file.with_name(self._stem + edition)
+        self._file = file
+        self.path = file.with_name(f"{DRAFT_PREFIX}{_digest(file.name)}-{edition}")
         file.parent.mkdir(parents=True, exist_ok=True)
-        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
-        self.opened = os.fdopen(os.open(self._path, flags, mode | stat.S_IRUSR | stat.S_IWUSR), "ab")
+        flags = os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
+        self.opened = os.fdopen(os.open(self.path, flags, mode | stat.S_IRUSR | stat.S_IWUSR), "ab")
         try:
             fcntl.flock(self.opened, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -158,28 +225,45 @@ class _Draft:
         except OSError:
             pass  # Some network file systems have no locks.
 
-    def remove_others(self) -> None:
-        for other in self._file.parent.glob(f"{self._stem}*"):
-            if other != self._path:
-                other.unlink(missing_ok=True)
-
     @contextlib.contextmanager
     def discarded_on_failure(self) -> Iterator["_Draft"]:
         try:
             with self.opened:
                 yield self
         except BaseException:
-            self._path.unlink(missing_ok=True)
+            self.path.unlink(missing_ok=True)
             raise
 
-    async def complete(self, content: AsyncIterable[bytes]) -> str:
+    async def size_and_hash(self) -> tuple[int, Sha256]:
+        kept = self.opened.tell()
+        digest = hashlib.sha256()
+        for offset in range(0, kept, CHUNK_BYTES):
+            digest.update(await asyncio.to_thread(os.pread, self.opened.fileno(), CHUNK_BYTES, offset))
+        return kept, digest
+
+    async def append(self, content: AsyncIterable[bytes]) -> None:
         async for chunk in content:
             await asyncio.to_thread(self.opened.write, chunk)
-        return await asyncio.to_thread(self.publish)
+
+    def publish_as_copy_of(self, original: Entry) -> str:
+        self.opened.flush()
+        descriptor = self.opened.fileno()
+        status = os.fstat(descriptor)
+        # On a file system without locks, two copies can append to one draft.
+        if status.st_size != original.size:
+            self.path.unlink(missing_ok=True)
+            raise Problem(Reason.STORAGE_UNUSABLE, f"can't write {self._file}: another copy is writing it")
+        if original.mode is None and is_executable(guess_mode(os.pread(descriptor, PROGRAM_START_BYTES, 0))):
+            # A disk that keeps no modes may refuse.
+            with contextlib.suppress(OSError):
+                os.fchmod(descriptor, with_run_bits(stat.S_IMODE(status.st_mode), executable=True))
+        return self.publish()
 
     def publish(self) -> str:
         self.opened.flush()
-        self._path.replace(self._file)
+        # A network file system reports a full disk only on closing. Closing a duplicate keeps the lock.
+        os.close(os.dup(self.opened.fileno()))
+        self.path.replace(self._file)
         return _version(os.fstat(self.opened.fileno()))
 
 

@@ -1,13 +1,25 @@
 """What every kind of storage offers."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterable, Callable
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from poolkeeper.api.conditions import Problem, Reason
+from poolkeeper.storage.modes import PLAIN_MODE
 
 CHUNK_BYTES = 2**20
-PLAIN_MODE = 0o666
+# A file has a name that starts like this until it is whole.
+DRAFT_PREFIX = ".poolkeeper-draft-"
+
+Sha256: TypeAlias = "hashlib._Hash"
+# Given the length and the hash of the part that is there already, it yields the rest of a file.
+ReadRest = Callable[[int, Sha256], AsyncIterable[bytes]]
+
+
+class WrongStart(Exception):
+    """The part that an interrupted copy left is not the start of the file that is being copied now."""
 
 
 @dataclass(frozen=True)
@@ -19,14 +31,17 @@ class Entry:
     size: int
     # Seconds since the epoch.
     modified: float
-    # Changes whenever the file is written.
+    # An object's ETag, or a file's size and times.
     version: str
-    # Only a folder of this machine keeps it.
-    mode: int = PLAIN_MODE
+    # None in a bucket's listing, and for an object that `cp` did not upload.
+    mode: int | None = PLAIN_MODE
 
 
 class Store(ABC):
     """Paths are relative to the storage's folder. Every failure is a `Problem`."""
+
+    # Whether a file that has kept its path and its version is sure to have kept its bytes.
+    versions_identify_bytes = False
 
     @abstractmethod
     def url(self, path: str) -> str:
@@ -54,15 +69,39 @@ class Store(ABC):
     def read(self, path: str, start: int = 0, *, version: str | None = None) -> AsyncGenerator[bytes]:
         """Yields nothing if `start` is at or past the end. Fails if the file is absent, or is not of `version`."""
 
+    async def read_whole(self, entry: Entry) -> tuple[Entry, bytes]:
+        """For a small file. The entry comes back with its mode, if the listing had left that out."""
+        return entry, b"".join([chunk async for chunk in self.read(entry.path, version=entry.version)])
+
+    async def checksum(self, entry: Entry) -> str:
+        """The SHA-256 of its bytes, in hex."""
+        digest = hashlib.sha256()
+        size = 0
+        async for chunk in self.read(entry.path, version=entry.version):
+            digest.update(chunk)
+            size += len(chunk)
+        if size != entry.size:
+            raise wrong_size(self.url(entry.path), size, entry.size)
+        return digest.hexdigest()
+
+    async def real_path(self, path: str) -> str:
+        """Where links lead, if the store can tell without a call."""
+        return path
+
+    async def change_mode(self, path: str, mode: int) -> Entry | None:
+        """The file as it is afterwards, which some disks leave as it was. None if it must be written again instead."""
+        return None
+
     @abstractmethod
     async def write(
         self, path: str, content: bytes | AsyncIterable[bytes], *, size: int = 0, mode: int = PLAIN_MODE
     ) -> str:
         """The file appears whole or not at all. Give the `size` of a long stream. Returns the new version."""
 
-    async def resume(self, path: str, original: Entry, read_from: Callable[[int], AsyncIterable[bytes]]) -> str:
+    async def resume(self, path: str, original: Entry, read_rest: ReadRest) -> str:
         """Writes a copy of `original`. A store that can keep an interrupted copy reads only the rest."""
-        return await self.write(path, read_from(0), size=original.size, mode=original.mode)
+        content = read_rest(0, hashlib.sha256())
+        return await self.write(path, content, size=original.size, mode=original.mode or PLAIN_MODE)
 
 
 def normal_path(path: str) -> str:
@@ -73,9 +112,17 @@ def normal_path(path: str) -> str:
     return "/".join(parts)
 
 
+def raise_problem(problem: Problem) -> None:
+    raise problem
+
+
 def no_such_file(url: str) -> Problem:
     return Problem(Reason.INPUT_NOT_FOUND, f"{url} does not exist")
 
 
 def changed_meanwhile(url: str) -> Problem:
     return Problem(Reason.STORAGE_UNUSABLE, f"{url} changed while it was being read")
+
+
+def wrong_size(url: str, size: int, listed_size: int) -> Problem:
+    return Problem(Reason.STORAGE_UNUSABLE, f"{url} gave {size:,} bytes, but is listed with {listed_size:,}")

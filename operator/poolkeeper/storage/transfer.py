@@ -2,16 +2,19 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator
+import hashlib
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple
 
 from poolkeeper.api.conditions import Problem, Reason
-from poolkeeper.storage.matches import Matches
-from poolkeeper.storage.store import CHUNK_BYTES, Entry, Store
+from poolkeeper.storage.comparison import Comparison
+from poolkeeper.storage.modes import guess_mode, is_executable, with_run_bits
+from poolkeeper.storage.name_clashes import NameClashes, open_name_clashes
+from poolkeeper.storage.notes import Notes
+from poolkeeper.storage.store import CHUNK_BYTES, Entry, Sha256, Store, WrongStart, no_such_file, wrong_size
 
-_FILES_AT_ONCE = 16
+FILES_AT_ONCE = 16
 # Each holds several parts in memory.
 _LARGE_FILES_AT_ONCE = 3
 _LISTED_AHEAD = 1000
@@ -33,6 +36,8 @@ class CopyTotals:
     first_failures: list[str] = field(default_factory=list)
     # None until the whole source has been listed.
     total_bytes: int | None = None
+    # Local files that an earlier run downloaded, and that have since left the storage.
+    no_longer_on_storage: list[str] = field(default_factory=list)
 
     def fail(self, problem: Problem) -> None:
         self.failed_files += 1
@@ -48,16 +53,38 @@ class FileCopy(NamedTuple):
 
 
 class Transfer:
-    def __init__(self, source: Store, target: Store, matches: Matches, totals: CopyTotals) -> None:
-        self._source, self._target, self._matches, self._totals = source, target, matches, totals
+    """`on_done` hears of each file that was copied or skipped."""
+
+    def __init__(
+        self,
+        source: Store,
+        target: Store,
+        notes: Notes,
+        totals: CopyTotals,
+        on_done: Callable[[FileCopy], Awaitable[None]] | None = None,
+    ) -> None:
+        self._source = source
+        self._target = target
+        self._notes = notes
+        self._totals = totals
+        self._on_done = on_done
+        self._comparison = Comparison(source, target, notes)
         self._large_files = asyncio.Semaphore(_LARGE_FILES_AT_ONCE)
         self._waiting: asyncio.Queue[FileCopy] = asyncio.Queue(_LISTED_AHEAD)
 
     async def run(self, files: AsyncIterator[FileCopy]) -> None:
         """A file that fails is counted in the totals, and the others go on."""
+        async with open_name_clashes() as clashes:
+            await self._copy_all(files, clashes)
+            # Otherwise a suspect's checksum, noted a moment ago, might not be found.
+            await self._notes.flush()
+            for source_path, target_path in await clashes.suspects():
+                await self._check_not_overwritten(source_path, target_path)
+
+    async def _copy_all(self, files: AsyncIterator[FileCopy], clashes: NameClashes) -> None:
         try:
             async with asyncio.TaskGroup() as group:
-                workers = [group.create_task(self._work()) for _ in range(_FILES_AT_ONCE)]
+                workers = [group.create_task(self._work(clashes)) for _ in range(FILES_AT_ONCE)]
                 listed_bytes = 0
                 async for file in files:
                     listed_bytes += file.original.size
@@ -69,70 +96,116 @@ class Transfer:
         except* Problem as problems:
             raise problems.exceptions[0] from None
 
-    async def _work(self) -> None:
+    async def _work(self, clashes: NameClashes) -> None:
         while True:
             file = await self._waiting.get()
             try:
+                # Asked first, because a copy replaces a link to a file.
+                real_path = await self._target.real_path(file.target_path)
                 await self._copy(file)
             except Problem as problem:
                 if problem.cause.reason in _FATAL:
                     raise
                 self._totals.fail(problem)
+            else:
+                await clashes.add(file.original.path, file.target_path, real_path)
+                if self._on_done:
+                    await self._on_done(file)
             self._waiting.task_done()
 
     async def _copy(self, file: FileCopy) -> None:
-        original, path, totals = file.original, file.target_path, self._totals
-        if file.may_exist and await self._is_there(file):
-            totals.skipped_files += 1
-            totals.skipped_bytes += original.size
-            return
-        if original.size <= CHUNK_BYTES:
-            content = b"".join([chunk async for chunk in self._source.read(original.path, version=original.version)])
-            version = await self._target.write(path, content, mode=original.mode)
-            totals.copied_bytes += original.size
-        else:
-            async with self._large_files:
-                version = await self._target.resume(path, original, partial(self._counted_read, original))
-        totals.copied_files += 1
-        await self._matches.add(self._versions(file, version))
-
-    async def _counted_read(self, original: Entry, start: int) -> AsyncIterator[bytes]:
-        self._totals.skipped_bytes += start
-        async for chunk in self._source.read(original.path, start, version=original.version):
-            self._totals.copied_bytes += len(chunk)
-            yield chunk
-
-    def _versions(self, file: FileCopy, target_version: str) -> dict[str, str]:
         original = file.original
-        return {self._source.url(original.path): original.version, self._target.url(file.target_path): target_version}
+        present = await self._target.entry(file.target_path) if file.may_exist else None
+        may_be_same = present is not None and present.size == original.size
+        is_large = original.size > CHUNK_BYTES
+        # A bucket lists no modes. A small file brings its own when it is read.
+        if original.mode is None and (may_be_same or is_large):
+            original = await _existing(self._source, original.path)
+        if present and await self._keep(original, present):
+            return
+        if is_large:
+            async with self._large_files:
+                await self._copy_large(original, file.target_path)
+        else:
+            await self._copy_small(original, file.target_path)
+        self._totals.copied_files += 1
 
-    async def _is_there(self, file: FileCopy) -> bool:
-        """Times are never compared: the two sides have clocks of their own, and an older file may be the wanted one."""
-        original, present = file.original, await self._target.entry(file.target_path)
-        if present is None or present.size != original.size:
+    async def _keep(self, original: Entry, present: Entry) -> bool:
+        """Keeps the target's file if it has the right bytes, and has or can be given the right run bits."""
+        if not await self._comparison.has_same_bytes(original, present):
             return False
-        versions = self._versions(file, present.version)
-        holds = await self._matches.still_holds(versions)
-        # A large file that was written since has probably changed, and comparing would take as long as copying.
-        if holds or (holds is False and original.size > CHUNK_BYTES):
-            return holds
-        is_same = await _same_bytes(
-            self._source.read(original.path, version=original.version),
-            self._target.read(present.path, version=present.version),
-        )
-        if is_same:
-            await self._matches.add(versions)
-        return is_same
-
-
-async def _same_bytes(first: AsyncGenerator[bytes], second: AsyncGenerator[bytes]) -> bool:
-    """Stops at the first difference."""
-    async with contextlib.aclosing(first), contextlib.aclosing(second):
-        ahead = b""
-        async for chunk in first:
-            while len(ahead) < len(chunk) and (more := await anext(second, b"")):
-                ahead += more
-            if not ahead.startswith(chunk):
+        # Both have the same bytes, so a guess can read the one that is not in the bucket.
+        mode = await _guessed_mode(self._source, original) if present.mode is None else present.mode
+        if original.mode is None:
+            must_run = is_executable(mode) or is_executable(await _guessed_mode(self._target, present))
+        else:
+            must_run = is_executable(original.mode)
+        has_changed = False
+        if is_executable(mode) != must_run:
+            afterwards = await self._target.change_mode(present.path, with_run_bits(mode, must_run))
+            if afterwards is None:
                 return False
-            ahead = ahead[len(chunk) :]
-        return not ahead and not await anext(second, b"")
+            has_changed = afterwards.mode != mode
+        if has_changed:
+            self._totals.copied_files += 1
+        else:
+            self._totals.skipped_files += 1
+        self._totals.skipped_bytes += original.size
+        return True
+
+    async def _copy_small(self, original: Entry, path: str) -> None:
+        original, content = await self._source.read_whole(original)
+        if len(content) != original.size:
+            raise wrong_size(self._source.url(original.path), len(content), original.size)
+        mode = guess_mode(content) if original.mode is None else original.mode
+        version = await self._target.write(path, content, mode=mode)
+        self._totals.copied_bytes += original.size
+        await self._comparison.note_copy(original, path, version, hashlib.sha256(content).hexdigest())
+
+    async def _copy_large(self, original: Entry, path: str) -> None:
+        source = self._source
+        totals = self._totals
+        checksum = ""
+
+        async def read_rest(start: int, digest: Sha256) -> AsyncIterator[bytes]:
+            nonlocal checksum
+            totals.skipped_bytes += start
+            size = start
+            async for chunk in source.read(original.path, start, version=original.version):
+                size += len(chunk)
+                if size > original.size:
+                    break
+                digest.update(chunk)
+                totals.copied_bytes += len(chunk)
+                yield chunk
+            if size != original.size:
+                raise wrong_size(source.url(original.path), size, original.size)
+            checksum = digest.hexdigest()
+            if start and not source.versions_identify_bytes and checksum != await source.checksum(original):
+                totals.skipped_bytes -= start
+                totals.copied_bytes -= size - start
+                raise WrongStart
+
+        version = await self._target.resume(path, original, read_rest)
+        await self._comparison.note_copy(original, path, version, checksum)
+
+    async def _check_not_overwritten(self, source_path: str, target_path: str) -> None:
+        original = await _existing(self._source, source_path)
+        present = await _existing(self._target, target_path)
+        if not await self._comparison.has_same_bytes(original, present):
+            message = (
+                f"{self._target.url(target_path)} was overwritten by another file of this copy: "
+                "their names lead to one file, through a link or because that disk ignores case"
+            )
+            self._totals.fail(Problem(Reason.STORAGE_UNUSABLE, message))
+
+
+async def _existing(store: Store, path: str) -> Entry:
+    if entry := await store.entry(path):
+        return entry
+    raise no_such_file(store.url(path))
+
+
+async def _guessed_mode(store: Store, entry: Entry) -> int:
+    async with contextlib.aclosing(store.read(entry.path)) as chunks:
+        return guess_mode(await anext(chunks, b""))
