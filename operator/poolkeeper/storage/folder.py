@@ -50,9 +50,16 @@ class FolderStore(Store):
     def _file(self, path: str) -> Path:
         """It looks at the disk, so call it from a thread."""
         file = self.root / normal_path(path)
-        if self._links_may_leave or Path(os.path.realpath(file)).is_relative_to(os.path.realpath(self.root)):
+        if self._links_may_leave or not self._passes_a_link(path):
+            return file
+        if Path(os.path.realpath(file)).is_relative_to(os.path.realpath(self.root)):
             return file
         raise Problem(Reason.STORAGE_UNUSABLE, f"{file} leads through a link out of {self.root}")
+
+    def _passes_a_link(self, path: str) -> bool:
+        """Below the root. It is much cheaper than resolving the whole path, and is asked several times a file."""
+        steps = itertools.accumulate(normal_path(path).split("/"), os.path.join)
+        return any(os.path.islink(f"{self.root}/{step}") for step in steps if step)
 
     async def list(self, prefix: str = "", *, without: str | None = None) -> AsyncGenerator[Entry]:
         if not await self.is_folder(prefix):
@@ -129,7 +136,12 @@ class FolderStore(Store):
         return hashlib.sha256(content).hexdigest()
 
     async def real_path(self, path: str) -> str:
-        return await asyncio.to_thread(os.path.realpath, self.url(path))
+        def resolve() -> str:
+            if not self._passes_a_link(path):
+                return path
+            return os.path.relpath(os.path.realpath(self.url(path)), os.path.realpath(self.root))
+
+        return await asyncio.to_thread(resolve)
 
     async def change_mode(self, path: str, mode: int) -> Entry | None:
         try:

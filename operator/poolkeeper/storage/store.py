@@ -85,7 +85,7 @@ class Store(ABC):
         return digest.hexdigest()
 
     async def real_path(self, path: str) -> str:
-        """Where links lead, if the store can tell without a call."""
+        """The path with its links resolved, if the store can do that without a call over the network."""
         return path
 
     async def change_mode(self, path: str, mode: int) -> Entry | None:
