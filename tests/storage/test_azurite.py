@@ -112,3 +112,15 @@ async def test_azurite_s_missing_container_is_named(container):
         for call in (listed(store), read(store, "a"), store.write("a", b"x")):
             with pytest.raises(Problem, match="container does not exist"):
                 await call
+
+
+async def test_a_file_and_a_folder_never_get_one_name_in_a_bucket(container, tmp_path):
+    """The service takes both, but a task's mount would show only one."""
+    lay(tmp_path / "first", {"was a file": b"1", "was a folder/f": b"2"})
+    lay(tmp_path / "second", {"was a file/a/f": b"3", "was a folder": b"4", "new/f": b"5"})
+    async with container.open() as store:
+        await copying.copy(copying.CopyRequest.of(f"{tmp_path}/first", "p:"), store, CopyTotals())
+        with pytest.raises(Problem) as raised:
+            await copying.copy(copying.CopyRequest.of(f"{tmp_path}/second", "p:"), store, CopyTotals())
+        assert "was a file is not a folder" in str(raised.value) and "a folder has that name" in str(raised.value)
+        assert set(await listed(store)) == {"was a file", "was a folder/f", "new/f"}

@@ -7,6 +7,7 @@ import ipaddress
 import re
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable
 from datetime import timedelta
+from pathlib import PurePosixPath
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -72,6 +73,7 @@ class BucketStore(Store):
 
     def __init__(self, objects: AzureStore | GCSStore, address: StorageAddress, tokens: Tokens) -> None:
         self._objects, self._address, self._tokens = objects, address, tokens
+        self._known_not_to_be_files: set[str] = set()
 
     def url(self, path: str) -> str:
         address = self._address
@@ -167,6 +169,19 @@ class BucketStore(Store):
         chunks = found.stream(min_chunk_size=CHUNK_BYTES)
         while chunk := await self._call("read", path, lambda: anext(chunks, None), _CALL_SECONDS):
             yield bytes(chunk)
+
+    async def require_free_name(self, path: str) -> None:
+        """The service would take the file, but a mount shows only one thing under a name."""
+        failed = f"can't write {self.url(path)}"
+        if await anext(self._pages(path), None):
+            raise Problem(Reason.STORAGE_UNUSABLE, f"{failed}: a folder has that name")
+        for folder in map(str, PurePosixPath(normal_path(path)).parents):
+            if folder in self._known_not_to_be_files:
+                continue
+            # An empty object may be a folder's marker.
+            if await self.size(folder):
+                raise Problem(Reason.STORAGE_UNUSABLE, f"{failed}: {self.url(folder)} is not a folder")
+            self._known_not_to_be_files.add(folder)
 
     async def write(
         self, path: str, content: bytes | AsyncIterable[bytes], *, size: int = 0, mode: int = PLAIN_MODE

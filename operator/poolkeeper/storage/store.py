@@ -92,6 +92,10 @@ class Store(ABC):
         """The file as it is afterwards, which some disks leave as it was. None if it must be written again instead."""
         return None
 
+    async def require_free_name(self, path: str) -> None:
+        """Fails if a new file would share its name with a folder, or lie below a file. A disk's `write` does so too."""
+        return
+
     @abstractmethod
     async def write(
         self, path: str, content: bytes | AsyncIterable[bytes], *, size: int = 0, mode: int = PLAIN_MODE

@@ -116,6 +116,8 @@ class Transfer:
     async def _copy(self, file: FileCopy) -> None:
         original = file.original
         present = await self._target.entry(file.target_path) if file.may_exist else None
+        if file.may_exist and present is None:
+            await self._target.require_free_name(file.target_path)
         may_be_same = present is not None and present.size == original.size
         is_large = original.size > CHUNK_BYTES
         # A bucket lists no modes. A small file brings its own when it is read.
