@@ -17,7 +17,7 @@ import pytest
 
 from poolkeeper.simulation.trace import Trace
 from tests.loop.test_reruns import write
-from tests.support.real_launcher import RealLauncher
+from tests.support.real_launcher import RealLauncher, storage_named
 from tests.support.rig import JOB, Rig, clouds, on_virtual_time
 
 STEPS = 120
@@ -31,7 +31,6 @@ AFTER = {
     "tally": [{"job": "trim", "when": "Ended"}],
 }
 GATHERING = ("report", "tally")
-URLS = {"azure": "https://mystore.blob.core.windows.net/work", "google": "gs://bucket"}
 BAD = "bad"
 MOST_ROWS = 5
 
@@ -87,17 +86,9 @@ class User:
         self.rows = [self._new_row() for _ in range(3)]
         RealLauncher(rig, storage, self._plan)
         self._write_sheet(self.rows)
-        rig.pool(maxNodes=3, storage={"url": URLS[rig.backend]} | self._login())
+        rig.pool(maxNodes=3, storage=storage_named(rig, "work"))
         for name in AFTER:
             self._submit(name)
-
-    def _login(self):
-        if self.rig.backend != "azure":
-            return {}
-        secrets = self.rig.cluster.secrets
-        labels = {"poolkeeper.dev/task-env": "true"}
-        secrets["default", "storage"] = type(secrets["default", "azure-batch"])(labels, {"accountKey": b"a2V5"})
-        return {"credentialsSecret": "storage"}
 
     def _submit(self, name):
         tasks = {} if name in GATHERING else {"itemsFrom": SHEET}

@@ -1,10 +1,21 @@
-"""Gives the tries of an in-memory cloud the variables that were really sent, and runs the real launcher as each ends."""
+"""Runs the real launcher as each try of an in-memory cloud ends, with the variables that were really sent."""
 
 import functools
 import os
 import subprocess
 
+from poolkeeper.api.names import TASK_ENV_LABEL
+from poolkeeper.reconcile.cluster import Data
 from poolkeeper.scheduling import launcher
+from tests.support.rig import NAMESPACE
+
+
+def storage_named(rig, name):
+    """For a pool's spec."""
+    if rig.backend == "google":
+        return {"url": f"gs://{name}"}
+    rig.cluster.secrets[NAMESPACE, "key"] = Data({TASK_ENV_LABEL: "true"}, {"accountKey": b"a2V5"})
+    return {"url": f"https://mystore.blob.core.windows.net/{name}", "credentialsSecret": "key"}
 
 
 class _Fate:
