@@ -37,9 +37,9 @@ async def test_successes_push_out_no_failure_and_the_pages_stay_few_through_rest
         await KeptOutput(api, "lab", "uid").add(
             {"uid": "uid"}, {TryAddress(JOB, task, 1): noise.randbytes(40_000)}, failed=False
         )
-    kept = await KeptOutput(api, "lab", "uid").read_all()
-    assert unpacked(kept.pop((0, 0, 1))) == b"T0 why"
-    assert sorted(task for _, task, _ in kept) == list(range(85, 100))
+    (kept,) = (await KeptOutput(api, "lab", "uid").read_all()).values()
+    assert unpacked(kept.pop((0, 1))) == b"T0 why"
+    assert sorted(task for task, _ in kept) == list(range(85, 100))
     assert len(api.bodies) == 9
     await KeptOutput(api, "lab", "uid").erase()
     assert not api.bodies

@@ -196,7 +196,7 @@ async def test_a_task_that_spoils_the_jobs_folders_fails_no_other(start, damage)
     assert not (await bench.succeeded(job)).get("recentFailures")
     folder = JobFolder(bench.ports.settings.state_dir, job.uid)
     assert (folder.path / "output/0/3.1.log").read_text() == "output\n"
-    assert {2, 3} <= {result.task for result in folder.results(0)}
+    assert {2, 3} <= {result.task for result in folder.results()}
     assert not [posted for posted in bench.cluster.events if posted.cause.reason == "StateDirUnwritable"]
 
 
@@ -204,7 +204,7 @@ async def test_results_wait_for_a_sheet_whose_size_was_never_saved_and_leftovers
     bench = start()
     job = bench.job(tasks.note(), itemsFrom={"configMapKeyRef": {"name": "sheet", "key": "rows"}})
     folder = JobFolder(bench.ports.settings.state_dir, job.uid)
-    folder.note_result(0, Ended(0, 1, Outcome.SUCCEEDED, 1.0, 0))
+    folder.note_result(Ended(0, 1, Outcome.SUCCEEDED, 1.0, 0))
     folder.close()
     leftover = await asyncio.create_subprocess_exec(shutil.which("sleep"), "60", env={processes.MARKER: job.uid})
     bench.pool()

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import random
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 
 import pytest
 
@@ -21,6 +21,8 @@ SEEDS = range(int(os.environ.get("RANDOM_SEEDS", "1")))
 POOLS = ("north", "south")
 MOST_JOBS = 6
 WIDEST = 5
+BACKUPS_KEPT = 3
+DELETION_SECONDS = 75
 NODE, SMALL_NODE = {"cpu": 4, "memory": "8Gi"}, {"cpu": 1, "memory": "8Gi"}
 # The exit code of a task that fails every time, and of one that fails its first try.
 BROKEN, FLAKY = 7, 3
@@ -28,6 +30,11 @@ BROKEN, FLAKY = 7, 3
 
 def exit_code(index, attempt):
     return BROKEN if index == 9 else FLAKY if index % 4 == 2 and attempt == 1 else 0
+
+
+def has_ledger_if_job(item):
+    ref, body = item
+    return ref.kind == POOL or "ledger" in body.get("status", {})
 
 
 class NotNowError(Exception):
@@ -40,10 +47,11 @@ class Monkey:
     def __init__(self, rig, seed):
         self.rig, self.chance = rig, random.Random(seed)
         self.happened, self.faults = Counter(), []
-        # By the uid that names a job's tasks.
+        # By the uid that names a job's tasks: the successes that its status has shown.
         self.recorded, self.ordered = defaultdict(set), set()
         # For a job that waits for each task of another, the uid that names that one's tasks.
         self.upstream = {}
+        self.backups = deque(maxlen=BACKUPS_KEPT)
         self._names = iter(range(10**6))
         self._error_rate = self._calm_at = 0
         rig.tasks.fate = self._fate
@@ -199,6 +207,52 @@ class Monkey:
             if ref.kind == JOB and self.rig.exists(ref) and "parallelism" not in self.rig.body(ref)["spec"]:
                 self.ordered.add(ref.uid)
 
+    async def act_back_up(self):
+        objects = self.rig.cluster.objects.values()
+        if self._has_vanished_objects() or any("deletionTimestamp" in body["metadata"] for body in objects):
+            raise NotNowError
+        self.backups.append(self.rig.back_up())
+
+    def _owners(self, objects):
+        """The uids that name what the objects have in the cloud."""
+        owners = set()
+        for ref, body in objects.items():
+            status = body.get("status", {})
+            ledger = status.get("ledger")
+            owners.add(read_inline(ledger, ref.uid, 0).uid if ledger else status.get("originalUid", ref.uid))
+        return owners
+
+    def _would_leave_no_orphan(self, backup):
+        """What was made for a later pool or job is left to `poolkeeper orphans`."""
+        missing = self._owners(self.rig.cluster.objects) - self._owners(backup.objects)
+        held = " ".join(self.rig.cloud.leftovers()).replace("-", "")
+        return not any(uid.replace("-", "") in held for uid in missing)
+
+    async def act_restore_old_backup(self):
+        rig, backups = self.rig, [each for each in self.backups if all(map(has_ledger_if_job, each.objects.items()))]
+        if not backups or self._has_vanished_objects():
+            raise NotNowError
+        backup = self.chance.choice(backups)
+        later = self._owners(rig.cluster.objects) - self._owners(backup.objects)
+        if any(ref.kind == POOL and self._owners({ref: body}) <= later for ref, body in rig.cluster.objects.items()):
+            raise NotNowError
+        self.calm_down()
+        for job in self._refs(JOB):
+            if self._naming_uid(job) in later:
+                rig.delete(job)
+        await asyncio.sleep(DELETION_SECONDS)
+        if not self._would_leave_no_orphan(backup) or self._has_vanished_objects():
+            raise NotNowError
+        await rig.kill()
+        self.recorded.clear()
+        for ref, body in backup.objects.items():
+            if ref.kind == JOB:
+                (uid,) = self._owners({ref: body})
+                self.recorded[uid] = indexes(body["status"].get("succeededIndexes", ""))
+        keep_uids = self.chance.random() < 0.5
+        self.happened["uids kept"] += keep_uids
+        await rig.go_back_to(backup, keep_uids, gap=0.2)
+
     def calm_down(self):
         self._error_rate = 0
         self.rig.create_secrets()
@@ -210,12 +264,21 @@ class Monkey:
             uid, recorded = self._naming_uid(job), indexes(status.get("succeededIndexes", ""))
             if "ledger" in status and recorded != self.recorded[uid]:
                 assert recorded > self.recorded[uid], f"{job} forgot a success"
-                succeeded = {run.index for run in self.rig.tasks.runs if run.job_uid == uid and run.exit_code == 0}
-                assert recorded <= succeeded, f"{job} made up a success"
-                self.recorded[uid] = recorded
                 rows = [row for page in status["records"]["pages"] for row in unpack(page)]
-                assert sorted(row.task for row in rows if row.outcome == "Succeeded") == sorted(recorded)
+                successes = [row for row in rows if row.outcome == "Succeeded"]
+                assert sorted(row.task for row in successes) == sorted(recorded)
+                self._check_evidence(job, uid, [row for row in successes if row.task not in self.recorded[uid]])
+                self.recorded[uid] = recorded
             assert indexes(status.get("failedIndexes", "")) <= {9}, f"{job} failed a sound task: {status}"
+
+    def _check_evidence(self, job, uid, rows):
+        """Each new success is that of a try which ran, in that very run."""
+        ledger = self.rig.ledger(job)
+        tries = [run for run in self.rig.tasks.runs if run.job_uid == uid and run.exit_code == 0]
+        for row in rows:
+            begins = {run.run_began for run in tries if (run.rerun, run.index, run.attempt) == row[:3]}
+            # A rerun may have begun since the last look, and the ledger knows only the present run's beginning.
+            assert ledger.run_began in begins if row.rerun == ledger.run else begins, f"{job} made up {row}"
 
     async def step(self):
         weights = {
@@ -230,6 +293,8 @@ class Monkey:
             self.act_delete: 1.5,
             self.act_force_delete: 0.7,
             self.act_restore: 1,
+            self.act_back_up: 6,
+            self.act_restore_old_backup: 3,
         }
         while True:
             (act,) = self.chance.choices(list(weights), list(weights.values()))
@@ -280,5 +345,5 @@ async def test_nothing_is_lost_repeated_frozen_or_leaked(backend, seed):
         await rig.leaves_nothing()
     print(dict(sorted(monkey.happened.items())), len(rig.tasks.runs), "tries")
     acts = [name for name in dir(Monkey) if name.startswith("act_")]
-    assert all(monkey.happened[name] for name in [*acts, "calls failed", "jobs Failed"])
+    assert all(monkey.happened[name] for name in [*acts, "calls failed", "jobs Failed", "uids kept"])
     assert monkey.happened["jobs Succeeded"] > 20 and rig.report.preemptions

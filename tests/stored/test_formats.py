@@ -77,7 +77,7 @@ def test_a_restored_pool_without_original_uid_finds_it_unless_it_adopted_its_bat
 def test_journal_format_1_with_an_entry_cut_short(tmp_path):
     (tmp_path / "jobs" / UID).mkdir(parents=True)
     shutil.copy(SAMPLES / "journal-1.txt", tmp_path / "jobs" / UID / "journal")
-    assert list(JobFolder(tmp_path, UID).results(0)) == [
+    assert list(JobFolder(tmp_path, UID).results()) == [
         Ended(0, 1, Outcome.SUCCEEDED, 0.5, 0),
         Ended(1, 1, Outcome.TIMEOUT, 2.0, None, "late"),
     ]
@@ -105,7 +105,7 @@ def test_journal_format_2(tmp_path):
     folder.path.mkdir(parents=True)
     (folder.path / "journal").write_bytes((SAMPLES / "journal-2.txt").read_bytes())
     place = Place("local-1", "Dedicated", Resources(1000, 8192), 1)
-    assert list(folder.results(0)) == [Ended(0, 1, Outcome.SUCCEEDED, 0.5, 0, "", place, 4096)]
+    assert list(folder.results()) == [Ended(0, 1, Outcome.SUCCEEDED, 0.5, 0, "", place, 4096)]
 
 
 def test_ticket_format_1_and_the_name_of_its_pod():

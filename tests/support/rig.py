@@ -8,6 +8,7 @@ import json
 import random
 from collections import Counter
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import pytest
 
@@ -16,6 +17,7 @@ from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.backends.kind import Ports
 from poolkeeper.reconcile.cluster import Data
 from poolkeeper.reconcile.fleet import Fleet
+from poolkeeper.reconcile.ledger_store import read_inline
 from poolkeeper.scaling.pace import Pace
 from poolkeeper.settings import Settings
 from poolkeeper.simulation.cloud import TICK, Fate
@@ -106,11 +108,19 @@ class Run:
     job_uid: str
     index: int
     attempt: int
+    # The run of the job.
+    rerun: int
+    run_began: int
     vm: str
     began: float
     ended: float | None = None
     # None if it was killed.
     exit_code: int | None = None
+
+
+class Backup(NamedTuple):
+    objects: dict
+    config_maps: dict
 
 
 class Tasks:
@@ -239,6 +249,20 @@ class Rig:
         """Loses the cluster, with no watch to see it. Returns a backup."""
         backup, self.cluster.objects = self.cluster.objects, {}
         return backup
+
+    def back_up(self):
+        return Backup(dict(self.cluster.objects), dict(self.cluster.config_maps))
+
+    async def go_back_to(self, backup, keep_uids=False, gap=1):
+        """Loses the cluster, and restores it as Velero does, or with `keep_uids` as etcd does. Returns refs by name."""
+        await self.kill()
+        self.cluster.objects = dict(backup.objects) if keep_uids else {}
+        self.cluster.config_maps = dict(backup.config_maps)
+        self.start()
+        return {ref.name: ref for ref in backup.objects} if keep_uids else await self.restore(backup.objects, gap)
+
+    def ledger(self, job):
+        return read_inline(self.status(job)["ledger"], job.uid, 0)
 
     async def restore(self, backup, gap=1, namespace=None):
         """As Velero does: jobs before pools, each created and given its status later. Returns them by name."""

@@ -1,17 +1,19 @@
 """What a pool's loop asks of a backend, and what it gives in return.
 
 A pass calls `node_size`, `observe`, `plan`, `converge` and `read_endings`, and then `withdraw` for jobs that have
-ended or are deleted.
+ended or are deleted. Before those, `check_history` is called for jobs that may come from an older backup.
 Trouble with the whole pool is raised as `Problem`. The operator may be killed between any two steps, so a backend
-must find its way from the offers and the service alone.
+must find its way from the offers and the service alone. A new run of a job can begin as soon as `withdraw` has
+returned True, so what a backend remembers of a run goes by its `JobRef`.
 """
 
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from poolkeeper.api.conditions import Cause, ConditionType
 from poolkeeper.api.units import Resources
+from poolkeeper.backends.history import History
 from poolkeeper.scaling.observation import Observation
 from poolkeeper.scaling.policy import Target
 from poolkeeper.scheduling.facts import EndedTry, Fact
@@ -46,6 +48,9 @@ class Host(Protocol):
 
     async def secure(self, job: JobRef) -> None:
         """Returns once the cluster has what it needs to clean up after the job. Raises `Problem` otherwise."""
+
+    def suspect_restore(self, job: JobRef) -> None:
+        """The service has something of the job that its ledger doesn't know. It is `stale` until `check_history`."""
 
     def resource_uid(self, job: JobRef) -> str:
         """The uid of the ArrayJob as it is in the cluster now, for an owner reference."""
@@ -82,6 +87,16 @@ class Backend(Protocol):
         """What isn't supported here. A cause with the reason FieldIgnored is a warning, and any other a refusal.
 
         Asked after `observe`, once for each job and again when it or the pool is edited. None if it can't tell yet.
+        """
+
+    async def active_jobs(self) -> Collection[str]:
+        """The uids of the jobs that have work in the service which `observe` wouldn't end if the ledger lacked it."""
+
+    async def check_history(self, offer: Offer, first_run: int) -> History:
+        """End or adopt what the pool has of the job beyond its ledger, and say what runs from `first_run` on held.
+
+        The job may be a finished one. Asked each pass until nothing is still ending, and the job gets no other step
+        meanwhile but `withdraw`.
         """
 
     async def observe(self, offers: Sequence[Offer]) -> Observation:

@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 
 class Step(IntEnum):
+    CHECK_HISTORY = auto()
     FOLLOW = auto()
     CARRY_OUT = auto()
     READ_ENDINGS = auto()

@@ -8,7 +8,7 @@ from poolkeeper.reconcile.errands import Errands, Step
 from poolkeeper.reconcile.roster import Roster
 from poolkeeper.reconcile.secrets import Credentials, Secrets
 from poolkeeper.reconcile.tracked_pool import TrackedPool
-from poolkeeper.scheduling.facts import Fact
+from poolkeeper.scheduling.facts import Ended, Fact, Outcome
 from poolkeeper.scheduling.job import Job
 from poolkeeper.scheduling.offer import Claim, JobRef, Offer
 from poolkeeper.scheduling.pool import Pool
@@ -37,16 +37,24 @@ class PoolHost:
 
     def report(self, job: JobRef, *facts: Fact) -> None:
         if found := self._unfinished(job):
+            check = self._roster.checks.get(job.uid)
             for fact in facts:
                 found.take_in(self._pool, fact)
+                if check and isinstance(fact, Ended) and fact.outcome is Outcome.SUCCEEDED:
+                    check.check_success(found, fact)
 
     def offer(self, job: JobRef) -> Offer | None:
         found = self._unfinished(job)
-        return found.offer(self._pool) if found else None
+        return self._offer_of(found) if found else None
 
     def offers(self) -> Iterator[Offer]:
-        pool = self._pool
-        return (job.offer(pool) for job in self._roster.live)
+        return map(self._offer_of, self._roster.live)
+
+    def _offer_of(self, job: Job) -> Offer:
+        offer = job.offer(self._pool)
+        if self._roster.checks and self._roster.is_being_checked(job.ref.uid):
+            return offer._replace(stale=True, startable=0)
+        return offer
 
     async def follow(self, offers: Iterable[Offer], read: JobStep) -> dict[str, Cause]:
         return await self._run(Step.FOLLOW, offers, read)
@@ -55,7 +63,7 @@ class PoolHost:
         return await self._run(Step.CARRY_OUT, offers, act)
 
     async def _run(self, step: Step, offers: Iterable[Offer], run: JobStep) -> dict[str, Cause]:
-        jobs = {offer.job.uid: offer.job for offer in offers}
+        jobs = {offer.job.uid: offer.job for offer in offers if not self._roster.is_being_checked(offer.job.uid)}
 
         async def run_if_unfinished(uid: str) -> None:
             if offer := self.offer(jobs[uid]):
@@ -77,6 +85,11 @@ class PoolHost:
         is_shared = len(tracked.pool_names) > 1
         if not self._pool.traits.keeps_journal or is_shared or not tracked.has_saved_its_run:
             await tracked.save()
+
+    def suspect_restore(self, job: JobRef) -> None:
+        if found := self._unfinished(job):
+            self._roster.suspect_restore(found)
+            self._wake()
 
     def resource_uid(self, job: JobRef) -> str:
         tracked = self._roster.all.get(job.uid)

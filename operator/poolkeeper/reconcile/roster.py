@@ -1,11 +1,16 @@
 """The jobs that name one pool. The job table keeps it, and the pool's loop reads it."""
 
 from collections.abc import Callable
+from weakref import WeakValueDictionary
 
 from poolkeeper.api.conditions import Cause, ConditionType
+from poolkeeper.reconcile.restore_check import RestoreCheck
 from poolkeeper.reconcile.tracked_job import TrackedJob
 from poolkeeper.scheduling.job import Job
 from poolkeeper.scheduling.pool import Pool
+
+# So that the rosters of a job's pools share one check. It goes when the last of them has dropped it.
+_CHECKS: WeakValueDictionary[TrackedJob, RestoreCheck] = WeakValueDictionary()
 
 
 class Roster:
@@ -16,6 +21,8 @@ class Roster:
         self._live: dict[str, Job] = {}
         # Deleted jobs of which the pool may still hold something.
         self.to_erase: dict[str, TrackedJob] = {}
+        # For jobs that may come from an older backup, as long as that matters.
+        self.checks: dict[str, RestoreCheck] = {}
         # The jobs that show a failing call in their conditions.
         self.troubled: set[TrackedJob] = set()
         # The pool, once it can be used, and what wakes its loop, as long as there is one.
@@ -65,6 +72,12 @@ class Roster:
         self.replaced |= self.all.get(uid, tracked) is not tracked
         if self.pool:
             job.enter(self.pool)
+        if self.all.get(uid) is not tracked:
+            self.checks.pop(uid, None)
+            if tracked.store.text:
+                self._check_of(tracked, job).ask([self.name], tracked.clock.now())
+        if check := self.checks.get(uid):
+            check.record_own_run(job)
         self.all[uid] = tracked
         if tracked.holds(ConditionType.DEGRADED):
             self.troubled.add(tracked)
@@ -76,10 +89,30 @@ class Roster:
             self._live[uid], self._needs_ranking = job, True
             (self._rationed.add if job.spec.is_rationed else self._rationed.discard)(uid)
 
+    def _check_of(self, tracked: TrackedJob, job: Job) -> RestoreCheck:
+        check = _CHECKS.get(tracked)
+        if check is None:
+            is_restored = tracked.ref.uid != job.ref.uid
+            check = RestoreCheck(job, tracked.stored.get("rerun", 0), is_restored, tracked.clock.now())
+            _CHECKS[tracked] = check
+        self.checks[job.ref.uid] = check
+        return check
+
+    def suspect_restore(self, job: Job) -> None:
+        tracked = self.all[job.ref.uid]
+        check = self._check_of(tracked, job)
+        check.is_restored = True
+        check.ask([self.name], tracked.clock.now())
+
+    def is_being_checked(self, uid: str) -> bool:
+        check = self.checks.get(uid)
+        return check is not None and not check.lets_go_on(self.name)
+
     def remove(self, tracked: TrackedJob, job: Job) -> None:
         if self.all.get(job.ref.uid) is tracked:
             del self.all[job.ref.uid]
             self.to_erase.pop(job.ref.uid, None)
+            self.checks.pop(job.ref.uid, None)
             self._leave_line(job.ref.uid)
 
     def _leave_line(self, uid: str) -> None:

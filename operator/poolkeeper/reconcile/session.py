@@ -15,6 +15,7 @@ from poolkeeper.reconcile.endings import Endings
 from poolkeeper.reconcile.errands import Errands, Step
 from poolkeeper.reconcile.host import PoolHost
 from poolkeeper.reconcile.job_table import JobTable
+from poolkeeper.reconcile.lost_work import LostWork
 from poolkeeper.reconcile.owners import Owners
 from poolkeeper.reconcile.rationing import Rationing
 from poolkeeper.reconcile.rests import Rests
@@ -54,6 +55,7 @@ class PoolSession:
         self.rationing = Rationing(tracked, pool, roster, ports, partial(services.table.wake_pool, pool.namespace))
         self.balancer = Balancer(tracked, pool, roster, self._host, self._errands, self.rationing, ports)
         self._withdrawals = Withdrawals(pool, services.table, roster, self._host, self._errands)
+        self._lost_work = LostWork(pool, services.table, roster, self._errands, ports)
         self._endings = Endings(pool, self._errands, ports)
         self._backend: Backend | None = None
         self.problem: Cause | None = None
@@ -65,6 +67,7 @@ class PoolSession:
         backend = self._backend = self._backend or await self._attempt(self._open())
         self._services.table.set_obstacle(self._roster, None if backend else self.problem)
         if backend:
+            await self._attempt(self._lost_work.run(backend))
             problem = await self._attempt(self.balancer.balance(backend))
             self.problem = self.problem or problem
             self._count_progress(backend)
@@ -83,7 +86,7 @@ class PoolSession:
     def is_unsettled(self) -> bool:
         """Whether another pass is worth it soon, though nothing wakes the loop."""
         troubled = self.problem or any(self._errands.troubles.values())
-        return bool(troubled or self.pool.deleting or self._endings.are_awaited)
+        return bool(troubled or self.pool.deleting or self._endings.are_awaited or self._lost_work.is_awaited)
 
     async def _open(self) -> Backend:
         return await self._services.kinds[self.pool.spec.backend].open(self.pool, self._host, self._services.ports)

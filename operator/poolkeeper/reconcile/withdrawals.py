@@ -43,7 +43,9 @@ class Withdrawals:
         if pool.uid in job.ledger.shares:
             if not tracked.leaving:
                 await self._host.secure(job.ref)
-            if not await backend.withdraw(job.offer(pool), erase):
+            offer = job.offer(pool)
+            # A new run may begin meanwhile, and the answer says nothing about that one.
+            if not await backend.withdraw(offer, erase) or job.ref != offer.job:
                 return
             if job.unread_in(pool.name) and not (closing or tracked.leaving):
                 return

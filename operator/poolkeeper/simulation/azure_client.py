@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 
 from poolkeeper.api.azure import AzureSpec
 from poolkeeper.api.conditions import Reason
-from poolkeeper.backends.azure import ids
+from poolkeeper.backends.azure import ids, marks
 from poolkeeper.backends.azure.client import JobSummary, Refusal, Snapshot, TaskCounts
-from poolkeeper.backends.azure.task_state import Block
+from poolkeeper.backends.azure.task_state import Block, TaskState
 from poolkeeper.backends.azure.wire import Json, metadata, seconds
+from poolkeeper.backends.history import RunId
 from poolkeeper.simulation.azure_model import KeptJob, KeptPool, Sizes
 
 if TYPE_CHECKING:
@@ -163,12 +164,13 @@ class MemoryAzureClient:
         if len(self._cloud.live_jobs) >= self._cloud.job_quota:
             raise _refusal(409, "ActiveJobAndScheduleQuotaReached", Reason.QUOTA_EXCEEDED)
         summary = JobSummary(job_id, pool_id, "active", body["priority"], False, metadata(body))
-        self._cloud.add_job(summary, ids.job_uid(job_id) or job_id)
+        job = self._cloud.add_job(summary, ids.job_uid(job_id) or job_id)
+        job.run = RunId(ids.run_number(job_id) or 0, marks.run_began(summary.metadata))
 
     async def update_job(self, job_id: str, fields: Json) -> None:
         if job := self._job(job_id, *_UNENDED):
-            marks = metadata(fields) if "metadata" in fields else job.summary.metadata
-            job.summary = job.summary._replace(priority=fields["priority"], metadata=marks)
+            items = metadata(fields) if "metadata" in fields else job.summary.metadata
+            job.summary = job.summary._replace(priority=fields["priority"], metadata=items)
             self._cloud.move_job(job, job.summary.state)
 
     async def disable_job(self, job_id: str) -> None:
@@ -208,6 +210,11 @@ class MemoryAzureClient:
     async def list_tasks(self, job_id: str, blocks: Sequence[int]) -> Mapping[int, Block]:
         job = self._job(job_id)
         return {block: job.blocks[block].copy() for block in blocks if block in job.blocks} if job else {}
+
+    async def find_tasks(self, job_id: str, states: Sequence[str]) -> list[TaskState]:
+        job = self._job(job_id)
+        tasks = [task for block in job.blocks.values() for task in block.values()] if job else []
+        return [task for task in tasks if not states or task.state in states]
 
     async def list_queued_slots(self, job_id: str) -> list[int]:
         job = self._job(job_id)

@@ -11,6 +11,7 @@ from poolkeeper.backends.azure import ids, pool_state
 from poolkeeper.backends.azure.client import Amount, JobSummary, TaskCounts
 from poolkeeper.backends.azure.task_state import TaskState
 from poolkeeper.backends.azure.wire import Json
+from poolkeeper.backends.history import RunId
 from poolkeeper.simulation.cloud import Try, Vm
 
 
@@ -36,6 +37,7 @@ class KeptJob:
     summary: JobSummary
     # Whose tasks these are, for the script.
     uid: str
+    run: RunId = RunId(0)  # noqa: RUF009
     tasks: dict[str, KeptTask] = field(default_factory=dict)
     queue: OrderedDict[KeptTask, None] = field(default_factory=OrderedDict)
     running: dict[KeptTask, None] = field(default_factory=dict)
@@ -53,7 +55,7 @@ class KeptJob:
         self.summary = self.summary._replace(state=state)
 
     def add(self, index: int, attempt: int, slots: int, timeout: float | None) -> None:
-        task = KeptTask(ids.task_id(index, attempt), self, Try(self.uid, index, attempt), slots, timeout)
+        task = KeptTask(ids.task_id(index, attempt), self, Try(self.uid, index, attempt, *self.run), slots, timeout)
         self.tasks[task.id] = task
         self.blocks.setdefault(index // ids.BLOCK, {})
         self._queue(task)
@@ -105,7 +107,7 @@ class KeptJob:
         exit_code: int | None = None,
         failure: Json | None = None,
     ) -> None:
-        _, index, attempt = task.run
+        index, attempt = task.run.task, task.run.attempt
         self.blocks[index // ids.BLOCK][task.id] = TaskState(
             index, attempt, state, task.restarts, task.requeued_at, node, started, ended, exit_code, failure
         )

@@ -25,6 +25,9 @@ class Try(NamedTuple):
     job_uid: str
     task: int
     attempt: int
+    # The run of the job, as the task was sent with it.
+    rerun: int = 0
+    began: int = 0
 
 
 class Fate(NamedTuple):

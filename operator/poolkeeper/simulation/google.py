@@ -134,9 +134,10 @@ class MemoryGoogleClient:
     def check_order(self, order: WaveOrder) -> None:
         """No request is made here, so any order will do."""
 
-    async def create_job(self, order: WaveOrder) -> None:
+    async def create_job(self, order: WaveOrder) -> BatchJob:
         self._cloud.catch_up()
         self._cloud.create(order)
+        return self._cloud.jobs[order.id].show()
 
     async def cancel_job(self, job_id: str) -> None:
         self._cloud.catch_up()
@@ -158,8 +159,8 @@ class MemoryGoogleClient:
         return found
 
     async def list_waves(self, job_uid: str) -> list[SentWave]:
-        jobs = (job for job in self._cloud.jobs.values() if job.owner.uid == job_uid)
-        return [SentWave(job.wave.number, job.owner.rerun, job.wave.attempt, job.wave.indexes, None) for job in jobs]
+        self._cloud.catch_up()
+        return [job.as_sent() for job in self._cloud.jobs.values() if job.owner.uid == job_uid]
 
     async def list_tasks(self, job_id: str, state: BatchTaskState, known: AbstractBitMap, token: str) -> TaskPage:
         """All on one page."""

@@ -4,6 +4,7 @@ from collections import deque
 
 from pyroaring import BitMap
 
+from poolkeeper.backends.google.names import POOL_KEY
 from poolkeeper.backends.google.order import WaveOrder
 from poolkeeper.backends.google.states import (
     VM_FAULTS,
@@ -11,9 +12,11 @@ from poolkeeper.backends.google.states import (
     BatchJobState,
     BatchTaskCounts,
     BatchTaskState,
+    SentWave,
     Shortage,
     TaskHistory,
 )
+from poolkeeper.backends.history import RunId
 from poolkeeper.simulation.cloud import Try, Vm
 
 
@@ -24,6 +27,7 @@ class MemoryBatchJob:
         self.id, self.owner, self.wave, self.created = order.id, order.job, order.wave, now
         self.tasks_a_vm, self.timeout, self._retries = order.tasks_a_vm, order.task.timeout, order.native_retries
         self.labels = order.labels | dict([order.installation_label] if order.installation_label else [])
+        self._digest = order.digest
         self.vms: list[Vm] = []
         self.queue = deque(range(len(order.wave.indexes)))
         self.running, self._succeeded, self._failed = BitMap(), BitMap(), BitMap()
@@ -45,8 +49,15 @@ class MemoryBatchJob:
         if self._shown is None:
             counts = BatchTaskCounts(0, len(self.running), len(self._succeeded), len(self._failed))
             why = "a task failed" if self.state is BatchJobState.FAILED else ""
-            self._shown = BatchJob(self.state, counts, self._shortage, why, self.owner.namespace, self.owner.uid)
+            owner = self.owner
+            self._shown = BatchJob(self.state, counts, self._shortage, why, owner.namespace, owner.uid, self._digest)
         return self._shown
+
+    def as_sent(self) -> SentWave:
+        wave = self.wave
+        return SentWave(
+            wave.number, RunId.of(self.owner), wave.attempt, wave.indexes, self.labels[POOL_KEY], self.show()
+        )
 
     def set_state(self, state: BatchJobState) -> None:
         self.state, self._shown = state, None
@@ -68,7 +79,8 @@ class MemoryBatchJob:
             self.histories[position] = TaskHistory(now)
         self.running.add(position)
         self._shown = None
-        return Try(self.owner.uid, self.wave.indexes[position], self.wave.attempt)
+        owner = self.owner
+        return Try(owner.uid, self.wave.indexes[position], self.wave.attempt, owner.rerun, owner.began)
 
     def end_try(self, run: Try, exit_code: int, now: float) -> None:
         """The service itself retries only tries that lost their VM, and only so often."""

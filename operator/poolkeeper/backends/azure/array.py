@@ -22,6 +22,7 @@ from poolkeeper.backends.azure.task_body import TaskBuilder
 from poolkeeper.backends.azure.task_state import TaskState
 from poolkeeper.backends.azure.task_watch import TaskWatch, result_of_failure
 from poolkeeper.backends.azure.wire import Json, describe
+from poolkeeper.backends.exit_codes import has_run_to_its_end
 from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.protocol import Host
 from poolkeeper.scheduling.facts import Fact, Interrupted, Place, Refused, Returned
@@ -71,9 +72,16 @@ class Array:
         self.just_ended = 0
         self.creation_failed = False
         self._has_warned_of_uploads = False
+        self._has_suspected_restore = False
 
     def part(self, offer: Offer) -> Offer:
         return note.part(offer, self.generation)
+
+    def report_if_taken(self) -> None:
+        """Before that Batch job is replaced, since only it says what the lost run did."""
+        if self.batch_job.is_taken and not self._has_suspected_restore:
+            self._has_suspected_restore = True
+            self._host.suspect_restore(self.job)
 
     def needs_reading(self, offer: Offer, pool_has_nodes: bool, is_being_filled: bool, steady: float) -> bool:
         """`is_being_filled`: more tasks are due at once, and a listing between each two lots would slow that."""
@@ -100,7 +108,7 @@ class Array:
         began, began_at = self._clock.steady(), self._clock.now()
         if self.batch_job.state == UNKNOWN:
             await self.batch_job.read(api)
-        if self.batch_job.state == ABSENT:
+        if self.batch_job.state == ABSENT or self.batch_job.is_taken:
             self._watch = TaskWatch(self._trace)
             self._give_back(offer.submitted)
         elif offer.submitted:
@@ -132,7 +140,7 @@ class Array:
             missing -= BitMap([task.task for task in changes.tasks])
             ended += len(findings.ended)
             for task in findings.ended:
-                if task.failure is None:
+                if task.failure is None or has_run_to_its_end(offer.task, task.exit_code):
                     self._judge.note_success(self.job, task)
         self._give_back(missing - watch.present)
         self.just_ended, self._reads_since_listing, self._listed_while = ended, 0, state
@@ -178,7 +186,9 @@ class Array:
         # Most failures are plain exits, whose text is never shown.
         is_plain = (task.failure or {}).get("code") == "FailureExitCode" and not task.is_node_fault
         cause = "" if is_plain else self._quote(api, offer, task.failure or {})
-        if task.is_node_fault and not task.ran_past(offer.task.timeout):
+        if has_run_to_its_end(offer.task, task.exit_code):
+            self._drop(BitMap([index]), result_of_failure(task, None, "", self._place(offer, task), self._trace))
+        elif task.is_node_fault and not task.ran_past(offer.task.timeout):
             self._excused[index] = cause
         elif ruling is Ruling.GIVE_BACK:
             self._excused[index] = f"node {task.node} was failing every task"
@@ -311,6 +321,8 @@ class Array:
         batch_job = self.batch_job
         if batch_job.state == UNKNOWN:
             await batch_job.read(api)
+        if batch_job.is_taken:
+            return True
         if batch_job.state == ABSENT or (batch_job.state == "completed" and not offer.submitted):
             return True
         if batch_job.state == "completed":
@@ -326,6 +338,8 @@ class Array:
 
 
 def _may_be_the_nodes_fault(task: TaskState, offer: Offer) -> bool:
+    if has_run_to_its_end(offer.task, task.exit_code):
+        return False
     is_hopeless = task.exit_code in offer.spec.no_retry_exit_codes
     return task.node is not None and not is_hopeless and not task.ran_past(offer.task.timeout)
 

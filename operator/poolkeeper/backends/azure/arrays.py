@@ -44,10 +44,10 @@ class Arrays:
         self._pool, self._managed, self._host, self._ports = pool, managed, host, ports
         self._judge = managed.quarantine.judge
         self._marks = marks.of_installation(ports.installation, pool.namespace)
-        # By uid, for the jobs that may have a Batch job.
-        self._arrays: dict[str, Array] = {}
-        # By the id of their Batch job, those that an edit has superseded.
-        self._superseded: dict[str, Array] = {}
+        # For the jobs that may have a Batch job.
+        self._arrays: dict[JobRef, Array] = {}
+        # By job and generation, those that an edit has superseded.
+        self._superseded: dict[tuple[JobRef, int], Array] = {}
         # The jobs that got as many tasks in the last pass as a pass may add.
         self._filling: set[JobRef] = set()
         self._waits: dict[JobRef, Cause] = {}
@@ -61,43 +61,46 @@ class Arrays:
     def _array(self, offer: Offer, state_if_new: str = UNKNOWN) -> Array:
         """The one that gets the job's new tasks."""
         job, generation = offer.job, note.generation(offer.note)
-        array = self._arrays.get(job.uid)
-        if array is None or array.job != job or array.generation != generation:
-            if array and array.job == job:
-                self._superseded[array.batch_job.id] = array
-            array = self._arrays[job.uid] = self._new_array(job, generation, state_if_new)
+        array = self._arrays.get(job)
+        if array is None or array.generation != generation:
+            if array:
+                self._superseded[job, array.generation] = array
+            array = self._arrays[job] = self._new_array(job, generation, state_if_new)
         return array
 
     def _new_array(self, job: JobRef, generation: int, state: str) -> Array:
-        batch_job = BatchJobHandle(ids.job_id(job.uid, self._pool.uid, job.rerun, generation), state, self._ports.clock)
+        job_id = ids.job_id(job.uid, self._pool.uid, job.rerun, generation)
+        batch_job = BatchJobHandle(job_id, job.began, state, self._ports.clock)
         return Array(job, generation, batch_job, self._managed, self._host, self._ports)
 
     def _superseded_arrays(self, offer: Offer) -> list[Array]:
         job, arrays = offer.job, []
         for generation in note.superseded(offer.note):
-            job_id = ids.job_id(job.uid, self._pool.uid, job.rerun, generation)
-            if job_id not in self._superseded:
-                self._superseded[job_id] = self._new_array(job, generation, UNKNOWN)
-            arrays.append(self._superseded[job_id])
+            if (job, generation) not in self._superseded:
+                self._superseded[job, generation] = self._new_array(job, generation, UNKNOWN)
+            arrays.append(self._superseded[job, generation])
         return arrays
 
     def _parts(self, offer: Offer) -> list[_Part]:
         return [_Part(array, array.part(offer)) for array in (self._array(offer), *self._superseded_arrays(offer))]
 
     def _state(self, offer: Offer) -> str:
-        array = self._arrays.get(offer.job.uid)
+        array = self._arrays.get(offer.job)
         return array.batch_job.state if array else ABSENT
 
     async def observe(self, api: Api, offers: Sequence[Offer]) -> list[JobSummary]:
         """Returns the pool's active Batch jobs that are not ours."""
         shared = [offer for offer in offers if offer.has_share]
-        self._arrays = {offer.job.uid: self._array(offer) for offer in shared}
-        self._superseded = {array.batch_job.id: array for offer in shared for array in self._superseded_arrays(offer)}
+        self._arrays = {offer.job: self._array(offer) for offer in shared}
+        superseded = [array for offer in shared for array in self._superseded_arrays(offer)]
+        self._superseded = {(array.job, array.generation): array for array in superseded}
         arrays = [*self._arrays.values(), *self._superseded.values()]
         listing = await api.jobs(SHORT_AGE if any(array.batch_job.is_changing for array in arrays) else USUAL_AGE)
         for array in arrays:
             array.batch_job.note_listing(api, listing)
         await self._read(api, shared)
+        for array in arrays:
+            array.report_if_taken()
         self._settle_failures(api, shared)
         self._note_waits(api, offers)
         ours = {array.batch_job.id for array in arrays}
@@ -153,7 +156,7 @@ class Arrays:
         edits = self._claims_for_edits(offers)
         offers = [offer for offer in offers if not offer.over and not offer.held]
         offers = [offer for offer in offers if waits.get(offer.job) in (None, _AT_JOB_QUOTA)] if waits else offers
-        just_ended = {uid: array.just_ended for uid, array in self._arrays.items()}
+        just_ended = {job.uid: array.just_ended for job, array in self._arrays.items()}
         counts = top_ups(offers, just_ended, packing, self._pool.spec, managed.nodes.usable)
         takes_tasks = any(counts) and can_build and managed.takes_tasks
         claims = (self._claim(offer, count, takes_tasks) for offer, count in zip(offers, counts, strict=True))
@@ -174,7 +177,7 @@ class Arrays:
 
     def _must_shed(self, offer: Offer) -> bool:
         """Disabling the Batch job would start nothing more until its running tasks have ended."""
-        array = self._arrays.get(offer.job.uid) if offer.spec.is_rationed else None
+        array = self._arrays.get(offer.job) if offer.spec.is_rationed else None
         return bool(array and array.has_running_tasks and array.holds_too_many(array.part(offer), self._width(offer)))
 
     def _claim(self, offer: Offer, count: int, takes_tasks: bool) -> Claim | None:
@@ -186,7 +189,7 @@ class Arrays:
             return Claim(offer.job) if offer.lanes or offer.submitted else None
         if state == ABSENT and count and self._may_create:
             # While creating the Batch job may fail, claim no tasks: giving them back costs two status writes a try.
-            array = self._arrays.get(offer.job.uid)
+            array = self._arrays.get(offer.job)
             if self._at_quota or (array and array.creation_failed) or not takes_tasks:
                 return Claim(offer.job)
         elif not (state == "active" and count and takes_tasks):
@@ -194,37 +197,38 @@ class Arrays:
         tasks = first(offer.next_due(offer.ready), count)
         return Claim(offer.job, tasks, note.after_adding(offer, tasks, self._pool.spec.storage))
 
-    def _wishes(self, offers: Sequence[Offer]) -> dict[str, Wish]:
-        """For the jobs that have a Batch job or are about to, by uid."""
-        chosen = [offer for offer in offers if offer.job.uid in self._arrays and not offer.over]
+    def _wishes(self, offers: Sequence[Offer]) -> dict[JobRef, Wish]:
+        """For the jobs that have a Batch job or are about to."""
+        chosen = [offer for offer in offers if offer.job in self._arrays and not offer.over]
         priorities, emptying = batch_priorities(chosen), self._managed.is_emptying
-        return {
-            offer.job.uid: Wish(priorities[offer.job.uid], self._marks, 0 if emptying else self._width(offer))
-            for offer in chosen
-        }
+        wishes = {}
+        for offer in chosen:
+            width = 0 if emptying else self._width(offer)
+            wishes[offer.job] = Wish(priorities[offer.job.uid], self._marks | marks.of_run(offer.job), width)
+        return wishes
 
     async def create_jobs(self, api: Api, offers: Sequence[Offer], claims: Sequence[Claim]) -> Cause | None:
         """A few at a time, and only up to the first that the quota refuses. Returns a failure, if there was one."""
-        claimed, quota = {claim.job.uid for claim in claims}, api.job_quota
+        claimed, quota = {claim.job for claim in claims}, api.job_quota
         for offer in offers:
-            if offer.job.uid in claimed and offer.job.uid in self._arrays:
+            if offer.job in claimed and offer.job in self._arrays:
                 # Its claim may have superseded its Batch job.
                 self._array(offer)
-        wanted = [offer for offer in offers if offer.job.uid in claimed and self._state(offer) == ABSENT]
+        wanted = [offer for offer in offers if offer.job in claimed and self._state(offer) == ABSENT]
         if not wanted:
             return None
-        arrays = {offer.job.uid: self._array(offer, ABSENT) for offer in wanted}
+        arrays = {offer.job: self._array(offer, ABSENT) for offer in wanted}
         wishes = self._wishes(offers)
         failures: dict[str, Cause] = {}
 
         async def create(offer: Offer) -> None:
-            await arrays[offer.job.uid].create(api, offer, self._managed.id, wishes[offer.job.uid])
+            await arrays[offer.job].create(api, offer, self._managed.id, wishes[offer.job])
 
         wanted, at_once = [offer for offer in wanted if not offer.over], 1 if self._at_quota else CALLS_AT_ONCE
         while wanted:
             batch, wanted = wanted[:at_once], wanted[at_once:]
             failures |= await self._host.carry_out(batch, create)
-            if any(arrays[offer.job.uid].creation_failed and self._state(offer) == ABSENT for offer in batch):
+            if any(arrays[offer.job].creation_failed and self._state(offer) == ABSENT for offer in batch):
                 quota.refused(self._ports.clock.now())
                 break
             if not wanted:
@@ -238,29 +242,28 @@ class Arrays:
     ) -> None:
         """Carry out the claims, and bring each Batch job in line with its ArrayJob. No `builder`, no new tasks."""
         arrays, wishes = self._arrays, self._wishes(offers)
-        claimed = {claim.job.uid: claim.tasks for claim in claims}
+        claimed = {claim.job: claim.tasks for claim in claims}
 
         async def act(offer: Offer) -> None:
-            array, tasks = arrays[offer.job.uid], claimed.get(offer.job.uid, NO_INDEXES)
+            array, tasks = arrays[offer.job], claimed.get(offer.job, NO_INDEXES)
             if tasks:
                 await self._submit(api, array, array.part(offer), tasks, builder)
-            elif offer.job.uid in claimed and array.batch_job.state == "completed":
+            elif offer.job in claimed and array.batch_job.state == "completed":
                 await array.batch_job.delete(api)
-            elif (
-                offer.job.uid in claimed and array.batch_job.state == "active" and builder and self._managed.takes_tasks
-            ):
+            elif offer.job in claimed and array.batch_job.state == "active" and builder and self._managed.takes_tasks:
                 # It has just got its Batch job, and its tasks come with the next pass.
                 self._host.wake()
-            await array.adjust(api, array.part(self._host.offer(offer.job) or offer), wishes[offer.job.uid])
+            await array.adjust(api, array.part(self._host.offer(offer.job) or offer), wishes[offer.job])
 
         def is_due(offer: Offer) -> bool:
-            if (wish := wishes.get(uid := offer.job.uid)) is None or offer.stale:
+            job = offer.job
+            if (wish := wishes.get(job)) is None or offer.stale:
                 return False
-            if arrays[uid].batch_job.state in (ABSENT, UNKNOWN):
-                if claimed.get(uid):
-                    self._host.report(offer.job, Returned(claimed[uid]))
+            if arrays[job].batch_job.state in (ABSENT, UNKNOWN):
+                if claimed.get(job):
+                    self._host.report(job, Returned(claimed[job]))
                 return False
-            return uid in claimed or arrays[uid].needs_adjusting(api, arrays[uid].part(offer), wish)
+            return job in claimed or arrays[job].needs_adjusting(api, arrays[job].part(offer), wish)
 
         if due := [offer for offer in offers if is_due(offer)]:
             await self._host.carry_out(due, act)
@@ -284,7 +287,7 @@ class Arrays:
         # The pool may have changed since the job was checked.
         if builder and (refusal := support.refusal(offer.task, builder.equipment)):
             self._host.report(offer.job, Returned(tasks), Refused(refusal))
-        elif not builder or not self._managed.takes_tasks or array.batch_job.state != "active":
+        elif offer.held or not builder or not self._managed.takes_tasks or array.batch_job.state != "active":
             self._host.report(offer.job, Returned(tasks))
         else:
             await array.submit(api, offer, tasks, builder)

@@ -1,12 +1,12 @@
 """Runs a pool and its jobs on Azure Batch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 
 from poolkeeper.api.conditions import Cause, ConditionType, Problem
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.accounts import SharedRead
-from poolkeeper.backends.azure import array, endings, ids, note, pool_body, sizing, storage, support, uploads
+from poolkeeper.backends.azure import array, endings, history, ids, note, pool_body, sizing, storage, support, uploads
 from poolkeeper.backends.azure.account import USUAL_AGE, AccountAccess, Api
 from poolkeeper.backends.azure.arrays import Arrays
 from poolkeeper.backends.azure.client import JobSummary
@@ -16,6 +16,7 @@ from poolkeeper.backends.azure.queue import Queue
 from poolkeeper.backends.azure.release import release
 from poolkeeper.backends.azure.submission import slots_per_task
 from poolkeeper.backends.azure.task_body import TaskBuilder
+from poolkeeper.backends.history import History
 from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.protocol import Applied, Host
 from poolkeeper.backends.vms import needs_machine
@@ -72,6 +73,14 @@ class AzureBackend:
             # Until the pool exists, extraPoolFields may yet give it what the task needs.
             return [refusal] if actual or not managed.azure.extra_pool_fields else None
         return support.warnings(task, equipment, bool(self._pool.spec.limit_memory))
+
+    async def active_jobs(self) -> Collection[str]:
+        listing = await (await self._access.api()).jobs(USUAL_AGE)
+        return set(filter(None, map(ids.job_uid, listing.by_id)))
+
+    async def check_history(self, offer: Offer, first_run: int) -> History:
+        api = await self._access.api()
+        return await history.check(api.client, self._pool, self._host, offer, first_run)
 
     async def observe(self, offers: Sequence[Offer]) -> Observation:
         api, managed = await self._access.api(), self._managed
@@ -167,8 +176,7 @@ class AzureBackend:
 
     async def withdraw(self, offer: Offer, erase: bool) -> bool:
         api = await self._access.api()
-        # The job's other pools may be in the same account.
-        prefix = ids.job_prefix(offer.job.uid, self._pool.uid if offer.spec.is_spread else "")
+        prefix = history.prefix_of(offer, self._pool)
         return await (array.erase(api, prefix) if erase else self._arrays.stop(api, offer))
 
     async def release(self) -> bool:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Awaitable, Mapping
 
 from poolkeeper.api.conditions import Problem, Reason
+from poolkeeper.backends.azure import marks
 from poolkeeper.backends.azure.account import Api, JobListing
 from poolkeeper.backends.azure.client import JobSummary, Refusal
 from poolkeeper.backends.azure.wire import Json, metadata, metadata_items
@@ -16,8 +17,11 @@ _ONCE_UNLISTED = {"terminating": "completed", "completed": "completed", "deletin
 
 
 class BatchJobHandle:
-    def __init__(self, job_id: str, state: str, clock: Clock) -> None:
+    def __init__(self, job_id: str, run_began: int, state: str, clock: Clock) -> None:
         self.id, self.state, self._clock = job_id, state, clock
+        self._run_began = run_began
+        # The id is that of a lost run's Batch job. It counts as a completed one without tasks, and so is replaced.
+        self.is_taken = False
         self._priority: int | None = None
         self._metadata: Mapping[str, str] = {}
         # A listing that was asked for before this is older than what we know.
@@ -43,6 +47,12 @@ class BatchJobHandle:
 
     def _note(self, api: Api, found: JobSummary | None, otherwise: str) -> None:
         known, self.state = self.state, found.state if found else otherwise
+        if found:
+            self.is_taken = marks.run_began(found.metadata) != self._run_began
+        elif self.state == ABSENT:
+            self.is_taken = False
+        if found and self.is_taken and found.state != "deleting":
+            self.state = "completed"
         if known != self.state and self.state in (ABSENT, "completed"):
             api.job_quota.freed()
         if found:
@@ -68,12 +78,12 @@ class BatchJobHandle:
             elif refusal.status != 409:
                 raise Problem(*refusal.cause) from None
 
-    def lacks(self, priority: int, marks: Mapping[str, str]) -> bool:
-        return self.state == "active" and (priority != self._priority or not marks.items() <= self._metadata.items())
+    def lacks(self, priority: int, wanted: Mapping[str, str]) -> bool:
+        return self.state == "active" and (priority != self._priority or not wanted.items() <= self._metadata.items())
 
-    async def update(self, api: Api, priority: int, marks: Mapping[str, str]) -> None:
+    async def update(self, api: Api, priority: int, wanted: Mapping[str, str]) -> None:
         fields: Json = {"priority": priority}
-        if (merged := {**self._metadata, **marks}) != self._metadata:
+        if (merged := {**self._metadata, **wanted}) != self._metadata:
             fields["metadata"] = metadata_items(merged)
         await self._change(api.client.update_job(self.id, fields), "active")
         self._priority, self._metadata = priority, merged

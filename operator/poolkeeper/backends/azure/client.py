@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 from poolkeeper.api.azure import AzureSpec
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.api.pool_status import PoolNodes
-from poolkeeper.backends.azure.task_state import Block
+from poolkeeper.backends.azure.task_state import Block, TaskState
 from poolkeeper.backends.azure.wire import Json
 from poolkeeper.backends.kind import Ports
 from poolkeeper.scheduling.pool import Pool
@@ -125,6 +125,9 @@ class AzureClient(Protocol):
 
     async def list_tasks(self, job_id: str, blocks: Sequence[int]) -> Mapping[int, Block]:
         """Our tasks in these blocks. A block without tasks may be left out."""
+
+    async def find_tasks(self, job_id: str, states: Sequence[str]) -> list[TaskState]:
+        """Our tasks in any block. With no `states`, all of them."""
 
     async def list_queued_slots(self, job_id: str) -> list[int]:
         """The size of each queued task."""

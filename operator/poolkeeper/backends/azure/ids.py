@@ -24,6 +24,11 @@ def generation(batch_job_id: str, first_id: str) -> int | None:
     return int(found["generation"] or 0) if found else None
 
 
+def run_number(batch_job_id: str) -> int | None:
+    found = re.fullmatch(f"pk-{UID_PATTERN}-[^-]+-(?P<run>[0-9]+)(-[0-9]+)?", batch_job_id)
+    return int(found["run"]) if found else None
+
+
 def job_uid(batch_job_id: str) -> str | None:
     found = re.match(f"pk-(?P<uid>{UID_PATTERN})-", batch_job_id)
     return found["uid"] if found else None

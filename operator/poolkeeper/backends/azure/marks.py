@@ -1,5 +1,8 @@
 """The metadata that poolkeeper puts on Batch pools and jobs."""
 
+from collections.abc import Mapping
+
+from poolkeeper.scheduling.offer import JobRef
 from poolkeeper.scheduling.pool import Pool
 
 OWNER = "poolkeeper-owner"
@@ -9,6 +12,8 @@ INSTALLATION = "poolkeeper-installation"
 NAMESPACE = "poolkeeper-namespace"
 LIVE_DIGEST = "poolkeeper-settings"
 NODE_DIGEST = "poolkeeper-node-settings"
+# On a Batch job: when its run began. Its id has only the run's number, which a restore can use again.
+RUN_BEGAN = "poolkeeper-run-began"
 # What a pool loses when it is handed back.
 OF_POSSESSION = (OWNER, OWNER_NAME, INSTALLATION, NAMESPACE)
 
@@ -19,3 +24,12 @@ def of_owner(pool: Pool) -> dict[str, str]:
 
 def of_installation(installation: str, namespace: str) -> dict[str, str]:
     return {INSTALLATION: installation, NAMESPACE: namespace} if installation else {}
+
+
+def of_run(job: JobRef) -> dict[str, str]:
+    return {RUN_BEGAN: str(job.began)} if job.began else {}
+
+
+def run_began(metadata: Mapping[str, str]) -> int:
+    stated = metadata.get(RUN_BEGAN, "")
+    return int(stated) if stated.isdecimal() else 0

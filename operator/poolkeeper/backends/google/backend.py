@@ -1,6 +1,6 @@
 """Runs jobs on Google Batch, in waves that stay inside the pool's demand and the project's quota."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from poolkeeper.api.conditions import Cause, ConditionType, Problem, Reason
 from poolkeeper.api.pool import PoolSpec
@@ -14,7 +14,8 @@ from poolkeeper.backends.google.job_waves import JobWaves
 from poolkeeper.backends.google.order import google_of
 from poolkeeper.backends.google.pool_quota import PoolQuota
 from poolkeeper.backends.google.series import Series
-from poolkeeper.backends.google.states import BatchJob
+from poolkeeper.backends.google.states import ENDED, BatchJob
+from poolkeeper.backends.history import History
 from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.protocol import Applied, Host
 from poolkeeper.backends.vms import needs_machine, node_size, overbooking
@@ -78,6 +79,18 @@ class GoogleBackend:
             series = self._series[offer.job] = Series(offer, self._pool, self._host, self._ports)
         series.take_offer(offer)
         return series
+
+    async def active_jobs(self) -> Collection[str]:
+        client = await self._connection.client()
+
+        async def read() -> set[str]:
+            listed = await client.list_jobs(names.MANAGED_BY, 0)
+            return {job.job_uid for job in listed.values() if job.state not in ENDED}
+
+        return await self._connection.reads.active_jobs.get(read, self._pace.poll)
+
+    async def check_history(self, offer: Offer, first_run: int) -> History:
+        return await self._series_of(offer).check_history(await self._connection.client())
 
     async def observe(self, offers: Sequence[Offer]) -> Observation:
         client = await self._connection.client()
@@ -168,9 +181,10 @@ class GoogleBackend:
             return Applied(0)
         if not claims:
             return Applied(target.nodes)
+        spec = self._pool.spec
         client, claimed = await self._connection.client(), {claim.job for claim in claims}
         due = [offer for offer in offers if offer.job in claimed]
-        failures = await self._host.carry_out(due, lambda offer: self._series_of(offer).carry_out(client))
+        failures = await self._host.carry_out(due, lambda offer: self._series_of(offer).carry_out(client, spec))
         return Applied(target.nodes, _if_all_failed(due, failures))
 
     def _report_waits(self) -> None:

@@ -28,8 +28,11 @@ class GoogleClient(Protocol):
     def check_order(self, order: WaveOrder) -> None:
         """Raises InvalidSpec if the order can't be put into a request. It calls nothing."""
 
-    async def create_job(self, order: WaveOrder) -> None:
-        """Does nothing if the job exists. Raises as `check_order` does, or CloudRejected if Google refuses it."""
+    async def create_job(self, order: WaveOrder) -> BatchJob:
+        """Returns the job that has the order's id, which may be an earlier one with other tasks.
+
+        Raises as `check_order` does, or CloudRejected if Google refuses it.
+        """
 
     async def cancel_job(self, job_id: str) -> None:
         """Does nothing if the job has ended or gone."""

@@ -43,6 +43,8 @@ async def read_secret(pool: Pool, secret: SecretReader, ports: Ports) -> dict[st
 class RegionReads:
     def __init__(self) -> None:
         self.jobs: SharedRead[dict[str, BatchJob]] = SharedRead()
+        # The uids of the ArrayJobs that have a wave which has not ended.
+        self.active_jobs: SharedRead[set[str]] = SharedRead()
         self.quotas: SharedRead[None] = SharedRead()
 
     async def close(self) -> None:

@@ -35,12 +35,16 @@ class Reporter(Protocol):
 
     def close(self, state: WaveState, failed_start: Cause | None = None) -> None: ...
 
+    def close_taken(self, state: WaveState) -> None:
+        """The wave's id is that of a Batch job with other tasks."""
+
 
 class Follower:
     def __init__(self, job: JobWaves, state: WaveState, reporter: Reporter, pool: Pool, clock: Clock) -> None:
         self.state, self._job, self._reporter, self._clock = state, job, reporter, clock
         self._results = WaveResults(job, state, pool)
         self.id = self._results.id
+        self._digest = job.digest_of(state.wave)
         # The job as it was when its tasks were last read in full.
         self._read_up_to: BatchJob | None = None
         self._counts: BatchTaskCounts | None = None
@@ -61,6 +65,8 @@ class Follower:
         if found is None:
             if state.wave.seen or state.wave.cancelled:
                 self._reporter.close(state)
+        elif found.digest != self._digest:
+            self._reporter.close_taken(state)
         elif not self.is_unchanged(found, self._clock.now()):
             await self._read_changes(client, found)
 

@@ -7,9 +7,10 @@ from pyroaring import AbstractBitMap
 
 from poolkeeper.api.conditions import Cause
 from poolkeeper.api.units import Resources
-from poolkeeper.backends.google import note
+from poolkeeper.backends.google import names, note
 from poolkeeper.backends.google.note import Terms, VmClass, Wave, WaveNote
 from poolkeeper.backends.google.wave_state import WaveState
+from poolkeeper.backends.history import RunId
 from poolkeeper.scheduling.facts import Fact, Noted, Refused, Returned
 from poolkeeper.scheduling.indexes import Tally
 from poolkeeper.scheduling.ledger import Note
@@ -37,6 +38,8 @@ class JobWaves:
         self.ready: AbstractBitMap = offer.ready
         # Of the open and the planned waves.
         self.lanes_in_use = 0
+        # Google has Batch jobs with the numbers below this. A restored ledger's `next_serial` may be lower.
+        self.first_free_number = 0
         # The VMs that were being paid for at the last look.
         self.billed_nodes: dict[VmClass, int] = {}
         self.facts: list[Fact] = []
@@ -91,7 +94,10 @@ class JobWaves:
 
     @property
     def next_number(self) -> int:
-        return self.offer.next_serial + len(self.planned)
+        return max(self.offer.next_serial, self.first_free_number) + len(self.planned)
+
+    def digest_of(self, wave: Wave) -> str:
+        return names.wave_digest(RunId.of(self.offer.job), wave.attempt, wave.indexes)
 
     def add_to_plan(self, wave: Wave) -> None:
         self.planned.append(wave)
@@ -112,7 +118,8 @@ class JobWaves:
             return None
         parsed = self._note_with(self.planned)
         self._claimed = _ClaimedNote(parsed, note.encode(parsed))
-        return Claim(self.offer.job, self.offer.ready - self.ready, self._claimed.stored, len(self.planned))
+        serials = self.next_number - self.offer.next_serial
+        return Claim(self.offer.job, self.offer.ready - self.ready, self._claimed.stored, serials)
 
     def _note_with(self, planned: list[Wave]) -> WaveNote:
         return WaveNote([*(state.wave for state in self.states.values()), *planned], self.failed_starts, self.silences)

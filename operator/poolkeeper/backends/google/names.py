@@ -6,7 +6,11 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from pyroaring import AbstractBitMap
+
 from poolkeeper.backends.google.states import TaskLog
+from poolkeeper.backends.history import RunId
+from poolkeeper.scheduling.indexes import runs
 from poolkeeper.scheduling.offer import JobRef
 
 _LONGEST_LABEL = 63
@@ -20,10 +24,18 @@ class Label(NamedTuple):
 MANAGED_BY = Label("managed-by", "poolkeeper")
 NAMESPACE_KEY = "poolkeeper-namespace"
 JOB_UID_KEY = "poolkeeper-job-uid"
+POOL_KEY = "poolkeeper-pool"
+DIGEST_KEY = "poolkeeper-wave"
 
 
 def job_id(name: str, uid: str, wave_number: int) -> str:
     return f"pk-{re.sub(r'[^a-z0-9]', '-', name)[:16]}-{uid.replace('-', '')}-{wave_number}"
+
+
+def wave_digest(run: RunId, attempt: int, indexes: AbstractBitMap) -> str:
+    """Says which tries a Batch job holds. Its id doesn't, since a restore can use a wave's number again."""
+    held = json.dumps([*run, attempt, *runs(indexes)])
+    return hashlib.sha256(held.encode()).hexdigest()[:32]
 
 
 def logs_query(job_uid: str, name: str) -> str:
@@ -51,7 +63,7 @@ def label_key(text: str) -> str:
 
 
 def owner_labels(job: JobRef, pool_name: str) -> dict[str, str]:
-    names = {NAMESPACE_KEY: job.namespace, "poolkeeper-pool": pool_name, "poolkeeper-job": job.name}
+    names = {NAMESPACE_KEY: job.namespace, POOL_KEY: pool_name, "poolkeeper-job": job.name}
     return {key: label_value(value) for key, value in names.items()} | dict([MANAGED_BY, (JOB_UID_KEY, job.uid)])
 
 

@@ -7,6 +7,7 @@ from poolkeeper.api.pool import PoolSpec
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.google import names
 from poolkeeper.backends.google.note import Wave
+from poolkeeper.backends.history import RunId
 from poolkeeper.scheduling.offer import JobRef
 from poolkeeper.scheduling.packing import Packing
 from poolkeeper.scheduling.pool import Pool
@@ -40,6 +41,10 @@ class WaveOrder:
     @property
     def id(self) -> str:
         return names.job_id(self.job.name, self.job.uid, self.wave.number)
+
+    @property
+    def digest(self) -> str:
+        return names.wave_digest(RunId.of(self.job), self.wave.attempt, self.wave.indexes)
 
     @property
     def google(self) -> GoogleSpec:

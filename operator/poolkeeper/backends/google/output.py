@@ -12,6 +12,7 @@ from poolkeeper.backends.google.log_files import FileLines
 from poolkeeper.backends.google.log_lines import LoggedLines
 from poolkeeper.backends.google.order import google_of
 from poolkeeper.backends.google.states import SentWave, TaskHistory, TaskLog
+from poolkeeper.backends.history import run_meant
 from poolkeeper.backends.kind import Ports, SecretReader
 from poolkeeper.backends.output import Chunk, TryAddress
 from poolkeeper.scaling.pace import Pace
@@ -138,8 +139,9 @@ class GoogleOutput:
             client = await self._sources.client()
             listing = self._waves.setdefault(job.uid, SharedRead())
             waves = await listing.get(lambda: client.list_waves(job.uid), _LIST_SECONDS)
+            run = run_meant(job, (wave.run for wave in waves))
             for wave in sorted(waves, key=lambda wave: wave.number, reverse=True):
-                if wave.rerun == job.rerun and task in wave.indexes and attempt in (None, wave.attempt):
+                if wave.run == run and task in wave.indexes and attempt in (None, wave.attempt):
                     position = wave.indexes.rank(task) - 1
                     history = await client.get_task(names.job_id(job.name, job.uid, wave.number), position)
                     if history and (history.started or history.first_lost.started):
@@ -152,7 +154,7 @@ class GoogleOutput:
         """The same object for the same try, so that whoever follows it learns of its end and of its next wave."""
         if self._latest is None or self._latest.address != address:
             self._latest = _TryOutput(address)
-        output = _WaveOutput(self._sources, address.job, wave.log and TaskLog(wave.log, position))
+        output = _WaveOutput(self._sources, address.job, wave.job.log and TaskLog(wave.job.log, position))
         self._latest.by_wave.setdefault(wave.number, output).ended = history.ended
         return self._latest
 

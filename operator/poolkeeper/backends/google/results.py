@@ -6,6 +6,7 @@ from pyroaring import BitMap
 
 from poolkeeper.api.conditions import Cause, Reason
 from poolkeeper.api.units import format_duration
+from poolkeeper.backends.exit_codes import has_run_to_its_end
 from poolkeeper.backends.google import launcher, names, traces
 from poolkeeper.backends.google.job_waves import JobWaves
 from poolkeeper.backends.google.order import google_of
@@ -69,7 +70,10 @@ class WaveResults:
     def take_failures(self, histories: Histories, now: float) -> None:
         state, ended = self._state, BitMap()
         for position, index, history in self._unreported(histories):
-            if not _is_own_failure(history) or state.wave.cancelled or state.stopping:
+            # A cancel can end a task with any code but those that the launcher gives a finished try.
+            may_be_cancelled = state.wave.cancelled or state.stopping
+            has_finished = has_run_to_its_end(self._job.offer.task, history.exit_code)
+            if not _is_own_failure(history) or (may_be_cancelled and not has_finished):
                 self.undecided[position] = history
             else:
                 self._end(index, history, Outcome.TIMEOUT if history.exit_code == TIMED_OUT else Outcome.ERROR, now)

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 
 from poolkeeper.api.conditions import Cause, Problem, Reason
+from poolkeeper.api.pool import PoolSpec
 from poolkeeper.backends.accounts import each
+from poolkeeper.backends.google import names
 from poolkeeper.backends.google.budget import packing_of
 from poolkeeper.backends.google.client import GoogleClient
 from poolkeeper.backends.google.follower import Follower
@@ -11,8 +13,9 @@ from poolkeeper.backends.google.job_waves import JobWaves
 from poolkeeper.backends.google.launcher import redact
 from poolkeeper.backends.google.note import VmClass
 from poolkeeper.backends.google.order import WaveOrder
-from poolkeeper.backends.google.states import BatchJob
+from poolkeeper.backends.google.states import ENDED, BatchJob, BatchJobState, SentWave
 from poolkeeper.backends.google.wave_state import WaveState
+from poolkeeper.backends.history import History, tasks_by_run
 from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.protocol import Host
 from poolkeeper.scheduling.facts import Billed, Returned
@@ -73,6 +76,29 @@ class Series:
             message = f"a wave did not start, and goes again: {failed_start.message}"
             self._host.event(Cause(failed_start.reason, message), self.job.offer.job)
 
+    def close_taken(self, state: WaveState) -> None:
+        """Nothing in that Batch job counts. A restored ledger has used its number again, and may lack others too."""
+        self.close(state)
+        self._host.suspect_restore(self.job.offer.job)
+
+    async def check_history(self, client: GoogleClient) -> History:
+        """Cancel the pool's waves that the note doesn't have. Their tasks run again."""
+        if self.unreadable:
+            raise Problem(*self.unreadable)
+        job = self.job.offer.job
+        sent = await client.list_waves(job.uid)
+        self.job.first_free_number = max((wave.number + 1 for wave in sent), default=0)
+        # The job's other pools may be in the same region.
+        own = [wave for wave in sent if wave.pool == names.label_value(self._pool.name)]
+        lost = [wave for wave in own if wave.job.state not in ENDED and not self._is_in_note(wave)]
+        running = [wave for wave in lost if wave.job.state is not BatchJobState.STOPPING]
+        await each([client.cancel_job(names.job_id(job.name, job.uid, wave.number)) for wave in running])
+        return History(tasks_by_run((wave.run, wave.indexes) for wave in own), is_ending=bool(lost))
+
+    def _is_in_note(self, sent: SentWave) -> bool:
+        state = self.job.states.get(sent.number)
+        return state is not None and self.job.digest_of(state.wave) == sent.job.digest
+
     async def read(self, client: GoogleClient, listed: Mapping[str, BatchJob]) -> None:
         """`listed` holds Batch jobs that need no read of their own."""
         if self.unreadable:
@@ -88,24 +114,26 @@ class Series:
             self.report()
         self._was_read = True
 
-    async def carry_out(self, client: GoogleClient) -> None:
-        """Make Google agree with the note."""
+    async def carry_out(self, client: GoogleClient, planned_for: PoolSpec) -> None:
+        """Make Google agree with the note. After an edit of the pool, the next plan decides which waves still go."""
         try:
             await self._cancel(client)
             for state in self.job.to_create():
-                await self._create(client, state)
+                if self._pool.spec is not planned_for or not await self._create(client, state):
+                    break
         finally:
             self.report()
 
     async def _cancel(self, client: GoogleClient) -> None:
         await each([client.cancel_job(self._follower(state).id) for state in self.job.to_cancel()])
 
-    async def _create(self, client: GoogleClient, state: WaveState) -> None:
+    async def _create(self, client: GoogleClient, state: WaveState) -> bool:
+        """False if its id was taken."""
         offer, pool, installation = self.job.offer, self._pool, self._ports.installation
         task = state.terms.applied_to(offer.task)
         order = WaveOrder(pool, packing_of(pool), offer.job, task, state.wave, offer.spec.in_order, installation)
         try:
-            await client.create_job(order)
+            created = await client.create_job(order)
         except Problem as problem:
             reason, message = problem.cause.reason, redact(task, problem.cause.message)
             if reason is Reason.INVALID_SPEC:
@@ -114,9 +142,13 @@ class Series:
                 self.close(state, Cause(reason, message))
             else:
                 raise Problem(reason, message) from None
-        else:
-            self.job.mark_seen(state)
-            state.full_at = self._ports.clock.now()
+            return True
+        if created.digest != order.digest:
+            self.close_taken(state)
+            return False
+        self.job.mark_seen(state)
+        state.full_at = self._ports.clock.now()
+        return True
 
     async def withdraw(self, client: GoogleClient) -> None:
         """Cancel what has tasks left. The waves close as Google shows them to have ended."""

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 from pyroaring import AbstractBitMap
 
+from poolkeeper.backends.history import RunId
+
 # Exit codes that Batch gives a try.
 UNKNOWN_CAUSE, PREEMPTED, TIMED_OUT = 50000, 50001, 50005
 # The VM stopped reporting: its host failed, or a task took all its memory.
@@ -105,6 +107,8 @@ class BatchJob(NamedTuple):
     # Of its ArrayJob.
     namespace: str
     job_uid: str
+    # See `names.wave_digest`. Empty if it doesn't say which tasks it holds.
+    digest: str
     # None if its output isn't kept, or not where we would look.
     log: WaveLog | None = None
 
@@ -147,10 +151,12 @@ class SentWave(NamedTuple):
     """A wave, read back from its Batch job."""
 
     number: int
-    rerun: int
+    run: RunId
     attempt: int
     indexes: AbstractBitMap
-    log: WaveLog | None
+    # As a label has it.
+    pool: str
+    job: BatchJob
 
 
 class QuotaReading(NamedTuple):

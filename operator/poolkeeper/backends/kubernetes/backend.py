@@ -2,13 +2,14 @@
 
 import asyncio
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from poolkeeper.api import names
 from poolkeeper.api.conditions import Cause, ConditionType, Problem, Reason
 from poolkeeper.api.pool import PoolSpec
 from poolkeeper.api.units import UNLIMITED, Resources
 from poolkeeper.backends.accounts import each
+from poolkeeper.backends.history import History, RunId, tasks_by_run
 from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.kube_api import KubeApi
 from poolkeeper.backends.kubernetes import recall, setbacks
@@ -75,6 +76,27 @@ class PodBackend:
             "a kubernetes pool mounts no volumes; set its storage.persistentVolumeClaim": task.volumes,
         }
         return [Cause(Reason.UNSUPPORTED_BY_BACKEND, message) for message, holds in lacks.items() if holds]
+
+    async def active_jobs(self) -> Collection[str]:
+        """`observe` ends every pod that no ledger knows."""
+        return ()
+
+    async def check_history(self, offer: Offer, first_run: int) -> History:
+        await self._watch.require_current()
+        job = offer.job
+        pods = [pod for pod in self._watch.of_pool(self._pool.name) if pod.ticket.job.uid == job.uid]
+        unknown = [pod for pod in pods if pod.ticket.job != job or pod.ticket.task not in offer.submitted]
+        running = [pod for pod in unknown if pod.stage is not Stage.ENDED]
+        await each(map(self._stop, running))
+        self._require_nodes(running)
+        with_pods = [(RunId.of(pod.ticket.job), [pod.ticket.task]) for pod in pods]
+        return History(tasks_by_run([*with_pods, *await self._collector.kept_tasks(job)]), is_ending=bool(running))
+
+    def _require_nodes(self, pods: Sequence[Pod]) -> None:
+        """Nobody can say that a pod on a lost node has stopped."""
+        now = self._ports.clock.now()
+        if lost := next((pod for pod in pods if setbacks.is_lost(pod, now)), None):
+            raise Problem(*setbacks.node_lost(lost))
 
     async def observe(self, offers: Sequence[Offer]) -> Observation:
         await self._watch.require_current()
@@ -217,9 +239,7 @@ class PodBackend:
         await each(self._stop(pod) for pod in pods if pod.stage is not Stage.ENDED)
         if ended := [pod for pod in pods if pod.stage is Stage.ENDED]:
             await self._collector.clear(offer, ended, erase)
-        now = self._ports.clock.now()
-        if lost := next((pod for pod in pods if setbacks.is_lost(pod, now)), None):
-            raise Problem(*setbacks.node_lost(lost))
+        self._require_nodes(pods)
         if len(ended) < len(pods):
             return False
         await self._starter.end(offer)

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 
 from poolkeeper.api.conditions import Problem
 from poolkeeper.backends.accounts import each
+from poolkeeper.backends.exit_codes import had_nothing_to_publish
+from poolkeeper.backends.history import RunId
 from poolkeeper.backends.kube_api import ApiRefusal, KubeApi, job_as_owner
 from poolkeeper.backends.kubernetes import kept_output
 from poolkeeper.backends.kubernetes.access import Permits
@@ -21,6 +23,7 @@ from poolkeeper.scheduling.endings import ENDING_BYTES, secret_parts
 from poolkeeper.scheduling.facts import Ended, EndedTry, Outcome
 from poolkeeper.scheduling.offer import JobRef, Offer
 from poolkeeper.scheduling.pool import Pool
+from poolkeeper.scheduling.task import TaskSpec
 
 _LONGEST_LOG = 2**24
 # More than a job's status and records ever ask for.
@@ -61,7 +64,7 @@ class Collector:
             with contextlib.suppress(Problem):
                 limits = {"tailLines": str(kept_output.MOST_LINES + 1), "limitBytes": str(_LONGEST_LOG)}
                 log = await read_log(self._api, self._pool.namespace, pod.name, **limits)
-                failed = isinstance(result := result_of(pod), Ended) and result.outcome is not Outcome.SUCCEEDED
+                failed = _has_failed(pod, offer.task)
                 address = TryAddress(offer.job, pod.ticket.task, pod.ticket.attempt)
                 found[failed][address] = kept_output.ending_of(log, secret_parts(secrets))
 
@@ -95,14 +98,19 @@ class Collector:
         for tried in tries:
             pod = self._watch.by_name.get(pod_name(job, tried.task))
             ending = self._endings.get((job, tried.failed), {}).get((tried.task, tried.attempt))
-            if ending is None and pod and pod.ticket.attempt == tried.attempt:
+            if ending is None and pod and (pod.ticket.job, pod.ticket.attempt) == (job, tried.attempt):
                 continue
             if ending is None and tried.failed:
                 kept = kept if kept is not None else await self._kept_of(job).read_all()
-                packed = kept.get((job.rerun, tried.task, tried.attempt))
+                packed = kept.get(RunId.of(job), {}).get((tried.task, tried.attempt))
                 ending = _plain_end(kept_output.unpacked(packed)) if packed else None
             endings[tried] = None if ending is None else [ending]
         return endings
+
+    async def kept_tasks(self, job: JobRef) -> list[tuple[RunId, list[int]]]:
+        """Those of each run whose output is still kept."""
+        kept = await self._kept_of(job).read_all()
+        return [(run, [task for task, _ in tries]) for run, tries in kept.items()]
 
     async def erase(self, job: JobRef) -> None:
         await self._kept_of(job).erase()
@@ -110,6 +118,13 @@ class Collector:
     def keep_only(self, jobs: Mapping[JobRef, Offer]) -> None:
         self._kept = {job: kept for job, kept in self._kept.items() if job in jobs}
         self._endings = {key: latest for key, latest in self._endings.items() if key[0] in jobs}
+
+
+def _has_failed(pod: Pod, task: TaskSpec) -> bool:
+    result = result_of(pod)
+    if not isinstance(result, Ended) or result.outcome is Outcome.SUCCEEDED:
+        return False
+    return not (result.outcome is Outcome.ERROR and had_nothing_to_publish(task, result.exit_code))
 
 
 def _plain_end(ending: bytes) -> bytes:

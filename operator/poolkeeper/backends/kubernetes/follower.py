@@ -116,7 +116,9 @@ class PodFollower:
                 yield pod
 
     def tasks_with_pods(self, job: JobRef) -> BitMap:
-        return BitMap(pod.ticket.task for pod in self._present(job))
+        """A pod of another run of the job has the same name, so it counts too."""
+        leaving = [pod for pod in self.strays if pod.ticket.job.uid == job.uid and pod.name in self._watch.by_name]
+        return BitMap(pod.ticket.task for pod in (*self._present(job), *leaving))
 
     def ended_of(self, job: JobRef) -> list[Pod]:
         return [pod for pod in self._present(job) if pod.stage is Stage.ENDED]

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from poolkeeper.backends import kube_api
+from poolkeeper.backends.history import RunId
 from poolkeeper.backends.kube_api import Json, KubeApi
 from poolkeeper.backends.output import TryAddress
 from poolkeeper.scheduling.task import redact
@@ -18,6 +19,9 @@ MOST_LINES, MOST_BYTES = 2000, 64 * 1024
 # Stands before an output of which the start is missing.
 CUT = b"...\n"
 _PAGES, _PAGE_BYTES = 8, 128 * 1024
+
+# By run, and then by task and try. See `unpacked`.
+KeptByRun = dict[RunId, dict[tuple[int, int], str]]
 
 
 def stamped_lines(log: bytes) -> Iterator[tuple[bytes, bytes]]:
@@ -37,6 +41,12 @@ def ending_of(log: bytes, secrets: tuple[str, ...]) -> bytes:
         if (room := room - len(masked)) <= 0:
             break
     return (CUT if room < 0 or len(kept) < len(lines) else b"") + b"".join(reversed(kept))
+
+
+def _key(address: TryAddress) -> str:
+    job = address.job
+    key = f"{job.rerun}.{address.task}.{address.attempt}"
+    return f"{key}.{job.began}" if job.began else key
 
 
 @dataclass
@@ -80,7 +90,7 @@ class KeptOutput:
         if failed not in self._latest:
             self._latest[failed] = [_Page(0), *await self._read_ring(failed)][-1]
         for address, ending in endings.items():
-            key = f"{address.job.rerun}.{address.task}.{address.attempt}"
+            key = _key(address)
             packed = base64.b64encode(zlib.compress(ending)).decode()
             if not (page := self._latest[failed]).has_room_for(key, packed):
                 await self._write(owner, failed)
@@ -93,10 +103,14 @@ class KeptOutput:
         content = {"data": {"serial": str(page.serial)}, "binaryData": page.entries}
         await kube_api.write_config_map(self._api, self._namespace, self._name(failed, page.serial), owner, content)
 
-    async def read_all(self) -> dict[tuple[int, ...], str]:
-        """By run, task and try. See `unpacked`."""
+    async def read_all(self) -> KeptByRun:
         pages = [*await self._read_ring(failed=False), *await self._read_ring(failed=True)]
-        return {tuple(map(int, key.split("."))): packed for page in pages for key, packed in page.entries.items()}
+        kept: KeptByRun = {}
+        for page in pages:
+            for key, packed in page.entries.items():
+                number, task, attempt, *began = map(int, key.split("."))
+                kept.setdefault(RunId(number, *began), {})[task, attempt] = packed
+        return kept
 
     async def erase(self) -> None:
         for failed in (False, True):

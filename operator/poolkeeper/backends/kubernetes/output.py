@@ -4,8 +4,9 @@ from collections.abc import AsyncIterator
 
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.api.job import MAX_RETRIES
+from poolkeeper.backends.history import RunId, run_meant
 from poolkeeper.backends.kube_api import BAD_REQUEST, FORBIDDEN, NOT_FOUND, ApiRefusal, KubeApi, read_if_there
-from poolkeeper.backends.kubernetes.kept_output import CUT, KeptOutput, stamped_lines, unpacked
+from poolkeeper.backends.kubernetes.kept_output import CUT, KeptByRun, KeptOutput, stamped_lines, unpacked
 from poolkeeper.backends.kubernetes.pods import CONTAINER, Pod, Stage, pods_path, read_pod
 from poolkeeper.backends.kubernetes.ticket import pod_name
 from poolkeeper.backends.output import Chunk, TryAddress
@@ -58,23 +59,26 @@ class PodOutput:
 class PodOutputReader:
     def __init__(self, api: KubeApi) -> None:
         self.api = api
-        self._kept: dict[tuple[int, ...], str] | None = None
+        self._kept: KeptByRun | None = None
         # The tasks that were looked for. A second look means that the user waits for news.
         self._asked: set[tuple[int, int]] = set()
 
     async def begun_pod(self, job: JobRef, task: int) -> Pod | None:
         body = await read_if_there(self.api, pods_path(job.namespace, pod_name(job, task)))
         pod = read_pod(body) if body else None
-        return pod if pod and pod.ticket.job == job and (pod.started or pod.stage is Stage.RUNNING) else None
+        if pod is None or not (pod.started or pod.stage is Stage.RUNNING):
+            return None
+        run = RunId.of(pod.ticket.job)
+        return pod if run == run_meant(job, [run]) else None
 
-    async def _all_kept(self, job: JobRef, read_again: bool) -> dict[tuple[int, ...], str]:
+    async def _all_kept(self, job: JobRef, read_again: bool) -> dict[tuple[int, int], str]:
         if self._kept is None or read_again:
             self._kept = await KeptOutput(self.api, job.namespace, job.uid).read_all()
-        return self._kept
+        return self._kept.get(run_meant(job, self._kept), {})
 
     async def kept_of(self, address: TryAddress, read_again: bool) -> bytes:
         kept = await self._all_kept(address.job, read_again)
-        packed = kept.get((address.job.rerun, address.task, address.attempt))
+        packed = kept.get((address.task, address.attempt))
         return unpacked(packed) if packed else b""
 
     async def find(self, job: JobRef, task: int, attempt: int | None) -> PodOutput | None:
@@ -90,9 +94,7 @@ class PodOutputReader:
                 raise
             rights = f"get on pods, pods/log and configmaps in namespace {job.namespace}"
             raise Problem(Reason.INVALID_CREDENTIALS, f"you may not read this output; that takes {rights}") from None
-        tries = [
-            each for each in range(1, MAX_RETRIES + 2) if (job.rerun, task, each) in kept and attempt in (None, each)
-        ]
+        tries = [each for each in range(1, MAX_RETRIES + 2) if (task, each) in kept and attempt in (None, each)]
         return PodOutput(self, TryAddress(job, task, tries[-1]), None) if tries else None
 
     async def close(self) -> None:

@@ -97,19 +97,31 @@ class Starter:
 
     async def _start_one(self, offer: Offer, ticket: Ticket) -> None:
         """After a call with no clear answer the ticket stays, since the pod may exist."""
-        if cause := self.refusal_of(offer) or await self._create(offer, ticket):
+        if offer.held or ticket.terms != terms_of(self._pool.spec, offer.task):
+            await self._hand_back(ticket)
+        elif cause := self.refusal_of(offer) or await self._create(offer, ticket):
             now = self._clock.steady()
             self._refusals.setdefault(self._shape(offer), _Refusal(cause, ticket, now, now + _SOONEST))
             self._host.report(offer.job, Returned(BitMap([ticket.task])))
         self.tickets.get(offer.job, {}).pop(ticket.task, None)
 
+    async def _hand_back(self, ticket: Ticket) -> None:
+        """For a try from before an edit, as of the pool's storage. An earlier call may have made its pod."""
+        if body := await kube_api.read_if_there(self._api, pods_path(self._pool.namespace, ticket.pod_name)):
+            self._watch.note(body)
+        else:
+            self._host.report(ticket.job, Returned(BitMap([ticket.task])))
+        self._host.wake()
+
     async def _create(self, offer: Offer, ticket: Ticket, dry_run: bool = False) -> Cause | None:
         """Returns why it was refused, if it was."""
         owner = kube_api.job_as_owner(offer.job.name, self._host.resource_uid(offer.job))
+        # The pool may be edited while the calls below are out.
+        body = pod_body(self._pool, offer.task, ticket, owner)
         try:
             await self._permits.secret_values(offer.task)
             await self._provide_files(offer, owner)
-            created = await self._calls.create(pod_body(self._pool, offer.task, ticket, owner), dry_run)
+            created = await self._calls.create(body, dry_run)
         except ApiRefusal as refusal:
             if refusal.status >= 500 or refusal.status in _PASSING_STATUSES:
                 raise

@@ -3,7 +3,7 @@
 import asyncio
 import errno
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -11,6 +11,7 @@ from pyroaring import BitMap
 
 from poolkeeper.api.conditions import Cause, ConditionType, Problem, Reason
 from poolkeeper.api.units import Resources
+from poolkeeper.backends.history import History
 from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.local import machine, processes
 from poolkeeper.backends.local.folder import JobFolder
@@ -66,6 +67,14 @@ class LocalBackend:
             message = f"a local pool runs the command on the host, and ignores {' and '.join(ignored)}"
             return [Cause(Reason.FIELD_IGNORED, message)]
         return []
+
+    async def active_jobs(self) -> Collection[str]:
+        """A restart ends the processes of every unfinished job anyway."""
+        return ()
+
+    async def check_history(self, offer: Offer, first_run: int) -> History:
+        self._state_dir.hold()
+        return await self._recovery.check_history(offer.job)
 
     async def observe(self, offers: Sequence[Offer]) -> Observation:
         try:
@@ -150,6 +159,9 @@ class LocalBackend:
         job, recorded = booking.offer.job, False
         try:
             await self._host.secure(job)
+            if (offer := self._host.offer(job)) is None or offer.held:
+                # The pool's storage, for one, may have been edited while the job was saved.
+                return
             if not booking.offer.running:
                 self._host.wake()
             result = await running.run(await self._variables(running, folder), self._waiters)
@@ -159,7 +171,7 @@ class LocalBackend:
                 # Memory first: the result still reaches the job's status if the disk is full.
                 self._host.report(job, result)
                 recorded = True
-                folder.note_result(job.rerun, result)
+                folder.note_result(result)
             if running.task.needs_launcher:
                 # The launcher removes its own files, unless it was killed.
                 await asyncio.to_thread(folder.drop_scratch, booking.index, booking.attempt)

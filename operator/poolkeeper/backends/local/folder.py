@@ -16,7 +16,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from pyroaring import BitMap
+
 from poolkeeper.api.units import Resources
+from poolkeeper.backends.history import RunId, tasks_by_run
 from poolkeeper.backends.local import processes
 from poolkeeper.scheduling.facts import Ended, Outcome, Place
 
@@ -24,9 +27,16 @@ _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 _PER_FOLDER = 1000
 
 
+def _output_folder(rerun: int) -> str:
+    return f"output/rerun-{rerun}" if rerun else "output"
+
+
 def output_pattern(rerun: int, index: int, attempt: int | None) -> str:
-    run = f"rerun-{rerun}/" if rerun else ""
-    return f"output/{run}{index // _PER_FOLDER}/{index}.{attempt or '*'}.log"
+    return f"{_output_folder(rerun)}/{index // _PER_FOLDER}/{index}.{attempt or '*'}.log"
+
+
+def _read_run(stored: int | list[int]) -> RunId:
+    return RunId(stored) if isinstance(stored, int) else RunId(*stored)
 
 
 def _remove_tree(path: str | Path) -> None:
@@ -49,10 +59,12 @@ def _make_folder(folder: Path, mode: int) -> None:
 
 
 class JobFolder:
-    def __init__(self, state_dir: Path, uid: str, rerun: int = 0) -> None:
+    def __init__(self, state_dir: Path, uid: str, rerun: int = 0, began: int = 0) -> None:
         self.path = state_dir.expanduser().absolute() / "jobs" / uid
         self.work = str(self.path / "work")
         self._uid, self._rerun = uid, rerun
+        # As the journal names the run. An earlier release wrote only the number.
+        self._run = [rerun, began] if began else rerun
         self._journal: int | None = None
 
     def output_file(self, index: int, attempt: int) -> str:
@@ -93,13 +105,13 @@ class JobFolder:
         self.close()
 
     def note_start(self, index: int, pid: int, now: float) -> None:
-        self._append(["started", index, pid, now])
+        self._append(["started", index, pid, now, self._run])
 
-    def note_result(self, rerun: int, result: Ended) -> None:
+    def note_result(self, result: Ended) -> None:
         details = (result.outcome, result.seconds, result.exit_code, result.message)
         place = result.place
         measures = (result.peak_memory, place.node, place.request, place.started)
-        self._append(["ended", rerun, result.task, result.attempt, *details, *measures])
+        self._append(["ended", self._run, result.task, result.attempt, *details, *measures])
 
     def _append(self, entry: list[Any]) -> None:
         if self._journal is None:
@@ -116,22 +128,37 @@ class JobFolder:
                 with contextlib.suppress(ValueError):
                     yield json.loads(line)
 
-    def results(self, rerun: int) -> Iterator[Ended]:
+    def results(self) -> Iterator[Ended]:
         for entry in self._entries():
             match entry:
-                case ["ended", run, index, attempt, outcome, seconds, exit_code, message] if run == rerun:
+                case ["ended", run, index, attempt, outcome, seconds, exit_code, message] if run == self._run:
                     yield Ended(index, attempt, Outcome(outcome), seconds, exit_code, message)
-                case ["ended", run, index, attempt, outcome, seconds, exit_code, message, *measures] if run == rerun:
-                    peak, node, request, started = measures
+                case ["ended", run, index, attempt, outcome, seconds, exit_code, message, *rest] if run == self._run:
+                    peak, node, request, started = rest
                     place = Place(node, "Dedicated", request and Resources(*request), started)
                     yield Ended(index, attempt, Outcome(outcome), seconds, exit_code, message, place, peak)
+
+    def _tries(self) -> Iterator[tuple[RunId, list[int]]]:
+        for entry in self._entries():
+            match entry:
+                case ["started", index, _, _, run] | ["ended", run, index, *_]:
+                    yield _read_run(run), [index]
+
+    def runs(self) -> dict[RunId, BitMap]:
+        """The tasks that each run has started."""
+        return tasks_by_run(self._tries())
+
+    def drop_lost_output(self) -> None:
+        """That of a lost run with this run's number, whose files would pass for this run's tries."""
+        if self._rerun and _read_run(self._run) not in self.runs():
+            _remove_tree(self.path / _output_folder(self._rerun))
 
     def end_leftovers(self) -> None:
         """End the job's processes that no operator is watching."""
         unfinished: dict[int, tuple[int, float]] = {}
         for entry in self._entries():
             match entry:
-                case ["started", index, pid, started]:
+                case ["started", index, pid, started, *_]:
                     unfinished[index] = (pid, started)
                 case ["ended", _, index, *_]:
                     unfinished.pop(index, None)

@@ -6,6 +6,7 @@ import os
 from collections.abc import Collection, Sequence
 
 from poolkeeper.api.conditions import Problem, Reason
+from poolkeeper.backends.history import History
 from poolkeeper.backends.local.folder import JobFolder
 from poolkeeper.backends.local.state_dir import StateDir
 from poolkeeper.backends.protocol import Host
@@ -28,7 +29,7 @@ class Recovery:
         with_a_past = []
         for offer in offers:
             if offer.job not in self.folders and (offer.task.count or offer.job not in self._uncounted):
-                folder = JobFolder(self._state_dir, offer.job.uid, offer.job.rerun)
+                folder = self._folder_of(offer.job)
                 if offer.submitted or os.path.exists(folder.path):
                     with_a_past.append(offer)
                 else:
@@ -36,21 +37,34 @@ class Recovery:
         if with_a_past:
             await self._host.follow(with_a_past, self._recover)
 
+    def _folder_of(self, job: JobRef) -> JobFolder:
+        return JobFolder(self._state_dir, job.uid, job.rerun, job.began)
+
+    async def check_history(self, job: JobRef) -> History:
+        folder = self._folder_of(job)
+        if not os.path.exists(folder.path):
+            return History()
+        try:
+            await self._end_leftovers(job, folder)
+            return History(await asyncio.to_thread(folder.runs))
+        except OSError as error:
+            raise _unreadable(folder, error) from None
+
     async def _recover(self, offer: Offer) -> None:
-        job, folder = offer.job, JobFolder(self._state_dir, offer.job.uid, offer.job.rerun)
+        job, folder = offer.job, self._folder_of(offer.job)
         try:
             if not self.is_watched(job):
                 await self._end_leftovers(job, folder)
             if not offer.task.count:
                 self._uncounted.add(job)
                 return
-            for count, result in enumerate(folder.results(job.rerun), 1):
+            await self._drop_lost_output(job, folder)
+            for count, result in enumerate(folder.results(), 1):
                 self._host.report(job, result)
                 if count % _RESULTS_A_TURN == 0:
                     await asyncio.sleep(0)
         except OSError as error:
-            message = f"can't take over what is left in {folder.path}: {error.strerror or error}"
-            raise Problem(Reason.STATE_DIR_UNWRITABLE, message) from None
+            raise _unreadable(folder, error) from None
         self._host.report(job, Returned(offer.submitted))
         self._watch(job, folder)
 
@@ -59,6 +73,12 @@ class Recovery:
         async with self._sweeping:
             if not self.is_watched(job):
                 await asyncio.to_thread(folder.end_leftovers)
+
+    async def _drop_lost_output(self, job: JobRef, folder: JobFolder) -> None:
+        """Not once another pool has taken the job over, since its tasks may be writing there."""
+        async with self._sweeping:
+            if job.rerun and not self.is_watched(job):
+                await asyncio.to_thread(folder.drop_lost_output)
 
     def _watch(self, job: JobRef, folder: JobFolder) -> None:
         self.folders[job] = folder
@@ -79,3 +99,8 @@ class Recovery:
         self._uncounted = {job for job in self._uncounted if job in jobs}
         for job in [job for job in self.folders if job not in jobs]:
             self.forget(job)
+
+
+def _unreadable(folder: JobFolder, error: OSError) -> Problem:
+    message = f"can't take over what is left in {folder.path}: {error.strerror or error}"
+    return Problem(Reason.STATE_DIR_UNWRITABLE, message)

@@ -196,6 +196,10 @@ class AzureSdkClient:
             found[task.task // ids.BLOCK][ids.task_id(task.task, task.attempt)] = task
         return dict(found)
 
+    async def find_tasks(self, job_id: str, states: Sequence[str]) -> list[TaskState]:
+        listing = self._sdk.list_tasks(job_id, filter=_in_states(states) or None, select=_TASK_FIELDS)
+        return list(filter(None, await self._calls.list("list_tasks", listing, TaskState.read)))
+
     async def list_queued_slots(self, job_id: str) -> list[int]:
         listing = self._sdk.list_tasks(job_id, filter="state eq 'active'", select=["id", "requiredSlots"])
         return await self._calls.list("list_tasks", listing, lambda task: int(task.get("requiredSlots", 1)))

@@ -15,7 +15,7 @@ from poolkeeper.backends.accounts import measured
 from poolkeeper.backends.google.connection import GoogleLogin
 from poolkeeper.backends.google.names import JOB_UID_KEY, Label, label_value
 from poolkeeper.backends.google.order import WaveOrder
-from poolkeeper.backends.google.sdk import events, job_body, log_entries
+from poolkeeper.backends.google.sdk import events, job_body, log_entries, sent_waves
 from poolkeeper.backends.google.sdk.compute import Compute
 from poolkeeper.backends.google.sdk.events import Message
 from poolkeeper.backends.google.sdk.project import Project, load_credentials
@@ -80,16 +80,21 @@ class SdkClient:
     def check_order(self, order: WaveOrder) -> None:
         job_body.build(order)
 
-    async def create_job(self, order: WaveOrder) -> None:
-        job, request_id = job_body.build(order), str(uuid.uuid5(uuid.NAMESPACE_URL, self._name(order.id)))
+    async def create_job(self, order: WaveOrder) -> BatchJob:
+        job = job_body.build(order)
+        request_id = str(uuid.uuid5(uuid.NAMESPACE_URL, f"{self._name(order.id)}/{order.digest}"))
         request = batch_v1.CreateJobRequest(
             parent=self._project.parent, job_id=order.id, job=job, request_id=request_id
         )
-        await self._call("create_job", request, unless=(exceptions.AlreadyExists,))
+        if created := await self._call("create_job", request, unless=(exceptions.AlreadyExists,)):
+            return sent_waves.batch_job(batch_v1.Job.pb(created))
+        if existing := await self.get_job(order.id):
+            return existing
+        raise Problem(Reason.CLOUD_UNAVAILABLE, f"Google says that Batch job {order.id} exists, but doesn't show it")
 
     async def get_job(self, job_id: str) -> BatchJob | None:
         job = await self._call("get_job", {"name": self._name(job_id)}, unless=(exceptions.NotFound,))
-        return None if job is None else events.batch_job(batch_v1.Job.pb(job))
+        return None if job is None else sent_waves.batch_job(batch_v1.Job.pb(job))
 
     async def cancel_job(self, job_id: str) -> None:
         too_late = (exceptions.NotFound, exceptions.FailedPrecondition, exceptions.InvalidArgument)
@@ -111,10 +116,11 @@ class SdkClient:
                 return
 
     async def list_jobs(self, label: Label, since: float) -> dict[str, BatchJob]:
-        return {_last_part(job.name): events.batch_job(job) async for job in self._jobs(label, since)}
+        return {_last_part(job.name): sent_waves.batch_job(job) async for job in self._jobs(label, since)}
 
     async def list_waves(self, job_uid: str) -> list[SentWave]:
-        return [job_body.sent_wave(job) async for job in self._jobs(Label(JOB_UID_KEY, label_value(job_uid)), 0)]
+        jobs = self._jobs(Label(JOB_UID_KEY, label_value(job_uid)), 0)
+        return [wave async for job in jobs if (wave := sent_waves.sent_wave(job))]
 
     async def list_tasks(self, job_id: str, state: BatchTaskState, known: AbstractBitMap, token: str) -> TaskPage:
         request = {"parent": f"{self._name(job_id)}/taskGroups/group0", "filter": f"State={state}"}

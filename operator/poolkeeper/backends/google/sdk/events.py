@@ -42,7 +42,7 @@ def _when(event: Message) -> float:
     return float(event.event_time.seconds + event.event_time.nanos / 1e9)
 
 
-def batch_job(job: Message) -> BatchJob:
+def batch_job(job: Message, digest: str) -> BatchJob:
     state, groups = _JOB_STATES.get(job.status.state, BatchJobState.ACTIVE), job.status.task_groups
     counts = groups["group0"].counts if "group0" in groups else {}
     return BatchJob(
@@ -52,6 +52,7 @@ def batch_job(job: Message) -> BatchJob:
         why_failed=_why_failed(job) if state is BatchJobState.FAILED else "",
         namespace=job.labels.get(names.NAMESPACE_KEY, ""),
         job_uid=job.labels.get(names.JOB_UID_KEY, ""),
+        digest=digest,
         log=wave_log(job),
     )
 

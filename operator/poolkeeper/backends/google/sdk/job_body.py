@@ -5,17 +5,16 @@ from typing import Any
 
 from google.cloud import batch_v1
 from google.protobuf import json_format
-from pyroaring import BitMap
 
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.api.google import GoogleSpec
 from poolkeeper.api.units import UNLIMITED
 from poolkeeper.backends.extras import with_extras
-from poolkeeper.backends.google import disks, extra_fields, launcher, mounts
+from poolkeeper.backends.google import disks, extra_fields, launcher, mounts, names
 from poolkeeper.backends.google.note import Wave
 from poolkeeper.backends.google.order import WaveOrder
-from poolkeeper.backends.google.sdk import events, network, runnables
-from poolkeeper.backends.google.states import NEVER_THE_TASKS_FAULT, SentWave
+from poolkeeper.backends.google.sdk import network, runnables, sent_waves
+from poolkeeper.backends.google.states import NEVER_THE_TASKS_FAULT
 from poolkeeper.scheduling.launcher import job_variables
 from poolkeeper.scheduling.packing import Packing
 
@@ -26,8 +25,6 @@ _MIB = 2**20
 # Google would otherwise book 2,000 MiB, and fit fewer tasks on a VM than were planned.
 _UNSTATED_MEMORY_MIB = 128
 _MOST_JOB_LABELS = 63
-# Tells the runs of a job apart. The first has none.
-_RERUN = "POOLKEEPER_RERUN"
 
 
 def build(order: WaveOrder) -> batch_v1.Job:
@@ -56,24 +53,11 @@ def build(order: WaveOrder) -> batch_v1.Job:
         runnables.limit_time(task, spec.timeout)
     for interface in message.allocation_policy.network.network_interfaces:
         network.complete(interface, google)
-    if (mark := order.installation_label) and (mark.key in message.labels or len(message.labels) < _MOST_JOB_LABELS):
-        message.labels[mark.key] = mark.value
+    for mark in filter(None, [order.installation_label, names.Label(names.DIGEST_KEY, order.digest)]):
+        if mark.key in message.labels or len(message.labels) < _MOST_JOB_LABELS:
+            message.labels[mark.key] = mark.value
     definition: batch_v1.Job = batch_v1.Job.wrap(message)
     return definition
-
-
-def sent_wave(job: Message) -> SentWave:
-    [group], (_, _, number) = job.task_groups, job.name.rpartition("-")
-    variables = group.task_spec.environment.variables
-    rerun, attempt = int(variables.get(_RERUN, "0")), int(variables["TASK_ATTEMPT"])
-    return SentWave(int(number), rerun, attempt, _indexes_of(group), events.wave_log(job))
-
-
-def _indexes_of(group: Message) -> BitMap:
-    if group.task_environments:
-        return BitMap(int(environment.variables["TASK_INDEX"]) for environment in group.task_environments)
-    runnable = group.task_spec.runnables[-1]
-    return launcher.indexes_in(runnable.script.text or runnable.container.commands[1])
 
 
 def _parse(body: Json) -> Message:
@@ -95,7 +79,9 @@ def _task_group(order: WaveOrder) -> Json:
     scripted = count > launcher.MAX_TASK_ENVIRONMENTS
     variables = {**spec.inputs.env, **spec.shared_variables(wave.attempt, node), **job_variables(spec, order.job.uid)}
     if order.job.rerun:
-        variables[_RERUN] = str(order.job.rerun)
+        variables[sent_waves.RERUN] = str(order.job.rerun)
+    if order.job.began:
+        variables[sent_waves.RUN_BEGAN] = str(order.job.began)
     task: Json = {
         "runnables": [runnables.command(spec, packing, launcher.script(spec, wave.indexes) if scripted else "")],
         "computeResource": compute,

@@ -1,0 +1,72 @@
+"""The start of a pass: asks the pool about jobs that may come from an older backup, and has their lost work ended."""
+
+from functools import partial
+
+from poolkeeper.backends.kind import Ports
+from poolkeeper.backends.protocol import Backend
+from poolkeeper.reconcile.errands import Errands, Step
+from poolkeeper.reconcile.job_table import JobTable
+from poolkeeper.reconcile.restore_check import RestoreCheck
+from poolkeeper.reconcile.roster import Roster
+from poolkeeper.scheduling.offer import Claim
+from poolkeeper.scheduling.pool import Pool
+
+# How many polls a job waits for one of its pools that doesn't answer, before it goes on in the others.
+_PATIENCE_AFTER_RESTORE, _PATIENCE_AFTER_RESTART = 60, 3
+
+
+class LostWork:
+    def __init__(self, pool: Pool, table: JobTable, roster: Roster, errands: Errands, ports: Ports) -> None:
+        self._pool, self._table, self._roster, self._errands = pool, table, roster, errands
+        self._clock, self._poll = ports.clock, ports.pace.poll
+
+    @property
+    def is_awaited(self) -> bool:
+        return any(not check.lets_go_on(self._pool.name) for check in self._roster.checks.values())
+
+    async def run(self, backend: Backend) -> None:
+        name = self._pool.name
+        due = {uid: check for uid, check in self._roster.checks.items() if check.awaits(name)}
+        try:
+            if not all(check.is_restored for check in due.values()):
+                due = await self._without_idle_jobs(backend, due)
+            if due:
+                await self._errands.run(Step.CHECK_HISTORY, due, partial(self._ask, backend))
+        finally:
+            for uid in list(self._roster.checks):
+                self._conclude(uid)
+
+    async def _without_idle_jobs(self, backend: Backend, due: dict[str, RestoreCheck]) -> dict[str, RestoreCheck]:
+        """So that a restart costs one call, and not one for each job that is queued or has finished."""
+        active = await backend.active_jobs()
+        rest = {}
+        for uid, check in due.items():
+            if check.is_restored or uid in active:
+                rest[uid] = check
+            else:
+                check.record_answer(self._pool.name)
+        return rest
+
+    async def _ask(self, backend: Backend, uid: str) -> None:
+        pool, tracked, check = self._pool, self._roster.all.get(uid), self._roster.checks.get(uid)
+        if check is None or tracked is None or (job := tracked.job) is None:
+            return
+        history = await backend.check_history(job.offer(pool), check.first_run)
+        check.record_runs(history.runs, self._clock.now())
+        if (history.runs or history.is_ending) and pool.uid not in job.ledger.shares:
+            # The backup is older than the job's first task here. With a share, its deletion reaches this pool.
+            job.grant(pool, Claim(job.ref))
+            self._table.touch(tracked)
+        if history.is_ending:
+            check.is_restored = True
+        else:
+            check.record_answer(pool.name)
+
+    def _conclude(self, uid: str) -> None:
+        tracked, check = self._roster.all[uid], self._roster.checks[uid]
+        assert tracked.job
+        polls = _PATIENCE_AFTER_RESTORE if check.is_restored else _PATIENCE_AFTER_RESTART
+        if check.conclude(tracked.job, polls * self._poll, self._clock.now()):
+            self._table.touch(tracked)
+        if not check.is_needed(tracked.job):
+            del self._roster.checks[uid]
