@@ -29,6 +29,7 @@ class DrivenPool:
     def __init__(self, emulator, pool, ports):
         self._emulator, self.pool, self.ports, self.events, self._jobs = emulator, pool, ports, [], {}
         self._scaler, self._checked = Scaler(pool.status, ports.pace), set()
+        self.suspected = []
         self.backend = GoogleBackend(pool, self, ports, connect_sdk)
 
     def report(self, ref, *facts):
@@ -53,6 +54,9 @@ class DrivenPool:
         return failures
 
     carry_out = follow
+
+    def suspect_restore(self, job):
+        self.suspected.append(job)
 
     async def secret(self, name):
         return {"key.json": self._emulator.key_json}

@@ -6,6 +6,9 @@ from collections import Counter
 
 import pytest
 
+from poolkeeper.api import names
+from poolkeeper.reconcile.cluster import Data
+from poolkeeper.scheduling import launcher
 from poolkeeper.simulation.cloud import Fate
 from tests.support.rig import Rig, on_virtual_time
 
@@ -176,3 +179,17 @@ async def test_tasks_that_fail_at_random_get_no_node_removed(seed):
         await four_nodes(rig)
         await rig.succeeded(rig.job(count=400, resources=WHOLE_NODE, retries=10))
         assert rig.calls["remove_nodes"] == 0
+
+
+@pytest.mark.parametrize("code", [launcher.NOTHING_PUBLISHED_EXIT_CODE, launcher.CONFLICT_EXIT_CODE])
+@on_virtual_time
+async def test_the_launchers_codes_for_outputs_blame_no_node(code):
+    async with Rig("azure") as rig:
+        rig.tasks.fate = lambda run: Fate(0.2, code) if run.vm == SICK else Fate(300)
+        rig.cluster.secrets["default", "key"] = Data({names.TASK_ENV_LABEL: "true"}, {"accountKey": b"a2V5"})
+        storage = {"url": "https://mystore.blob.core.windows.net/work", "credentialsSecret": "key"}
+        await four_nodes(rig, storage=storage)
+        status = await rig.ended(rig.job(count=24, resources=WHOLE_NODE, outputs="results", retries=0))
+        assert sorted(run.index for run in rig.tasks.runs) == list(range(24))
+        assert sum(run.vm == SICK for run in rig.tasks.runs) > 3
+        assert (status["preemptions"], closed_nodes(rig), has_node(rig)) == (0, [], True)

@@ -6,7 +6,7 @@ from poolkeeper.api.conditions import ConditionType, Problem, Reason
 from poolkeeper.api.pool import PoolSpec
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.google import machines
-from poolkeeper.backends.google.sdk import job_body
+from poolkeeper.backends.google.sdk import sent_waves
 from poolkeeper.sandbox.google.machines import find_machine
 from tests.backends.google_bench import google_fixture, open_pool_fixture  # noqa: F401
 from tests.support.builders import make_job
@@ -122,7 +122,7 @@ async def test_the_image_pull_does_not_count_against_the_timeout(run, google):
 async def test_a_large_timed_wave_can_be_read_back(run, google):
     google.behaviour.run_commands = False
     job = make_job(300, image="alpine", gpu=1, taskTimeout="30d", expectedTaskDuration="1ms")
-    assert list(job_body.sent_wave((await run(job, **TWO_GPUS, maxNodes=1)).message).indexes) == list(range(300))
+    assert list(sent_waves.sent_wave((await run(job, **TWO_GPUS, maxNodes=1)).message).indexes) == list(range(300))
 
 
 @pytest.mark.parametrize(

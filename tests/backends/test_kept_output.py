@@ -1,26 +1,12 @@
 import random
 
-from poolkeeper.backends import kube_api
 from poolkeeper.backends.kubernetes.kept_output import CUT, MOST_LINES, KeptOutput, ending_of, unpacked
+from poolkeeper.backends.kubernetes.output import PodOutputReader
 from poolkeeper.backends.output import TryAddress
 from poolkeeper.scheduling.offer import JobRef
+from tests.support.config_maps import ConfigMaps
 
 JOB = JobRef("lab", "job", "uid", 0)
-
-
-class ConfigMaps:
-    def __init__(self):
-        self.bodies = {}
-
-    async def request(self, method, path, body=None, **_):
-        path = f"{path}/{body['metadata']['name']}" if method == "POST" else path
-        if method != "POST" and path not in self.bodies:
-            raise kube_api.ApiRefusal(kube_api.NOT_FOUND, "not found")
-        if method == "DELETE":
-            return self.bodies.pop(path)
-        if body:
-            self.bodies[path] = body | {"binaryData": dict(body["binaryData"])}
-        return self.bodies[path]
 
 
 def test_the_end_of_a_long_log_is_kept_masked_and_marked():
@@ -43,3 +29,11 @@ async def test_successes_push_out_no_failure_and_the_pages_stay_few_through_rest
     assert len(api.bodies) == 9
     await KeptOutput(api, "lab", "uid").erase()
     assert not api.bodies
+
+
+async def test_a_lost_runs_output_is_kept_apart_and_a_user_gets_the_latest_run_of_a_number():
+    api, lost, new = ConfigMaps(), JOB._replace(rerun=1, began=1000), JOB._replace(rerun=1, began=2000)
+    endings = {TryAddress(lost, 0, 1): b"T0 lost", TryAddress(lost, 0, 2): b"T0 lost", TryAddress(new, 0, 1): b"T0 new"}
+    await KeptOutput(api, "lab", "uid").add({"uid": "uid"}, endings, failed=True)
+    output = await PodOutputReader(api).find(JOB._replace(rerun=1), 0, None)
+    assert [chunk.content async for chunk in output.read_new()] == [b"new"]

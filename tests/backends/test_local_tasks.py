@@ -16,6 +16,8 @@ from poolkeeper.backends.local.kind import LocalKind
 from poolkeeper.clock import Clock
 from poolkeeper.reconcile.cluster import Data
 from poolkeeper.reconcile.fleet import Fleet
+from poolkeeper.reconcile.host import PoolHost
+from poolkeeper.reconcile.ledger_store import read_inline
 from poolkeeper.scheduling.facts import Ended, Outcome
 from poolkeeper.settings import Settings
 from poolkeeper.simulation.cluster import MemoryCluster
@@ -212,3 +214,53 @@ async def test_results_wait_for_a_sheet_whose_size_was_never_saved_and_leftovers
     bench.cluster.config_maps["default", "sheet"] = Data({}, {"rows": b"a\nb\n"})
     assert (await bench.succeeded(job))["succeeded"] == 2
     assert tasks.indexes == [1]
+
+
+async def test_a_lost_run_counts_for_nothing_but_says_what_it_overwrote(start, tasks):
+    def rerun(bench, job, body, indexes):
+        spec = body["spec"] | {"rerun": 1, "rerunOptions": {"rerun": 1, "indexes": indexes}}
+        bench.cluster.store(job, body | {"spec": spec, "metadata": body["metadata"] | {"generation": 2}})
+
+    async def has_rerun(bench, job):
+        await eventually(lambda: bench.status(job).get("rerun") == 1 and "completionTime" in bench.status(job))
+        return bench.status(job)
+
+    lost = start()
+    lost.pool()
+    job = lost.job(f"{tasks.note()}; echo said", count=3)
+    await lost.succeeded(job)
+    backup = lost.cluster.objects[job]
+    rerun(lost, job, backup, "0,1")
+    await has_rerun(lost, job)
+    await lost.fleet.stop()
+
+    bench = start()
+    copy = bench.cluster.create(job.kind, job.namespace, job.name, backup["spec"])
+    rerun(bench, copy, bench.cluster.objects[copy] | {"status": backup["status"]}, "1")
+    bench.pool()
+    status = await has_rerun(bench, copy)
+    assert tasks.indexes == [0, 0, 1, 1, 1, 2]
+    assert list(read_inline(status["ledger"], copy.uid, 0).overwritten) == [0]
+    logs = JobFolder(bench.ports.settings.state_dir, job.uid).path.glob("output/rerun-1/0/*")
+    assert [each.name for each in logs] == ["1.1.log"]
+
+
+async def test_a_try_that_is_booked_goes_back_if_its_job_is_held_before_it_starts(start, tasks, monkeypatch):
+    bench, saving, go_on = start(), asyncio.Event(), asyncio.Event()
+    secure = PoolHost.secure
+
+    async def secure_slowly(host, job):
+        saving.set()
+        await go_on.wait()
+        await secure(host, job)
+
+    monkeypatch.setattr(PoolHost, "secure", secure_slowly)
+    pool, job = bench.pool(), bench.job(tasks.note(), count=1, resources={"cpu": 1})
+    await saving.wait()
+    body = bench.cluster.objects[pool]
+    shrunk = body["spec"] | {"node": {"cpu": "500m"}}
+    bench.cluster.store(pool, body | {"spec": shrunk, "metadata": body["metadata"] | {"generation": 2}})
+    await bench.shows(job, "Admitted", "ExceedsNodeSize")
+    go_on.set()
+    await eventually(lambda: not read_inline(bench.status(job)["ledger"], job.uid, 0).shares[pool.uid].submitted)
+    assert tasks.indexes == []

@@ -146,3 +146,23 @@ async def test_pools_are_off_outside_the_listed_namespaces(kube, operator):
     await operator.start(POOLKEEPER_KUBERNETES_NAMESPACES="elsewhere")
     await kube.pool("kubernetes")
     assert "kubernetesPools.namespaces" in await kube.shows(POOL, "pool", "Ready", "PodsNotAllowed")
+
+
+@pytest.mark.long
+async def test_a_pod_of_a_lost_run_does_not_count_for_a_new_run_with_its_number(kube, kubelet, operator):
+    await kube.pool("kubernetes")
+    await kube.job(image=IMAGE, retries=0)
+    await kubelet.run(3, "Error")
+    backup = await kube.ended()
+    await kube.edit(JOB, "job", rerun=1)
+    lost = await kubelet.start()
+    await kube.running(1)
+    await operator.kill()
+    await kubelet.end(lost)
+    job = await kube.get(JOB, "job")
+    await kube.request("PUT", JOB, "job/status", job | {"status": backup})
+    await operator.start()
+    new = await kubelet.run(4, "Error")
+    status = await kube.until(JOB, "job", lambda status: status.get("rerun") == 1 and "completionTime" in status)
+    assert new["metadata"]["uid"] != lost["metadata"]["uid"]
+    assert (status["phase"], status["recentFailures"][0]["exitCode"]) == ("Failed", 4)

@@ -1,4 +1,4 @@
-"""Thousands of random edits, faults and restarts. RANDOM_SEEDS runs more seeds."""
+"""Thousands of random edits, faults, restarts and restores. RANDOM_SEEDS runs more seeds."""
 
 import asyncio
 import contextlib
@@ -30,11 +30,6 @@ BROKEN, FLAKY = 7, 3
 
 def exit_code(index, attempt):
     return BROKEN if index == 9 else FLAKY if index % 4 == 2 and attempt == 1 else 0
-
-
-def has_ledger_if_job(item):
-    ref, body = item
-    return ref.kind == POOL or "ledger" in body.get("status", {})
 
 
 class NotNowError(Exception):
@@ -138,7 +133,7 @@ class Monkey:
         return self.rig.condition(job, "Admitted").get("reason") == "UpstreamNotFound"
 
     async def act_see_to_an_ended_job(self):
-        ended = [job for job in self._refs(JOB) if self.rig.status(job).get("phase") in ("Succeeded", "Failed")]
+        ended = [job for job in self._refs(JOB) if "completionTime" in self.rig.status(job)]
         if not ended:
             raise NotNowError
         job = self.chance.choice(ended)
@@ -211,6 +206,8 @@ class Monkey:
         objects = self.rig.cluster.objects.values()
         if self._has_vanished_objects() or any("deletionTimestamp" in body["metadata"] for body in objects):
             raise NotNowError
+        if not all("ledger" in self.rig.status(job) for job in self._refs(JOB)):
+            raise NotNowError
         self.backups.append(self.rig.back_up())
 
     def _owners(self, objects):
@@ -229,10 +226,10 @@ class Monkey:
         return not any(uid.replace("-", "") in held for uid in missing)
 
     async def act_restore_old_backup(self):
-        rig, backups = self.rig, [each for each in self.backups if all(map(has_ledger_if_job, each.objects.items()))]
-        if not backups or self._has_vanished_objects():
+        rig = self.rig
+        if not self.backups or self._has_vanished_objects():
             raise NotNowError
-        backup = self.chance.choice(backups)
+        backup = self.chance.choice(self.backups)
         later = self._owners(rig.cluster.objects) - self._owners(backup.objects)
         if any(ref.kind == POOL and self._owners({ref: body}) <= later for ref, body in rig.cluster.objects.items()):
             raise NotNowError

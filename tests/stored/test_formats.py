@@ -7,10 +7,14 @@ import zlib
 from pathlib import Path
 
 import pytest
+from pyroaring import BitMap
 
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.azure import ids, marks, pool_body
 from poolkeeper.backends.google import names as google_names
+from poolkeeper.backends.history import RunId
+from poolkeeper.backends.kube_api import config_map_path
+from poolkeeper.backends.kubernetes.kept_output import KeptOutput, unpacked
 from poolkeeper.backends.kubernetes.ticket import Ticket
 from poolkeeper.backends.local.folder import JobFolder
 from poolkeeper.reconcile import restores
@@ -19,10 +23,12 @@ from poolkeeper.scheduling.facts import Ended, Outcome, Place
 from poolkeeper.scheduling.ledger import Part, Verdict
 from poolkeeper.scheduling.records import TryRecord, unpack
 from tests.support.builders import make_pool
+from tests.support.config_maps import ConfigMaps
 
 SAMPLES = Path(__file__).parent
 UID = "aaaaaaaa-bbbb-cccc-dddd-eeeeeeeeeeee"
 OTHER = "99999999-8888-7777-6666-555555555555"
+BEGAN = 1_800_000_000_000
 
 
 def read_ledger(name):
@@ -120,3 +126,30 @@ def test_a_ledger_with_several_pools():
     assert read.usage.parts == {"west": Part(2, 0, 1, 90.0, 30.0, 1)}
     assert (read.usage.earlier, read.usage.sampled) == ({3: 30.0}, {9: 45.0})
     assert ledger_formats.decode(ledger_formats.encode(read), "", 0) == read
+
+
+def test_journal_format_3_tells_runs_of_one_number_apart(tmp_path):
+    folder = JobFolder(tmp_path, UID, 1, BEGAN)
+    folder.path.mkdir(parents=True)
+    shutil.copy(SAMPLES / "journal-3.txt", folder.path / "journal")
+    assert [result.task for result in folder.results()] == [0]
+    assert [result.task for result in JobFolder(tmp_path, UID, 1).results()] == [5]
+    runs = {run: list(tasks) for run, tasks in folder.runs().items()}
+    assert runs == {(1, BEGAN): [0], (1, BEGAN + 90_000): [2], (1, 0): [5]}
+
+
+def test_what_names_a_run_in_a_cloud_and_on_a_pod():
+    job = Ticket.model_validate_json((SAMPLES / "ticket-1-began.json").read_text()).job
+    assert job == ("lab", "my.job", UID, 1, BEGAN)
+    assert marks.of_run(job) == {"poolkeeper-run-began": "1800000000000"}
+    assert [ids.run_number(ids.job_id(UID, OTHER, 3, generation)) for generation in (0, 2)] == [3, 3]
+    label = google_names.DIGEST_KEY, google_names.wave_digest(RunId.of(job), 2, BitMap([0, 1, 2, 7]))
+    assert label == ("poolkeeper-wave", "718b3439477bbcc9ce3b08266bd5387b")
+
+
+async def test_kept_output_with_and_without_the_beginning_of_its_run():
+    api = ConfigMaps()
+    page = json.loads((SAMPLES / "kept-output-1.json").read_text())
+    api.bodies[config_map_path("lab", f"poolkeeper-{UID}-output-0")] = page
+    kept = await KeptOutput(api, "lab", UID).read_all()
+    assert {run: unpacked(tries[7, 2]) for run, tries in kept.items()} == {(1, 0): b"T0 old", (1, BEGAN): b"T0 new"}

@@ -1,0 +1,101 @@
+"""What a Batch job must show before its tasks count, through the real SDK."""
+
+from dataclasses import replace
+
+import pytest
+
+from poolkeeper.api.conditions import Cause, Reason
+from poolkeeper.backends.google import names
+from poolkeeper.backends.google.sdk import job_body
+from poolkeeper.backends.history import RunId
+from poolkeeper.scheduling import launcher, ledger_formats
+from poolkeeper.scheduling.job import Job
+from tests.backends.google_bench import google_fixture, open_pool_fixture  # noqa: F401
+from tests.support.builders import make_job
+
+
+def restored(job, backup, **changes):
+    ledger = replace(ledger_formats.decode(backup, "", 0), **changes)
+    copy = Job(job.ref.namespace, job.ref.name, job.spec, ledger)
+    copy.provide(job.task.inputs)
+    return copy
+
+
+def sizes(google):
+    return [wave.group.task_count for wave in google.jobs.values()]
+
+
+@pytest.fixture(autouse=True)
+def pretended_tasks(google):
+    google.behaviour.run_commands = False
+
+
+@pytest.fixture
+def as_released(monkeypatch):
+    """Waves go without the label that an earlier release didn't set."""
+    build = job_body.build
+
+    def build_unlabelled(order):
+        job = build(order)
+        del job.labels[names.DIGEST_KEY]
+        return job
+
+    monkeypatch.setattr(job_body, "build", build_unlabelled)
+
+
+@pytest.mark.parametrize("replay", ["Original", "Current", "AlreadyExists"])
+async def test_a_batch_job_with_the_waves_id_and_other_tasks_does_not_count(open_pool, google, replay):
+    google.behaviour.replayed_request = replay
+    job = make_job(7)
+    backup = ledger_formats.encode(job.ledger)
+    await open_pool(google={"maxWaveTasks": 3}).until(lambda: google.jobs, job)
+    lost, job, driven = sizes(google), restored(job, backup), open_pool()
+    await driven.finish(job)
+    assert len(job.ledger.succeeded) == sum(sizes(google)[len(lost) :]) == 7
+    assert set(driven.suspected) == {job.ref}
+
+
+@pytest.mark.parametrize("count", [3, 201], ids=["variables", "script"])
+async def test_a_wave_without_the_label_is_known_by_its_definition(open_pool, google, as_released, count):
+    job, fields = make_job(count, cpu="100m"), {"maxNodes": 20}
+    await open_pool(**fields).until(lambda: google.jobs, job)
+    upgraded = open_pool(**fields)
+    await upgraded.finish(job)
+    assert (len(job.ledger.succeeded), sizes(google), upgraded.suspected) == (count, [count], [])
+
+
+async def test_the_same_tasks_of_a_lost_run_with_the_same_number_do_not_count(open_pool, google, as_released):
+    first = make_job(3)
+    backup = ledger_formats.encode(first.ledger)
+    await open_pool().finish(restored(first, backup, rerun=1, run_began=1000))
+    job, driven = restored(first, backup, rerun=1, run_began=2000), open_pool()
+    await driven.finish(job)
+    history = await driven.backend.check_history(job.offer(driven.pool), 1)
+    assert {run: list(tasks) for run, tasks in history.runs.items()} == {
+        RunId(1, 1000): [0, 1, 2],
+        RunId(1, 2000): [0, 1, 2],
+    }
+
+
+async def test_a_wave_that_is_claimed_and_not_created_is_handed_back_when_its_job_is_held(open_pool, google):
+    google.behaviour.mutations_per_minute = 0
+    driven, job = open_pool(), make_job(3)
+    await driven.until(lambda: job.submitted, job)
+    google.behaviour.mutations_per_minute = 6000
+    seat = job.seats["pool"]
+    seat.hold, seat.offer = Cause(Reason.STORAGE_DIFFERS, "the storage was edited"), None
+    await driven.until(lambda: not job.submitted, job)
+    assert not google.jobs
+
+
+@pytest.mark.parametrize("stops_siblings", [False, True])
+async def test_the_launchers_codes_for_outputs_cost_no_other_task_its_try(open_pool, google, stops_siblings):
+    google.behaviour.run_commands, google.behaviour.failure_stops_siblings = True, stops_siblings
+    codes = {0: launcher.NOTHING_PUBLISHED_EXIT_CODE, 1: launcher.CONFLICT_EXIT_CODE}
+    script = f'case $TASK_INDEX in 0) exit {codes[0]};; 1) exit {codes[1]};; esac; touch "$TASK_OUTPUT/$TASK_INDEX"'
+    driven = open_pool(storage={"url": "gs://work"})
+    job = make_job(4, command=["sh", "-c", script], outputs="results", retries=0)
+    await driven.finish(job)
+    assert {2, 3} <= set(job.ledger.succeeded)
+    assert codes[1] in {failure.exit_code for failure in job.ledger.recent_failures} <= set(codes.values())
+    assert not driven.events

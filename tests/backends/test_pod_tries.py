@@ -1,0 +1,76 @@
+"""What becomes of an admitted try before its pod is made, and of its output afterwards. No cluster."""
+
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
+
+import pytest
+
+from poolkeeper.api.conditions import Cause, Reason
+from poolkeeper.backends import kube_api
+from poolkeeper.backends.kind import Ports
+from poolkeeper.backends.kubernetes.collector import Collector
+from poolkeeper.backends.kubernetes.pod_body import terms_of
+from poolkeeper.backends.kubernetes.pods import ContainerExit, Pod, Stage
+from poolkeeper.backends.kubernetes.starter import Starter
+from poolkeeper.backends.kubernetes.ticket import Ticket
+from poolkeeper.scheduling import launcher
+from poolkeeper.settings import Settings
+from tests.support.builders import ANY_POOL, make_job, make_pool, report, take
+from tests.support.config_maps import ConfigMaps
+
+
+def pool_with(claim):
+    return make_pool("kubernetes", node={"cpu": 4}, storage={"persistentVolumeClaim": claim})
+
+
+def host_of(job):
+    return SimpleNamespace(
+        secure=AsyncMock(),
+        report=lambda _, *facts: report(job, *facts),
+        resource_uid=lambda ref: ref.uid,
+        wake=lambda: None,
+    )
+
+
+def ticket_of(job, pool):
+    place = {"slice": 0, "capacity": "Dedicated", "timeout": None, "expected_seconds": None}
+    terms = terms_of(pool.spec, job.task)
+    return Ticket(pool="pool", job=job.ref, task=0, attempt=1, request=job.task.base_request, terms=terms, **place)
+
+
+@pytest.mark.parametrize("change", ["storage", "hold"])
+async def test_a_try_that_was_admitted_before_an_edit_gets_no_pod(change):
+    job, pool = make_job(image="busybox", outputs="results"), pool_with("old")
+    api = SimpleNamespace(request=AsyncMock(side_effect=kube_api.ApiRefusal(kube_api.NOT_FOUND, "not found")))
+    starter = Starter(pool, host_of(job), Ports(Settings()), api, None, AsyncMock())
+    take(job)
+    starter.tickets[job.ref] = {0: ticket_of(job, pool)}
+    if change == "storage":
+        pool.spec = pool_with("new").spec
+    else:
+        job.seats["pool"].hold = Cause(Reason.STORAGE_DIFFERS, "the storage was edited")
+    await starter.start(job.offer(ANY_POOL))
+    assert [call.args[0] for call in api.request.call_args_list] == ["GET"]
+    assert (list(job.ready), starter.tickets[job.ref]) == ([0], {})
+
+
+@pytest.mark.parametrize(
+    ("fields", "code", "ring"),
+    [
+        ({"outputs": "results"}, launcher.NOTHING_PUBLISHED_EXIT_CODE, "output"),
+        ({"outputs": "results"}, launcher.CONFLICT_EXIT_CODE, "failures"),
+        ({}, launcher.NOTHING_PUBLISHED_EXIT_CODE, "failures"),
+    ],
+)
+async def test_a_try_with_nothing_to_publish_is_kept_with_the_successes(fields, code, ring):
+    job, pool, api = make_job(image="busybox", **fields), pool_with("data"), ConfigMaps()
+    api.read_bytes = AsyncMock(return_value=b"T0 said\n")
+    permits = SimpleNamespace(secret_values=AsyncMock(return_value=()))
+    collector = Collector(pool, host_of(job), api, SimpleNamespace(kept_outputs={}), permits)
+    collector.remove = AsyncMock()
+    ended = ContainerExit(code, "Error", "", 2.0)
+    pod = Pod(
+        "pod", "uid", 1, ticket_of(job, pool), 0.0, "node", Stage.ENDED, 1.0, ended, None, False, None, None, False
+    )
+    await collector.clear(job.offer(ANY_POOL), [pod])
+    assert [path.rpartition(job.ref.uid)[2] for path in api.bodies] == [f"-{ring}-0"]
