@@ -1,4 +1,4 @@
-"""A status from before a rerun is put back, with the real SDKs against the emulators."""
+"""A job is restored from before a rerun, with the real SDKs against the emulators."""
 
 import pytest
 
@@ -13,17 +13,18 @@ async def test_a_lost_run_is_ended_and_counts_for_nothing_in_the_next_with_its_n
     tasks.open()
     await kube.pool(backend)
     await kube.job(script=f"{tasks.note()}; {tasks.gate()}", count=3)
-    backup = await kube.succeeded()
+    await kube.succeeded()
+    backup = await kube.get(JOB, "job")
     (tasks.folder / "gate").unlink()
     await kube.edit(JOB, "job", rerun=1, rerunOptions={"rerun": 1, "indexes": "0,1"})
     await eventually(lambda: len(tasks.indexes) == 5)
     await operator.kill()
-    await kube.edit(JOB, "job", rerunOptions={"rerun": 1, "indexes": "1"})
-    job = await kube.get(JOB, "job")
-    await kube.request("PUT", JOB, "job/status", job | {"status": backup})
+    await kube.force_delete(JOB, "job")
+    await kube.restore([(JOB, backup)])
+    await kube.edit(JOB, "job", rerun=1, rerunOptions={"rerun": 1, "indexes": "1"})
     await operator.start()
     await eventually(lambda: len(tasks.indexes) == 6)
     tasks.open()
     status = await kube.until(JOB, "job", lambda status: status.get("rerun") == 1 and "completionTime" in status)
     assert tasks.indexes == [0, 0, 1, 1, 1, 2]
-    assert list(read_inline(status["ledger"], job["metadata"]["uid"], 0).overwritten) == [0]
+    assert list(read_inline(status["ledger"], backup["metadata"]["uid"], 0).overwritten) == [0]
