@@ -145,3 +145,18 @@ async def test_a_success_that_is_found_after_the_restore_may_be_overwritten_too(
         job = (await rig.go_back_to(backup))["job"]
         await rig.ended(job)
         assert (len(rig.tasks.runs), overwritten(rig, job)) == (4, [1])
+
+
+@on_virtual_time
+async def test_a_job_from_before_its_first_task_gets_its_finalizer_back(backend):
+    async with Rig(backend) as rig:
+        rig.tasks.fate = lambda _: Fate(30_000)
+        rig.pool()
+        job = rig.job(count=3, suspend=True)
+        await asyncio.sleep(60)
+        backup = rig.back_up()
+        rig.edit(job, suspend=False)
+        await rig.running(job, 3)
+        await rig.go_back_to(backup, keep_uids=True)
+        await asyncio.sleep(5)
+        assert rig.body(job)["metadata"].get("finalizers")

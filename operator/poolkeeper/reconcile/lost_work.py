@@ -53,9 +53,10 @@ class LostWork:
             return
         history = await backend.check_history(job.offer(pool), check.first_run)
         check.record_runs(history.runs, self._clock.now())
-        if (history.runs or history.is_ending) and pool.uid not in job.ledger.shares:
-            # The backup is older than the job's first task here. With a share, its deletion reaches this pool.
-            job.grant(pool, Claim(job.ref))
+        if history.runs or history.is_ending:
+            # The backup may be older than the job's first task here. Its deletion needs a share and the finalizer.
+            if pool.uid not in job.ledger.shares:
+                job.grant(pool, Claim(job.ref))
             self._table.touch(tracked)
         if history.is_ending:
             check.is_restored = True
