@@ -83,7 +83,9 @@ class PoolHost:
         await tracked.claim()
         # Only this pool reads its journal, so after a kill another would take the same task.
         is_shared = len(tracked.pool_names) > 1
-        if not self._pool.traits.keeps_journal or is_shared or not tracked.has_saved_its_run:
+        # A restored job finds its journal only by the uid in its ledger.
+        can_be_found = "ledger" in tracked.stored and tracked.has_saved_its_run
+        if not self._pool.traits.keeps_journal or is_shared or not can_be_found:
             await tracked.save()
 
     def suspect_restore(self, job: JobRef) -> None:
