@@ -22,7 +22,7 @@ class RunId(NamedTuple):
 
 
 @dataclass(frozen=True)
-class History:
+class RunHistory:
     # The tasks that each run held. Those of the present run and of earlier ones may be left out.
     runs: Mapping[RunId, AbstractBitMap] = field(default_factory=dict)
     # Something that the ledger doesn't know has been told to end, and may still run.

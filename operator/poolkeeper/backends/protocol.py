@@ -13,7 +13,7 @@ from typing import Protocol
 
 from poolkeeper.api.conditions import Cause, ConditionType
 from poolkeeper.api.units import Resources
-from poolkeeper.backends.history import History
+from poolkeeper.backends.history import RunHistory
 from poolkeeper.scaling.observation import Observation
 from poolkeeper.scaling.policy import Target
 from poolkeeper.scheduling.facts import EndedTry, Fact
@@ -92,7 +92,7 @@ class Backend(Protocol):
     async def active_jobs(self) -> Collection[str]:
         """The uids of the jobs that have work in the service which `observe` wouldn't end if the ledger lacked it."""
 
-    async def check_history(self, offer: Offer, first_run: int) -> History:
+    async def check_history(self, offer: Offer, first_run: int) -> RunHistory:
         """End or adopt what the pool has of the job beyond its ledger, and say what runs from `first_run` on held.
 
         The job may be a finished one. Asked each pass until nothing is still ending, and the job gets no other step

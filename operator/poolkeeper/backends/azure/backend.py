@@ -16,7 +16,7 @@ from poolkeeper.backends.azure.queue import Queue
 from poolkeeper.backends.azure.release import release
 from poolkeeper.backends.azure.submission import slots_per_task
 from poolkeeper.backends.azure.task_body import TaskBuilder
-from poolkeeper.backends.history import History
+from poolkeeper.backends.history import RunHistory
 from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.protocol import Applied, Host
 from poolkeeper.backends.vms import needs_machine
@@ -78,7 +78,7 @@ class AzureBackend:
         listing = await (await self._access.api()).jobs(USUAL_AGE)
         return set(filter(None, map(ids.job_uid, listing.by_id)))
 
-    async def check_history(self, offer: Offer, first_run: int) -> History:
+    async def check_history(self, offer: Offer, first_run: int) -> RunHistory:
         api = await self._access.api()
         return await history.check(api.client, self._pool, self._host, offer, first_run)
 

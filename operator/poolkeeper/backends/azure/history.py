@@ -6,7 +6,7 @@ from poolkeeper.backends.accounts import each
 from poolkeeper.backends.azure import ids, marks, note
 from poolkeeper.backends.azure.client import AzureClient, JobSummary
 from poolkeeper.backends.azure.task_state import TaskState
-from poolkeeper.backends.history import History, RunId, tasks_by_run
+from poolkeeper.backends.history import RunHistory, RunId, tasks_by_run
 from poolkeeper.backends.protocol import Host
 from poolkeeper.scheduling.offer import Claim, Offer
 from poolkeeper.scheduling.pool import Pool
@@ -21,7 +21,7 @@ def prefix_of(offer: Offer, pool: Pool) -> str:
     return ids.job_prefix(offer.job.uid, pool.uid if offer.spec.is_spread else "")
 
 
-async def check(client: AzureClient, pool: Pool, host: Host, offer: Offer, first_run: int) -> History:
+async def check(client: AzureClient, pool: Pool, host: Host, offer: Offer, first_run: int) -> RunHistory:
     runs: dict[str, RunId] = {}
     is_ending = False
     for batch_job in await client.find_jobs(prefix_of(offer, pool)):
@@ -29,13 +29,13 @@ async def check(client: AzureClient, pool: Pool, host: Host, offer: Offer, first
             runs[batch_job.id] = RunId(number, marks.run_began(batch_job.metadata))
             is_ending |= await _end_unknown(client, pool, host, offer, batch_job)
     if is_ending:
-        return History(is_ending=True)
+        return RunHistory(is_ending=True)
     held = []
     for job_id, run in runs.items():
         is_wanted = run.number >= first_run and run != RunId.of(offer.job)
         tasks = await client.find_tasks(job_id, states=()) if is_wanted else []
         held.append((run, [task.task for task in tasks]))
-    return History(tasks_by_run(held))
+    return RunHistory(tasks_by_run(held))
 
 
 def _generation_in_use(pool: Pool, offer: Offer, batch_job: JobSummary) -> int | None:

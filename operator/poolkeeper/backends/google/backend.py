@@ -15,7 +15,7 @@ from poolkeeper.backends.google.order import google_of
 from poolkeeper.backends.google.pool_quota import PoolQuota
 from poolkeeper.backends.google.series import Series
 from poolkeeper.backends.google.states import ENDED, BatchJob
-from poolkeeper.backends.history import History
+from poolkeeper.backends.history import RunHistory
 from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.protocol import Applied, Host
 from poolkeeper.backends.vms import needs_machine, node_size, overbooking
@@ -89,7 +89,7 @@ class GoogleBackend:
 
         return await self._connection.reads.active_jobs.get(read, self._pace.poll)
 
-    async def check_history(self, offer: Offer, first_run: int) -> History:
+    async def check_history(self, offer: Offer, first_run: int) -> RunHistory:
         return await self._series_of(offer).check_history(await self._connection.client())
 
     async def observe(self, offers: Sequence[Offer]) -> Observation:

@@ -15,7 +15,7 @@ from poolkeeper.backends.google.note import VmClass
 from poolkeeper.backends.google.order import WaveOrder
 from poolkeeper.backends.google.states import ENDED, BatchJob, BatchJobState, SentWave
 from poolkeeper.backends.google.wave_state import WaveState
-from poolkeeper.backends.history import History, tasks_by_run
+from poolkeeper.backends.history import RunHistory, tasks_by_run
 from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.protocol import Host
 from poolkeeper.scheduling.facts import Billed, Returned
@@ -81,7 +81,7 @@ class Series:
         self.close(state)
         self._host.suspect_restore(self.job.offer.job)
 
-    async def check_history(self, client: GoogleClient) -> History:
+    async def check_history(self, client: GoogleClient) -> RunHistory:
         """Cancel the pool's waves that the note doesn't have. Their tasks run again."""
         if self.unreadable:
             raise Problem(*self.unreadable)
@@ -93,7 +93,7 @@ class Series:
         lost = [wave for wave in own if wave.job.state not in ENDED and not self._is_in_note(wave)]
         running = [wave for wave in lost if wave.job.state is not BatchJobState.STOPPING]
         await each([client.cancel_job(names.job_id(job.name, job.uid, wave.number)) for wave in running])
-        return History(tasks_by_run((wave.run, wave.indexes) for wave in own), is_ending=bool(lost))
+        return RunHistory(tasks_by_run((wave.run, wave.indexes) for wave in own), is_ending=bool(lost))
 
     def _is_in_note(self, sent: SentWave) -> bool:
         state = self.job.states.get(sent.number)

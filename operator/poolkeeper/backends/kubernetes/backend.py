@@ -9,7 +9,7 @@ from poolkeeper.api.conditions import Cause, ConditionType, Problem, Reason
 from poolkeeper.api.pool import PoolSpec
 from poolkeeper.api.units import UNLIMITED, Resources
 from poolkeeper.backends.accounts import each
-from poolkeeper.backends.history import History, RunId, tasks_by_run
+from poolkeeper.backends.history import RunHistory, RunId, tasks_by_run
 from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.kube_api import KubeApi
 from poolkeeper.backends.kubernetes import recall, setbacks
@@ -81,7 +81,7 @@ class PodBackend:
         """`observe` ends every pod that no ledger knows."""
         return ()
 
-    async def check_history(self, offer: Offer, first_run: int) -> History:
+    async def check_history(self, offer: Offer, first_run: int) -> RunHistory:
         await self._watch.require_current()
         job = offer.job
         pods = [pod for pod in self._watch.of_pool(self._pool.name) if pod.ticket.job.uid == job.uid]
@@ -90,7 +90,7 @@ class PodBackend:
         await each(map(self._stop, running))
         self._require_nodes(running)
         with_pods = [(RunId.of(pod.ticket.job), [pod.ticket.task]) for pod in pods]
-        return History(tasks_by_run([*with_pods, *await self._collector.kept_tasks(job)]), is_ending=bool(running))
+        return RunHistory(tasks_by_run([*with_pods, *await self._collector.kept_tasks(job)]), is_ending=bool(running))
 
     def _require_nodes(self, pods: Sequence[Pod]) -> None:
         """Nobody can say that a pod on a lost node has stopped."""

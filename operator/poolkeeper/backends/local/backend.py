@@ -11,7 +11,7 @@ from pyroaring import BitMap
 
 from poolkeeper.api.conditions import Cause, ConditionType, Problem, Reason
 from poolkeeper.api.units import Resources
-from poolkeeper.backends.history import History
+from poolkeeper.backends.history import RunHistory
 from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.local import machine, processes
 from poolkeeper.backends.local.folder import JobFolder
@@ -72,7 +72,7 @@ class LocalBackend:
         """A restart ends the processes of every unfinished job anyway."""
         return ()
 
-    async def check_history(self, offer: Offer, first_run: int) -> History:
+    async def check_history(self, offer: Offer, first_run: int) -> RunHistory:
         self._state_dir.hold()
         return await self._recovery.check_history(offer.job)
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Collection, Sequence
 
 from poolkeeper.api.conditions import Problem, Reason
-from poolkeeper.backends.history import History
+from poolkeeper.backends.history import RunHistory
 from poolkeeper.backends.local.folder import JobFolder
 from poolkeeper.backends.local.state_dir import StateDir
 from poolkeeper.backends.protocol import Host
@@ -40,13 +40,13 @@ class Recovery:
     def _folder_of(self, job: JobRef) -> JobFolder:
         return JobFolder(self._state_dir, job.uid, job.rerun, job.began)
 
-    async def check_history(self, job: JobRef) -> History:
+    async def check_history(self, job: JobRef) -> RunHistory:
         folder = self._folder_of(job)
         if not os.path.exists(folder.path):
-            return History()
+            return RunHistory()
         try:
             await self._end_leftovers(job, folder)
-            return History(await asyncio.to_thread(folder.runs))
+            return RunHistory(await asyncio.to_thread(folder.runs))
         except OSError as error:
             raise _unreadable(folder, error) from None
 
