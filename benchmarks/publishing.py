@@ -21,7 +21,7 @@ SHAPES = {
     "10 small files": (1, 10, 1000, 41),
     "1,000 files in one folder": (1, 1000, 1000, 5),
     "300 folders of one file": (300, 1, 1000, 5),
-    "1 file of 512 MiB": (1, 1, 512 << 20, 5),
+    "1 file of 512 MiB": (1, 1, 512 << 20, 10),
 }
 
 
@@ -60,8 +60,8 @@ def main():
             results, storage = Path(folder, "results"), Path(folder, "storage")
             make_results(results, *shape)
             times = {(is_redone, script): [] for is_redone in (False, True) for script in scripts}
-            for _ in range(repeats):
-                for script in scripts:
+            for repeat in range(repeats):
+                for script in scripts[:: 1 if repeat % 2 else -1]:
                     storage.mkdir()
                     for is_redone in (False, True):
                         times[is_redone, script].append(publish(script, results, storage))

@@ -163,3 +163,20 @@ async def test_a_rerun_that_succeeds_leaves_no_failure_in_any_pool():
         rig.tasks.fate = lambda _: Fate(60)
         assert sum(part["failed"] for part in (await rerun(rig, job, indexes="1"))["pools"]) == 2
         assert sum(part["failed"] for part in (await rerun(rig, job))["pools"]) == 0
+
+
+@on_virtual_time
+async def test_rows_that_swap_places_go_downstream_only_when_both_are_redone():
+    """Until then, one sample's old files lie beside its new ones."""
+    async with Rig("google") as rig:
+        rig.pool(storage=storage_named(rig, "work"))
+        write(rig, "sheet", csv="sample\nliver\nlung\nskin\n")
+        trim = rig.job("trim", itemsFrom=SHEET, outputs="out/{item}")
+        align = rig.job("align", itemsFrom=SHEET, **after("trim", "EachTask"))
+        await rig.succeeded(align)
+        rig.tasks.fate = lambda run: Fate(5000 if (run.job_uid, run.index) == (trim.uid, 1) else 60)
+        write(rig, "sheet", csv="sample\nlung\nliver\nskin\n")
+        rig.edit(trim, rerun=1, rerunOptions={"rerun": 1, "reload": True, "all": True})
+        await asyncio.sleep(3000)
+        assert [rig.status(job)["succeededIndexes"] for job in (trim, align)] == ["0,2", "2"]
+        await rig.succeeded(align)

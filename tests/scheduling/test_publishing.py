@@ -31,7 +31,9 @@ def launch(request, tmp_path):
 @pytest.fixture(params=["disk", "bucket"])
 def mount(request, tmp_path):
     launch = Launch(["sh"], tmp_path)
-    launch.tool_scripts = {"ln": "exit 1", "mv": COPY_AND_REMOVE} if request.param == "bucket" else {}
+    launch.tool_scripts = (
+        {"cp": '[ "$1" != -lP ] || exit 1', "mv": COPY_AND_REMOVE} if request.param == "bucket" else {}
+    )
     for name, script in launch.tool_scripts.items():
         launch.replace_tool(name, script)
     return launch
@@ -141,7 +143,7 @@ def test_a_publish_that_is_cut_off_at_any_step_changes_all_or_nothing(mount, blo
     before, after = mount.stored, {f"out/{name}": "new" for name in ("a", "added/c", "theirs")}
     saved, calls = shutil.copytree(mount.storage, mount.folder / "saved"), mount.folder / "calls"
     counts = f'[ -f {calls} ] && echo >>{calls} && [ "$(wc -l <{calls})" = "$STEP" ] && {{ {blow}; }}'
-    for name in ("mv", "ln", "rm", "rmdir", "mkdir"):
+    for name in ("mv", "cp", "rm", "rmdir", "mkdir"):
         mount.replace_tool(name, f"{counts}\n{mount.tool_scripts.get(name, '')}")
     outcomes, step = set(), 0
     while not calls.exists() or len(calls.read_text()) >= step:

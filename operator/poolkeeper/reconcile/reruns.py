@@ -12,7 +12,7 @@ from poolkeeper.scheduling import files, output_folders, reruns
 from poolkeeper.scheduling.indexes import NO_INDEXES
 from poolkeeper.scheduling.job import Job
 from poolkeeper.scheduling.ledger import PinnedFiles
-from poolkeeper.scheduling.reruns import RerunPlan
+from poolkeeper.scheduling.reruns import PinnedSheet, RerunPlan
 
 
 async def rerun_with_options(tracked: TrackedJob, job: Job, options: RerunOptions) -> None:
@@ -36,6 +36,10 @@ async def _prepare(tracked: TrackedJob, job: Job, options: RerunOptions) -> Reru
     """The new copies have names of their own, so the old ones serve until the ledger is saved."""
     cluster, ref, spec = tracked.cluster, tracked.ref, job.spec
     sheet_copy, files_copy = pins.sheet_name(job.ref.uid, options.rerun), pins.files_name(job.ref.uid, options.rerun)
+    if job.ref.uid != ref.uid or job.ledger.highest_run:
+        # After a restore, copies of these names may be those of a rerun that was lost.
+        for name in (sheet_copy, files_copy) if options.reload else ():
+            await cluster.delete_config_map(ref.namespace, name)
     sheet = found = None
     if options.reload and spec.items_from:
         sheet = await pins.read_sheet_of(cluster, ref.namespace, job.ledger, spec.items_from, sheet_copy)
@@ -50,9 +54,9 @@ async def _prepare(tracked: TrackedJob, job: Job, options: RerunOptions) -> Reru
     )
     if sheet and spec.items_from:
         await pins.aside(partial(output_folders.check, spec, sheet.items))
-        changed = await _check_rows(tracked, job, spec.items_from, sheet, plan.chosen or NO_INDEXES)
+        pinned = await _check_rows(tracked, job, spec.items_from, sheet, plan.chosen or NO_INDEXES)
         await pins.copy_sheet(cluster, ref, sheet_copy, sheet)
-        plan = plan._replace(sheet=sheet.as_pinned._replace(changed=changed))
+        plan = plan._replace(sheet=pinned)
     if found and spec.files:
         await pins.copy_files(cluster, ref, files_copy, found)
         plan = plan._replace(files=PinnedFiles(spec.files.config_map, files.digest_of(found.keys), options.rerun))
@@ -61,20 +65,20 @@ async def _prepare(tracked: TrackedJob, job: Job, options: RerunOptions) -> Reru
 
 async def _check_rows(
     tracked: TrackedJob, job: Job, source: ItemsFrom, new: pins.Sheet, chosen: AbstractBitMap
-) -> AbstractBitMap:
-    """Returns the tasks whose rows have changed."""
+) -> PinnedSheet:
+    """Returns the new sheet, with how it differs from the old."""
     everything, ledger = BitMap(range(len(new.items.items))), job.ledger
     redoes_all = chosen == everything
     if not ledger.sheet_digest:
-        return NO_INDEXES
+        return new.as_pinned
     try:
         old = await pins.pinned_sheet(tracked.cluster, tracked.ref.namespace, ledger, source)
     except Problem as problem:
         # A job that keeps no result can do without the rows that it has lost.
         if problem.cause.reason is Reason.INPUT_NOT_FOUND and (redoes_all or not ledger.succeeded):
-            return everything
+            return new.as_pinned._replace(changed=everything, renamed=everything)
         raise
-    changes = await pins.aside(partial(reruns.compare, old.items, new.items))
     if not redoes_all:
+        changes = await pins.aside(partial(reruns.compare, old.items, new.items))
         reruns.require_successes_kept(changes, old.items, new.items, ledger.succeeded - chosen)
-    return changes.changed
+    return await pins.aside(partial(new.as_pinned.replacing, old.items, new.items))

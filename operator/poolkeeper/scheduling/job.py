@@ -120,7 +120,7 @@ class Job:
         ledger = self.ledger
         return Upstream(
             total=ledger.total,
-            succeeded=ledger.succeeded,
+            succeeded=reruns.ready_for_downstream(ledger),
             lost=ledger.failed | self.skipped,
             has_ended=self.finished,
             has_succeeded=self.finished and ledger.verdict is None,
@@ -225,7 +225,7 @@ class Job:
             self._touch()
             return False
         added = BitMap(range(ledger.total, sheet.total))
-        reruns.remove_rows(ledger, self.spec, sheet.total)
+        reruns.leave_old_rows(ledger, self.spec, sheet, now)
         self.pin_sheet(sheet)
         ledger.sheet_is_upstreams = ledger.sheet_goes_downstream = True
         self._outdate(sheet.changed & ledger.succeeded.union(ledger.failed, held), now)
@@ -548,19 +548,10 @@ class Job:
         if ledger.outdated and index in ledger.outdated:
             ledger.may_have_results = united(ledger.may_have_results, BitMap([index]))
         elif ended.outcome is Outcome.SUCCEEDED:
-            self._record_success(index, published_nothing)
+            reruns.note_success(ledger, index, published_nothing)
             self._history().note_success(pool, self.spec, ended, was_interrupted)
         else:
             self._record_failure(pool, ended)
-
-    def _record_success(self, index: int, published_nothing: bool) -> None:
-        ledger = self.ledger
-        ledger.succeeded.add(index)
-        ledger.failures.pop(index)
-        if published_nothing:
-            ledger.published_nothing = united(ledger.published_nothing, BitMap([index]))
-        if index == 0 and ledger.last_removed == ledger.clears_up_to:
-            ledger.last_removed = 0
 
     def _record_failure(self, pool: Pool, ended: Ended) -> None:
         ledger, spec, index = self.ledger, self.spec, ended.task
@@ -626,7 +617,7 @@ class Job:
         ledger = self.ledger
         least_number = max(self.spec.rerun, ledger.run + 1)
         if plan.sheet:
-            reruns.remove_rows(ledger, self.spec, plan.sheet.total)
+            reruns.leave_old_rows(ledger, self.spec, plan.sheet, now)
             self.pin_sheet(plan.sheet)
             ledger.sheet_rerun, ledger.sheet_is_upstreams = self.spec.rerun, False
             ledger.sheet_goes_downstream = plan.redoes_downstream

@@ -252,6 +252,8 @@ class Ledger:
     last_removed: int = 0
     # What that was when this run began.
     clears_up_to: int = 0
+    # Tasks that may have swapped items. Until all have been redone, one's old files can lie among another's new ones.
+    intermixed: Indexes | None = None
     # Tasks that failed since another has other bytes under one of their paths, and what the launcher said of one.
     conflicts: Indexes | None = None
     first_conflict: str = ""

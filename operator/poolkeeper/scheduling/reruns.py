@@ -10,6 +10,7 @@ from pyroaring import AbstractBitMap, BitMap
 
 from poolkeeper.api.conditions import Cause, Problem, Reason
 from poolkeeper.api.job import ItemsFrom, JobSpec
+from poolkeeper.api.matrix import MAX_TASKS
 from poolkeeper.scheduling.indexes import NO_INDEXES, Tally, format_indexes, parse_indexes, united, within
 from poolkeeper.scheduling.items import Items
 from poolkeeper.scheduling.ledger import Ledger, PinnedFiles, Recipe, Redo
@@ -24,8 +25,13 @@ class PinnedSheet(NamedTuple):
     total: int
     digest: str
     notices: Sequence[Cause] = ()
-    # The tasks whose rows differ from those of the sheet that it replaces.
+    # The tasks whose rows differ from those of the sheet that it replaces, and those of them that have another item.
     changed: AbstractBitMap = NO_INDEXES
+    renamed: AbstractBitMap = NO_INDEXES
+
+    def replacing(self, old: Items, new: Items) -> "PinnedSheet":
+        changed = compare(old, new).changed
+        return self._replace(changed=changed, renamed=BitMap(i for i in changed if old.items[i] != new.items[i]))
 
 
 class RerunPlan(NamedTuple):
@@ -77,6 +83,8 @@ def _next_moment(ledger: Ledger, now: float) -> int:
 
 def note_redo(ledger: Ledger, tasks: AbstractBitMap, now: float, redoes_downstream: bool = True) -> None:
     """Tells later jobs that the job's results change, and that those of `tasks` no longer hold."""
+    if ledger.intermixed and ledger.intermixed.intersect(tasks):
+        tasks = ledger.intermixed | tasks
     earlier = (replace(redo, tasks=redo.tasks - tasks) for redo in ledger.redos)
     latest = Redo(_next_moment(ledger, now), BitMap(tasks), redoes_downstream)
     ledger.redos = (*(redo for redo in earlier if redo.tasks), latest)
@@ -90,7 +98,7 @@ def drop_checkpoints(ledger: Ledger, tasks: AbstractBitMap, now: float) -> None:
     ledger.fresh_checkpoints = earlier | {moment: BitMap(tasks)}
     if len(_fresh_checkpoints(ledger)) > _MOST_CHARACTERS - 100:
         # To drop too many only costs time.
-        ledger.fresh_checkpoints = {moment: BitMap(range(ledger.total))}
+        ledger.fresh_checkpoints = {moment: BitMap(range(MAX_TASKS))}
     if ledger.usage:
         ledger.usage.earlier = {index: held for index, held in ledger.usage.earlier.items() if index not in tasks}
 
@@ -128,10 +136,41 @@ def forget_results(ledger: Ledger, tasks: AbstractBitMap) -> None:
         part.failed = len(part.failed_tasks or ())
 
 
-def remove_rows(ledger: Ledger, spec: JobSpec, total: int) -> None:
-    """Forgets the tasks from `total` on, and notes whether they may have left files on the storage."""
-    removed = BitMap(range(total, ledger.total))
+def leave_old_rows(ledger: Ledger, spec: JobSpec, sheet: PinnedSheet, now: float) -> None:
+    """Before `sheet` replaces the job's: notes which files on the storage will no longer be where their rows are."""
+    _remove_rows(ledger, spec, BitMap(range(sheet.total, ledger.total)), now)
+    with_files = ledger.succeeded | (ledger.may_have_results or NO_INDEXES)
+    if spec.outputs is not None and (ledger.intermixed or ledger.last_removed or with_files.intersect(sheet.renamed)):
+        _intermix(ledger, sheet.renamed | BitMap(range(ledger.total, sheet.total)), sheet.total)
+
+
+def _intermix(ledger: Ledger, tasks: AbstractBitMap, total: int) -> None:
+    clears_up = BitMap([0] if ledger.last_removed else [])
+    ledger.intermixed = within(united(ledger.intermixed, tasks | clears_up), BitMap(range(total)))
+
+
+def ready_for_downstream(ledger: Ledger) -> AbstractBitMap:
+    """The tasks whose results a later job may read."""
+    mixed = ledger.intermixed
+    return ledger.succeeded if not mixed or mixed <= ledger.succeeded else ledger.succeeded - mixed
+
+
+def note_success(ledger: Ledger, index: int, published_nothing: bool) -> None:
+    ledger.succeeded.add(index)
+    ledger.failures.pop(index)
+    if published_nothing:
+        ledger.published_nothing = ledger.published_nothing or BitMap()
+        ledger.published_nothing.add(index)
+    if index == 0 and ledger.last_removed == ledger.clears_up_to:
+        ledger.last_removed = 0
+    if ledger.intermixed and ledger.intermixed <= ledger.succeeded and not (ledger.overwritten or ledger.last_removed):
+        ledger.intermixed = None
+
+
+def _remove_rows(ledger: Ledger, spec: JobSpec, removed: AbstractBitMap, now: float) -> None:
     forget_results(ledger, removed)
+    # Other rows may get their indexes.
+    drop_checkpoints(ledger, removed, now)
     with_files = within(ledger.may_have_results, removed)
     if with_files and spec.outputs is not None:
         ledger.last_removed = max(ledger.last_removed, with_files.max())
@@ -145,8 +184,12 @@ def note_lost_results(ledger: Ledger, spec: JobSpec, tasks: AbstractBitMap) -> N
     if unfinished := (known & tasks) - ledger.succeeded:
         ledger.may_have_results = united(ledger.may_have_results, unfinished)
         note_redo(ledger, unfinished, now=0)
-    if spec.outputs is not None and ledger.total and (appended := tasks - known):
+    appended = tasks - known if known else NO_INDEXES
+    drop_checkpoints(ledger, appended, now=0)
+    if appended and spec.outputs is not None:
         ledger.last_removed = max(ledger.last_removed, appended.max())
+    if spec.outputs is not None and spec.items_from:
+        _intermix(ledger, tasks, ledger.total)
 
 
 def reopen(ledger: Ledger, spec: JobSpec, plan: RerunPlan, now: float) -> None:

@@ -68,15 +68,7 @@ _pk_join_same() {
   mkdir -p "$_pk_claims/@same" && mv "$_pk_claims/$_pk_claim" "$_pk_claims/@same/"
 }
 
-_pk_name_claims() { printf '%s\n' "$1/$_pk_name" "$1/@same/$_pk_name"; }
 _pk_name_mark() { printf '%s\n' "$1/@removing.$TASK_INDEX"; }
-
-# _pk_remove_claims NAME PATHS
-_pk_remove_claims() (
-  _pk_name=$1
-  [ -n "$2" ] && [ -d "$_pk_published/claims" ] || exit 0
-  cd "$_pk_published/claims" && _pk_batches all "$(_pk_each "$2" _pk_name_claims)" rm -f
-)
 
 _pk_mark_if_unclaimed() {
   [ ! -d "$_pk_published/claims/$1" ] || true >"$_pk_published/claims/$1/@removing.$TASK_INDEX" || return
@@ -85,12 +77,12 @@ _pk_mark_if_unclaimed() {
 
 # _pk_unless_claimed PATHS COMMAND...: runs it on those that no other task has a claim on. A task that comes meanwhile
 # sees the mark, and waits.
-_pk_unless_claimed() (
+_pk_unless_claimed() { [ -z "$1" ] || (_pk_remove_unclaimed "$@"); }
+_pk_remove_unclaimed() {
   _pk_wanted=$1
   shift
-  [ -n "$_pk_wanted" ] || exit 0
   _pk_free=$(_pk_each "$_pk_wanted" _pk_mark_if_unclaimed) && _pk_batches by-folder "$_pk_free" "$@"
   _pk_got=$?
   cd "$_pk_published/claims" && _pk_batches all "$(_pk_each "$_pk_wanted" _pk_name_mark)" rm -f
-  exit "$_pk_got"
-)
+  return "$_pk_got"
+}

@@ -50,8 +50,8 @@ if [ -n "${POOLKEEPER_OUTPUTS-}" ]; then
 
   command -v grep >/dev/null || _pk_fail "a job with outputs needs grep in its image"
   _pk_try=$_pk_staging-$TASK_INDEX/$_pk_claim
-  _pk_do "write to the storage, for $_pk_outputs" mkdir -p "${_pk_try%/*}"
-  _pk_do "make $_pk_output" mkdir -p "$_pk_output"
+  _pk_do "write to the storage, for $_pk_outputs" \
+    mkdir -p "$_pk_try/new/$_pk_outputs" "$_pk_try/old" "$_pk_published/tasks" "$_pk_published/claims" "$_pk_output"
 fi
 _pk_own_output=${POOLKEEPER_OWN_OUTPUT-}
 unset POOLKEEPER_STORAGE POOLKEEPER_STAGE POOLKEEPER_OUTPUTS POOLKEEPER_OWN_OUTPUT POOLKEEPER_CHECKPOINTS

@@ -20,7 +20,7 @@ while
   _pk_await_writers
   chmod -R u+rwX "$_pk_output" 2>/dev/null
   [ -z "$_pk_pids" ] || _pk_is_quiet
-  _pk_do "write to the storage, for $_pk_outputs" mkdir -p "$_pk_new/$_pk_outputs" "$_pk_published/tasks"
+  [ -d "$_pk_new/$_pk_outputs" ] || _pk_do "write to the storage, for $_pk_outputs" mkdir -p "$_pk_new/$_pk_outputs"
   _pk_do "copy the results for $_pk_outputs" cp -RL "$_pk_output/." "$_pk_new/$_pk_outputs"
   [ -n "$_pk_pids" ] && ! _pk_is_quiet
 do _pk_do "copy the results for $_pk_outputs again" rm -rf "$_pk_new"; done
@@ -33,7 +33,6 @@ _pk_files=$(_pk_each "$_pk_paths" _pk_if_file)
 
 _pk_claim_all() {
   printf '%s\n' "$_pk_claim" "$_pk_paths" >"$_pk_try/plan" || return
-  [ -d "$_pk_published/claims" ] || mkdir -p "$_pk_published/claims" || return
   cd "$_pk_published/claims" && _pk_batches all "$_pk_files" mkdir -p && _pk_each "$_pk_files" _pk_write_claim
 }
 _pk_do "claim the paths in $_pk_outputs" _pk_claim_all
@@ -49,14 +48,14 @@ _pk_check_path() {
 _pk_each "$_pk_files" _pk_check_path || _pk_fail "can't write to $_pk_dir"
 
 # 3. Move aside what the task published before and has not made again, and keep a copy of what it replaces.
-_pk_if_dropped() { [ -f "$_pk_new/$1" ] || [ ! -f "$1" ] || printf '%s\n' "$1"; }
-_pk_if_dropped_folder() { [ -d "$_pk_new/$1" ] || _pk_if_folder "$1"; }
+_pk_if_dropped() { case $1 in */) [ -d "$_pk_new/$1" ];; *) [ -f "$_pk_new/$1" ];; esac || printf '%s\n' "$1"; }
 _pk_drop_earlier() {
-  _pk_read_plan "$1" && cd "$_pk_storage" || return
-  _pk_its_files=$(_pk_each "$_pk_its_paths" _pk_if_file)
-  _pk_unless_claimed "$(_pk_each "$_pk_its_files" _pk_if_dropped)" _pk_into "$_pk_try/old" mv || return
-  _pk_batches all "$(_pk_each "$_pk_its_paths" _pk_if_dropped_folder)" _pk_remove_if_empty
-  _pk_remove_claims "$_pk_its_claim" "$_pk_its_files"
+  cd "$_pk_storage" && _pk_dropped=$(_pk_each_line "$1" _pk_if_dropped) || return
+  if [ -n "$_pk_dropped" ]; then
+    _pk_unless_claimed "$(_pk_each "$_pk_dropped" _pk_if_there)" _pk_into "$_pk_try/old" mv || return
+    _pk_batches all "$(_pk_each "$_pk_dropped" _pk_if_folder)" _pk_remove_if_empty
+  fi
+  _pk_release "$1"
 }
 for _pk_index in $_pk_owned; do
   _pk_list=$_pk_published/tasks/$_pk_index
@@ -65,12 +64,12 @@ done
 
 # A hard link leaves the file in its place. Buckets have none.
 _pk_save() {
-  _pk_into "$_pk_try/old" ln "$@" 2>/dev/null && return
+  cp -lP --parents "$@" "$_pk_try/old" 2>/dev/null && return
   for _pk_name; do
     [ -e "$_pk_try/old/$_pk_name" ] || _pk_into "$_pk_try/old" mv "$_pk_name" || [ ! -e "$_pk_name" ] || return
   done
 }
-_pk_save_all() { cd "$_pk_storage" && _pk_batches by-folder "$(cat "$_pk_dir/replaced")" _pk_save; }
+_pk_save_all() { cd "$_pk_storage" && _pk_batches all "$(_pk_each_line "$_pk_dir/replaced" _pk_if_file)" _pk_save; }
 _pk_check_place() { [ ! -d "$_pk_storage/$1" ] || _pk_fail "can't write ${1#./}: a folder has that name"; }
 _pk_each "$_pk_files" _pk_check_place
 _pk_added=$(_pk_each "$_pk_paths" _pk_if_absent)
@@ -79,7 +78,9 @@ _pk_added=$(_pk_each "$_pk_paths" _pk_if_absent)
 # 4. Move the results into place, and then the plan.
 _pk_move_all() {
   printf '%s\n' "$_pk_added" >"$_pk_try/added" || return
-  cd "$_pk_storage" && _pk_batches all "$(_pk_each "$_pk_added" _pk_if_folder)" mkdir -p || return
+  case $_pk_added$_pk_newline in
+    */"$_pk_newline"*) cd "$_pk_storage" && _pk_batches all "$(_pk_each "$_pk_added" _pk_if_folder)" mkdir -p || return;;
+  esac
   cd "$_pk_new" && _pk_batches by-folder "$_pk_files" _pk_into "$_pk_storage" mv
 }
 _pk_do "write to $_pk_outputs" _pk_move_all
@@ -88,13 +89,12 @@ _pk_do "finish $_pk_outputs" mv -f "$_pk_try/plan" "$_pk_published/tasks/$TASK_I
 
 cd /
 {
-  [ ! -f "$_pk_dir/shared" ] || _pk_each "$(cat "$_pk_dir/shared")" _pk_join_same
+  [ ! -f "$_pk_dir/shared" ] || _pk_each_line "$_pk_dir/shared" _pk_join_same
   for _pk_index in $_pk_owned; do
     _pk_list=$_pk_published/tasks/$_pk_index
     [ "$_pk_index" = "$TASK_INDEX" ] || [ ! -f "$_pk_list" ] || rm -f "$_pk_list"
   done
-  rm -rf "${_pk_try%/*}" "$_pk_kept"
 } 2>/dev/null
-_pk_try=
+_pk_done=${_pk_try%/*} _pk_try=
 [ -n "$_pk_files" ] || _pk_succeed 212
 _pk_succeed 0

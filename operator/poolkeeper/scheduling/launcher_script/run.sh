@@ -32,7 +32,7 @@ _pk_start() {
 [ -z "$_pk_outputs" ] || _pk_choose_mark
 # A shell gives a command in the background no input, unless told otherwise.
 { (_pk_start "$@") <&9 9<&- & } 9<&0
-_pk_child=$! _pk_code=127 _pk_failed=${_pk_outputs:+within-limit}
+_pk_child=$! _pk_command=$! _pk_code=127 _pk_failed=${_pk_outputs:+within-limit}
 if [ -z "$_pk_supervised" ]; then
   echo unknown >"$_pk_dir/peak"
   _pk_sample >/dev/null 2>&1 &

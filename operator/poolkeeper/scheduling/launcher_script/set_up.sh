@@ -4,7 +4,7 @@ _pk_newline='
 '
 _pk_supervised=${POOLKEEPER_SUPERVISED-}
 _pk_storage=${POOLKEEPER_STORAGE-}
-_pk_child= _pk_stopped= _pk_outputs= _pk_checkpoint= _pk_try= _pk_failed=
+_pk_child= _pk_stopped= _pk_outputs= _pk_checkpoint= _pk_try= _pk_failed= _pk_done=
 
 # _pk_fail MESSAGE [EXIT_CODE]
 _pk_fail() {
@@ -42,25 +42,34 @@ _pk_each() {
 }
 
 # _pk_batches all|by-folder PATHS COMMAND...: as xargs, which some images lack.
-_pk_batches() (
-  _pk_by=$1 _pk_paths=$2 _pk_batch= _pk_n=0
+_pk_batches() {
+  _pk_by=$1 _pk_lines=$2 _pk_batch= _pk_n=0
   shift 2
   IFS=$_pk_newline
   set -f
-  for _pk_path in $_pk_paths; do
+  for _pk_path in $_pk_lines; do
     [ "$_pk_by" = all ] || _pk_by=${_pk_path%/*}
     if [ -n "$_pk_batch" ] && { [ "$_pk_n" = 200 ] || [ "$_pk_by" != "$_pk_last" ]; }; then
-      "$@" $_pk_batch || exit
+      "$@" $_pk_batch || return
       _pk_batch= _pk_n=0
     fi
     _pk_batch=$_pk_batch$_pk_newline$_pk_path _pk_n=$((_pk_n + 1)) _pk_last=$_pk_by
   done
-  [ -z "$_pk_batch" ] || "$@" $_pk_batch
-)
+  [ -z "$_pk_batch" ] || "$@" $_pk_batch || return
+  set +f
+}
+
+# _pk_each_line FILE FUNCTION: calls it with each path in the file. Any task can write there, so none may climb out.
+_pk_each_line() {
+  while IFS= read -r _pk_path; do
+    case $_pk_path/ in */../*) ;; ./*) "$2" "$_pk_path" || return;; esac
+  done <"$1"
+}
 
 # _pk_list FOLDER: prints its files, then what its folders hold, and then itself with a slash at the end.
 # The other arguments are the folders above it, so that a link to one of them is not followed.
 _pk_list() {
+  set +f
   for _pk_name in "$1"/* "$1"/.[!.]* "$1"/..?*; do
     case $_pk_name in *"$_pk_newline"*) echo "a name holds a line break: $_pk_name" >&2; return 1;; esac
     [ ! -e "$_pk_name" ] || [ -d "$_pk_name" ] || printf '%s\n' "$_pk_name"
@@ -77,8 +86,7 @@ _pk_if_file() { case $1 in */) ;; *) printf '%s\n' "$1";; esac; }
 _pk_if_folder() { case $1 in */) printf '%s\n' "$1";; esac; }
 
 _pk_remove_tree() {
-  chmod -R u+rwX "$@" 2>/dev/null
-  rm -rf "$@"
+  rm -rf "$@" 2>/dev/null || { chmod -R u+rwX "$@" 2>/dev/null; rm -rf "$@"; }
 }
 
 _pk_do "make a scratch folder" mktemp -d "${POOLKEEPER_SCRATCH:-${TMPDIR:-/tmp}}/poolkeeper.XXXXXX"

@@ -13,14 +13,13 @@ _pk_into() {
   "$_pk_tool" -f "$@" "$_pk_to/"
 }
 
-# _pk_read_plan FILE: sets _pk_its_claim and _pk_its_paths. Any task can write there, so no path may climb out.
-_pk_read_plan() {
-  _pk_its_paths=$(cat "$1") || return
-  _pk_its_claim=${_pk_its_paths%%"$_pk_newline"*}
-  _pk_its_claim=${_pk_its_claim##*/}
-  _pk_its_paths=$(_pk_each "$_pk_its_paths" _pk_if_inside)
+# _pk_release PLAN: removes the claims of the try that wrote it.
+_pk_release() {
+  IFS= read -r _pk_name <"$1" || return 0
+  _pk_name=${_pk_name##*/}
+  cd "$_pk_published/claims" && _pk_batches all "$(_pk_each_line "$1" _pk_name_claims)" rm -f
 }
-_pk_if_inside() { case $1/ in */../*) ;; ./*) printf '%s\n' "$1";; esac; }
+_pk_name_claims() { case $1 in */) ;; *) printf '%s\n' "$1/$_pk_name" "$1/@same/$_pk_name";; esac; }
 
 _pk_if_there() { [ ! -f "$1" ] || printf '%s\n' "$1"; }
 _pk_if_absent() { [ -e "$_pk_storage/$1" ] || printf '%s\n' "$1"; }
@@ -29,19 +28,17 @@ _pk_if_replaced() { [ ! -e "$_pk_storage/$1" ] || [ "$1" -ef "$_pk_storage/$1" ]
 
 _pk_undo() {
   if [ -f "$1/plan" ]; then
-    _pk_read_plan "$1/plan" && cd "$_pk_storage" || return
+    cd "$_pk_storage" || return
     if [ -f "$1/added" ]; then
-      _pk_added=$(cat "$1/added") || return
-      _pk_added=$(_pk_each "$_pk_added" _pk_if_inside)
-      _pk_unless_claimed "$(_pk_each "$_pk_added" _pk_if_there)" rm -f || return
-      _pk_batches all "$(_pk_each "$_pk_added" _pk_if_folder)" _pk_remove_if_empty
+      _pk_added=$(_pk_each_line "$1/added" _pk_if_there) && _pk_unless_claimed "$_pk_added" rm -f || return
+      _pk_batches all "$(_pk_each_line "$1/added" _pk_if_folder)" _pk_remove_if_empty
     fi
     if [ -d "$1/old" ]; then
       cd "$1/old" && _pk_saved=$(_pk_list .) || return
       _pk_unless_claimed "$(_pk_each "$_pk_saved" _pk_if_replaced)" _pk_into "$_pk_storage" mv || return
       _pk_batches by-folder "$(_pk_each "$(_pk_list .)" _pk_if_gone)" _pk_into "$_pk_storage" mv || return
     fi
-    _pk_remove_claims "$_pk_its_claim" "$(_pk_each "$_pk_its_paths" _pk_if_file)" && rm -f "$1/plan" || return
+    _pk_release "$1/plan" && rm -f "$1/plan" || return
   fi
   cd /
   [ ! -e "$1" ] || rm -rf "$1"

@@ -9,14 +9,32 @@ _pk_read_clock() {
 # a variable, every descendant keeps it. TASK_OUTPUT serves where that limit can't be set.
 _pk_choose_mark() {
   _pk_read_clock
+  _pk_began=$_pk_clock
   _pk_mark=$(((1 << 52) + (_pk_clock % 100000000 << 22) + $$))
+}
+
+# To look through all processes takes longer than a very short command. In under a second, process ids don't wrap
+# around, so the few that were given out since its own are enough.
+_pk_list_suspects() {
+  _pk_suspects= _pk_pid=$_pk_command
+  _pk_read_clock
+  while [ $((_pk_clock - _pk_began)) -lt 100 ] && IFS=' ' read -r _pk_n _pk_n _pk_n _pk_n _pk_last </proc/loadavg; do
+    [ "$_pk_last" != "$_pk_pid" ] || return 0
+    [ "$_pk_last" -gt "$_pk_pid" ] && [ "$_pk_last" -lt $((_pk_command + 200)) ] || break
+    while [ "$_pk_pid" != "$_pk_last" ]; do
+      _pk_pid=$((_pk_pid + 1))
+      [ ! -d "/proc/$_pk_pid" ] || _pk_suspects="$_pk_suspects /proc/$_pk_pid/limits /proc/$_pk_pid/environ"
+    done
+  done
+  _pk_suspects='/proc/[0-9]*/limits /proc/[0-9]*/environ'
 }
 
 _pk_find_leftovers() {
   _pk_pids=
-  IFS=$_pk_newline
-  for _pk_found in $(grep -lsF -e " $((_pk_mark * 1024)) " -e "TASK_OUTPUT=$_pk_dir/output" \
-    /proc/[0-9]*/limits /proc/[0-9]*/environ); do
+  _pk_list_suspects
+  [ -n "$_pk_suspects" ] || return
+  IFS=" $_pk_newline"
+  for _pk_found in $(grep -lsF -e " $((_pk_mark * 1024)) " -e "TASK_OUTPUT=$_pk_dir/output" $_pk_suspects); do
     read -r _pk_line <"${_pk_found%/*}/stat" || continue
     case ${_pk_line##*) } in Z*) ;; *) _pk_pids=$_pk_pids$_pk_newline${_pk_found%/*};; esac
   done 2>/dev/null
