@@ -14,7 +14,7 @@ from poolkeeper.api.conditions import Reason
 from tests.support.cluster import POOL, Namespace
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 EXAMPLES = sorted(ROOT.glob("examples/**/*.y*ml"))
 FENCED = re.compile(r"^ *```(?P<language>\w*)[^\n]*\n(?P<text>.*?)^ *```$", re.MULTILINE | re.DOTALL)
 ALL_IS_WELL = {Reason.READY, Reason.OBSERVING, Reason.ADMITTED, Reason.ALL_TASKS_SUCCEEDED, Reason.RESOLVED}
