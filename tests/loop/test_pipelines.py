@@ -59,12 +59,18 @@ def clean_run(stage, rows):
     if inputs is None:
         return None
     made = [work(stage, row, inputs) for row in ([None] if stage in GATHERING else rows)]
-    return None if None in made else {path: text for files in made for path, text in files.items()}
+    if None in made:
+        return None
+    results = {path: text for files in made for path, text in files.items()}
+    return results if all(files.items() <= results.items() for files in made) else None
 
 
-def script_for(files, is_flaky):
+def script_for(files, is_flaky, forgets_to_wait):
     """A task that finds a checkpoint resumes from it, and so gives the result of the try that saved it."""
     lines = (f"mkdir -p ./{os.path.dirname(path)}; printf %s '{text}' >{path}" for path, text in (files or {}).items())
+    if files and forgets_to_wait:
+        path, text = next(iter(files.items()))
+        lines = (*lines, f"exec 3>{path}; (sleep 0.1; printf %s '{text}' >&3) &")
     state = shlex.quote("; ".join(lines))
     save = f'[ -f "$TASK_CHECKPOINT/state" ] || echo {state} >"$TASK_CHECKPOINT/state"; ' if files else ""
     if not files or is_flaky:
@@ -99,7 +105,8 @@ class User:
         stage = variables["STAGE"]
         row = Row(*(variables.get(f"TASK_ITEM_{column.upper()}") for column in Row._fields))
         inputs = self.results(AFTER[stage][0]["job"]) if AFTER[stage] else {}
-        return self.chance.uniform(5, 150), script_for(work(stage, row, inputs), self.chance.random() < 0.1)
+        script = script_for(work(stage, row, inputs), self.chance.random() < 0.1, self.chance.random() < 0.03)
+        return self.chance.uniform(5, 150), script
 
     def results(self, stage):
         folder = self.storage / stage
@@ -154,17 +161,22 @@ class User:
             self.happened["refusals"] += 1
 
     async def act_correct_a_row(self):
-        bad = [index for index, row in enumerate(self.rows) if BAD in row]
+        samples = Counter(row.sample for row in self.rows)
+        bad = [index for index, row in enumerate(self.rows) if BAD in row or samples[row.sample] > 1]
         index = self.chance.choice(bad or range(len(self.rows)))
         row = self._new_row()
-        row = row if self.chance.random() < 0.2 else row._replace(sample=self.rows[index].sample)
+        if self.chance.random() < 0.8 and samples[self.rows[index].sample] == 1:
+            row = row._replace(sample=self.rows[index].sample)
         choice = self.chance.choice([{"indexes": str(index)}] * 3 + [{}])
         await self._reload([*self.rows[:index], row, *self.rows[index + 1 :]], **choice)
 
     async def act_append_a_row(self):
         if len(self.rows) >= MOST_ROWS:
             raise NotNowError
-        await self._reload([*self.rows, self._new_row()])
+        row = self._new_row()
+        if self.chance.random() < 0.2:
+            row = row._replace(sample=self.chance.choice(self.rows).sample)
+        await self._reload([*self.rows, row])
 
     async def act_shuffle_and_remove_rows(self):
         rows = self.chance.sample(self.rows, max(2, len(self.rows) - self.chance.randint(0, 2)))
@@ -260,6 +272,7 @@ class User:
                 await act()
                 break
         self.happened[act.__name__] += 1
+        print(act.__name__, self.rows, {name: self._phase(name) for name in AFTER})
         for _ in range(self.chance.choice([1, 1, 5, 15, 60])):
             await asyncio.sleep(20)
             self.check()
@@ -267,7 +280,7 @@ class User:
     async def wind_down(self):
         """With the sheet mended, a user who does what the jobs ask for ends with all of them green."""
         await self.rig.ended(self._ref("trim"))
-        self.rows = [Row(row.sample, f"r{number}", "hg") for number, row in enumerate(self.rows)]
+        self.rows = [Row(f"final{number}", f"r{number}", "hg") for number in range(len(self.rows))]
         self._write_sheet(self.rows)
         assert await self._rerun("trim", reload=True, all=True)
         for _ in range(200):

@@ -40,7 +40,8 @@ class Dependencies:
     def __init__(self, touch: Callable[[TrackedJob], None]) -> None:
         self._touch = touch
         self._jobs: dict[JobName, TrackedJob] = {}
-        self._dependents: defaultdict[JobName, set[TrackedJob]] = defaultdict(set)
+        # In the order that they came. The values mean nothing.
+        self._dependents: defaultdict[JobName, dict[TrackedJob, None]] = defaultdict(dict)
         # For each job that waits for itself, the names on the way round.
         self._cycles: dict[TrackedJob, Sequence[str]] = {}
         # The revision of each awaited job's ledger that its dependents have been told.
@@ -53,7 +54,7 @@ class Dependencies:
         if is_new:
             self._jobs[name] = tracked
         for awaited in _awaited_by(tracked):
-            self._dependents[awaited].add(tracked)
+            self._dependents[awaited][tracked] = None
         if is_new and name in self._dependents:
             self._note_cycle(tracked)
             self._touch_dependents(name)
@@ -62,7 +63,7 @@ class Dependencies:
         name = _name_of(tracked)
         self._told.pop(tracked, None)
         for awaited in _awaited_by(tracked):
-            self._dependents[awaited].discard(tracked)
+            self._dependents[awaited].pop(tracked, None)
             if not self._dependents[awaited]:
                 del self._dependents[awaited]
         if self._jobs.get(name) is tracked:

@@ -217,6 +217,8 @@ class JobTable:
             tracked.event(Cause(Reason.RESTORED, "the original job still exists, so this copy runs by itself"), True)
         elif job.ref.uid != tracked.ref.uid and "originalUid" not in tracked.stored:
             tracked.event(Cause(Reason.RESTORED, f"took back the work of job {job.ref.uid}"), warning=False)
+        if job.ref.uid != tracked.ref.uid:
+            job.note_restore()
         tracked.original_uid = job.ref.uid
 
     def _keep_in_step(self, tracked: TrackedJob, job: Job) -> None:

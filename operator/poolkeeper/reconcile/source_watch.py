@@ -55,7 +55,7 @@ class SourceWatch:
         self._watched: dict[TrackedJob, _Watched] = {}
         self._task: asyncio.Task[None] | None = None
         # Jobs that have just been edited or have ended, when a user is likely to look.
-        self._urgent: set[TrackedJob] = set()
+        self._urgent: dict[TrackedJob, None] = {}
         self._hurry = asyncio.Event()
 
     def note(self, tracked: TrackedJob, job: Job) -> None:
@@ -67,7 +67,7 @@ class SourceWatch:
             self._task = self._task or asyncio.create_task(self._run(tracked.cluster))
         elif watched and watched.stage != (tracked.generation, job.finished):
             watched.stage = (tracked.generation, job.finished)
-            self._urgent.add(tracked)
+            self._urgent[tracked] = None
             self._hurry.set()
 
     def forget(self, tracked: TrackedJob) -> None:
@@ -97,25 +97,25 @@ class SourceWatch:
             except TimeoutError:
                 return
             self._hurry.clear()
-            urgent, self._urgent = self._urgent, set()
+            urgent, self._urgent = self._urgent, {}
             for (namespace, name), jobs in self._by_config_map(urgent).items():
                 await self._try_check(cluster, namespace, name, jobs)
 
-    def _by_config_map(self, jobs: Iterable[TrackedJob]) -> dict[tuple[str, str], set[TrackedJob]]:
-        users: defaultdict[tuple[str, str], set[TrackedJob]] = defaultdict(set)
+    def _by_config_map(self, jobs: Iterable[TrackedJob]) -> dict[tuple[str, str], dict[TrackedJob, None]]:
+        users: defaultdict[tuple[str, str], dict[TrackedJob, None]] = defaultdict(dict)
         for tracked in jobs:
             for source in self._watched[tracked].sources if tracked in self._watched else ():
-                users[tracked.ref.namespace, source.config_map].add(tracked)
+                users[tracked.ref.namespace, source.config_map][tracked] = None
         return users
 
-    async def _try_check(self, cluster: Cluster, namespace: str, name: str, jobs: set[TrackedJob]) -> None:
+    async def _try_check(self, cluster: Cluster, namespace: str, name: str, jobs: Iterable[TrackedJob]) -> None:
         try:
             with contextlib.suppress(Problem):
                 await self._check(cluster, namespace, name, jobs)
         except Exception:
             log.exception("can't compare ConfigMap %s/%s with its copies", namespace, name)
 
-    async def _check(self, cluster: Cluster, namespace: str, name: str, jobs: set[TrackedJob]) -> None:
+    async def _check(self, cluster: Cluster, namespace: str, name: str, jobs: Iterable[TrackedJob]) -> None:
         version = await cluster.config_map_version(namespace, name)
         due = [
             (tracked, watched, source)

@@ -229,9 +229,9 @@ class Job:
         self.pin_sheet(sheet)
         ledger.sheet_is_upstreams = ledger.sheet_goes_downstream = True
         self._outdate(sheet.changed & ledger.succeeded.union(ledger.failed, held), now)
-        if ledger.last_removed:
-            # Task 0 clears up after removed rows. Added ones wait, so that it can't take their files for leftovers.
-            self._outdate(added | BitMap([0]), now)
+        if ledger.shares or ledger.last_removed:
+            # Within one run, an index stands for one row or for none. Task 0 clears up after removed rows.
+            self._outdate(added | BitMap([0] if ledger.last_removed else []), now)
         own = self.rows_version
         ledger.gates = tuple(replace(gate, rows=gate.rows and gate.rows._replace(own=own)) for gate in self.gates)
         self.provide(self.task.inputs and replace(self.task.inputs, items=items))
@@ -632,11 +632,19 @@ class Job:
         self._sort_unclaimed()
         self._touch()
 
+    def note_restore(self) -> None:
+        """Any task may have published since the backup was made."""
+        everything = BitMap(range(self.ledger.total))
+        if self.spec.outputs is not None and self.spec.items_from and self.ledger.may_have_results != everything:
+            self.ledger.may_have_results = everything
+            self._touch()
+
     def note_lost_runs(self, highest_run: int, tasks: AbstractBitMap) -> None:
         """A pool holds runs of the job that this ledger, restored from an older backup, never saw. They ran `tasks`."""
         ledger = self.ledger
         before = (ledger.highest_run, ledger.overwritten)
         if highest_run > ledger.highest_run:
+            self.note_restore()
             reruns.note_lost_results(ledger, self.spec, tasks)
         ledger.highest_run = max(ledger.highest_run, highest_run)
         ledger.overwritten = united(ledger.overwritten, ledger.succeeded & tasks)

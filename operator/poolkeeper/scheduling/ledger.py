@@ -250,7 +250,7 @@ class Ledger:
     may_have_results: Indexes | None = None
     # The highest such index whose row has been removed, until task 0 has cleared up after them.
     last_removed: int = 0
-    # What that was when this run began.
+    # How far task 0 clears up in this run.
     clears_up_to: int = 0
     # Tasks that may have swapped items. Until all have been redone, one's old files can lie among another's new ones.
     intermixed: Indexes | None = None

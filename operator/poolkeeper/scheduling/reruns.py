@@ -141,7 +141,8 @@ def leave_old_rows(ledger: Ledger, spec: JobSpec, sheet: PinnedSheet, now: float
     _remove_rows(ledger, spec, BitMap(range(sheet.total, ledger.total)), now)
     with_files = ledger.succeeded | (ledger.may_have_results or NO_INDEXES)
     if spec.outputs is not None and (ledger.intermixed or ledger.last_removed or with_files.intersect(sheet.renamed)):
-        _intermix(ledger, sheet.renamed | BitMap(range(ledger.total, sheet.total)), sheet.total)
+        added = BitMap(range(ledger.total, sheet.total))
+        _intermix(ledger, added.union(sheet.renamed, ledger.conflicts or NO_INDEXES), sheet.total)
 
 
 def _intermix(ledger: Ledger, tasks: AbstractBitMap, total: int) -> None:
@@ -167,13 +168,19 @@ def note_success(ledger: Ledger, index: int, published_nothing: bool) -> None:
         ledger.intermixed = None
 
 
+def _ask_to_clear_up(ledger: Ledger, last_index: int) -> None:
+    ledger.last_removed = max(ledger.last_removed, last_index)
+    # A try of the present run may have come too early.
+    ledger.clears_up_to = 0
+
+
 def _remove_rows(ledger: Ledger, spec: JobSpec, removed: AbstractBitMap, now: float) -> None:
     forget_results(ledger, removed)
     # Other rows may get their indexes.
     drop_checkpoints(ledger, removed, now)
     with_files = within(ledger.may_have_results, removed)
     if with_files and spec.outputs is not None:
-        ledger.last_removed = max(ledger.last_removed, with_files.max())
+        _ask_to_clear_up(ledger, with_files.max())
     ledger.may_have_results = ledger.may_have_results and ledger.may_have_results - removed
     ledger.outdated = ledger.outdated and ledger.outdated - removed
 
@@ -182,12 +189,11 @@ def note_lost_results(ledger: Ledger, spec: JobSpec, tasks: AbstractBitMap) -> N
     """These tasks ran after the backup that the ledger comes from. They may have published, and been built on."""
     known = BitMap(range(ledger.total))
     if unfinished := (known & tasks) - ledger.succeeded:
-        ledger.may_have_results = united(ledger.may_have_results, unfinished)
         note_redo(ledger, unfinished, now=0)
     appended = tasks - known if known else NO_INDEXES
     drop_checkpoints(ledger, appended, now=0)
     if appended and spec.outputs is not None:
-        ledger.last_removed = max(ledger.last_removed, appended.max())
+        _ask_to_clear_up(ledger, appended.max())
     if spec.outputs is not None and spec.items_from:
         _intermix(ledger, tasks, ledger.total)
 
