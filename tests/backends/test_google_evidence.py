@@ -8,7 +8,7 @@ from poolkeeper.api.conditions import Cause, Reason
 from poolkeeper.backends.google import names
 from poolkeeper.backends.google.sdk import job_body
 from poolkeeper.backends.history import RunId
-from poolkeeper.scheduling import launcher, ledger_formats
+from poolkeeper.scheduling import ledger_formats
 from poolkeeper.scheduling.job import Job
 from tests.backends.google_bench import google_fixture, open_pool_fixture  # noqa: F401
 from tests.support.builders import make_job
@@ -91,11 +91,10 @@ async def test_a_wave_that_is_claimed_and_not_created_is_handed_back_when_its_jo
 @pytest.mark.parametrize("stops_siblings", [False, True])
 async def test_the_launchers_codes_for_outputs_cost_no_other_task_its_try(open_pool, google, stops_siblings):
     google.behaviour.run_commands, google.behaviour.failure_stops_siblings = True, stops_siblings
-    codes = {0: launcher.NOTHING_PUBLISHED_EXIT_CODE, 1: launcher.CONFLICT_EXIT_CODE}
-    script = f'case $TASK_INDEX in 0) exit {codes[0]};; 1) exit {codes[1]};; esac; touch "$TASK_OUTPUT/$TASK_INDEX"'
+    script = 'cd "$TASK_OUTPUT"; case $TASK_INDEX in 0) ;; 1 | 2) echo $TASK_INDEX >both;; 3) touch own;; esac'
     driven = open_pool(storage={"url": "gs://work"})
     job = make_job(4, command=["sh", "-c", script], outputs="results", retries=0)
     await driven.finish(job)
-    assert {2, 3} <= set(job.ledger.succeeded)
-    assert codes[1] in {failure.exit_code for failure in job.ledger.recent_failures} <= set(codes.values())
+    assert {0, 3} <= set(job.ledger.succeeded)
+    assert {failure.reason for failure in job.ledger.recent_failures} == {"OutputConflict"}
     assert not driven.events

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import re
 import sys
 
 import pytest
@@ -74,7 +75,7 @@ async def test_a_failure_to_stage_is_its_own_outcome(kube, storage):
 
 async def test_memory_is_measured(kube, storage):
     hold = "import time; held = b'x' * (200 << 20); time.sleep(2.5)"
-    await kube.job(command=[kube.python, "-ISc", hold], outputs="out", resources={"memory": "4Gi"})
+    await kube.job(command=[kube.python, "-ISc", hold], checkpointEvery="1m", resources={"memory": "4Gi"})
     usage = (await kube.succeeded())["usage"]
     assert 200 << 20 < usage["peakMemory"] == (await tries(kube))[0].peak_memory < 260 << 20
     assert "would fit more on a node" in usage["advice"]
@@ -97,6 +98,7 @@ async def test_a_failure_shows_its_last_lines_unless_the_pool_says_no(kube, back
 
 async def test_logs_keep_runs_apart_and_outlive_the_node(kube, storage, backend, azure):
     script = 'echo "first $TASK_ITEM"; echo why >&2; [ "$TASK_ITEM" = good ]'
+    script += ' && touch "$TASK_OUTPUT/good"'
     await kube.job(script=in_written_order(script, backend), items=["good", "bad"], outputs="out")
     await kube.ended()
     assert await kube.poolkeeper("rerun", "job", "--", "sh", "-c", 'echo "second $TASK_ITEM"') == (
@@ -151,3 +153,23 @@ async def test_a_retry_finds_its_own_checkpoint_and_a_success_removes_it(kube, s
     await kube.job(script=script, count=2, retries=1, checkpointEvery="1m")
     assert (await kube.ended())["succeededIndexes"] == "1"
     assert list(storage.read(".poolkeeper/checkpoints").values()) == ["0\n0\n"]
+
+
+async def test_tasks_that_write_one_path_fail_the_job_and_every_version_is_kept(kube, storage):
+    await kube.job(script='cd "$TASK_OUTPUT"; echo $TASK_INDEX >model.json; echo 1 >version', count=4, outputs="out")
+    status = await kube.ended()
+    failed = condition(status, "Failed")
+    assert failed["reason"] == "OutputConflict"
+    assert re.match(r"tasks \d and \d both write out/model.json", failed["message"])
+    files = {**storage.read("out"), **storage.read(status["failedOutputs"])}
+    assert sorted(text for path, text in files.items() if path.endswith("model.json")) == ["0\n", "1\n", "2\n", "3\n"]
+
+
+async def test_each_item_has_a_folder_and_a_redo_replaces_it_whole(kube, storage):
+    script = '[ $TASK_ITEM != empty ] || exit 0; cd "$TASK_OUTPUT"; echo >part2; (echo 1; sleep 1; echo 2) >part1 &'
+    await kube.job(script=script, items=["liver", "empty"], outputs="out/{item}")
+    assert (await kube.succeeded())["publishedNothing"] == 1
+    assert storage.read("out") == {"liver/part1": "1\n2\n", "liver/part2": "\n"}
+    await kube.poolkeeper("rerun", "job", "--indexes", "0", "--", "sh", "-c", 'echo new >"$TASK_OUTPUT/part1"')
+    await kube.succeeded()
+    assert storage.read("out") == {"liver/part1": "new\n"}

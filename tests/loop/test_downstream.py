@@ -240,3 +240,31 @@ async def test_jobs_that_come_to_wait_for_each_other_do_not_redo_each_other():
         await rerun(rig, align, indexes="0")
         await asyncio.sleep(3600)
         assert runs_of(rig, align) == [0]
+
+
+@on_virtual_time
+async def test_a_later_job_with_a_row_that_has_gone_is_stale_until_it_follows_the_advice():
+    async with pipeline() as (rig, trim, align, report):
+        write(rig, "sheet", csv=ROWS.removesuffix("skin,skin.fq,hg38\n"))
+        await rerun(rig, trim, reload=True, all=True, noDownstream=True)
+        await rerun(rig, align, indexes="0-1")
+        assert (await rig.shows(align, "Stale", "RowsDiffer")).endswith("poolkeeper rerun align --reload --all")
+        await rerun(rig, align, reload=True, all=True)
+        await rig.succeeded(report)
+        assert (rig.status(align)["total"], stale(rig, align), stale(rig, report)) == (2, None, None)
+
+
+@on_virtual_time
+async def test_a_variable_whose_config_map_has_changed_makes_earlier_results_stale():
+    async with Rig("google") as rig:
+        rig.pool()
+        write(rig, "ref", id="hg19")
+        rig.tasks.fate = lambda run: Fate(60, run.index)
+        job = rig.job(count=2, env=[{"name": "REF", "valueFrom": {"configMapKeyRef": {"name": "ref", "key": "id"}}}])
+        await rig.ended(job)
+        await rerun(rig, job)
+        assert not stale(rig, job)
+        write(rig, "ref", id="hg38")
+        rig.tasks.fate = lambda _: Fate(60)
+        await rerun(rig, job)
+        assert "task 0 succeeded" in await rig.shows(job, "Stale", "CommandChanged")

@@ -150,6 +150,9 @@ async def test_a_checkpoint_lasts_until_the_row_or_the_upstream_task_changes(tmp
         assert await seen() == ["lung"]
         await rerun(rig, job, fresh=True)
         assert (await seen(), len(runs_of(rig, job))) == (["lung"], 6)
+        rig.edit(job, command=["mended"])
+        await rerun(rig, job, all=True)
+        assert await seen() == ["lung"]
 
 
 @on_virtual_time
@@ -180,3 +183,50 @@ async def test_rows_that_swap_places_go_downstream_only_when_both_are_redone():
         await asyncio.sleep(3000)
         assert [rig.status(job)["succeededIndexes"] for job in (trim, align)] == ["0,2", "2"]
         await rig.succeeded(align)
+
+
+@on_virtual_time
+async def test_a_job_that_gathers_the_old_result_of_a_failed_redo_is_stale():
+    async with Rig("google") as rig:
+        rig.pool(storage=storage_named(rig, "work"))
+        first, report = rig.job("first", count=2, outputs="out"), rig.job("report", **after("first", "Ended"))
+        await rig.succeeded(report)
+        rig.tasks.fate = lambda run: Fate(60, run.job_uid == first.uid)
+        await rerun(rig, first, indexes="1")
+        await rig.succeeded(report)
+        await rig.shows(report, "Stale", "UpstreamStale", patience=0)
+        rig.tasks.fate = lambda _: Fate(60)
+        await rerun(rig, first)
+        await rig.succeeded(report)
+        assert rig.condition(report, "Stale")["status"] == "False"
+
+
+@on_virtual_time
+async def test_a_job_waits_while_its_inputs_are_on_a_storage_that_the_pool_has_left():
+    async with Rig("google") as rig:
+        pool = rig.pool(storage=storage_named(rig, "first"))
+        first = rig.job("first", outputs="out")
+        await rig.succeeded(first)
+        rig.edit(pool, storage=storage_named(rig, "second"))
+        job = rig.job(**after("first"))
+        assert "results of job first are in gs://first" in await rig.shows(job, "Admitted", "StorageChanged")
+        await rerun(rig, first, all=True)
+        await rig.succeeded(job)
+        assert runs_of(rig, job) == [0]
+
+
+@clouds
+@on_virtual_time
+async def test_a_job_costs_at_least_its_tries_whether_they_are_stopped_or_unwatched(backend):
+    async with Rig(backend) as rig:
+        rig.pool(prices={"spot": 3600, "dedicated": 3600})
+        rig.tasks.fate = lambda _: Fate(5000)
+        stopped, unwatched = (rig.job(name, resources={"cpu": 4}) for name in ("stopped", "unwatched"))
+        await asyncio.gather(rig.running(stopped, 1), rig.running(unwatched, 1))
+        await asyncio.sleep(1000)
+        rig.edit(stopped, cancel=True)
+        assert 1000 <= (await rig.ended(stopped))["usage"]["cost"] < 1300
+        await rig.kill()
+        await asyncio.sleep(5000)
+        rig.start()
+        assert 5000 <= (await rig.succeeded(unwatched))["usage"]["cost"] < 5300

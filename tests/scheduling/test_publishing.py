@@ -59,6 +59,26 @@ def test_a_redone_task_replaces_all_that_it_published_and_nothing_else(launch):
     assert launch.stored == {"out/other": "kept"}
 
 
+def test_a_redone_task_leaves_a_file_that_another_job_has_replaced(launch):
+    first = launch.uid
+    assert [launch.run(writes(summary="A", shared="A"), index=index) for index in (1, 2)] == [0, 0]
+    launch.uid = first.replace("1", "2")
+    assert launch.run(writes(summary="B")) == 0
+    launch.uid = first
+    launch.begin_rerun("1-2")
+    assert [launch.run(writes(renamed="A"), index=index) for index in (1, 2)] == [0, 0]
+    assert launch.stored == {"out/summary": "B", "out/renamed": "A"}
+
+
+def test_a_publish_that_was_taken_back_is_no_reason_to_leave_old_files(launch):
+    assert launch.run(writes(old="1")) == 0
+    (launch.storage / "out/taken").mkdir()
+    assert launch.run(writes(taken="1")) == STAGING_EXIT_CODE
+    assert launch.stored == {"out/old": "1"}
+    assert launch.run(writes(new="1")) == 0
+    assert launch.stored == {"out/new": "1"}
+
+
 def test_many_files_in_many_folders_all_arrive(launch):
     script = 'cd "$TASK_OUTPUT"; mkdir a b; for n in $(seq $0); do echo $n >$n; echo $n >a/$n; done; echo >b/x'
     assert launch.run(script, "450") == 0

@@ -16,7 +16,7 @@ from poolkeeper.cli.text import printable
 from poolkeeper.client import Client, JobView, creation, history
 from poolkeeper.client.pipeline import SheetPlace
 from poolkeeper.client.submission import checked_size, keys_for
-from poolkeeper.scheduling import reruns
+from poolkeeper.scheduling import sheet_changes
 from poolkeeper.scheduling.items import Items
 from poolkeeper.scheduling.sheets import read_sheet
 
@@ -28,7 +28,7 @@ def warn_of_changes(job: JobView) -> None:
             click.echo("Warning: the job's sheet or files have changed here, and only --reload takes that", err=True)
 
 
-class Changes:
+class LocalEdits:
     """The job's sheet and files as they are on this machine. Each is None if it is as it was last sent."""
 
     def __init__(self, job: JobView, sheet_path: Path | None, file_paths: Sequence[Path], command: Sequence[str]):
@@ -65,7 +65,7 @@ class Changes:
         if content:
             new = self._rows(content)
             try:
-                reruns.require_successes_kept(reruns.compare(old, new), old, new, kept)
+                sheet_changes.require_successes_kept(sheet_changes.compare(old, new), old, new, kept)
             except Problem as problem:
                 raise Problem(problem.cause.reason, f"nothing was rerun: {problem}") from None
 

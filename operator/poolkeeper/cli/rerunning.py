@@ -1,6 +1,6 @@
 """From the flags of `poolkeeper rerun` to a rerun that has begun, and what it will redo."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -27,7 +27,7 @@ async def rerun(client: Client, name: str, command: Sequence[str], flags: Mappin
     chosen = parse_indexes(flags["indexes"] or "")
     redoes_all = flags["all_tasks"] or _has_no_results(before)
     if reload:
-        local = reloading.Changes(before, flags["sheet"], flags["files"], command or before.spec["command"])
+        local = reloading.LocalEdits(before, flags["sheet"], flags["files"], command or before.spec["command"])
         has_sheet = "itemsFrom" in before.spec
         if has_sheet and changes and succeeded and not redoes_all:
             await local.require_successes_kept(client, succeeded - chosen)
@@ -42,7 +42,14 @@ async def rerun(client: Client, name: str, command: Sequence[str], flags: Mappin
         job = await begin()
     everything = BitMap(range(job.status.total))
     tasks = everything if redoes_all else chosen or everything - succeeded
-    _report(job, tasks, others, flags["no_downstream"])
+    # The operator may redo more than was asked for.
+    tasks |= (succeeded & everything) - await history.succeeded_tasks(client.access, job)
+    totals = {later.name: later.status.total for later in await pipeline.other_jobs(client, job)}
+    _report(job, tasks, _downstream_lines(job, tasks, others, totals, flags["no_downstream"]))
+    if left_out := everything.difference(succeeded, before.failed, tasks):
+        click.echo(f"Warning: this rerun leaves out {name_tasks(left_out)}, so the job will need another", err=True)
+    if "checkpointEvery" in job.spec and (command or reload) and not (flags["fresh"] or redoes_all):
+        click.echo("Tasks resume from their checkpoints, unless their rows changed; --fresh drops those", err=True)
     return job
 
 
@@ -51,29 +58,32 @@ def _has_no_results(job: JobView) -> bool:
     return failed is not None and failed.reason == "NoResults"
 
 
-def _report(job: JobView, tasks: AbstractBitMap, others: Sequence[JobView], no_downstream: bool) -> None:
+def _report(job: JobView, tasks: AbstractBitMap, downstream: Iterable[str]) -> None:
     if job.status.total and not tasks:
         click.echo(f"Job {job.name} has no new task to run. To redo tasks that succeeded, use --indexes or --all")
     else:
         click.echo(f"Rerun {job.rerun} of job {job.name} has begun" + (f": {len(tasks)} to run" if tasks else ""))
-        for line in _downstream_lines(job, tasks, others, no_downstream):
+        for line in downstream:
             click.echo(line)
-    for kind in ("SourceChanged", "Stale"):
-        if condition := job.condition(kind):
-            click.echo(printable(f"Warning: {condition.message}"), err=True)
+    if changed := job.condition("SourceChanged"):
+        click.echo(printable(f"Warning: {changed.message}"), err=True)
 
 
 def _downstream_lines(
-    job: JobView, tasks: AbstractBitMap, others: Sequence[JobView], no_downstream: bool
+    job: JobView, tasks: AbstractBitMap, others: Sequence[JobView], totals: Mapping[str, int], no_downstream: bool
 ) -> Iterator[str]:
-    """`others` are as they were before the rerun."""
+    """`others` are as they were before the rerun, and `totals` their numbers of tasks now."""
     for later, dependent in pipeline.dependent_tasks(job.name, tasks, others):
-        some = BitMap(range(later.status.total)) if dependent is None else dependent
-        done = some & (later.succeeded if no_downstream else later.succeeded | later.failed)
+        total = totals.get(later.name, 0)
+        everything = BitMap(range(total))
+        some = everything if dependent is None else dependent & everything
         what = "all of its tasks" if dependent is None else name_tasks(some)
         if no_downstream:
-            yield from [f"Job {later.name} keeps its results, and is now stale"] if done else []
-        elif later.spec.get("cancel"):
+            if some & later.succeeded:
+                yield f"Job {later.name} keeps its results, and is now stale"
+        elif some and later.spec.get("cancel"):
             yield f"Job {later.name} was cancelled, so it runs {what} only when you rerun it"
-        else:
-            yield f"Job {later.name} will {'redo' if done else 'run'} {what}"
+        elif some:
+            yield f"Job {later.name} will {'redo' if some & (later.succeeded | later.failed) else 'run'} {what}"
+        if dependent is not None and total not in (0, job.status.total):
+            yield f"Job {later.name} still has {total} tasks of {job.status.total}; see poolkeeper status {later.name}"

@@ -38,8 +38,9 @@ class PoolHost:
     def report(self, job: JobRef, *facts: Fact) -> None:
         if found := self._unfinished(job):
             check = self._roster.checks.get(job.uid)
+            now = self._tracked.clock.now()
             for fact in facts:
-                found.take_in(self._pool, fact)
+                found.take_in(self._pool, fact, now)
                 if check and isinstance(fact, Ended) and fact.outcome is Outcome.SUCCEEDED:
                     check.check_success(found, fact)
 

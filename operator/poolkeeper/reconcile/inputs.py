@@ -52,6 +52,8 @@ async def read_inputs(cluster: Cluster, ref: Ref, job: Job) -> Inputs:
                     secrets += [value, value.strip()]
                     secret_keys[variable.name] = key
     inputs = replace(_checked(job, env, tuple(hidden)), secrets=tuple(secrets), secret_keys=secret_keys)
+    from_others = (variable.name for variable in job.spec.env if variable.value_from)
+    job.note_variables({name: env[name] for name in from_others if name in env and name not in secret_keys})
     if job.spec.files:
         inputs = replace(inputs, files=await pins.pin_files(cluster, ref, job, job.spec.files.config_map))
     if job.spec.items_from:

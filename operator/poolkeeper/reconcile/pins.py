@@ -14,7 +14,8 @@ from poolkeeper.scheduling import files, output_folders
 from poolkeeper.scheduling.items import Items
 from poolkeeper.scheduling.job import Job
 from poolkeeper.scheduling.ledger import Ledger, PinnedFiles
-from poolkeeper.scheduling.reruns import PinnedSheet, skips_rows
+from poolkeeper.scheduling.reruns import skips_rows
+from poolkeeper.scheduling.sheet_changes import PinnedSheet
 from poolkeeper.scheduling.sheets import read_sheet
 
 T = TypeVar("T")

@@ -8,11 +8,12 @@ from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.api.job import ItemsFrom, RerunOptions
 from poolkeeper.reconcile import pins
 from poolkeeper.reconcile.tracked_job import TrackedJob
-from poolkeeper.scheduling import files, output_folders, reruns
+from poolkeeper.scheduling import files, output_folders, reruns, sheet_changes
 from poolkeeper.scheduling.indexes import NO_INDEXES
 from poolkeeper.scheduling.job import Job
 from poolkeeper.scheduling.ledger import PinnedFiles
-from poolkeeper.scheduling.reruns import PinnedSheet, RerunPlan
+from poolkeeper.scheduling.reruns import RerunPlan
+from poolkeeper.scheduling.sheet_changes import PinnedSheet
 
 
 async def rerun_with_options(tracked: TrackedJob, job: Job, options: RerunOptions) -> None:
@@ -79,6 +80,6 @@ async def _check_rows(
             return new.as_pinned._replace(changed=everything, renamed=everything)
         raise
     if not redoes_all:
-        changes = await pins.aside(partial(reruns.compare, old.items, new.items))
-        reruns.require_successes_kept(changes, old.items, new.items, ledger.succeeded - chosen)
+        changes = await pins.aside(partial(sheet_changes.compare, old.items, new.items))
+        sheet_changes.require_successes_kept(changes, old.items, new.items, ledger.succeeded - chosen)
     return await pins.aside(partial(new.as_pinned.replacing, old.items, new.items))

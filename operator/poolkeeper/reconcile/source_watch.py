@@ -13,7 +13,7 @@ from poolkeeper.api.conditions import Cause, ConditionType, Problem, Reason
 from poolkeeper.reconcile import pins
 from poolkeeper.reconcile.cluster import Cluster, Data
 from poolkeeper.reconcile.tracked_job import TrackedJob
-from poolkeeper.scheduling import files, reruns
+from poolkeeper.scheduling import files, sheet_changes
 from poolkeeper.scheduling.job import Job
 
 log = logging.getLogger(__name__)
@@ -164,7 +164,7 @@ async def _sheet_difference(cluster: Cluster, job: Job, source: Source, data: Da
         return ""
     new = await pins.parse_sheet(data.values[key], job.ledger, job.spec.items_from)
     old = (await pins.pinned_sheet(cluster, job.ref.namespace, job.ledger, job.spec.items_from)).items
-    return reruns.describe(await pins.aside(partial(reruns.compare, old, new)), old, new)
+    return sheet_changes.describe(await pins.aside(partial(sheet_changes.compare, old, new)), old, new)
 
 
 async def _files_difference(cluster: Cluster, job: Job, source: Source, data: Data) -> str:

@@ -126,6 +126,8 @@ class TrackedJob(Tracked):
     def note_run(self, job: Job) -> None:
         """What was counted or planned for an earlier run doesn't hold for a new one."""
         if job.ref != self._run:
+            if self._run:
+                self.conditions.pop(ConditionType.ADMITTED, None)
             self._run, self.spread = job.ref, None
             self.counted = {name: Progress.of(job, name) for name in job.seats}
 

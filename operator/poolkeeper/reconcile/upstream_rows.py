@@ -7,7 +7,7 @@ from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.api.job import ItemsFrom
 from poolkeeper.reconcile import pins
 from poolkeeper.reconcile.tracked_job import TrackedJob
-from poolkeeper.scheduling import output_folders, pairing, reruns
+from poolkeeper.scheduling import output_folders, pairing, sheet_changes
 from poolkeeper.scheduling.items import Items, listed_items
 from poolkeeper.scheduling.job import Job
 from poolkeeper.scheduling.ledger import Pairing
@@ -46,7 +46,7 @@ async def pair(tracked: TrackedJob, job: Job, position: int, upstream: Job | Non
         disorder = await pins.aside(partial(pairing.why_out_of_order, own, theirs, upstream.ref.name))
         found = Pairing(gate.rows, disorder)
         if _have_one_source(job, upstream) and own.columns == theirs.columns:
-            changes = await pins.aside(partial(reruns.compare, own, theirs))
+            changes = await pins.aside(partial(sheet_changes.compare, own, theirs))
             found = Pairing(gate.rows, disorder, changes.changed or None)
     latest = job.gates[position]
     if (latest.identity, latest.rows) == (gate.identity, gate.rows):

@@ -65,7 +65,7 @@ class Allotter:
                 return Cause(refusal.reason, f"{refusal.message}; no more tasks start until that is changed")
             job.refuse(seat, refusal)
             return None
-        if changed := _why_storage_changed(job, pool):
+        if changed := _why_storage_changed(job, pool) or _why_inputs_moved(job, pool):
             # It may go on as soon as its tries have ended without a result.
             seat.screened_for = None
             return changed
@@ -120,6 +120,17 @@ def _why_storage_changed(job: Job, pool: Pool) -> Cause | None:
     new = next(iter(pool.storage_names), "no storage")
     advice = f"put that back, or cancel the job and redo it there with: poolkeeper rerun {job.ref.name} --all"
     return Cause(Reason.STORAGE_CHANGED, f"the job began with {old[0]}, but pool {pool.name} now has {new}; {advice}")
+
+
+def _why_inputs_moved(job: Job, pool: Pool) -> Cause | None:
+    for gate, dependency in zip(job.gates, job.spec.after, strict=True):
+        old = (gate.storage or {}).get(pool.name)
+        if old and set(old).isdisjoint(pool.storage_names):
+            what = f"the results of job {dependency.job} are in {old[0]}, which pool {pool.name} no longer has"
+            return Cause(
+                Reason.STORAGE_CHANGED, f"{what}; put that back, or run: poolkeeper rerun {dependency.job} --all"
+            )
+    return None
 
 
 def _why_storage_differs(job: Job) -> Cause | None:

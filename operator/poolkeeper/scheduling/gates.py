@@ -34,6 +34,9 @@ class Upstream(NamedTuple):
     # Its half of `RowVersions`. Empty if it has no items, or none yet.
     rows: str = ""
     is_stale: bool = False
+    # It has ended, and files that it failed to redo are still among its results.
+    keeps_old_results: bool = False
+    storage: dict[str, tuple[str, ...]] | None = None
 
 
 class Downstream(NamedTuple):
@@ -73,7 +76,8 @@ def _take_back(gate: Gate, upstream: Upstream, job: Downstream, is_each: bool) -
         anew = Gate(identity=upstream.identity, redos=redos, stale=gate.stale, was_replaced=True)
         return Advance(anew, to_leave=_EVERY_TASK)
     seen = gate.redos
-    gate = replace(gate, identity=upstream.identity, redos=redos, upstream_is_stale=upstream.is_stale)
+    is_stale = upstream.is_stale or (upstream.keeps_old_results and not is_each)
+    gate = replace(gate, identity=upstream.identity, redos=redos, upstream_is_stale=is_stale, storage=upstream.storage)
     if gate.was_replaced and not gate.stale:
         gate = replace(gate, was_replaced=False)
     if redos == seen:
@@ -146,7 +150,9 @@ def why_waiting(gate: Gate, dependency: Dependency, total: int, waiting: Abstrac
     if disorder(gate):
         return Cause(Reason.ITEMS_OUT_OF_ORDER, disorder(gate))
     if gate.total and not gate.awaits_pairing and (not gate.has_matched or waiting.max() >= gate.total):
-        advice = "EachTask needs as many in both; reload the one that lacks rows, or create this job anew"
+        advice = (
+            "EachTask needs as many in both; reload the other, or cancel this job and then reload it or create it anew"
+        )
         return Cause(Reason.UNEQUAL_COUNTS, f"this job has {total} tasks, but job {name} has {gate.total}. {advice}")
     return Cause(Reason.WAITING_FOR_UPSTREAM, f"waits for {name_tasks(waiting)} of job {name}")
 

@@ -8,7 +8,7 @@ from pyroaring import AbstractBitMap, BitMap
 
 from poolkeeper.api.conditions import Cause, Reason
 from poolkeeper.api.job import JobSpec
-from poolkeeper.scheduling import gates, reruns, staleness, verdicts
+from poolkeeper.scheduling import gates, redos, reruns, staleness, verdicts
 from poolkeeper.scheduling.facts import (
     Billed,
     CutShort,
@@ -33,8 +33,9 @@ from poolkeeper.scheduling.offer import Age, Claim, JobRef, Offer, Rank, Urgency
 from poolkeeper.scheduling.offering import make_offer
 from poolkeeper.scheduling.pool import Pool
 from poolkeeper.scheduling.records import Records
-from poolkeeper.scheduling.reruns import PinnedSheet, RerunPlan
+from poolkeeper.scheduling.reruns import RerunPlan
 from poolkeeper.scheduling.seat import Seat
+from poolkeeper.scheduling.sheet_changes import PinnedSheet
 from poolkeeper.scheduling.task import NO_RUN_TERMS, Inputs, TaskSpec
 from poolkeeper.scheduling.tries import Tries, is_on_spot, read_exit_code
 
@@ -120,7 +121,7 @@ class Job:
         ledger = self.ledger
         return Upstream(
             total=ledger.total,
-            succeeded=reruns.ready_for_downstream(ledger),
+            succeeded=redos.ready_for_downstream(ledger),
             lost=ledger.failed | self.skipped,
             has_ended=self.finished,
             has_succeeded=self.finished and ledger.verdict is None,
@@ -130,6 +131,8 @@ class Job:
             redos=ledger.redos,
             rows=self.rows_version,
             is_stale=staleness.of_inputs(self.ref.name, self.spec, ledger) is not None,
+            keeps_old_results=redos.keeps_old_results(ledger, self.spec),
+            storage=ledger.storage if self.spec.outputs else None,
         )
 
     def follow(self, upstreams: Sequence[Upstream | None], may_have_run: bool, now: float) -> bool:
@@ -143,42 +146,14 @@ class Job:
         steps = [gates.advance(gate, dependency, upstream, own) for gate, dependency, upstream in known]
         if all(step.gate == gate for step, gate in zip(steps, self.gates, strict=True)):
             return self._refuse_disorder()
+        if [step.gate.storage for step in steps] != [gate.storage for gate in self.gates]:
+            self._screen_again()
         ledger.gates = tuple(step.gate for step in steps)
         for position, step in enumerate(steps if may_have_run else ()):
-            self._leave_stale(position, step.to_leave, now)
-            self._outdate(step.to_redo, now)
+            redos.leave_stale(ledger, position, step.to_leave, now)
+            redos.outdate(ledger, step.to_redo, now)
         self._go_on(now)
         return True
-
-    def _leave_stale(self, position: int, changed: AbstractBitMap, now: float) -> None:
-        """The inputs of these tasks have changed, and what they have made, or are making, is to stay."""
-        ledger = self.ledger
-        if not changed:
-            return
-        begun = ledger.succeeded.union(*(share.submitted for share in ledger.shares.values()))
-        gate = ledger.gates[position]
-        self._set_gate(position, replace(gate, stale=united(gate.stale, begun & changed)))
-        others = (BitMap(range(ledger.total)) & changed) - begun
-        reruns.drop_checkpoints(ledger, others, now)
-        if not self.finished:
-            self._outdate(others.difference(ledger.failed, self.left_out), now)
-
-    def _set_gate(self, position: int, gate: Gate) -> None:
-        known = self.gates
-        self.ledger.gates = (*known[:position], gate, *known[position + 1 :])
-
-    def _outdate(self, changed: AbstractBitMap, now: float) -> None:
-        """The inputs of these tasks have changed, so they must run again, from the start and in a new run."""
-        ledger = self.ledger
-        if not changed or not (tasks := BitMap(range(ledger.total)) & changed):
-            return
-        # A try that is under way keeps its number, by which its backend knows it.
-        held = BitMap().union(*(share.submitted for share in ledger.shares.values()))
-        reruns.forget_results(ledger, tasks - held)
-        reruns.drop_checkpoints(ledger, tasks, now)
-        reruns.note_redo(ledger, tasks, now)
-        if not self.finished:
-            ledger.outdated = united(ledger.outdated, tasks)
 
     def _go_on(self, now: float) -> None:
         """After a change to what its tasks wait for. A job that has ended takes up whatever that leaves to do."""
@@ -195,9 +170,9 @@ class Job:
         if not (may_go_on and (self.ready or self.waiting)):
             return False
         if reruns.has_no_results(ledger, self.spec):
-            self._outdate(ledger.succeeded, now)
+            redos.outdate(ledger, ledger.succeeded, now)
         if self.finished:
-            reruns.note_redo(ledger, NO_INDEXES, now)
+            redos.note_redo(ledger, NO_INDEXES, now)
         if ledger.shares or ledger.usage or not self.finished:
             self._begin_run(ledger.run + 1, now)
         else:
@@ -213,25 +188,25 @@ class Job:
         return bool(message)
 
     def note_pairing(self, position: int, pairing: Pairing, now: float) -> None:
-        self._set_gate(position, replace(self.gates[position], rows=pairing.of, pairing=pairing))
+        self.ledger.set_gate(position, replace(self.gates[position], rows=pairing.of, pairing=pairing))
         self._go_on(now)
 
     def take_upstream_sheet(self, sheet: PinnedSheet, items: Items, now: float) -> bool:
         """Also in mid-run. False while a pool still holds a task whose row would go."""
         ledger = self.ledger
-        held = BitMap().union(*(share.submitted for share in ledger.shares.values()))
+        held = ledger.held
         if to_end := held - BitMap(range(sheet.total)):
-            self._outdate(to_end - (ledger.outdated or NO_INDEXES), now)
+            redos.outdate(ledger, to_end - (ledger.outdated or NO_INDEXES), now)
             self._touch()
             return False
         added = BitMap(range(ledger.total, sheet.total))
-        reruns.leave_old_rows(ledger, self.spec, sheet, now)
+        redos.leave_old_rows(ledger, self.spec, sheet, now)
         self.pin_sheet(sheet)
         ledger.sheet_is_upstreams = ledger.sheet_goes_downstream = True
-        self._outdate(sheet.changed & ledger.succeeded.union(ledger.failed, held), now)
+        redos.outdate(ledger, sheet.changed & ledger.succeeded.union(ledger.failed, held), now)
         if ledger.shares or ledger.last_removed:
             # Within one run, an index stands for one row or for none. Task 0 clears up after removed rows.
-            self._outdate(added | BitMap([0] if ledger.last_removed else []), now)
+            redos.outdate(ledger, added | BitMap([0] if ledger.last_removed else []), now)
         own = self.rows_version
         ledger.gates = tuple(replace(gate, rows=gate.rows and gate.rows._replace(own=own)) for gate in self.gates)
         self.provide(self.task.inputs and replace(self.task.inputs, items=items))
@@ -356,6 +331,10 @@ class Job:
             self.ledger.pool_notices = stored
             self._touch()
 
+    def note_variables(self, from_config_maps: Mapping[str, str]) -> None:
+        if reruns.note_variables(self.ledger, from_config_maps):
+            self._touch()
+
     def pin_files(self, files: PinnedFiles) -> None:
         reruns.pin_files(self.ledger, files)
         self._touch()
@@ -434,7 +413,8 @@ class Job:
         if claim.note is not None:
             self._note(share, claim.note)
 
-    def take_in(self, pool: Pool, fact: Fact) -> None:
+    def take_in(self, pool: Pool, fact: Fact, now: float | None = None) -> None:
+        """`now` times a try that was stopped, since no backend does."""
         share = self.ledger.shares.get(pool.uid)
         match fact:
             case Ended():
@@ -450,7 +430,7 @@ class Job:
             case Requeued():
                 self._note_stops(fact.tasks)
             case Returned() if share:
-                self._give_back(share, fact.tasks)
+                self._give_back(share, fact.tasks, now)
             case Noted() if share:
                 self._note(share, fact.note)
             case Waiting():
@@ -493,7 +473,7 @@ class Job:
         paused = self._paused.pop(index, None)
         return self.running.pop(index, paused)
 
-    def _give_back(self, share: Share, indexes: AbstractBitMap) -> None:
+    def _give_back(self, share: Share, indexes: AbstractBitMap, now: float | None = None) -> None:
         if returned := share.submitted & indexes:
             share.submitted -= returned
             self.ready |= returned - self.ledger.outdated if self.ledger.outdated else returned
@@ -502,8 +482,8 @@ class Job:
                 self.ledger.may_have_results = united(self.ledger.may_have_results, returned)
             for index in returned if self.running or self._paused else ():
                 if (started := self._close_try(index)) is not None:
-                    pool_name = share.pool or self.spec.pool_names[0]
-                    self._history().note_stop(index, self._unlisted_item(index), started, pool_name)
+                    seat = self.seats[share.pool or self.spec.pool_names[0]]
+                    self._history().note_stop(seat, self.task, index, self._unlisted_item(index), started, now)
             self._touch()
 
     def _note_interruption(self, pool: Pool, share: Share, fact: Interrupted) -> None:
@@ -548,7 +528,7 @@ class Job:
         if ledger.outdated and index in ledger.outdated:
             ledger.may_have_results = united(ledger.may_have_results, BitMap([index]))
         elif ended.outcome is Outcome.SUCCEEDED:
-            reruns.note_success(ledger, index, published_nothing)
+            redos.note_success(ledger, index, published_nothing)
             self._history().note_success(pool, self.spec, ended, was_interrupted)
         else:
             self._record_failure(pool, ended)
@@ -580,7 +560,7 @@ class Job:
         """
         ledger = self.ledger
         for share in ledger.shares.values():
-            self._give_back(share, share.submitted)
+            self._give_back(share, share.submitted, now)
             share.note = {}
         self.funds = NO_FUNDS
         for seat in self.seats.values():
@@ -589,7 +569,7 @@ class Job:
             self._tries.close()
         ledger.recipe = ledger.recipe or reruns.recipe_of(self.spec)
         if ledger.outdated:
-            reruns.forget_results(ledger, ledger.outdated)
+            redos.forget_results(ledger, ledger.outdated)
             ledger.outdated = None
             self._sort_unclaimed()
         if not self._resume(now):
@@ -617,7 +597,7 @@ class Job:
         ledger = self.ledger
         least_number = max(self.spec.rerun, ledger.run + 1)
         if plan.sheet:
-            reruns.leave_old_rows(ledger, self.spec, plan.sheet, now)
+            redos.leave_old_rows(ledger, self.spec, plan.sheet, now)
             self.pin_sheet(plan.sheet)
             ledger.sheet_rerun, ledger.sheet_is_upstreams = self.spec.rerun, False
             ledger.sheet_goes_downstream = plan.redoes_downstream
@@ -645,7 +625,7 @@ class Job:
         before = (ledger.highest_run, ledger.overwritten)
         if highest_run > ledger.highest_run:
             self.note_restore()
-            reruns.note_lost_results(ledger, self.spec, tasks)
+            redos.note_lost_results(ledger, self.spec, tasks)
         ledger.highest_run = max(ledger.highest_run, highest_run)
         ledger.overwritten = united(ledger.overwritten, ledger.succeeded & tasks)
         if (ledger.highest_run, ledger.overwritten) != before:

@@ -125,6 +125,8 @@ class Gate:
     stale: Indexes | None = None
     was_replaced: bool = False
     upstream_is_stale: bool = False
+    # Its `Ledger.storage`, if it has `outputs`.
+    storage: dict[str, tuple[str, ...]] | None = None
 
     @property
     def awaits_pairing(self) -> bool:
@@ -149,13 +151,15 @@ class Part:
 
     succeeded: int = 0
     failed: int = 0
-    # Which those are. An earlier release only counted them.
-    failed_tasks: Indexes | None = None
     preemptions: int = 0
     # Task-seconds on spot nodes that were of use and that were lost, and how many tries lost them.
     spot_kept: float = 0.0
     spot_lost: float = 0.0
     spot_losses: int = 0
+    # The tasks that `failed` counts. An earlier release only counted them.
+    failed_tasks: Indexes | None = None
+    # Where whole nodes are billed to the job: what those that were seen cost, less what its tries did.
+    nodes_over_tries: float = 0.0
 
 
 @dataclass(slots=True)
@@ -242,7 +246,9 @@ class Ledger:
     fresh_checkpoints: dict[int, Indexes] | None = None
     # None until the job first ends.
     recipe: Recipe | None = None
-    # Tasks that succeeded with an earlier recipe, or earlier files.
+    # Of the values that its variables last took from ConfigMaps.
+    variables_digest: str = ""
+    # Tasks that ran with an earlier recipe, earlier files or earlier such values.
     of_earlier_recipe: Indexes | None = None
     # Tasks that succeeded without a file to publish.
     published_nothing: Indexes | None = None
@@ -277,3 +283,11 @@ class Ledger:
     def run(self) -> int:
         """The number of the present run, which names its cloud objects, logs and records."""
         return self.renumbered_run or self.rerun
+
+    @property
+    def held(self) -> BitMap:
+        """The tasks that any pool holds."""
+        return BitMap().union(*(share.submitted for share in self.shares.values()))
+
+    def set_gate(self, position: int, gate: Gate) -> None:
+        self.gates = (*self.gates[:position], gate, *self.gates[position + 1 :])

@@ -5,7 +5,7 @@ from pyroaring import AbstractBitMap
 from poolkeeper.api.conditions import Cause, Reason
 from poolkeeper.api.job import JobSpec
 from poolkeeper.scheduling import gates, reruns
-from poolkeeper.scheduling.indexes import format_indexes, name_tasks, within
+from poolkeeper.scheduling.indexes import NO_INDEXES, format_indexes, name_tasks, within
 from poolkeeper.scheduling.ledger import Gate, Ledger
 
 _SHOWN_CHARACTERS = 80
@@ -25,36 +25,41 @@ def of_inputs(name: str, spec: JobSpec, ledger: Ledger) -> Cause | None:
     if ledger.last_removed and 0 in ledger.succeeded:
         what = "the job was restored from a backup, and the results of rows that were added later remain"
         return Cause(Reason.RESULTS_OVERWRITTEN, f"{what}; to remove them, run: poolkeeper rerun {name} --indexes 0")
-    causes = (_of_gate(name, each.job, gate, ledger) for gate, each in zip(ledger.gates, spec.after, strict=False))
+    causes = (
+        _of_gate(name, spec, each.job, gate, ledger) for gate, each in zip(ledger.gates, spec.after, strict=False)
+    )
     return next(filter(None, causes), None)
 
 
-def _of_gate(name: str, upstream: str, gate: Gate, ledger: Ledger) -> Cause | None:
+def _of_gate(name: str, spec: JobSpec, upstream: str, gate: Gate, ledger: Ledger) -> Cause | None:
     pairing = gate.present_pairing
+    other_rows = pairing and within(pairing.other_rows, ledger.succeeded)
     if disorder := gates.disorder(gate):
         return Cause(Reason.ITEMS_OUT_OF_ORDER, disorder)
-    if pairing and (tasks := within(pairing.other_rows, ledger.succeeded)):
+    if gate.total not in (0, ledger.total) and not gate.awaits_pairing:
+        only_lacks_rows = gate.total > ledger.total and not (other_rows or gate.stale)
+        reload = f"poolkeeper rerun {name} --reload{'' if only_lacks_rows else ' --all'}"
+        advice = f"once its sheet has the same rows, run: {reload}" if spec.items_from else "create this job anew"
+        reason = Reason.UPSTREAM_REPLACED if gate.was_replaced else Reason.ROWS_DIFFER
+        return Cause(reason, f"job {upstream} has {gate.total} tasks, and this one {ledger.total}; {advice}")
+    if other_rows:
+        tasks = other_rows | (gate.stale or NO_INDEXES)
         advice = f"rerun the job that has the old rows with --reload {_choice(tasks, ledger)}"
-        return Cause(Reason.ROWS_DIFFER, f"job {upstream} has another row for {name_tasks(tasks)}; {advice}")
-    if tasks := within(gate.stale, ledger.succeeded):
-        redo = _redo(name, tasks, ledger)
+        reason = Reason.UPSTREAM_REPLACED if gate.was_replaced else Reason.ROWS_DIFFER
+        return Cause(reason, f"job {upstream} has another row for {name_tasks(other_rows)}; {advice}")
+    if stale := within(gate.stale, ledger.succeeded):
+        used, redo = name_tasks(stale), _redo(name, stale, ledger)
         if gate.was_replaced:
-            return Cause(
-                Reason.UPSTREAM_REPLACED, f"{name_tasks(tasks)} ran after an earlier job named {upstream}; {redo}"
-            )
-        return Cause(Reason.UPSTREAM_CHANGED, f"job {upstream} was rerun after {name_tasks(tasks)} had used it; {redo}")
-    if gate.total > ledger.total and not gate.awaits_pairing:
-        advice = "rerun this job with --reload, or create it anew"
-        return Cause(
-            Reason.ROWS_DIFFER, f"job {upstream} has {gate.total} tasks, and this one {ledger.total}; {advice}"
-        )
+            return Cause(Reason.UPSTREAM_REPLACED, f"{used} ran after an earlier job named {upstream}; {redo}")
+        return Cause(Reason.UPSTREAM_CHANGED, f"job {upstream} was rerun after {used} had used it; {redo}")
     if gate.upstream_is_stale:
-        return Cause(Reason.UPSTREAM_STALE, f"job {upstream} is stale; when it is redone, so is this one")
+        what = f"job {upstream} is stale, or still has the old results of a task that it failed to redo"
+        return Cause(Reason.UPSTREAM_STALE, f"{what}; when that is mended, this job is redone")
     return None
 
 
 def _of_recipe(name: str, spec: JobSpec, ledger: Ledger) -> Cause | None:
-    tasks = ledger.of_earlier_recipe
+    tasks = within(ledger.of_earlier_recipe, ledger.succeeded)
     # The changes that came with a refused rerun stay in the spec.
     if ledger.refused_rerun and ledger.recipe not in (None, reruns.recipe_of(spec)):
         tasks = ledger.succeeded

@@ -17,6 +17,7 @@ from poolkeeper.scheduling.ledger import FailedTry, Ledger, Part, Usage
 from poolkeeper.scheduling.pool import Pool
 from poolkeeper.scheduling.records import Records, TryRecord
 from poolkeeper.scheduling.sample import sample_rounds
+from poolkeeper.scheduling.seat import Seat
 from poolkeeper.scheduling.task import TaskSpec
 
 RECENT_FAILURES = 10
@@ -123,11 +124,19 @@ class Tries:
         part.failed_tasks = united(part.failed_tasks, BitMap([index]))
         self._usage.earlier.pop(index, None)
 
-    def note_stop(self, index: int, item: str | None, started: float, pool_name: str) -> None:
-        """For a try that ended with no result, as when its job was stopped."""
-        ledger = self._ledger
-        row = TryRecord(ledger.run, index, ledger.failures.get(index) + 1, Outcome.STOPPED, started=int(started))
-        self.records.add(row._replace(pool=pool_name, item=item and item[:_SHOWN_CHARACTERS]))
+    def note_stop(
+        self, seat: Seat, task: TaskSpec, index: int, item: str | None, started: float, now: float | None
+    ) -> None:
+        """For a try that ended with no result, as when its job was stopped. It has cost all the same."""
+        stopped = Ended(index, self._ledger.failures.get(index) + 1, Outcome.STOPPED)
+        # A pool that bills whole nodes reports a try long after it has stopped.
+        if (pool := seat.pool) and now is not None and not pool.traits.bills_jobs:
+            stopped = stopped._replace(seconds=max(0.0, now - started))
+            self._add(pool, task, stopped, item, started)
+            self._spend_on(pool, task, stopped, stopped.seconds)
+        else:
+            row = TryRecord(self._ledger.run, index, stopped.attempt, Outcome.STOPPED, started=int(started))
+            self.records.add(row._replace(pool=seat.name, item=item and item[:_SHOWN_CHARACTERS]))
 
     def _add(self, pool: Pool, task: TaskSpec, ended: Ended, item: str | None, started: float | None) -> TryRecord:
         place, seconds = ended.place, ended.seconds
@@ -156,10 +165,22 @@ class Tries:
 
         Pods are timed in whole seconds, so a quick one costs zero, which is not the same as unknown.
         """
-        if seconds is not None and pool.spec.prices and not pool.traits.bills_jobs:
-            request, capacity = ended.place.request or task.request(ended.attempt, pool.node), ended.place.capacity
-            on_spot = capacity == "Spot" if capacity else not pool.spec.dedicated_limit
-            self._spend(pool, (price_of(pool, request, on_spot) or 0.0) * seconds / 3600)
+        if seconds is None or not pool.spec.prices:
+            return
+        request, capacity = ended.place.request or task.request(ended.attempt, pool.node), ended.place.capacity
+        on_spot = capacity == "Spot" if capacity else not pool.spec.dedicated_limit
+        cost = (price_of(pool, request, on_spot) or 0.0) * seconds / 3600
+        if pool.traits.bills_jobs:
+            self._bill(pool, tries=cost)
+        else:
+            self._spend(pool, cost)
+
+    def _bill(self, pool: Pool, nodes: float = 0.0, tries: float = 0.0) -> None:
+        """Nodes go unseen while the operator is down, so the job pays the larger of the two sums."""
+        part = self._part(pool)
+        before = part.nodes_over_tries
+        part.nodes_over_tries += nodes - tries
+        self._spend(pool, nodes + max(0.0, -part.nodes_over_tries) - max(0.0, -before))
 
     def _spend(self, pool: Pool, amount: float) -> None:
         self._usage.spend[pool.name] = self._usage.spend.get(pool.name, 0.0) + amount
@@ -170,7 +191,7 @@ class Tries:
             return False
         spot, dedicated = prices.of_node(spot=True), prices.of_node(spot=False)
         amount = (billed.spot * spot + billed.dedicated * dedicated) / 3600
-        self._spend(pool, amount)
+        self._bill(pool, nodes=amount)
         self._unsaved_spend += amount
         if self._unsaved_spend <= _SPEND_WORTH_SAVING * self._usage.spend[pool.name]:
             return False

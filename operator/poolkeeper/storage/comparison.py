@@ -4,7 +4,7 @@ from poolkeeper.storage.notes import Notes
 from poolkeeper.storage.store import CHUNK_BYTES, Entry, Store
 
 
-class Comparison:
+class FileComparison:
     """Only checksums count. Sizes, times and inodes can all stay as they were while a file's bytes change."""
 
     def __init__(self, source: Store, target: Store, notes: Notes) -> None:

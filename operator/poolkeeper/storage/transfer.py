@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from poolkeeper.api.conditions import Problem, Reason
-from poolkeeper.storage.comparison import Comparison
+from poolkeeper.storage.comparison import FileComparison
 from poolkeeper.storage.modes import guess_mode, is_executable, with_run_bits
 from poolkeeper.storage.name_clashes import NameClashes, open_name_clashes
 from poolkeeper.storage.notes import Notes
@@ -68,7 +68,7 @@ class Transfer:
         self._notes = notes
         self._totals = totals
         self._on_done = on_done
-        self._comparison = Comparison(source, target, notes)
+        self._comparison = FileComparison(source, target, notes)
         self._large_files = asyncio.Semaphore(_LARGE_FILES_AT_ONCE)
         self._waiting: asyncio.Queue[FileCopy] = asyncio.Queue(_LISTED_AHEAD)
 

@@ -1,16 +1,17 @@
-# Which tasks of the job have published each path. A bucket has no locks, so a try first writes a claim on the path,
-# and then lists the claims: of two tries at the same moment, at least one sees the other.
+# Which tasks have published each path. A bucket has no locks, so a try first writes a claim on the path, and then lists
+# the claims: of two tries at the same moment, at least one sees the other. A try that replaces another job's file
+# removes that job's claims, and a task removes only the files that it still has a claim on.
 #
-#   published/JOB/claims/PATH/@INDEX.RUN.TRY          a claim
-#   published/JOB/claims/PATH/@same/@INDEX.RUN.TRY    one of many with the same bytes, which need not be listed
-#   published/JOB/claims/PATH/@removing.INDEX         that task is about to remove the file
-#   published/JOB/tasks/INDEX                         the name of the task's claims, and its paths
+#   published/claims/PATH/@INDEX.RUN.TRY.JOB              a claim
+#   published/claims/PATH/@same.JOB/@INDEX.RUN.TRY.JOB    one of many with the same bytes, which need not be listed
+#   published/claims/PATH/@removing.INDEX                 that task is about to remove the file
+#   published/JOB/INDEX                                   the name of the task's claims, and its paths
 #
 # Paths start with ./, and are relative to the storage.
 
 # _pk_is_rival CLAIM: sets _pk_rival to its task. The earlier claims of a task that this run redoes don't count.
 _pk_is_rival() {
-  [ -e "$1" ] || return
+  case $1 in *".$_pk_job") [ -e "$1" ] || return;; *) return 1;; esac
   _pk_rest=${1##*/@}
   _pk_rival=${_pk_rest%%.*}
   [ "$_pk_rival" != "$TASK_INDEX" ] || return
@@ -19,7 +20,7 @@ _pk_is_rival() {
 }
 
 _pk_has_rival() {
-  for _pk_other in "$_pk_published/claims/$1"/@[0-9]* "$_pk_published/claims/$1"/@same/@*; do
+  for _pk_other in "$_pk_published/claims/$1"/@[0-9]* "$_pk_published/claims/$1/@same.$_pk_job"/@*; do
     ! _pk_is_rival "$_pk_other" || return 0
   done
   return 1
@@ -34,6 +35,9 @@ _pk_conflict() {
   _pk_fail "tasks $_pk_rival and $TASK_INDEX both write ${1#./}, with different bytes" 214
 }
 
+# These claims are removed once the publish is finished.
+_pk_supersede() { printf '%s\n' "$@" >>"$_pk_dir/superseded"; }
+
 # _pk_check_claims PATH: fails the try if another task has other bytes there. Sets _pk_mine if any has the same.
 _pk_check_claims() {
   _pk_claims=$_pk_published/claims/$1 _pk_mine= _pk_is_shared=
@@ -43,9 +47,10 @@ _pk_check_claims() {
         # A task that was killed leaves its mark.
         _pk_n=0
         while [ -e "$_pk_other" ] && [ "$_pk_n" -lt 60 ]; do sleep 1; _pk_n=$((_pk_n + 1)); done;;
-      @same) _pk_is_shared=1;;
+      "@same.$_pk_job") _pk_is_shared=1;;
       "$_pk_claim") ;;
-      *)
+      "@$TASK_INDEX."*".$_pk_job") _pk_supersede "$1/${_pk_other##*/}" || return;;
+      *".$_pk_job")
         _pk_is_shared=1
         _pk_is_rival "$_pk_other" || continue
         _pk_name=${_pk_other##*/}
@@ -53,19 +58,20 @@ _pk_check_claims() {
         _pk_theirs=$(_pk_digest "$_pk_staging-$_pk_rival/$_pk_name/new/$1" || _pk_digest "$_pk_storage/$1")
         # A file that is gone is in nobody's way, and a try that has given up has removed its claim.
         [ -n "$_pk_theirs" ] && [ "$_pk_theirs" != "$_pk_mine" ] || continue
-        [ ! -e "$_pk_other" ] && [ ! -e "$_pk_claims/@same/$_pk_name" ] || _pk_conflict "$1";;
+        [ ! -e "$_pk_other" ] && [ ! -e "$_pk_claims/@same.$_pk_job/$_pk_name" ] || _pk_conflict "$1";;
+      *) _pk_supersede "$1/${_pk_other##*/}" || return;;
     esac
   done
   # A claim may have moved there since it was listed.
-  [ -n "$_pk_is_shared" ] && [ -d "$_pk_claims/@same" ] || return 0
+  [ -n "$_pk_is_shared" ] && [ -d "$_pk_claims/@same.$_pk_job" ] || return 0
   _pk_mine=${_pk_mine:-$(_pk_digest "$_pk_try/new/$1")}
   [ "$(_pk_digest "$_pk_storage/$1")" != "$_pk_mine" ] || return 0
-  for _pk_other in "$_pk_claims"/@same/@*; do ! _pk_is_rival "$_pk_other" || _pk_conflict "$1"; done
+  for _pk_other in "$_pk_claims/@same.$_pk_job"/@*; do ! _pk_is_rival "$_pk_other" || _pk_conflict "$1"; done
 }
 
 _pk_join_same() {
   _pk_claims=$_pk_published/claims/$1
-  mkdir -p "$_pk_claims/@same" && mv "$_pk_claims/$_pk_claim" "$_pk_claims/@same/"
+  mkdir -p "$_pk_claims/@same.$_pk_job" && mv "$_pk_claims/$_pk_claim" "$_pk_claims/@same.$_pk_job/"
 }
 
 _pk_name_mark() { printf '%s\n' "$1/@removing.$TASK_INDEX"; }

@@ -29,10 +29,11 @@ if [ -n "${POOLKEEPER_OUTPUTS-}" ]; then
   _pk_run=${POOLKEEPER_RUN:-0}
   _pk_redone=${POOLKEEPER_REDONE-}
   _pk_timed=${POOLKEEPER_TIMED-}
-  _pk_claim=@$TASK_INDEX.$_pk_run.${_pk_dir##*.}
-  _pk_staging=$_pk_storage/.poolkeeper/staging/$POOLKEEPER_STAGE
-  _pk_published=$_pk_storage/.poolkeeper/published/$POOLKEEPER_STAGE
-  _pk_kept=$_pk_storage/${POOLKEEPER_FAILED:-.poolkeeper/failed/$POOLKEEPER_STAGE}/$TASK_INDEX
+  _pk_job=$POOLKEEPER_STAGE
+  _pk_claim=@$TASK_INDEX.$_pk_run.${_pk_dir##*.}.$_pk_job
+  _pk_staging=$_pk_storage/.poolkeeper/staging/$_pk_job
+  _pk_published=$_pk_storage/.poolkeeper/published
+  _pk_kept=$_pk_storage/${POOLKEEPER_FAILED:-.poolkeeper/failed/$_pk_job}/$TASK_INDEX
   _pk_output=$_pk_dir/output
   if [ -n "${POOLKEEPER_OWN_OUTPUT-}" ]; then
     case $TASK_OUTPUT in /*) _pk_output=$TASK_OUTPUT;; *) _pk_output=$PWD/$TASK_OUTPUT;; esac
@@ -51,7 +52,7 @@ if [ -n "${POOLKEEPER_OUTPUTS-}" ]; then
   command -v grep >/dev/null || _pk_fail "a job with outputs needs grep in its image"
   _pk_try=$_pk_staging-$TASK_INDEX/$_pk_claim
   _pk_do "write to the storage, for $_pk_outputs" \
-    mkdir -p "$_pk_try/new/$_pk_outputs" "$_pk_try/old" "$_pk_published/tasks" "$_pk_published/claims" "$_pk_output"
+    mkdir -p "$_pk_try/new/$_pk_outputs" "$_pk_try/old" "$_pk_published/$_pk_job" "$_pk_published/claims" "$_pk_output"
 fi
 _pk_own_output=${POOLKEEPER_OWN_OUTPUT-}
 unset POOLKEEPER_STORAGE POOLKEEPER_STAGE POOLKEEPER_OUTPUTS POOLKEEPER_OWN_OUTPUT POOLKEEPER_CHECKPOINTS

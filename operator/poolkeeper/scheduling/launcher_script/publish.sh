@@ -38,7 +38,7 @@ _pk_claim_all() {
 _pk_do "claim the paths in $_pk_outputs" _pk_claim_all
 
 _pk_check_path() {
-  _pk_check_claims "$1"
+  _pk_check_claims "$1" || return
   [ -z "$_pk_mine" ] || printf '%s\n' "$1" >>"$_pk_dir/shared" || return
   [ -f "$_pk_storage/$1" ] || return 0
   # Another task's readers must not miss its file for a moment.
@@ -48,17 +48,21 @@ _pk_check_path() {
 _pk_each "$_pk_files" _pk_check_path || _pk_fail "can't write to $_pk_dir"
 
 # 3. Move aside what the task published before and has not made again, and keep a copy of what it replaces.
-_pk_if_dropped() { case $1 in */) [ -d "$_pk_new/$1" ];; *) [ -f "$_pk_new/$1" ];; esac || printf '%s\n' "$1"; }
+_pk_if_dropped() {
+  case $1 in */) [ -d "$_pk_new/$1" ] || printf '%s\n' "$1"; return;; esac
+  _pk_supersede "$1/$_pk_name" "$1/@same.$_pk_job/$_pk_name" || return
+  [ ! -f "$_pk_new/$1" ] || return 0
+  _pk_claims=$_pk_published/claims/$1
+  [ ! -e "$_pk_claims/$_pk_name" ] && [ ! -e "$_pk_claims/@same.$_pk_job/$_pk_name" ] || printf '%s\n' "$1"
+}
 _pk_drop_earlier() {
-  cd "$_pk_storage" && _pk_dropped=$(_pk_each_line "$1" _pk_if_dropped) || return
-  if [ -n "$_pk_dropped" ]; then
-    _pk_unless_claimed "$(_pk_each "$_pk_dropped" _pk_if_there)" _pk_into "$_pk_try/old" mv || return
-    _pk_batches all "$(_pk_each "$_pk_dropped" _pk_if_folder)" _pk_remove_if_empty
-  fi
-  _pk_release "$1"
+  IFS= read -r _pk_name <"$1" && cd "$_pk_storage" && _pk_dropped=$(_pk_each_line "$1" _pk_if_dropped) || return
+  [ -n "$_pk_dropped" ] || return 0
+  _pk_unless_claimed "$(_pk_each "$_pk_dropped" _pk_if_there)" _pk_into "$_pk_try/old" mv || return
+  _pk_batches all "$(_pk_each "$_pk_dropped" _pk_if_folder)" _pk_remove_if_empty
 }
 for _pk_index in $_pk_owned; do
-  _pk_list=$_pk_published/tasks/$_pk_index
+  _pk_list=$_pk_published/$_pk_job/$_pk_index
   [ ! -f "$_pk_list" ] || _pk_do "remove the earlier results of task $_pk_index" _pk_drop_earlier "$_pk_list"
 done
 
@@ -85,13 +89,15 @@ _pk_move_all() {
 }
 _pk_do "write to $_pk_outputs" _pk_move_all
 trap '' TERM INT QUIT HUP
-_pk_do "finish $_pk_outputs" mv -f "$_pk_try/plan" "$_pk_published/tasks/$TASK_INDEX"
+_pk_do "finish $_pk_outputs" mv -f "$_pk_try/plan" "$_pk_published/$_pk_job/$TASK_INDEX"
 
-cd /
 {
+  if [ -f "$_pk_dir/superseded" ] && cd "$_pk_published/claims"; then
+    _pk_batches all "$(_pk_each_line "$_pk_dir/superseded" _pk_if_file)" rm -rf
+  fi
   [ ! -f "$_pk_dir/shared" ] || _pk_each_line "$_pk_dir/shared" _pk_join_same
   for _pk_index in $_pk_owned; do
-    _pk_list=$_pk_published/tasks/$_pk_index
+    _pk_list=$_pk_published/$_pk_job/$_pk_index
     [ "$_pk_index" = "$TASK_INDEX" ] || [ ! -f "$_pk_list" ] || rm -f "$_pk_list"
   done
 } 2>/dev/null

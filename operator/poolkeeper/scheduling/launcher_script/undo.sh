@@ -19,7 +19,7 @@ _pk_release() {
   _pk_name=${_pk_name##*/}
   cd "$_pk_published/claims" && _pk_batches all "$(_pk_each_line "$1" _pk_name_claims)" rm -f
 }
-_pk_name_claims() { case $1 in */) ;; *) printf '%s\n' "$1/$_pk_name" "$1/@same/$_pk_name";; esac; }
+_pk_name_claims() { case $1 in */) ;; *) printf '%s\n' "$1/$_pk_name" "$1/@same.$_pk_job/$_pk_name";; esac; }
 
 _pk_if_there() { [ ! -f "$1" ] || printf '%s\n' "$1"; }
 _pk_if_absent() { [ -e "$_pk_storage/$1" ] || printf '%s\n' "$1"; }

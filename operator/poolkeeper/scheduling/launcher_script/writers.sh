@@ -80,7 +80,10 @@ _pk_await_writers() {
   _pk_waits_since=${_pk_waits_since:-$_pk_clock} _pk_quiet_since=$_pk_clock
   while _pk_find_leftovers; do
     _pk_is_quiet || _pk_quiet_since=$_pk_clock
-    [ $((_pk_clock - _pk_quiet_since)) -lt 300 ] || return 0
+    if [ $((_pk_clock - _pk_quiet_since)) -ge 300 ]; then
+      echo "poolkeeper: the command has left a process running; whatever that writes from now on is not published" >&2
+      return 0
+    fi
     _pk_why="the command has ended, but ${_pk_writer:-a process that it started still changes TASK_OUTPUT}"
     if [ -z "${_pk_has_told-}" ] && [ $((_pk_quiet_since - _pk_waits_since)) -ge 50 ]; then
       _pk_has_told=1
