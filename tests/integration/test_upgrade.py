@@ -1,4 +1,4 @@
-"""The last release starts jobs on every backend and is killed. Today's operator finishes them."""
+"""Each earlier release starts jobs on every backend and is killed. Today's operator finishes them."""
 
 import asyncio
 import os
@@ -17,7 +17,7 @@ from tests.support.cluster import JOB, POOL, eventually
 
 pytestmark = pytest.mark.long
 
-RELEASE = "d035fb1"
+RELEASES = ("d035fb1", "b04546f")
 ROOT = Path(__file__).parents[2]
 POOLS = ("local", "azure", "adopted", "google")
 THEIR_FORMULA = "$TargetLowPriorityNodes = 0;"
@@ -26,18 +26,20 @@ ROWS = [("a", "open"), ("b", "open"), ("c", "killed"), ("d", "upgraded"), ("e", 
 SHEET = {"configMapKeyRef": {"name": "sheet", "key": "rows.csv"}, "format": "CSV"}
 
 
-@pytest.fixture
-def release(tmp_path):
+@pytest.fixture(params=RELEASES)
+def release(request, tmp_path):
     """The release's source and CRDs."""
     if not shutil.which("git"):
         pytest.skip("the released code is taken from the history, and git is not installed")
-    archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE, "operator", "crds"], capture_output=True)
+    archive = subprocess.run(["git", "-C", ROOT, "archive", request.param, "operator", "crds"], capture_output=True)
     if archive.returncode:
-        pytest.skip(f"can't read commit {RELEASE}; a shallow clone needs git fetch --unshallow: {archive.stderr!r}")
+        pytest.skip(
+            f"can't read commit {request.param}; a shallow clone needs git fetch --unshallow: {archive.stderr!r}"
+        )
     folder = tmp_path / "release"
     folder.mkdir()
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    # It asks for a longer page than Azure documents, which the emulator has since learned to refuse.
+    # The first asks for a longer page than Azure documents, which the emulator has since learned to refuse.
     account = folder / "operator/poolkeeper/backends/azure/account.py"
     account.write_text(re.sub(r"(?m)^_NODE_COUNTS_PAGE = \d+", "_NODE_COUNTS_PAGE = 10", account.read_text()))
     return folder
@@ -110,7 +112,7 @@ class Workload:
         assert self.tries("start", self.finished) == Counter(["0.1", "1.1"])
 
 
-async def test_jobs_that_the_last_release_began_are_finished(other_client, released_operator, kube, tasks):
+async def test_jobs_that_an_earlier_release_began_are_finished(other_client, released_operator, kube, tasks):
     azure, google, operator = kube.sandbox.azure, kube.sandbox.google, released_operator
     earlier_waves = set(google.jobs)
     await other_client.add_scaling_pool(THEIR_FORMULA, "PT10M", vmSize="Standard_D4ds_v5", taskSlotsPerNode=4)

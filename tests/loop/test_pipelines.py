@@ -105,7 +105,11 @@ class User:
         stage = variables["STAGE"]
         row = Row(*(variables.get(f"TASK_ITEM_{column.upper()}") for column in Row._fields))
         inputs = self.results(AFTER[stage][0]["job"]) if AFTER[stage] else {}
-        script = script_for(work(stage, row, inputs), self.chance.random() < 0.1, self.chance.random() < 0.03)
+        files, is_flaky = work(stage, row, inputs), self.chance.random() < 0.1
+        if files is None and BAD in row:
+            # It gets as far as a checkpoint.
+            files, is_flaky = {f"{row.sample}/half": BAD}, True
+        script = script_for(files, is_flaky, self.chance.random() < 0.03)
         return self.chance.uniform(5, 150), script
 
     def results(self, stage):
@@ -231,6 +235,9 @@ class User:
         self.rig.start()
 
     async def act_back_up(self):
+        # A job that is restored without a ledger is a new job, which leaves an earlier job's files alone.
+        if not all("ledger" in self.rig.status(self._ref(name)) for name in AFTER):
+            raise NotNowError
         self._backups.append((dict(self.rig.cluster.objects), dict(self.rig.cluster.config_maps), self.rows))
 
     async def act_restore(self):

@@ -7,6 +7,7 @@ import signal
 
 import pytest
 
+from poolkeeper.scheduling import launcher
 from poolkeeper.scheduling.launcher import CONFLICT_EXIT_CODE, NOTHING_PUBLISHED_EXIT_CODE, STAGING_EXIT_CODE
 from tests.support.launch import Launch, shells
 
@@ -226,3 +227,16 @@ def test_the_last_failed_try_is_kept_within_a_limit_until_the_task_succeeds(laun
     assert (launch.kept(), launch.stored) == ({"a": "1"}, {})
     assert launch.run(writes(a="1")) == 0
     assert launch.kept() == {}
+
+
+def test_without_a_time_limit_an_endless_writer_fails_the_try_and_is_named(tmp_path, monkeypatch):
+    ten_minutes, one_second = "-gt 60000 ]", "-gt 100 ]"
+    monkeypatch.setattr(launcher, "SCRIPT", launcher.SCRIPT.replace(ten_minutes, one_second))
+    launch = Launch(["sh"], tmp_path)
+    script = 'sleep 600 >"$TASK_OUTPUT/log" 2>&1 & echo $! >pid'
+    try:
+        assert launch.run(script) == STAGING_EXIT_CODE
+    finally:
+        os.kill(int((tmp_path / "pid").read_text()), signal.SIGKILL)
+    assert "sleep is still writing log after 10 minutes" in launch.ending.staging_cause
+    assert launch.stored == {}

@@ -24,6 +24,7 @@ from poolkeeper.scheduling.ledger import Part, Verdict
 from poolkeeper.scheduling.records import TryRecord, unpack
 from tests.support.builders import make_pool
 from tests.support.config_maps import ConfigMaps
+from tests.support.launch import Launch
 
 SAMPLES = Path(__file__).parent
 UID = "aaaaaaaa-bbbb-cccc-dddd-eeeeeeeeeeee"
@@ -153,3 +154,29 @@ async def test_kept_output_with_and_without_the_beginning_of_its_run():
     api.bodies[config_map_path("lab", f"poolkeeper-{UID}-output-0")] = page
     kept = await KeptOutput(api, "lab", UID).read_all()
     assert {run: unpacked(tries[7, 2]) for run, tries in kept.items()} == {(1, 0): b"T0 old", (1, BEGAN): b"T0 new"}
+
+
+def test_a_ledger_with_redos():
+    stored = base64.b64decode((SAMPLES / "ledger-2-redos.txt").read_text())
+    read = read_ledger("ledger-2-redos.txt")
+    assert (read.run, read.run_began, list(read.outdated), read.recipe.outputs) == (3, BEGAN, [4], "out/{item}")
+    assert [(list(redo.tasks), redo.redoes_downstream) for redo in read.redos] == [([2, 3], True), ([4], False)]
+    (gate,) = read.gates
+    assert (list(gate.stale), list(gate.present_pairing.other_rows)) == ([0], [1])
+    # No field is dropped.
+    assert json.loads(zlib.decompress(ledger_formats.encode(read))) == json.loads(zlib.decompress(stored))
+
+
+def test_what_a_task_has_published(tmp_path):
+    launch = Launch(["sh"], tmp_path)
+    job = f"{launch.uid}-762069bc"
+    files = {
+        "out/old": "",
+        f".poolkeeper/published/{job}/7": f"@7.0.AbCdEf.{job}\n./out/old\n./out/\n",
+        f".poolkeeper/published/claims/out/old/@7.0.AbCdEf.{job}": "",
+    }
+    for path, text in files.items():
+        (launch.storage / path).parent.mkdir(parents=True, exist_ok=True)
+        (launch.storage / path).write_text(text)
+    assert launch.run('echo >"$TASK_OUTPUT/new"') == 0
+    assert launch.stored == {"out/new": "\n"}
