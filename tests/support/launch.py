@@ -39,7 +39,7 @@ class Launch:
         variables |= {"TASK_INDEX": str(index), "TASK_COUNT": str(self.count), "TASK_ITEM": f"it {{index}} {index}"}
         variables |= launcher.job_variables(task, self.uid) | launcher.storage_variables(task, str(self.storage))
         return subprocess.Popen(
-            [*self.shell, "-c", launcher.SCRIPT, "poolkeeper", *(command or ["sh", "-c", script]), *arguments],
+            [*self.shell, "-c", launcher.ending(task), "poolkeeper", *(command or ["sh", "-c", script]), *arguments],
             env=variables | (env or {}),
             cwd=self.folder,
             start_new_session=True,

@@ -1,6 +1,6 @@
 """The shell script around a job's command, which lays its `files`, provides its checkpoint and publishes its `outputs`.
 
-It is the same text on every backend and for every job. All that differs reaches it in variables, so no text of a
+It is the same text on every backend. All that differs reaches it in variables, so no text of a
 user's is ever read as shell.
 """
 
@@ -33,34 +33,27 @@ _BYTES_A_VARIABLE = 24_000
 # A folder's name holds 255 bytes.
 _LONGEST_NAME = 200
 
-# In `launcher_script/`. Those before `lay_files` only define functions and traps.
-_PARTS = (
-    "set_up",
-    "claims",
-    "undo",
-    "keep_failed",
-    "writers",
-    "signals",
-    "lay_files",
-    "prepare_storage",
-    "run",
-    "publish",
-)
+# The files of `launcher_script/`, in order. Only a job with `outputs` needs the functions, and the last step.
+_FUNCTIONS = ("claims", "undo", "keep_failed", "writers")
+_STEPS = ("signals", "lay_files", "prepare_storage", "run", "finish")
 
 
-def _read_script() -> str:
+def _read_script(*parts: str) -> str:
     """Without comments and indentation, since it is sent with every task."""
     folder = resources.files("poolkeeper.scheduling") / "launcher_script"
-    lines = (line.strip() for part in _PARTS for line in (folder / f"{part}.sh").read_text().splitlines())
+    lines = (line.strip() for part in parts for line in (folder / f"{part}.sh").read_text().splitlines())
     return "".join(f"{line}\n" for line in lines if line and not line.startswith("#"))
 
 
-SCRIPT = _read_script()
+SCRIPT = _read_script("set_up", *_FUNCTIONS, *_STEPS, "publish")
+_SCRIPT_WITHOUT_OUTPUTS = _read_script("set_up", *_STEPS)
 
 
 def ending(task: TaskSpec) -> str:
     """Shell text that runs "$@", to follow any lines of a backend's own."""
-    return SCRIPT if task.needs_launcher else 'exec "$@"'
+    if not task.needs_launcher:
+        return 'exec "$@"'
+    return _SCRIPT_WITHOUT_OUTPUTS if task.outputs is None else SCRIPT
 
 
 def job_variables(task: TaskSpec, job_uid: str) -> dict[str, str]:

@@ -115,7 +115,8 @@ def _unexpanded(text: str) -> str:
 
 
 def _command(task: TaskSpec) -> list[str]:
-    return ["/bin/sh", "-c", launcher.SCRIPT, "poolkeeper", *task.command] if task.needs_launcher else [*task.command]
+    in_shell = ["/bin/sh", "-c", launcher.ending(task), "poolkeeper"] if task.needs_launcher else []
+    return [*in_shell, *task.command]
 
 
 def _variables(pool: Pool, task: TaskSpec, ticket: Ticket) -> list[Json]:

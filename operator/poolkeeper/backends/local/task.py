@@ -101,7 +101,8 @@ class ProcessTry:
 
     def _spawn_once(self, env: Mapping[str, str]) -> "subprocess.Popen[bytes] | Ended":
         task, index, attempt = self.task, self.booking.index, self.booking.attempt
-        command = [_SHELL, "-c", launcher.SCRIPT, "poolkeeper", *task.command] if task.needs_launcher else task.command
+        in_shell = [_SHELL, "-c", launcher.ending(task), "poolkeeper"] if task.needs_launcher else []
+        command = [*in_shell, *task.command]
         output = self._folder.open_output(index, attempt)
         try:
             return subprocess.Popen(
