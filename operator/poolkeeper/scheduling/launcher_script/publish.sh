@@ -77,16 +77,18 @@ _pk_do "write to $_pk_outputs" _pk_move_all
 trap '' TERM INT QUIT HUP
 _pk_do "finish $_pk_outputs" mv -f "$_pk_try/plan" "$_pk_published/$_pk_job/$TASK_INDEX"
 
-{
-  if [ -f "$_pk_dir/superseded" ] && cd "$_pk_published/claims"; then
-    _pk_batches all "$(_pk_each_line "$_pk_dir/superseded" _pk_if_file)" rm -rf
-  fi
-  [ ! -f "$_pk_dir/shared" ] || _pk_each_line "$_pk_dir/shared" _pk_join_same
+# 5. Clear up. Nothing here can fail the try any more.
+_pk_list_spent() {
+  [ ! -f "$_pk_dir/superseded" ] || _pk_each_line "$_pk_dir/superseded" _pk_if_file
   for _pk_index in $_pk_owned; do
-    _pk_list=$_pk_published/$_pk_job/$_pk_index
-    [ "$_pk_index" = "$TASK_INDEX" ] || [ ! -f "$_pk_list" ] || rm -f "$_pk_list"
+    [ "$_pk_index" = "$TASK_INDEX" ] || printf '%s\n' "$_pk_published/$_pk_job/$_pk_index"
   done
+  printf '%s\n' "${_pk_try%/*}" "$_pk_kept" "$_pk_dir"
+}
+{
+  [ ! -f "$_pk_dir/shared" ] || _pk_each_line "$_pk_dir/shared" _pk_join_same
+  cd "$_pk_published/claims" && _pk_batches all "$(_pk_list_spent)" rm -rf
 } 2>/dev/null
-_pk_done=${_pk_try%/*} _pk_try=
+_pk_try=
 [ -n "$_pk_files" ] || _pk_succeed 212
 _pk_succeed 0

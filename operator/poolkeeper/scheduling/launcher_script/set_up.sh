@@ -4,7 +4,7 @@ _pk_newline='
 '
 _pk_supervised=${POOLKEEPER_SUPERVISED-}
 _pk_storage=${POOLKEEPER_STORAGE-}
-_pk_child= _pk_stopped= _pk_outputs= _pk_checkpoint= _pk_try= _pk_failed= _pk_done=
+_pk_child= _pk_stopped= _pk_outputs= _pk_checkpoint= _pk_try= _pk_failed=
 
 # _pk_fail MESSAGE [EXIT_CODE]
 _pk_fail() {
@@ -91,3 +91,4 @@ _pk_remove_tree() {
 
 _pk_do "make a scratch folder" mktemp -d "${POOLKEEPER_SCRATCH:-${TMPDIR:-/tmp}}/poolkeeper.XXXXXX"
 _pk_dir=${_pk_said##*"$_pk_newline"}
+case $_pk_dir in /*) ;; *) _pk_dir=$PWD/$_pk_dir;; esac

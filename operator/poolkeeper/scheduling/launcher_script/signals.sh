@@ -16,7 +16,7 @@ _pk_exit() {
   cd /
   [ -z "$_pk_try" ] || (_pk_undo "$_pk_try" && rmdir "${_pk_try%/*}")
   [ -z "$_pk_failed" ] || (_pk_keep_failed)
-  _pk_remove_tree "$_pk_dir" ${_pk_done:+"$_pk_done"} ${_pk_done:+"$_pk_kept"}
+  [ ! -e "$_pk_dir" ] || _pk_remove_tree "$_pk_dir"
 } 2>/dev/null
 
 trap '_pk_signal TERM 143' TERM
