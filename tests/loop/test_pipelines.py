@@ -17,6 +17,7 @@ import pytest
 
 from poolkeeper.simulation.trace import Trace
 from tests.loop.test_reruns import write
+from tests.support.random_acts import NotNowError, act_at_random
 from tests.support.real_launcher import RealLauncher, storage_named
 from tests.support.rig import JOB, Rig, clouds, on_virtual_time
 
@@ -76,10 +77,6 @@ def script_for(files, is_flaky, forgets_to_wait):
     if not files or is_flaky:
         return f"{save}exit 1"
     return f'{save}[ -z "$KILLED" ] && cd "$TASK_OUTPUT" && . "$TASK_CHECKPOINT/state"'
-
-
-class NotNowError(Exception):
-    pass
 
 
 class User:
@@ -238,17 +235,13 @@ class User:
         # A job that is restored without a ledger is a new job, which leaves an earlier job's files alone.
         if not all("ledger" in self.rig.status(self._ref(name)) for name in AFTER):
             raise NotNowError
-        self._backups.append((dict(self.rig.cluster.objects), dict(self.rig.cluster.config_maps), self.rows))
+        self._backups.append((self.rig.back_up(), self.rows))
 
     async def act_restore(self):
         if not self._backups:
             raise NotNowError
-        objects, config_maps, self.rows = self.chance.choice(self._backups[-2:])
-        await self.rig.kill()
-        self.rig.wipe()
-        self.rig.cluster.config_maps = dict(config_maps)
-        self.rig.start()
-        await self.rig.restore(objects, gap=0.2)
+        backup, self.rows = self.chance.choice(self._backups[-2:])
+        await self.rig.go_back_to(backup, gap=0.2)
         await asyncio.sleep(120)
 
     def check(self):
@@ -273,13 +266,9 @@ class User:
             self.act_back_up: 2,
             self.act_restore: 1,
         }
-        while True:
-            (act,) = self.chance.choices(list(weights), list(weights.values()))
-            with contextlib.suppress(NotNowError):
-                await act()
-                break
-        self.happened[act.__name__] += 1
-        print(act.__name__, self.rows, {name: self._phase(name) for name in AFTER})
+        act = await act_at_random(self.chance, weights)
+        self.happened[act] += 1
+        print(act, self.rows, {name: self._phase(name) for name in AFTER})
         for _ in range(self.chance.choice([1, 1, 5, 15, 60])):
             await asyncio.sleep(20)
             self.check()

@@ -14,6 +14,7 @@ from poolkeeper.scheduling.records import unpack
 from poolkeeper.simulation.cloud import Fate
 from poolkeeper.simulation.trace import Trace
 from tests.support.cluster import indexes
+from tests.support.random_acts import NotNowError, act_at_random
 from tests.support.rig import JOB, POOL, Rig, clouds, on_virtual_time
 
 STEPS = 1500
@@ -30,10 +31,6 @@ BROKEN, FLAKY = 7, 3
 
 def exit_code(index, attempt):
     return BROKEN if index == 9 else FLAKY if index % 4 == 2 and attempt == 1 else 0
-
-
-class NotNowError(Exception):
-    pass
 
 
 class Monkey:
@@ -293,12 +290,8 @@ class Monkey:
             self.act_back_up: 6,
             self.act_restore_old_backup: 3,
         }
-        while True:
-            (act,) = self.chance.choices(list(weights), list(weights.values()))
-            with contextlib.suppress(NotNowError):
-                await act()
-                break
-        self.happened[act.__name__] += 1
+        act = await act_at_random(self.chance, weights)
+        self.happened[act] += 1
         await asyncio.sleep(1 + self.chance.expovariate(1 / 8))
         if self.rig.clock.steady() > self._calm_at:
             self.calm_down()

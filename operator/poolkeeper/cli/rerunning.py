@@ -44,8 +44,9 @@ async def rerun(client: Client, name: str, command: Sequence[str], flags: Mappin
     tasks = everything if redoes_all else chosen or everything - succeeded
     # The operator may redo more than was asked for.
     tasks |= (succeeded & everything) - await history.succeeded_tasks(client.access, job)
-    totals = {later.name: later.status.total for later in await pipeline.other_jobs(client, job)}
-    _report(job, tasks, _downstream_lines(job, tasks, others, totals, flags["no_downstream"]))
+    dependents = pipeline.dependent_tasks(job.name, tasks, others)
+    totals = {later.name: later.status.total for later in await pipeline.other_jobs(client, job)} if dependents else {}
+    _report(job, tasks, _downstream_lines(job, dependents, totals, flags["no_downstream"]))
     if left_out := everything.difference(succeeded, before.failed, tasks):
         click.echo(f"Warning: this rerun leaves out {name_tasks(left_out)}, so the job will need another", err=True)
     if "checkpointEvery" in job.spec and (command or reload) and not (flags["fresh"] or redoes_all):
@@ -70,10 +71,13 @@ def _report(job: JobView, tasks: AbstractBitMap, downstream: Iterable[str]) -> N
 
 
 def _downstream_lines(
-    job: JobView, tasks: AbstractBitMap, others: Sequence[JobView], totals: Mapping[str, int], no_downstream: bool
+    job: JobView,
+    dependents: Sequence[tuple[JobView, AbstractBitMap | None]],
+    totals: Mapping[str, int],
+    no_downstream: bool,
 ) -> Iterator[str]:
-    """`others` are as they were before the rerun, and `totals` their numbers of tasks now."""
-    for later, dependent in pipeline.dependent_tasks(job.name, tasks, others):
+    """`dependents` are as they were before the rerun, and `totals` their numbers of tasks now."""
+    for later, dependent in dependents:
         total = totals.get(later.name, 0)
         everything = BitMap(range(total))
         some = everything if dependent is None else dependent & everything

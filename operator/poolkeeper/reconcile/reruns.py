@@ -79,7 +79,7 @@ async def _check_rows(
         if problem.cause.reason is Reason.INPUT_NOT_FOUND and (redoes_all or not ledger.succeeded):
             return new.as_pinned._replace(changed=everything, renamed=everything)
         raise
+    changes = await pins.aside(partial(sheet_changes.compare, old.items, new.items))
     if not redoes_all:
-        changes = await pins.aside(partial(sheet_changes.compare, old.items, new.items))
         sheet_changes.require_successes_kept(changes, old.items, new.items, ledger.succeeded - chosen)
-    return await pins.aside(partial(new.as_pinned.replacing, old.items, new.items))
+    return new.as_pinned.with_changes(changes)

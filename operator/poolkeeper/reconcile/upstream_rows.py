@@ -82,7 +82,8 @@ async def _take_sheet(tracked: TrackedJob, job: Job, source: ItemsFrom, upstream
     await pins.aside(partial(output_folders.check, job.spec, sheet.items))
     pinned = sheet.as_pinned
     if job.ledger.sheet_digest:
-        pinned = await pins.aside(partial(pinned.replacing, await _items_of(tracked, job), sheet.items))
+        changes = await pins.aside(partial(sheet_changes.compare, await _items_of(tracked, job), sheet.items))
+        pinned = pinned.with_changes(changes)
     old_copies = set(pins.copy_names(job.ledger))
     await pins.copy_sheet(cluster, tracked.ref, pins.upstream_sheet_name(job.ref.uid, pinned.digest), sheet)
     if not job.take_upstream_sheet(pinned, sheet.items, tracked.clock.now()):

@@ -33,8 +33,15 @@ def united(indexes: AbstractBitMap | None, more: AbstractBitMap) -> BitMap | Non
     return BitMap().union(indexes or NO_INDEXES, more) or None
 
 
+def including(indexes: BitMap | None, index: int) -> BitMap:
+    """Likewise, for one index. It changes the set in place, since it runs for each task."""
+    indexes = indexes or BitMap()
+    indexes.add(index)
+    return indexes
+
+
 def within(indexes: AbstractBitMap | None, among: AbstractBitMap) -> BitMap | None:
-    """Likewise."""
+    """As `united`, for the indexes that are in both."""
     return BitMap(indexes or NO_INDEXES) & among or None
 
 

@@ -9,6 +9,7 @@ from pyroaring import AbstractBitMap, BitMap
 from poolkeeper.api.conditions import Cause, Reason
 from poolkeeper.api.job import JobSpec
 from poolkeeper.scheduling import gates, redos, reruns, staleness, verdicts
+from poolkeeper.scheduling.exit_codes import read_exit_code
 from poolkeeper.scheduling.facts import (
     Billed,
     CutShort,
@@ -26,7 +27,7 @@ from poolkeeper.scheduling.facts import (
 )
 from poolkeeper.scheduling.funds import NO_FUNDS, Funds
 from poolkeeper.scheduling.gates import Downstream, Upstream
-from poolkeeper.scheduling.indexes import NO_INDEXES, frozen, united
+from poolkeeper.scheduling.indexes import NO_INDEXES, frozen, including, united
 from poolkeeper.scheduling.items import Items
 from poolkeeper.scheduling.ledger import Gate, Ledger, Note, Pairing, PinnedFiles, RefusedRerun, Share, Verdict
 from poolkeeper.scheduling.offer import Age, Claim, JobRef, Offer, Rank, Urgency
@@ -37,7 +38,7 @@ from poolkeeper.scheduling.reruns import RerunPlan
 from poolkeeper.scheduling.seat import Seat
 from poolkeeper.scheduling.sheet_changes import PinnedSheet
 from poolkeeper.scheduling.task import NO_RUN_TERMS, Inputs, TaskSpec
-from poolkeeper.scheduling.tries import Tries, is_on_spot, read_exit_code
+from poolkeeper.scheduling.tries import Tries, is_on_spot
 
 _NEVER_RETRIED = (Outcome.TOO_MANY_INTERRUPTIONS, Outcome.OUTPUT_CONFLICT)
 
@@ -526,7 +527,7 @@ class Job:
         was_interrupted = ledger.interruptions.pop(index) > 0
         self._touch()
         if ledger.outdated and index in ledger.outdated:
-            ledger.may_have_results = united(ledger.may_have_results, BitMap([index]))
+            ledger.may_have_results = including(ledger.may_have_results, index)
         elif ended.outcome is Outcome.SUCCEEDED:
             redos.note_success(ledger, index, published_nothing)
             self._history().note_success(pool, self.spec, ended, was_interrupted)
@@ -543,7 +544,7 @@ class Job:
         ledger.failures.pop(index)
         ledger.failed.add(index)
         if ended.outcome is Outcome.OUTPUT_CONFLICT:
-            ledger.conflicts = united(ledger.conflicts, BitMap([index]))
+            ledger.conflicts = including(ledger.conflicts, index)
         self._history().note_lost_task(pool, index)
         if (most := spec.max_failed_tasks) is not None and self.failed_in_this_run > most:
             self.stop(Cause(Reason.MAX_FAILED_TASKS_EXCEEDED, f"more than {most} tasks failed for good"))

@@ -6,7 +6,7 @@ from pyroaring import AbstractBitMap, BitMap
 
 from poolkeeper.api.job import JobSpec
 from poolkeeper.api.matrix import MAX_TASKS
-from poolkeeper.scheduling.indexes import NO_INDEXES, format_indexes, united, within
+from poolkeeper.scheduling.indexes import NO_INDEXES, format_indexes, including, united, within
 from poolkeeper.scheduling.ledger import Ledger, Redo
 from poolkeeper.scheduling.sheet_changes import PinnedSheet
 
@@ -139,8 +139,7 @@ def note_success(ledger: Ledger, index: int, published_nothing: bool) -> None:
     ledger.succeeded.add(index)
     ledger.failures.pop(index)
     if published_nothing:
-        ledger.published_nothing = ledger.published_nothing or BitMap()
-        ledger.published_nothing.add(index)
+        ledger.published_nothing = including(ledger.published_nothing, index)
     if index == 0 and ledger.last_removed == ledger.clears_up_to:
         ledger.last_removed = 0
     if ledger.intermixed and ledger.intermixed <= ledger.succeeded and not (ledger.overwritten or ledger.last_removed):

@@ -39,9 +39,13 @@ def choose(indexes: str | None, total: int) -> BitMap | None:
     return chosen
 
 
+def _digest(fields: Mapping[str, object]) -> str:
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:16]
+
+
 def recipe_of(spec: JobSpec) -> Recipe:
     fields = spec.model_dump(mode="json", include={"image", "command", "env", "volumes"}, exclude_defaults=True)
-    return Recipe(hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:16], spec.outputs)
+    return Recipe(_digest(fields), spec.outputs)
 
 
 def has_no_results(ledger: Ledger, spec: JobSpec) -> bool:
@@ -60,7 +64,7 @@ def run_terms(ledger: Ledger, job_name: str) -> RunTerms:
 
 def note_variables(ledger: Ledger, values: Mapping[str, str]) -> bool:
     """For those from ConfigMaps, which are read again after a restart and in each run. True if the ledger changes."""
-    digest = hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16] if values else ""
+    digest = _digest(values) if values else ""
     earlier, ledger.variables_digest = ledger.variables_digest, digest
     if earlier not in ("", digest):
         begun = ledger.succeeded | ledger.held

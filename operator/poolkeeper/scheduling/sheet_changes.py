@@ -19,6 +19,8 @@ class SheetChanges(NamedTuple):
     changed: BitMap
     added: range
     removed: range
+    # Those of `changed` that have another item.
+    renamed: AbstractBitMap = NO_INDEXES
 
 
 class PinnedSheet(NamedTuple):
@@ -29,15 +31,15 @@ class PinnedSheet(NamedTuple):
     changed: AbstractBitMap = NO_INDEXES
     renamed: AbstractBitMap = NO_INDEXES
 
-    def replacing(self, old: Items, new: Items) -> "PinnedSheet":
-        changed = compare(old, new).changed
-        return self._replace(changed=changed, renamed=BitMap(i for i in changed if old.items[i] != new.items[i]))
+    def with_changes(self, changes: SheetChanges) -> "PinnedSheet":
+        return self._replace(changed=changes.changed, renamed=changes.renamed)
 
 
 def compare(old: Items, new: Items) -> SheetChanges:
     before, after = len(old.items), len(new.items)
     changed = BitMap(index for index in range(min(before, after)) if old.variables(index) != new.variables(index))
-    return SheetChanges(changed, range(before, after), range(after, before))
+    renamed = BitMap(index for index in changed if old.items[index] != new.items[index])
+    return SheetChanges(changed, range(before, after), range(after, before), renamed)
 
 
 def describe(changes: SheetChanges, old: Items, new: Items) -> str:

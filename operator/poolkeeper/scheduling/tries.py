@@ -5,14 +5,12 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
-from pyroaring import BitMap
-
 from poolkeeper.api.job import JobSpec
 from poolkeeper.api.units import Resources, format_bytes
 from poolkeeper.scheduling import launcher
 from poolkeeper.scheduling.endings import read_ending
 from poolkeeper.scheduling.facts import Billed, Ended, EndedTry, Interrupted, Outcome, Place
-from poolkeeper.scheduling.indexes import united
+from poolkeeper.scheduling.indexes import including
 from poolkeeper.scheduling.ledger import FailedTry, Ledger, Part, Usage
 from poolkeeper.scheduling.pool import Pool
 from poolkeeper.scheduling.records import Records, TryRecord
@@ -31,21 +29,6 @@ _STAGING_CHARACTERS = 1024
 # Spend moves all the time, so by itself it is worth a write only when it has grown by this share.
 _SPEND_WORTH_SAVING = 0.05
 _WITH_OUTPUT = (Outcome.ERROR, Outcome.OOM_KILLED, Outcome.TIMEOUT, Outcome.STAGING_FAILED, Outcome.OUTPUT_CONFLICT)
-
-
-def read_exit_code(ended: Ended, task: TaskSpec) -> tuple[Ended, bool]:
-    """The try as it was, given the launcher's own exit codes, and whether it succeeded with nothing to publish."""
-    if ended.exit_code is None or not task.needs_launcher:
-        return ended, False
-    if ended.exit_code == launcher.STAGING_EXIT_CODE:
-        message = "its files or outputs could not be staged"
-        return ended._replace(outcome=Outcome.STAGING_FAILED, exit_code=None, message=message), False
-    if ended.exit_code == launcher.CONFLICT_EXIT_CODE and task.outputs is not None:
-        message = "another task writes other bytes to one of its paths"
-        return ended._replace(outcome=Outcome.OUTPUT_CONFLICT, exit_code=None, message=message), False
-    if ended.exit_code == launcher.NOTHING_PUBLISHED_EXIT_CODE and task.outputs is not None:
-        return ended._replace(outcome=Outcome.SUCCEEDED, exit_code=0, message=""), True
-    return ended, False
 
 
 class Tries:
@@ -121,7 +104,7 @@ class Tries:
         """It has failed for good."""
         part = self._part(pool)
         part.failed += 1
-        part.failed_tasks = united(part.failed_tasks, BitMap([index]))
+        part.failed_tasks = including(part.failed_tasks, index)
         self._usage.earlier.pop(index, None)
 
     def note_stop(

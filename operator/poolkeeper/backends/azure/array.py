@@ -22,9 +22,9 @@ from poolkeeper.backends.azure.task_body import TaskBuilder
 from poolkeeper.backends.azure.task_state import TaskState
 from poolkeeper.backends.azure.task_watch import TaskWatch, result_of_failure
 from poolkeeper.backends.azure.wire import Json, describe
-from poolkeeper.backends.exit_codes import has_run_to_its_end
 from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.protocol import Host
+from poolkeeper.scheduling.exit_codes import has_run_to_its_end
 from poolkeeper.scheduling.facts import Fact, Interrupted, Place, Refused, Returned
 from poolkeeper.scheduling.offer import JobRef, Offer
 from poolkeeper.scheduling.task import redact

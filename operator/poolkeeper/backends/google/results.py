@@ -6,7 +6,6 @@ from pyroaring import BitMap
 
 from poolkeeper.api.conditions import Cause, Reason
 from poolkeeper.api.units import format_duration
-from poolkeeper.backends.exit_codes import has_run_to_its_end
 from poolkeeper.backends.google import launcher, names, traces
 from poolkeeper.backends.google.job_waves import JobWaves
 from poolkeeper.backends.google.order import google_of
@@ -24,6 +23,7 @@ from poolkeeper.backends.google.states import (
 )
 from poolkeeper.backends.google.wave_state import WaveState
 from poolkeeper.backends.google.waves import FREE_SILENCES
+from poolkeeper.scheduling.exit_codes import has_run_to_its_end
 from poolkeeper.scheduling.facts import CutShort, Ended, Interrupted, Outcome, Place, Started
 from poolkeeper.scheduling.pool import Pool
 

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 
 from poolkeeper.api.conditions import Problem
 from poolkeeper.backends.accounts import each
-from poolkeeper.backends.exit_codes import had_nothing_to_publish
 from poolkeeper.backends.history import RunId
 from poolkeeper.backends.kube_api import ApiRefusal, KubeApi, job_as_owner
 from poolkeeper.backends.kubernetes import kept_output
@@ -20,6 +19,7 @@ from poolkeeper.backends.kubernetes.watch import PodWatch
 from poolkeeper.backends.output import TryAddress
 from poolkeeper.backends.protocol import Host
 from poolkeeper.scheduling.endings import ENDING_BYTES, secret_parts
+from poolkeeper.scheduling.exit_codes import had_nothing_to_publish
 from poolkeeper.scheduling.facts import Ended, EndedTry, Outcome
 from poolkeeper.scheduling.offer import JobRef, Offer
 from poolkeeper.scheduling.pool import Pool
