@@ -27,6 +27,8 @@ _OF_THIS_MACHINE = re.compile(
     r"(CONDA|CUDA|SLURM|SSH|XDG)_.*"
 )
 _SET_BY_POOLKEEPER = re.compile(r"(TASK|POOLKEEPER)_.*|CUDA_VISIBLE_DEVICES")
+# Snakemake chooses its temporary folder before it reads the Snakefile, and gives that to every command.
+_TEMPORARY_FOLDER = ("TMPDIR", "TMP", "TEMP", "TEMPDIR")
 _SET_BY_SHELL = {"_", "PWD", "OLDPWD", "SHLVL"}
 # A local pool's tasks have these from the operator.
 _OF_THE_OPERATOR = {"LANG", "LC_ALL", "TZ"}
@@ -61,10 +63,18 @@ class Environment:
         self._umask = os.umask(0o077)
         os.umask(self._umask)
 
-    def for_tasks(self, commands: Iterable[str] = (), reads_snakefile: bool = False) -> Variables:
-        """As they are now: `onstart` and input functions may change them too."""
+    def for_tasks(
+        self, commands: Iterable[str] = (), reads_snakefile: bool = False, has_own_process: bool = False
+    ) -> Variables:
+        """As they are now: `onstart` and input functions may change them too.
+
+        `has_own_process`: the local executor would start another Snakemake, which chooses its temporary folder anew.
+        """
         self._note_uses(commands)
         present = dict(os.environ)
+        if not has_own_process:
+            present = {name: value for name, value in present.items() if name not in _TEMPORARY_FOLDER}
+            present |= {name: self._initial[name] for name in _TEMPORARY_FOLDER if name in self._initial}
         if reads_snakefile:
             # It will remove them again, and may fail if they aren't there.
             present = self._removed_by_snakefile | present

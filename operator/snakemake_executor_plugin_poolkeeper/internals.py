@@ -54,6 +54,11 @@ def members(job: Any) -> Sequence[Any]:
     return list(job.jobs) if job.is_group() else [job]
 
 
+def has_own_process(job: Any) -> bool:
+    """The local executor starts another Snakemake only for `run`. Other jobs see the state of the main process."""
+    return not job.is_group() and bool(job.is_run)
+
+
 def remote_jobs(workflow: Any) -> list[Any]:
     """Those that the executor will be given, as far as checkpoints let Snakemake see."""
     dag = workflow.dag
@@ -197,11 +202,15 @@ def resolve_tmpdir(job: Any) -> None:
 
 @contextlib.contextmanager
 def unknown_tmpdir(job: Any) -> Iterator[None]:
-    """Undoes `resolve_tmpdir` for a while."""
+    """Undoes `resolve_tmpdir` for a while. The params are still those of the first attempt."""
     resolved = (job._resources, job._params)
-    job._resources = None
-    job._params = None
+    attempt = job.attempt
     try:
+        try:
+            job.attempt = 1
+            job._expand_params()
+        finally:
+            job.attempt = attempt
         yield
     finally:
         job._resources, job._params = resolved
@@ -268,7 +277,7 @@ def _run_in_task() -> None:
     job = json.loads(sys.argv.pop(1))
     variables = dict(os.environ)
 
-    from snakemake import cli, exceptions, workflow
+    from snakemake import cli, exceptions, jobs, workflow
     from snakemake_interface_executor_plugins.utils import TargetSpec
 
     execute = workflow.Workflow.execute
@@ -277,9 +286,23 @@ def _run_in_task() -> None:
         self.global_resources["_cores"] = job["cores"]
         if job["restores_variables"]:
             os.environ.update({name: value for name, value in variables.items() if name in os.environ})
+        if job["is_as_main_process"]:
+            # A retry is for the main process to send, since it may book more.
+            for rule in self.rules:
+                rule.restart_times = 0
         return execute(self, *arguments, **options)
 
+    expand_params: Any = jobs.Job._expand_params
+
+    def expand_params_of_first_attempt(self: "Any") -> None:
+        attempt = self.attempt
+        self.attempt = 1
+        expand_params(self)
+        self.attempt = attempt
+
     workflow.Workflow.execute = execute_as_submitted  # type: ignore[method-assign]
+    if job["is_as_main_process"]:
+        jobs.Job._expand_params = expand_params_of_first_attempt  # type: ignore[method-assign]
     try:
         parser, arguments = cli.parse_args(None)
         arguments.target_jobs = [TargetSpec(*target) for target in job["targets"]]

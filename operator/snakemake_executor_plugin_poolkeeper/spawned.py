@@ -111,13 +111,13 @@ class Spawner:
 
     def script_for(self, job: Any) -> str:
         workflow = self._workflow
-        # The local executor starts another Snakemake only for `run`. Other jobs see the state of the main process.
-        is_as_main_process = job.is_group() or not job.is_run
+        is_as_main_process = not internals.has_own_process(job)
         description = {
             "targets": job.get_target_spec(),
             "unneeded_temp_files": [str(file) for file in workflow.dag.get_unneeded_temp_files(job)],
             # A group's members must not spread over more of the node than the task has booked.
             "cores": (job.threads or 1) if job.is_group() else internals.workflow_cores(workflow),
+            "is_as_main_process": is_as_main_process,
             # The task reads the Snakefile again, which would change its variables a second time.
             "restores_variables": is_as_main_process and workflow.storage_settings.assume_common_workdir,
         }

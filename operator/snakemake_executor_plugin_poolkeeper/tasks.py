@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from snakemake_executor_plugin_poolkeeper import internals, plain_shell
-from snakemake_executor_plugin_poolkeeper.environment import Environment
+from snakemake_executor_plugin_poolkeeper.environment import Environment, Variables
 from snakemake_executor_plugin_poolkeeper.needs import Needs, needs_of
 from snakemake_executor_plugin_poolkeeper.site import Site
 from snakemake_executor_plugin_poolkeeper.spawned import Spawner
@@ -91,11 +91,7 @@ class TaskMaker:
         scripts = [plain_shell.script_for(job, self._workflow, self._site) for job in jobs]
         plain = self._environment.for_tasks(filter(None, scripts))
         plain_preamble = plain.script + self._plain_preamble
-        spawned = plain
-        if not all(scripts):
-            spawned_jobs = (job for job, script in zip(jobs, scripts, strict=True) if not script)
-            commands = (command for job in spawned_jobs for command in internals.displayed_commands(job))
-            spawned = self._environment.for_tasks(commands, reads_snakefile=True)
+        spawned = self._spawned_variables([job for job, script in zip(jobs, scripts, strict=True) if not script])
         tasks = []
         for job, script in zip(jobs, scripts, strict=True):
             rule = str(job.groupid if job.is_group() else job.name)
@@ -103,10 +99,19 @@ class TaskMaker:
             if script:
                 kind = Kind(rule, needs, plain_preamble, plain.secret_env)
             else:
-                secret_env = spawned.secret_env | self._spawner.secret_env
-                kind = Kind(rule, needs, spawned.script + self._spawned_preamble, secret_env)
+                variables = spawned[internals.has_own_process(job)]
+                secret_env = variables.secret_env | self._spawner.secret_env
+                kind = Kind(rule, needs, variables.script + self._spawned_preamble, secret_env)
             tasks.append(Task(job, kind, _label(job), script or self._spawner.script_for(job)))
         return tasks
+
+    def _spawned_variables(self, jobs: Sequence[Any]) -> dict[bool, Variables]:
+        """By whether the local executor would give the job a process of its own."""
+        commands = [command for job in jobs for command in internals.displayed_commands(job)]
+        return {
+            has_own_process: self._environment.for_tasks(commands, True, has_own_process)
+            for has_own_process in set(map(internals.has_own_process, jobs))
+        }
 
 
 def _label(job: Any) -> str:

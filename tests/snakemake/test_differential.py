@@ -3,6 +3,7 @@
 import asyncio
 import os
 import shutil
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 
 from tests.snakemake.support import on_pool, snakemake
 from tests.support.cluster import JOB
+from tests.support.storage import storage_for
 
 pytestmark = pytest.mark.long
 
@@ -38,7 +40,8 @@ CASES = {
     "pipe": Case({"sum": "1000\n"}),
     "checkpoint": Case({"gathered": "X\n4\nY\n4\nZ\n4\n"}),
     "flags": Case({"last": "tsrif\n", "logs/last.log": "logged\n"}),
-    "retries": Case({"flaky": "2 1 scratch/space\n"}),
+    "retries": Case({"flaky": "2 1 scratch/space\n", "plain": "2 1\n", "measured": "2 1\n", "run": "2 1\n"}),
+    "own_tmpdir": Case({"plain": "not mine\n", "measured": "not mine\n", "run": "mine\n"}),
     "failure": Case({"good": "good\n", "bad.log": "why\n"}, ["--keep-going"], exit_code=1),
     "config": Case(
         {"results/config.txt": "{'reference': {'build': 'new'}}\n"},
@@ -93,3 +96,22 @@ async def test_both_executors_leave_the_same_files(name, kube, tmp_path, submitt
     assert {path: local[path][1] for path in case.files} == case.files
     assert ours == local
     assert await kube.list(JOB)
+
+
+@pytest.mark.parametrize("name", ["retries", "own_tmpdir"])
+async def test_a_cloud_pool_leaves_the_same_files_too(name, kube, google, tmp_path):
+    storage = storage_for("google", kube)
+    await kube.pool("google", storage=storage.spec)
+    on_cloud = [*on_pool(kube), "--poolkeeper-mount", storage.folder, "--poolkeeper-gather", "0"]
+    on_cloud += ["--precommand", f"PATH={Path(sys.executable).parent}:$PATH"]
+
+    async def run(folder, *flags):
+        shutil.copytree(WORKFLOWS, folder)
+        code, output = await kube.run(*snakemake(folder, "--snakefile", f"{name}.smk", *flags))
+        assert code == 0, output
+        return {path: content for path, (_, content) in files_in(folder).items()}
+
+    local, ours = await asyncio.gather(
+        run(tmp_path / "local", "--cores", NODE_CORES), run(storage.folder / "project", *on_cloud)
+    )
+    assert ours == local
