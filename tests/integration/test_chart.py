@@ -234,7 +234,7 @@ async def test_the_operator_has_the_rights_it_needs_and_no_more(release, listed)
     assert_untroubled(await release.stop_replicas())
     assert await release.denials() == denied_before
 
-    for verb, resource in [("list", "secrets"), ("watch", "secrets"), ("create", "pods"), ("delete", POOL)]:
+    for verb, resource in [("list", "secrets"), ("watch", "secrets"), ("create", "pods"), ("list", "namespaces")]:
         assert not await release.may(OPERATOR, verb, resource, kube.name), (verb, resource)
     assert await release.may(OPERATOR, "get", "secrets", "kube-system") is not listed
 
@@ -265,6 +265,7 @@ async def test_the_policy_holds_the_operators_writes_to_its_own_objects(release)
     await release.install(kubernetesPools={"enabled": True})
     await release.policy_holds(kube.name)
     uid = (await kube.job())["metadata"]["uid"]
+    await kube.pool("google")
     await kube.job("expires", ttlSecondsAfterFinished=0)
     ours = {names.JOB_UID_LABEL: uid}
     ledger = f"poolkeeper-{uid}-ledger"
@@ -316,6 +317,7 @@ async def test_the_policy_holds_the_operators_writes_to_its_own_objects(release)
         ("DELETE", f"{core}/pods/theirs"),
         ("PATCH", f"{jobs}/job", {"spec": {"ttlSecondsAfterFinished": 0}}),
         ("DELETE", f"{jobs}/job"),
+        ("DELETE", f"/apis/{names.API_VERSION}/namespaces/{kube.name}/{POOL}/pool"),
         ("POST", f"{core}/events", event("v1", "Pod")),
         ("POST", leases, {"metadata": {"name": "another-controller"}}),
     ]:
@@ -348,6 +350,22 @@ async def test_a_deleted_namespace_is_cleaned_up_and_the_others_go_on(release):
     await other.job()
     await other.succeeded()
     await other.empty()
+
+
+@pytest.mark.long
+async def test_a_deleted_namespace_that_kubernetes_does_not_empty_loses_its_pools_and_jobs(release):
+    stuck = await Namespace(release.sandbox, "stuck").open()
+    await release.install(namespaces=[stuck.name])
+    await release.policy_holds(stuck.name)
+    await release.start_replica()
+    await stuck.pool("azure")
+    await stuck.job(script="sleep 600")
+    await stuck.running(1)
+    # No namespace controller runs here, which looks the same as one that waits for a pod.
+    await stuck.kubectl("delete", "namespace", stuck.name, "--wait=false")
+    await stuck.gone(JOB, "job")
+    await stuck.gone(POOL, "pool")
+    assert not release.sandbox.azure.pools
 
 
 @pytest.mark.long

@@ -68,8 +68,8 @@ spec:
       reason: Forbidden
     - expression: >-
         request.resource.group != 'poolkeeper.dev' || request.operation != 'DELETE' ||
-        has(variables.target.spec.ttlSecondsAfterFinished)
-      message: the operator may delete only jobs that have ttlSecondsAfterFinished
+        has(variables.target.spec.ttlSecondsAfterFinished) || namespaceObject.status.phase == 'Terminating'
+      message: the operator may delete only jobs that have ttlSecondsAfterFinished, or what is in a deleted namespace
       reason: Forbidden
     {{- with .Values.namespaces }}
     - expression: variables.resource == 'leases' || request.namespace in {{ toJson . }}

@@ -8,10 +8,13 @@
   - apiGroups: [poolkeeper.dev]
     resources: [elasticpools/status, arrayjobs/status]
     verbs: [patch]
-  # ttlSecondsAfterFinished.
+  # For ttlSecondsAfterFinished, and for a deleted namespace that a stuck pod holds up.
   - apiGroups: [poolkeeper.dev]
-    resources: [arrayjobs]
+    resources: [elasticpools, arrayjobs]
     verbs: [delete]
+  - apiGroups: [""]
+    resources: [namespaces]
+    verbs: [get]
   - apiGroups: [""]
     resources: [secrets]
     verbs: [get]

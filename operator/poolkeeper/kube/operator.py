@@ -16,6 +16,7 @@ from poolkeeper.kube.cluster import KubeCluster
 from poolkeeper.kube.connection import Connection
 from poolkeeper.kube.installation import operators_installation
 from poolkeeper.kube.leader import Leadership
+from poolkeeper.kube.namespaces import empty_deleted_namespaces_forever
 from poolkeeper.kube.sweep import Sweeper
 from poolkeeper.kube.watch import start_kopf
 from poolkeeper.reconcile.fleet import Fleet
@@ -85,6 +86,8 @@ class Operator:
             vital.append(asyncio.create_task(self._sweeper.sweep_forever()))
             vital.append(asyncio.create_task(OrphanSweep(self._fleet, KINDS, self._ports).run_forever()))
             vital.append(asyncio.create_task(tidy_forever(self._fleet, KINDS, self._ports)))
+            emptying = empty_deleted_namespaces_forever(self._connection, self._fleet, self._settings.cloud_speedup)
+            vital.append(asyncio.create_task(emptying))
             done, _ = await asyncio.wait(vital, return_when=asyncio.FIRST_COMPLETED)
             ended = done.pop()
             cause = "it was cancelled" if ended.cancelled() else repr(ended.exception())

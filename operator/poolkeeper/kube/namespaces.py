@@ -1,0 +1,48 @@
+"""Deletes the pools and jobs of a namespace that is being deleted.
+
+From Kubernetes 1.33 a namespace loses its pods before anything else. One pod that can't terminate would keep its
+cloud pools running, and billed.
+"""
+
+import asyncio
+import contextlib
+import logging
+
+from poolkeeper.api.conditions import Problem
+from poolkeeper.backends.kube_api import FORBIDDEN, METADATA, ApiRefusal, KubeApi, read_if_there
+from poolkeeper.reconcile.cluster import Gone
+from poolkeeper.reconcile.fleet import Fleet
+
+log = logging.getLogger(__name__)
+
+_LOOK_EVERY = 60.0
+_LEAST_REST = 5.0
+
+
+async def empty_deleted_namespaces_forever(api: KubeApi, fleet: Fleet, speedup: float) -> None:
+    while True:
+        await asyncio.sleep(max(_LOOK_EVERY / speedup, _LEAST_REST))
+        for namespace in {pool.namespace for pool in fleet.pool_names()}:
+            try:
+                if await _is_being_deleted(api, namespace):
+                    await _delete_all(fleet, namespace)
+            except Problem as problem:
+                log.warning("can't delete the pools and jobs of namespace %s: %s", namespace, problem)
+
+
+async def _is_being_deleted(api: KubeApi, namespace: str) -> bool:
+    try:
+        body = await read_if_there(api, f"/api/v1/namespaces/{namespace}", METADATA)
+    except ApiRefusal as refusal:
+        # The operator's Role goes only after the pods, and then Kubernetes deletes the rest by itself.
+        if refusal.status == FORBIDDEN:
+            return False
+        raise
+    return body is not None and "deletionTimestamp" in body["metadata"]
+
+
+async def _delete_all(fleet: Fleet, namespace: str) -> None:
+    for tracked in [each for each in fleet.known.values() if each.ref.namespace == namespace]:
+        if not tracked.leaving:
+            with contextlib.suppress(Gone):
+                await tracked.cluster.delete(tracked.ref, tracked.generation)
