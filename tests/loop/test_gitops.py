@@ -14,6 +14,10 @@ SYNCED = {
     "Argo CD's label": {"labels": INSTANCE, "managedFields": [{"manager": "argocd-controller"}]},
     "Argo CD's own label": {"labels": {"argocd.argoproj.io/instance": "lab"}},
     "Flux's Kustomization": {"labels": {"kustomize.toolkit.fluxcd.io/name": "lab"}},
+    "Flux's Kustomization of a rendered hook": {
+        "labels": {"kustomize.toolkit.fluxcd.io/name": "lab"},
+        "annotations": {"helm.sh/hook": "post-install"},
+    },
     "Flux's HelmRelease": {"labels": {"helm.toolkit.fluxcd.io/name": "lab"}},
 }
 NOT_SYNCED = {

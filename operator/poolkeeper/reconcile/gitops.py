@@ -4,18 +4,18 @@ from poolkeeper.api import names
 from poolkeeper.api.conditions import Cause, Reason
 from poolkeeper.reconcile.cluster import Body
 
-_FLUX_LABELS = ("kustomize.toolkit.fluxcd.io/name", "helm.toolkit.fluxcd.io/name")
-# Hooks run once a sync, and self-heal leaves them alone.
-_HOOK_ANNOTATIONS = ("argocd.argoproj.io/hook", "helm.sh/hook")
-
 
 def tool_that_syncs(job_metadata: Body) -> str | None:
     annotations = job_metadata.get("annotations", {})
-    if any(name in annotations for name in _HOOK_ANNOTATIONS):
-        return None
-    if any(name in job_metadata.get("labels", {}) for name in _FLUX_LABELS):
+    labels = job_metadata.get("labels", {})
+    # Hooks run once a sync, and self-heal leaves them alone. A Kustomization knows no hooks.
+    is_helm_hook = "helm.sh/hook" in annotations
+    if "kustomize.toolkit.fluxcd.io/name" in labels:
         return "Flux"
-    return "Argo CD" if _is_tracked_by_argo(job_metadata) else None
+    if "helm.toolkit.fluxcd.io/name" in labels and not is_helm_hook:
+        return "Flux"
+    is_argo_hook = is_helm_hook or "argocd.argoproj.io/hook" in annotations
+    return "Argo CD" if _is_tracked_by_argo(job_metadata) and not is_argo_hook else None
 
 
 def _is_tracked_by_argo(metadata: Body) -> bool:
