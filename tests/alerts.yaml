@@ -40,6 +40,18 @@ tests:
           - {labels: '{pool="spot", kind="ElasticPool"}', value: 1}
       - {expr: *blocked, eval_time: 25m}
 
+  - name: jobs whose calls keep failing
+    interval: 1m
+    input_series:
+      - {series: 'poolkeeper_pool_condition{namespace="lab", pool="spot", condition="Degraded"}', values: 1x20 0x20}
+      - {series: 'poolkeeper_pool_condition{namespace="lab", pool="brief", condition="Degraded"}', values: 1x5 0x35}
+    promql_expr_test:
+      - {expr: &degraded 'ALERTS{alertname="PoolkeeperJobsDegraded", alertstate="firing"}', eval_time: 14m}
+      - expr: count by (pool) (ALERTS{alertname="PoolkeeperJobsDegraded", alertstate="firing"})
+        eval_time: 16m
+        exp_samples: [{labels: '{pool="spot"}', value: 1}]
+      - {expr: *degraded, eval_time: 25m}
+
   - name: jobs that wait for someone to act, and not those that wait their turn
     interval: 1m
     input_series:

@@ -91,6 +91,17 @@ groups:
             What it has in the cloud may still run and be billed. The condition CleanupBlocked in
             `kubectl describe {{ $labels.kind }} -n {{ $labels.namespace }}` says what to mend.
 
+      - alert: PoolkeeperJobsDegraded
+        expr: poolkeeper_pool_condition{condition="Degraded"} == 1
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: Calls for some jobs of pool {{ $labels.namespace }}/{{ $labels.pool }} keep failing.
+          description: >-
+            Their tasks may run unseen. The condition Degraded in
+            `kubectl describe epool -n {{ $labels.namespace }} {{ $labels.pool }}` names the jobs, and theirs says why.
+
       - alert: PoolkeeperJobWaiting
         # These waits are meant, or end by themselves.
         expr: poolkeeper_jobs_waiting{reason!~"PoolFull|PoolBooting|PoolShort|SchedulingGated|Suspended|WaitingForUpstream"} > 0
