@@ -105,7 +105,7 @@ async def test_removing_what_is_held_leaves_everything_else(batch, certificate):
         held = await inventory.holdings()
         assert held == [
             Holding("Azure Batch pool", f"pours-{UID}", "default", UID),
-            Holding("Azure Batch job", ids.job_id(UID, "pours", 0), "default", UID),
+            Holding("Azure Batch job", ids.job_id(UID, "pours", 0), "default", UID, "pours"),
         ]
         for holding in held:
             await inventory.remove(holding)

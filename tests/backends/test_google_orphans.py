@@ -35,7 +35,7 @@ async def test_only_our_unended_jobs_are_held_and_removing_one_cancels_it(open_p
     _, running, *others = google.jobs.values()
     async with inventory_of(ours) as inventory, inventory_of(unmarked) as nothing:
         [held] = await inventory.holdings()
-        assert held == Holding("Google Batch job", running.id, "default", job.ref.uid)
+        assert held == Holding("Google Batch job", running.id, "default", job.ref.uid, "pool")
         assert (await nothing.holdings(), nothing.account) == ([], inventory.account)
         await inventory.remove(held)
     assert running.state.name.startswith("CANCEL")

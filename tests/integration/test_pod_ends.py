@@ -5,7 +5,8 @@ import time
 
 import pytest
 
-from tests.support.cluster import JOB, POOL
+from poolkeeper.api import names
+from tests.support.cluster import JOB, POOL, eventually
 from tests.support.kubelet import PlayedKubelet
 from tests.support.webhook import pod_webhook
 
@@ -26,6 +27,38 @@ async def test_a_pod_that_fills_its_disk_fails_its_try(kube, kubelet):
     assert (status["phase"], status["preemptions"]) == ("Failed", 0)
     message = status["recentFailures"][0]["message"]
     assert "1Gi" in message and "resources.disk" in message
+
+
+@pytest.mark.parametrize("while_away", [False, pytest.param(True, marks=pytest.mark.long)])
+async def test_a_pod_that_loses_our_label_gets_it_back_and_its_success_counts(kube, kubelet, operator, while_away):
+    await kube.pool("kubernetes")
+    await kube.job(image=IMAGE)
+    pod = await kubelet.start()
+    name = pod["metadata"]["name"]
+    await kube.running(1)
+    if while_away:
+        await operator.kill()
+    await kube.patch("pods", name, {"metadata": {"labels": {names.JOB_UID_LABEL: None}}})
+    if while_away:
+        await operator.start()
+
+    async def has_label():
+        return names.JOB_UID_LABEL in (await kube.get("pods", name))["metadata"]["labels"]
+
+    await eventually(has_label)
+    await kubelet.end(pod)
+    assert (await kube.succeeded())["preemptions"] == 0
+
+
+async def test_a_job_whose_first_pod_is_starting_says_so(kube, kubelet):
+    await kube.pool("kubernetes")
+    await kube.job(image=IMAGE)
+    await kubelet.new_pod()
+
+    async def says_so():
+        return "is starting the job's pods" in await kube.shows(JOB, "job", "Admitted", "PoolBooting")
+
+    await eventually(says_so)
 
 
 async def test_a_failed_init_container_spends_a_retry_after_a_pause(kube, kubelet):

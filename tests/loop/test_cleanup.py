@@ -1,6 +1,7 @@
 """Whatever happens to a pool or a job in the cluster, nothing of it is left in the cloud."""
 
 import asyncio
+import itertools
 
 import pytest
 
@@ -125,14 +126,18 @@ async def test_a_secret_is_forgotten_with_its_pool(backend):
         assert not secrets._reads and not rig.fleet.owned_uids()
 
 
+async def abandon_in_an_outage(rig, pool):
+    rig.faults.append(failing(lambda *_: True, cloud_only=True))
+    rig.set_metadata(pool, annotations=ABANDON)
+    rig.delete(pool)
+    await rig.gone(pool)
+    rig.faults.clear()
+
+
 @on_virtual_time
 async def test_an_abandoned_pool_leaves_nothing_in_its_jobs(backend):
     async with busy_rig(backend, maxNodes=9) as (rig, pool, job):
-        rig.faults.append(failing(lambda *_: True, cloud_only=True))
-        rig.set_metadata(pool, annotations=ABANDON)
-        rig.delete(pool)
-        await rig.gone(pool)
-        rig.faults.clear()
+        await abandon_in_an_outage(rig, pool)
         await rig.running(job, 0)
         assert len(rig.tasks.running) == 8
         rig.edit(job, suspend=True)
@@ -141,6 +146,50 @@ async def test_an_abandoned_pool_leaves_nothing_in_its_jobs(backend):
         assert rig.status(namesake)["demand"] == 0
         rig.delete(job)
         await rig.gone(job)
+
+
+@on_virtual_time
+@pytest.mark.parametrize("pools", [["pool"], ["pool", "missing"]])
+@pytest.mark.parametrize("how", ["abandoned", "abandoned before a restart", "removed while away"])
+async def test_no_task_runs_both_in_a_new_pool_and_in_the_one_that_it_replaces(backend, pools, how):
+    async with Rig(backend) as rig:
+        rig.tasks.fate = lambda _: Fate(10_000)
+        pool, job = rig.pool(), rig.job(count=8, pools=pools)
+        await rig.running(job, 8)
+        if how == "removed while away":
+            await rig.stop()
+            rig.force_delete(pool)
+        else:
+            await abandon_in_an_outage(rig, pool)
+            await rig.running(job, 0)
+        if how != "abandoned":
+            await rig.restart()
+        rig.pool()
+        await rig.succeeded(job, patience=24 * 3600)
+        assert rig.tasks.successes == list(range(8))
+        for index in range(8):
+            tries = [run for run in rig.tasks.runs if run.index == index]
+            assert all(earlier.ended <= later.began for earlier, later in itertools.pairwise(tries))
+        assert rig.ledger(job).abandoned is None and not rig.condition(job, "Stale")
+
+
+@on_virtual_time
+async def test_a_redo_is_stale_while_an_abandoned_try_could_replace_its_results(backend):
+    async with Rig(backend) as rig:
+        rig.tasks.fate = lambda _: Fate(1_000_000)
+        pool, job = rig.pool(), rig.job(count=2, pools=["pool", "other"])
+        await rig.running(job, 2)
+        await abandon_in_an_outage(rig, pool)
+        rig.tasks.fate = lambda _: Fate(60)
+        rig.pool("other")
+        await rig.succeeded(job)
+        assert not rig.condition(job, "Stale")
+        for rerun, is_stale in ((1, "True"), (2, "False")):
+            rig.edit(job, rerun=rerun, rerunOptions={"rerun": rerun, "all": True})
+            await rig.succeeded(job)
+            assert rig.condition(job, "Stale")["status"] == is_stale
+        (told,) = rig.events("ResultsOverwritten")
+        assert "poolkeeper orphans --remove" in told
 
 
 @on_virtual_time

@@ -8,7 +8,7 @@ import pytest
 from poolkeeper import metrics
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.backends.accounts import measured
-from poolkeeper.backends.kind import Holding, Ports
+from poolkeeper.backends.kind import Holding, PoolName, Ports
 from poolkeeper.reconcile.orphan_sweep import OrphanSweep
 from poolkeeper.settings import Settings
 from tests.support.builders import make_pool
@@ -34,6 +34,9 @@ class World:
     def owned_uids(self):
         return self.uids | {pool.uid for pool in self.live_pools}
 
+    def pool_names(self):
+        return {PoolName(pool.namespace, pool.name, pool.uid) for pool in self.live_pools}
+
     async def secret(self, namespace, name):
         return {}
 
@@ -57,6 +60,9 @@ class FakeInventory:
         self.world.during_listing()
         return list(self.world.held.get(self.account, []))
 
+    def pool_mark(self, pool):
+        return pool.name
+
     async def close(self):
         self.world.open -= 1
 
@@ -74,6 +80,12 @@ async def counts(sweeper):
     await sweeper.sweep()
     (family,) = metrics.ORPHANS.collect()
     return {f"{each.labels['account']}/{each.labels['namespace']}": each.value for each in family.samples}
+
+
+async def test_the_work_of_a_job_that_exists_is_an_orphan_once_its_pool_has_gone(world):
+    world.uids.add("job")
+    world.held["west"] = [Holding("thing", f"in-{pool}", "default", "job", pool) for pool in ("west", "abandoned")]
+    assert await counts(world.sweeper()) == {"west/default": 1}
 
 
 async def test_each_account_is_listed_once_and_each_orphan_logged_once(world, caplog):

@@ -6,7 +6,7 @@ Each is a module `kind` in its backend's package. That module must be quick to i
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Collection, Hashable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from poolkeeper.api.pool import PoolSpec
 from poolkeeper.api.units import Resources
@@ -47,6 +47,15 @@ class Holding:
     # The namespace of the ElasticPool or ArrayJob that it was made for, and the uid that names it.
     namespace: str
     owner_uid: str
+    # For a job's: how it names its pool, as `Inventory.pool_mark` does.
+    pool_mark: str = ""
+
+
+class PoolName(NamedTuple):
+    namespace: str
+    name: str
+    # The uid that names its cloud objects.
+    uid: str
 
 
 class Inventory(Protocol):
@@ -58,6 +67,9 @@ class Inventory(Protocol):
 
     async def holdings(self) -> list[Holding]:
         """Only those that carry this installation's mark."""
+
+    def pool_mark(self, pool: PoolName) -> str:
+        """How the objects that the pool makes for its jobs name it."""
 
     async def remove(self, holding: Holding) -> None: ...
 

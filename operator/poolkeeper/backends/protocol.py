@@ -92,11 +92,11 @@ class Backend(Protocol):
     async def active_jobs(self) -> Collection[str]:
         """The uids of the jobs that have work in the service which `observe` wouldn't end if the ledger lacked it."""
 
-    async def check_history(self, offer: Offer, first_run: int) -> RunHistory:
+    async def check_history(self, offer: Offer, first_run: int, earlier_pools: Sequence[str] = ()) -> RunHistory:
         """End or adopt what the pool has of the job beyond its ledger, and say what runs from `first_run` on held.
 
         The job may be a finished one. Asked each pass until nothing is still ending, and the job gets no other step
-        meanwhile but `withdraw`.
+        meanwhile but `withdraw`. `earlier_pools` are the uids of abandoned pools of this name, whose work goes too.
         """
 
     async def observe(self, offers: Sequence[Offer]) -> Observation:

@@ -14,7 +14,7 @@ from poolkeeper.api.pool import PoolSpec
 from poolkeeper.api.pool_status import PoolStatus
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.accounts import each
-from poolkeeper.backends.kind import Holding, Ports
+from poolkeeper.backends.kind import Holding, PoolName, Ports
 from poolkeeper.backends.registry import KINDS
 from poolkeeper.cli.connecting import check_name, with_client
 from poolkeeper.cli.manifests import Manifests, read_manifests
@@ -68,9 +68,10 @@ class _Search:
             for pool, _, cause in found.unlisted:
                 self.errors.append(f"can't list the account of pool {pool.namespace}/{pool.name}: {cause.message}")
             # This raises for a user who may not list the owners, before anything is called an orphan.
-            owners, scope = await self._owners(), [self.namespace] if self.namespace else []
+            owners, pool_names = await self._owners()
+            scope = [self.namespace] if self.namespace else []
             for listing in found.listings.values():
-                self.orphans += [_Orphan(listing, holding) for holding in listing.orphans(owners, scope)]
+                self.orphans += [_Orphan(listing, holding) for holding in listing.orphans(owners, pool_names, scope)]
             if remove:
                 await each(map(self._remove, self.orphans))
 
@@ -84,16 +85,19 @@ class _Search:
                 self.errors.append(f"can't read pool {namespace}/{name}: {explain(error)}")
         return pools
 
-    async def _owners(self) -> set[str]:
+    async def _owners(self) -> tuple[set[str], list[PoolName]]:
         """After a restore, cloud objects go by the uid in their owner's status."""
         uids = set()
+        pools = []
         async for body in list_objects(self.access.connection, names.POOL_KIND, self.namespace):
-            uid = body["metadata"]["uid"]
-            uids |= {uid, restores.original_pool_uid(body["spec"], body.get("status", {}), uid)}
+            meta = body["metadata"]
+            for uid in (meta["uid"], restores.original_pool_uid(body["spec"], body.get("status", {}), meta["uid"])):
+                uids.add(uid)
+                pools.append(PoolName(meta["namespace"], meta["name"], uid))
         async for body in list_objects(self.access.connection, names.JOB_KIND, self.namespace):
             uid = body["metadata"]["uid"]
             uids |= {uid, restores.original_job_uid(body.get("status", {}), uid)}
-        return uids
+        return uids, pools
 
     async def _remove(self, orphan: _Orphan) -> None:
         try:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Iterator
 
 from poolkeeper.api import names
-from poolkeeper.backends.kind import Ports
+from poolkeeper.backends.kind import PoolName, Ports
 from poolkeeper.backends.registry import Kinds
 from poolkeeper.reconcile import waiting_metrics
 from poolkeeper.reconcile.cluster import Body, Cluster
@@ -122,6 +122,12 @@ class Fleet:
         """Every uid that may name a cloud object which is still looked after."""
         original = (tracked.original_uid for tracked in self.known.values())
         return {*self.known, *original, *self._services.owners.by_uid}
+
+    def pool_names(self) -> set[PoolName]:
+        """Also of those that can't be used, and of those that have vanished and are still cleaned up."""
+        everything = (*self.known.values(), *self._services.owners.by_uid.values())
+        pools = (tracked for tracked in everything if isinstance(tracked, TrackedPool))
+        return {PoolName(pool.ref.namespace, pool.ref.name, pool.original_uid) for pool in pools}
 
     async def secret(self, namespace: str, name: str) -> dict[str, str]:
         return await self._services.secrets.read(namespace, name)

@@ -1,4 +1,4 @@
-"""The start of a pass: asks the pool about jobs that may come from an older backup, and has their lost work ended."""
+"""The start of a pass: has the work ended that a job lost with an older backup, or with an abandoned pool."""
 
 from functools import partial
 
@@ -8,6 +8,7 @@ from poolkeeper.reconcile.errands import Errands, Step
 from poolkeeper.reconcile.job_table import JobTable
 from poolkeeper.reconcile.restore_check import RestoreCheck
 from poolkeeper.reconcile.roster import Roster
+from poolkeeper.scheduling import abandoned
 from poolkeeper.scheduling.offer import Claim
 from poolkeeper.scheduling.pool import Pool
 
@@ -51,7 +52,8 @@ class LostWork:
         pool, tracked, check = self._pool, self._roster.all.get(uid), self._roster.checks.get(uid)
         if check is None or tracked is None or (job := tracked.job) is None:
             return
-        history = await backend.check_history(job.offer(pool), check.first_run)
+        earlier_pools = abandoned.pool_uids(job.ledger, pool.name)
+        history = await backend.check_history(job.offer(pool), check.first_run, earlier_pools)
         check.record_runs(history.runs, self._clock.now())
         if history.runs or history.is_ending:
             # The backup may be older than the job's first task here. Its deletion needs a share and the finalizer.
@@ -62,6 +64,9 @@ class LostWork:
             check.is_restored = True
         else:
             check.record_answer(pool.name)
+            for pool_uid in earlier_pools:
+                job.note_abandoned_work_ended(pool_uid)
+                self._table.touch(tracked)
 
     def _conclude(self, uid: str) -> None:
         tracked, check = self._roster.all[uid], self._roster.checks[uid]

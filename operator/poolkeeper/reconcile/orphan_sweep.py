@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from poolkeeper import metrics
 from poolkeeper.api.conditions import Reason
-from poolkeeper.backends.kind import Holding, Ports
+from poolkeeper.backends.kind import Holding, PoolName, Ports
 from poolkeeper.backends.registry import Kinds
 from poolkeeper.reconcile.orphans import Survey, survey
 from poolkeeper.scheduling.pool import Pool
@@ -29,6 +29,8 @@ class KnownObjects(Protocol):
     def pools(self) -> Iterable[Pool]: ...
 
     def owned_uids(self) -> Collection[str]: ...
+
+    def pool_names(self) -> Collection[PoolName]: ...
 
     async def secret(self, namespace: str, name: str) -> dict[str, str]: ...
 
@@ -61,18 +63,22 @@ class OrphanSweep:
         pools = {pool.uid: pool for pool in self._known.pools()}
         # An owner that leaves during the listing has cleaned up after it was taken.
         owners = set(self._known.owned_uids())
+        pool_names = set(self._known.pool_names())
         former = [account.pool for account in self._accounts.values() if account.pool.uid not in pools]
         searched = [*pools.values(), *former]
         async with survey(searched, self._known.secret, self._kinds, self._ports) as found:
             owners.update(self._known.owned_uids())
-            self._take_in(found, owners, pools.keys())
+            pool_names.update(self._known.pool_names())
+            self._take_in(found, owners, pool_names, pools.keys())
         self._export()
         # Calls are measured by pool, which would bring back the series of one that has gone.
         live = {(pool.namespace, pool.name) for pool in self._known.pools()}
         for namespace, name in {(pool.namespace, pool.name) for pool in searched} - live:
             metrics.forget_pool(namespace, name)
 
-    def _take_in(self, found: Survey, owners: Collection[str], live_pools: Collection[str]) -> None:
+    def _take_in(
+        self, found: Survey, owners: Collection[str], pool_names: Collection[PoolName], live_pools: Collection[str]
+    ) -> None:
         earlier, namespaces = self._accounts, self._ports.settings.namespaces
         failing = set()
         for pool, _, cause in found.unlisted:
@@ -82,7 +88,7 @@ class OrphanSweep:
                 failing.add(pool.uid)
         self._accounts = {name: account for name, account in earlier.items() if account.pool.uid in failing}
         for name, listing in found.listings.items():
-            orphans = frozenset(listing.orphans(owners, namespaces))
+            orphans = frozenset(listing.orphans(owners, pool_names, namespaces))
             for new in orphans - earlier[name].orphans if name in earlier else orphans:
                 log.warning("%s %s in %s has no owner in namespace %s", new.what, new.id, name, new.namespace)
             self._accounts[name] = _Account(listing.pool, orphans)

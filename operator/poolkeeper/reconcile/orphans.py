@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from poolkeeper.api.conditions import Cause, Problem
-from poolkeeper.backends.kind import Holding, Inventory, Ports
+from poolkeeper.backends.kind import Holding, Inventory, PoolName, Ports
 from poolkeeper.backends.registry import Kinds
 from poolkeeper.scheduling.pool import Pool
 
@@ -23,13 +23,19 @@ class Listing:
     inventory: Inventory
     holdings: list[Holding]
 
-    def orphans(self, owners: Collection[str], namespaces: Collection[str]) -> list[Holding]:
-        """`owners` are the uids in use in `namespaces`, or everywhere if that is empty.
+    def orphans(self, owners: Collection[str], pools: Iterable[PoolName], namespaces: Collection[str]) -> list[Holding]:
+        """`owners` are the uids in use in `namespaces`, or everywhere if that is empty, and `pools` the pools there.
 
         Read them after the listing. Otherwise what a new pool or job has just made would count.
         """
+        marks = {(pool.namespace, self.inventory.pool_mark(pool)) for pool in pools}
+
+        def is_orphan(holding: Holding) -> bool:
+            lacks_pool = bool(holding.pool_mark) and (holding.namespace, holding.pool_mark) not in marks
+            return lacks_pool or holding.owner_uid not in owners
+
         in_scope = (each for each in self.holdings if not namespaces or each.namespace in namespaces)
-        return [each for each in in_scope if each.owner_uid not in owners]
+        return list(filter(is_orphan, in_scope))
 
 
 class Unlisted(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from poolkeeper.api.conditions import Cause, ConditionType
 from poolkeeper.reconcile.restore_check import RestoreCheck
 from poolkeeper.reconcile.tracked_job import TrackedJob
+from poolkeeper.scheduling import abandoned
 from poolkeeper.scheduling.job import Job
 from poolkeeper.scheduling.pool import Pool
 
@@ -51,13 +52,21 @@ class Roster:
         for tracked in self.all.values():
             if tracked.job:
                 tracked.job.enter(pool)
+                self._look_for_abandoned_work(tracked.job)
+
+    def _look_for_abandoned_work(self, job: Job) -> None:
+        """The job starts nothing here until that has been ended."""
+        check = self.checks.get(job.ref.uid)
+        is_asked = check is not None and check.is_restored and check.awaits(self.name)
+        if abandoned.pool_uids(job.ledger, self.name) and not is_asked:
+            self.suspect_restore(job)
 
     def part(self, pool: Pool) -> None:
         """The pool has gone for good."""
         self.pool = None
         for tracked in self.all.values():
             if job := tracked.job:
-                job.leave(pool.name, pool.uid)
+                job.abandon_work(pool)
                 job.seats[pool.name].pool = None
 
     def rank_again(self) -> None:
@@ -75,6 +84,8 @@ class Roster:
         if check := self.checks.get(uid):
             check.record_own_run(job)
         self.all[uid] = tracked
+        if self.pool and job.ledger.abandoned:
+            self._look_for_abandoned_work(job)
         if tracked.holds(ConditionType.DEGRADED):
             self.troubled.add(tracked)
         if not tracked.leaving:

@@ -304,7 +304,7 @@ class TrackedJob(Tracked):
     def _report_conditions(self, job: Job, wait: Cause | None) -> None:
         if wait:
             cause = job_status.admission(job, wait)
-            warn = None if cause.reason in job_status.CALM_WAITS else True
+            warn = None if cause.reason in job_status.CALM_WAITS or self.leaving else True
             self.set_condition(ConditionType.ADMITTED, cause.reason is Reason.ADMITTED, cause, warn=warn)
             return
         if refused := job.ledger.refused_rerun:

@@ -8,7 +8,7 @@ from pyroaring import AbstractBitMap, BitMap
 
 from poolkeeper.api.conditions import Cause, Reason
 from poolkeeper.api.job import JobSpec
-from poolkeeper.scheduling import gates, memory_retries, redos, reruns, staleness, verdicts
+from poolkeeper.scheduling import abandoned, gates, memory_retries, redos, reruns, staleness, verdicts
 from poolkeeper.scheduling.exit_codes import read_exit_code
 from poolkeeper.scheduling.facts import (
     Billed,
@@ -384,6 +384,8 @@ class Job:
             if share.backend not in ("", pool.spec.backend):
                 self.leave(pool.name, uid)
             elif (uid, share.backend) != (pool.uid, pool.spec.backend) and not self.finished:
+                if uid != pool.uid:
+                    abandoned.note_pool_went(self.ledger, pool.name, uid)
                 share.backend, self.ledger.shares[pool.uid] = pool.spec.backend, self.ledger.shares.pop(uid)
                 self._touch()
 
@@ -393,6 +395,16 @@ class Job:
         if not self.finished and (share := self.ledger.shares.pop(pool_uid, None)):
             self._give_back(share, share.submitted)
             self._touch()
+
+    def abandon_work(self, pool: Pool) -> None:
+        """The pool has gone, and has not ended what it may still hold of the job."""
+        if pool.uid in self.ledger.shares and pool.traits.polled and not self.finished:
+            abandoned.note_pool_went(self.ledger, pool.name, pool.uid)
+        self.leave(pool.name, pool.uid)
+
+    def note_abandoned_work_ended(self, pool_uid: str) -> None:
+        abandoned.note_work_ended(self.ledger, pool_uid)
+        self._touch()
 
     def grant(self, pool: Pool, claim: Claim) -> None:
         ledger, seat = self.ledger, self.seats[pool.name]
@@ -547,9 +559,7 @@ class Job:
             ledger.failures.add(index)
             self.ready |= BitMap([index])
             return
-        ledger.failures.pop(index)
-        ledger.other_failures.pop(index)
-        ledger.storage_faults.pop(index)
+        ledger.forget_failures(BitMap([index]))
         ledger.failed.add(index)
         if ended.outcome is Outcome.OUTPUT_CONFLICT:
             ledger.conflicts = including(ledger.conflicts, index)
@@ -647,6 +657,7 @@ class Job:
     def branch_off(self, uid: str) -> None:
         """For a copy of a job that still exists. It keeps the results, and leaves the original its cloud objects."""
         self.ledger.uid, self.ledger.shares = uid, {}
+        self.ledger.abandoned = None
         if self.records:
             self.records.archives = []
         self.ref = self.ref._replace(uid=uid)

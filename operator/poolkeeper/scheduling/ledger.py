@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field
-from pyroaring import BitMap
+from pyroaring import AbstractBitMap, BitMap
 
 from poolkeeper.scheduling.indexes import Indexes, Tally
 
@@ -198,6 +198,15 @@ class Share:
 
 
 @dataclass(slots=True)
+class AbandonedWork:
+    """What a pool held of a job when the pool went without ending it. Those tries may still run in its cloud."""
+
+    pool: str
+    run: int
+    tasks: Indexes
+
+
+@dataclass(slots=True)
 class Ledger:
     format: Literal[2]
     # The uid that names the job's cloud objects, and when the job was created. A restored copy keeps both.
@@ -234,6 +243,10 @@ class Ledger:
     run_began: int = 0
     # Tasks that succeeded, and then ran again in a run that was lost with a restore from an older backup.
     overwritten: Indexes | None = None
+    # By the uid of the pool that went, until a new pool of its name has ended that work.
+    abandoned: dict[str, AbandonedWork] | None = None
+    # Tasks that were redone while an abandoned try of an earlier run could still replace their results.
+    redone_beside_abandoned: Indexes | None = None
     refused_rerun: RefusedRerun | None = None
     # In a rerun of chosen tasks, the others that have not succeeded.
     left_out: Indexes | None = None
@@ -296,6 +309,11 @@ class Ledger:
     def held(self) -> BitMap:
         """The tasks that any pool holds."""
         return BitMap().union(*(share.submitted for share in self.shares.values()))
+
+    def forget_failures(self, tasks: AbstractBitMap) -> None:
+        """Their tries are counted afresh."""
+        for tally in (self.failures, self.other_failures, self.storage_faults):
+            tally.discard(tasks)
 
     def set_gate(self, position: int, gate: Gate) -> None:
         self.gates = (*self.gates[:position], gate, *self.gates[position + 1 :])

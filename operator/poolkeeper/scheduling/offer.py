@@ -92,6 +92,8 @@ class Offer(NamedTuple):
     interruptions: Counts
     # Those of `failures` that make a retry book more memory.
     memory_failures: Counts
+    # Those of `failures` that spend no retry.
+    storage_faults: Counts
     durations: Durations
     # The job's own, and not a copy, so it is for reading at once.
     usage: Usage
@@ -111,6 +113,10 @@ class Offer(NamedTuple):
 
     def attempt(self, index: int) -> int:
         return self.failures.get(index) + 1
+
+    def has_retries_left(self, index: int, attempt: int) -> bool:
+        """Whether the task goes again if this attempt fails."""
+        return attempt - self.storage_faults.get(index) <= self.spec.retries
 
     def request(self, index: int, node: Resources) -> Resources:
         """What the task's next try books, or the one that is under way."""

@@ -69,6 +69,7 @@ def make_offer(job: "Job", seat: Seat | None, share: Share | None) -> Offer:
         failures=ledger.failures.frozen(),
         interruptions=ledger.interruptions.frozen(),
         memory_failures=memory_failures(ledger) if spec.retry_memory_factor > 1 else NO_COUNTS,
+        storage_faults=ledger.storage_faults.frozen(),
         durations=ledger.durations,
         usage=ledger.usage or _NO_USAGE,
         deadline=job.deadline,

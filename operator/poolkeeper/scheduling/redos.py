@@ -6,6 +6,7 @@ from pyroaring import AbstractBitMap, BitMap
 
 from poolkeeper.api.job import JobSpec
 from poolkeeper.api.matrix import MAX_TASKS
+from poolkeeper.scheduling import abandoned
 from poolkeeper.scheduling.indexes import NO_INDEXES, format_indexes, including, united, within
 from poolkeeper.scheduling.ledger import Ledger, Redo
 from poolkeeper.scheduling.sheet_changes import PinnedSheet
@@ -52,13 +53,12 @@ def forget_results(ledger: Ledger, tasks: AbstractBitMap) -> None:
     ledger.may_have_results = united(ledger.may_have_results, ledger.succeeded & tasks)
     ledger.succeeded, ledger.failed = ledger.succeeded - tasks, ledger.failed - tasks
     ledger.left_out = ledger.left_out and ledger.left_out - tasks
-    ledger.failures.discard(tasks)
-    ledger.other_failures.discard(tasks)
-    ledger.storage_faults.discard(tasks)
+    ledger.forget_failures(tasks)
     ledger.interruptions.discard(tasks)
     ledger.recent_failures = [failure for failure in ledger.recent_failures if failure.index not in tasks]
     ledger.gates = tuple(replace(gate, stale=gate.stale and gate.stale - tasks) for gate in ledger.gates)
     ledger.overwritten = within(ledger.overwritten, ledger.succeeded)
+    ledger.redone_beside_abandoned = within(ledger.redone_beside_abandoned, ledger.succeeded)
     ledger.of_earlier_recipe = within(ledger.of_earlier_recipe, ledger.succeeded)
     ledger.published_nothing = within(ledger.published_nothing, ledger.succeeded)
     ledger.conflicts = within(ledger.conflicts, ledger.failed)
@@ -140,9 +140,10 @@ def note_lost_results(ledger: Ledger, spec: JobSpec, tasks: AbstractBitMap) -> N
 
 def note_success(ledger: Ledger, index: int, published_nothing: bool) -> None:
     ledger.succeeded.add(index)
-    ledger.failures.pop(index)
-    ledger.other_failures.pop(index)
-    ledger.storage_faults.pop(index)
+    if ledger.failures.get(index):
+        ledger.forget_failures(BitMap([index]))
+    if ledger.abandoned:
+        abandoned.note_success(ledger, index)
     if published_nothing:
         ledger.published_nothing = including(ledger.published_nothing, index)
     if index == 0 and ledger.last_removed == ledger.clears_up_to:

@@ -87,9 +87,7 @@ def reopen(ledger: Ledger, spec: JobSpec, plan: RerunPlan, added: AbstractBitMap
     redos.forget_results(ledger, to_run)
     ledger.left_out = everything.difference(ledger.succeeded, to_run) or None
     ledger.recent_failures = [each for each in ledger.recent_failures if each.index in ledger.failed]
-    ledger.failures = Tally()
-    ledger.other_failures = Tally()
-    ledger.storage_faults = Tally()
+    ledger.forget_failures(everything)
     ledger.interruptions = Tally()
     if to_run or added or not ledger.total:
         # An added row may have the index of a removed one, whose success later jobs remember.

@@ -22,6 +22,10 @@ def of_inputs(name: str, spec: JobSpec, ledger: Ledger) -> Cause | None:
     if ledger.overwritten:
         what = f"the job was restored from a backup, and a later run had redone {name_tasks(ledger.overwritten)}"
         return Cause(Reason.RESULTS_OVERWRITTEN, f"{what}; {_redo(name, ledger.overwritten, ledger)}")
+    if tasks := ledger.redone_beside_abandoned:
+        what = f"an abandoned pool may still run {name_tasks(tasks)} with earlier inputs, and replace the results"
+        advice = f"end that with poolkeeper orphans --remove, and then {_redo(name, tasks, ledger)}"
+        return Cause(Reason.RESULTS_OVERWRITTEN, f"{what}; {advice}")
     if ledger.last_removed and 0 in ledger.succeeded:
         what = "the job was restored from a backup, and the results of rows that were added later remain"
         return Cause(Reason.RESULTS_OVERWRITTEN, f"{what}; to remove them, run: poolkeeper rerun {name} --indexes 0")

@@ -167,7 +167,9 @@ class Array:
         if self._is_being_read or offer.stale:
             return []
         return [
-            self._on_node(task, task.seconds or 0.0, task.is_node_fault or task.attempt <= offer.spec.retries)
+            self._on_node(
+                task, task.seconds or 0.0, task.is_node_fault or offer.has_retries_left(task.task, task.attempt)
+            )
             for task in self._unsettled()
         ]
 

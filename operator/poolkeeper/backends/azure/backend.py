@@ -83,9 +83,9 @@ class AzureBackend:
         listing = await (await self._access.api()).jobs(USUAL_AGE)
         return set(filter(None, map(ids.job_uid, listing.by_id)))
 
-    async def check_history(self, offer: Offer, first_run: int) -> RunHistory:
+    async def check_history(self, offer: Offer, first_run: int, earlier_pools: Sequence[str] = ()) -> RunHistory:
         api = await self._access.api()
-        return await history.check(api.client, self._pool, self._host, offer, first_run)
+        return await history.check(api.client, self._pool, self._host, offer, first_run, earlier_pools)
 
     async def observe(self, offers: Sequence[Offer]) -> Observation:
         api, managed = await self._access.api(), self._managed

@@ -1,5 +1,7 @@
 """Ends or adopts what an account has of a job beyond its ledger, and reads what the job's other runs held."""
 
+from collections.abc import Sequence
+
 from pyroaring import BitMap
 
 from poolkeeper.backends.accounts import each
@@ -21,10 +23,16 @@ def prefix_of(offer: Offer, pool: Pool) -> str:
     return ids.job_prefix(offer.job.uid, pool.uid if offer.spec.is_spread else "")
 
 
-async def check(client: AzureClient, pool: Pool, host: Host, offer: Offer, first_run: int) -> RunHistory:
+async def check(
+    client: AzureClient, pool: Pool, host: Host, offer: Offer, first_run: int, earlier_pools: Sequence[str]
+) -> RunHistory:
     runs: dict[str, RunId] = {}
     is_ending = False
-    for batch_job in await client.find_jobs(prefix_of(offer, pool)):
+    batch_jobs = list(await client.find_jobs(prefix_of(offer, pool)))
+    if offer.spec.is_spread:
+        for pool_uid in earlier_pools:
+            batch_jobs += await client.find_jobs(ids.job_prefix(offer.job.uid, pool_uid))
+    for batch_job in batch_jobs:
         if (number := ids.run_number(batch_job.id)) is not None:
             runs[batch_job.id] = RunId(number, marks.run_began(batch_job.metadata))
             is_ending |= await _end_unknown(client, pool, host, offer, batch_job)

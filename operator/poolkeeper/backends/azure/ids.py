@@ -8,10 +8,12 @@ from poolkeeper.scheduling.ledger import UID_PATTERN
 
 # The ids of this many tasks share a prefix, by which a poll lists only what is in flight.
 BLOCK = 100
+# A Batch job's id has this much of its pool's uid.
+POOL_CHARACTERS = 8
 
 
 def job_prefix(job_uid: str, pool_uid: str = "") -> str:
-    return f"pk-{job_uid}-{pool_uid[:8]}"
+    return f"pk-{job_uid}-{pool_uid[:POOL_CHARACTERS]}"
 
 
 def job_id(job_uid: str, pool_uid: str, rerun: int, generation: int = 0) -> str:
@@ -32,6 +34,11 @@ def run_number(batch_job_id: str) -> int | None:
 def job_uid(batch_job_id: str) -> str | None:
     found = re.match(f"pk-(?P<uid>{UID_PATTERN})-", batch_job_id)
     return found["uid"] if found else None
+
+
+def pool_part(batch_job_id: str) -> str:
+    found = re.match(f"pk-{UID_PATTERN}-(?P<pool>[^-]+)-", batch_job_id)
+    return found["pool"] if found else ""
 
 
 def task_id(index: int, attempt: int) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from poolkeeper.backends.azure import ids, marks
 from poolkeeper.backends.azure.account import AccountAccess
 from poolkeeper.backends.azure.wire import metadata
-from poolkeeper.backends.kind import Holding
+from poolkeeper.backends.kind import Holding, PoolName
 
 _POOL, _JOB = "Azure Batch pool", "Azure Batch job"
 
@@ -31,8 +31,11 @@ class AzureInventory:
         for job in (await client.list_live_jobs()).values():
             namespace, owner = self._namespace(job.metadata), ids.job_uid(job.id)
             if namespace and owner and job.state not in ("terminating", "deleting"):
-                holdings.append(Holding(_JOB, job.id, namespace, owner))
+                holdings.append(Holding(_JOB, job.id, namespace, owner, ids.pool_part(job.id)))
         return holdings
+
+    def pool_mark(self, pool: PoolName) -> str:
+        return pool.uid[: ids.POOL_CHARACTERS]
 
     async def remove(self, holding: Holding) -> None:
         client = (await self._access.api()).client

@@ -106,18 +106,18 @@ def _refuse_what_cannot_boot(azure: AzureSpec, body: Json) -> None:
             if mount.nfs and _is_private_address(mount.nfs.partition(":")[0]):
                 message = f"nodes reach the NFS server of mount {mount.name} only from its network; set azure.subnetId"
                 raise Problem(Reason.INVALID_SPEC, message)
-    image = body["virtualMachineConfiguration"]["imageReference"]
-    default = NodeImage()
-    is_default = [image.get(key) for key in ("publisher", "offer", "sku")] == [
-        default.publisher,
-        default.offer,
-        default.sku,
-    ]
-    if is_default and (need := sizes.image_needed(azure.vm_size or "")):
+    if has_default_image(body) and (need := sizes.image_needed(azure.vm_size or "")):
         message = (
             f"the default image doesn't boot on {azure.vm_size}; choose another size, or set azure.image to {need}"
         )
         raise Problem(Reason.INVALID_SPEC, message)
+
+
+def has_default_image(body: Json) -> bool:
+    """By the request, since `extraPoolFields` can name an image too."""
+    image = body["virtualMachineConfiguration"]["imageReference"]
+    default = NodeImage()
+    return all(image.get(key) == getattr(default, key) for key in ("publisher", "offer", "sku"))
 
 
 def _is_private_address(host: str) -> bool:

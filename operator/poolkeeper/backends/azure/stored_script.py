@@ -15,6 +15,8 @@ LONGEST_COMMAND_LINE = 32_768
 # The rest is for `env`, and for a backend's own lines.
 _MOST_FILE_CHARACTERS = 24_000
 _MOST_SCRIPT_CHARACTERS = 30_000
+# For the names of a file's two variables.
+_NAME_CHARACTERS = 40
 
 
 class StoredScript(NamedTuple):
@@ -25,9 +27,10 @@ class StoredScript(NamedTuple):
 
 
 def has_large_files(task: TaskSpec) -> bool:
-    if not (task.has_files and task.inputs):
-        return False
-    return sum(len(name) + len(value) for name, value in launcher.file_variables(task).items()) > _MOST_FILE_CHARACTERS
+    """By their sizes, since this is asked for every request."""
+    files = task.inputs.files if task.inputs else {}
+    in_base64 = (_NAME_CHARACTERS + len(path) + len(content) * 4 // 3 for path, content in files.items())
+    return sum(in_base64) > _MOST_FILE_CHARACTERS
 
 
 def script_for(task: TaskSpec) -> StoredScript | None:

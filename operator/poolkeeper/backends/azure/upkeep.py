@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from poolkeeper.api.azure import AzureSpec, NodeImage
+from poolkeeper.api.azure import AzureSpec
 from poolkeeper.api.conditions import Cause, Problem, Reason
 from poolkeeper.api.pool import PoolSpec
 from poolkeeper.api.pool_status import AzureStatus
@@ -94,7 +94,7 @@ class Upkeep:
         cause = sizing.why_nextflow_refuses(wanted["vmSize"], wanted["taskSlotsPerNode"])
         if cause and not self._azure.task_slots_per_node:
             self._host.event(cause)
-        if sizes.needs_grid_driver(wanted["vmSize"]) and self._azure.image == NodeImage():
+        if sizes.needs_grid_driver(wanted["vmSize"]) and pool_body.has_default_image(wanted):
             message = (
                 f"{wanted['vmSize']} needs NVIDIA's GRID driver, which the default image may lack; set azure.image"
             )

@@ -91,7 +91,7 @@ class GoogleBackend:
 
         return await self._connection.reads.active_jobs.get(read, self._pace.poll)
 
-    async def check_history(self, offer: Offer, first_run: int) -> RunHistory:
+    async def check_history(self, offer: Offer, first_run: int, earlier_pools: Sequence[str] = ()) -> RunHistory:
         return await self._series_of(offer).check_history(await self._connection.client())
 
     async def observe(self, offers: Sequence[Offer]) -> Observation:

@@ -3,7 +3,7 @@
 from poolkeeper.backends.google import names
 from poolkeeper.backends.google.client import GoogleClient
 from poolkeeper.backends.google.states import ENDED
-from poolkeeper.backends.kind import Holding
+from poolkeeper.backends.kind import Holding, PoolName
 
 
 class GoogleInventory:
@@ -17,10 +17,13 @@ class GoogleInventory:
             return []
         jobs = await self._client.list_jobs(names.installation_label(self._installation), 0)
         return [
-            Holding("Google Batch job", job_id, job.namespace, job.job_uid)
+            Holding("Google Batch job", job_id, job.namespace, job.job_uid, job.pool)
             for job_id, job in jobs.items()
             if job.state not in ENDED and job.job_uid
         ]
+
+    def pool_mark(self, pool: PoolName) -> str:
+        return names.label_value(pool.name)
 
     async def remove(self, holding: Holding) -> None:
         await self._client.cancel_job(holding.id)

@@ -111,6 +111,8 @@ class BatchJob(NamedTuple):
     digest: str
     # None if its output isn't kept, or not where we would look.
     log: WaveLog | None = None
+    # The name of its pool, as a label's value.
+    pool: str = ""
 
 
 class LostTry(NamedTuple):

@@ -58,6 +58,7 @@ class PodBackend:
         # The pods that this pass takes back, and what each job was last told.
         self._recalled: dict[JobRef, list[Pod]] = {}
         self._waits: dict[JobRef, Cause] = {}
+        self._shown_waits: set[JobRef] = set()
         self._alarm: asyncio.TimerHandle | None = None
         watch.listeners[pool.name] = host.wake
         status = pool.status
@@ -81,7 +82,7 @@ class PodBackend:
         """`observe` ends every pod that no ledger knows."""
         return ()
 
-    async def check_history(self, offer: Offer, first_run: int) -> RunHistory:
+    async def check_history(self, offer: Offer, first_run: int, earlier_pools: Sequence[str] = ()) -> RunHistory:
         await self._watch.require_current()
         job = offer.job
         pods = [pod for pod in self._watch.of_pool(self._pool.name) if pod.ticket.job.uid == job.uid]
@@ -146,9 +147,12 @@ class PodBackend:
                 if cause.reason is Reason.POD_NOT_STARTING and job not in self._waits:
                     # Someone may have deleted the ConfigMap with its files.
                     self._starter.with_files.discard(job)
-        for job in waits.keys() | self._waits.keys():
-            self._host.report(job, Waiting(waits.get(job)))
+        starting = Cause(Reason.POOL_BOOTING, f"pool {self._pool.name} is starting the job's pods")
+        shown = {job: starting for job, offer in offers.items() if offer.submitted and not offer.has_started} | waits
+        for job in shown.keys() | self._shown_waits:
+            self._host.report(job, Waiting(shown.get(job)))
         self._waits = waits
+        self._shown_waits = set(shown)
 
     def _set_alarm(self, seen: Observation) -> None:
         is_waiting = self._waits or self._follower.is_waiting or seen.spot_missing or self._problem

@@ -41,6 +41,16 @@ class PodCalls:
     async def mark_timed_out(self, pod: Pod) -> None:
         await self._patch(pod.name, {"uid": pod.uid, "annotations": {names.TIMED_OUT_ANNOTATION: "true"}})
 
+    async def put_labels_back(self, pod: Pod) -> Json | None:
+        """Those by which the watch finds it. Returns the pod, unless it has gone."""
+        labels = {names.JOB_UID_LABEL: pod.ticket.job.uid, names.INDEX_LABEL: str(pod.ticket.task)}
+        with _unless_gone():
+            patch = {"metadata": {"uid": pod.uid, "labels": labels}}
+            path = pods_path(self._namespace, pod.name)
+            body: Json = await self._api.request("PATCH", path, patch, content_type=_PATCH)
+            return body
+        return None
+
     async def remove(self, name: str, uid: str, grace: int = GRACE) -> None:
         """The finalizer comes off first, since a pod that has ended then goes at once."""
         await self.remove_finalizer(name, uid)

@@ -15,7 +15,8 @@ from poolkeeper.backends.kubernetes.ticket import Ticket
 
 CONTAINER = "task"
 # Selects the pods of every task.
-OURS = f"{names.JOB_UID_LABEL},{names.INDEX_LABEL}"
+_OUR_LABELS = (names.JOB_UID_LABEL, names.INDEX_LABEL)
+OURS = ",".join(_OUR_LABELS)
 
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "ImageInspectError")
 _CREATE_FAILURES = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError", "CrashLoopBackOff")
@@ -70,6 +71,10 @@ class Pod:
 
 def pods_path(namespace: str | None, name: str = "") -> str:
     return f"/api/v1/namespaces/{namespace}/pods/{name}".rstrip("/") if namespace else "/api/v1/pods"
+
+
+def has_our_labels(body: Json) -> bool:
+    return all(label in body["metadata"].get("labels", {}) for label in _OUR_LABELS)
 
 
 def read_pod(body: Json) -> Pod | None:

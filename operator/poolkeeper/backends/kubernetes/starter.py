@@ -15,7 +15,7 @@ from poolkeeper.backends.kubernetes.access import Permits
 from poolkeeper.backends.kubernetes.calls import PodCalls
 from poolkeeper.backends.kubernetes.injection import Reference, references_of
 from poolkeeper.backends.kubernetes.pod_body import files_map_name, pod_body, terms_of, without_pool_metadata
-from poolkeeper.backends.kubernetes.pods import pods_path
+from poolkeeper.backends.kubernetes.pods import has_our_labels, pods_path
 from poolkeeper.backends.kubernetes.refusals import PodRefusal, Refusals
 from poolkeeper.backends.kubernetes.ticket import Capacity, Ticket
 from poolkeeper.backends.kubernetes.watch import PodWatch
@@ -181,7 +181,9 @@ class Starter:
         if body is None:
             raise _NameInUse
         self._watch.note(body)
-        if ticket.pod_name in self._watch.by_name:
+        if pod := self._watch.by_name.get(ticket.pod_name):
+            if not has_our_labels(body):
+                await self._calls.put_labels_back(pod)
             return None
         deadline = body["metadata"].get("deletionTimestamp")
         if deadline and self._clock.now() < datetime.fromisoformat(deadline).timestamp() + _SLOW_TO_LEAVE:

@@ -7,8 +7,10 @@ from collections import defaultdict
 from collections.abc import Callable
 from weakref import WeakValueDictionary
 
+from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.backends.kube_api import FORBIDDEN, ApiRefusal, Json, KubeApi, pages
+from poolkeeper.backends.kubernetes.calls import PodCalls
 from poolkeeper.backends.kubernetes.kept_output import KeptOutput
 from poolkeeper.backends.kubernetes.pods import OURS, Pod, Stage, pods_path, read_pod
 
@@ -66,6 +68,13 @@ class PodWatch:
         if (known := self.by_name.get(pod.name)) and known.uid == pod.uid:
             del self.by_name[pod.name]
             self._removed.add(pod.uid)
+
+    async def _take_back_or_lose(self, pod: Pod) -> None:
+        """A pod that loses our labels leaves the watch as if it had been deleted, and runs on."""
+        if body := await PodCalls(self._api, self._namespace).put_labels_back(pod):
+            self.note(body)
+        elif (known := self.by_name.get(pod.name)) and known.uid == pod.uid:
+            self._lose(known)
 
     def _lose(self, pod: Pod) -> None:
         del self.by_name[pod.name]
@@ -132,7 +141,7 @@ class PodWatch:
                 self.note(body)
         # One that we made after the list began is not missing.
         for pod in [each for each in self.by_name.values() if each.uid not in listed and each.version <= int(version)]:
-            self._lose(pod)
+            await self._take_back_or_lose(pod)
         self._removed &= listed
         return version
 
@@ -154,7 +163,10 @@ class PodWatch:
             if event["type"] == "DELETED":
                 self._removed.discard(meta["uid"])
                 if (known := self.by_name.get(meta["name"])) and known.uid == meta["uid"]:
-                    self._lose(known)
+                    if names.FINALIZER in meta.get("finalizers", ()):
+                        await self._take_back_or_lose(known)
+                    else:
+                        self._lose(known)
         return version
 
     async def close(self) -> None:

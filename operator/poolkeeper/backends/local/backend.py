@@ -72,7 +72,7 @@ class LocalBackend:
         """A restart ends the processes of every unfinished job anyway."""
         return ()
 
-    async def check_history(self, offer: Offer, first_run: int) -> RunHistory:
+    async def check_history(self, offer: Offer, first_run: int, earlier_pools: Sequence[str] = ()) -> RunHistory:
         self._state_dir.hold()
         return await self._recovery.check_history(offer.job)
 
@@ -197,7 +197,7 @@ class LocalBackend:
     async def _after_failure(self, running: ProcessTry, result: Ended) -> None:
         """Looking through all processes takes longer than a short task, so it is done only if the task goes again."""
         is_full = self._state_dir.is_full()
-        if is_full or result.attempt <= running.booking.offer.spec.retries:
+        if is_full or running.booking.offer.has_retries_left(result.task, result.attempt):
             await running.end_strays()
         if is_full:
             # A task that couldn't write its output has not failed by its own fault.
