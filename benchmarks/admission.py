@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from benchmarks.report import print_table
 from poolkeeper.api.units import Resources
-from poolkeeper.scheduling.placement import place
-from poolkeeper.scheduling.slices import Slice
+from poolkeeper.planning.placement import place
+from poolkeeper.planning.slices import Slice
 from tests.support.builders import make_job, offers
 
 CPUS = 128

@@ -12,7 +12,7 @@ from benchmarks.harness import cluster, cpu_seconds, operator
 from benchmarks.report import print_row, print_table
 from poolkeeper.backends.google.sdk.project import Project
 from poolkeeper.google_key import key_credentials
-from poolkeeper.scaling.pace import Pace
+from poolkeeper.planning.pace import Pace
 from poolkeeper.settings import Settings
 from tests.support.cluster import JOB, eventually
 

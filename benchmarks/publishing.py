@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from poolkeeper.scheduling import launcher
+from poolkeeper.jobs import launcher
 
 # Folders, files in each, bytes in each file, and repeats.
 SHAPES = {
@@ -28,7 +28,7 @@ SHAPES = {
 def script_of(commit, folder):
     archive = subprocess.run(["git", "archive", commit, "operator"], check=True, capture_output=True).stdout
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    code = "from poolkeeper.scheduling.launcher import SCRIPT; print(SCRIPT)"
+    code = "from poolkeeper.jobs.launcher import SCRIPT; print(SCRIPT)"
     return subprocess.check_output([sys.executable, "-c", code], cwd=Path(folder, "operator"), text=True)
 
 

@@ -14,8 +14,8 @@ from benchmarks.harness import cluster, operator
 from benchmarks.report import print_table
 from poolkeeper.backends.google.sdk.project import Project
 from poolkeeper.google_key import key_credentials
+from poolkeeper.planning.pace import Pace
 from poolkeeper.sandbox.google.fleet import INSTANCE_IDS
-from poolkeeper.scaling.pace import Pace
 from poolkeeper.settings import Settings
 from tests.support.cluster import JOB, eventually
 from tests.support.storage import storage_for

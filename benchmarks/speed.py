@@ -14,10 +14,10 @@ from benchmarks import client
 from benchmarks.harness import cluster, cpu_seconds, operator
 from benchmarks.report import print_row, print_table
 from poolkeeper.api.units import Resources
+from poolkeeper.planning.placement import place
+from poolkeeper.planning.slices import Slice
 from poolkeeper.sandbox import programs
 from poolkeeper.sandbox.service import Service
-from poolkeeper.scheduling.placement import place
-from poolkeeper.scheduling.slices import Slice
 from tests.support.builders import ANY_POOL, end, make_job, offers
 from tests.support.cluster import POOL, condition, eventually
 

@@ -14,9 +14,9 @@ from poolkeeper.backends.google.backend import GoogleBackend
 from poolkeeper.backends.google.kind import connect_sdk
 from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.storage_files import write_nowhere
+from poolkeeper.planning.autoscaling import Scaler
+from poolkeeper.planning.pace import Pace
 from poolkeeper.sandbox.google import GoogleEmulator
-from poolkeeper.scaling.pace import Pace
-from poolkeeper.scaling.policy import Scaler
 from poolkeeper.settings import Settings
 from tests.support.builders import make_pool
 

@@ -12,7 +12,7 @@ from poolkeeper.api.units import Resources
 from poolkeeper.backends.azure import container, launcher, sizes, sizing
 from poolkeeper.backends.azure.boot_failures import BootFailures
 from poolkeeper.backends.azure.sampling import Sampling
-from poolkeeper.scaling.pace import Pace
+from poolkeeper.planning.pace import Pace
 from tests.support.builders import make_pool, make_task
 
 GIB = 2**30

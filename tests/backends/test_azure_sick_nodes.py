@@ -7,8 +7,8 @@ from collections import Counter
 import pytest
 
 from poolkeeper.api import names
-from poolkeeper.reconcile.cluster import Data
-from poolkeeper.scheduling import launcher
+from poolkeeper.controller.cluster import Data
+from poolkeeper.jobs import launcher
 from poolkeeper.simulation.cloud import Fate
 from tests.support.rig import Rig, on_virtual_time
 

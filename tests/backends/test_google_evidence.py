@@ -8,15 +8,15 @@ from poolkeeper.api.conditions import Cause, Reason
 from poolkeeper.backends.google import names
 from poolkeeper.backends.google.sdk import job_body
 from poolkeeper.backends.history import RunId
-from poolkeeper.scheduling import ledger_formats
-from poolkeeper.scheduling.job import Job
-from poolkeeper.scheduling.launcher import marker_path
+from poolkeeper.jobs import migrations
+from poolkeeper.jobs.job import Job
+from poolkeeper.jobs.launcher import marker_path
 from tests.backends.google_bench import google_fixture, open_pool_fixture  # noqa: F401
 from tests.support.builders import make_job
 
 
 def restored(job, backup, **changes):
-    ledger = replace(ledger_formats.decode(backup, "", 0), **changes)
+    ledger = replace(migrations.decode(backup, "", 0), **changes)
     copy = Job(job.ref.namespace, job.ref.name, job.spec, ledger)
     copy.provide(job.task.inputs)
     return copy
@@ -48,7 +48,7 @@ def as_released(monkeypatch):
 async def test_a_batch_job_with_the_waves_id_and_other_tasks_does_not_count(open_pool, google, replay):
     google.behaviour.replayed_request = replay
     job = make_job(7)
-    backup = ledger_formats.encode(job.ledger)
+    backup = migrations.encode(job.ledger)
     await open_pool(google={"maxWaveTasks": 3}).until(lambda: google.jobs, job)
     lost, job, driven = sizes(google), restored(job, backup), open_pool()
     await driven.finish(job)
@@ -67,7 +67,7 @@ async def test_a_wave_without_the_label_is_known_by_its_definition(open_pool, go
 
 async def test_the_same_tasks_of_a_lost_run_with_the_same_number_do_not_count(open_pool, google, as_released):
     first = make_job(3)
-    backup = ledger_formats.encode(first.ledger)
+    backup = migrations.encode(first.ledger)
     await open_pool().finish(restored(first, backup, rerun=1, run_began=1000))
     job, driven = restored(first, backup, rerun=1, run_began=2000), open_pool()
     await driven.finish(job)

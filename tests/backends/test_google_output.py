@@ -19,9 +19,9 @@ from poolkeeper.backends.google.pool_quota import PoolQuota
 from poolkeeper.backends.google.sdk import job_body
 from poolkeeper.backends.google.states import LogPage, TaskLog, WaveLog
 from poolkeeper.backends.kind import Ports
-from poolkeeper.scaling.pace import Pace
-from poolkeeper.scheduling.facts import Ended, EndedTry, Interrupted
-from poolkeeper.scheduling.files import MAX_FILES_BYTES
+from poolkeeper.jobs.facts import Ended, EndedTry, Interrupted
+from poolkeeper.jobs.files import MAX_FILES_BYTES
+from poolkeeper.planning.pace import Pace
 from poolkeeper.settings import Settings
 from poolkeeper.simulation.virtual_time import VirtualClock
 from poolkeeper.storage.folder import FolderStore

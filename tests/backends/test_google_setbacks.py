@@ -10,7 +10,7 @@ from poolkeeper.backends.google.job_waves import JobWaves
 from poolkeeper.backends.google.note import VmClass
 from poolkeeper.backends.google.shortages import Shortages
 from poolkeeper.backends.google.states import Shortage
-from poolkeeper.scheduling import ledger_formats
+from poolkeeper.jobs import migrations
 from tests.backends.google_bench import PATIENT, google_fixture, open_pool_fixture  # noqa: F401
 from tests.support.builders import make_job
 from tests.support.cluster import pool_spec
@@ -138,7 +138,7 @@ async def test_a_task_that_keeps_silencing_its_vm_fails_and_its_neighbour_does_n
     for tries in range(1, 5):
         await driven.until(lambda tries=tries: len(google.jobs) == tries and 0 in job.running, job)
         assert google.break_vm(50002)
-        assert ledger_formats.decode(ledger_formats.encode(job.ledger), "", 0).shares == job.ledger.shares
+        assert migrations.decode(migrations.encode(job.ledger), "", 0).shares == job.ledger.shares
     google.behaviour.task_seconds = 0
     await driven.finish(job)
     assert (list(job.ledger.failed), list(job.ledger.succeeded), widths(google)) == ([0], [1], [2, 2, 1, 1, 1])

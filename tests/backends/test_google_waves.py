@@ -18,11 +18,11 @@ from poolkeeper.backends.google.budget import Budget, held_nodes, packing_of
 from poolkeeper.backends.google.job_waves import JobWaves
 from poolkeeper.backends.google.order import WaveOrder
 from poolkeeper.backends.google.sdk import job_body
-from poolkeeper.scaling.durations import TaskDuration
-from poolkeeper.scaling.pace import Pace
-from poolkeeper.scaling.policy import Scaler
-from poolkeeper.scheduling import ledger_formats
-from poolkeeper.scheduling.offer import Claim
+from poolkeeper.jobs import migrations
+from poolkeeper.jobs.offer import Claim
+from poolkeeper.planning.autoscaling import Scaler
+from poolkeeper.planning.pace import Pace
+from poolkeeper.planning.run_times import TaskDuration
 from tests.support.builders import end, make_job, make_pool, report
 
 POOL = make_pool("google", maxNodes=3)
@@ -112,7 +112,7 @@ def test_waves_stay_in_the_budget_and_every_job_ends(specs, seed):
 
 def test_the_waves_of_ledger_format_1_are_read_whole_and_written_back_the_same():
     sample = base64.b64decode((Path(__file__).parent.parent / "stored/ledger-1.txt").read_text())
-    [share] = ledger_formats.decode(sample, POOL.uid, 0).shares.values()
+    [share] = migrations.decode(sample, POOL.uid, 0).shares.values()
     stored = share.note | {"failed_starts": 2, "silences": {"by_count": {"2": share.note["waves"][0]["indexes"]}}}
     read = note.decode(stored)
     [wave] = read.waves

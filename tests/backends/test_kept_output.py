@@ -3,7 +3,7 @@ import random
 from poolkeeper.backends.kubernetes.kept_output import CUT, MOST_LINES, KeptOutput, ending_of, unpacked
 from poolkeeper.backends.kubernetes.output import PodOutputReader
 from poolkeeper.backends.output import TryAddress
-from poolkeeper.scheduling.offer import JobRef
+from poolkeeper.jobs.offer import JobRef
 from tests.support.config_maps import ConfigMaps
 
 JOB = JobRef("lab", "job", "uid", 0)

@@ -14,11 +14,11 @@ from poolkeeper.backends.local import processes
 from poolkeeper.backends.local.folder import JobFolder
 from poolkeeper.backends.local.kind import LocalKind
 from poolkeeper.clock import Clock
-from poolkeeper.reconcile.cluster import Data
-from poolkeeper.reconcile.fleet import Fleet
-from poolkeeper.reconcile.host import PoolHost
-from poolkeeper.reconcile.ledger_store import read_inline
-from poolkeeper.scheduling.facts import Ended, Outcome
+from poolkeeper.controller.cluster import Data
+from poolkeeper.controller.fleet import Fleet
+from poolkeeper.controller.host import PoolHost
+from poolkeeper.controller.ledger_store import read_inline
+from poolkeeper.jobs.facts import Ended, Outcome
 from poolkeeper.settings import Settings
 from poolkeeper.simulation.cluster import MemoryCluster
 from tests.support.cluster import condition, eventually, pool_spec

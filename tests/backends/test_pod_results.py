@@ -7,8 +7,8 @@ from poolkeeper.api.units import Resources
 from poolkeeper.backends.kubernetes.pods import Stage, read_pod
 from poolkeeper.backends.kubernetes.results import result_of
 from poolkeeper.backends.kubernetes.ticket import Ticket
-from poolkeeper.scheduling.facts import Ended, Interrupted, Outcome, Returned
-from poolkeeper.scheduling.offer import JobRef
+from poolkeeper.jobs.facts import Ended, Interrupted, Outcome, Returned
+from poolkeeper.jobs.offer import JobRef
 
 TICKET = Ticket(
     pool="pool",

@@ -13,7 +13,7 @@ from poolkeeper.backends.kubernetes.pod_body import terms_of
 from poolkeeper.backends.kubernetes.pods import ContainerExit, Pod, Stage
 from poolkeeper.backends.kubernetes.starter import Starter
 from poolkeeper.backends.kubernetes.ticket import Ticket
-from poolkeeper.scheduling import launcher
+from poolkeeper.jobs import launcher
 from poolkeeper.settings import Settings
 from tests.support.builders import ANY_POOL, make_job, make_pool, report, take
 from tests.support.config_maps import ConfigMaps

@@ -12,7 +12,7 @@ import yaml
 from click.testing import CliRunner
 
 from poolkeeper.cli.main import COMMANDS, main
-from poolkeeper.scheduling.files import read_files
+from poolkeeper.jobs.files import read_files
 
 
 @pytest.fixture(autouse=True)

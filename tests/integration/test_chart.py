@@ -14,7 +14,7 @@ import yaml
 from poolkeeper.api import crd, names
 from poolkeeper.cli.run import run
 from poolkeeper.client import connect
-from poolkeeper.reconcile.pins import sheet_name
+from poolkeeper.controller.pins import sheet_name
 from poolkeeper.sandbox.sandbox import open_sandbox
 from poolkeeper.sandbox.service import Service, free_ports
 from poolkeeper.settings import Settings

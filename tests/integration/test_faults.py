@@ -10,9 +10,9 @@ import pytest
 import yaml
 
 from poolkeeper.api import names
+from poolkeeper.jobs import migrations
 from poolkeeper.kube.leader import LOST_EXIT_STATUS
 from poolkeeper.sandbox.service import free_ports
-from poolkeeper.scheduling import ledger_formats
 from tests.support.builders import make_job
 from tests.support.cluster import JOB, POOL, eventually
 from tests.support.proxy import Proxy
@@ -261,7 +261,7 @@ async def test_a_large_ledger_lives_beside_the_status_and_survives_a_restart(kub
         script=f"{tasks.note()}; [ $TASK_INDEX = 0 ] || {{ {tasks.gate()}; }}", count=1_000_000, parallelism=1
     )
     job.ledger.uid = created["metadata"]["uid"]
-    stored = base64.b64encode(ledger_formats.encode(job.ledger)).decode()
+    stored = base64.b64encode(migrations.encode(job.ledger)).decode()
     await kube.patch(JOB, "job/status", {"status": {"ledger": stored}})
     await kube.pool()
     for starts in (2, 3):

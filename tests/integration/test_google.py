@@ -3,7 +3,7 @@ from google.cloud import batch_v1
 
 from poolkeeper.backends.google.sdk.project import Project
 from poolkeeper.google_key import key_credentials
-from poolkeeper.scaling.pace import Pace
+from poolkeeper.planning.pace import Pace
 from poolkeeper.settings import Settings
 from tests.support.cluster import JOB, POOL, condition, eventually
 from tests.support.storage import storage_for

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from poolkeeper.api import names
+from poolkeeper.controller.cluster import Conflict, Gone, Ref, version_of
 from poolkeeper.kube.cluster import KubeCluster
 from poolkeeper.kube.connection import Connection
-from poolkeeper.reconcile.cluster import Conflict, Gone, Ref, version_of
 from tests.support.cluster import JOB, POOL, SANDBOX_BACKENDS, eventually
 
 

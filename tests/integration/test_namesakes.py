@@ -4,7 +4,7 @@ import pytest
 
 from poolkeeper.api import names
 from poolkeeper.client import Problem
-from poolkeeper.reconcile.cluster import Ref
+from poolkeeper.controller.cluster import Ref
 from tests.support.cluster import JOB, Namespace
 
 

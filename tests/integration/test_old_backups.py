@@ -2,7 +2,7 @@
 
 import pytest
 
-from poolkeeper.reconcile.ledger_store import read_inline
+from poolkeeper.controller.ledger_store import read_inline
 from tests.support.cluster import JOB, eventually
 
 pytestmark = pytest.mark.long

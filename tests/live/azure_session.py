@@ -9,7 +9,7 @@ from azure.core.exceptions import ResourceExistsError, ResourceNotFoundError
 
 from poolkeeper.api.azure import AzureSpec
 from poolkeeper.backends.azure.sdk.connection import BatchConnection
-from poolkeeper.scaling.pace import Pace
+from poolkeeper.planning.pace import Pace
 from tests.live.probe import NotShown
 
 _POLL_SECONDS = 5

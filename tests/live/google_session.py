@@ -13,7 +13,7 @@ from poolkeeper.api.google import GoogleSpec
 from poolkeeper.backends.google import disks
 from poolkeeper.backends.google.sdk.project import Project
 from poolkeeper.google_key import key_credentials
-from poolkeeper.scaling.pace import Pace
+from poolkeeper.planning.pace import Pace
 from tests.live.probe import NotShown
 
 JobState, TaskState = batch_v1.JobStatus.State, batch_v1.TaskStatus.State

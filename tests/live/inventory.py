@@ -6,7 +6,7 @@ from poolkeeper.api.azure import AzureSpec
 from poolkeeper.backends.azure.sdk.connection import BatchConnection
 from poolkeeper.backends.google.sdk.project import Project
 from poolkeeper.google_key import key_credentials
-from poolkeeper.scaling.pace import Pace
+from poolkeeper.planning.pace import Pace
 
 # Google keeps the record of an ended job, which has no VMs.
 _ENDED = (JobStatus.State.SUCCEEDED, JobStatus.State.FAILED, JobStatus.State.CANCELLED)

@@ -5,7 +5,7 @@ import platform
 import textwrap
 
 from poolkeeper.api.storage import StorageAddress
-from poolkeeper.scheduling.task import redact
+from poolkeeper.jobs.task import redact
 
 _LONGEST_LINE = 300
 _PUBLIC_SETTINGS = ("vmSize", "machineType", "region")

@@ -7,8 +7,8 @@ import pytest
 
 from poolkeeper.api.names import TASK_ENV_LABEL
 from poolkeeper.backends.azure import note
-from poolkeeper.reconcile.cluster import Data
-from poolkeeper.scheduling.tries import Tries
+from poolkeeper.controller.cluster import Data
+from poolkeeper.jobs.tries import Tries
 from poolkeeper.simulation.cloud import Fate
 from poolkeeper.simulation.trace import Trace
 from tests.support.rig import NAMESPACE, Rig, on_virtual_time

@@ -1,7 +1,7 @@
 """What backends do when a job's run, or its pool's storage, changes under them."""
 
 from poolkeeper.api import names
-from poolkeeper.reconcile.cluster import Data
+from poolkeeper.controller.cluster import Data
 from poolkeeper.simulation.cloud import Fate
 from tests.support.rig import NAMESPACE, Rig, clouds, on_virtual_time
 

@@ -7,7 +7,7 @@ import zlib
 
 import pytest
 
-from poolkeeper.reconcile import pins
+from poolkeeper.controller import pins
 from poolkeeper.simulation.cloud import Fate
 from tests.loop.test_reruns import rerun, write
 from tests.support.rig import Rig, clouds, failing, on_virtual_time

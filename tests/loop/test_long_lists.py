@@ -5,9 +5,9 @@ import threading
 import tracemalloc
 
 from poolkeeper.backends.kind import Ports
-from poolkeeper.reconcile.fleet import Fleet
-from poolkeeper.scaling.pace import Pace
-from poolkeeper.scheduling import output_folders
+from poolkeeper.controller.fleet import Fleet
+from poolkeeper.jobs import output_folders
+from poolkeeper.planning.pace import Pace
 from poolkeeper.settings import Settings
 from poolkeeper.simulation.cluster import MemoryCluster
 from tests.support.cluster import condition, eventually

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from poolkeeper.scheduling import ledger_formats, mistakes
+from poolkeeper.jobs import migrations, mistakes
 from poolkeeper.simulation.cloud import Fate
 from tests.loop.test_dependencies import SHEET
 from tests.loop.test_reruns import rerun, write
@@ -88,7 +88,7 @@ async def test_a_job_that_an_earlier_release_pinned_keeps_its_rows():
         await rig.ended(job := rig.job(itemsFrom=SHEET | {"keepAllRows": True}))
         await rig.kill()
         earlier = replace(rig.ledger(job), sheet_skips_rows=True, sheet_rules=1)
-        rig.set_status(job, rig.status(job) | {"ledger": base64.b64encode(ledger_formats.encode(earlier)).decode()})
+        rig.set_status(job, rig.status(job) | {"ledger": base64.b64encode(migrations.encode(earlier)).decode()})
         rig.edit(job, itemsFrom=SHEET)
         rig.start()
         assert failed_items(await rerun(rig, job)) == ["Total", "skin", "\u200bliver"]

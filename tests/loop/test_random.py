@@ -9,8 +9,8 @@ from collections import Counter, defaultdict, deque
 import pytest
 
 from poolkeeper.api.conditions import Problem
-from poolkeeper.reconcile.ledger_store import read_inline
-from poolkeeper.scheduling.records import unpack
+from poolkeeper.controller.ledger_store import read_inline
+from poolkeeper.jobs.records import unpack
 from poolkeeper.simulation.cloud import Fate
 from poolkeeper.simulation.trace import Trace
 from tests.support.cluster import indexes

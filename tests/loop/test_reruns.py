@@ -6,7 +6,7 @@ import itertools
 
 import pytest
 
-from poolkeeper.reconcile.cluster import Data
+from poolkeeper.controller.cluster import Data
 from poolkeeper.simulation.cloud import Fate
 from tests.support.rig import NAMESPACE, Rig, clouds, failing, on_virtual_time
 

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from poolkeeper.scheduling.launcher import CONFLICT_EXIT_CODE, NOTHING_PUBLISHED_EXIT_CODE
+from poolkeeper.jobs.launcher import CONFLICT_EXIT_CODE, NOTHING_PUBLISHED_EXIT_CODE
 from poolkeeper.simulation.cloud import Fate
 from tests.loop.test_dependencies import SHEET, after, runs_of
 from tests.loop.test_reruns import rerun, write

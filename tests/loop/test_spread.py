@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from poolkeeper.api.names import TASK_ENV_LABEL
-from poolkeeper.reconcile.cluster import Data
+from poolkeeper.controller.cluster import Data
 from poolkeeper.simulation.cloud import Fate
 from tests.support.rig import NAMESPACE, Rig, clouds, on_virtual_time
 

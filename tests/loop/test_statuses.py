@@ -8,8 +8,8 @@ import random
 import pytest
 
 from poolkeeper.api.conditions import Cause, Reason
-from poolkeeper.reconcile.cluster import Data
-from poolkeeper.scheduling import ledger_formats
+from poolkeeper.controller.cluster import Data
+from poolkeeper.jobs import migrations
 from poolkeeper.simulation.cloud import Fate
 from tests.support.builders import make_job
 from tests.support.rig import Rig, busy_rig, on_virtual_time
@@ -32,11 +32,11 @@ async def test_a_later_ledger_that_the_watch_missed_is_not_overwritten():
     async with Rig("google") as rig:
         job = rig.job(count=3, suspend=True)
         await rig.shows(job, "Admitted", "Suspended")
-        theirs = ledger_formats.decode(base64.b64decode(rig.status(job)["ledger"]), "", 0)
+        theirs = migrations.decode(base64.b64decode(rig.status(job)["ledger"]), "", 0)
         theirs.succeeded.update([0, 1])
         theirs.revision += 9
         watcher, rig.cluster.watcher = rig.cluster.watcher, None
-        rig.set_status(job, rig.status(job) | {"ledger": base64.b64encode(ledger_formats.encode(theirs)).decode()})
+        rig.set_status(job, rig.status(job) | {"ledger": base64.b64encode(migrations.encode(theirs)).decode()})
         rig.cluster.watcher = watcher
         watcher.known[job.uid].set_trouble("Degraded", Cause(Reason.CLOUD_UNAVAILABLE, "a reason to write"))
         await rig.until(lambda: rig.status(job)["succeeded"] == 2, patience=10)
@@ -61,7 +61,7 @@ async def test_a_large_ledger_is_written_again(damage, ending):
         ledger.uid = job.uid
         ledger.succeeded.update(index for index in range(500_000) if chance.random() < 0.5)
         key = (job.namespace, f"poolkeeper-{job.uid}-ledger")
-        rig.cluster.config_maps[key] = Data({}, {"ledger": ledger_formats.encode(ledger)}, version=1)
+        rig.cluster.config_maps[key] = Data({}, {"ledger": migrations.encode(ledger)}, version=1)
         rig.set_status(job, {"ledger": f"configmap:poolkeeper-{job.uid}-ledger"})
         rig.start()
         await rig.shows(job, "Admitted", "Suspended")
@@ -83,15 +83,15 @@ async def test_a_large_ledger_that_another_replica_has_taken_further_is_kept():
         ledger.uid = job.uid
         ledger.succeeded.update(index for index in range(10, 500_000) if chance.random() < 0.5)
         name = f"poolkeeper-{job.uid}-ledger"
-        await rig.cluster.write_config_map(job, name, {"ledger": ledger_formats.encode(ledger)})
+        await rig.cluster.write_config_map(job, name, {"ledger": migrations.encode(ledger)})
         rig.set_status(job, {"ledger": f"configmap:{name}"})
         rig.start()
         await rig.shows(job, "Admitted", "Suspended")
         ledger.succeeded.update(range(10))
         ledger.revision += 100
-        await rig.cluster.write_config_map(job, name, {"ledger": ledger_formats.encode(ledger)})
+        await rig.cluster.write_config_map(job, name, {"ledger": migrations.encode(ledger)})
         await asyncio.sleep(30)
-        stored = ledger_formats.decode(rig.cluster.config_maps[job.namespace, name].values["ledger"], job.uid, 0)
+        stored = migrations.decode(rig.cluster.config_maps[job.namespace, name].values["ledger"], job.uid, 0)
         assert len(stored.succeeded) == rig.status(job)["succeeded"] == len(ledger.succeeded)
 
 

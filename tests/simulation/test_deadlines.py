@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from poolkeeper.scaling import deadlines
-from poolkeeper.scaling.fallback import Cover
-from poolkeeper.scaling.pace import Pace
-from poolkeeper.scaling.prospects import Judgements
+from poolkeeper.planning import deadlines
+from poolkeeper.planning.fallback import Cover
+from poolkeeper.planning.pace import Pace
+from poolkeeper.planning.prospects import Judgements
 from poolkeeper.simulation.run import lowest_cost, simulate
 from poolkeeper.simulation.scenario import Assumptions, Scenario, Site, Workload, task_times
 from poolkeeper.simulation.trace import Trace, synthetic_trace

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from snakemake_interface_common.exceptions import WorkflowError
 
-from poolkeeper.scheduling.endings import read_ending
+from poolkeeper.jobs.endings import read_ending
 from snakemake_executor_plugin_poolkeeper import internals
 from snakemake_executor_plugin_poolkeeper.environment import Environment
 from tests.snakemake.support import site

@@ -10,7 +10,7 @@ from snakemake_interface_common.exceptions import WorkflowError
 
 from poolkeeper.client import JobView, TryList
 from poolkeeper.client.submission import prepare
-from poolkeeper.reconcile.inputs import MAX_ITEMS_BYTES
+from poolkeeper.controller.inputs import MAX_ITEMS_BYTES
 from snakemake_executor_plugin_poolkeeper import arrays
 from snakemake_executor_plugin_poolkeeper.following import Follower
 from snakemake_executor_plugin_poolkeeper.tasks import Kind, Task

@@ -17,11 +17,11 @@ from poolkeeper.backends.kube_api import config_map_path
 from poolkeeper.backends.kubernetes.kept_output import KeptOutput, unpacked
 from poolkeeper.backends.kubernetes.ticket import Ticket
 from poolkeeper.backends.local.folder import JobFolder
-from poolkeeper.reconcile import restores
-from poolkeeper.scheduling import ledger_formats
-from poolkeeper.scheduling.facts import Ended, Outcome, Place
-from poolkeeper.scheduling.ledger import Part, Verdict
-from poolkeeper.scheduling.records import TryRecord, unpack
+from poolkeeper.controller import restores
+from poolkeeper.jobs import migrations
+from poolkeeper.jobs.facts import Ended, Outcome, Place
+from poolkeeper.jobs.ledger import Part, Verdict
+from poolkeeper.jobs.records import TryRecord, unpack
 from tests.support.builders import make_pool
 from tests.support.config_maps import ConfigMaps
 from tests.support.launch import Launch
@@ -33,11 +33,11 @@ BEGAN = 1_800_000_000_000
 
 
 def read_ledger(name):
-    return ledger_formats.decode(base64.b64decode((SAMPLES / name).read_text()), UID, 50.0)
+    return migrations.decode(base64.b64decode((SAMPLES / name).read_text()), UID, 50.0)
 
 
 @pytest.mark.parametrize("sample", ["ledger-1.txt", "ledger-2.txt"])
-def test_ledger_formats(sample):
+def test_migrations(sample):
     read = read_ledger(sample)
     assert (read.total, read.rerun, read.arrival, read.sheet_digest) == (10, 2, 7, "d")
     assert (read.uid, read.created, list(read.shares), read.next_serial) == (UID, 50.0, ["p"], 5)
@@ -50,7 +50,7 @@ def test_ledger_formats(sample):
     (wave,) = share.note["waves"]
     assert (share.backend, share.note["version"]) == ("google", 1)
     assert (wave["number"], wave["seen"], wave["cancelled"]) == (4, True, True)
-    assert ledger_formats.decode(ledger_formats.encode(read), "", 0) == read
+    assert migrations.decode(migrations.encode(read), "", 0) == read
 
 
 @pytest.mark.parametrize(
@@ -59,9 +59,7 @@ def test_ledger_formats(sample):
 )
 def test_a_later_or_damaged_ledger_is_refused_rather_than_misread(stored):
     with pytest.raises(ValueError):
-        ledger_formats.decode(
-            zlib.compress(json.dumps({"uid": UID, "created": 0, "arrival": 0} | stored).encode()), UID, 0
-        )
+        migrations.decode(zlib.compress(json.dumps({"uid": UID, "created": 0, "arrival": 0} | stored).encode()), UID, 0)
 
 
 @pytest.mark.parametrize(
@@ -126,7 +124,7 @@ def test_a_ledger_with_several_pools():
     assert {share.pool: list(share.submitted) for share in read.shares.values()} == {"west": [3, 4, 5], "own": []}
     assert read.usage.parts == {"west": Part(2, 0, 1, 90.0, 30.0, 1)}
     assert (read.usage.earlier, read.usage.sampled) == ({3: 30.0}, {9: 45.0})
-    assert ledger_formats.decode(ledger_formats.encode(read), "", 0) == read
+    assert migrations.decode(migrations.encode(read), "", 0) == read
 
 
 def test_journal_format_3_tells_runs_of_one_number_apart(tmp_path):
@@ -164,7 +162,7 @@ def test_a_ledger_with_redos():
     (gate,) = read.gates
     assert (list(gate.stale), list(gate.present_pairing.other_rows)) == ([0], [1])
     # No field is dropped.
-    assert json.loads(zlib.decompress(ledger_formats.encode(read))) == json.loads(zlib.decompress(stored))
+    assert json.loads(zlib.decompress(migrations.encode(read))) == json.loads(zlib.decompress(stored))
 
 
 def test_what_a_task_has_published(tmp_path):

@@ -9,16 +9,16 @@ from poolkeeper.api.pool_status import NodeCounts, PoolNodes, PoolStatus
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.registry import KINDS
 from poolkeeper.backends.vms import node_size
-from poolkeeper.scaling.observation import Observation
-from poolkeeper.scheduling.facts import Ended, Outcome
-from poolkeeper.scheduling.indexes import first
-from poolkeeper.scheduling.items import Items
-from poolkeeper.scheduling.job import Job
-from poolkeeper.scheduling.ledger import Ledger
-from poolkeeper.scheduling.offer import Claim
-from poolkeeper.scheduling.packing import Packing
-from poolkeeper.scheduling.pool import Pool, stated_node
-from poolkeeper.scheduling.task import Inputs
+from poolkeeper.jobs.facts import Ended, Outcome
+from poolkeeper.jobs.indexes import first
+from poolkeeper.jobs.items import Items
+from poolkeeper.jobs.job import Job
+from poolkeeper.jobs.ledger import Ledger
+from poolkeeper.jobs.offer import Claim
+from poolkeeper.jobs.pool import Pool, stated_node
+from poolkeeper.jobs.task import Inputs
+from poolkeeper.planning.observation import Observation
+from poolkeeper.planning.packing import Packing
 from tests.support.cluster import pool_spec
 
 _arrivals = itertools.count()

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import pytest
 
-from poolkeeper.scheduling import launcher
-from poolkeeper.scheduling.endings import read_ending
-from poolkeeper.scheduling.task import RunTerms
+from poolkeeper.jobs import launcher
+from poolkeeper.jobs.endings import read_ending
+from poolkeeper.jobs.task import RunTerms
 from tests.support.builders import make_task
 
 UID = "00000000-0000-0000-0000-000000000001"

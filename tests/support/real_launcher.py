@@ -6,8 +6,8 @@ import subprocess
 from dataclasses import replace
 
 from poolkeeper.api.names import TASK_ENV_LABEL
-from poolkeeper.reconcile.cluster import Data
-from poolkeeper.scheduling import launcher
+from poolkeeper.controller.cluster import Data
+from poolkeeper.jobs import launcher
 from tests.support.rig import NAMESPACE
 
 

@@ -15,10 +15,10 @@ import pytest
 from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.backends.kind import Ports
-from poolkeeper.reconcile.cluster import Data
-from poolkeeper.reconcile.fleet import Fleet
-from poolkeeper.reconcile.ledger_store import read_inline
-from poolkeeper.scaling.pace import Pace
+from poolkeeper.controller.cluster import Data
+from poolkeeper.controller.fleet import Fleet
+from poolkeeper.controller.ledger_store import read_inline
+from poolkeeper.planning.pace import Pace
 from poolkeeper.settings import Settings
 from poolkeeper.simulation.cloud import TICK, Fate
 from poolkeeper.simulation.cluster import MemoryCluster

@@ -8,7 +8,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from poolkeeper import metrics
 from poolkeeper.api.conditions import Problem, Reason
-from poolkeeper.scheduling.pool import Pool
+from poolkeeper.jobs.pool import Pool
 from poolkeeper.settings import Settings
 
 CALLS_AT_ONCE = 8

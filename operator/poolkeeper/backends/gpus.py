@@ -6,7 +6,7 @@ the locks when the task ends, however it ends.
 """
 
 from poolkeeper.api.units import Resources
-from poolkeeper.scheduling.task import TaskSpec
+from poolkeeper.jobs.task import TaskSpec
 
 _VARIABLE = "CUDA_VISIBLE_DEVICES"
 _ON_HOST = "/tmp/poolkeeper-gpus"

@@ -15,8 +15,8 @@ from poolkeeper.backends.kube_api import KubeApi
 from poolkeeper.backends.output import ClusterAccess, OutputReader
 from poolkeeper.backends.protocol import Backend, Host
 from poolkeeper.clock import Clock
-from poolkeeper.scaling.pace import Pace
-from poolkeeper.scheduling.pool import Pool, Traits
+from poolkeeper.jobs.pool import Pool, Traits
+from poolkeeper.planning.pace import Pace
 from poolkeeper.settings import Settings
 
 # Reads a Secret of the pool's namespace, or raises `Problem`.

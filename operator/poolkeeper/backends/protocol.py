@@ -14,11 +14,11 @@ from typing import Protocol
 from poolkeeper.api.conditions import Cause, ConditionType
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.history import RunHistory
-from poolkeeper.scaling.observation import Observation
-from poolkeeper.scaling.policy import Target
-from poolkeeper.scheduling.facts import EndedTry, Fact
-from poolkeeper.scheduling.offer import Claim, JobRef, Offer
-from poolkeeper.scheduling.task import TaskSpec
+from poolkeeper.jobs.facts import EndedTry, Fact
+from poolkeeper.jobs.offer import Claim, JobRef, Offer
+from poolkeeper.jobs.task import TaskSpec
+from poolkeeper.planning.autoscaling import Target
+from poolkeeper.planning.observation import Observation
 
 JobStep = Callable[[Offer], Awaitable[object]]
 

@@ -7,8 +7,8 @@ from contextlib import AbstractAsyncContextManager
 from poolkeeper.api.conditions import Cause, Problem, Reason
 from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.protocol import Host
-from poolkeeper.scheduling import launcher
-from poolkeeper.scheduling.pool import Pool
+from poolkeeper.jobs import launcher
+from poolkeeper.jobs.pool import Pool
 from poolkeeper.storage import Store
 
 WriteFile = Callable[[AbstractAsyncContextManager[Store], str, bytes], Awaitable[None]]

@@ -3,7 +3,7 @@
 from poolkeeper.api.conditions import Cause, Problem, Reason
 from poolkeeper.api.pool import PoolSpec
 from poolkeeper.api.units import UNLIMITED, Resources
-from poolkeeper.scheduling.pool import stated_node
+from poolkeeper.jobs.pool import stated_node
 
 # A VM's system and the cloud's agent keep a sixteenth of its memory, and at least this much.
 _LEAST_RESERVE = 2**30

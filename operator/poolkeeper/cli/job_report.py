@@ -11,7 +11,7 @@ from poolkeeper.api.job_status import TaskFailure, UsageSummary
 from poolkeeper.api.units import format_bytes, format_duration
 from poolkeeper.cli.text import printable
 from poolkeeper.client import JobView
-from poolkeeper.scheduling.usage import format_size
+from poolkeeper.jobs.usage import format_size
 
 # So many different outputs of failed tries are shown.
 _MOST_OUTPUTS = 3

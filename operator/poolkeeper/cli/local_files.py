@@ -13,7 +13,7 @@ import click
 from poolkeeper.api.conditions import Problem
 from poolkeeper.cli.text import printable
 from poolkeeper.client import disk
-from poolkeeper.scheduling.files import digest_of
+from poolkeeper.jobs.files import digest_of
 
 _MOST_NAMED = 10
 

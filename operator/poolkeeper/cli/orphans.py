@@ -22,12 +22,12 @@ from poolkeeper.cli.table import table_lines
 from poolkeeper.cli.text import printable
 from poolkeeper.client import Client
 from poolkeeper.client.access import Access
+from poolkeeper.controller import restores
+from poolkeeper.controller.orphans import Listing, survey
+from poolkeeper.controller.secrets import Secrets
+from poolkeeper.jobs.pool import Pool
 from poolkeeper.kube.installation import CRD, read_installation
 from poolkeeper.kube.listing import list_objects
-from poolkeeper.reconcile import restores
-from poolkeeper.reconcile.orphans import Listing, survey
-from poolkeeper.reconcile.secrets import Secrets
-from poolkeeper.scheduling.pool import Pool
 from poolkeeper.settings import Settings
 
 

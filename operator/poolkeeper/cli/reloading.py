@@ -17,9 +17,9 @@ from poolkeeper.cli.text import printable
 from poolkeeper.client import Client, JobView, creation, history
 from poolkeeper.client.pipeline import SheetPlace
 from poolkeeper.client.submission import keys_for
-from poolkeeper.scheduling import sheet_changes
-from poolkeeper.scheduling.items import Items
-from poolkeeper.scheduling.sheets import SheetOptions, read_sheet
+from poolkeeper.jobs import sheet_changes
+from poolkeeper.jobs.items import Items
+from poolkeeper.jobs.sheets import SheetOptions, read_sheet
 
 
 def warn_of_changes(job: JobView) -> None:

@@ -21,7 +21,7 @@ def render(file: Path, chosen: str | None) -> None:
     from poolkeeper.backends.azure.kind import AzureKind
     from poolkeeper.backends.azure.pool_body import slots_per_node
     from poolkeeper.cli.manifests import read_manifests
-    from poolkeeper.scaling.stepwise import RuleTable
+    from poolkeeper.planning.stepwise import RuleTable
 
     pools = {name: spec for name, spec in read_manifests([file]).pools.items() if spec.azure and chosen in (None, name)}
     if len(pools) > 1:

@@ -13,7 +13,7 @@ from poolkeeper.cli.task_flags import task_fields
 from poolkeeper.cli.text import printable
 from poolkeeper.client import Client, JobView, history, pipeline
 from poolkeeper.client.client import require_rerunnable
-from poolkeeper.scheduling.indexes import format_indexes, name_tasks, parse_indexes
+from poolkeeper.jobs.indexes import format_indexes, name_tasks, parse_indexes
 
 
 async def rerun(client: Client, name: str, command: Sequence[str], flags: Mapping[str, Any]) -> JobView:

@@ -12,7 +12,7 @@ from poolkeeper.api.job import JobSpec
 from poolkeeper.api.pool import PoolSpec, Prices
 from poolkeeper.cli.manifests import Manifests, read_text
 from poolkeeper.formula import FormulaError, check
-from poolkeeper.scheduling.sheets import SheetOptions, read_sheet, refuse_ambiguity
+from poolkeeper.jobs.sheets import SheetOptions, read_sheet, refuse_ambiguity
 from poolkeeper.simulation.run import CLOUDS, can_run
 from poolkeeper.simulation.scenario import Assumptions, Scenario, Site, Workload, task_times
 from poolkeeper.simulation.task_times import fitted_to, read_task_times

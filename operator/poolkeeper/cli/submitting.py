@@ -19,10 +19,10 @@ from poolkeeper.cli.task_flags import task_fields
 from poolkeeper.cli.text import printable
 from poolkeeper.client import Client, SheetFile, outputs, pipeline
 from poolkeeper.client.submission import Submission, prepare
-from poolkeeper.reconcile.not_found import not_found
-from poolkeeper.scheduling.items import Items
-from poolkeeper.scheduling.sheet_rows import trim
-from poolkeeper.scheduling.sheets import format_by_name
+from poolkeeper.controller.not_found import not_found
+from poolkeeper.jobs.items import Items
+from poolkeeper.jobs.sheet_rows import trim
+from poolkeeper.jobs.sheets import format_by_name
 
 _FIELDS = {
     "count": "count",

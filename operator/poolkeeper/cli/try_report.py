@@ -16,7 +16,7 @@ from poolkeeper.cli.job_report import format_cost
 from poolkeeper.cli.table import table_lines
 from poolkeeper.cli.text import printable
 from poolkeeper.client import Client, TaskTry
-from poolkeeper.scheduling.usage import format_size
+from poolkeeper.jobs.usage import format_size
 
 _KEYS = ["index" if field == "task" else to_camel(field) for field in TaskTry._fields]
 _WIDEST_CELL = 40

@@ -11,9 +11,9 @@ from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.backends.kube_api import FORBIDDEN, ApiRefusal
 from poolkeeper.client.job_view import JobView
+from poolkeeper.controller.cluster import Body
 from poolkeeper.kube.cluster import KubeCluster
 from poolkeeper.kube.connection import Connection, KubeLogin
-from poolkeeper.reconcile.cluster import Body
 
 _OPERATOR_LABEL = "app.kubernetes.io/name=poolkeeper"
 _CHUNK_BYTES = 2**18

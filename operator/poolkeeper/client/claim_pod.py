@@ -11,7 +11,7 @@ from poolkeeper.backends.kubernetes.pod_body import STORAGE_PATH, plain_pod_spec
 from poolkeeper.backends.kubernetes.pods import CONTAINER, pods_path, trouble_of
 from poolkeeper.client.access import Access
 from poolkeeper.client.pod_store import PodStore
-from poolkeeper.scheduling.pool import Pool
+from poolkeeper.jobs.pool import Pool
 
 _START_PATIENCE = 300.0
 _LOOK_AGAIN = 0.25

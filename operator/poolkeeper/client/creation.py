@@ -9,8 +9,8 @@ from poolkeeper.backends.kube_api import CONFLICT, ApiRefusal, config_map_path, 
 from poolkeeper.client.access import Access
 from poolkeeper.client.job_view import JobView
 from poolkeeper.client.submission import Submission, data_fields
+from poolkeeper.controller.cluster import Body
 from poolkeeper.kube.cluster import collection_path
-from poolkeeper.reconcile.cluster import Body
 
 
 async def create(access: Access, submission: Submission) -> JobView:

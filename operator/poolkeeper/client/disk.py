@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from poolkeeper.api.conditions import Problem, Reason
-from poolkeeper.scheduling.files import MAX_FILES, MAX_FILES_BYTES
+from poolkeeper.jobs.files import MAX_FILES, MAX_FILES_BYTES
 
 SHEET_KEY = "sheet"
 _MAX_SHEET_BYTES = 2**20 - len(SHEET_KEY)

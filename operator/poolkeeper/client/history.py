@@ -15,12 +15,12 @@ from poolkeeper.api.matrix import read_matrix
 from poolkeeper.backends.kube_api import FORBIDDEN, ApiRefusal
 from poolkeeper.client.access import Access
 from poolkeeper.client.job_view import JobView
-from poolkeeper.reconcile.cluster import Ref
-from poolkeeper.reconcile.record_store import archive_name
-from poolkeeper.scheduling.facts import Outcome
-from poolkeeper.scheduling.items import Combinations, Items
-from poolkeeper.scheduling.ledger import Ledger
-from poolkeeper.scheduling.records import TryRecord, unpack
+from poolkeeper.controller.cluster import Ref
+from poolkeeper.controller.record_store import archive_name
+from poolkeeper.jobs.facts import Outcome
+from poolkeeper.jobs.items import Combinations, Items
+from poolkeeper.jobs.ledger import Ledger
+from poolkeeper.jobs.records import TryRecord, unpack
 
 _NOT_FAILURES = (Outcome.SUCCEEDED, Outcome.INTERRUPTED, Outcome.STOPPED)
 
@@ -108,7 +108,7 @@ async def all_tries(access: Access, job: JobView) -> TryList:
 
 
 async def ledger_of(access: Access, job: JobView) -> Ledger:
-    from poolkeeper.reconcile.ledger_store import LedgerStore
+    from poolkeeper.controller.ledger_store import LedgerStore
 
     ref = Ref(names.JOB_KIND, access.namespace, job.name, job.body["metadata"]["uid"])
     return await LedgerStore(access.cluster, ref, job.status.ledger or "").load(job.original_uid, created=0)
@@ -149,7 +149,7 @@ class _ByIndex(Mapping[int, str]):
 async def pinned_rows(access: Access, job: JobView) -> Items:
     """For a job that has read its sheet."""
     from poolkeeper.api.job import ItemsFrom
-    from poolkeeper.reconcile.pins import pinned_sheet
+    from poolkeeper.controller.pins import pinned_sheet
 
     source = ItemsFrom.model_validate(job.spec["itemsFrom"], extra="ignore")
     return (await pinned_sheet(access.cluster, access.namespace, await ledger_of(access, job), source)).items

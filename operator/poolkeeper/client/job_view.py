@@ -7,7 +7,7 @@ from pyroaring import BitMap
 
 from poolkeeper.api.conditions import Condition, ConditionType
 from poolkeeper.api.job_status import JobStatus
-from poolkeeper.scheduling.indexes import parse_indexes
+from poolkeeper.jobs.indexes import parse_indexes
 
 
 class JobView:
@@ -28,7 +28,7 @@ class JobView:
 
     @property
     def original_uid(self) -> str:
-        from poolkeeper.reconcile import restores
+        from poolkeeper.controller import restores
 
         return restores.original_job_uid(self.body.get("status", {}), self.body["metadata"]["uid"])
 

@@ -14,9 +14,9 @@ from poolkeeper.client.history import recent_tries
 from poolkeeper.client.job_view import JobView
 from poolkeeper.client.pools import read_pool, secret_reader
 from poolkeeper.client.whereabouts import Whereabouts, whereabouts
-from poolkeeper.scheduling import launcher
-from poolkeeper.scheduling.facts import Outcome
-from poolkeeper.scheduling.offer import JobRef
+from poolkeeper.jobs import launcher
+from poolkeeper.jobs.facts import Outcome
+from poolkeeper.jobs.offer import JobRef
 from poolkeeper.settings import Settings
 
 # Cloud Logging allows a whole project one call a second.

@@ -7,7 +7,7 @@ from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.api.storage import ON_POOL
 from poolkeeper.client.access import Access
-from poolkeeper.scheduling.mistakes import is_an_address
+from poolkeeper.jobs.mistakes import is_an_address
 
 
 def _pools_of(spec: Mapping[str, Any]) -> list[Any]:

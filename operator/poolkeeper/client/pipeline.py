@@ -11,8 +11,8 @@ from poolkeeper.api.job import JobSpec
 from poolkeeper.client import history
 from poolkeeper.client.client import Client
 from poolkeeper.client.job_view import JobView
-from poolkeeper.scheduling import pairing
-from poolkeeper.scheduling.items import Items, listed_items
+from poolkeeper.jobs import pairing
+from poolkeeper.jobs.items import Items, listed_items
 
 
 class SheetPlace(NamedTuple):

@@ -17,7 +17,7 @@ from poolkeeper.client.claim_pod import open_claim
 from poolkeeper.client.copying import CopyRequest
 from poolkeeper.client.pod_store import PodStore
 from poolkeeper.client.pools import read_pool, secret_reader
-from poolkeeper.scheduling.pool import Pool
+from poolkeeper.jobs.pool import Pool
 from poolkeeper.settings import Settings
 from poolkeeper.storage import Store, open_store
 from poolkeeper.storage.folder import FolderStore

@@ -8,9 +8,9 @@ from poolkeeper.api.pool_status import PoolStatus
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.kind import SecretReader
 from poolkeeper.client.access import Access
-from poolkeeper.reconcile import restores
-from poolkeeper.reconcile.secrets import Secrets
-from poolkeeper.scheduling.pool import Pool
+from poolkeeper.controller import restores
+from poolkeeper.controller.secrets import Secrets
+from poolkeeper.jobs.pool import Pool
 
 
 async def read_pool(access: Access, name: str) -> Pool:

@@ -16,7 +16,7 @@ from poolkeeper.api.matrix import MAX_TASKS
 from poolkeeper.api.units import is_size
 from poolkeeper.client import disk
 from poolkeeper.client.sheet_file import SheetFile
-from poolkeeper.scheduling.sheets import format_by_name
+from poolkeeper.jobs.sheets import format_by_name
 
 _FORMATS = {"lines": "Lines", "csv": "CSV", "tsv": "TSV"}
 

@@ -11,7 +11,7 @@ from poolkeeper.client import creation
 from poolkeeper.client.access import Access
 from poolkeeper.client.job_view import JobView
 from poolkeeper.client.submission import Submission
-from poolkeeper.reconcile.cluster import Body
+from poolkeeper.controller.cluster import Body
 
 
 class SecretEnv:

@@ -17,11 +17,11 @@ from poolkeeper.api.job import JobSpec
 from poolkeeper.api.model import explain
 from poolkeeper.client.disk import SHEET_KEY, checked_size
 from poolkeeper.client.sheet_file import SheetFile
-from poolkeeper.reconcile.cluster import Body
-from poolkeeper.scheduling import mistakes, notices, output_folders
-from poolkeeper.scheduling.files import ARCHIVE_KEY, read_files
-from poolkeeper.scheduling.items import Items, listed_items
-from poolkeeper.scheduling.sheets import SheetOptions, read_sheet, refuse_ambiguity
+from poolkeeper.controller.cluster import Body
+from poolkeeper.jobs import mistakes, notices, output_folders
+from poolkeeper.jobs.files import ARCHIVE_KEY, read_files
+from poolkeeper.jobs.items import Items, listed_items
+from poolkeeper.jobs.sheets import SheetOptions, read_sheet, refuse_ambiguity
 
 # With room for the ending of a ConfigMap's name.
 _JOB_NAME = r"(?=.{1,240}$)[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*"

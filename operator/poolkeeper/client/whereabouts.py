@@ -9,7 +9,7 @@ from poolkeeper.api.conditions import Problem
 from poolkeeper.client.access import Access
 from poolkeeper.client.history import TaskTry, all_tries, ledger_of
 from poolkeeper.client.job_view import JobView
-from poolkeeper.scheduling.ledger import Ledger
+from poolkeeper.jobs.ledger import Ledger
 
 
 class Whereabouts(NamedTuple):

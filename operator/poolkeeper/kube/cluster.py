@@ -10,10 +10,10 @@ from poolkeeper.api.conditions import Cause
 from poolkeeper.backends import kube_api
 from poolkeeper.backends.kube_api import CONFLICT, METADATA, METADATA_LIST, NOT_FOUND, ApiRefusal, read_if_there
 from poolkeeper.clock import Clock
+from poolkeeper.controller.cluster import Body, Conflict, Data, Gone, Ref, version_of
 from poolkeeper.kube import paging
 from poolkeeper.kube.connection import Connection
 from poolkeeper.kube.events import Events
-from poolkeeper.reconcile.cluster import Body, Conflict, Data, Gone, Ref, version_of
 
 _METADATA_PAGE = 500
 

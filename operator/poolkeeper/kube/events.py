@@ -10,8 +10,8 @@ from aiolimiter import AsyncLimiter
 from poolkeeper.api import names
 from poolkeeper.api.conditions import Cause, Problem, timestamp
 from poolkeeper.clock import Clock
+from poolkeeper.controller.cluster import Body, Ref
 from poolkeeper.kube.connection import Connection
-from poolkeeper.reconcile.cluster import Body, Ref
 
 log = logging.getLogger(__name__)
 

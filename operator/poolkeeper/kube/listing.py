@@ -3,10 +3,10 @@
 from collections.abc import AsyncIterator
 
 from poolkeeper.backends.kube_api import JSON
+from poolkeeper.controller.cluster import Body
 from poolkeeper.kube import paging
 from poolkeeper.kube.cluster import collection_path
 from poolkeeper.kube.connection import Connection
-from poolkeeper.reconcile.cluster import Body
 
 _PAGE = 100
 

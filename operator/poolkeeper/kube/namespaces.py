@@ -10,8 +10,8 @@ import logging
 
 from poolkeeper.api.conditions import Problem
 from poolkeeper.backends.kube_api import FORBIDDEN, METADATA, ApiRefusal, KubeApi, read_if_there
-from poolkeeper.reconcile.cluster import Gone
-from poolkeeper.reconcile.fleet import Fleet
+from poolkeeper.controller.cluster import Gone
+from poolkeeper.controller.fleet import Fleet
 
 log = logging.getLogger(__name__)
 

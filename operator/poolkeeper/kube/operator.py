@@ -11,6 +11,9 @@ from poolkeeper import metrics
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.registry import KINDS
+from poolkeeper.controller.fleet import Fleet
+from poolkeeper.controller.orphan_sweep import OrphanSweep
+from poolkeeper.controller.tidying import tidy_forever
 from poolkeeper.kube import server
 from poolkeeper.kube.cluster import KubeCluster
 from poolkeeper.kube.connection import Connection
@@ -19,10 +22,7 @@ from poolkeeper.kube.leader import Leadership
 from poolkeeper.kube.namespaces import empty_deleted_namespaces_forever
 from poolkeeper.kube.sweep import Sweeper
 from poolkeeper.kube.watch import start_kopf
-from poolkeeper.reconcile.fleet import Fleet
-from poolkeeper.reconcile.orphan_sweep import OrphanSweep
-from poolkeeper.reconcile.tidying import tidy_forever
-from poolkeeper.scaling.pace import Pace
+from poolkeeper.planning.pace import Pace
 from poolkeeper.settings import Settings
 
 log = logging.getLogger(__name__)

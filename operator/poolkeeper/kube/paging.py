@@ -2,8 +2,8 @@
 
 from collections.abc import AsyncIterator
 
+from poolkeeper.controller.cluster import Body
 from poolkeeper.kube.connection import ApiTimeout, Connection
-from poolkeeper.reconcile.cluster import Body
 
 _SMALLEST_PAGE = 4
 _SHRINK_BY = 5

@@ -7,9 +7,9 @@ from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.backends.kube_api import FORBIDDEN, NOT_FOUND, ApiRefusal
 from poolkeeper.clock import Clock
+from poolkeeper.controller.cluster import Ref, version_of
+from poolkeeper.controller.fleet import Fleet
 from poolkeeper.kube.cluster import KubeCluster
-from poolkeeper.reconcile.cluster import Ref, version_of
-from poolkeeper.reconcile.fleet import Fleet
 
 log = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from typing import Any, cast
 import kopf
 
 from poolkeeper.api import names
+from poolkeeper.controller.cluster import Body
+from poolkeeper.controller.fleet import Fleet
 from poolkeeper.kube import kopf_logs
 from poolkeeper.kube.kopf_login import kopf_login
-from poolkeeper.reconcile.cluster import Body
-from poolkeeper.reconcile.fleet import Fleet
 
 # A page is parsed in one go, and a job with 100,000 items takes 7 MiB until the fleet has packed it.
 _OBJECTS_A_PAGE = 10

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from poolkeeper.api.conditions import Cause, timestamp
 from poolkeeper.clock import Clock
-from poolkeeper.reconcile.cluster import Body, Conflict, Data, Gone, Ref, version_of
-from poolkeeper.reconcile.fleet import Fleet
+from poolkeeper.controller.cluster import Body, Conflict, Data, Gone, Ref, version_of
+from poolkeeper.controller.fleet import Fleet
 
 _EVENTS_KEPT = 1000
 

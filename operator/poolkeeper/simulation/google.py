@@ -29,7 +29,7 @@ from poolkeeper.backends.google.states import (
 from poolkeeper.backends.kind import Kind, Ports
 from poolkeeper.backends.storage_files import write_nowhere
 from poolkeeper.clock import Clock
-from poolkeeper.scheduling.pool import Pool
+from poolkeeper.jobs.pool import Pool
 from poolkeeper.simulation.cloud import Cloud, Occupant, Script, Try, Vm
 from poolkeeper.simulation.google_job import MemoryBatchJob
 from poolkeeper.simulation.scenario import Assumptions, Report

@@ -9,7 +9,7 @@ from poolkeeper.backends.kind import Kind, Ports, SecretReader
 from poolkeeper.backends.output import OutputReader
 from poolkeeper.backends.protocol import Backend, Host
 from poolkeeper.backends.registry import KINDS
-from poolkeeper.scheduling.pool import Pool, Traits
+from poolkeeper.jobs.pool import Pool, Traits
 from poolkeeper.simulation.cloud import Cloud
 from poolkeeper.simulation.manifests import OWN_MACHINES
 

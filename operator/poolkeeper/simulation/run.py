@@ -14,12 +14,12 @@ from poolkeeper.backends.azure.pool_body import slots_per_node
 from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.registry import KINDS
 from poolkeeper.clock import Clock
-from poolkeeper.reconcile.cluster import Data, Ref
-from poolkeeper.reconcile.fleet import Fleet
-from poolkeeper.reconcile.status_timer import WriteLimits
-from poolkeeper.reconcile.tracked_pool import TrackedPool
-from poolkeeper.scaling.pace import Pace
-from poolkeeper.scheduling.packing import Packing
+from poolkeeper.controller.cluster import Data, Ref
+from poolkeeper.controller.fleet import Fleet
+from poolkeeper.controller.status_timer import WriteLimits
+from poolkeeper.controller.tracked_pool import TrackedPool
+from poolkeeper.planning.pace import Pace
+from poolkeeper.planning.packing import Packing
 from poolkeeper.settings import Settings
 from poolkeeper.simulation import manifests
 from poolkeeper.simulation.azure import AzureCloud

@@ -10,7 +10,7 @@ from poolkeeper.backends.accounts import SharedRead, require_identity_grant
 from poolkeeper.backends.azure.client import AzureClient, Connect, JobSummary, Login, Snapshot
 from poolkeeper.backends.azure.job_quota import JobQuota
 from poolkeeper.backends.kind import Ports, SecretReader
-from poolkeeper.scheduling.pool import Pool
+from poolkeeper.jobs.pool import Pool
 
 # In polls: how old a shared listing may be, and how old while a Batch job is about to change its state.
 USUAL_AGE, SHORT_AGE = 0.9, 0.15

@@ -10,8 +10,8 @@ from poolkeeper.backends.azure import uploads
 from poolkeeper.backends.azure.uploads import Archive
 from poolkeeper.backends.kind import SecretReader
 from poolkeeper.backends.output import TryAddress
-from poolkeeper.scheduling.offer import JobRef
-from poolkeeper.scheduling.pool import Pool
+from poolkeeper.jobs.offer import JobRef
+from poolkeeper.jobs.pool import Pool
 from poolkeeper.settings import Settings
 from poolkeeper.storage import Store, open_store
 

@@ -24,10 +24,10 @@ from poolkeeper.backends.azure.task_watch import TaskWatch, result_of_failure
 from poolkeeper.backends.azure.wire import Json, describe
 from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.protocol import Host
-from poolkeeper.scheduling.exit_codes import has_run_to_its_end
-from poolkeeper.scheduling.facts import Fact, Interrupted, Place, Refused, Returned
-from poolkeeper.scheduling.offer import JobRef, Offer
-from poolkeeper.scheduling.task import redact
+from poolkeeper.jobs.exit_codes import has_run_to_its_end
+from poolkeeper.jobs.facts import Fact, Interrupted, Place, Refused, Returned
+from poolkeeper.jobs.offer import JobRef, Offer
+from poolkeeper.jobs.task import redact
 
 # The least time between two reads of a job, in polls. The long one is for a job that has no node, or is being filled.
 _LEAST_REST, _LONG_REST = 0.5, 30

@@ -18,11 +18,11 @@ from poolkeeper.backends.azure.submission import TASKS_A_PASS, batch_priorities,
 from poolkeeper.backends.azure.task_body import TaskBuilder
 from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.protocol import Host
-from poolkeeper.scheduling.facts import Noted, Refused, Returned, Waiting
-from poolkeeper.scheduling.indexes import NO_INDEXES, first
-from poolkeeper.scheduling.offer import Claim, JobRef, Offer
-from poolkeeper.scheduling.packing import Packing
-from poolkeeper.scheduling.pool import Pool
+from poolkeeper.jobs.facts import Noted, Refused, Returned, Waiting
+from poolkeeper.jobs.indexes import NO_INDEXES, first
+from poolkeeper.jobs.offer import Claim, JobRef, Offer
+from poolkeeper.jobs.pool import Pool
+from poolkeeper.planning.packing import Packing
 
 _AT_JOB_QUOTA = Cause(Reason.WAITING_FOR_QUOTA, "the account has all the active Batch jobs it may have")
 _NEEDS_LARGER_NODES = Cause(

@@ -8,9 +8,9 @@ from poolkeeper.api.pool import PoolSpec
 from poolkeeper.api.pool_status import PoolNodes
 from poolkeeper.formula import FormulaError, check
 from poolkeeper.formula.generate import HOLD_SIZE, Advice, generate, operator_sets_size
-from poolkeeper.scaling.fallback import Timer
-from poolkeeper.scaling.pace import Pace
-from poolkeeper.scaling.policy import Target
+from poolkeeper.planning.autoscaling import Target
+from poolkeeper.planning.fallback import Timer
+from poolkeeper.planning.pace import Pace
 
 ADVICE_LIFETIME = 1800.0
 # The operator's node count makes up for a figure that is too low, so a small rise isn't worth a new formula.

@@ -23,13 +23,13 @@ from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.protocol import Applied, Host
 from poolkeeper.backends.storage_files import StorageFiles, WriteFile
 from poolkeeper.backends.vms import needs_machine
-from poolkeeper.scaling.observation import Observation
-from poolkeeper.scaling.policy import Target
-from poolkeeper.scheduling.facts import EndedTry
-from poolkeeper.scheduling.offer import Claim, JobRef, Offer
-from poolkeeper.scheduling.packing import Packing
-from poolkeeper.scheduling.pool import Pool
-from poolkeeper.scheduling.task import TaskSpec
+from poolkeeper.jobs.facts import EndedTry
+from poolkeeper.jobs.offer import Claim, JobRef, Offer
+from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.task import TaskSpec
+from poolkeeper.planning.autoscaling import Target
+from poolkeeper.planning.observation import Observation
+from poolkeeper.planning.packing import Packing
 from poolkeeper.storage import Store, open_store
 
 

@@ -4,7 +4,7 @@ import math
 
 from poolkeeper.api.pool import PoolSpec
 from poolkeeper.api.pool_status import PoolNodes
-from poolkeeper.scaling.pace import Pace
+from poolkeeper.planning.pace import Pace
 
 _LONGEST_PAUSE_BOOTS = 15
 # If the trial node doesn't come in this many boot times, the cloud has none to give, and a fallback mustn't wait.

@@ -10,7 +10,7 @@ from poolkeeper.api.conditions import Problem
 from poolkeeper.backends.azure.account import Api
 from poolkeeper.backends.azure.task_state import TaskState
 from poolkeeper.backends.azure.wire import Json
-from poolkeeper.scaling.pace import Pace
+from poolkeeper.planning.pace import Pace
 
 Capacity = Literal["Spot", "Dedicated"]
 

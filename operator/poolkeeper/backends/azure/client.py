@@ -15,8 +15,8 @@ from poolkeeper.api.pool_status import PoolNodes
 from poolkeeper.backends.azure.task_state import Block, TaskState
 from poolkeeper.backends.azure.wire import Json
 from poolkeeper.backends.kind import Ports
-from poolkeeper.scheduling.pool import Pool
-from poolkeeper.scheduling.task import redact
+from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.task import redact
 
 
 class Refusal(Problem):

@@ -10,7 +10,7 @@ from poolkeeper.api.units import Resources
 from poolkeeper.backends import gpus, memory
 from poolkeeper.backends.azure.storage import IN_CONTAINER, MOUNT_NAME, NodeStorage, mount_names
 from poolkeeper.backends.azure.wire import Json
-from poolkeeper.scheduling.task import TaskSpec
+from poolkeeper.jobs.task import TaskSpec
 
 # Where the mounts are depends on the VM's size. The node fills it in, so the variable stays outside any quotes.
 # Azure drops $AZ_BATCH_NODE_MOUNTS_DIR unless all mounts are attached, while the shared folder always is.

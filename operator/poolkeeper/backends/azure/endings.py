@@ -12,10 +12,10 @@ from poolkeeper.backends.azure.client import AzureClient
 from poolkeeper.backends.azure.uploads import STDERR, STREAMS
 from poolkeeper.backends.kind import SecretReader
 from poolkeeper.backends.output import TryAddress
-from poolkeeper.scheduling.endings import ENDING_BYTES
-from poolkeeper.scheduling.facts import EndedTry
-from poolkeeper.scheduling.offer import JobRef
-from poolkeeper.scheduling.pool import Pool
+from poolkeeper.jobs.endings import ENDING_BYTES
+from poolkeeper.jobs.facts import EndedTry
+from poolkeeper.jobs.offer import JobRef
+from poolkeeper.jobs.pool import Pool
 from poolkeeper.settings import Settings
 
 

@@ -10,8 +10,8 @@ from poolkeeper.backends.azure.client import AzureClient, JobSummary
 from poolkeeper.backends.azure.task_state import TaskState
 from poolkeeper.backends.history import RunHistory, RunId, tasks_by_run
 from poolkeeper.backends.protocol import Host
-from poolkeeper.scheduling.offer import Claim, Offer
-from poolkeeper.scheduling.pool import Pool
+from poolkeeper.jobs.offer import Claim, Offer
+from poolkeeper.jobs.pool import Pool
 
 _UNFINISHED = ("active", "preparing", "running")
 _ENDING = ("terminating", "deleting")

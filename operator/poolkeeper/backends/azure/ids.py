@@ -4,7 +4,7 @@ import re
 
 from pyroaring import AbstractBitMap
 
-from poolkeeper.scheduling.ledger import UID_PATTERN
+from poolkeeper.jobs.ledger import UID_PATTERN
 
 # The ids of this many tasks share a prefix, by which a poll lists only what is in flight.
 BLOCK = 100

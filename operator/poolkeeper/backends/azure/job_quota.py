@@ -2,7 +2,7 @@
 
 import math
 
-from poolkeeper.scaling.pace import Pace
+from poolkeeper.planning.pace import Pace
 
 # A job that waits for the quota keeps trying. After the time of this many tries without a refusal, none is waiting.
 _FORGET_AFTER_TRIES = 5

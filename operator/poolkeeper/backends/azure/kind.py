@@ -17,7 +17,7 @@ from poolkeeper.backends.output import OutputReader
 from poolkeeper.backends.protocol import Backend, Host
 from poolkeeper.backends.storage_files import WriteFile, write_if_missing
 from poolkeeper.backends.vms import node_size
-from poolkeeper.scheduling.pool import Pool
+from poolkeeper.jobs.pool import Pool
 
 
 @contextlib.asynccontextmanager

@@ -12,8 +12,8 @@ from poolkeeper.api.units import Resources
 from poolkeeper.backends import gpus
 from poolkeeper.backends.azure.storage import NodeStorage
 from poolkeeper.backends.azure.stored_script import StoredScript, has_large_files
-from poolkeeper.scheduling import launcher
-from poolkeeper.scheduling.task import TaskSpec
+from poolkeeper.jobs import launcher
+from poolkeeper.jobs.task import TaskSpec
 
 _ESCAPED = "POOLKEEPER_ESCAPED_"
 # /tmp is on the small system disk, in a container too.

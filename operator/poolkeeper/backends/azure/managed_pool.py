@@ -20,8 +20,8 @@ from poolkeeper.backends.azure.wire import Json
 from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.protocol import Host
 from poolkeeper.formula.generate import SIGNATURE
-from poolkeeper.scaling.policy import Target
-from poolkeeper.scheduling.pool import Pool
+from poolkeeper.jobs.pool import Pool
+from poolkeeper.planning.autoscaling import Target
 
 
 class ManagedPool:

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from poolkeeper.scheduling.offer import JobRef
-from poolkeeper.scheduling.pool import Pool
+from poolkeeper.jobs.offer import JobRef
+from poolkeeper.jobs.pool import Pool
 
 OWNER = "poolkeeper-owner"
 OWNER_NAME = "poolkeeper-owner-name"

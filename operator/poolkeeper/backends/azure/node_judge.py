@@ -12,8 +12,8 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from poolkeeper.backends.azure.task_state import TaskState
-from poolkeeper.scaling.pace import Pace
-from poolkeeper.scheduling.offer import JobRef
+from poolkeeper.jobs.offer import JobRef
+from poolkeeper.planning.pace import Pace
 
 _LEAST_FAILED_TASKS = 3
 # A job whose tasks fail now and then needs a longer run of failures: one that is less likely than this.

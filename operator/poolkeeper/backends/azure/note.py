@@ -17,10 +17,10 @@ from pyroaring import AbstractBitMap, BitMap
 
 from poolkeeper.api.storage import Storage
 from poolkeeper.api.units import Resources
-from poolkeeper.scheduling.indexes import NO_COUNTS, NO_INDEXES, Counts, Indexes, frozen
-from poolkeeper.scheduling.ledger import Note
-from poolkeeper.scheduling.offer import Offer
-from poolkeeper.scheduling.task import TaskSpec
+from poolkeeper.jobs.indexes import NO_COUNTS, NO_INDEXES, Counts, Indexes, frozen
+from poolkeeper.jobs.ledger import Note
+from poolkeeper.jobs.offer import Offer
+from poolkeeper.jobs.task import TaskSpec
 
 # What may be edited while a job runs, and is part of each task that was sent. It leaves out what is unset.
 Terms = Mapping[str, Any]

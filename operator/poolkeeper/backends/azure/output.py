@@ -14,8 +14,8 @@ from poolkeeper.backends.azure.task_state import TaskState
 from poolkeeper.backends.azure.uploads import STDERR, STDOUT, STREAMS, Archive
 from poolkeeper.backends.kind import Ports, SecretReader
 from poolkeeper.backends.output import Chunk, TryAddress
-from poolkeeper.scheduling.offer import JobRef
-from poolkeeper.scheduling.pool import Pool
+from poolkeeper.jobs.offer import JobRef
+from poolkeeper.jobs.pool import Pool
 
 _BYTES_A_CALL = 4 * 2**20
 _NODE_GONE = "the task's node is gone, or keepTaskFiles has passed"

@@ -7,7 +7,7 @@ from poolkeeper.api.pool_status import OriginalScaling
 from poolkeeper.backends.azure import marks, pool_state
 from poolkeeper.backends.azure.account import Api
 from poolkeeper.backends.azure.wire import Json, metadata, metadata_items
-from poolkeeper.scheduling.pool import Pool
+from poolkeeper.jobs.pool import Pool
 
 
 def owner(actual: Json | None) -> str | None:

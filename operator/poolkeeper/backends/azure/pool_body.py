@@ -14,7 +14,7 @@ from poolkeeper.api.pool import PoolSpec
 from poolkeeper.backends.azure import marks, sizes, storage
 from poolkeeper.backends.azure.wire import Json, metadata, metadata_items
 from poolkeeper.backends.extras import owned, plain, with_extras
-from poolkeeper.scheduling.pool import Pool
+from poolkeeper.jobs.pool import Pool
 
 Secrets = Mapping[str, Mapping[str, str]]
 

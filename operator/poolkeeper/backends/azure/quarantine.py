@@ -11,7 +11,7 @@ from poolkeeper.backends.azure.pool_state import name_nodes
 from poolkeeper.backends.azure.steering import NODES_A_REMOVAL
 from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.protocol import Host
-from poolkeeper.scheduling.pool import Pool
+from poolkeeper.jobs.pool import Pool
 
 
 class Quarantine:

@@ -7,7 +7,7 @@ from poolkeeper.backends.azure.autoscale import formula_fault
 from poolkeeper.backends.azure.managed_pool import ManagedPool
 from poolkeeper.backends.azure.wire import metadata
 from poolkeeper.formula.generate import generate
-from poolkeeper.scheduling.pool import Pool
+from poolkeeper.jobs.pool import Pool
 
 
 async def release(api: Api, pool: Pool, managed: ManagedPool) -> bool:

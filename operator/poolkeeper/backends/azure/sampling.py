@@ -4,7 +4,7 @@ import math
 from collections import deque
 from typing import NamedTuple
 
-from poolkeeper.scaling.pace import Pace
+from poolkeeper.planning.pace import Pace
 
 # Azure evaluates this without applying it.
 PROBE = """\

@@ -5,7 +5,7 @@ from poolkeeper.api.pool_status import AzureStatus, NodeSize
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.azure import sizes
 from poolkeeper.backends.vms import node_size, overbooking
-from poolkeeper.scheduling.pool import Pool
+from poolkeeper.jobs.pool import Pool
 
 
 def size_nodes(pool: Pool, status: AzureStatus) -> None:

@@ -8,8 +8,8 @@ import shlex
 from typing import NamedTuple
 
 from poolkeeper.api.storage import OWN_FOLDER
-from poolkeeper.scheduling import launcher
-from poolkeeper.scheduling.task import TaskSpec
+from poolkeeper.jobs import launcher
+from poolkeeper.jobs.task import TaskSpec
 
 LONGEST_COMMAND_LINE = 32_768
 # The rest is for `env`, and for a backend's own lines.

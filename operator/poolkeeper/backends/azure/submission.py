@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 
 from poolkeeper.api.pool import PoolSpec
-from poolkeeper.scheduling.offer import Offer
-from poolkeeper.scheduling.packing import Packing
+from poolkeeper.jobs.offer import Offer
+from poolkeeper.planning.packing import Packing
 
 # One call adds up to this many tasks, so a queue is topped up in multiples of it.
 _CHUNK = 100

@@ -11,7 +11,7 @@ from poolkeeper.api.pool import PoolSpec
 from poolkeeper.backends.azure import launcher, storage
 from poolkeeper.backends.azure.stored_script import LONGEST_COMMAND_LINE, script_for
 from poolkeeper.backends.azure.wire import Json
-from poolkeeper.scheduling.task import TaskSpec
+from poolkeeper.jobs.task import TaskSpec
 
 # A request must be under 1 MB, and a Batch job's holds a little more than its variables.
 _MOST_VARIABLE_BYTES = 990_000

@@ -17,10 +17,10 @@ from poolkeeper.backends.azure.support import Equipment
 from poolkeeper.backends.azure.uploads import Upload
 from poolkeeper.backends.azure.wire import Json, metadata_items
 from poolkeeper.backends.output import TryAddress
-from poolkeeper.scheduling.launcher import cloud_time_limit, file_variables, storage_variables, time_variables
-from poolkeeper.scheduling.offer import Offer
-from poolkeeper.scheduling.packing import Packing
-from poolkeeper.scheduling.task import TaskSpec
+from poolkeeper.jobs.launcher import cloud_time_limit, file_variables, storage_variables, time_variables
+from poolkeeper.jobs.offer import Offer
+from poolkeeper.jobs.task import TaskSpec
+from poolkeeper.planning.packing import Packing
 
 _TASKS_A_CALL = 100
 _BYTES_A_CALL = 900_000

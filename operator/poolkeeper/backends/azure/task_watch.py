@@ -9,9 +9,9 @@ from poolkeeper.api.units import format_duration
 from poolkeeper.backends.azure import note
 from poolkeeper.backends.azure.ids import BLOCK, blocks_of
 from poolkeeper.backends.azure.task_state import Block, TaskState
-from poolkeeper.scheduling.facts import Ended, Fact, Interrupted, Outcome, Place, Requeued, Started
-from poolkeeper.scheduling.indexes import Counts
-from poolkeeper.scheduling.offer import Offer
+from poolkeeper.jobs.facts import Ended, Fact, Interrupted, Outcome, Place, Requeued, Started
+from poolkeeper.jobs.indexes import Counts
+from poolkeeper.jobs.offer import Offer
 
 # Where a try of the job ran.
 Locate = Callable[[TaskState], Place]

@@ -15,7 +15,7 @@ from poolkeeper.backends.azure.steering import Steering
 from poolkeeper.backends.azure.wire import Json, metadata
 from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.protocol import Host
-from poolkeeper.scheduling.pool import Pool
+from poolkeeper.jobs.pool import Pool
 
 _LOST_WRITES_TO_REPORT = 3
 

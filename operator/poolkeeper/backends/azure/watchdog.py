@@ -11,7 +11,7 @@ from poolkeeper.backends.azure.sampling import PROBE, Sampling
 from poolkeeper.backends.azure.steering import Steering
 from poolkeeper.backends.azure.wire import Json
 from poolkeeper.backends.protocol import Host
-from poolkeeper.scaling.pace import Pace
+from poolkeeper.planning.pace import Pace
 
 _MISSED_EVALUATIONS = 3
 _EVALUATIONS_STOPPED = Cause(

@@ -20,12 +20,12 @@ from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.protocol import Applied, Host
 from poolkeeper.backends.storage_files import StorageFiles, WriteFile
 from poolkeeper.backends.vms import needs_machine, node_size, overbooking
-from poolkeeper.scaling.observation import Observation
-from poolkeeper.scaling.policy import Target
-from poolkeeper.scheduling.facts import EndedTry, Waiting
-from poolkeeper.scheduling.offer import Claim, JobRef, Offer
-from poolkeeper.scheduling.pool import Pool
-from poolkeeper.scheduling.task import TaskSpec
+from poolkeeper.jobs.facts import EndedTry, Waiting
+from poolkeeper.jobs.offer import Claim, JobRef, Offer
+from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.task import TaskSpec
+from poolkeeper.planning.autoscaling import Target
+from poolkeeper.planning.observation import Observation
 
 # With more waves than this in a region, one list is cheaper than a read of each.
 _LIST_ABOVE = 16

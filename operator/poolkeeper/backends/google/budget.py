@@ -13,13 +13,13 @@ from poolkeeper.backends.google.note import VmClass, Wave
 from poolkeeper.backends.google.order import google_of
 from poolkeeper.backends.google.shortages import Shortages
 from poolkeeper.backends.google.wave_state import WaveState
-from poolkeeper.scaling.durations import TaskDuration, estimate
-from poolkeeper.scaling.observation import Observation
-from poolkeeper.scaling.pace import Pace
-from poolkeeper.scaling.policy import Target
-from poolkeeper.scheduling.offer import Age, Offer, Urgency
-from poolkeeper.scheduling.packing import Packing
-from poolkeeper.scheduling.pool import Pool
+from poolkeeper.jobs.offer import Age, Offer, Urgency
+from poolkeeper.jobs.pool import Pool
+from poolkeeper.planning.autoscaling import Target
+from poolkeeper.planning.observation import Observation
+from poolkeeper.planning.pace import Pace
+from poolkeeper.planning.packing import Packing
+from poolkeeper.planning.run_times import TaskDuration, estimate
 
 # Towards the end waves get shorter, so that VMs finish together, but not so short that they mostly boot.
 _SHORTEST_WAVE_BOOTS = 2

@@ -11,10 +11,10 @@ from poolkeeper.backends.google import disks, extra_fields, launcher, machines, 
 from poolkeeper.backends.google.budget import packing_of
 from poolkeeper.backends.google.note import Wave
 from poolkeeper.backends.google.order import PULL_SECONDS, WaveOrder, google_of
-from poolkeeper.scheduling.launcher import cloud_time_limit
-from poolkeeper.scheduling.offer import JobRef
-from poolkeeper.scheduling.pool import Pool
-from poolkeeper.scheduling.task import Inputs, TaskSpec
+from poolkeeper.jobs.launcher import cloud_time_limit
+from poolkeeper.jobs.offer import JobRef
+from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.task import Inputs, TaskSpec
 
 # The most that a protobuf duration holds.
 _LONGEST_SECONDS = 315_576_000_000

@@ -19,7 +19,7 @@ from poolkeeper.backends.google.states import (
     TaskPage,
 )
 from poolkeeper.backends.kind import Ports
-from poolkeeper.scheduling.pool import Pool
+from poolkeeper.jobs.pool import Pool
 
 
 class GoogleClient(Protocol):

@@ -13,7 +13,7 @@ from poolkeeper.backends.google.pool_quota import PoolQuota
 from poolkeeper.backends.google.quota import ProjectQuota
 from poolkeeper.backends.google.states import BatchJob
 from poolkeeper.backends.kind import Ports, SecretReader
-from poolkeeper.scheduling.pool import Pool
+from poolkeeper.jobs.pool import Pool
 from poolkeeper.storage import Store, open_store
 
 

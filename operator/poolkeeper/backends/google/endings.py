@@ -9,8 +9,8 @@ from poolkeeper.backends.google import log_files, traces
 from poolkeeper.backends.google.connection import GoogleConnection
 from poolkeeper.backends.google.states import LogEntry, LogQuery, TaskLog
 from poolkeeper.backends.kind import Ports
-from poolkeeper.scheduling.endings import ENDING_BYTES
-from poolkeeper.scheduling.facts import EndedTry
+from poolkeeper.jobs.endings import ENDING_BYTES
+from poolkeeper.jobs.facts import EndedTry
 
 Endings = dict[EndedTry, Sequence[bytes] | None]
 

@@ -20,7 +20,7 @@ from poolkeeper.backends.google.states import (
 )
 from poolkeeper.backends.google.wave_state import WaveState
 from poolkeeper.clock import Clock
-from poolkeeper.scheduling.pool import Pool
+from poolkeeper.jobs.pool import Pool
 
 # Tasks can be listed minutes after their job. After this many looks, those still missing go again.
 _PATIENCE = 60

@@ -11,10 +11,10 @@ from poolkeeper.backends.google import names, note
 from poolkeeper.backends.google.note import Terms, VmClass, Wave, WaveNote
 from poolkeeper.backends.google.wave_state import WaveState
 from poolkeeper.backends.history import RunId
-from poolkeeper.scheduling.facts import Fact, Noted, Refused, Returned
-from poolkeeper.scheduling.indexes import Tally
-from poolkeeper.scheduling.ledger import Note
-from poolkeeper.scheduling.offer import Claim, Offer
+from poolkeeper.jobs.facts import Fact, Noted, Refused, Returned
+from poolkeeper.jobs.indexes import Tally
+from poolkeeper.jobs.ledger import Note
+from poolkeeper.jobs.offer import Claim, Offer
 
 _STARTS_OF_A_PROVEN_JOB = 3
 

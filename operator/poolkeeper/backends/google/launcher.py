@@ -10,10 +10,10 @@ from itertools import islice
 
 from pyroaring import BitMap
 
-from poolkeeper.scheduling.indexes import runs
-from poolkeeper.scheduling.launcher import job_variables
-from poolkeeper.scheduling.task import TaskSpec
-from poolkeeper.scheduling.task import redact as hide
+from poolkeeper.jobs.indexes import runs
+from poolkeeper.jobs.launcher import job_variables
+from poolkeeper.jobs.task import TaskSpec
+from poolkeeper.jobs.task import redact as hide
 
 MAX_TASK_ENVIRONMENTS = 200
 # A job definition holds 1 MB, and Linux passes no argument over 128 KiB.

@@ -7,7 +7,7 @@ from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.backends.google.client import GoogleClient
 from poolkeeper.backends.google.states import LogPage, LogQuery, TaskLog
 from poolkeeper.backends.output import Chunk
-from poolkeeper.scaling.pace import Pace
+from poolkeeper.planning.pace import Pace
 
 # How many polls a read waits when it fails for these reasons. The quota is by the minute, and the whole project's.
 _PATIENCE = {Reason.QUOTA_EXCEEDED: 30, Reason.CLOUD_UNAVAILABLE: 1}

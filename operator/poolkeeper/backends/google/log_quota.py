@@ -2,7 +2,7 @@
 
 from aiolimiter import AsyncLimiter
 
-from poolkeeper.scaling.pace import Pace
+from poolkeeper.planning.pace import Pace
 
 # Twelve at once and eighteen more within a minute come to half of the quota.
 _BURST, _REFILL_POLLS = 12, 4

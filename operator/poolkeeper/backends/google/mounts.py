@@ -3,7 +3,7 @@
 from pathlib import PurePosixPath
 
 from poolkeeper.api.storage import OWN_FOLDER
-from poolkeeper.scheduling.task import TaskSpec
+from poolkeeper.jobs.task import TaskSpec
 
 STORAGE_IN_CONTAINER = "/mnt/storage"
 # A VM for containers has a read-only root file system, apart from /mnt/disks.

@@ -10,8 +10,8 @@ from pyroaring import AbstractBitMap
 
 from poolkeeper.backends.google.states import TaskLog
 from poolkeeper.backends.history import RunId
-from poolkeeper.scheduling.indexes import runs
-from poolkeeper.scheduling.offer import JobRef
+from poolkeeper.jobs.indexes import runs
+from poolkeeper.jobs.offer import JobRef
 
 _LONGEST_LABEL = 63
 

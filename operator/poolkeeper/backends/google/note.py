@@ -9,9 +9,9 @@ from pydantic import PositiveInt, TypeAdapter
 
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.api.units import Resources
-from poolkeeper.scheduling.indexes import Indexes, Tally
-from poolkeeper.scheduling.ledger import Note
-from poolkeeper.scheduling.task import TaskSpec
+from poolkeeper.jobs.indexes import Indexes, Tally
+from poolkeeper.jobs.ledger import Note
+from poolkeeper.jobs.task import TaskSpec
 
 VERSION = 1
 

@@ -8,10 +8,10 @@ from poolkeeper.api.units import Resources
 from poolkeeper.backends.google import names
 from poolkeeper.backends.google.note import Wave
 from poolkeeper.backends.history import RunId
-from poolkeeper.scheduling.offer import JobRef
-from poolkeeper.scheduling.packing import Packing
-from poolkeeper.scheduling.pool import Pool
-from poolkeeper.scheduling.task import TaskSpec
+from poolkeeper.jobs.offer import JobRef
+from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.task import TaskSpec
+from poolkeeper.planning.packing import Packing
 
 # A task may take this much longer than its timeout in all, so that a pull that hangs still ends.
 PULL_SECONDS = 3600

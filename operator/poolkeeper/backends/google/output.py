@@ -15,9 +15,9 @@ from poolkeeper.backends.google.states import SentWave, TaskHistory, TaskLog
 from poolkeeper.backends.history import run_meant
 from poolkeeper.backends.kind import Ports, SecretReader
 from poolkeeper.backends.output import Chunk, TryAddress
-from poolkeeper.scaling.pace import Pace
-from poolkeeper.scheduling.offer import JobRef
-from poolkeeper.scheduling.pool import Pool
+from poolkeeper.jobs.offer import JobRef
+from poolkeeper.jobs.pool import Pool
+from poolkeeper.planning.pace import Pace
 from poolkeeper.storage import Store, open_store
 
 # One list of the waves serves the tasks that are looked for within this many seconds.

@@ -13,9 +13,9 @@ from poolkeeper.backends.google.note import Terms, VmClass, Wave
 from poolkeeper.backends.google.order import google_of, tasks_a_vm
 from poolkeeper.backends.google.quota import Amounts, ProjectQuota, QuotaShare
 from poolkeeper.backends.google.wave_state import WaveState
-from poolkeeper.scaling.pace import Pace
-from poolkeeper.scheduling.offer import JobRef, Offer
-from poolkeeper.scheduling.pool import Pool
+from poolkeeper.jobs.offer import JobRef, Offer
+from poolkeeper.jobs.pool import Pool
+from poolkeeper.planning.pace import Pace
 
 # Another pool's job keeps its place in the line for a quota for this many polls.
 _PROMISE_POLLS = 3

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from poolkeeper.api.conditions import Cause, Reason
 from poolkeeper.backends.google.costs import PER_JOB, PROJECT_WIDE, spot_twin
 from poolkeeper.backends.google.states import QuotaReading
-from poolkeeper.scheduling.offer import Rank
+from poolkeeper.jobs.offer import Rank
 
 Amounts = Mapping[str, float]
 

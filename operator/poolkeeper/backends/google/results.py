@@ -23,9 +23,9 @@ from poolkeeper.backends.google.states import (
 )
 from poolkeeper.backends.google.wave_state import WaveState
 from poolkeeper.backends.google.waves import FREE_SILENCES
-from poolkeeper.scheduling.exit_codes import has_run_to_its_end
-from poolkeeper.scheduling.facts import CutShort, Ended, Interrupted, Outcome, Place, Started
-from poolkeeper.scheduling.pool import Pool
+from poolkeeper.jobs.exit_codes import has_run_to_its_end
+from poolkeeper.jobs.facts import CutShort, Ended, Interrupted, Outcome, Place, Started
+from poolkeeper.jobs.pool import Pool
 
 # By position in the wave.
 Histories = Mapping[int, TaskHistory]

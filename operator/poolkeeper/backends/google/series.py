@@ -18,10 +18,10 @@ from poolkeeper.backends.google.wave_state import WaveState
 from poolkeeper.backends.history import RunHistory, tasks_by_run
 from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.protocol import Host
-from poolkeeper.scheduling.facts import Billed, Returned
-from poolkeeper.scheduling.ledger import Note
-from poolkeeper.scheduling.offer import Offer
-from poolkeeper.scheduling.pool import Pool
+from poolkeeper.jobs.facts import Billed, Returned
+from poolkeeper.jobs.ledger import Note
+from poolkeeper.jobs.offer import Offer
+from poolkeeper.jobs.pool import Pool
 
 
 class Series:

@@ -9,7 +9,7 @@ from poolkeeper.backends.google.job_waves import JobWaves
 from poolkeeper.backends.google.note import VmClass
 from poolkeeper.backends.google.states import Shortage
 from poolkeeper.backends.google.wave_state import WaveState
-from poolkeeper.scaling.pace import Pace
+from poolkeeper.planning.pace import Pace
 
 # A shortage that nothing shows to be over is tried again after this many boot times.
 _RETRY_BOOTS = 4

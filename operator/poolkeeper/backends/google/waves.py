@@ -8,9 +8,9 @@ from pyroaring import BitMap
 from poolkeeper.backends.google import launcher
 from poolkeeper.backends.google.job_waves import JobWaves
 from poolkeeper.backends.google.note import Terms, VmClass, Wave
-from poolkeeper.scheduling.indexes import first
-from poolkeeper.scheduling.offer import Offer
-from poolkeeper.scheduling.packing import Packing
+from poolkeeper.jobs.indexes import first
+from poolkeeper.jobs.offer import Offer
+from poolkeeper.planning.packing import Packing
 
 MAX_PARALLEL_TASKS = 5000
 MAX_VMS = 2000

@@ -10,8 +10,8 @@ from poolkeeper.backends.accounts import SharedRead
 from poolkeeper.backends.kube_api import METADATA, Json, KubeApi, read_if_there
 from poolkeeper.backends.kubernetes.injection import Reference
 from poolkeeper.backends.protocol import Host
-from poolkeeper.scheduling.pool import Pool
-from poolkeeper.scheduling.task import TaskSpec
+from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.task import TaskSpec
 
 # For pools that name no ServiceAccount. `default` often has pull Secrets, and a cloud identity that we can't see.
 TASK_ACCOUNT = "poolkeeper-task"

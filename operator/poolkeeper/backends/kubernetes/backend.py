@@ -24,14 +24,14 @@ from poolkeeper.backends.kubernetes.starter import Starter
 from poolkeeper.backends.kubernetes.ticket import Ticket
 from poolkeeper.backends.kubernetes.watch import PodWatch
 from poolkeeper.backends.protocol import Applied, Host
-from poolkeeper.scaling.observation import Observation
-from poolkeeper.scaling.policy import Target
-from poolkeeper.scheduling.facts import EndedTry, Waiting
-from poolkeeper.scheduling.offer import Claim, JobRef, Offer
-from poolkeeper.scheduling.placement import place
-from poolkeeper.scheduling.pool import Pool, stated_node
-from poolkeeper.scheduling.slices import Booking
-from poolkeeper.scheduling.task import TaskSpec
+from poolkeeper.jobs.facts import EndedTry, Waiting
+from poolkeeper.jobs.offer import Claim, JobRef, Offer
+from poolkeeper.jobs.pool import Pool, stated_node
+from poolkeeper.jobs.task import TaskSpec
+from poolkeeper.planning.autoscaling import Target
+from poolkeeper.planning.observation import Observation
+from poolkeeper.planning.placement import place
+from poolkeeper.planning.slices import Booking
 
 LOGS = "kubectl logs "
 _DEFAULT_NODE = Resources(4000, UNLIMITED, 0)

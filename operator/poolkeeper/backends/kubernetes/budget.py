@@ -8,12 +8,12 @@ from poolkeeper.api.pool_status import NodeCounts, PoolNodes
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.kubernetes.pods import Pod
 from poolkeeper.backends.kubernetes.ticket import Capacity, Ticket
-from poolkeeper.scaling.observation import Observation, whole_nodes
-from poolkeeper.scheduling.offer import JobRef, Offer
-from poolkeeper.scheduling.packing import Packing
-from poolkeeper.scheduling.placement import is_fragmented
-from poolkeeper.scheduling.pool import Pool
-from poolkeeper.scheduling.slices import Slice
+from poolkeeper.jobs.offer import JobRef, Offer
+from poolkeeper.jobs.pool import Pool
+from poolkeeper.planning.observation import Observation, whole_nodes
+from poolkeeper.planning.packing import Packing
+from poolkeeper.planning.placement import is_fragmented
+from poolkeeper.planning.slices import Slice
 
 _CAPACITIES: tuple[Capacity, ...] = ("Spot", "Dedicated")
 

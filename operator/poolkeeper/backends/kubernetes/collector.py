@@ -18,12 +18,12 @@ from poolkeeper.backends.kubernetes.ticket import pod_name
 from poolkeeper.backends.kubernetes.watch import PodWatch
 from poolkeeper.backends.output import TryAddress
 from poolkeeper.backends.protocol import Host
-from poolkeeper.scheduling.endings import ENDING_BYTES, secret_parts
-from poolkeeper.scheduling.exit_codes import had_nothing_to_publish
-from poolkeeper.scheduling.facts import Ended, EndedTry, Outcome
-from poolkeeper.scheduling.offer import JobRef, Offer
-from poolkeeper.scheduling.pool import Pool
-from poolkeeper.scheduling.task import TaskSpec
+from poolkeeper.jobs.endings import ENDING_BYTES, secret_parts
+from poolkeeper.jobs.exit_codes import had_nothing_to_publish
+from poolkeeper.jobs.facts import Ended, EndedTry, Outcome
+from poolkeeper.jobs.offer import JobRef, Offer
+from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.task import TaskSpec
 
 _LONGEST_LOG = 2**24
 # More than a job's status and records ever ask for.

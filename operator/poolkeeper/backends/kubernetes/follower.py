@@ -21,9 +21,9 @@ from poolkeeper.backends.kubernetes.ticket import Ticket
 from poolkeeper.backends.kubernetes.watch import PodWatch
 from poolkeeper.backends.protocol import Host
 from poolkeeper.clock import Clock
-from poolkeeper.scheduling.facts import Ended, Requeued, Returned, Started
-from poolkeeper.scheduling.offer import JobRef, Offer
-from poolkeeper.scheduling.pool import Pool
+from poolkeeper.jobs.facts import Ended, Requeued, Returned, Started
+from poolkeeper.jobs.offer import JobRef, Offer
+from poolkeeper.jobs.pool import Pool
 
 # A kubelet that finds a pod gone gives its task the usual 30 s to stop.
 _VANISHED_MAY_RUN = 35.0

@@ -13,7 +13,7 @@ from poolkeeper.backends import kube_api
 from poolkeeper.backends.history import RunId
 from poolkeeper.backends.kube_api import Json, KubeApi
 from poolkeeper.backends.output import TryAddress
-from poolkeeper.scheduling.task import redact
+from poolkeeper.jobs.task import redact
 
 MOST_LINES, MOST_BYTES = 2000, 64 * 1024
 # Stands before an output of which the start is missing.

@@ -10,7 +10,7 @@ from poolkeeper.backends.kubernetes.kept_output import CUT, KeptByRun, KeptOutpu
 from poolkeeper.backends.kubernetes.pods import CONTAINER, Pod, Stage, pods_path, read_pod
 from poolkeeper.backends.kubernetes.ticket import pod_name
 from poolkeeper.backends.output import Chunk, TryAddress
-from poolkeeper.scheduling.offer import JobRef
+from poolkeeper.jobs.offer import JobRef
 
 _SECOND = len("2027-01-01T00:00:00")
 _NOTE_OF_CUT = b"poolkeeper: the pod has gone, and only the end of its output was kept\n"

@@ -12,10 +12,10 @@ from poolkeeper.backends.kube_api import Json
 from poolkeeper.backends.kubernetes.access import TASK_ACCOUNT
 from poolkeeper.backends.kubernetes.pods import CONTAINER
 from poolkeeper.backends.kubernetes.ticket import Capacity, Ticket
-from poolkeeper.scheduling import launcher
-from poolkeeper.scheduling.offer import JobRef, Offer
-from poolkeeper.scheduling.pool import Pool
-from poolkeeper.scheduling.task import TaskSpec
+from poolkeeper.jobs import launcher
+from poolkeeper.jobs.offer import JobRef, Offer
+from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.task import TaskSpec
 
 STORAGE_PATH = "/mnt/storage"
 _SCRATCH_PATH = "/mnt/scratch"

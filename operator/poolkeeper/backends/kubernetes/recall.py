@@ -7,7 +7,7 @@ from poolkeeper.api.conditions import Cause, Reason
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.kubernetes.pods import Pod, Stage
 from poolkeeper.backends.kubernetes.ticket import Capacity
-from poolkeeper.scheduling.offer import Offer
+from poolkeeper.jobs.offer import Offer
 
 # An autoscaler needs to see every pod that waits. After this long, it is not going to bring a node.
 _AUTOSCALER_PATIENCE = 900.0

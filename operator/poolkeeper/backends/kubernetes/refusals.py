@@ -7,7 +7,7 @@ from poolkeeper.api.conditions import Cause, Reason
 from poolkeeper.api.pool import PoolSpec
 from poolkeeper.backends.kubernetes.pod_body import terms_of
 from poolkeeper.backends.kubernetes.ticket import Ticket
-from poolkeeper.scheduling.offer import JobRef, Offer
+from poolkeeper.jobs.offer import JobRef, Offer
 
 # A refusal is tested again after a share of the time that it has lasted, within these bounds.
 _SOONEST, _LATEST, _BACK_OFF = 0.5, 10.0, 0.25

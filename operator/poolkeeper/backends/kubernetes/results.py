@@ -5,7 +5,7 @@ from pyroaring import BitMap
 from poolkeeper.api.units import format_duration
 from poolkeeper.backends.kubernetes.disruptions import Disruption, EndedBy
 from poolkeeper.backends.kubernetes.pods import Pod
-from poolkeeper.scheduling.facts import Ended, Interrupted, Outcome, Place, Returned
+from poolkeeper.jobs.facts import Ended, Interrupted, Outcome, Place, Returned
 
 _START_FAILURES = ("StartError", "ContainerCannotRun")
 

@@ -20,10 +20,10 @@ from poolkeeper.backends.kubernetes.refusals import PodRefusal, Refusals
 from poolkeeper.backends.kubernetes.ticket import Capacity, Ticket
 from poolkeeper.backends.kubernetes.watch import PodWatch
 from poolkeeper.backends.protocol import Host
-from poolkeeper.scheduling import launcher
-from poolkeeper.scheduling.facts import Returned
-from poolkeeper.scheduling.offer import JobRef, Offer
-from poolkeeper.scheduling.pool import Pool
+from poolkeeper.jobs import launcher
+from poolkeeper.jobs.facts import Returned
+from poolkeeper.jobs.offer import JobRef, Offer
+from poolkeeper.jobs.pool import Pool
 
 # Of one job, so that a pass stays short.
 _PODS_A_PASS = 128

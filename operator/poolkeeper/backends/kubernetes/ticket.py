@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from poolkeeper.api.units import Resources
-from poolkeeper.scheduling.offer import JobRef
+from poolkeeper.jobs.offer import JobRef
 
 Capacity = Literal["Spot", "Dedicated"]
 

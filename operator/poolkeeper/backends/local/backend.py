@@ -21,15 +21,15 @@ from poolkeeper.backends.local.state_dir import StateDir
 from poolkeeper.backends.local.storage import provide_storage
 from poolkeeper.backends.local.task import ProcessTry
 from poolkeeper.backends.protocol import Applied, Host
-from poolkeeper.scaling.observation import Observation
-from poolkeeper.scaling.policy import Target
-from poolkeeper.scheduling import launcher
-from poolkeeper.scheduling.endings import ENDING_BYTES
-from poolkeeper.scheduling.facts import Ended, EndedTry, Outcome, Returned
-from poolkeeper.scheduling.offer import Claim, JobRef, Offer
-from poolkeeper.scheduling.placement import place
-from poolkeeper.scheduling.pool import Pool, stated_node
-from poolkeeper.scheduling.task import TaskSpec
+from poolkeeper.jobs import launcher
+from poolkeeper.jobs.endings import ENDING_BYTES
+from poolkeeper.jobs.facts import Ended, EndedTry, Outcome, Returned
+from poolkeeper.jobs.offer import Claim, JobRef, Offer
+from poolkeeper.jobs.pool import Pool, stated_node
+from poolkeeper.jobs.task import TaskSpec
+from poolkeeper.planning.autoscaling import Target
+from poolkeeper.planning.observation import Observation
+from poolkeeper.planning.placement import place
 
 _RETRY_AFTER = 1.0
 # Seconds between two looks at the tries' memory, and how much longer for each try that runs.

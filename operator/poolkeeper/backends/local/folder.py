@@ -21,7 +21,7 @@ from pyroaring import BitMap
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.history import RunId, tasks_by_run
 from poolkeeper.backends.local import processes
-from poolkeeper.scheduling.facts import Ended, Outcome, Place
+from poolkeeper.jobs.facts import Ended, Outcome, Place
 
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 _PER_FOLDER = 1000

@@ -14,7 +14,7 @@ from poolkeeper.backends.local.output import FolderReader
 from poolkeeper.backends.local.state_dir import hold_state_dir
 from poolkeeper.backends.output import ClusterAccess, OutputReader
 from poolkeeper.backends.protocol import Backend, Host
-from poolkeeper.scheduling.pool import Pool, Traits, stated_node
+from poolkeeper.jobs.pool import Pool, Traits, stated_node
 
 _TRAITS = Traits(
     polled=False,

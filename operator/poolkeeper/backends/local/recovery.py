@@ -10,8 +10,8 @@ from poolkeeper.backends.history import RunHistory
 from poolkeeper.backends.local.folder import JobFolder
 from poolkeeper.backends.local.state_dir import StateDir
 from poolkeeper.backends.protocol import Host
-from poolkeeper.scheduling.facts import Returned
-from poolkeeper.scheduling.offer import JobRef, Offer
+from poolkeeper.jobs.facts import Returned
+from poolkeeper.jobs.offer import JobRef, Offer
 
 _RESULTS_A_TURN = 10_000
 

@@ -4,12 +4,12 @@ from collections.abc import Iterable
 
 from poolkeeper.api.pool_status import NodeCounts, PoolNodes
 from poolkeeper.api.units import Resources
-from poolkeeper.scaling.observation import Observation
-from poolkeeper.scheduling.offer import Offer
-from poolkeeper.scheduling.packing import Packing
-from poolkeeper.scheduling.placement import is_fragmented
-from poolkeeper.scheduling.pool import Pool
-from poolkeeper.scheduling.slices import Slice
+from poolkeeper.jobs.offer import Offer
+from poolkeeper.jobs.pool import Pool
+from poolkeeper.planning.observation import Observation
+from poolkeeper.planning.packing import Packing
+from poolkeeper.planning.placement import is_fragmented
+from poolkeeper.planning.slices import Slice
 
 
 class Slices:

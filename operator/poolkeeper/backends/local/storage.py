@@ -7,8 +7,8 @@ from pathlib import Path
 
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.api.pool_status import LocalStorage
-from poolkeeper.scheduling import launcher
-from poolkeeper.scheduling.pool import Pool
+from poolkeeper.jobs import launcher
+from poolkeeper.jobs.pool import Pool
 
 
 def provide_storage(pool: Pool, state_dir: Path) -> LocalStorage:

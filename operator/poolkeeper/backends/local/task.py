@@ -14,9 +14,9 @@ from poolkeeper.api.units import format_duration
 from poolkeeper.backends.local import memory, processes
 from poolkeeper.backends.local.folder import JobFolder
 from poolkeeper.clock import Clock
-from poolkeeper.scheduling import launcher
-from poolkeeper.scheduling.facts import Ended, Outcome, Place, Started
-from poolkeeper.scheduling.slices import Booking
+from poolkeeper.jobs import launcher
+from poolkeeper.jobs.facts import Ended, Outcome, Place, Started
+from poolkeeper.planning.slices import Booking
 
 # Between SIGTERM and SIGKILL.
 GRACE = 5.0

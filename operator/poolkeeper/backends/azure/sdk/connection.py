@@ -22,7 +22,7 @@ from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.backends.accounts import measured
 from poolkeeper.backends.azure.client import Login, Refusal
 from poolkeeper.backends.azure.wire import Json, describe
-from poolkeeper.scaling.pace import Pace
+from poolkeeper.planning.pace import Pace
 from poolkeeper.settings import Settings
 
 T = TypeVar("T")

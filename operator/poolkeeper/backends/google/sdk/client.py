@@ -30,7 +30,7 @@ from poolkeeper.backends.google.states import (
     TaskPage,
 )
 from poolkeeper.backends.kind import Ports
-from poolkeeper.scheduling.pool import Pool
+from poolkeeper.jobs.pool import Pool
 
 # Google has refused a second page unless every request names the same size.
 _PAGE = 500

@@ -13,7 +13,7 @@ from poolkeeper.backends.accounts import measured
 from poolkeeper.backends.google.costs import PROJECT_WIDE
 from poolkeeper.backends.google.sdk.project import Project
 from poolkeeper.backends.google.states import QuotaReading
-from poolkeeper.scheduling.pool import Pool
+from poolkeeper.jobs.pool import Pool
 
 Json = dict[str, Any]
 

@@ -15,8 +15,8 @@ from poolkeeper.backends.google.note import Wave
 from poolkeeper.backends.google.order import WaveOrder
 from poolkeeper.backends.google.sdk import network, runnables, sent_waves
 from poolkeeper.backends.google.states import NEVER_THE_TASKS_FAULT
-from poolkeeper.scheduling.launcher import cloud_time_limit, job_variables, time_variables
-from poolkeeper.scheduling.packing import Packing
+from poolkeeper.jobs.launcher import cloud_time_limit, job_variables, time_variables
+from poolkeeper.planning.packing import Packing
 
 Json = dict[str, Any]
 Message = Any

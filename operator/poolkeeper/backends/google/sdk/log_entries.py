@@ -13,7 +13,7 @@ from poolkeeper.api.conditions import Problem, Reason, timestamp
 from poolkeeper.backends.google import names
 from poolkeeper.backends.google.sdk.project import Project
 from poolkeeper.backends.google.states import LogEntry, LogPage, LogQuery
-from poolkeeper.scheduling.launcher import PEAK_WORDS
+from poolkeeper.jobs.launcher import PEAK_WORDS
 
 Json = dict[str, Any]
 

@@ -15,7 +15,7 @@ from google.cloud.batch_v1.services.batch_service.transports import BatchService
 
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.google_key import SCOPE, key_credentials
-from poolkeeper.scaling.pace import Pace
+from poolkeeper.planning.pace import Pace
 from poolkeeper.settings import Settings
 
 # Four fifths of what Google allows a project in a region, a second.

@@ -11,9 +11,9 @@ from poolkeeper.api.units import Resources
 from poolkeeper.backends import gpus, memory, mount_options
 from poolkeeper.backends.google import mounts
 from poolkeeper.backends.google.order import PULL_SECONDS
-from poolkeeper.scheduling import launcher
-from poolkeeper.scheduling.packing import Packing
-from poolkeeper.scheduling.task import TaskSpec
+from poolkeeper.jobs import launcher
+from poolkeeper.jobs.task import TaskSpec
+from poolkeeper.planning.packing import Packing
 
 Json = dict[str, Any]
 Message = Any

@@ -1,0 +1,154 @@
+"""Everything that the operator looks after: jobs go to the table, and each pool gets a loop."""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+
+from poolkeeper.api import names
+from poolkeeper.backends.kind import PoolName, Ports
+from poolkeeper.backends.registry import Kinds
+from poolkeeper.controller import waiting_metrics
+from poolkeeper.controller.cluster import Body, Cluster
+from poolkeeper.controller.job_table import JobTable
+from poolkeeper.controller.loop import PoolLoop
+from poolkeeper.controller.owners import Owners
+from poolkeeper.controller.rests import Rests
+from poolkeeper.controller.secrets import Secrets
+from poolkeeper.controller.session import Services
+from poolkeeper.controller.status_timer import WriteLimits
+from poolkeeper.controller.tracked import Surroundings, Tracked
+from poolkeeper.controller.tracked_job import TrackedJob
+from poolkeeper.controller.tracked_pool import TrackedPool
+from poolkeeper.jobs.pool import Pool
+
+log = logging.getLogger(__name__)
+
+# Every call has a timeout, so a pass that takes this long is stuck for good.
+_STUCK_AFTER = 900.0
+_FLUSH_TIMEOUT = 5.0
+
+
+class Fleet:
+    def __init__(self, cluster: Cluster, ports: Ports, kinds: Kinds, limits: WriteLimits | None = None) -> None:
+        # The objects in the cluster, by their own uids.
+        self.known: dict[str, TrackedPool | TrackedJob] = {}
+        owners = Owners(self.known)
+        self._table = JobTable(ports, kinds, owners)
+        self._services = Services(ports, kinds, self._table, owners, Secrets(cluster, 2 * ports.pace.poll), Rests())
+        self._surroundings = Surroundings(cluster, ports.clock, limits or WriteLimits(), self._attend, self._replace)
+        self._loops: dict[tuple[str, str], PoolLoop] = {}
+        self._running: dict[PoolLoop, asyncio.Task[None]] = {}
+        self._starting: asyncio.Task[None] | None = None
+        self._started = False
+
+    def start(self) -> None:
+        """Only once both kinds are listed in full."""
+        self._table.start()
+        self._starting = asyncio.create_task(self._start_loops())
+
+    async def _start_loops(self) -> None:
+        """A loop that didn't see its jobs yet would shrink its pool."""
+        await self._table.loaded()
+        self._started = True
+        for loop in list(self._loops.values()):
+            self._wake(loop)
+
+    async def jobs_loaded(self) -> None:
+        await self._table.loaded()
+
+    def changed(self, kind: str, body: Body) -> None:
+        meta = body["metadata"]
+        try:
+            if tracked := self.known.get(meta["uid"]):
+                tracked.update(body)
+            else:
+                self._add(kind, body)
+        except Exception:
+            about = f"{kind}/{meta['namespace']}/{meta['name']}"
+            log.exception("it can't be read, and is left alone", extra={"object": about})
+
+    def deleted(self, uid: str, last: Body | None = None) -> None:
+        """`last` is the object as it was when it went, if that is known."""
+        if tracked := self.known.pop(uid, None):
+            if last:
+                tracked.take_wishes(last)
+            tracked.vanish()
+
+    def _add(self, kind: str, body: Body) -> None:
+        tracked: TrackedPool | TrackedJob
+        if kind == names.JOB_KIND:
+            tracked = TrackedJob(body, self._surroundings)
+        else:
+            tracked = TrackedPool(body, self._surroundings)
+            key = (tracked.ref.namespace, tracked.ref.name)
+            if key not in self._loops:
+                self._table.note_pool(*key, exists=True)
+                self._loops[key] = PoolLoop(tracked.ref.namespace, tracked.ref.name, self._services)
+            if (namesake := self._loops[key].latest) and not namesake.gone:
+                if namesake.version > tracked.version:
+                    # Late news of a pool that has gone.
+                    return
+                namesake.vanish()
+            self._loops[key].latest = tracked
+        self.known[tracked.ref.uid] = tracked
+        self._attend(tracked)
+
+    def _replace(self, tracked: Tracked, body: Body) -> None:
+        """What was started under the old status is cleaned up, as for an object that has vanished."""
+        tracked.vanish()
+        self._add(tracked.ref.kind, body)
+
+    def _attend(self, tracked: Tracked) -> None:
+        if isinstance(tracked, TrackedJob):
+            self._table.attend(tracked)
+        elif loop := self._loops.get((tracked.ref.namespace, tracked.ref.name)):
+            self._wake(loop)
+
+    def _wake(self, loop: PoolLoop) -> None:
+        loop.wake()
+        if self._started and loop not in self._running:
+            self._running[loop] = asyncio.create_task(self._run(loop))
+
+    async def _run(self, loop: PoolLoop) -> None:
+        await loop.run()
+        del self._running[loop], self._loops[loop.namespace, loop.name]
+        self._table.note_pool(loop.namespace, loop.name, exists=False)
+
+    def pools(self) -> list[Pool]:
+        """Those whose spec and status can be used."""
+        return [loop.session.pool for loop in self._loops.values() if loop.session]
+
+    def owned_uids(self) -> set[str]:
+        """Every uid that may name a cloud object which is still looked after."""
+        original = (tracked.original_uid for tracked in self.known.values())
+        return {*self.known, *original, *self._services.owners.by_uid}
+
+    def pool_names(self) -> set[PoolName]:
+        """Also of those that can't be used, and of those that have vanished and are still cleaned up."""
+        everything = (*self.known.values(), *self._services.owners.by_uid.values())
+        pools = (tracked for tracked in everything if isinstance(tracked, TrackedPool))
+        return {PoolName(pool.ref.namespace, pool.ref.name, pool.original_uid) for pool in pools}
+
+    async def secret(self, namespace: str, name: str) -> dict[str, str]:
+        return await self._services.secrets.read(namespace, name)
+
+    def export_metrics(self) -> None:
+        for loop in self._loops.values():
+            loop.export_metrics()
+        waiting_metrics.export(self.known.values())
+
+    def stuck_pools(self) -> Iterator[str]:
+        now = self._services.ports.clock.steady()
+        for loop, task in self._running.items():
+            if task.done() or now - (loop.pass_began or now) > _STUCK_AFTER:
+                yield f"{loop.namespace}/{loop.name}"
+
+    async def stop(self) -> None:
+        self._started = False
+        tasks = [*self._running.values(), *filter(None, [self._starting])]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(self._table.stop(), *tasks, return_exceptions=True)
+        if flushes := [asyncio.create_task(tracked.flush()) for tracked in self.known.values()]:
+            await asyncio.wait(flushes, timeout=_FLUSH_TIMEOUT)
+        await self._services.ports.accounts.close()

@@ -1,0 +1,108 @@
+"""What a job reads from Secrets and ConfigMaps."""
+
+import json
+from dataclasses import replace
+from functools import partial
+
+from poolkeeper.api import names
+from poolkeeper.api.conditions import Problem, Reason
+from poolkeeper.api.job import OptionalKeyRef
+from poolkeeper.controller import pins
+from poolkeeper.controller.cluster import Cluster, Data, Ref
+from poolkeeper.jobs import mistakes, output_folders
+from poolkeeper.jobs.items import listed_items
+from poolkeeper.jobs.job import Job
+from poolkeeper.jobs.task import Inputs
+
+# With the command, this is what every backend can pass to a process.
+MAX_ENV_BYTES = 64 * 1024
+# The status has to fit beside them, in the 1.5 MB of an object.
+MAX_ITEMS_BYTES = 2**20
+# The job table looks at 200 jobs in one turn of the event loop, and an item can take 10 microseconds.
+_MOST_ITEMS_INLINE = 100
+
+
+def require_task_label(name: str, secret: Data) -> None:
+    if secret.labels.get(names.TASK_ENV_LABEL) != "true":
+        raise Problem(
+            Reason.SECRET_NOT_ALLOWED,
+            f"tasks may not see Secret {name}; allow it with: kubectl label secret {name} {names.TASK_ENV_LABEL}=true",
+        )
+
+
+def take_time(job: Job) -> bool:
+    """Whether its inputs come from other objects, or are too many to check on the event loop."""
+    if job.spec.items_from or job.spec.files or _has_many_items(job):
+        return True
+    return any(variable.value_from for variable in job.spec.env)
+
+
+def _has_many_items(job: Job) -> bool:
+    return len(job.spec.items or ()) > _MOST_ITEMS_INLINE
+
+
+def own_inputs(job: Job) -> Inputs:
+    """For a job whose inputs take no time."""
+    return _checked(job, {variable.name: variable.value or "" for variable in job.spec.env}, ())
+
+
+async def read_inputs(cluster: Cluster, ref: Ref, job: Job) -> Inputs:
+    env: dict[str, str] = {}
+    hidden, secrets, secret_keys = [], [], {}
+    for variable in job.spec.env:
+        source = variable.value_from
+        if source is None:
+            env[variable.name] = variable.value or ""
+        elif key := source.secret_key_ref or source.config_map_key_ref:
+            value = await _read_value(cluster, ref.namespace, key, secret=source.secret_key_ref is not None)
+            if value is not None:
+                env[variable.name] = value
+                hidden += [value, value.strip()]
+                if source.secret_key_ref:
+                    secrets += [value, value.strip()]
+                    secret_keys[variable.name] = key
+    check = partial(_checked, job, env, tuple(hidden))
+    inputs = await pins.aside(check) if _has_many_items(job) else check()
+    inputs = replace(inputs, secrets=tuple(secrets), secret_keys=secret_keys)
+    from_others = (variable.name for variable in job.spec.env if variable.value_from)
+    job.note_variables({name: env[name] for name in from_others if name in env and name not in secret_keys})
+    if job.spec.files:
+        inputs = replace(inputs, files=await pins.pin_files(cluster, ref, job, job.spec.files.config_map))
+    if job.spec.items_from:
+        inputs = replace(inputs, items=await pins.pin_sheet(cluster, ref, job, job.spec.items_from))
+    return inputs
+
+
+def _checked(job: Job, env: dict[str, str], hidden: tuple[str, ...]) -> Inputs:
+    size = sum(len(text.encode()) for text in [*env, *env.values(), *job.spec.command])
+    if size > MAX_ENV_BYTES:
+        raise Problem(Reason.INVALID_ENV, f"command and env come to {size} bytes; the limit is {MAX_ENV_BYTES}")
+    if (size := len(json.dumps(list(job.spec.items or ()), ensure_ascii=False).encode())) > MAX_ITEMS_BYTES:
+        raise Problem(Reason.INVALID_ITEMS, f"items come to {size} bytes; the limit is {MAX_ITEMS_BYTES}")
+    # A job that an earlier release began goes on as it began. A rerun can change its outputs, but not its matrix.
+    has_begun = bool(job.ledger.shares or job.ledger.usage)
+    if not has_begun:
+        mistakes.check_matrix(job.spec)
+    if not has_begun or job.ledger.run_began:
+        mistakes.check_outputs(job.spec)
+    if items := listed_items(job.spec):
+        output_folders.check(job.spec, items)
+    return Inputs(env, items, hidden)
+
+
+async def _read_value(cluster: Cluster, namespace: str, key: OptionalKeyRef, secret: bool) -> str | None:
+    kind = "Secret" if secret else "ConfigMap"
+    data = await (cluster.read_secret if secret else cluster.read_config_map)(namespace, key.name)
+    if data and secret:
+        require_task_label(key.name, data)
+    if data is None or key.key not in data.values:
+        if key.optional:
+            return None
+        raise pins.missing(kind, key.name, key.key, data)
+    not_text = Problem(Reason.INVALID_ENV, f"key {key.key} of {kind} {key.name} is not text, so it can't be a variable")
+    if b"\0" in data.values[key.key]:
+        raise not_text
+    try:
+        return data.values[key.key].decode()
+    except UnicodeDecodeError:
+        raise not_text from None

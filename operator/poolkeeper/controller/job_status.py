@@ -1,0 +1,161 @@
+"""A job's status, from its ledger."""
+
+from collections.abc import Mapping, Sequence
+
+from poolkeeper.api.conditions import Cause, Notice, Reason, timestamp
+from poolkeeper.api.job_status import JobStatus, Phase, PoolPart, TaskFailure
+from poolkeeper.jobs import launcher, notices
+from poolkeeper.jobs.indexes import format_indexes
+from poolkeeper.jobs.job import Job
+from poolkeeper.jobs.ledger import FailedTry, Part, Usage, Verdict
+from poolkeeper.jobs.seat import Seat
+from poolkeeper.jobs.usage import rounded_cost, summarise
+
+_INDEX_CHARACTERS = 32 * 1024
+_PART_MESSAGE_CHARACTERS = 512
+ADMITTED = Cause(Reason.ADMITTED, "tasks have started")
+_SUSPENDED = Cause(Reason.SUSPENDED, "no task starts until spec.suspend is false")
+# A job that has started stays Admitted through these waits.
+ORDINARY_WAITS = (Reason.POOL_FULL, Reason.POOL_BOOTING, Reason.POOL_SHORT, Reason.SUSPENDED, Reason.ADMITTED)
+# These get no warning Event.
+CALM_WAITS = (*ORDINARY_WAITS, Reason.WAITING_FOR_UPSTREAM)
+# Even while its last tasks run, since it won't get further by itself.
+_SHOWN_WHILE_RUNNING = (
+    Reason.EXCEEDS_NODE_SIZE,
+    Reason.UNSUPPORTED_BY_BACKEND,
+    Reason.STORAGE_DIFFERS,
+    Reason.STORAGE_CHANGED,
+    Reason.PRICES_MISSING,
+)
+_REASONS = {str(reason): reason for reason in Reason}
+
+
+def why_failed(verdict: Verdict) -> Cause:
+    """Another release may have stored a reason that this one lacks."""
+    return Cause(_REASONS.get(verdict.reason, Reason.TASKS_FAILED), verdict.message)
+
+
+def phase(job: Job) -> Phase:
+    if job.ledger.finished_at is not None:
+        return "Failed" if job.ledger.verdict else "Succeeded"
+    if job.spec.suspend:
+        return "Suspended"
+    return "Queued" if job.ledger.started_at is None else "Running"
+
+
+def wait_in(seat: Seat, pool_wait: Cause) -> Cause:
+    if seat.obstacle and (seat.refusal or seat.obstacle.reason in _SHOWN_WHILE_RUNNING):
+        return seat.obstacle
+    return seat.backend_wait or pool_wait
+
+
+def short_of_nodes(pool_name: str) -> Cause:
+    return Cause(Reason.POOL_SHORT, f"pool {pool_name} has not given the job all that it asked for")
+
+
+def most_hopeful(waits: Sequence[Cause]) -> Cause:
+    """Of a job's pools. If none works, it says what is wrong with each."""
+    if len(waits) == 1:
+        return waits[0]
+    if ordinary := [wait for wait in waits if wait.reason in ORDINARY_WAITS]:
+        return min(ordinary, key=lambda wait: wait.reason is Reason.POOL_SHORT)
+    return Cause(waits[0].reason, "; ".join(dict.fromkeys(wait.message for wait in waits)))
+
+
+def home_pool(job: Job) -> str:
+    """Whose metrics count the job itself, and its tasks that no pool holds."""
+    return next((name for name, seat in job.seats.items() if seat.pool), job.spec.pool_names[0])
+
+
+def parts(job: Job, waits: Mapping[str, Cause], logs: Mapping[str, str | None]) -> list[PoolPart]:
+    usage, found = job.ledger.usage or Usage(), []
+    for name in job.seats:
+        part, running, wait = usage.parts.get(name) or Part(), len(job.running_in(name)), waits.get(name)
+        if job.finished or (wait and wait.reason in ORDINARY_WAITS and wait.reason is not Reason.POOL_SHORT):
+            wait = None
+        found.append(
+            PoolPart(
+                name=name,
+                running=running,
+                queued=len(job.held_in(name)) - running,
+                succeeded=part.succeeded,
+                failed=min(part.failed, len(job.ledger.failed)),
+                preemptions=part.preemptions,
+                cost=rounded_cost(usage.spend[name]) if name in usage.spend else None,
+                reason=wait and wait.reason,
+                message=wait and wait.message[:_PART_MESSAGE_CHARACTERS],
+                logs=logs.get(name),
+            )
+        )
+    return found
+
+
+def admission(job: Job, wait: Cause) -> Cause:
+    """`wait` is why the job would be waiting, if it is."""
+    if job.spec.suspend:
+        return _SUSPENDED
+    if wait.reason in _SHOWN_WHILE_RUNNING:
+        return wait
+    if job.running or (job.ledger.started_at is not None and wait.reason in ORDINARY_WAITS):
+        return ADMITTED
+    return wait
+
+
+def counts(job: Job) -> dict[str, int]:
+    ledger = job.ledger
+    done = {"succeeded": len(ledger.succeeded), "failed": len(ledger.failed), "running": len(job.running)}
+    return done | {"queued": ledger.total - sum(done.values()) - len(job.skipped)}
+
+
+def describe(job: Job) -> JobStatus:
+    ledger = job.ledger
+    succeeded, failed, skipped = (
+        format_indexes(indexes, _INDEX_CHARACTERS) if indexes else ""
+        for indexes in (ledger.succeeded, ledger.failed, job.skipped)
+    )
+    tasks = counts(job)
+    noticed: list[Cause | Verdict] = [*notices.of_job(job.spec), *ledger.sheet_notices, *ledger.pool_notices]
+    return JobStatus(
+        phase=phase(job),
+        total=ledger.total,
+        succeeded=tasks["succeeded"],
+        failed=tasks["failed"],
+        running=tasks["running"],
+        queued=tasks["queued"],
+        published_nothing=len(ledger.published_nothing or ()) or None,
+        preemptions=ledger.preemptions,
+        succeeded_indexes=succeeded or None,
+        failed_indexes=failed or None,
+        skipped=len(job.skipped) or None,
+        skipped_indexes=skipped or None,
+        indexes_truncated=any(text.endswith("...") for text in (succeeded, failed, skipped)) or None,
+        notices=[Notice(reason=each.reason, message=each.message) for each in noticed] or None,
+        recent_failures=list(map(_shown, ledger.recent_failures)) or None,
+        storage=_storage_of_results(job),
+        failed_outputs=_failed_outputs(job),
+        usage=ledger.usage and summarise(ledger.usage, job.task.base_request.memory, ledger.total),
+        rerun=ledger.run or None,
+        start_time=optional_timestamp(ledger.started_at),
+        completion_time=optional_timestamp(ledger.finished_at),
+        deadline=optional_timestamp(job.deadline),
+    )
+
+
+def _storage_of_results(job: Job) -> str | None:
+    """All of a job's pools have the same one."""
+    known = [names[0] for names in (job.ledger.storage or {}).values()]
+    return known[0] if known and job.spec.outputs and job.ledger.succeeded else None
+
+
+def _failed_outputs(job: Job) -> str | None:
+    has_failures = job.ledger.failed or job.ledger.failures.by_count
+    return launcher.failed_folder(job.ref.name, job.ref.uid) if job.spec.outputs and has_failures else None
+
+
+def _shown(failure: FailedTry) -> TaskFailure:
+    return TaskFailure(**{name: getattr(failure, name) for name in TaskFailure.model_fields})
+
+
+def optional_timestamp(epoch: float | None) -> str | None:
+    # A forecast on next to no nodes can lie beyond the calendar.
+    return None if epoch is None else timestamp(min(epoch, 2.5e11))

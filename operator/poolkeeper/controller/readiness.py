@@ -1,0 +1,65 @@
+"""Puts a pool's state into words: why it isn't ready, and why its jobs wait."""
+
+from collections.abc import Sequence
+
+from poolkeeper.api import names
+from poolkeeper.api.conditions import Cause, ConditionType, Reason
+from poolkeeper.controller.tracked_pool import TrackedPool
+from poolkeeper.planning.autoscaling import Target
+from poolkeeper.planning.observation import Observation
+
+_PASSING = (Reason.CLOUD_UNAVAILABLE, Reason.KUBERNETES_UNAVAILABLE)
+# So many tries in a row may fail for a passing reason before that is shown.
+_PATIENCE = 3
+_NAMES_SHOWN = 5
+
+
+def is_lasting(cause: Cause, times: int) -> bool:
+    return cause.reason not in _PASSING or times >= _PATIENCE
+
+
+def some_of(job_names: Sequence[str]) -> str:
+    return ", ".join(job_names[:_NAMES_SHOWN]) + (", ..." if len(job_names) > _NAMES_SHOWN else "")
+
+
+def cleanup_blocked(cause: Cause) -> Cause:
+    abandon = f"leave behind whatever remains with the annotation {names.ABANDON_ANNOTATION}=true"
+    if cause.reason is Reason.SECRET_NOT_FOUND:
+        advice = f"a namespace that is being deleted takes no Secrets, so there {abandon}, and run poolkeeper orphans"
+    else:
+        advice = f"mend that, or {abandon}"
+    return Cause(cause.reason, f"{cause.message}; {advice}")
+
+
+def why_deleting(jobs_under_way: Sequence[str]) -> Cause:
+    if not jobs_under_way:
+        return Cause(Reason.DELETING, "the pool is being released")
+    message = f"deletion waits for running jobs: {some_of(jobs_under_way)}; delete them to hurry it"
+    return Cause(Reason.WAITING_FOR_JOBS, message)
+
+
+def not_ready(pool_name: str, problem: Cause | None) -> Cause:
+    because = f": {problem.reason}: {problem.message}" if problem else " yet"
+    return Cause(Reason.POOL_NOT_READY, f"pool {pool_name} is not ready{because}")
+
+
+def why_jobs_wait(
+    tracked: TrackedPool, seen: Observation | None, target: Target | None, problem: Cause | None
+) -> Cause:
+    pool, name = tracked.pool, tracked.ref.name
+    if tracked.leaving:
+        return Cause(Reason.POOL_DELETING, f"pool {name} is being deleted, and starts no new jobs")
+    if pool is None or seen is None or target is None or problem:
+        return not_ready(name, problem)
+    nodes, mode = seen.nodes, pool.spec.scaling.mode
+    if pool.only_watches or (mode != "Active" and not nodes.usable):
+        return Cause(Reason.POOL_PAUSED, f"pool {name} has scaling.mode {mode}; set it to Active")
+    if target.stalled:
+        return Cause(Reason.POOL_STALLED, f"no rule of pool {name} lets it grow; see its Stalled condition")
+    if tracked.holds(ConditionType.QUOTA_BLOCKED) and not nodes.usable:
+        return Cause(Reason.WAITING_FOR_QUOTA, f"pool {name} is short of quota; see its QuotaBlocked condition")
+    if tracked.holds(ConditionType.NODES_UNHEALTHY) and not nodes.usable:
+        return Cause(Reason.POOL_UNHEALTHY, f"the nodes of pool {name} fail; see its NodesUnhealthy condition")
+    if not nodes.usable or nodes.booting:
+        return Cause(Reason.POOL_BOOTING, f"pool {name} is waiting for nodes")
+    return Cause(Reason.POOL_FULL, f"pool {name} has no room for a task of this job yet")

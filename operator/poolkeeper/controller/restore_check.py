@@ -1,0 +1,89 @@
+"""Whether a job's pools hold more than its ledger knows, as they do after a restore from an older backup. No I/O.
+
+A restore of etcd keeps every uid and leaves no sign, so each job that comes with a ledger is checked.
+"""
+
+from collections.abc import Iterable, Mapping
+
+from pyroaring import AbstractBitMap, BitMap
+
+from poolkeeper.backends.history import RunId
+from poolkeeper.jobs.facts import Ended
+from poolkeeper.jobs.job import Job
+
+# The local backend and the kubelet round a try's start to a second.
+_ROUNDING = 1.0
+
+
+class RestoreCheck:
+    """One job's, which all its pools share. A pool starts and reads none of its tasks until it `lets_go_on`."""
+
+    def __init__(self, job: Job, saved_run: int, is_restored: bool, now: float) -> None:
+        """`saved_run` is the run of the job's status. A rerun may have begun since that was read."""
+        # Its uid differs from its ledger's, or a pool has shown something that the ledger doesn't know.
+        self.is_restored = is_restored
+        self.first_run = min(saved_run + 1, job.ledger.run)
+        self._own_runs = {RunId.of(job.ref)}
+        # The tasks of lost runs up to this number were marked before a restart, and may have been redone since.
+        self._marked_up_to = job.ledger.highest_run
+        self._lost_runs: dict[RunId, BitMap] = {}
+        self._has_news = False
+        self._began_at = self._heard_at = now
+        self._unanswered: set[str] = set()
+        self._waits_for_all = False
+
+    def ask(self, pool_names: Iterable[str], now: float) -> None:
+        self._unanswered.update(pool_names)
+        self._waits_for_all = True
+        self._heard_at = now
+
+    def awaits(self, pool_name: str) -> bool:
+        return pool_name in self._unanswered
+
+    def lets_go_on(self, pool_name: str) -> bool:
+        return not (self._waits_for_all or self.awaits(pool_name))
+
+    def is_needed(self, job: Job) -> bool:
+        return bool(self._unanswered or self._waits_for_all or (self._lost_runs and not job.finished))
+
+    def record_own_run(self, job: Job) -> None:
+        self._own_runs.add(RunId.of(job.ref))
+
+    def record_runs(self, runs: Mapping[RunId, AbstractBitMap], now: float) -> None:
+        self._heard_at = now
+        for run, tasks in runs.items():
+            if run.number >= self.first_run and run not in self._own_runs:
+                self._lost_runs.setdefault(run, BitMap()).update(tasks)
+                self._has_news = True
+
+    def record_answer(self, pool_name: str) -> None:
+        """Nothing runs in that pool that the ledger doesn't know."""
+        self._unanswered.discard(pool_name)
+
+    def conclude(self, job: Job, patience: float, now: float) -> bool:
+        """Tell the job of its lost runs, once all pools have answered or the rest are silent for too long.
+
+        True if the job needs another look. The answers are recorded together, so that a restart finds all of them in
+        the ledger or none.
+        """
+        if self._waits_for_all and self._unanswered and now - self._heard_at < patience:
+            return False
+        has_changed = self._has_news or (self._waits_for_all and job.spec.is_spread)
+        if self._has_news:
+            unmarked = (tasks for run, tasks in self._lost_runs.items() if run.number > self._marked_up_to)
+            job.note_lost_runs(max(run.number for run in self._lost_runs), BitMap().union(BitMap(), *unmarked))
+        self._waits_for_all = self._has_news = False
+        return has_changed
+
+    def check_success(self, job: Job, ended: Ended) -> None:
+        """A try can have succeeded after the backup was made, and before a lost run redid its task."""
+        for run, tasks in self._lost_runs.items():
+            if ended.task in tasks and self._came_before(run, RunId.of(job.ref), ended.place.started):
+                job.note_lost_runs(run.number, BitMap([ended.task]))
+
+    def _came_before(self, lost: RunId, present: RunId, started: float | None) -> bool:
+        if present.began > lost.began:
+            return False
+        # An earlier release didn't record when a run began.
+        lost_began = lost.began / 1000 or self._began_at
+        return started is None or started < lost_began + _ROUNDING

@@ -1,0 +1,124 @@
+"""The jobs that name one pool. The job table keeps it, and the pool's loop reads it."""
+
+from collections.abc import Callable
+
+from poolkeeper.api.conditions import Cause, ConditionType
+from poolkeeper.controller.restore_check import RestoreCheck
+from poolkeeper.controller.tracked_job import TrackedJob
+from poolkeeper.jobs import abandoned
+from poolkeeper.jobs.job import Job
+from poolkeeper.jobs.pool import Pool
+
+
+class Roster:
+    def __init__(self, name: str, no_pool: Cause) -> None:
+        self.name, self.no_pool = name, no_pool
+        # These three are by the uid in a job's ledger, and hold only jobs whose ledger has been read.
+        self.all: dict[str, TrackedJob] = {}
+        self._live: dict[str, Job] = {}
+        # Deleted jobs of which the pool may still hold something.
+        self.to_erase: dict[str, TrackedJob] = {}
+        # For jobs that may come from an older backup, as long as that matters.
+        self.checks: dict[str, RestoreCheck] = {}
+        # The jobs that show a failing call in their conditions.
+        self.troubled: set[TrackedJob] = set()
+        # The pool, once it can be used, and what wakes its loop, as long as there is one.
+        self.pool: Pool | None = None
+        self.wake: Callable[[], None] | None = None
+        # Why no backend can end or erase these jobs, if none can.
+        self.obstacle: Cause | None = self.no_pool
+        # Set when a ledger was replaced, so that what the backend remembers of the job no longer holds.
+        self.replaced = False
+        self._rationed: set[str] = set()
+        self._ranked: list[Job] = []
+        self._needs_ranking = False
+
+    @property
+    def live(self) -> list[Job]:
+        """The unfinished jobs in rank order. A list that was handed out never changes."""
+        if self._needs_ranking:
+            name, self._needs_ranking = self.name, False
+            self._ranked = sorted(self._live.values(), key=lambda job: job.seats[name].rank)
+            # Sorting is quick when the jobs are nearly in order already.
+            self._live = {job.ref.uid: job for job in self._ranked}
+        return self._ranked
+
+    @property
+    def has_rationed_jobs(self) -> bool:
+        return bool(self._rationed)
+
+    def meet(self, pool: Pool) -> None:
+        self.pool = pool
+        for tracked in self.all.values():
+            if tracked.job:
+                tracked.job.enter(pool)
+                self._look_for_abandoned_work(tracked.job)
+
+    def _look_for_abandoned_work(self, job: Job) -> None:
+        """The job starts nothing here until that has been ended."""
+        check = self.checks.get(job.ref.uid)
+        is_asked = check is not None and check.is_restored and check.awaits(self.name)
+        if abandoned.pool_uids(job.ledger, self.name) and not is_asked:
+            self.suspect_restore(job)
+
+    def part(self, pool: Pool) -> None:
+        """The pool has gone for good."""
+        self.pool = None
+        for tracked in self.all.values():
+            if job := tracked.job:
+                job.abandon_work(pool)
+                job.seats[pool.name].pool = None
+
+    def rank_again(self) -> None:
+        self._needs_ranking = True
+
+    def put(self, tracked: TrackedJob, job: Job) -> None:
+        uid = job.ref.uid
+        self.replaced |= self.all.get(uid, tracked) is not tracked
+        if self.pool:
+            job.enter(self.pool)
+        if self.all.get(uid) is not tracked:
+            self.checks.pop(uid, None)
+            if tracked.store.text:
+                self._check_of(tracked, job).ask([self.name], tracked.clock.now())
+        if check := self.checks.get(uid):
+            check.record_own_run(job)
+        self.all[uid] = tracked
+        if self.pool and job.ledger.abandoned:
+            self._look_for_abandoned_work(job)
+        if tracked.holds(ConditionType.DEGRADED):
+            self.troubled.add(tracked)
+        if not tracked.leaving:
+            self.to_erase.pop(uid, None)
+        if job.finished:
+            self._leave_line(uid)
+        else:
+            self._live[uid], self._needs_ranking = job, True
+            (self._rationed.add if job.spec.is_rationed else self._rationed.discard)(uid)
+
+    def _check_of(self, tracked: TrackedJob, job: Job) -> RestoreCheck:
+        check = tracked.restore_check(job)
+        self.checks[job.ref.uid] = check
+        return check
+
+    def suspect_restore(self, job: Job) -> None:
+        tracked = self.all[job.ref.uid]
+        check = self._check_of(tracked, job)
+        check.is_restored = True
+        check.ask([self.name], tracked.clock.now())
+
+    def is_being_checked(self, uid: str) -> bool:
+        check = self.checks.get(uid)
+        return check is not None and not check.lets_go_on(self.name)
+
+    def remove(self, tracked: TrackedJob, job: Job) -> None:
+        if self.all.get(job.ref.uid) is tracked:
+            del self.all[job.ref.uid]
+            self.to_erase.pop(job.ref.uid, None)
+            self.checks.pop(job.ref.uid, None)
+            self._leave_line(job.ref.uid)
+
+    def _leave_line(self, uid: str) -> None:
+        self._rationed.discard(uid)
+        if gone := self._live.pop(uid, None):
+            self._ranked = [job for job in self._ranked if job is not gone]

@@ -1,0 +1,178 @@
+"""Says when a job's sheet or files are no longer what it pinned. The operator may not watch ConfigMaps, so it asks."""
+
+import asyncio
+import contextlib
+import logging
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from poolkeeper.api.conditions import Cause, ConditionType, Problem, Reason
+from poolkeeper.controller import pins
+from poolkeeper.controller.cluster import Cluster, Data
+from poolkeeper.controller.tracked_job import TrackedJob
+from poolkeeper.jobs import files, sheet_changes
+from poolkeeper.jobs.job import Job
+
+log = logging.getLogger(__name__)
+
+# Each ConfigMap is asked for once a round, however many jobs use it.
+_BETWEEN_ROUNDS = 5.0
+_BETWEEN_READS = 0.1
+_MOST_NAMED = 10
+
+
+class Source(NamedTuple):
+    # The reason that a change of it has.
+    reason: Reason
+    config_map: str
+    digest: str
+
+
+@dataclass
+class _Watched:
+    job: Job
+    sources: list[Source]
+    # The job's generation, and whether it had finished, when it was last noted.
+    stage: object = None
+    # The version that each was last compared at, which is None if it didn't exist, and how it differed.
+    versions: dict[Source, int | None] = field(default_factory=dict)
+    differences: dict[Source, str] = field(default_factory=dict)
+
+
+def _sources(job: Job) -> Iterator[Source]:
+    spec, ledger = job.spec, job.ledger
+    if spec.items_from and ledger.sheet_digest:
+        yield Source(Reason.SHEET_CHANGED, spec.items_from.config_map_key_ref.name, ledger.sheet_digest)
+    if spec.files and ledger.files:
+        yield Source(Reason.FILES_CHANGED, ledger.files.config_map, ledger.files.digest)
+
+
+class SourceWatch:
+    def __init__(self) -> None:
+        self._watched: dict[TrackedJob, _Watched] = {}
+        self._task: asyncio.Task[None] | None = None
+        # Jobs that have just been edited or have ended, when a user is likely to look.
+        self._urgent: dict[TrackedJob, None] = {}
+        self._hurry = asyncio.Event()
+
+    def note(self, tracked: TrackedJob, job: Job) -> None:
+        sources, watched = list(_sources(job)), self._watched.get(tracked)
+        if sources != (watched.sources if watched else []):
+            if watched:
+                tracked.set_trouble(ConditionType.SOURCE_CHANGED, None)
+            watched = self._watched[tracked] = _Watched(job, sources, (tracked.generation, job.finished))
+            self._task = self._task or asyncio.create_task(self._run(tracked.cluster))
+        elif watched and watched.stage != (tracked.generation, job.finished):
+            watched.stage = (tracked.generation, job.finished)
+            self._urgent[tracked] = None
+            self._hurry.set()
+
+    def forget(self, tracked: TrackedJob) -> None:
+        self._watched.pop(tracked, None)
+
+    async def stop(self) -> None:
+        if self._task:
+            self._task.cancel()
+            await asyncio.gather(self._task, return_exceptions=True)
+
+    async def _run(self, cluster: Cluster) -> None:
+        while self._watched:
+            await self._pause(cluster, _BETWEEN_ROUNDS)
+            for (namespace, name), jobs in self._by_config_map(self._watched).items():
+                await self._try_check(cluster, namespace, name, jobs)
+                await self._pause(cluster, _BETWEEN_READS)
+        self._task = None
+
+    async def _pause(self, cluster: Cluster, seconds: float) -> None:
+        """Only urgent jobs are checked meanwhile."""
+        loop = asyncio.get_running_loop()
+        until = loop.time() + seconds
+        while loop.time() < until:
+            try:
+                async with asyncio.timeout_at(until):
+                    await self._hurry.wait()
+            except TimeoutError:
+                return
+            self._hurry.clear()
+            urgent, self._urgent = self._urgent, {}
+            for (namespace, name), jobs in self._by_config_map(urgent).items():
+                await self._try_check(cluster, namespace, name, jobs)
+
+    def _by_config_map(self, jobs: Iterable[TrackedJob]) -> dict[tuple[str, str], dict[TrackedJob, None]]:
+        users: defaultdict[tuple[str, str], dict[TrackedJob, None]] = defaultdict(dict)
+        for tracked in jobs:
+            for source in self._watched[tracked].sources if tracked in self._watched else ():
+                users[tracked.ref.namespace, source.config_map][tracked] = None
+        return users
+
+    async def _try_check(self, cluster: Cluster, namespace: str, name: str, jobs: Iterable[TrackedJob]) -> None:
+        try:
+            with contextlib.suppress(Problem):
+                await self._check(cluster, namespace, name, jobs)
+        except Exception:
+            log.exception("can't compare ConfigMap %s/%s with its copies", namespace, name)
+
+    async def _check(self, cluster: Cluster, namespace: str, name: str, jobs: Iterable[TrackedJob]) -> None:
+        version = await cluster.config_map_version(namespace, name)
+        due = [
+            (tracked, watched, source)
+            for tracked in jobs
+            if (watched := self._watched.get(tracked))
+            for source in watched.sources
+            if source.config_map == name and watched.versions.get(source, -1) != version
+        ]
+        data = await cluster.read_config_map(namespace, name) if due else None
+        for tracked, watched, source in due:
+            watched.differences[source] = await _difference(cluster, watched.job, source, data)
+            watched.versions[source] = version
+            if self._watched.get(tracked) is watched and len(watched.versions) == len(watched.sources):
+                tracked.set_trouble(ConditionType.SOURCE_CHANGED, _cause(tracked, watched))
+
+
+def _cause(tracked: TrackedJob, watched: _Watched) -> Cause | None:
+    changed = [source for source in watched.sources if watched.differences[source]]
+    if not changed:
+        return None
+    what = ". ".join(f"ConfigMap {source.config_map}: {watched.differences[source]}" for source in changed)
+    advice = f"The job keeps its own copy until: poolkeeper rerun {tracked.ref.name} --reload"
+    return Cause(changed[0].reason, f"{what}. {advice}")
+
+
+async def _difference(cluster: Cluster, job: Job, source: Source, data: Data | None) -> str:
+    """Empty if tasks would get the same from it, as from a sheet that was only saved another way."""
+    if data is None:
+        return "it was deleted"
+    try:
+        if source.reason is Reason.SHEET_CHANGED:
+            return await _sheet_difference(cluster, job, source, data)
+        return await _files_difference(cluster, job, source, data)
+    except Problem as problem:
+        if problem.cause.reason is Reason.KUBERNETES_UNAVAILABLE:
+            raise
+        return f"it has changed, and {problem.cause.message}"
+
+
+async def _sheet_difference(cluster: Cluster, job: Job, source: Source, data: Data) -> str:
+    assert job.spec.items_from
+    key = job.spec.items_from.config_map_key_ref.key
+    if key not in data.values:
+        return f"key {key} was removed"
+    if pins.sheet_digest(data.values[key]) == source.digest:
+        return ""
+    new = await pins.parse_sheet(data.values[key], job.ledger, job.spec.items_from)
+    old = (await pins.pinned_sheet(cluster, job.ref.namespace, job.ledger, job.spec.items_from)).items
+    return sheet_changes.describe(await pins.aside(partial(sheet_changes.compare, old, new)), old, new)
+
+
+async def _files_difference(cluster: Cluster, job: Job, source: Source, data: Data) -> str:
+    if files.digest_of(data.values) == source.digest or job.ledger.files is None:
+        return ""
+    copy = pins.files_name(job.ref.uid, job.ledger.files.rerun)
+    new = await pins.aside(partial(files.read_files, data.values))
+    old = (await pins.read_files_of(cluster, job.ref.namespace, source.config_map, copy, source.digest)).by_path
+    paths = sorted(path for path in old.keys() | new.keys() if old.get(path) != new.get(path))
+    more = f" and {len(paths) - _MOST_NAMED} more" if len(paths) > _MOST_NAMED else ""
+    return f"{', '.join(paths[:_MOST_NAMED])}{more} changed" if paths else ""

@@ -1,0 +1,80 @@
+"""When a status is written. Changes that come close together share one write."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+from poolkeeper.api.conditions import Problem
+from poolkeeper.controller.cluster import Gone, Ref
+
+log = logging.getLogger(__name__)
+
+# A new phase or condition is written after this long, so that the changes that come with it are in the same write.
+_NEWS_DELAY = 0.02
+_RETRY_AFTER = 1.0
+
+
+@dataclass
+class WriteLimits:
+    """Shared by all objects."""
+
+    # An object's counts and figures are written at most this often.
+    progress_spacing: float = 1.0
+    # A simulation has no use for them, and packing them takes time.
+    keeps_records: bool = True
+    # Only a few of these writes go at once, which leaves connections free for those that a task is waiting on.
+    turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(8))
+
+
+class StatusTimer:
+    __slots__ = ("_due", "_limits", "_news", "_ref", "_save", "_stopped", "_writing", "unsaved", "written_at")
+
+    def __init__(self, ref: Ref, save: Callable[[], Awaitable[None]], limits: WriteLimits) -> None:
+        self._ref, self._save, self._limits = ref, save, limits
+        self._due: asyncio.TimerHandle | None = None
+        self._writing: asyncio.Task[None] | None = None
+        self.written_at = -math.inf
+        self.unsaved = self._news = self._stopped = False
+
+    def note_change(self, news: bool = False) -> None:
+        sooner = news and not self._news
+        self.unsaved, self._news = True, self._news or news
+        if self._writing is None and (self._due is None or sooner):
+            self._schedule(0)
+
+    def note_saving(self) -> None:
+        self.unsaved = self._news = False
+
+    def stop(self) -> None:
+        self._stopped = True
+        if self._due:
+            self._due.cancel()
+
+    def _schedule(self, at_least: float) -> None:
+        if self._due:
+            self._due.cancel()
+        if not self._stopped:
+            loop = asyncio.get_running_loop()
+            wait = 0 if self._news else self.written_at + self._limits.progress_spacing - loop.time()
+            self._due = loop.call_later(max(wait, at_least, _NEWS_DELAY), self._start_writing)
+
+    def _start_writing(self) -> None:
+        self._due, self._writing = None, asyncio.create_task(self._write()) if self.unsaved else None
+
+    async def _write(self) -> None:
+        pause = 0.0
+        try:
+            async with self._limits.turns:
+                if not self._stopped:
+                    await self._save()
+        except Gone:
+            pass
+        except Problem as problem:
+            log.warning("status not written: %s", problem, extra={"object": str(self._ref)})
+            pause = _RETRY_AFTER
+        finally:
+            self._writing = None
+        if self.unsaved:
+            self._schedule(pause)

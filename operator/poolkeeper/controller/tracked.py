@@ -1,0 +1,271 @@
+"""What pools and jobs have in common: a version, a finalizer, and a status with conditions."""
+
+import asyncio
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from pydantic import ValidationError
+
+from poolkeeper.api import names
+from poolkeeper.api.conditions import Cause, Condition, ConditionType, Problem, Reason, timestamp
+from poolkeeper.clock import Clock
+from poolkeeper.controller import restores
+from poolkeeper.controller.cluster import Body, Cluster, Conflict, Gone, Ref, version_of
+from poolkeeper.controller.status_timer import StatusTimer, WriteLimits
+
+_MESSAGE_LIMIT = 2048
+_TRIES_A_WRITE = 5
+_OUR_CONDITIONS = frozenset(ConditionType)
+# A clean-up that takes this long hangs, even if no call fails.
+_CLEANUP_PATIENCE = 600.0
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    cluster: Cluster
+    clock: Clock
+    limits: WriteLimits
+    # Called when an object was edited or deleted, or lost its finalizer.
+    changed: Callable[["Tracked"], None]
+    # Called when someone else wrote a status that counts for more than ours, as a restore from backup does.
+    superseded: Callable[["Tracked", Body], None]
+
+
+class Tracked(ABC):
+    def __init__(self, kind: str, body: Body, surroundings: Surroundings) -> None:
+        meta = body["metadata"]
+        self.ref = Ref(kind, meta["namespace"], meta["name"], meta["uid"])
+        self.cluster, self.clock, self._surroundings = surroundings.cluster, surroundings.clock, surroundings
+        self.version, self.generation = version_of(meta), 0
+        self.deleting = self.abandoned = False
+        self.gone_at: float | None = None
+        self._cleanup_began: float | None = None
+        self._finalizers: list[str] = meta.get("finalizers", [])
+        # Something outside the cluster may exist for it. This stays set if someone takes the finalizer off.
+        self.needs_cleanup = self.has_finalizer
+        self.stored: Body = body.get("status") or {}
+        self.conditions = _readable_conditions(self.stored)
+        # Until then nothing is done for it, since a restore may be about to write its status.
+        self.status_due = self.clock.steady() + restores.STATUS_WAIT if restores.lacks_its_status(body) else 0.0
+        self._lock = asyncio.Lock()
+        self._seen_while_writing: Body | None = None
+        self._timer = StatusTimer(self.ref, self.save, surroundings.limits)
+        self.take_wishes(body)
+
+    @abstractmethod
+    def _edit(self, body: Body) -> None: ...
+
+    @abstractmethod
+    async def _render(self) -> Body: ...
+
+    @abstractmethod
+    def _is_superseded_by(self, status: Body) -> bool: ...
+
+    @property
+    def gone(self) -> bool:
+        return self.gone_at is not None
+
+    @property
+    def leaving(self) -> bool:
+        return self.deleting or self.gone_at is not None
+
+    def note_cleanup_began(self) -> None:
+        if self._cleanup_began is None:
+            self._cleanup_began = self.clock.steady()
+
+    @property
+    def is_overdue(self) -> bool:
+        """Its clean-up hangs, and it is abandoned, or has vanished so that nobody can abandon it."""
+        began = self._cleanup_began if self.abandoned else None
+        if began is None:
+            began = self.gone_at
+        return began is not None and self.clock.steady() - began > _CLEANUP_PATIENCE
+
+    @property
+    def given_up(self) -> bool:
+        """What it still has outside the cluster can't be cleaned up, and is to be left there."""
+        return self.is_overdue or (self.abandoned and self.leaving and self.holds(ConditionType.CLEANUP_BLOCKED))
+
+    @property
+    def has_finalizer(self) -> bool:
+        return names.FINALIZER in self._finalizers
+
+    def update(self, body: Body) -> None:
+        """Take in the object as a watch or a list shows it."""
+        if self.gone or version_of(body["metadata"]) <= self.version:
+            return
+        if self.take_wishes(body):
+            self._surroundings.changed(self)
+        if self._lock.locked():
+            # This may be the echo of our own write, whose answer will tell.
+            self._seen_while_writing = body
+        else:
+            self._take_state(body)
+
+    def take_wishes(self, body: Body) -> bool:
+        """The spec, the deletion and the annotation. True if any is new."""
+        meta = body["metadata"]
+        if meta["generation"] < self.generation:
+            return False
+        abandoned = meta.get("annotations", {}).get(names.ABANDON_ANNOTATION) == "true"
+        deleting, edited = self.deleting or "deletionTimestamp" in meta, meta["generation"] != self.generation
+        is_new = edited or (deleting, abandoned) != (self.deleting, self.abandoned)
+        self.generation, self.deleting, self.abandoned = meta["generation"], deleting, abandoned
+        if edited:
+            self._edit(body)
+        return is_new
+
+    def _take_state(self, body: Body) -> None:
+        """The parts that we write, after a write by someone else."""
+        meta, status = body["metadata"], body.get("status") or {}
+        self.version, self._finalizers = version_of(meta), meta.get("finalizers", [])
+        if status != self.stored:
+            if self._is_superseded_by(status):
+                self._surroundings.superseded(self, body)
+                return
+            theirs = {kind: each for kind, each in _readable_conditions(status).items() if kind not in _OUR_CONDITIONS}
+            self.conditions = {kind: each for kind, each in self.conditions.items() if kind in _OUR_CONDITIONS} | theirs
+            self.stored = status
+            self.save_soon()
+        if self.needs_cleanup and not self.has_finalizer:
+            self._surroundings.changed(self)
+
+    async def _write(self, write: Callable[[], Awaitable[None]]) -> None:
+        """One write at a time. After a conflict, it is made again on what the cluster has."""
+        async with self._lock:
+            try:
+                for tries_left in reversed(range(_TRIES_A_WRITE)):
+                    if self.gone:
+                        raise Gone(self.ref)
+                    try:
+                        return await write()
+                    except Conflict as conflict:
+                        if self.take_wishes(conflict.current):
+                            self._surroundings.changed(self)
+                        self._take_state(conflict.current)
+                        if not tries_left:
+                            raise
+            except Gone:
+                self.vanish()
+                raise
+            finally:
+                seen, self._seen_while_writing = self._seen_while_writing, None
+                if seen and not self.gone and version_of(seen["metadata"]) > self.version:
+                    self._take_state(seen)
+
+    async def claim(self) -> None:
+        """Put the finalizer on."""
+
+        async def write() -> None:
+            if self.deleting and not self.has_finalizer:
+                # Kubernetes takes no new finalizer once deletion has begun.
+                raise Problem(Reason.DELETING, f"{self.ref} is being deleted")
+            if not self.has_finalizer:
+                await self._write_finalizers([*self._finalizers, names.FINALIZER])
+
+        if self.gone or not self.has_finalizer:
+            await self._write(write)
+        self.needs_cleanup = True
+
+    async def let_go(self) -> None:
+        async def write() -> None:
+            if self.has_finalizer:
+                await self._write_finalizers([name for name in self._finalizers if name != names.FINALIZER])
+
+        with contextlib.suppress(Gone):
+            await self._write(write)
+        self.hand_over()
+
+    async def _write_finalizers(self, finalizers: list[str]) -> None:
+        self.version = await self.cluster.write_finalizers(self.ref, self.version, finalizers)
+        self._finalizers = finalizers
+
+    def vanish(self) -> None:
+        """It is no longer in the cluster. What it has outside is still ours to clean up."""
+        if not self.gone:
+            self.gone_at = self.clock.steady()
+            self._timer.stop()
+            self._surroundings.changed(self)
+
+    def hand_over(self) -> None:
+        """It is gone, and has left nothing to clean up."""
+        self.needs_cleanup = False
+        self.vanish()
+        self._surroundings.changed(self)
+
+    def set_condition(self, kind: ConditionType, holds: bool, cause: Cause, *, warn: bool | None = None) -> None:
+        """A change is also an Event: a warning if `warn`, a normal one if it is False, and none if it is None."""
+        status, message = "True" if holds else "False", cause.message[:_MESSAGE_LIMIT]
+        old = self.conditions.get(kind)
+        same_status = old is not None and old.status == status
+        same_reason = old is not None and same_status and old.reason == cause.reason
+        if old and same_reason and old.message == message and old.observed_generation == self.generation:
+            return
+        self.conditions[kind] = Condition(
+            type=kind,
+            status="True" if holds else "False",
+            reason=cause.reason,
+            message=message,
+            last_transition_time=old.last_transition_time if old and same_status else timestamp(self.clock.now()),
+            observed_generation=self.generation,
+        )
+        if warn is not None and not same_reason:
+            self.event(cause, warn)
+        self.save_soon(news=not same_reason)
+
+    def set_trouble(self, kind: ConditionType, cause: Cause | None) -> None:
+        """A condition that appears with the trouble, and turns False when it has passed."""
+        if cause:
+            was_given_up = self.given_up
+            self.set_condition(kind, True, cause, warn=True)
+            if self.given_up and not was_given_up:
+                self._surroundings.changed(self)
+        elif kind in self.conditions:
+            self.set_condition(kind, False, Cause(Reason.RESOLVED, ""))
+
+    def holds(self, kind: ConditionType) -> bool:
+        return kind in self.conditions and self.conditions[kind].status == "True"
+
+    def event(self, cause: Cause, warning: bool) -> None:
+        self.cluster.event(self.ref, cause, warning)
+
+    async def save(self) -> None:
+        """Returns once the status, as it is now, is in the cluster."""
+
+        async def write() -> None:
+            self._timer.note_saving()
+            status = await self._render()
+            if status != self.stored:
+                self.version = await self.cluster.write_status(self.ref, self.version, status)
+                self.stored, self._timer.written_at = status, self.clock.steady()
+
+        try:
+            await self._write(write)
+        except BaseException:
+            self.save_soon()
+            raise
+
+    def save_soon(self, news: bool = False) -> None:
+        self._timer.note_change(news)
+
+    @property
+    def save_pending(self) -> bool:
+        return self._timer.unsaved
+
+    async def flush(self) -> None:
+        """The last write before the operator stops."""
+        if self.save_pending:
+            with contextlib.suppress(Problem):
+                await self.save()
+        self._timer.stop()
+
+
+def _readable_conditions(status: Body) -> dict[str, Condition]:
+    """One that can't be read is dropped, since the next pass states what holds."""
+    conditions = {}
+    for item in status.get("conditions", []):
+        with contextlib.suppress(ValidationError):
+            conditions[item["type"]] = Condition.model_validate(item, extra="ignore")
+    return conditions

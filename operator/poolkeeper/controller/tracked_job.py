@@ -1,0 +1,385 @@
+"""One ArrayJob, between the cluster and the deciding code."""
+
+import contextlib
+import weakref
+from datetime import datetime
+from typing import NamedTuple
+
+from pydantic import ValidationError
+
+from poolkeeper.api import names
+from poolkeeper.api.conditions import Cause, ConditionType, Notice, Problem, Reason
+from poolkeeper.api.job import JobSpec
+from poolkeeper.api.job_status import RecordPages
+from poolkeeper.api.model import explain
+from poolkeeper.controller import gitops, job_status, ledger_store, pins, record_store, restores
+from poolkeeper.controller.cluster import Body, Gone
+from poolkeeper.controller.ledger_store import LaterLedger, LedgerStore
+from poolkeeper.controller.restore_check import RestoreCheck
+from poolkeeper.controller.tracked import Surroundings, Tracked
+from poolkeeper.jobs import staleness
+from poolkeeper.jobs.items import PackedItems
+from poolkeeper.jobs.job import Job
+from poolkeeper.jobs.ledger import Ledger, Part
+from poolkeeper.jobs.offer import JobRef
+from poolkeeper.jobs.records import Records
+from poolkeeper.jobs.reruns import RerunPlan
+from poolkeeper.planning.prospects import Forecast
+from poolkeeper.planning.spread import Spread
+
+# A forecast that moves by less than this share of the time left is not worth a write.
+_FORECAST_TOLERANCE = 0.02
+# These are shown even while a job waits for another, so that they are mended in time.
+_POOL_IS_UNUSABLE = (Reason.POOL_NOT_FOUND, Reason.POOL_NOT_READY, Reason.POOL_DELETING)
+# kubectl's Reason column shows the first condition.
+_MOST_TELLING = (ConditionType.CLEANUP_BLOCKED, ConditionType.FAILED, ConditionType.COMPLETE, ConditionType.DEGRADED)
+_NO_POOLS: frozenset[str] = frozenset()
+
+
+class Progress(NamedTuple):
+    preemptions: int = 0
+    succeeded: int = 0
+    failed: int = 0
+    started: bool = False
+
+    @classmethod
+    def of(cls, job: Job, pool_name: str) -> "Progress":
+        ledger = job.ledger
+        if not job.spec.is_spread:
+            return cls(ledger.preemptions, len(ledger.succeeded), len(ledger.failed), ledger.started_at is not None)
+        part = (ledger.usage and ledger.usage.parts.get(pool_name)) or Part()
+        has_started = ledger.started_at is not None and pool_name == job_status.home_pool(job)
+        return cls(part.preemptions, part.succeeded, part.failed, has_started)
+
+
+def _stored_logs(status: Body, first_pool: str) -> dict[str, str | None]:
+    if "pools" in status:
+        return {part["name"]: part["logs"] for part in status["pools"] if "logs" in part}
+    return {first_pool: status["logs"]} if "logs" in status else {}
+
+
+class TrackedJob(Tracked):
+    def __init__(self, body: Body, surroundings: Surroundings) -> None:
+        self.spec: JobSpec | None = None
+        self.spec_error: Cause | None = None
+        # The GitOps tool that would create the job again, if any.
+        self._synced_by: str | None = None
+        super().__init__(names.JOB_KIND, body, surroundings)
+        stated = body["spec"]
+        self.pool_names: list[str] = self.spec.pool_names if self.spec else stated.get("pools") or [stated["pool"]]
+        self.original_uid = restores.original_job_uid(self.stored, self.ref.uid)
+        self._created = datetime.fromisoformat(body["metadata"]["creationTimestamp"]).timestamp()
+        self._arrival = self.version
+        self.store = LedgerStore(self.cluster, self.ref, self.stored.get("ledger", ""))
+        # None until its ledger has been read.
+        self.job: Job | None = None
+        # Why the job itself can't go on, whatever its pool does.
+        self.problem: Cause | None = None
+        # Which other job its tasks wait for, if any do.
+        self.upstream_wait: Cause | None = None
+        self.cap_wait: Cause | None = None
+        # By pool: why the job would be waiting there, where its output is, and what that pool's counters have taken in.
+        self._waits: dict[str, Cause] = {}
+        self.logs: dict[str, str | None] = _stored_logs(self.stored, self.pool_names[0])
+        self.counted: dict[str, Progress] = {}
+        self._troubles: dict[str, Cause | None] = {}
+        self.unusable_pools: frozenset[str] = _NO_POOLS
+        # The pools in which the deleted job's clean-up is given up.
+        self.abandoned_in: frozenset[str] = _NO_POOLS
+        # For a job that has several pools, once one has looked at it.
+        self.spread: Spread | None = None
+        # It has begun a rerun, which the statuses of the jobs after it don't show yet.
+        self.downstream_lags = False
+        self._run: JobRef | None = None
+        self._applied = 0
+        self._estimated_finish: float | None = None
+        self._reported: object = None
+        self._restore_check: weakref.ref[RestoreCheck] | None = None
+
+    def restore_check(self, job: Job) -> RestoreCheck:
+        """The check that all of the job's pools share. Once the last of them has dropped it, a new one begins."""
+        check = self._restore_check() if self._restore_check else None
+        if check is None:
+            is_restored = self.ref.uid != job.ref.uid
+            check = RestoreCheck(job, self.stored.get("rerun", 0), is_restored, self.clock.now())
+            self._restore_check = weakref.ref(check)
+        return check
+
+    def take_wishes(self, body: Body) -> bool:
+        was_synced_by = self._synced_by
+        if body["metadata"]["generation"] >= self.generation:
+            self._synced_by = gitops.tool_that_syncs(body["metadata"])
+        return super().take_wishes(body) or self._synced_by != was_synced_by
+
+    def _edit(self, body: Body) -> None:
+        try:
+            spec = JobSpec.model_validate(body["spec"])
+        except ValidationError as error:
+            self.spec_error = Cause(Reason.INVALID_SPEC, explain(error))
+            return
+        if spec.items:
+            # Items are immutable, so every generation shares one packed copy.
+            packed = (self.spec and self.spec.items) or PackedItems(spec.items)
+            spec = spec.model_copy(update={"items": packed})
+        self.spec = spec
+        self.spec_error = None
+
+    def _is_superseded_by(self, status: Body) -> bool:
+        """By the ledger of another job, or a later one of this job."""
+        text = status.get("ledger", "")
+        if text in ("", self.store.text, self.stored.get("ledger")):
+            return False
+        if self.job is None or ledger_store.config_map_name(text):
+            return True
+        try:
+            theirs = ledger_store.read_inline(text, restores.original_job_uid(status, self.ref.uid), self._created)
+        except Problem:
+            return False
+        return theirs.uid != self.job.ledger.uid or theirs.revision > self.job.ledger.revision
+
+    def load_inline(self, spec: JobSpec) -> None:
+        """For a job whose ledger is in its status, or that has none yet."""
+        if self.store.text:
+            self._open(spec, self.store.load_inline(self.original_uid, self._created))
+            return
+        total = spec.stated_count
+        self._open(spec, Ledger(2, self.ref.uid, self._created, self._arrival, total=total, rerun=spec.rerun))
+
+    async def load(self, spec: JobSpec) -> None:
+        self._open(spec, await self.store.load(self.original_uid, self._created))
+
+    def _open(self, spec: JobSpec, ledger: Ledger) -> None:
+        self.job = Job(self.ref.namespace, self.ref.name, spec, ledger, self._stored_records())
+        self.problem = None
+        self.note_run(self.job)
+
+    def note_run(self, job: Job) -> None:
+        """What was counted or planned for an earlier run doesn't hold for a new one."""
+        if job.ref != self._run:
+            if self._run:
+                self.conditions.pop(ConditionType.ADMITTED, None)
+            self._run, self.spread = job.ref, None
+            self.counted = {name: Progress.of(job, name) for name in job.seats}
+
+    def _stored_records(self) -> Records | None:
+        """Damaged ones are dropped, since the job can go on without them."""
+        beside_ledger, self.store.records = self.store.records, None
+        with contextlib.suppress(ValidationError):
+            if beside_ledger:
+                return Records(RecordPages.model_validate_json(beside_ledger))
+            if self.store.text and "records" in self.stored:
+                return Records(RecordPages.model_validate(self.stored["records"]))
+        return None
+
+    def apply_edits(self, job: Job) -> None:
+        job.edit(self.spec or job.spec)
+        if job.spec.max_cost is None:
+            self.cap_wait = None
+        if job.wants_rerun and not self.leaving and not job.spec.present_rerun_options:
+            self.begin_rerun(job, RerunPlan())
+        if job.spec.cancel and not job.over:
+            job.stop(Cause(Reason.CANCELLED, "the job was cancelled"))
+        # Until a rerun has begun or been refused, the status must not look like its result.
+        if not (job.wants_rerun or self.downstream_lags) or self.leaving:
+            self._applied = self.generation
+        if self.spec_error:
+            self.problem = self.spec_error
+            job.provide(None)
+
+    def begin_rerun(self, job: Job, plan: RerunPlan) -> None:
+        job.rerun(plan, self.clock.now())
+        self.downstream_lags = True
+        self.note_run(job)
+        self.conditions.pop(ConditionType.RERUN_REFUSED, None)
+
+    @property
+    def may_have_run(self) -> bool:
+        """The finalizer goes on before any task starts."""
+        return self.needs_cleanup or (self.job is not None and self.job.ledger.usage is not None)
+
+    @property
+    def has_saved_its_run(self) -> bool:
+        """A journal is of use only if the ledger in the cluster names the same run."""
+        return self.job is None or self.stored.get("rerun", 0) == self.job.ledger.run
+
+    def _drop_conditions_that_ended(self, job: Job) -> None:
+        """A job that has ended can go on again, or end another way, when the jobs before it are rerun."""
+        if not job.finished or job.ledger.verdict:
+            self.conditions.pop(ConditionType.COMPLETE, None)
+        if not job.finished or not job.ledger.verdict:
+            self.conditions.pop(ConditionType.FAILED, None)
+
+    @property
+    def expires(self) -> float | None:
+        job = self.job
+        if job is None or job.ledger.finished_at is None or job.spec.ttl_seconds_after_finished is None:
+            return None
+        if job.wants_rerun or self._synced_by:
+            return None
+        return job.ledger.finished_at + job.spec.ttl_seconds_after_finished
+
+    async def mend_ledger(self) -> None:
+        if self.job and not self.gone and await self.store.is_damaged():
+            await self.save()
+
+    async def flush(self) -> None:
+        await super().flush()
+        with contextlib.suppress(Problem):
+            await self.mend_ledger()
+
+    async def delete_unused_copies(self, earlier: set[str]) -> None:
+        """Of the job's earlier copies of its sheet and files. One that can't be deleted now goes with the job."""
+        if self.job and (unused := earlier.difference(pins.copy_names(self.job.ledger))):
+            with contextlib.suppress(Problem):
+                await self.save()
+                for name in unused:
+                    await self.cluster.delete_config_map(self.ref.namespace, name)
+
+    async def delete_config_maps(self) -> None:
+        """The garbage collector would take them too, but they can be a megabyte each."""
+        if job := self.job:
+            archives = job.records.archives if job.records else ()
+            archive_names = (record_store.archive_name(job.ref.uid, number) for number in archives)
+            for name in (self.store.config_map, *pins.copy_names(job.ledger), *archive_names):
+                if name and job.ref.uid in name:
+                    with contextlib.suppress(Problem):
+                        await self.cluster.delete_config_map(self.ref.namespace, name)
+
+    def show_trouble(self, pool_name: str, cause: Cause | None) -> None:
+        """Why that pool's calls about this job fail, if they do."""
+        self._troubles = {**self._troubles, pool_name: cause}
+        cause = next(filter(None, self._troubles.values()), None)
+        self.set_trouble(ConditionType.CLEANUP_BLOCKED if self.leaving else ConditionType.DEGRADED, cause)
+
+    def note_blocked_in(self, pool_name: str) -> None:
+        """The job can't be cleaned up in that pool. Its other pools are cleaned up, even if it is abandoned."""
+        if self.abandoned and self.leaving and pool_name not in self.abandoned_in:
+            self.abandoned_in |= {pool_name}
+            self._surroundings.changed(self)
+
+    def hear_from(self, pool_name: str, wait: Cause, is_usable: bool) -> None:
+        """`wait` is why the job would be waiting in that pool."""
+        self._waits[pool_name] = wait
+        if is_usable == (pool_name in self.unusable_pools):
+            self.unusable_pools ^= {pool_name}
+
+    def _pool_waits(self, job: Job) -> dict[str, Cause]:
+        """Of the pools that have spoken."""
+        waits = {}
+        for name, seat in job.seats.items():
+            if wait := self._waits.get(name):
+                is_short = self.spread and self.spread.is_short(name) and wait.reason in job_status.ORDINARY_WAITS
+                waits[name] = job_status.wait_in(seat, job_status.short_of_nodes(name) if is_short else wait)
+        return waits
+
+    def report(self, forecast: Forecast | None = None) -> None:
+        job = self.job
+        if job is None:
+            self._report_unusable()
+            return
+        if job.spec.finish_within or ConditionType.DEADLINE_AT_RISK in self.conditions:
+            self._report_deadline(job, self.spread.forecast if self.spread else forecast, self.clock.now())
+        self._drop_conditions_that_ended(job)
+        self._report_staleness(job)
+        waits = self._pool_waits(job)
+        wait: Cause | None = None
+        if not job.finished:
+            if len(waits) < len(job.seats):
+                return
+            wait = job_status.most_hopeful(list(waits.values()))
+            if wait.reason not in _POOL_IS_UNUSABLE:
+                waits_for_job = self.upstream_wait and not (job.ready or job.submitted)
+                wait = (self.upstream_wait if waits_for_job else self.cap_wait) or wait
+            wait = self.problem or wait
+        state = (job.ledger.revision, len(job.running), self._applied, self._synced_by, wait, *waits.values())
+        if state == self._reported or self._applied != self.generation:
+            return
+        self._reported = state
+        self._report_conditions(job, wait)
+        self.save_soon(news=job_status.phase(job) != self.stored.get("phase"))
+
+    def _report_staleness(self, job: Job) -> None:
+        self.set_trouble(ConditionType.STALE, staleness.why_stale(self.ref.name, job.spec, job.ledger))
+
+    def _report_conditions(self, job: Job, wait: Cause | None) -> None:
+        if wait:
+            cause = job_status.admission(job, wait)
+            warn = None if cause.reason in job_status.CALM_WAITS or self.leaving else True
+            self.set_condition(ConditionType.ADMITTED, cause.reason is Reason.ADMITTED, cause, warn=warn)
+            return
+        if refused := job.ledger.refused_rerun:
+            self.set_trouble(ConditionType.RERUN_REFUSED, job_status.why_failed(refused.why))
+        failure = job.ledger.verdict and job_status.why_failed(job.ledger.verdict)
+        if failure and job.ledger.started_at is None:
+            self.set_condition(ConditionType.ADMITTED, False, failure)
+        else:
+            self.set_condition(ConditionType.ADMITTED, True, job_status.ADMITTED)
+        if failure:
+            self.set_condition(ConditionType.FAILED, True, failure, warn=True)
+        else:
+            done = Cause(Reason.ALL_TASKS_SUCCEEDED, f"all {job.ledger.total} tasks succeeded")
+            self.set_condition(ConditionType.COMPLETE, True, done, warn=False)
+
+    def _report_unusable(self) -> None:
+        if self.problem and self.problem.reason is Reason.INVALID_SPEC and not self.store.text:
+            self.set_condition(ConditionType.FAILED, True, self.problem, warn=True)
+        elif self.problem:
+            self.set_condition(ConditionType.ADMITTED, False, self.problem, warn=True)
+
+    def _report_deadline(self, job: Job, forecast: Forecast | None, now: float) -> None:
+        deadline, ended = job.deadline, job.ledger.finished_at
+        finish, known = forecast.finish if forecast and ended is None else None, self._estimated_finish
+        if finish != known and not (finish and known and abs(finish - known) < _FORECAST_TOLERANCE * (finish - now)):
+            self._estimated_finish = finish
+            self.save_soon()
+        cause = None
+        if deadline is not None and (ended or now) > deadline:
+            cause = Cause(Reason.DEADLINE_MISSED, "the job was not done by its deadline")
+        elif deadline is not None and self.cap_wait and ended is None:
+            cause = Cause(Reason.PROJECTED_LATE, "the job waits at its maxCost, which outranks the deadline; raise it")
+        elif forecast and forecast.late and ended is None:
+            advice = "raise maxNodes, maxDedicatedNodes or parallelism, or give the pool a spot fallback"
+            cause = Cause(Reason.PROJECTED_LATE, f"the nodes that can be had won't finish the job in time; {advice}")
+        self.set_trouble(ConditionType.DEADLINE_AT_RISK, cause)
+
+    async def _render(self) -> Body:
+        def place(kind: str) -> int:
+            if kind == ConditionType.STALE and self.holds(ConditionType.STALE) and self.holds(ConditionType.COMPLETE):
+                return -1
+            if kind in _MOST_TELLING and self.holds(ConditionType(kind)):
+                return 0
+            return 1 if kind == ConditionType.ADMITTED else 2
+
+        records = self.job.records if self.job and self._surroundings.limits.keeps_records else None
+        if self.job and records:
+            await record_store.archive_overflow(self.cluster, self.ref, self.job.ref.uid, records)
+        if self.job:
+            # Here too, so that no status shows a success that no longer holds.
+            self._drop_conditions_that_ended(self.job)
+            self._report_staleness(self.job)
+        conditions = [self.conditions[kind].wire() for kind in sorted(self.conditions, key=place)]
+        job = self.job
+        if job is None:
+            phase = "Failed" if self.holds(ConditionType.FAILED) else self.stored.get("phase", "Queued")
+            return self.stored | {"phase": phase, "observedGeneration": self.generation, "conditions": conditions}
+        status = job_status.describe(job)
+        status.observed_generation = self._applied
+        status.logs = next(filter(None, map(self.logs.get, job.seats)), None)
+        status.pools = job_status.parts(job, self._pool_waits(job), self.logs) if job.spec.is_spread else None
+        status.original_uid = None if job.ref.uid == self.ref.uid else job.ref.uid
+        status.estimated_finish = job_status.optional_timestamp(self._estimated_finish)
+        status.records = records.stored() if records and records.tries else None
+        if self._synced_by and job.spec.ttl_seconds_after_finished is not None:
+            ignored = gitops.ttl_ignored(self._synced_by)
+            status.notices = [*(status.notices or ()), Notice(reason=ignored.reason, message=ignored.message)]
+        return status.wire() | {"ledger": await self._store_ledger(job, status.records), "conditions": conditions}
+
+    async def _store_ledger(self, job: Job, records: RecordPages | None) -> str:
+        try:
+            return await self.store.store(job.ledger, records)
+        except LaterLedger:
+            body = await self.cluster.current(self.ref)
+            # The job is read afresh, and its work goes on under the later ledger.
+            self.hand_over()
+            self._surroundings.superseded(self, body)
+            raise Gone(self.ref) from None

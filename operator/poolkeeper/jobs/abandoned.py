@@ -1,0 +1,32 @@
+"""Tries that a pool left running in its cloud when it was abandoned, or vanished."""
+
+from pyroaring import BitMap
+
+from poolkeeper.jobs.indexes import including
+from poolkeeper.jobs.ledger import AbandonedWork, Ledger
+
+
+def note_pool_went(ledger: Ledger, pool_name: str, pool_uid: str) -> None:
+    work = AbandonedWork(pool_name, ledger.run, BitMap(ledger.shares[pool_uid].submitted))
+    ledger.abandoned = (ledger.abandoned or {}) | {pool_uid: work}
+
+
+def pool_uids(ledger: Ledger, pool_name: str) -> list[str]:
+    """Of the earlier pools of this name whose work has yet to be ended."""
+    return [uid for uid, work in (ledger.abandoned or {}).items() if work.pool == pool_name]
+
+
+def note_work_ended(ledger: Ledger, pool_uid: str) -> None:
+    assert ledger.abandoned
+    ledger.abandoned = {uid: work for uid, work in ledger.abandoned.items() if uid != pool_uid} or None
+
+
+def note_success(ledger: Ledger, index: int) -> None:
+    """An abandoned try of the present run has the same inputs, so only one of an earlier run can do harm.
+
+    A task is marked once. Its next redo comes after the user has been told to end that try.
+    """
+    for work in (ledger.abandoned or {}).values():
+        if work.run != ledger.run and index in work.tasks:
+            work.tasks.remove(index)
+            ledger.redone_beside_abandoned = including(ledger.redone_beside_abandoned, index)

@@ -1,0 +1,23 @@
+"""What a job's `maxCost` still allows. `planning/cap.py` works it out in each pass, and each claim lowers it."""
+
+import math
+from typing import NamedTuple
+
+
+class Funds(NamedTuple):
+    # Less than nothing if the tasks that pools hold are expected to pass the cap.
+    left: float = 0.0
+    # How many tasks can go on dedicated nodes, and leave enough to run all the others on spot.
+    dedicated_tasks: float = 0.0
+
+    def tasks_at(self, cost: float) -> float:
+        """Negative if so many should be handed back."""
+        if cost == 0:
+            return math.inf
+        return math.floor(min(self.left / cost, 1e12) + 1e-9)
+
+    def less(self, amount: float) -> "Funds":
+        return self._replace(left=self.left - amount)
+
+
+NO_FUNDS = Funds()

@@ -1,0 +1,163 @@
+"""Which of a job's tasks the jobs in its `after` let go, hold back, or have failed."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from pyroaring import AbstractBitMap, BitMap
+
+from poolkeeper.api.conditions import Cause, Reason
+from poolkeeper.api.job import Dependency
+from poolkeeper.api.matrix import MAX_TASKS
+from poolkeeper.jobs.indexes import NO_INDEXES, name_tasks
+from poolkeeper.jobs.ledger import Gate, Redo, RowVersions
+
+_EVERY_TASK = BitMap(range(MAX_TASKS))
+# Seconds. A cloud's clock gives a task's start, and the API server's a job's creation.
+_CLOCKS_DIFFER_BY = 60
+
+
+class Upstream(NamedTuple):
+    """A job that another waits for, as it stands."""
+
+    # 0 until its sheet has been read.
+    total: int
+    succeeded: AbstractBitMap
+    # Failed for good, or skipped.
+    lost: AbstractBitMap
+    has_ended: bool
+    has_succeeded: bool
+    # Empty if its spec can't be read.
+    identity: str = ""
+    created: float = 0.0
+    redos: tuple[Redo, ...] = ()
+    # Its half of `RowVersions`. Empty if it has no items, or none yet.
+    rows: str = ""
+    is_stale: bool = False
+    # It has ended, and files that it failed to redo are still among its results.
+    keeps_old_results: bool = False
+    storage: dict[str, tuple[str, ...]] | None = None
+
+
+class Downstream(NamedTuple):
+    """The job that waits."""
+
+    total: int
+    rows: str
+    started_at: float | None
+
+
+class Advance(NamedTuple):
+    gate: Gate
+    # Tasks whose inputs have changed: those that are to be redone, and those that are to be left stale.
+    to_redo: AbstractBitMap = NO_INDEXES
+    to_leave: AbstractBitMap = NO_INDEXES
+
+
+def advance(gate: Gate, dependency: Dependency, upstream: Upstream | None, job: Downstream) -> Advance:
+    """What has been let go stays so until it is redone. Without the upstream job, so does what it failed."""
+    is_each = dependency.when == "EachTask"
+    step = _take_back(gate, upstream, job, is_each) if upstream and upstream.identity else Advance(gate)
+    if is_each:
+        return step._replace(gate=_pass_each(step.gate, upstream, job))
+    if upstream is None or step.gate.is_open:
+        return step
+    is_open = upstream.has_succeeded or (upstream.has_ended and dependency.when == "Ended")
+    failed = _EVERY_TASK if upstream.has_ended and not is_open else None
+    return step._replace(gate=replace(step.gate, is_open=is_open, failed=failed))
+
+
+def _take_back(gate: Gate, upstream: Upstream, job: Downstream, is_each: bool) -> Advance:
+    """Closes the gate to the tasks whose inputs have changed since it was last looked at."""
+    redos = upstream.redos
+    if not is_each:
+        redos = tuple(replace(redo, tasks=_EVERY_TASK) for redo in redos[-1:])
+    if _is_namesake(gate, upstream, job):
+        anew = Gate(identity=upstream.identity, redos=redos, stale=gate.stale, was_replaced=True)
+        return Advance(anew, to_leave=_EVERY_TASK)
+    seen = gate.redos
+    is_stale = upstream.is_stale or (upstream.keeps_old_results and not is_each)
+    gate = replace(gate, identity=upstream.identity, redos=redos, upstream_is_stale=is_stale, storage=upstream.storage)
+    if gate.was_replaced and not gate.stale:
+        gate = replace(gate, was_replaced=False)
+    if redos == seen:
+        return Advance(gate)
+    to_redo, to_leave = _changed_tasks(seen, redos)
+    passed = gate.passed and gate.passed - to_redo - to_leave
+    return Advance(replace(gate, is_open=False, passed=passed), to_redo, to_leave)
+
+
+def _is_namesake(gate: Gate, upstream: Upstream, job: Downstream) -> bool:
+    if gate.identity:
+        return gate.identity != upstream.identity
+    # An earlier release noted no identity. A job can't have waited for one that was created after it started.
+    has_let_go = gate.is_open or bool(gate.passed)
+    return has_let_go and job.started_at is not None and upstream.created > job.started_at + _CLOCKS_DIFFER_BY
+
+
+def _changed_tasks(seen: Sequence[Redo], present: Sequence[Redo]) -> tuple[BitMap, BitMap]:
+    """As `Advance` has them. A redo can also vanish, when the upstream job is restored from a backup."""
+    seen_tasks = {redo.at: redo.tasks for redo in seen}
+    still_redone = BitMap().union(*(redo.tasks for redo in present))
+    changes = [(redo, redo.tasks - seen_tasks.get(redo.at, NO_INDEXES)) for redo in present]
+    changes += [(redo, redo.tasks - still_redone) for redo in seen]
+    to_redo = BitMap().union(*(tasks for redo, tasks in changes if redo.redoes_downstream))
+    to_leave = BitMap().union(*(tasks for redo, tasks in changes if not redo.redoes_downstream))
+    return to_redo, to_leave
+
+
+def _pass_each(gate: Gate, upstream: Upstream | None, job: Downstream) -> Gate:
+    if upstream and not upstream.total:
+        # It has no tasks until it has read its sheet, and may fail before that.
+        return replace(gate, failed=_EVERY_TASK - (gate.passed or NO_INDEXES) if upstream.has_ended else None)
+    if upstream:
+        passed = (gate.passed or BitMap()) | upstream.succeeded
+        failed = BitMap(range(upstream.total) if upstream.has_ended else upstream.lost) - passed
+        rows = RowVersions(job.rows, upstream.rows) if job.rows and upstream.rows else None
+        gate = replace(gate, passed=passed, failed=failed or None, total=upstream.total, rows=rows)
+    return replace(gate, has_matched=True) if gate.total == job.total > 0 else gate
+
+
+def disorder(gate: Gate) -> str:
+    pairing = gate.present_pairing
+    return pairing.disorder if pairing else ""
+
+
+def _counts(gate: Gate) -> bool:
+    """Until both jobs have had as many tasks, an index may not mean the same in both."""
+    return gate.has_matched or not gate.total
+
+
+def _let_go(gate: Gate) -> AbstractBitMap:
+    is_paired = _counts(gate) and not gate.awaits_pairing and not disorder(gate)
+    return gate.passed if gate.passed and is_paired else NO_INDEXES
+
+
+def held_back(gates: Sequence[Gate], among: AbstractBitMap) -> BitMap:
+    return BitMap().union(*(among - _let_go(gate) for gate in gates if not gate.is_open))
+
+
+def failed_upstream(gates: Sequence[Gate], among: AbstractBitMap) -> BitMap:
+    return BitMap().union(*(among & gate.failed for gate in gates if gate.failed and _counts(gate)))
+
+
+def why_waiting(gate: Gate, dependency: Dependency, total: int, waiting: AbstractBitMap) -> Cause:
+    """For a gate that holds back the tasks `waiting`."""
+    name = dependency.job
+    if dependency.when != "EachTask":
+        verb = "end" if dependency.when == "Ended" else "succeed"
+        return Cause(Reason.WAITING_FOR_UPSTREAM, f"waits for job {name} to {verb}")
+    if disorder(gate):
+        return Cause(Reason.ITEMS_OUT_OF_ORDER, disorder(gate))
+    if gate.total and not gate.awaits_pairing and (not gate.has_matched or waiting.max() >= gate.total):
+        advice = (
+            "EachTask needs as many in both; reload the other, or cancel this job and then reload it or create it anew"
+        )
+        return Cause(Reason.UNEQUAL_COUNTS, f"this job has {total} tasks, but job {name} has {gate.total}. {advice}")
+    return Cause(Reason.WAITING_FOR_UPSTREAM, f"waits for {name_tasks(waiting)} of job {name}")
+
+
+def why_skipped(gates: Sequence[Gate], after: Sequence[Dependency], skipped: AbstractBitMap) -> str:
+    pairs = zip(gates, after, strict=True)
+    names = dict.fromkeys(each.job for gate, each in pairs if gate.failed and gate.failed & skipped)
+    return f"{len(skipped)} skipped for a failure in job {' and '.join(names)}, whose rerun lets them go on"

@@ -1,0 +1,138 @@
+"""The shell script around a job's command, which lays its `files`, provides its checkpoint and publishes its `outputs`.
+
+It is the same text on every backend. All that differs reaches it in variables, so no text of a
+user's is ever read as shell.
+"""
+
+import base64
+import hashlib
+import math
+import re
+from importlib import resources
+from pathlib import PurePosixPath
+
+from poolkeeper.api.storage import OWN_FOLDER
+from poolkeeper.jobs.task import TaskSpec
+
+# The launcher has ended the command at its time limit.
+TIMEOUT_EXIT_CODE = 210
+STORAGE_MISSING_EXIT_CODE = 211
+# The try succeeded, and had no file to publish. An exit code is all that every backend reports of each try.
+NOTHING_PUBLISHED_EXIT_CODE = 212
+STAGING_EXIT_CODE = 213
+# Another task of the job has published other bytes under one of the try's paths.
+CONFLICT_EXIT_CODE = 214
+PEAK_WORDS = "poolkeeper: peak memory"
+_STAGING_WORDS = "poolkeeper: staging failed:"
+PEAK_LINE = re.compile(rf"{PEAK_WORDS} (?:(?P<kib>[0-9]{{1,12}}) KiB|unknown)\n?")
+STAGING_LINE = re.compile(rf"^{_STAGING_WORDS} (?P<cause>.*)\n?", re.MULTILINE)
+
+# Variables that a backend may set. A folder for the try's scratch files, in place of /tmp:
+SCRATCH = "POOLKEEPER_SCRATCH"
+# Not empty if the try is a process group that the backend signals and measures by itself.
+SUPERVISED = "POOLKEEPER_SUPERVISED"
+
+# A storage's proof, where it has no marker.
+ANY_FUSE_MOUNT = "FUSE"
+MARKER_TEXT = b"By this file, poolkeeper's tasks know that this storage is mounted.\n"
+# After the time limit, for the command to end and the launcher to keep what it wrote.
+_SECONDS_TO_END = 30
+
+# Docker reads no longer variable from a file than 64 KiB.
+_BYTES_A_VARIABLE = 24_000
+# A folder's name holds 255 bytes.
+_LONGEST_NAME = 200
+
+# The files of `launcher_script/`, in order. Only a job with `outputs` needs the functions, and the last step.
+_FUNCTIONS = ("claims", "undo", "keep_failed", "writers")
+_STEPS = ("signals", "lay_files", "prepare_storage", "time_limit", "run", "finish")
+
+
+def _read_script(*parts: str) -> str:
+    """Without comments and indentation, since it is sent with every task."""
+    folder = resources.files("poolkeeper.jobs") / "launcher_script"
+    lines = (line.strip() for part in parts for line in (folder / f"{part}.sh").read_text().splitlines())
+    return "".join(f"{line}\n" for line in lines if line and not line.startswith("#"))
+
+
+SCRIPT = _read_script("prove_storage", "set_up", *_FUNCTIONS, *_STEPS, "publish")
+_SCRIPT_WITHOUT_OUTPUTS = _read_script("prove_storage", "set_up", *_STEPS)
+
+
+def ending(task: TaskSpec) -> str:
+    """Shell text that runs "$@", to follow any lines of a backend's own."""
+    if not task.needs_launcher:
+        return 'exec "$@"'
+    return _SCRIPT_WITHOUT_OUTPUTS if task.outputs is None else SCRIPT
+
+
+def file_variables(task: TaskSpec) -> dict[str, str]:
+    """With large `files`, they come to 700 kB."""
+    assert task.inputs
+    pieces = [
+        (path, content[start : start + _BYTES_A_VARIABLE])
+        for path, content in task.inputs.files.items()
+        for start in range(0, max(1, len(content)), _BYTES_A_VARIABLE)
+    ]
+    variables = {}
+    for number, (path, piece) in enumerate(pieces):
+        variables[f"POOLKEEPER_PATH_{number}"] = path
+        variables[f"POOLKEEPER_DATA_{number}"] = base64.b64encode(piece).decode()
+    return variables
+
+
+def job_variables(task: TaskSpec, job_uid: str, with_files: bool = True) -> dict[str, str]:
+    """The same for every task of one run of a job."""
+    variables = file_variables(task) if with_files else {}
+    if task.outputs is not None:
+        variables |= _output_variables(task, task.outputs, job_uid)
+    if task.checkpoints and "TASK_CHECKPOINT" not in task.variable_names:
+        variables["POOLKEEPER_CHECKPOINTS"] = job_uid
+        if task.run.fresh_checkpoints:
+            variables["POOLKEEPER_FRESH"] = task.run.fresh_checkpoints
+    return variables
+
+
+def _output_variables(task: TaskSpec, outputs: str, job_uid: str) -> dict[str, str]:
+    folder, run = str(PurePosixPath(outputs)), task.run
+    variables = {
+        "POOLKEEPER_OUTPUTS": folder,
+        "POOLKEEPER_STAGE": f"{job_uid}-{hashlib.sha256(folder.encode()).hexdigest()[:8]}",
+        "POOLKEEPER_FAILED": failed_folder(run.job_name, job_uid),
+        "POOLKEEPER_RUN": str(run.began),
+        "POOLKEEPER_REDONE": run.tasks,
+        "POOLKEEPER_LAST_REMOVED": str(run.last_removed or ""),
+        "POOLKEEPER_TIMED": "1" if task.timeout else "",
+        "POOLKEEPER_OWN_OUTPUT": "1" if "TASK_OUTPUT" in task.variable_names else "",
+    }
+    return {name: value for name, value in variables.items() if value}
+
+
+def failed_folder(job_name: str, job_uid: str) -> str:
+    """Where on the storage each task's last failed try leaves its files, in a folder named by the task's index."""
+    return f"{OWN_FOLDER}/failed/{job_name[:_LONGEST_NAME]}-{job_uid[:8]}"
+
+
+def marker_path(url: str) -> str:
+    """Each storage has a name of its own for it, so that another one in its place doesn't pass."""
+    return f"{OWN_FOLDER}/marker-{hashlib.sha256(url.rstrip('/').encode()).hexdigest()[:8]}"
+
+
+def storage_variables(task: TaskSpec, mount_path: str, proof: str = "") -> dict[str, str]:
+    """For every task of a pool that has storage, with or without a launcher. `proof` is as in `Pool`."""
+    variables = {} if "TASK_STORAGE" in task.variable_names else {"TASK_STORAGE": mount_path}
+    if task.needs_launcher:
+        variables["POOLKEEPER_STORAGE"] = mount_path
+        if proof:
+            variables["POOLKEEPER_PROOF"] = proof
+    return variables
+
+
+def time_variables(task: TaskSpec) -> dict[str, str]:
+    """For a cloud. They have the launcher keep the time of a task that has something to save."""
+    return {"POOLKEEPER_LIMIT": str(math.ceil(task.timeout))} if task.timeout and task.needs_storage else {}
+
+
+def cloud_time_limit(task: TaskSpec) -> float | None:
+    """When the cloud is to end a try that has `time_variables`."""
+    return task.timeout and task.timeout + (_SECONDS_TO_END if task.needs_storage else 0)

@@ -1,0 +1,166 @@
+"""Which results and checkpoints a job gives up when its inputs change, and how later jobs learn of that."""
+
+from dataclasses import replace
+
+from pyroaring import AbstractBitMap, BitMap
+
+from poolkeeper.api.job import JobSpec
+from poolkeeper.api.matrix import MAX_TASKS
+from poolkeeper.jobs import abandoned
+from poolkeeper.jobs.indexes import NO_INDEXES, format_indexes, including, united, within
+from poolkeeper.jobs.ledger import Ledger, Redo
+from poolkeeper.jobs.sheet_changes import PinnedSheet
+
+# Of a set of indexes in one of the launcher's variables.
+MOST_CHARACTERS = 8000
+
+
+def next_moment(ledger: Ledger, now: float) -> int:
+    """In milliseconds, and later than any that the ledger has, whatever the clock says."""
+    earlier = (ledger.run_began, *(redo.at for redo in ledger.redos), *(ledger.fresh_checkpoints or ()))
+    return max(round(now * 1000), max(earlier) + 1)
+
+
+def note_redo(ledger: Ledger, tasks: AbstractBitMap, now: float, redoes_downstream: bool = True) -> None:
+    """Tells later jobs that the job's results change, and that those of `tasks` no longer hold."""
+    if ledger.intermixed and ledger.intermixed.intersect(tasks):
+        tasks = ledger.intermixed | tasks
+    earlier = (replace(redo, tasks=redo.tasks - tasks) for redo in ledger.redos)
+    latest = Redo(next_moment(ledger, now), BitMap(tasks), redoes_downstream)
+    ledger.redos = (*(redo for redo in earlier if redo.tasks), latest)
+
+
+def drop_checkpoints(ledger: Ledger, tasks: AbstractBitMap, now: float) -> None:
+    if not tasks:
+        return
+    moment = next_moment(ledger, now)
+    earlier = {at: left for at, some in (ledger.fresh_checkpoints or {}).items() if (left := some - tasks)}
+    ledger.fresh_checkpoints = earlier | {moment: BitMap(tasks)}
+    if len(fresh_checkpoints(ledger)) > MOST_CHARACTERS - 100:
+        # To drop too many only costs time.
+        ledger.fresh_checkpoints = {moment: BitMap(range(MAX_TASKS))}
+    if ledger.usage:
+        ledger.usage.earlier = {index: held for index, held in ledger.usage.earlier.items() if index not in tasks}
+
+
+def fresh_checkpoints(ledger: Ledger) -> str:
+    by_moment = (ledger.fresh_checkpoints or {}).items()
+    return " ".join(f"{at}:{format_indexes(tasks, MOST_CHARACTERS)}" for at, tasks in by_moment)
+
+
+def forget_results(ledger: Ledger, tasks: AbstractBitMap) -> None:
+    """Whether they succeeded or failed, the tasks are as if they had never run."""
+    ledger.may_have_results = united(ledger.may_have_results, ledger.succeeded & tasks)
+    ledger.succeeded, ledger.failed = ledger.succeeded - tasks, ledger.failed - tasks
+    ledger.left_out = ledger.left_out and ledger.left_out - tasks
+    ledger.forget_failures(tasks)
+    ledger.interruptions.discard(tasks)
+    ledger.recent_failures = [failure for failure in ledger.recent_failures if failure.index not in tasks]
+    ledger.gates = tuple(replace(gate, stale=gate.stale and gate.stale - tasks) for gate in ledger.gates)
+    ledger.overwritten = within(ledger.overwritten, ledger.succeeded)
+    ledger.redone_beside_abandoned = within(ledger.redone_beside_abandoned, ledger.succeeded)
+    ledger.of_earlier_recipe = within(ledger.of_earlier_recipe, ledger.succeeded)
+    ledger.published_nothing = within(ledger.published_nothing, ledger.succeeded)
+    ledger.conflicts = within(ledger.conflicts, ledger.failed)
+    if not ledger.conflicts:
+        ledger.first_conflict = ""
+    for part in ledger.usage.parts.values() if ledger.usage else ():
+        part.failed_tasks = within(part.failed_tasks, ledger.failed)
+        part.failed = len(part.failed_tasks or ())
+
+
+def outdate(ledger: Ledger, changed: AbstractBitMap, now: float) -> None:
+    """The inputs of these tasks have changed, so they must run again, from the start and in a new run."""
+    if not changed or not (tasks := BitMap(range(ledger.total)) & changed):
+        return
+    # A try that is under way keeps its number, by which its backend knows it.
+    forget_results(ledger, tasks - ledger.held)
+    drop_checkpoints(ledger, tasks, now)
+    note_redo(ledger, tasks, now)
+    if ledger.finished_at is None:
+        ledger.outdated = united(ledger.outdated, tasks)
+
+
+def leave_stale(ledger: Ledger, position: int, changed: AbstractBitMap, now: float) -> None:
+    """The job at `position` in `after` has changed these tasks' inputs. What they have made, or are making, stays."""
+    if not changed:
+        return
+    begun, gate = ledger.succeeded | ledger.held, ledger.gates[position]
+    ledger.set_gate(position, replace(gate, stale=united(gate.stale, begun & changed)))
+    others = (BitMap(range(ledger.total)) & changed) - begun
+    drop_checkpoints(ledger, others, now)
+    if ledger.finished_at is None:
+        outdate(ledger, others.difference(ledger.failed, ledger.left_out or NO_INDEXES), now)
+
+
+def leave_old_rows(ledger: Ledger, spec: JobSpec, sheet: PinnedSheet, now: float) -> None:
+    """Before `sheet` replaces the job's: notes which files on the storage will no longer be where their rows are."""
+    _remove_rows(ledger, spec, BitMap(range(sheet.total, ledger.total)), now)
+    with_files = ledger.succeeded | (ledger.may_have_results or NO_INDEXES)
+    if spec.outputs is not None and (ledger.intermixed or ledger.last_removed or with_files.intersect(sheet.renamed)):
+        added = BitMap(range(ledger.total, sheet.total))
+        _intermix(ledger, added.union(sheet.renamed, ledger.conflicts or NO_INDEXES), sheet.total)
+
+
+def _remove_rows(ledger: Ledger, spec: JobSpec, removed: AbstractBitMap, now: float) -> None:
+    forget_results(ledger, removed)
+    # Other rows may get their indexes.
+    drop_checkpoints(ledger, removed, now)
+    with_files = within(ledger.may_have_results, removed)
+    if with_files and spec.outputs is not None:
+        _ask_to_clear_up(ledger, with_files.max())
+    ledger.may_have_results = ledger.may_have_results and ledger.may_have_results - removed
+    ledger.outdated = ledger.outdated and ledger.outdated - removed
+
+
+def _ask_to_clear_up(ledger: Ledger, last_index: int) -> None:
+    ledger.last_removed = max(ledger.last_removed, last_index)
+    ledger.highest_removed = max(ledger.highest_removed, last_index)
+    # A try of the present run may have come too early.
+    ledger.clears_up_to = 0
+
+
+def _intermix(ledger: Ledger, tasks: AbstractBitMap, total: int) -> None:
+    clears_up = BitMap([0] if ledger.last_removed else [])
+    ledger.intermixed = within(united(ledger.intermixed, tasks | clears_up), BitMap(range(total)))
+
+
+def note_lost_results(ledger: Ledger, spec: JobSpec, tasks: AbstractBitMap) -> None:
+    """These tasks ran after the backup that the ledger comes from. They may have published, and been built on."""
+    known = BitMap(range(ledger.total))
+    if unfinished := (known & tasks) - ledger.succeeded:
+        note_redo(ledger, unfinished, now=0)
+    appended = tasks - known if known else NO_INDEXES
+    drop_checkpoints(ledger, appended, now=0)
+    if appended and spec.outputs is not None:
+        _ask_to_clear_up(ledger, appended.max())
+    if spec.outputs is not None and spec.items_from:
+        _intermix(ledger, tasks, ledger.total)
+
+
+def note_success(ledger: Ledger, index: int, published_nothing: bool) -> None:
+    ledger.succeeded.add(index)
+    if ledger.failures.get(index):
+        ledger.forget_failures(BitMap([index]))
+    if ledger.abandoned:
+        abandoned.note_success(ledger, index)
+    if published_nothing:
+        ledger.published_nothing = including(ledger.published_nothing, index)
+    if index == 0 and ledger.last_removed == ledger.clears_up_to:
+        ledger.last_removed = 0
+    if ledger.intermixed and ledger.intermixed <= ledger.succeeded and not (ledger.overwritten or ledger.last_removed):
+        ledger.intermixed = None
+
+
+def ready_for_downstream(ledger: Ledger) -> AbstractBitMap:
+    """The tasks whose results a later job may read."""
+    mixed = ledger.intermixed
+    return ledger.succeeded if not mixed or mixed <= ledger.succeeded else ledger.succeeded - mixed
+
+
+def keeps_old_results(ledger: Ledger, spec: JobSpec) -> bool:
+    """Whether the job has ended with files on the storage that a task was to replace, and didn't."""
+    if spec.outputs is None or ledger.finished_at is None or not ledger.may_have_results:
+        return False
+    not_redone = ledger.may_have_results - ledger.succeeded
+    return any(not_redone.intersect(redo.tasks) for redo in ledger.redos)

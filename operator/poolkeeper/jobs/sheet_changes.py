@@ -1,0 +1,71 @@
+"""How a sheet differs from the one that a job has."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pyroaring import AbstractBitMap, BitMap
+
+from poolkeeper.api.conditions import Cause, Problem, Reason
+from poolkeeper.jobs.indexes import NO_INDEXES, format_indexes
+from poolkeeper.jobs.items import Items
+
+_MOST_NAMED = 10
+_MOST_ADVISED_CHARACTERS = 200
+
+
+class SheetChanges(NamedTuple):
+    """By index."""
+
+    changed: BitMap
+    added: range
+    removed: range
+    # Those of `changed` that have another item.
+    renamed: AbstractBitMap = NO_INDEXES
+
+
+class PinnedSheet(NamedTuple):
+    total: int
+    digest: str
+    notices: Sequence[Cause] = ()
+    # The tasks whose rows differ from those of the sheet that it replaces, and those of them that have another item.
+    changed: AbstractBitMap = NO_INDEXES
+    renamed: AbstractBitMap = NO_INDEXES
+
+    def with_changes(self, changes: SheetChanges) -> "PinnedSheet":
+        return self._replace(changed=changes.changed, renamed=changes.renamed)
+
+
+def compare(old: Items, new: Items) -> SheetChanges:
+    before, after = len(old.items), len(new.items)
+    changed = BitMap(index for index in range(min(before, after)) if old.variables(index) != new.variables(index))
+    renamed = BitMap(index for index in changed if old.items[index] != new.items[index])
+    return SheetChanges(changed, range(before, after), range(after, before), renamed)
+
+
+def describe(changes: SheetChanges, old: Items, new: Items) -> str:
+    """Empty if every task would get what it got."""
+    parts = {
+        "changed": _rows(new, changes.changed),
+        "added": _rows(new, changes.added),
+        "removed": _rows(old, changes.removed),
+    }
+    return "; ".join(f"{rows} {verb}" for verb, rows in parts.items() if rows)
+
+
+def require_successes_kept(changes: SheetChanges, old: Items, new: Items, succeeded: AbstractBitMap) -> None:
+    """Their results would no longer be those of their rows."""
+    spoiled = SheetChanges(changes.changed & succeeded, range(0), range(0))
+    removed = _rows(old, BitMap(changes.removed) & succeeded)
+    if faults := "; ".join(filter(None, [describe(spoiled, old, new), removed and f"{removed} removed"])):
+        redo = "redo every task with --all"
+        if not removed:
+            indexes = format_indexes(changes.changed | BitMap(changes.added), _MOST_ADVISED_CHARACTERS)
+            redo = redo if indexes.endswith("...") else f"redo those tasks with --indexes {indexes}, or all with --all"
+        advice = f"put them back and add new rows at the end, or {redo}"
+        raise Problem(Reason.SUCCEEDED_ROW_CHANGED, f"rows that succeeded differ: {faults}. To go on, {advice}")
+
+
+def _rows(items: Items, indexes: Sequence[int] | AbstractBitMap) -> str:
+    named = [f"row {items.row_number(index)} (task {index})" for index in indexes[:_MOST_NAMED]]
+    more = f" and {len(indexes) - len(named)} more" if len(indexes) > len(named) else ""
+    return ", ".join(named) + more

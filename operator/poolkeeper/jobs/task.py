@@ -1,0 +1,130 @@
+"""What the tasks of a job are, in terms that hold on every backend."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from poolkeeper.api.job import JobSpec, OptionalKeyRef, Volume
+from poolkeeper.api.units import Resources
+from poolkeeper.jobs.items import Items
+
+
+@dataclass(frozen=True, slots=True)
+class Inputs:
+    """What a job reads from other objects."""
+
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    items: Items | None = None
+    # Values that must not be shown.
+    hidden: tuple[str, ...] = field(default=(), repr=False)
+    # Those of them that come from Secrets, and so are masked in the tasks' own output too.
+    secrets: tuple[str, ...] = field(default=(), repr=False)
+    # Where the variables that come from Secrets were found, by name.
+    secret_keys: Mapping[str, OptionalKeyRef] = field(default_factory=dict)
+    # The job's `files`, by path.
+    files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+
+
+class RunTerms(NamedTuple):
+    """What the launcher must know of the job's present run."""
+
+    job_name: str = ""
+    # In milliseconds, or 0 for the first run.
+    began: int = 0
+    # Those that had not succeeded when it began, such as 0-5,9.
+    tasks: str = ""
+    # When tasks last gave up their checkpoints, such as "1700000000000:0-5 1700000900000:9".
+    fresh_checkpoints: str = ""
+    # The highest index whose row was removed, if its results may still be on the storage.
+    last_removed: int = 0
+
+
+NO_RUN_TERMS = RunTerms()
+
+
+def redact(text: str, secrets: tuple[str, ...]) -> str:
+    """Clouds quote the request in their errors."""
+    for secret in sorted(filter(None, secrets), key=len, reverse=True):
+        text = text.replace(secret, "[hidden]")
+    return text
+
+
+def _uses_storage_in_shell(spec: JobSpec) -> bool:
+    """Then the launcher can prove that the storage is mounted. Another command's image may have no shell."""
+    if not any("TASK_STORAGE" in word for word in spec.command):
+        return False
+    has_shell = any(word.rpartition("/")[2] in ("sh", "bash") for word in spec.command)
+    return has_shell and all(variable.name != "TASK_STORAGE" for variable in spec.env)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class TaskSpec:
+    count: int
+    image: str | None
+    command: Sequence[str]
+    # None until they have been read. No task starts before that.
+    inputs: Inputs | None
+    # Every variable that the job sets itself, and the Secret Manager paths of those that a VM must fetch.
+    variable_names: Sequence[str]
+    secret_paths: Mapping[str, str]
+    base_request: Resources
+    retry_memory_factor: float
+    disk: int | None
+    volumes: Sequence[Volume]
+    timeout: float | None
+    has_files: bool = False
+    outputs: str | None = None
+    checkpoints: bool = False
+    run: RunTerms = NO_RUN_TERMS
+    uses_storage_in_shell: bool = False
+
+    @classmethod
+    def of(cls, spec: JobSpec, count: int, inputs: Inputs | None, run: RunTerms = NO_RUN_TERMS) -> "TaskSpec":
+        paths = {each.name: path for each in spec.env if (path := each.value_from and each.value_from.secret_manager)}
+        return cls(
+            count=count,
+            image=spec.image,
+            command=spec.command,
+            inputs=inputs,
+            variable_names=tuple(variable.name for variable in spec.env),
+            secret_paths=paths,
+            base_request=spec.resources.request,
+            retry_memory_factor=spec.retry_memory_factor,
+            disk=spec.resources.disk,
+            volumes=spec.volumes,
+            timeout=spec.task_timeout,
+            has_files=spec.files is not None,
+            outputs=spec.outputs,
+            checkpoints=spec.checkpoint_every is not None,
+            run=run,
+            uses_storage_in_shell=_uses_storage_in_shell(spec),
+        )
+
+    @property
+    def needs_storage(self) -> bool:
+        return self.checkpoints or self.outputs is not None
+
+    @property
+    def needs_launcher(self) -> bool:
+        return self.has_files or self.needs_storage or self.uses_storage_in_shell
+
+    def request(self, memory_failures: int, node: Resources) -> Resources:
+        """For a task that has failed so often in a way that memory could explain."""
+        if not memory_failures:
+            return self.base_request
+        grown = self.base_request.memory * self.retry_memory_factor**memory_failures
+        return self.base_request._replace(memory=max(self.base_request.memory, int(min(grown, node.memory))))
+
+    def shared_variables(self, attempt: int, request: Resources) -> dict[str, str]:
+        variables = {"TASK_COUNT": str(self.count), "TASK_ATTEMPT": str(attempt), "TASK_CPU": f"{request.cores:g}"}
+        if request.memory:
+            variables["TASK_MEMORY"] = str(request.memory)
+        return variables
+
+    def own_variables(self, index: int) -> dict[str, str]:
+        items = self.inputs and self.inputs.items
+        return {"TASK_INDEX": str(index), **(items.variables(index) if items else {})}
+
+    def redact(self, text: str) -> str:
+        """For whatever a cloud says about these tasks."""
+        return redact(text, self.inputs.hidden) if self.inputs else text

@@ -1,0 +1,282 @@
+"""What a job remembers of its tries: a record of each, the sums, and the causes of the latest failures."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+
+from poolkeeper.api.job import JobSpec
+from poolkeeper.api.units import Resources, format_bytes
+from poolkeeper.jobs import launcher
+from poolkeeper.jobs.endings import read_ending
+from poolkeeper.jobs.facts import Billed, Ended, EndedTry, Interrupted, Outcome, Place
+from poolkeeper.jobs.indexes import including
+from poolkeeper.jobs.ledger import FailedTry, Ledger, Part, Usage
+from poolkeeper.jobs.memory_retries import KILLED, memory_failures_of
+from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.records import Records, TryRecord
+from poolkeeper.jobs.sample import sample_rounds
+from poolkeeper.jobs.seat import Seat
+from poolkeeper.jobs.task import TaskSpec
+
+RECENT_FAILURES = 10
+# To read a try's memory from its output takes a call to the cloud, so only the latest few wait for that.
+_MOST_UNMEASURED = 32
+# The earlier runs of so many unfinished tasks are remembered.
+_MOST_CUT_SHORT = 2048
+_SHOWN_CHARACTERS = 256
+_STAGING_CHARACTERS = 1024
+# Spend moves all the time, so by itself it is worth a write only when it has grown by this share.
+_SPEND_WORTH_SAVING = 0.05
+_WITH_OUTPUT = (
+    Outcome.ERROR,
+    Outcome.STORAGE_MISSING,
+    Outcome.OOM_KILLED,
+    Outcome.TIMEOUT,
+    Outcome.STAGING_FAILED,
+    Outcome.OUTPUT_CONFLICT,
+)
+
+
+class Tries:
+    __slots__ = ("_ledger", "_unmeasured", "_unsaved_spend", "_usage", "records")
+
+    def __init__(self, ledger: Ledger, records: Records) -> None:
+        self._ledger, self.records = ledger, records
+        self._usage = ledger.usage = ledger.usage or Usage()
+        self._unmeasured: deque[EndedTry] | None = None
+        self._unsaved_spend = 0.0
+
+    def note_end(self, pool: Pool, task: TaskSpec, ended: Ended, item: str | None, started: float | None) -> None:
+        """`item` is given for a sheet's."""
+        row, usage = self._add(pool, task, ended, item, started), self._usage
+        self._spend_on(pool, task, ended, ended.seconds)
+        if ended.peak_memory:
+            self._note_peak(ended.peak_memory, succeeded=ended.outcome is Outcome.SUCCEEDED)
+        if ended.outcome is not Outcome.SUCCEEDED:
+            self._note_failure(pool, task, ended, row.booked_memory or 0)
+            return
+        if ended.seconds is not None:
+            rounded = float(f"{ended.seconds:.2g}")
+            usage.seconds[rounded] = usage.seconds.get(rounded, 0) + 1
+            usage.longest = max(usage.longest, ended.seconds)
+        if task.needs_launcher and not pool.traits.measures_memory:
+            self._unmeasured = self._unmeasured or deque(maxlen=_MOST_UNMEASURED)
+            self._unmeasured.append(EndedTry(ended.task, ended.attempt, False, ended.trace, pool.name))
+
+    def note_interruption(self, pool: Pool, task: TaskSpec, fact: Interrupted, item: str | None, times: int) -> None:
+        attempt, is_alone = self._ledger.failures.get(fact.task) + 1, fact.times == 1
+        seconds, place = fact.ran_for if fact.is_timed and is_alone else None, fact.place
+        if not is_alone:
+            place = place._replace(node=None, started=None)
+        lost = Ended(fact.task, attempt, Outcome.INTERRUPTED, seconds, place=place)
+        self._part(pool).preemptions += fact.times
+        for _ in range(times):
+            self._add(pool, task, lost, item, None)
+        if times:
+            self._spend_on(pool, task, lost, fact.ran_for)
+
+    def _part(self, pool: Pool) -> Part:
+        parts = self._usage.parts
+        return parts.get(pool.name) or parts.setdefault(pool.name, Part())
+
+    def note_cut(self, pool: Pool, spec: JobSpec, index: int, seconds: float, on_spot: bool) -> None:
+        """A try was interrupted after this long."""
+        earlier, every, seconds = self._usage.earlier, spec.checkpoint_every, max(0.0, seconds)
+        saved = seconds // every * every if every else 0.0
+        if index in earlier or len(earlier) < _MOST_CUT_SHORT:
+            before = earlier.get(index, 0.0)
+            earlier[index] = round(before + saved if every else max(before, seconds), 1)
+        if on_spot:
+            part = self._part(pool)
+            part.spot_kept, part.spot_lost = part.spot_kept + saved, part.spot_lost + seconds - saved
+            part.spot_losses += 1
+
+    def note_success(self, pool: Pool, spec: JobSpec, ended: Ended, was_interrupted: bool) -> None:
+        """Learns how long the task took, with what its checkpoints held."""
+        ledger, part, earlier = self._ledger, self._part(pool), self._usage.earlier.pop(ended.task, None)
+        part.succeeded += 1
+        if ended.seconds is None:
+            return
+        if is_on_spot(pool, ended.place):
+            part.spot_kept += ended.seconds
+        if spec.checkpoint_every and was_interrupted and earlier is None:
+            return
+        seconds = ended.seconds + ((earlier or 0.0) if spec.checkpoint_every else 0.0)
+        ledger.durations = ledger.durations.plus(seconds)
+        if spec.finish_within and any(ended.task in each for each in sample_rounds(ledger.total)):
+            self._usage.sampled[ended.task] = round(seconds, 3)
+
+    def note_lost_task(self, pool: Pool, index: int) -> None:
+        """It has failed for good."""
+        part = self._part(pool)
+        part.failed += 1
+        part.failed_tasks = including(part.failed_tasks, index)
+        self._usage.earlier.pop(index, None)
+
+    def note_stop(
+        self, seat: Seat, task: TaskSpec, index: int, item: str | None, started: float, now: float | None
+    ) -> None:
+        """For a try that ended with no result, as when its job was stopped. It has cost all the same."""
+        stopped = Ended(index, self._ledger.failures.get(index) + 1, Outcome.STOPPED)
+        # A pool that bills whole nodes reports a try long after it has stopped.
+        if (pool := seat.pool) and now is not None and not pool.traits.bills_jobs:
+            stopped = stopped._replace(seconds=max(0.0, now - started))
+            self._add(pool, task, stopped, item, started)
+            self._spend_on(pool, task, stopped, stopped.seconds)
+        else:
+            row = TryRecord(self._ledger.run, index, stopped.attempt, Outcome.STOPPED, started=int(started))
+            self.records.add(row._replace(pool=seat.name, item=item and item[:_SHOWN_CHARACTERS]))
+
+    def booked(self, pool: Pool, task: TaskSpec, ended: Ended) -> Resources:
+        """Only until the try's result is in the ledger."""
+        return ended.place.request or task.request(memory_failures_of(self._ledger, ended.task), pool.node)
+
+    def _add(self, pool: Pool, task: TaskSpec, ended: Ended, item: str | None, started: float | None) -> TryRecord:
+        place, seconds = ended.place, ended.seconds
+        request = self.booked(pool, task, ended)
+        row = TryRecord(
+            rerun=self._ledger.run,
+            task=ended.task,
+            attempt=ended.attempt,
+            outcome=ended.outcome,
+            exit_code=ended.exit_code,
+            started=int(place.started or started or 0),
+            seconds=seconds and round(seconds, 3 if seconds < 10 else 1),
+            peak_mib=ended.peak_memory and _in_mib(ended.peak_memory),
+            booked_memory=request.memory or None,
+            pool=pool.name,
+            node=place.node,
+            capacity=place.capacity,
+            price_an_hour=place.capacity and price_of(pool, request, place.capacity == "Spot"),
+            item=item and item[:_SHOWN_CHARACTERS],
+        )
+        self.records.add(row)
+        return row
+
+    def _spend_on(self, pool: Pool, task: TaskSpec, ended: Ended, seconds: float | None) -> None:
+        """A try on a node of unknown capacity counts as the dearest that the pool can have.
+
+        Pods are timed in whole seconds, so a quick one costs zero, which is not the same as unknown.
+        """
+        if seconds is None or not pool.spec.prices:
+            return
+        request, capacity = self.booked(pool, task, ended), ended.place.capacity
+        on_spot = capacity == "Spot" if capacity else not pool.spec.dedicated_limit
+        cost = (price_of(pool, request, on_spot) or 0.0) * seconds / 3600
+        if pool.traits.bills_jobs:
+            self._bill(pool, tries=cost)
+        else:
+            self._spend(pool, cost)
+
+    def _bill(self, pool: Pool, nodes: float = 0.0, tries: float = 0.0) -> None:
+        """Nodes go unseen while the operator is down, so the job pays the larger of the two sums."""
+        part = self._part(pool)
+        before = part.nodes_over_tries
+        part.nodes_over_tries += nodes - tries
+        self._spend(pool, nodes + max(0.0, -part.nodes_over_tries) - max(0.0, -before))
+
+    def _spend(self, pool: Pool, amount: float) -> None:
+        self._usage.spend[pool.name] = self._usage.spend.get(pool.name, 0.0) + amount
+
+    def note_bill(self, pool: Pool, billed: Billed) -> bool:
+        """True if the ledger is worth saving for it."""
+        if not (prices := pool.spec.prices):
+            return False
+        spot, dedicated = prices.of_node(spot=True), prices.of_node(spot=False)
+        amount = (billed.spot * spot + billed.dedicated * dedicated) / 3600
+        self._bill(pool, nodes=amount)
+        self._unsaved_spend += amount
+        if self._unsaved_spend <= _SPEND_WORTH_SAVING * self._usage.spend[pool.name]:
+            return False
+        self._unsaved_spend = 0.0
+        return True
+
+    def _note_peak(self, peak: int, succeeded: bool) -> None:
+        self._usage.peak_memory = max(self._usage.peak_memory, _in_mib(peak) << 20)
+        self._usage.measured += succeeded
+
+    def _note_failure(self, pool: Pool, task: TaskSpec, ended: Ended, booked: int) -> None:
+        ledger, item = self._ledger, task.own_variables(ended.task).get("TASK_ITEM")
+        message = ended.message or f"exited with code {ended.exit_code}"
+        is_certain = ended.outcome is Outcome.OOM_KILLED
+        if is_certain or (ended.exit_code == KILLED and ended.outcome is Outcome.ERROR):
+            self._usage.killed_with = max(self._usage.killed_with or 0, booked)
+            guess = f"was killed (exit code {KILLED}); memory is the likely cause"
+            had = format_bytes(booked) if booked else "none"
+            message = f"{'ran out of memory' if is_certain else guess}, and it had booked {had}"
+        has_output = ended.outcome in _WITH_OUTPUT
+        failure = FailedTry(
+            index=ended.task,
+            item=item and item[:_SHOWN_CHARACTERS],
+            attempt=ended.attempt,
+            exit_code=ended.exit_code,
+            reason=str(ended.outcome),
+            message=message[:_SHOWN_CHARACTERS],
+            unread=has_output and (_may_show_output(pool, task) or task.needs_launcher),
+            trace=ended.trace,
+            pool=pool.name,
+        )
+        ledger.recent_failures = [*ledger.recent_failures, failure][-RECENT_FAILURES:]
+
+    @property
+    def unread(self) -> list[EndedTry]:
+        """The tries whose last output is wanted."""
+        failures = [each for each in self._ledger.recent_failures if each.unread]
+        failed = (EndedTry(each.index, each.attempt, True, each.trace, each.pool) for each in failures)
+        return [*failed, *(self._unmeasured or ())]
+
+    def note_ending(self, pool: Pool, task: TaskSpec, tried: EndedTry, streams: Sequence[bytes] | None) -> None:
+        """`streams` is None if they can't be had."""
+        ledger = self._ledger
+        ending = None if streams is None or task.inputs is None else read_ending(streams, task.inputs.secrets)
+        if ending and ending.peak_memory and task.needs_launcher and not pool.traits.measures_memory:
+            self._note_peak(ending.peak_memory, succeeded=not tried.failed)
+            self.records.amend(ledger.run, tried.task, tried.attempt, peak_mib=_in_mib(ending.peak_memory))
+        if self._unmeasured and tried in self._unmeasured:
+            self._unmeasured.remove(tried)
+        for position, failure in enumerate(ledger.recent_failures):
+            if failure.unread and (failure.index, failure.attempt) == (tried.task, tried.attempt):
+                output = ending.last_lines if ending and _may_show_output(pool, task) else None
+                failure = replace(failure, output=output or None, unread=False, trace="")
+                if ending and failure.reason == Outcome.STAGING_FAILED:
+                    failure = self._confirm_staging(failure, ending.staging_cause)
+                elif ending and ending.staging_cause and failure.reason == Outcome.OUTPUT_CONFLICT:
+                    failure = replace(failure, message=ending.staging_cause[:_STAGING_CHARACTERS])
+                    ledger.first_conflict = ledger.first_conflict or failure.message
+                ledger.recent_failures[position] = failure
+
+    def _confirm_staging(self, failure: FailedTry, cause: str | None) -> FailedTry:
+        """Without the launcher's line, the exit code was the command's own."""
+        if cause is not None:
+            return replace(failure, message=cause[:_STAGING_CHARACTERS])
+        code = launcher.STAGING_EXIT_CODE
+        self.records.amend(self._ledger.run, failure.index, failure.attempt, outcome=Outcome.ERROR, exit_code=code)
+        return replace(failure, reason=str(Outcome.ERROR), exit_code=code, message=f"exited with code {code}")
+
+    def close(self) -> None:
+        """The job has ended, and nothing more is read."""
+        self._unmeasured = None
+        self.records.close_page()
+        self._ledger.recent_failures = [replace(each, unread=False, trace="") for each in self._ledger.recent_failures]
+
+
+def _in_mib(size: int) -> int:
+    return math.ceil(size / 2**20)
+
+
+def _may_show_output(pool: Pool, task: TaskSpec) -> bool:
+    """A value that only the VM reads from Secret Manager can't be masked."""
+    return pool.spec.show_failed_output is not False and not task.secret_paths
+
+
+def is_on_spot(pool: Pool, place: Place) -> bool:
+    return place.capacity == "Spot" if place.capacity else pool.spec.on_spot
+
+
+def price_of(pool: Pool, request: Resources, on_spot: bool) -> float | None:
+    """An hour of the share of a node that the request takes."""
+    price = pool.spec.node_price(on_spot)
+    if price is None or not pool.node.cpu:
+        return None
+    return price * min(1.0, max(need / have for need, have in zip(request, pool.node, strict=True) if have))

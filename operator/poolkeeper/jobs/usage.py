@@ -1,0 +1,59 @@
+"""Sums up a job's time, memory and cost, and says when another request would be better."""
+
+import math
+
+from poolkeeper.api.job_status import UsageSummary
+from poolkeeper.api.units import format_bytes
+from poolkeeper.jobs.ledger import Usage
+
+_MIB = 2**20
+_HEADROOM = 1.25
+# Tasks differ, so a few must have been measured before less is advised. Below the least request it saves nothing.
+_ENOUGH_MEASURED = 5
+_LEAST_REQUEST = 256 * _MIB
+
+
+def summarise(usage: Usage, booked: int, tasks: int) -> UsageSummary:
+    return UsageSummary(
+        median_seconds=_median(usage),
+        longest_seconds=round(usage.longest, 3) if usage.seconds else None,
+        peak_memory=usage.peak_memory or None,
+        booked_memory=booked or None,
+        cost=rounded_cost(sum(usage.spend.values())) if usage.spend else None,
+        advice=_advice(usage, booked, tasks),
+    )
+
+
+def rounded_cost(cost: float) -> float:
+    return float(f"{cost:.6g}")
+
+
+def _median(usage: Usage) -> float | None:
+    left = sum(usage.seconds.values()) / 2
+    for seconds, count in sorted(usage.seconds.items()):
+        if (left := left - count) <= 0:
+            return min(seconds, round(usage.longest, 3))
+    return None
+
+
+def _advice(usage: Usage, booked: int, tasks: int) -> str | None:
+    peak, killed_with = usage.peak_memory, usage.killed_with
+    if killed_with and booked <= killed_with:
+        more = _request(max(2 * killed_with, peak * _HEADROOM))
+        return f"a try was killed with {format_bytes(killed_with)} booked; ask for memory: {format_bytes(more)}"
+    better, used = _request(peak * _HEADROOM), f"a try used {format_size(peak)}"
+    if peak > max(booked, 0 if booked else _LEAST_REQUEST):
+        return f"{used}, which is more than it booked; ask for memory: {format_bytes(better)}"
+    if killed_with is None and usage.measured >= min(tasks, _ENOUGH_MEASURED) and 0 < 2 * better <= booked:
+        return f"no try used more than {format_size(peak)}; memory: {format_bytes(better)} would fit more on a node"
+    return None
+
+
+def _request(size: float) -> int:
+    step = 1024 * _MIB if size > 1024 * _MIB else _LEAST_REQUEST
+    return math.ceil(size / step) * step
+
+
+def format_size(size: int) -> str:
+    """A measured size, which is seldom round."""
+    return f"{size / 2**30:.1f}Gi" if size >= 2**30 else f"{max(1, round(size / _MIB))}Mi"

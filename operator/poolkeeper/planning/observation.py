@@ -1,0 +1,94 @@
+"""What a backend reports, and the pool's numbers that follow from it."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from poolkeeper.api.conditions import Cause
+from poolkeeper.api.pool_status import PoolNodes
+from poolkeeper.api.units import UNLIMITED, Resources
+from poolkeeper.jobs.offer import Offer
+from poolkeeper.planning.packing import Packing
+
+_ROUNDING = 1e-9
+
+
+@dataclass
+class Observation:
+    packing: Packing
+    nodes: PoolNodes = field(default_factory=PoolNodes)
+    # Draining nodes that are known to run tasks, which are supply until they stop.
+    busy_draining: int = 0
+    booked: Resources = field(default_factory=Resources)
+    # Room is scattered over the nodes so that a waiting task fits in none, though it may fit in their sum.
+    fragmented: bool = False
+    # Spot nodes that were asked for and are neither usable nor booting.
+    spot_missing: int = 0
+    # Other clients' tasks: how many nodes they would fill, and the cores of those that wait.
+    foreign_nodes: float = 0.0
+    foreign_queued_cores: float = 0.0
+    # How long a VM lives, if each wave boots its own.
+    wave_seconds: float | None = None
+    # Jobs that no more nodes would help just now, by uid.
+    blocked: set[str] = field(default_factory=set)
+    # The nodes that a job needs, by uid, where that doesn't follow from its tasks alone.
+    nodes_by_job: dict[str, float] = field(default_factory=dict)
+    # The lanes that a job takes, by uid, where a lane holds several tasks that run in turn.
+    lanes_by_job: dict[str, int] = field(default_factory=dict)
+    # What makes the pool unready, though the pass can go on.
+    problem: Cause | None = None
+
+
+class Load(NamedTuple):
+    supply: float
+    allocation: float
+    utilisation: float
+    cpu_ratio: float
+    memory_ratio: float
+    queued_cores: float
+    preempted_cores: float
+    # What it would take to run everything that may run.
+    needed_nodes: int
+
+
+def whole_nodes(nodes: float) -> int:
+    return math.ceil(nodes - _ROUNDING)
+
+
+def measure(seen: Observation, offers: Iterable[Offer]) -> Load:
+    node = seen.packing.node
+    queued_cores, needed = seen.foreign_queued_cores, seen.foreign_nodes
+    for offer in offers:
+        tasks = max(offer.lanes, len(offer.running))
+        queued_cores += (tasks - len(offer.running)) * offer.task.base_request.cores
+        stated = seen.nodes_by_job.get(offer.job.uid)
+        if portion := offer.portion:
+            tasks, stated = portion.spot + portion.dedicated, None
+        needed += _nodes_for(offer, tasks, seen.packing) if stated is None else stated
+    count = seen.nodes.usable + seen.busy_draining
+
+    def ratio(booked: int, size: int) -> float:
+        return min(1.0, booked / (size * count)) if count and 0 < size < UNLIMITED else 0.0
+
+    cpu, memory = ratio(seen.booked.cpu, node.cpu), ratio(seen.booked.memory, node.memory)
+    ratios = (cpu, memory, ratio(seen.booked.gpu, node.gpu))
+    return Load(
+        supply=count * node.cores,
+        allocation=max(ratios),
+        utilisation=min(filter(None, ratios), default=0.0),
+        cpu_ratio=cpu,
+        memory_ratio=memory,
+        queued_cores=queued_cores,
+        preempted_cores=seen.nodes.spot.preempted * node.cores,
+        needed_nodes=max(whole_nodes(needed), seen.nodes.usable + 1 if seen.fragmented else 0),
+    )
+
+
+def _nodes_for(offer: Offer, tasks: int, packing: Packing) -> float:
+    nodes, task = 0.0, offer.task
+    for failures, indexes in offer.memory_failures.by_count.items():
+        retries = min(tasks, len(indexes))
+        nodes += packing.nodes_for(task.request(failures, packing.node), retries)
+        tasks -= retries
+    return nodes + packing.nodes_for(task.base_request, tasks)

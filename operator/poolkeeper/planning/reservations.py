@@ -1,0 +1,109 @@
+"""What a job that doesn't fit keeps back from the jobs behind it.
+
+Where run times are known, this is EASY backfill: the first job that waits for a slice is promised the moment at which
+it should fit, and others start only if they should end by then, or leave it enough. A task that is overdue counts as
+ending now, so estimates that are too low stop the overtaking, and can't starve the job.
+
+Otherwise the job reserves a slice as soon as only lower-ranked tasks stand in its way there; until then, anything may
+fill the gaps. So it waits for at most one generation of the tasks that overtook it.
+"""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from poolkeeper.api.units import Resources
+from poolkeeper.jobs.offer import Offer
+from poolkeeper.planning.slices import Slice
+
+_MAX_SUMS = 512
+# So many tasks must have succeeded before their times count for more than the user's guess.
+_ENOUGH_TO_LEARN = 3
+
+
+def expected_seconds(offer: Offer) -> float:
+    """What the job's slower tasks take. Infinity if nothing is known."""
+    done, limit = offer.durations, offer.task.timeout or math.inf
+    if done.tasks >= _ENOUGH_TO_LEARN:
+        return min(limit, done.mean + 2 * done.deviation)
+    return min(limit, offer.spec.expected_task_duration or math.inf)
+
+
+@dataclass(slots=True)
+class Room:
+    """What may still be handed out of one slice."""
+
+    spare: Resources
+    # When the first job that waits here should fit, and how much it leaves for tasks that end later.
+    promised_at: float | None = None
+    left_over: Resources = field(default_factory=Resources)
+
+    def admits(self, request: Resources, ends: float) -> bool:
+        ends_in_time = self.promised_at is None or ends < self.promised_at
+        return request.fits(self.spare) and (ends_in_time or request.fits(self.left_over))
+
+    def take(self, request: Resources, ends: float) -> None:
+        self.spare = self.spare.minus(request)
+        if self.promised_at is not None and ends >= self.promised_at:
+            self.left_over = self.left_over.minus(request)
+
+
+def reserve(offer: Offer, tasks: int, request: Resources, rooms: dict[Slice, Room], now: float) -> None:
+    """For `tasks` tasks of this size that found no room. A slice with nothing left to hand out leaves `rooms`."""
+    has_estimate = math.isfinite(expected_seconds(offer))
+    unpromised = (each for each, room in rooms.items() if room.promised_at is None)
+    forecasts = {each: found for each in unpromised if (found := _first_fit(each, request, now))}
+    for chosen in sorted(forecasts, key=lambda each: forecasts[each][0])[:tasks]:
+        rooms[chosen].promised_at, rooms[chosen].left_over = forecasts[chosen]
+    # Behind another job's promise, a job with an estimate waits for its own turn to get one.
+    untimed = [each for each, room in rooms.items() if not (has_estimate and room.promised_at is not None)]
+    overtaken = [each for each in untimed if _only_overtakers_in_the_way(offer, request, each)]
+    for chosen in sorted(overtaken, key=lambda each: _shortfall(request, each))[:tasks]:
+        room = rooms[chosen]
+        running = zip(*(booking.request for booking in chosen.bookings), Resources(), strict=True)
+        harmless = map(_harmless, request, chosen.free, running)
+        room.spare = Resources(*map(min, room.spare, harmless))
+        if room.spare.cpu <= 0:
+            del rooms[chosen]
+
+
+def _first_fit(candidate: Slice, request: Resources, now: float) -> tuple[float, Resources] | None:
+    """When the request should fit, and what would be free beside it. None if that hangs on an unknown run time."""
+    at, free = now, candidate.free
+    for booking in sorted(candidate.bookings, key=attrgetter("ends")):
+        if booking.ends > at and request.fits(free):
+            break
+        if math.isinf(booking.ends):
+            return None
+        at, free = max(at, booking.ends), free.plus(booking.request)
+    # Room that is there already was kept by a job further ahead, whose own reservation serves.
+    is_blocked_here = not request.fits(candidate.free)
+    return (at, free.minus(request)) if is_blocked_here and request.fits(free) else None
+
+
+def _only_overtakers_in_the_way(offer: Offer, request: Resources, candidate: Slice) -> bool:
+    left = candidate.size
+    for booking in candidate.bookings:
+        if booking.offer.rank <= offer.rank:
+            left = left.minus(booking.request)
+    return request.fits(left)
+
+
+def _shortfall(request: Resources, candidate: Slice) -> float:
+    return max((need - free) / need for need, free in zip(request, candidate.free, strict=True) if need)
+
+
+def _harmless(need: int, free: int, running: tuple[int, ...]) -> int:
+    """How much of one resource can go without delaying a task that needs `need`, whichever tasks end first."""
+    short = need - free
+    if short <= 0:
+        return -short
+    too_little, least_enough = {0}, sum(running)
+    for size, count in Counter(running).items():
+        sums = {base + size * ended for base in too_little for ended in range(count + 1)}
+        least_enough = min([least_enough, *(freed for freed in sums if freed >= short)])
+        too_little = {freed for freed in sums if freed < short}
+        if len(too_little) > _MAX_SUMS:
+            return 0
+    return max(0, least_enough - short)

@@ -1,0 +1,49 @@
+"""The nodes of a local or pod pool, which exist only in our books."""
+
+import math
+from dataclasses import dataclass, field
+
+from poolkeeper.api.units import Resources
+from poolkeeper.jobs.offer import Offer
+
+
+@dataclass(eq=False, slots=True)
+class Booking:
+    # The job as it was last offered.
+    offer: Offer
+    index: int
+    attempt: int
+    request: Resources
+    slice: "Slice"
+    # Positions among the slice's GPUs.
+    gpus: tuple[int, ...]
+    # When it was expected to end as it was booked. Infinity if nothing was known.
+    ends: float
+
+
+@dataclass(eq=False, slots=True)
+class Slice:
+    number: int
+    size: Resources
+    booked: Resources = field(default_factory=Resources)
+    bookings: set[Booking] = field(default_factory=set)
+
+    @property
+    def free(self) -> Resources:
+        return self.size.minus(self.booked)
+
+    def book(self, offer: Offer, index: int, attempt: int, request: Resources, ends: float = math.inf) -> Booking:
+        gpus: tuple[int, ...] = ()
+        if request.gpu:
+            taken = {gpu for booking in self.bookings for gpu in booking.gpus}
+            gpus = tuple(gpu for gpu in range(self.size.gpu) if gpu not in taken)[: request.gpu]
+        booking = Booking(offer, index, attempt, request, self, gpus, ends)
+        self.bookings.add(booking)
+        self.booked = self.booked.plus(request)
+        return booking
+
+    def release(self, booking: Booking) -> None:
+        """Safe to repeat: what was booked comes back exactly once."""
+        if booking in self.bookings:
+            self.bookings.remove(booking)
+            self.booked = self.booked.minus(booking.request)

@@ -1,0 +1,140 @@
+import json
+import random
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pyroaring import BitMap
+
+from poolkeeper.api.units import Resources
+from poolkeeper.controller.job_status import describe
+from poolkeeper.jobs import migrations
+from poolkeeper.jobs.facts import Ended, Interrupted, Outcome, Returned, Started
+from poolkeeper.jobs.indexes import first, format_indexes
+from poolkeeper.jobs.offer import Claim
+from poolkeeper.jobs.task import Inputs
+from tests.support.builders import ANY_POOL, end, make_job, make_pool, report, take
+
+
+def offer(job):
+    return job.offer(ANY_POOL)
+
+
+def test_a_task_gets_its_retries_and_then_fails_for_good():
+    job, attempts = make_job(retries=2), []
+    while offer(job).startable:
+        attempts.append(offer(job).attempt(*take(job)))
+        end(job, 0, exit_code=1)
+    assert (attempts, list(job.ledger.failed)) == ([1, 2, 3], [0])
+
+
+def test_a_repeated_result_counts_once():
+    job = make_job(retries=5)
+    failure = Ended(*take(job), 1, Outcome.ERROR, exit_code=1)
+    report(job, failure, failure)
+    assert offer(job).attempt(0) == 2
+
+
+def test_an_interruption_spends_no_retry():
+    job = make_job()
+    report(job, Interrupted(*take(job), handed_back=True))
+    assert (offer(job).attempt(0), offer(job).startable, job.ledger.preemptions) == (1, 1, 1)
+
+
+@pytest.mark.parametrize(("exit_code", "retried"), [(42, False), (1, True)])
+def test_no_retry_exit_codes(exit_code, retried):
+    job = make_job(retries=3, noRetryExitCodes=[42])
+    end(job, *take(job), exit_code)
+    assert bool(offer(job).startable) == retried
+
+
+def test_a_job_stops_only_beyond_max_failed_tasks():
+    job = make_job(9, maxFailedTasks=1)
+    end(job, *take(job), 1)
+    assert not job.over
+    end(job, *take(job), 1)
+    assert (job.over, offer(job).startable, job.ledger.verdict.reason) == (True, 0, "MaxFailedTasksExceeded")
+
+
+def test_memory_grows_with_each_try_up_to_the_node():
+    job, node = make_job(memory=100, retries=100, retryMemoryFactor=16), Resources(1000, 2000)
+    assert [job.task.request(failures, node).memory for failures in (0, 1, 2, 100)] == [100, 1600, 2000, 2000]
+
+
+def test_a_short_variable_does_not_garble_our_own_words():
+    job = make_job()
+    job.provide(Inputs(hidden=("3",)))
+    end(job, *take(job), exit_code=3)
+    assert job.ledger.recent_failures[0].message == "exited with code 3"
+
+
+@given(st.sets(st.integers(0, 200)), st.integers(0, 300))
+def test_index_strings_read_back(indexes, count):
+    spans = [[int(end) for end in part.split("-")] for part in format_indexes(BitMap(indexes), 9999).split(",") if part]
+    assert [index for span in spans for index in range(span[0], span[-1] + 1)] == sorted(indexes)
+    assert list(first(BitMap(indexes), count)) == sorted(indexes)[:count]
+
+
+def test_a_million_interleaved_results_fit_their_status_and_their_config_map():
+    job, chance = make_job(1_000_000), random.Random(1)
+    for state in (job.ledger.succeeded, job.ledger.failed):
+        chosen = BitMap(index for index in job.ready if chance.random() < 0.4)
+        state.update(chosen)
+        job.ready -= chosen
+    status = describe(job)
+    assert status.succeeded + status.failed + status.queued == 1_000_000
+    assert status.indexes_truncated and status.succeeded_indexes.endswith(",...")
+    assert len(json.dumps(status.wire())) < 128 * 1024
+    stored = migrations.encode(job.ledger)
+    assert len(stored) < 512 * 1024
+    assert migrations.decode(stored, "", 0) == job.ledger
+
+
+@pytest.mark.parametrize(("backend", "limit"), [("azure", 25), ("google", 25), ("google", 3)])
+def test_one_rule_limits_interruptions_on_every_cloud(backend, limit):
+    job = make_job(retries=5)
+    pool = make_pool(backend, **({"google": {"maxInterruptions": limit}} if limit != 25 else {}))
+    while job.ready:
+        job.take_in(pool, Interrupted(*take(job), handed_back=True))
+    (failure,) = job.ledger.recent_failures
+    assert (job.ledger.preemptions, failure.reason, failure.attempt) == (limit + 1, "TooManyInterruptions", 1)
+
+
+def test_an_offer_never_changes_and_is_replaced_only_for_news():
+    job = make_job(3)
+    before = offer(job)
+    assert offer(job) is before
+    take(job)
+    report(job, Started(0, 5.0))
+    running = offer(job)
+    end(job, 0)
+    assert (list(before.ready), before.has_share, dict(before.running)) == ([0, 1, 2], False, {})
+    assert (list(running.submitted), running.running, running.succeeded) == ([0], {0: 5.0}, 0)
+
+
+def test_a_task_cannot_be_claimed_twice():
+    job = make_job(3)
+    take(job)
+    with pytest.raises(ValueError, match="not offered"):
+        job.grant(ANY_POOL, Claim(job.ref, BitMap([0, 1])))
+    report(job, Returned(BitMap([0, 2])))
+    assert list(job.ready) == [0, 1, 2]
+
+
+def test_a_job_is_on_trial_while_failures_could_stop_it_and_outnumber_its_successes():
+    job = make_job(300, retries=2, maxFailedTasks=0)
+    states = [offer(job).on_trial]
+    for exit_code in (0, 1, 1, 0, 0):
+        end(job, *take(job), exit_code)
+        states.append(offer(job).on_trial)
+    assert states == [True, False, True, True, False, False]
+    assert not offer(make_job(300)).on_trial
+
+
+@pytest.mark.parametrize(("backend", "ready"), [("local", [1]), ("azure", [0, 1])])
+def test_a_namesake_pool_inherits_a_share_only_on_the_same_backend(backend, ready):
+    job, namesake = make_job(2), make_pool(backend)
+    take(job)
+    namesake.uid = "another"
+    job.enter(namesake)
+    assert (list(job.ready), job.offer(namesake).unfinished) == (ready, 2)
