@@ -55,8 +55,8 @@ def members(job: Any) -> Sequence[Any]:
 
 
 def has_own_process(job: Any) -> bool:
-    """The local executor starts another Snakemake only for `run`. Other jobs see the state of the main process."""
-    return not job.is_group() and bool(job.is_run)
+    """The local executor starts another Snakemake for these. Other jobs see the state of the main process."""
+    return not job.is_group() and bool(job.is_run or job.is_shadow)
 
 
 def remote_jobs(workflow: Any) -> list[Any]:
@@ -286,10 +286,8 @@ def _run_in_task() -> None:
         self.global_resources["_cores"] = job["cores"]
         if job["restores_variables"]:
             os.environ.update({name: value for name, value in variables.items() if name in os.environ})
-        if job["is_as_main_process"]:
-            # A retry is for the main process to send, since it may book more.
-            for rule in self.rules:
-                rule.restart_times = 0
+        for rule in self.rules:
+            rule.restart_times = job["retries"].get(rule.name, rule.restart_times)
         return execute(self, *arguments, **options)
 
     expand_params: Any = jobs.Job._expand_params

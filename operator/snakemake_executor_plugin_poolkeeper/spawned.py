@@ -40,6 +40,14 @@ def _as_text(flags: dict[str, list[str]]) -> str:
     return shlex.join(word for flag, values in flags.items() for word in (flag, *values))
 
 
+def _retries_in_task(job: Any) -> dict[str, int]:
+    """By rule. A group's member is retried alone, as with the local executor."""
+    if job.is_group():
+        return {member.rule.name: member.restart_times for member in internals.members(job)}
+    # Another job's retry is for the main process to send, since it may book more.
+    return {} if internals.has_own_process(job) else {job.rule.name: 0}
+
+
 class Spawner:
     def __init__(self, workflow: Any, site: Site) -> None:
         self._workflow, self._site, self._factory = workflow, site, workflow.spawned_job_args_factory
@@ -118,6 +126,7 @@ class Spawner:
             # A group's members must not spread over more of the node than the task has booked.
             "cores": (job.threads or 1) if job.is_group() else internals.workflow_cores(workflow),
             "is_as_main_process": is_as_main_process,
+            "retries": _retries_in_task(job),
             # The task reads the Snakefile again, which would change its variables a second time.
             "restores_variables": is_as_main_process and workflow.storage_settings.assume_common_workdir,
         }

@@ -41,6 +41,7 @@ CASES = {
     "checkpoint": Case({"gathered": "X\n4\nY\n4\nZ\n4\n"}),
     "flags": Case({"last": "tsrif\n", "logs/last.log": "logged\n"}),
     "retries": Case({"flaky": "2 1 scratch/space\n", "plain": "2 1\n", "measured": "2 1\n", "run": "2 1\n"}),
+    "retries_by_flag": Case({"first": "2\n", "second": "1\n", "shadowed": "2 2\n"}, ["--retries", "1"]),
     "own_tmpdir": Case({"plain": "not mine\n", "measured": "not mine\n", "run": "mine\n"}),
     "failure": Case({"good": "good\n", "bad.log": "why\n"}, ["--keep-going"], exit_code=1),
     "config": Case(
