@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from poolkeeper.api.conditions import Problem, Reason
+from poolkeeper.backends.google import names
 from poolkeeper.backends.google.kind import GoogleKind
 from poolkeeper.backends.kind import Holding
 from tests.backends.google_bench import google_fixture, open_pool_fixture  # noqa: F401
@@ -35,7 +36,7 @@ async def test_only_our_unended_jobs_are_held_and_removing_one_cancels_it(open_p
     _, running, *others = google.jobs.values()
     async with inventory_of(ours) as inventory, inventory_of(unmarked) as nothing:
         [held] = await inventory.holdings()
-        assert held == Holding("Google Batch job", running.id, "default", job.ref.uid, "pool")
+        assert held == Holding("Google Batch job", running.id, "default", job.ref.uid, names.pool_digest("pool"))
         assert (await nothing.holdings(), nothing.account) == ([], inventory.account)
         await inventory.remove(held)
     assert running.state.name.startswith("CANCEL")

@@ -60,8 +60,8 @@ class FakeInventory:
         self.world.during_listing()
         return list(self.world.held.get(self.account, []))
 
-    def pool_mark(self, pool):
-        return pool.name
+    def pool_marks(self, pool):
+        return (pool.name,)
 
     async def close(self):
         self.world.open -= 1

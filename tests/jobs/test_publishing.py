@@ -60,6 +60,15 @@ def test_a_redone_task_replaces_all_that_it_published_and_nothing_else(launch):
     assert launch.stored == {"out/other": "kept"}
 
 
+def test_a_try_that_outlasts_a_later_one_publishes_nothing(launch):
+    earlier = launch.start(f"echo begun; read -r _; {writes(result='old', only_old='old')}")
+    assert earlier.stdout.readline() == b"begun\n"
+    assert launch.run(writes(result="new")) == 0
+    _, said = earlier.communicate(b"go on\n")
+    assert (earlier.returncode, launch.stored) == (STAGING_EXIT_CODE, {"out/result": "new"})
+    assert b"a later try of this task has begun" in said
+
+
 def test_a_redone_task_leaves_a_file_that_another_job_has_replaced(launch):
     first = launch.uid
     assert [launch.run(writes(summary="A", shared="A"), index=index) for index in (1, 2)] == [0, 0]

@@ -140,6 +140,7 @@ async def test_an_abandoned_pool_leaves_nothing_in_its_jobs(backend):
         await abandon_in_an_outage(rig, pool)
         await rig.running(job, 0)
         assert len(rig.tasks.running) == 8
+        assert rig.condition(job, "Degraded").get("status") != "True"
         rig.edit(job, suspend=True)
         namesake = rig.pool()
         await rig.shows(namesake, "Ready", "Ready")

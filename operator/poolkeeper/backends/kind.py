@@ -47,7 +47,7 @@ class Holding:
     # The namespace of the ElasticPool or ArrayJob that it was made for, and the uid that names it.
     namespace: str
     owner_uid: str
-    # For a job's: how it names its pool, as `Inventory.pool_mark` does.
+    # For a job's: how it names its pool, one of `Inventory.pool_marks`.
     pool_mark: str = ""
 
 
@@ -68,7 +68,7 @@ class Inventory(Protocol):
     async def holdings(self) -> list[Holding]:
         """Only those that carry this installation's mark."""
 
-    def pool_mark(self, pool: PoolName) -> str:
+    def pool_marks(self, pool: PoolName) -> tuple[str, ...]:
         """How the objects that the pool makes for its jobs name it."""
 
     async def remove(self, holding: Holding) -> None: ...

@@ -130,6 +130,9 @@ class PoolLoop:
         self._current = None
         self._services.owners.release(old.original_uid, old)
         metrics.forget_pool(self.namespace, self.name)
+        for tracked in self._roster.troubled:
+            tracked.show_trouble(self.name, None)
+        self._roster.troubled = set()
         if old.pool and not (successor and successor.original_uid == old.original_uid):
             self._roster.part(old.pool)
 

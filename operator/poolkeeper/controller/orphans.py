@@ -28,7 +28,7 @@ class Listing:
 
         Read them after the listing. Otherwise what a new pool or job has just made would count.
         """
-        marks = {(pool.namespace, self.inventory.pool_mark(pool)) for pool in pools}
+        marks = {(pool.namespace, mark) for pool in pools for mark in self.inventory.pool_marks(pool)}
 
         def is_orphan(holding: Holding) -> bool:
             lacks_pool = bool(holding.pool_mark) and (holding.namespace, holding.pool_mark) not in marks

@@ -4,7 +4,7 @@ from collections import deque
 
 from pyroaring import BitMap
 
-from poolkeeper.backends.google.names import POOL_KEY
+from poolkeeper.backends.google.names import pool_digest
 from poolkeeper.backends.google.order import WaveOrder
 from poolkeeper.backends.google.states import (
     VM_FAULTS,
@@ -28,6 +28,7 @@ class MemoryBatchJob:
         self.tasks_a_vm, self.timeout, self._retries = order.tasks_a_vm, order.task.timeout, order.native_retries
         self.labels = order.labels | dict([order.installation_label] if order.installation_label else [])
         self._digest = order.digest
+        self._pool_mark = pool_digest(order.pool.name)
         self.vms: list[Vm] = []
         self.queue = deque(range(len(order.wave.indexes)))
         self.running, self._succeeded, self._failed = BitMap(), BitMap(), BitMap()
@@ -50,14 +51,14 @@ class MemoryBatchJob:
             counts = BatchTaskCounts(0, len(self.running), len(self._succeeded), len(self._failed))
             why = "a task failed" if self.state is BatchJobState.FAILED else ""
             owner = self.owner
-            self._shown = BatchJob(self.state, counts, self._shortage, why, owner.namespace, owner.uid, self._digest)
+            self._shown = BatchJob(
+                self.state, counts, self._shortage, why, owner.namespace, owner.uid, self._digest, pool=self._pool_mark
+            )
         return self._shown
 
     def as_sent(self) -> SentWave:
         wave = self.wave
-        return SentWave(
-            wave.number, RunId.of(self.owner), wave.attempt, wave.indexes, self.labels[POOL_KEY], self.show()
-        )
+        return SentWave(wave.number, RunId.of(self.owner), wave.attempt, wave.indexes, self.show())
 
     def set_state(self, state: BatchJobState) -> None:
         self.state, self._shown = state, None

@@ -34,8 +34,8 @@ class AzureInventory:
                 holdings.append(Holding(_JOB, job.id, namespace, owner, ids.pool_part(job.id)))
         return holdings
 
-    def pool_mark(self, pool: PoolName) -> str:
-        return pool.uid[: ids.POOL_CHARACTERS]
+    def pool_marks(self, pool: PoolName) -> tuple[str, ...]:
+        return (pool.uid[: ids.POOL_CHARACTERS],)
 
     async def remove(self, holding: Holding) -> None:
         client = (await self._access.api()).client

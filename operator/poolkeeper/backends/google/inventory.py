@@ -22,8 +22,8 @@ class GoogleInventory:
             if job.state not in ENDED and job.job_uid
         ]
 
-    def pool_mark(self, pool: PoolName) -> str:
-        return names.label_value(pool.name)
+    def pool_marks(self, pool: PoolName) -> tuple[str, ...]:
+        return names.pool_marks(pool.name)
 
     async def remove(self, holding: Holding) -> None:
         await self._client.cancel_job(holding.id)

@@ -25,6 +25,8 @@ MANAGED_BY = Label("managed-by", "poolkeeper")
 NAMESPACE_KEY = "poolkeeper-namespace"
 JOB_UID_KEY = "poolkeeper-job-uid"
 POOL_KEY = "poolkeeper-pool"
+# Two pools' names can give one value of `POOL_KEY`.
+POOL_DIGEST_KEY = "poolkeeper-pool-digest"
 DIGEST_KEY = "poolkeeper-wave"
 
 
@@ -65,6 +67,15 @@ def label_key(text: str) -> str:
 def owner_labels(job: JobRef, pool_name: str) -> dict[str, str]:
     names = {NAMESPACE_KEY: job.namespace, POOL_KEY: pool_name, "poolkeeper-job": job.name}
     return {key: label_value(value) for key, value in names.items()} | dict([MANAGED_BY, (JOB_UID_KEY, job.uid)])
+
+
+def pool_digest(pool_name: str) -> str:
+    return hashlib.sha256(pool_name.encode()).hexdigest()[:16]
+
+
+def pool_marks(pool_name: str) -> tuple[str, str]:
+    """A wave that has no digest of its pool goes by the name."""
+    return pool_digest(pool_name), label_value(pool_name)
 
 
 def installation_label(installation: str) -> Label:

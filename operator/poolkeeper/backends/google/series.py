@@ -89,7 +89,7 @@ class Series:
         sent = await client.list_waves(job.uid)
         self.job.first_free_number = max((wave.number + 1 for wave in sent), default=0)
         # The job's other pools may be in the same region.
-        own = [wave for wave in sent if wave.pool == names.label_value(self._pool.name)]
+        own = [wave for wave in sent if wave.job.pool in names.pool_marks(self._pool.name)]
         lost = [wave for wave in own if wave.job.state not in ENDED and not self._is_in_note(wave)]
         running = [wave for wave in lost if wave.job.state is not BatchJobState.STOPPING]
         await each([client.cancel_job(names.job_id(job.name, job.uid, wave.number)) for wave in running])

@@ -111,7 +111,7 @@ class BatchJob(NamedTuple):
     digest: str
     # None if its output isn't kept, or not where we would look.
     log: WaveLog | None = None
-    # The name of its pool, as a label's value.
+    # One of `names.pool_marks`.
     pool: str = ""
 
 
@@ -156,8 +156,6 @@ class SentWave(NamedTuple):
     run: RunId
     attempt: int
     indexes: AbstractBitMap
-    # As a label has it.
-    pool: str
     job: BatchJob
 
 

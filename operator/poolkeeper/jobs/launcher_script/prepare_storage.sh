@@ -53,6 +53,8 @@ if [ -n "${POOLKEEPER_OUTPUTS-}" ]; then
   _pk_try=$_pk_staging-$TASK_INDEX/$_pk_claim
   _pk_do "write to the storage, for $_pk_outputs" \
     mkdir -p "$_pk_try/new/$_pk_outputs" "$_pk_try/old" "$_pk_published/$_pk_job" "$_pk_published/claims" "$_pk_output"
+  # The task's next try removes this, as it undoes the earlier ones.
+  true >"$_pk_try/latest" || _pk_fail "can't write to the storage, for $_pk_outputs"
 fi
 _pk_own_output=${POOLKEEPER_OWN_OUTPUT-}
 unset POOLKEEPER_STAGE POOLKEEPER_OUTPUTS POOLKEEPER_OWN_OUTPUT POOLKEEPER_CHECKPOINTS

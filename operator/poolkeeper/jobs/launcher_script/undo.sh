@@ -1,5 +1,6 @@
 # Takes back a publish that did not finish. It can itself be cut off, and then be run again.
 #
+#   staging/JOB-INDEX/CLAIM/latest      there until a later try of the task begins
 #   staging/JOB-INDEX/CLAIM/new/PATH    a result that has not been moved into place yet
 #   staging/JOB-INDEX/CLAIM/old/PATH    a file that the try replaces or removes
 #   staging/JOB-INDEX/CLAIM/added       the paths that were not on the storage before

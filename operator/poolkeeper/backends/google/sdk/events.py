@@ -54,7 +54,7 @@ def batch_job(job: Message, digest: str) -> BatchJob:
         job_uid=job.labels.get(names.JOB_UID_KEY, ""),
         digest=digest,
         log=wave_log(job),
-        pool=job.labels.get(names.POOL_KEY, ""),
+        pool=job.labels.get(names.POOL_DIGEST_KEY) or job.labels.get(names.POOL_KEY, ""),
     )
 
 

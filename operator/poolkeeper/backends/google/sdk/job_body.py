@@ -53,7 +53,8 @@ def build(order: WaveOrder) -> batch_v1.Job:
         runnables.limit_time(task, seconds)
     for interface in message.allocation_policy.network.network_interfaces:
         network.complete(interface, google)
-    for mark in filter(None, [order.installation_label, names.Label(names.DIGEST_KEY, order.digest)]):
+    pool_mark = names.Label(names.POOL_DIGEST_KEY, names.pool_digest(order.pool.name))
+    for mark in filter(None, [order.installation_label, names.Label(names.DIGEST_KEY, order.digest), pool_mark]):
         if mark.key in message.labels or len(message.labels) < _MOST_JOB_LABELS:
             message.labels[mark.key] = mark.value
     definition: batch_v1.Job = batch_v1.Job.wrap(message)

@@ -24,7 +24,7 @@ def sent_wave(job: Message) -> SentWave | None:
     _, _, number = job.name.rpartition("-")
     if not number.isdecimal() or (tries := _tries_of(job)) is None:
         return None
-    return SentWave(int(number), *tries, job.labels.get(names.POOL_KEY, ""), batch_job(job))
+    return SentWave(int(number), *tries, batch_job(job))
 
 
 def _tries_of(job: Message) -> tuple[RunId, int, BitMap] | None:
