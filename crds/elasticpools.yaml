@@ -1588,6 +1588,10 @@ spec:
               targetDedicatedNodes:
                 description: How many of them should be dedicated.
                 type: integer
+              surplusSince:
+                format: date-time
+                type: string
+                description: Since when it has had more nodes than it needs. They go `scaleDownAfter` later.
               node:
                 properties:
                   cpu:
@@ -1657,11 +1661,38 @@ spec:
               cost:
                 properties:
                   spend:
-                    description: 'Node time so far at `spec.prices`: an estimate, not a bill.'
+                    description: 'Node time so far at `spec.prices`: the costs of its jobs, deleted ones too, and `own`.'
                     type: number
                   saving:
                     description: How much more the same node time would have cost as dedicated nodes.
                     type: number
+                  own:
+                    type: number
+                    description: 'The part of `spend` that no job caused: idle `minNodes`, and other clients'' work.'
+                  meteredAt:
+                    format: date-time
+                    type: string
+                    description: The time up to which `spend` is counted. After a restart, the operator goes on from there.
+                  spotNodes:
+                    type: integer
+                    description: The spot nodes that were being billed at that time.
+                  dedicatedNodes:
+                    type: integer
+                    description: The dedicated nodes that were being billed at that time.
+                  recentJobs:
+                    type: object
+                    description: The jobs that were being charged at that time, by uid.
+                    additionalProperties:
+                      properties:
+                        cost:
+                          description: The job's cost in this pool, as far as `spend` includes it.
+                          type: number
+                        nodes:
+                          description: The nodes that it is being charged for.
+                          type: number
+                      required:
+                      - cost
+                      type: object
                 type: object
                 description: Present when `spec.prices` is.
               azure:

@@ -99,7 +99,7 @@ def test_waves_stay_in_the_budget_and_every_job_ends(specs, seed):
                 job.grant(POOL, claim)
         opened = {job: waves_of(job) for job in live}
         assert 0 < sum(held_nodes(list(opened.values())).values()) <= 3
-        assert all(each.lanes_in_use <= each.offer.width for each in opened.values())
+        assert all(each.slots_in_use <= each.offer.width for each in opened.values())
         job, state = chance.choice([(job, state) for job in live for state in opened[job].states.values()])
         ended = state.wave.unreported[: chance.randint(1, 30)]
         for index in ended:

@@ -8,7 +8,7 @@ import pytest
 from poolkeeper.simulation.cloud import Fate
 from tests.support.rig import Rig, on_virtual_time
 
-EIGHT_LANES = {"maxNodes": 2, "node": {"cpu": 4}}
+EIGHT_SLOTS = {"maxNodes": 2, "node": {"cpu": 4}}
 
 
 def about_a_minute(run):
@@ -18,7 +18,7 @@ def about_a_minute(run):
 async def wave_sizes(fate, **fields):
     async with Rig("google") as rig:
         rig.tasks.fate = fate
-        rig.pool(**EIGHT_LANES)
+        rig.pool(**EIGHT_SLOTS)
         await rig.ended(rig.job(count=300, expectedTaskDuration="1s", **fields))
         return [len(job.wave.indexes) for job in rig.cloud.jobs.values()]
 
@@ -29,7 +29,7 @@ async def wave_sizes(fate, **fields):
 async def test_a_broken_script_stops_early(seconds, guess):
     async with Rig("google") as rig:
         rig.tasks.fate = lambda run: Fate(seconds(run), 1)
-        rig.pool(**EIGHT_LANES)
+        rig.pool(**EIGHT_SLOTS)
         job = rig.job(count=300, retries=2, maxFailedTasks=0, **guess)
         await rig.shows(job, "Failed", "MaxFailedTasksExceeded")
         await rig.leaves_nothing()

@@ -3,7 +3,6 @@ from pyroaring import BitMap
 
 from poolkeeper.jobs.facts import Ended, Interrupted, Outcome, Started
 from poolkeeper.jobs.offer import Claim
-from poolkeeper.jobs.offering import whole_offer
 from poolkeeper.planning.run_times import estimate
 from poolkeeper.simulation.scenario import task_times
 from tests.support.builders import ANY_POOL, end, make_job, offers, report, take
@@ -24,7 +23,7 @@ def test_a_sample_shows_what_is_left_of_a_sorted_job(longest_first):
     times = sorted(task_times(400, 1000, 1.0, 0), reverse=longest_first)
     job = make_job(count=400, finishWithin="9h")
     job.rank_by_deadline(job.seats["pool"], True)
-    order = list(whole_offer(job).in_turn())
+    order = list(job.whole_offer().in_turn())
     assert (order[:5], sorted(order)) == ([0, 99, 199, 299, 399], list(range(400)))
     for index in order[:200]:
         job.grant(ANY_POOL, Claim(job.ref, BitMap([index])))

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from poolkeeper.planning import deadlines
-from poolkeeper.planning.fallback import Cover
+from poolkeeper.planning.deadlines import Deadline
 from poolkeeper.planning.pace import Pace
-from poolkeeper.planning.prospects import Judgements
+from poolkeeper.planning.planner import plan
+from poolkeeper.planning.snapshot import JobInPool, JobMemory, PoolCapacity, QueuedJob, Snapshot
 from poolkeeper.simulation.run import lowest_cost, simulate
 from poolkeeper.simulation.scenario import Assumptions, Scenario, Site, Workload, task_times
 from poolkeeper.simulation.trace import Trace, synthetic_trace
@@ -126,10 +126,11 @@ def test_the_policy_sees_nothing_of_the_future():
 
 def forecast(the_job, nodes=8):
     the_pool = pool()
-    plan = deadlines.plan(
-        the_pool, observed(the_pool, spot=nodes), offers(the_job), Cover(0), Judgements(Pace()), Pace(), 0
-    )
-    return plan.forecasts[the_job.ref.uid]
+    (offer,) = offers(the_job)
+    queued = QueuedJob(offer, {"pool": JobInPool(the_pool, 0, {})}, JobMemory(), Deadline(0, the_job.deadline))
+    capacity = PoolCapacity(the_pool, observed(the_pool, spot=nodes))
+    (planned,) = plan(Snapshot([queued], {"pool": capacity}, Pace()), 0).jobs
+    return planned.forecast
 
 
 def test_a_deadline_that_cannot_be_met_is_known_from_the_start():

@@ -58,7 +58,7 @@ def offers(*jobs):
 
 def report(job, *facts):
     for fact in facts:
-        job.take_in(ANY_POOL, fact)
+        job.take_in(ANY_POOL, fact, 0.0)
 
 
 def take(job, count=1):
@@ -70,7 +70,7 @@ def take(job, count=1):
 
 def end(job, index, exit_code=0, seconds=1.0):
     outcome = Outcome.ERROR if exit_code else Outcome.SUCCEEDED
-    job.take_in(ANY_POOL, Ended(index, job.ledger.failures.get(index) + 1, outcome, seconds, exit_code))
+    job.take_in(ANY_POOL, Ended(index, job.ledger.failures.get(index) + 1, outcome, seconds, exit_code), 0.0)
 
 
 def observed(pool, dedicated=0, spot=0, **fields):

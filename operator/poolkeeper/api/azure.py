@@ -138,7 +138,8 @@ class AzureSpec(Model):
     task_slots_per_node: Annotated[int, Field(ge=1, le=256)] | None = None
     """How finely a node is divided. Default: one slot a core."""
     assumed_slots_per_task: Annotated[int, Field(ge=1, le=256)] | None = None
-    """The size of other clients' tasks when the operator has no fresher figure. Default: a whole node."""
+    """The size of other clients' tasks when the operator has no fresher figure. Default: that of the tasks which it
+    last saw, or a whole node if the pool was idle."""
     image: NodeImage = NodeImage()
     """The nodes' disk image. The default has a container runtime and GPU drivers."""
     containers: Containers = Containers()

@@ -109,11 +109,28 @@ class AzureStatus(Model):
     """What tasks may use of such a VM."""
 
 
+class RecentJob(Model):
+    cost: float
+    """The job's cost in this pool, as far as `spend` includes it."""
+    nodes: float = 0
+    """The nodes that it is being charged for."""
+
+
 class Cost(Model):
     spend: float = 0
-    """Node time so far at `spec.prices`: an estimate, not a bill."""
+    """Node time so far at `spec.prices`: the costs of its jobs, deleted ones too, and `own`."""
     saving: float = 0
     """How much more the same node time would have cost as dedicated nodes."""
+    own: float | None = None
+    """The part of `spend` that no job caused: idle `minNodes`, and other clients' work."""
+    metered_at: Timestamp | None = None
+    """The time up to which `spend` is counted. After a restart, the operator goes on from there."""
+    spot_nodes: int | None = None
+    """The spot nodes that were being billed at that time."""
+    dedicated_nodes: int | None = None
+    """The dedicated nodes that were being billed at that time."""
+    recent_jobs: dict[str, RecentJob] | None = None
+    """The jobs that were being charged at that time, by uid."""
 
 
 class LocalStorage(Model):
@@ -159,6 +176,8 @@ class PoolStatus(Model):
     """Demand in nodes, after `scaleDownAfter`."""
     target_dedicated_nodes: int = 0
     """How many of them should be dedicated."""
+    surplus_since: Timestamp | None = None
+    """Since when it has had more nodes than it needs. They go `scaleDownAfter` later."""
     node: NodeSize | None = None
     """What tasks may use of one node, with the defaults filled in."""
     nodes: PoolNodes | None = None

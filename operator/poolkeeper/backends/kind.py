@@ -77,8 +77,8 @@ class Inventory(Protocol):
 
 
 class Kind(ABC):
-    def traits(self, spec: PoolSpec) -> Traits:
-        return Traits()
+    @abstractmethod
+    def traits(self, spec: PoolSpec) -> Traits: ...
 
     @abstractmethod
     def named_node(self, spec: PoolSpec) -> Resources:

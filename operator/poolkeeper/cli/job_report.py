@@ -116,15 +116,11 @@ def done(job: JobView) -> int:
 
 
 def seconds_left(job: JobView, now: float) -> float | None:
-    """The operator's forecast for a job with a deadline. For another, its rounds of tasks at the present width."""
+    """By the operator's forecast."""
     status = job.status
-    if job.has_ended or status.phase == "Suspended":
+    if job.has_ended or status.phase == "Suspended" or not status.estimated_finish:
         return None
-    if status.estimated_finish:
-        return max(0.0, datetime.fromisoformat(status.estimated_finish).timestamp() - now)
-    median = status.usage and status.usage.median_seconds
-    # The tasks that run are half done, on average.
-    return (status.queued / status.running + 0.5) * median if median and status.running else None
+    return max(0.0, datetime.fromisoformat(status.estimated_finish).timestamp() - now)
 
 
 def as_json(job: JobView) -> dict[str, Any]:

@@ -109,7 +109,7 @@ class _Search:
 
 def _pool(namespace: str, name: str, spec: PoolSpec) -> Pool:
     """It only names an account, so it needs no uid."""
-    return Pool(namespace, name, "", spec, Resources(), PoolStatus())
+    return Pool(namespace, name, "", spec, Resources(), PoolStatus(), KINDS[spec.backend].traits(spec))
 
 
 async def _installation(access: Access, stated: str | None) -> str:

@@ -7,6 +7,7 @@ from poolkeeper.api.pool import PoolSpec
 from poolkeeper.api.pool_status import PoolStatus
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.kind import SecretReader
+from poolkeeper.backends.registry import KINDS
 from poolkeeper.client.access import Access
 from poolkeeper.controller import restores
 from poolkeeper.controller.secrets import Secrets
@@ -21,7 +22,7 @@ async def read_pool(access: Access, name: str) -> Pool:
         PoolStatus.model_validate(stored, extra="ignore"),
     )
     uid = restores.original_pool_uid(body["spec"], stored, meta["uid"])
-    return Pool(access.namespace, meta["name"], uid, spec, Resources(), status)
+    return Pool(access.namespace, meta["name"], uid, spec, Resources(), status, KINDS[spec.backend].traits(spec))
 
 
 def secret_reader(access: Access) -> SecretReader:

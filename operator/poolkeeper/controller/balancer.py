@@ -1,15 +1,15 @@
-"""The first half of a pass, which matches work and nodes: observe, allot, decide, plan, grant, save, converge."""
+"""The first half of a pass, which matches work and nodes: observe, charge, plan, claim, save, converge."""
 
 from collections.abc import Sequence
 
-from poolkeeper.api.conditions import Cause, Problem, Reason
+from poolkeeper.api.conditions import Cause, ConditionType, Problem, Reason
 from poolkeeper.backends.accounts import each
 from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.protocol import Backend
-from poolkeeper.controller import pool_metrics
 from poolkeeper.controller.errands import Errands
 from poolkeeper.controller.host import PoolHost
-from poolkeeper.controller.rationing import Rationing
+from poolkeeper.controller.plans import Plans
+from poolkeeper.controller.pool_account import PoolAccount
 from poolkeeper.controller.roster import Roster
 from poolkeeper.controller.tracked_pool import TrackedPool
 from poolkeeper.jobs.allotment import Allotter, is_under_way
@@ -18,6 +18,8 @@ from poolkeeper.jobs.pool import Pool
 from poolkeeper.planning.autoscaling import Scaler, Target
 from poolkeeper.planning.boot_times import BootTimes
 from poolkeeper.planning.observation import Observation
+from poolkeeper.planning.slot_divider import SlotDivider
+from poolkeeper.planning.snapshot import NodeNeed, PoolCapacity
 
 
 class Balancer:
@@ -28,26 +30,25 @@ class Balancer:
         roster: Roster,
         host: PoolHost,
         errands: Errands,
-        rationing: Rationing,
+        plans: Plans,
         ports: Ports,
     ) -> None:
-        self._rationing, self._boot_times = rationing, BootTimes()
+        self._plans = plans
+        self._boot_times = BootTimes()
+        self._account = PoolAccount(tracked, pool, roster, ports)
         self._tracked, self._pool, self._roster, self._host, self._errands = tracked, pool, roster, host, errands
         self._clock = ports.clock
         self.scaler, self._allotter = Scaler(pool.status, ports.pace), Allotter()
         self.seen: Observation | None = None
         self.target: Target | None = None
-        self._seen_at = 0.0
         self._stale: set[str] = set()
-        self._node_seconds = pool_metrics.NodeSeconds(tracked.ref)
 
     async def balance(self, backend: Backend) -> Cause | None:
         """Returns what went wrong without ending the pass."""
         pool, host, tracked = self._pool, self._host, self._tracked
         pool.node = await backend.node_size()
         self._allot(backend)
-        seen = await backend.observe(list(host.offers()))
-        self._charge(seen)
+        seen = self.seen = await backend.observe(list(host.offers()))
         if pool.traits.boots:
             pool.status.boot_seconds = (
                 self._boot_times.note(seen.nodes, self._clock.steady()) or pool.status.boot_seconds
@@ -60,9 +61,11 @@ class Balancer:
 
         # Nothing is awaited from here until the claims are granted, so the offers are still true by then.
         self._allot(backend)
-        self._rationing.review(seen)
+        self._account.update(seen)
+        need = self._publish(seen)
         offers = list(host.offers())
-        target = self.target = self.scaler.decide(pool, seen, offers, self._clock.now())
+        planned_slots = self._planned_slots()
+        target = self.target = self.scaler.decide(pool, seen, offers, self._clock.now(), need)
         tracked.note_target(pool, seen, target)
         problem = host.credentials.missing or seen.problem or target.rule_error
         if not acts or host.credentials.missing:
@@ -75,7 +78,9 @@ class Balancer:
         applied = await backend.converge(list(host.offers()) if claims else offers, saved, target)
         tracked.note_applied(pool, applied.nodes, backend.conditions)
         if (applied.nodes or 0) <= target.nodes:
-            self._rationing.settle()
+            # Slots that this pool has given up are now free for the others.
+            for divider, slots in planned_slots:
+                divider.record_applied(pool.name, slots)
         if applied.nodes is not None and pool.spec.scaling.mode == "Active":
             self.scaler.note_applied(applied.nodes)
         return problem or applied.problem or unsaved_because
@@ -111,11 +116,21 @@ class Balancer:
         cause = next((cause for cause in failures.values() if cause.reason is not Reason.DELETING), None)
         return [claim for claim in claims if claim.job.uid not in failures], cause
 
-    def _charge(self, seen: Observation) -> None:
-        """The nodes of the last look are billed until this one."""
-        now = self._clock.steady()
-        nodes, elapsed = (self.seen.nodes, now - self._seen_at) if self.seen else (seen.nodes, 0.0)
-        self.seen, self._seen_at = seen, now
-        spot, dedicated = nodes.spot.billed * elapsed, nodes.dedicated.billed * elapsed
-        self._node_seconds.add(spot, dedicated)
-        self._tracked.charge(spot, dedicated)
+    def _publish(self, seen: Observation) -> NodeNeed:
+        fallback = self.scaler.fallback
+        capacity = PoolCapacity(
+            pool=self._pool,
+            seen=seen,
+            fallback_nodes=fallback.dedicated,
+            spot_short_for=fallback.short_for(self._clock.now()),
+            has_unhealthy_nodes=self._tracked.holds(ConditionType.NODES_UNHEALTHY),
+            nodes_by_job=self._account.nodes_by_job,
+        )
+        return self._plans.publish(self._roster, capacity)
+
+    def _planned_slots(self) -> list[tuple[SlotDivider, int]]:
+        """As the target is made from them. Another pool's pass may plan again before it has been applied."""
+        roster = self._roster
+        with_several = (job for job in roster.live if len(job.seats) > 1)
+        dividers = ((roster.all[job.ref.uid].planner_memory().divider, job) for job in with_several)
+        return [(divider, job.offer(self._pool).slots) for divider, job in dividers if divider]

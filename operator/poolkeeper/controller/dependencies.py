@@ -118,8 +118,10 @@ class Dependencies:
 
     def upstream_jobs(self, tracked: TrackedJob) -> list[Job | None]:
         """For each entry of `after`. None if that job doesn't exist, or its ledger has not been read."""
-        found = (self._jobs.get(name) for name in _awaited_by(tracked))
-        return [upstream.job if upstream else None for upstream in found]
+        return [upstream.job if upstream else None for upstream in self.upstreams(tracked)]
+
+    def upstreams(self, tracked: TrackedJob) -> list[TrackedJob | None]:
+        return [self._jobs.get(name) for name in _awaited_by(tracked)]
 
     def next_to_pair(self, tracked: TrackedJob, job: Job) -> int | None:
         """The position in `after` of a job whose items must be compared with this one's, and can be now."""

@@ -12,6 +12,7 @@ from poolkeeper.controller.cluster import Body, Cluster
 from poolkeeper.controller.job_table import JobTable
 from poolkeeper.controller.loop import PoolLoop
 from poolkeeper.controller.owners import Owners
+from poolkeeper.controller.plans import Plans
 from poolkeeper.controller.rests import Rests
 from poolkeeper.controller.secrets import Secrets
 from poolkeeper.controller.session import Services
@@ -34,7 +35,8 @@ class Fleet:
         self.known: dict[str, TrackedPool | TrackedJob] = {}
         owners = Owners(self.known)
         self._table = JobTable(ports, kinds, owners)
-        self._services = Services(ports, kinds, self._table, owners, Secrets(cluster, 2 * ports.pace.poll), Rests())
+        secrets = Secrets(cluster, 2 * ports.pace.poll)
+        self._services = Services(ports, kinds, self._table, owners, secrets, Rests(), Plans(self._table, ports))
         self._surroundings = Surroundings(cluster, ports.clock, limits or WriteLimits(), self._attend, self._replace)
         self._loops: dict[tuple[str, str], PoolLoop] = {}
         self._running: dict[PoolLoop, asyncio.Task[None]] = {}

@@ -8,6 +8,7 @@ from poolkeeper import metrics
 from poolkeeper.api.conditions import Cause, ConditionType, Problem, Reason
 from poolkeeper.controller import pool_metrics, readiness, restores
 from poolkeeper.controller.errands import internal_error
+from poolkeeper.controller.plans import needs_plan
 from poolkeeper.controller.session import PoolSession, Services
 from poolkeeper.controller.tracked_pool import TrackedPool
 
@@ -178,7 +179,7 @@ class PoolLoop:
         if session is None:
             return _IDLE if self._current else _UNSETTLED
         waits = [poll or (_UNSETTLED if session.is_unsettled else _IDLE)]
-        if session.rationing.is_active:
+        if any(map(needs_plan, self._roster.live)):
             waits.append(self._services.ports.pace.poll)
         if not session.problem or session.problem.reason is Reason.INVALID_RULE:
             waits += [due - self._clock.now() for due in session.balancer.scaler.due(session.pool)]

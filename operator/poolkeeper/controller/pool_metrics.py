@@ -12,6 +12,7 @@ from poolkeeper.controller import job_status
 from poolkeeper.controller.cluster import Ref
 from poolkeeper.controller.tracked_job import Progress, TrackedJob
 from poolkeeper.controller.tracked_pool import TrackedPool
+from poolkeeper.jobs.cost import NodeTime
 from poolkeeper.jobs.job import Job
 
 
@@ -37,12 +38,16 @@ class NodeSeconds:
     def __init__(self, pool: Ref) -> None:
         self._spot = metrics.NODE_SECONDS.labels(pool.namespace, pool.name, "spot")
         self._dedicated = metrics.NODE_SECONDS.labels(pool.namespace, pool.name, "dedicated")
+        self._overcounted = NodeTime()
 
-    def add(self, spot: float, dedicated: float) -> None:
-        if spot:
+    def add(self, time: NodeTime) -> None:
+        """A counter can't fall, so a correction is taken off what comes next."""
+        spot, dedicated = self._overcounted.plus(time)
+        if spot > 0:
             self._spot.inc(spot)
-        if dedicated:
+        if dedicated > 0:
             self._dedicated.inc(dedicated)
+        self._overcounted = NodeTime(min(spot, 0.0), min(dedicated, 0.0))
 
 
 def count_error(pool: Ref) -> None:

@@ -29,7 +29,6 @@ class Roster:
         self.obstacle: Cause | None = self.no_pool
         # Set when a ledger was replaced, so that what the backend remembers of the job no longer holds.
         self.replaced = False
-        self._rationed: set[str] = set()
         self._ranked: list[Job] = []
         self._needs_ranking = False
 
@@ -42,10 +41,6 @@ class Roster:
             # Sorting is quick when the jobs are nearly in order already.
             self._live = {job.ref.uid: job for job in self._ranked}
         return self._ranked
-
-    @property
-    def has_rationed_jobs(self) -> bool:
-        return bool(self._rationed)
 
     def meet(self, pool: Pool) -> None:
         self.pool = pool
@@ -94,7 +89,6 @@ class Roster:
             self._leave_line(uid)
         else:
             self._live[uid], self._needs_ranking = job, True
-            (self._rationed.add if job.spec.is_rationed else self._rationed.discard)(uid)
 
     def _check_of(self, tracked: TrackedJob, job: Job) -> RestoreCheck:
         check = tracked.restore_check(job)
@@ -119,6 +113,5 @@ class Roster:
             self._leave_line(job.ref.uid)
 
     def _leave_line(self, uid: str) -> None:
-        self._rationed.discard(uid)
         if gone := self._live.pop(uid, None):
             self._ranked = [job for job in self._ranked if job is not gone]

@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import TypeVar
 
 from poolkeeper.api.conditions import Cause, ConditionType, Problem, Reason
@@ -17,7 +16,7 @@ from poolkeeper.controller.host import PoolHost
 from poolkeeper.controller.job_table import JobTable
 from poolkeeper.controller.lost_work import LostWork
 from poolkeeper.controller.owners import Owners
-from poolkeeper.controller.rationing import Rationing
+from poolkeeper.controller.plans import Plans
 from poolkeeper.controller.rests import Rests
 from poolkeeper.controller.roster import Roster
 from poolkeeper.controller.secrets import Secrets
@@ -42,6 +41,7 @@ class Services:
     owners: Owners
     secrets: Secrets
     rests: Rests
+    plans: Plans
 
 
 class PoolSession:
@@ -52,8 +52,7 @@ class PoolSession:
         ports = services.ports
         self._errands = Errands(ports.clock, max(ports.pace.poll / 2, _LEAST_PATIENCE), wake, str(tracked.ref))
         self._host = PoolHost(tracked, pool, roster, self._errands, services.secrets, wake)
-        self.rationing = Rationing(tracked, pool, roster, ports, partial(services.table.wake_pool, pool.namespace))
-        self.balancer = Balancer(tracked, pool, roster, self._host, self._errands, self.rationing, ports)
+        self.balancer = Balancer(tracked, pool, roster, self._host, self._errands, services.plans, ports)
         self._withdrawals = Withdrawals(pool, services.table, roster, self._host, self._errands)
         self._lost_work = LostWork(pool, services.table, roster, self._errands, ports)
         self._endings = Endings(pool, self._errands, ports)
@@ -128,11 +127,10 @@ class PoolSession:
             problem = None
         target = self.balancer.target
         wait = readiness.why_jobs_wait(tracked, self.balancer.seen, target, problem)
-        forecasts = target.forecasts if target else {}
         blocker = problem if problem and problem.reason is not Reason.INVALID_RULE else None
         for job in roster.live:
             roster.all[job.ref.uid].hear_from(roster.name, wait, is_usable=blocker is None)
-            roster.all[job.ref.uid].report(forecasts.get(job.ref.uid))
+            roster.all[job.ref.uid].report()
         self._report_troubles(blocker)
         if tracked.deleting:
             tracked.set_trouble(ConditionType.CLEANUP_BLOCKED, blocker and readiness.cleanup_blocked(blocker))
@@ -164,6 +162,7 @@ class PoolSession:
         self.tracked.set_trouble(ConditionType.DEGRADED, summary)
 
     async def close(self) -> None:
+        self._services.plans.withdraw(self.pool.namespace, self.pool.name)
         await self._errands.close()
         if self._backend:
             await self._backend.close()

@@ -1,6 +1,7 @@
 """One ArrayJob, between the cluster and the deciding code."""
 
 import contextlib
+import math
 import weakref
 from datetime import datetime
 from typing import NamedTuple
@@ -24,8 +25,9 @@ from poolkeeper.jobs.ledger import Ledger, Part
 from poolkeeper.jobs.offer import JobRef
 from poolkeeper.jobs.records import Records
 from poolkeeper.jobs.reruns import RerunPlan
-from poolkeeper.planning.prospects import Forecast
-from poolkeeper.planning.spread import Spread
+from poolkeeper.planning.deadlines import Forecast
+from poolkeeper.planning.forecast import seconds_left
+from poolkeeper.planning.snapshot import JobMemory
 
 # A forecast that moves by less than this share of the time left is not worth a write.
 _FORECAST_TOLERANCE = 0.02
@@ -86,8 +88,10 @@ class TrackedJob(Tracked):
         self.unusable_pools: frozenset[str] = _NO_POOLS
         # The pools in which the deleted job's clean-up is given up.
         self.abandoned_in: frozenset[str] = _NO_POOLS
-        # For a job that has several pools, once one has looked at it.
-        self.spread: Spread | None = None
+        self._planner_memory: JobMemory | None = None
+        # For a job with a deadline, and when it was made for one that waits for others.
+        self.forecast: Forecast | None = None
+        self.forecast_at = -math.inf
         # It has begun a rerun, which the statuses of the jobs after it don't show yet.
         self.downstream_lags = False
         self._run: JobRef | None = None
@@ -95,6 +99,10 @@ class TrackedJob(Tracked):
         self._estimated_finish: float | None = None
         self._reported: object = None
         self._restore_check: weakref.ref[RestoreCheck] | None = None
+
+    def planner_memory(self) -> JobMemory:
+        self._planner_memory = self._planner_memory or JobMemory()
+        return self._planner_memory
 
     def restore_check(self, job: Job) -> RestoreCheck:
         """The check that all of the job's pools share. Once the last of them has dropped it, a new one begins."""
@@ -158,7 +166,8 @@ class TrackedJob(Tracked):
         if job.ref != self._run:
             if self._run:
                 self.conditions.pop(ConditionType.ADMITTED, None)
-            self._run, self.spread = job.ref, None
+            self._run = job.ref
+            self._planner_memory = self.forecast = None
             self.counted = {name: Progress.of(job, name) for name in job.seats}
 
     def _stored_records(self) -> Records | None:
@@ -175,6 +184,8 @@ class TrackedJob(Tracked):
         job.edit(self.spec or job.spec)
         if job.spec.max_cost is None:
             self.cap_wait = None
+        if job.spec.finish_within is None:
+            self.forecast = None
         if job.wants_rerun and not self.leaving and not job.spec.present_rerun_options:
             self.begin_rerun(job, RerunPlan())
         if job.spec.cancel and not job.over:
@@ -266,19 +277,20 @@ class TrackedJob(Tracked):
     def _pool_waits(self, job: Job) -> dict[str, Cause]:
         """Of the pools that have spoken."""
         waits = {}
+        divider = self._planner_memory and self._planner_memory.divider
         for name, seat in job.seats.items():
             if wait := self._waits.get(name):
-                is_short = self.spread and self.spread.is_short(name) and wait.reason in job_status.ORDINARY_WAITS
+                is_short = divider and divider.is_short(name) and wait.reason in job_status.ORDINARY_WAITS
                 waits[name] = job_status.wait_in(seat, job_status.short_of_nodes(name) if is_short else wait)
         return waits
 
-    def report(self, forecast: Forecast | None = None) -> None:
+    def report(self) -> None:
         job = self.job
         if job is None:
             self._report_unusable()
             return
         if job.spec.finish_within or ConditionType.DEADLINE_AT_RISK in self.conditions:
-            self._report_deadline(job, self.spread.forecast if self.spread else forecast, self.clock.now())
+            self._report_deadline(job, self.forecast, self.clock.now())
         self._drop_conditions_that_ended(job)
         self._report_staleness(job)
         waits = self._pool_waits(job)
@@ -326,11 +338,23 @@ class TrackedJob(Tracked):
         elif self.problem:
             self.set_condition(ConditionType.ADMITTED, False, self.problem, warn=True)
 
+    def _take_estimate(self, finish: float | None, now: float) -> bool:
+        """True if that changes `estimatedFinish`."""
+        known = self._estimated_finish
+        if finish == known or (finish and known and abs(finish - known) < _FORECAST_TOLERANCE * (finish - now)):
+            return False
+        self._estimated_finish = finish
+        return True
+
+    def _estimate_from_running_tasks(self, job: Job) -> None:
+        """For a job without a deadline. It is worked out only for a status that is written anyway."""
+        now = self.clock.now()
+        seconds = None if job.waiting or job.spec.suspend else seconds_left(job.whole_offer(), len(job.running), now)
+        self._take_estimate(None if seconds is None else now + seconds, now)
+
     def _report_deadline(self, job: Job, forecast: Forecast | None, now: float) -> None:
         deadline, ended = job.deadline, job.ledger.finished_at
-        finish, known = forecast.finish if forecast and ended is None else None, self._estimated_finish
-        if finish != known and not (finish and known and abs(finish - known) < _FORECAST_TOLERANCE * (finish - now)):
-            self._estimated_finish = finish
+        if deadline is not None and self._take_estimate(forecast.finish if forecast and ended is None else None, now):
             self.save_soon()
         cause = None
         if deadline is not None and (ended or now) > deadline:
@@ -362,6 +386,8 @@ class TrackedJob(Tracked):
         if job is None:
             phase = "Failed" if self.holds(ConditionType.FAILED) else self.stored.get("phase", "Queued")
             return self.stored | {"phase": phase, "observedGeneration": self.generation, "conditions": conditions}
+        if job.deadline is None:
+            self._estimate_from_running_tasks(job)
         status = job_status.describe(job)
         status.observed_generation = self._applied
         status.logs = next(filter(None, map(self.logs.get, job.seats)), None)

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from pydantic import ValidationError
 
 from poolkeeper.api import names
-from poolkeeper.api.conditions import Cause, ConditionType, Notice, Reason
+from poolkeeper.api.conditions import Cause, ConditionType, Notice, Reason, timestamp
 from poolkeeper.api.model import explain
 from poolkeeper.api.pool import PoolSpec
-from poolkeeper.api.pool_status import Cost, NodeSize, PoolStatus
+from poolkeeper.api.pool_status import NodeSize, PoolStatus
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.registry import Kinds
 from poolkeeper.controller import restores
@@ -85,7 +85,8 @@ class TrackedPool(Tracked):
         """Between passes only, so that one pass sees one spec."""
         spec, ref = self._spec, self.ref
         if spec and self.pool is None and not self._status_error:
-            self.pool = Pool(ref.namespace, ref.name, self.original_uid, spec, Resources(), self.status)
+            traits = kinds[spec.backend].traits(spec)
+            self.pool = Pool(ref.namespace, ref.name, self.original_uid, spec, Resources(), self.status, traits)
         if spec and self.pool:
             self.pool.spec, self.pool.traits = spec, kinds[spec.backend].traits(spec)
             self.pool.deleting, self.status.backend = self.leaving, spec.backend
@@ -102,6 +103,10 @@ class TrackedPool(Tracked):
         if pool.spec.on_spot and target.dedicated != status.target_dedicated_nodes:
             message = f"{target.dedicated} dedicated nodes stand in for spot, where {status.target_dedicated_nodes} did"
             self.event(Cause(Reason.DEDICATED_NODES_CHANGED, message), warning=False)
+        surplus_since = timestamp(target.surplus_since) if target.surplus_since and pool.traits.boots else None
+        if surplus_since != status.surplus_since:
+            status.surplus_since = surplus_since
+            self.save_soon(news=surplus_since is not None)
         status.demand, status.nodes = round(target.demand, 6), seen.nodes
         if target == self._noted_target and pool.node == self._noted_node:
             return
@@ -123,12 +128,11 @@ class TrackedPool(Tracked):
             if kind in conditions or kind in self.conditions:
                 self.set_trouble(kind, conditions.get(kind))
 
-    def charge(self, spot_seconds: float, dedicated_seconds: float) -> None:
-        if prices := self.pool and self.pool.spec.prices:
-            spot, dedicated = prices.of_node(spot=True), prices.of_node(spot=False)
-            cost = self.status.cost = self.status.cost or Cost()
-            cost.spend += (spot_seconds * spot + dedicated_seconds * dedicated) / 3600
-            cost.saving += spot_seconds * (dedicated - spot) / 3600
+    @property
+    def _cost_spacing(self) -> float:
+        """Once nothing is being charged, the last figure is written at once."""
+        cost = self.status.cost
+        return _COST_SPACING if cost and (cost.recent_jobs or cost.spot_nodes or cost.dedicated_nodes) else 0.0
 
     def report(self, problem: Cause | None) -> None:
         if self.status.observed_generation != self.generation:
@@ -143,10 +147,15 @@ class TrackedPool(Tracked):
         if self.save_pending:
             return
         status, now = self._status(), self.clock.now()
-        if now - self._cost_written < _COST_SPACING and "cost" in self.stored:
+        if now - self._cost_written < self._cost_spacing and "cost" in self.stored:
             status["cost"] = self.stored["cost"]
         if status != self.stored:
             self.save_soon()
+
+    async def flush(self) -> None:
+        if self.status.cost:
+            self.save_soon()
+        await super().flush()
 
     def _status(self) -> Body:
         self.status.conditions = sorted(self.conditions.values(), key=lambda item: item.type != ConditionType.READY)
@@ -155,8 +164,8 @@ class TrackedPool(Tracked):
         status = self.status.wire()
         if self._status_error:
             return self.stored | {name: status[name] for name in ("conditions", "observedGeneration") if name in status}
-        if "cost" in status:
-            status["cost"] = {name: round(value, 6) for name, value in status["cost"].items()}
+        if cost := status.get("cost"):
+            cost |= {name: round(cost[name], 6) for name in ("spend", "saving", "own") if name in cost}
         return status
 
     async def _render(self) -> Body:

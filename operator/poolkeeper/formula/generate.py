@@ -1,5 +1,7 @@
 """The autoscale formula that poolkeeper gives an Azure pool."""
 
+import functools
+import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -61,6 +63,13 @@ def generate(spec: PoolSpec, slots_per_node: int, advice: Advice | None = None) 
     return "\n".join(lines) + "\n"
 
 
+@functools.lru_cache(maxsize=1024)
+def advice_expiry(formula: str) -> float:
+    """When the operator's figures in a generated formula lapse. 0 if it has none."""
+    found = re.search(r'^fresh = time\(\) < time\("(.+)"\);$', formula, re.MULTILINE)
+    return datetime.fromisoformat(found[1]).timestamp() if found and formula.startswith(SIGNATURE) else 0.0
+
+
 def _time(epoch: float) -> str:
     return f'time("{datetime.fromtimestamp(epoch, UTC):%Y-%m-%dT%H:%M:%S.%fZ}")'
 
@@ -69,8 +78,16 @@ def _newest(metric: str) -> str:
     return f"(${metric}.GetSamplePercent({_OLDEST_SAMPLE}) > 0 ? max(0, ${metric}.GetSample(1)) : 0)"
 
 
+def _tasks_a_node_unadvised(spec: PoolSpec, slots: int, advice: Advice | None) -> int:
+    """If each of the tasks that the operator left behind counted as a whole node, the pool would grow without it."""
+    if spec.azure and spec.azure.assumed_slots_per_task:
+        return max(1, slots // spec.azure.assumed_slots_per_task)
+    if advice and advice.nodes > spec.min_nodes:
+        return max(1, int(slots / advice.slots_per_task + 1e-6))
+    return 1
+
+
 def _demand(spec: PoolSpec, slots: int, advice: Advice | None) -> list[str]:
-    assumed = min(slots, (spec.azure and spec.azure.assumed_slots_per_task) or slots)
     lines = ["// Queued and running tasks, whoever submitted them.", f"tasks = {_newest('PendingTasks')};"]
     recent = "tasks"
     if spec.scale_down_after >= _SHORTEST_WINDOW:
@@ -80,7 +97,10 @@ def _demand(spec: PoolSpec, slots: int, advice: Advice | None) -> list[str]:
             f"recentTasks = $PendingTasks.GetSamplePercent(window) < {_COVERAGE} ? tasks"
             f" : max(tasks, $PendingTasks.GetSample(window, {_COVERAGE}));",
         ]
-    lines += [f"tasksPerNode = {slots // assumed};", f"nodes = ceil({recent} / tasksPerNode);"]
+    lines += [
+        f"tasksPerNode = {_tasks_a_node_unadvised(spec, slots, advice)};",
+        f"nodes = ceil({recent} / tasksPerNode);",
+    ]
     if advice:
         lines += [
             "// The operator's figures lapse if it stays away.",

@@ -1,6 +1,6 @@
 """What a backend can report about a job. What each fact means for the job is decided in `job.py`.
 
-Only `Interrupted` and `Billed` add up. Any other fact may be reported again, and changes nothing the second time.
+Only `Interrupted` adds up. Any other fact may be reported again, and changes nothing the second time.
 """
 
 from enum import StrEnum
@@ -52,6 +52,7 @@ class EndedTry(NamedTuple):
 class Started(NamedTuple):
     task: int
     at: float
+    place: Place = Place()
 
 
 class Ended(NamedTuple):
@@ -99,10 +100,14 @@ class CutShort(NamedTuple):
 
 
 class Billed(NamedTuple):
-    """Node-seconds since the last such fact, where whole nodes belong to one job."""
+    """How long the nodes of one of the job's cloud objects have lived so far, where whole nodes belong to one job."""
 
-    spot: float
-    dedicated: float
+    # As in `Claim.serials`.
+    serial: int
+    node_seconds: float
+    on_spot: bool
+    # The object has ended.
+    is_final: bool
 
 
 class Requeued(NamedTuple):

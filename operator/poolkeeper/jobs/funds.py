@@ -1,4 +1,4 @@
-"""What a job's `maxCost` still allows. `planning/cap.py` works it out in each pass, and each claim lowers it."""
+"""What a job's `maxCost` still allows. `planning/cap.py` works it out in each plan, and each claim lowers it."""
 
 import math
 from typing import NamedTuple
@@ -9,6 +9,8 @@ class Funds(NamedTuple):
     left: float = 0.0
     # How many tasks can go on dedicated nodes, and leave enough to run all the others on spot.
     dedicated_tasks: float = 0.0
+    # The job's cost has reached the cap.
+    is_spent: bool = False
 
     def tasks_at(self, cost: float) -> float:
         """Negative if so many should be handed back."""

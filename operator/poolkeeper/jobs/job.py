@@ -9,6 +9,7 @@ from pyroaring import AbstractBitMap, BitMap
 from poolkeeper.api.conditions import Cause, Reason
 from poolkeeper.api.job import JobSpec
 from poolkeeper.jobs import abandoned, gates, memory_retries, redos, reruns, staleness, verdicts
+from poolkeeper.jobs.cost import Charges
 from poolkeeper.jobs.exit_codes import read_exit_code
 from poolkeeper.jobs.facts import (
     Billed,
@@ -31,7 +32,7 @@ from poolkeeper.jobs.indexes import NO_INDEXES, frozen, including, united
 from poolkeeper.jobs.items import Items
 from poolkeeper.jobs.ledger import Gate, Ledger, Note, Pairing, PinnedFiles, RefusedRerun, Share, Verdict
 from poolkeeper.jobs.offer import Age, Claim, JobRef, Offer, Rank, Urgency
-from poolkeeper.jobs.offering import make_offer
+from poolkeeper.jobs.offering import offer_in, whole_offer
 from poolkeeper.jobs.pool import Pool
 from poolkeeper.jobs.records import Records
 from poolkeeper.jobs.reruns import RerunPlan
@@ -53,12 +54,14 @@ class Job:
     __slots__ = (
         "_paused",
         "_tries",
+        "_whole_offer",
         "dismissed",
         "funds",
         "ledger",
         "ready",
         "ref",
         "running",
+        "sample_slots",
         "seats",
         "skipped",
         "spec",
@@ -71,6 +74,8 @@ class Job:
     ) -> None:
         self.ref = JobRef(namespace, name, ledger.uid, ledger.run, ledger.run_began)
         self.ledger, self.spec = ledger, spec
+        # While the planner lets it go ahead to learn how long its tasks take: how many may run at once.
+        self.sample_slots = 0
         self.task = TaskSpec.of(spec, ledger.total, None)
         # Start times of the tasks that are reported running.
         self.running: dict[int, float] = {}
@@ -79,6 +84,8 @@ class Job:
         # By the pool's name, in the order of the spec.
         self.seats = {name: Seat(name, self.rank(False)) for name in spec.pool_names}
         self.funds, self.dismissed = NO_FUNDS, False
+        # Kept until something in it changes.
+        self._whole_offer: Offer | None = None
         # None until a try has ended, since most jobs of a long queue have had none.
         self._tries = Tries(ledger, records or Records()) if records or ledger.usage else None
         # The tasks that no pool holds: those that may go, those that wait for another job, and those that it failed.
@@ -92,6 +99,8 @@ class Job:
 
     def rank(self, deadlines_first: bool) -> Rank:
         ledger, due = self.ledger, (deadlines_first and self.deadline) or math.inf
+        if self.sample_slots and deadlines_first:
+            due = -math.inf
         return Rank(Urgency(-self.spec.priority, due), Age(ledger.created, ledger.arrival, ledger.uid))
 
     def _sort_unclaimed(self) -> None:
@@ -220,10 +229,12 @@ class Job:
         self._renew_offers()
 
     def _renew_offers(self) -> None:
+        self._whole_offer = None
         for seat in self.seats.values():
             seat.offer = None
 
     def _screen_again(self) -> None:
+        self._whole_offer = None
         for seat in self.seats.values():
             seat.offer = seat.screened_for = seat.refusal = None
             seat.rank = self.rank(seat.deadlines_first)
@@ -290,7 +301,12 @@ class Job:
 
     @property
     def deadline(self) -> float | None:
-        return None if self.spec.finish_within is None else self.ledger.created + self.spec.finish_within
+        return None if self.spec.finish_within is None else self.submitted_at + self.spec.finish_within
+
+    @property
+    def submitted_at(self) -> float:
+        """When it was created, or last went on after it had ended."""
+        return self.ledger.reopened_at or self.ledger.created
 
     def edit(self, spec: JobSpec) -> None:
         if spec is not self.spec:
@@ -304,6 +320,12 @@ class Job:
             seat.deadlines_first, seat.rank = deadlines_first, self.rank(deadlines_first)
             self._renew_offers()
         return seat.rank != before
+
+    def set_sample_slots(self, slots: int) -> None:
+        self.sample_slots = slots
+        for seat in self.seats.values():
+            seat.rank = self.rank(seat.deadlines_first)
+        self._renew_offers()
 
     def provide(self, inputs: Inputs | None) -> None:
         uses_storage = inputs and (self.spec.outputs or self.spec.checkpoint_every)
@@ -362,15 +384,24 @@ class Job:
             causes = dict.fromkeys(each.refusal.message for each in self.seats.values() if each.refusal)
             self.stop(Cause(cause.reason, "; ".join(causes)))
 
-    def set_funds(self, funds: Funds) -> None:
-        if funds != self.funds:
-            self.funds = funds
-            self._renew_offers()
+    def set_funds(self, funds: Funds, task_costs: Mapping[str, float]) -> None:
+        """`task_costs` are by the pool's name."""
+        for name, seat in self.seats.items():
+            cost = task_costs.get(name, math.inf)
+            if (funds.tasks_at(cost), funds.is_spent) != (self.funds.tasks_at(seat.task_cost), self.funds.is_spent):
+                seat.offer = None
+            seat.task_cost = cost
+        self.funds = funds
+
+    def whole_offer(self) -> Offer:
+        if self._whole_offer is None:
+            self._whole_offer = whole_offer(self)
+        return self._whole_offer
 
     def offer(self, pool: Pool) -> Offer:
         seat = self.seats[pool.name]
         if seat.offer is None:
-            seat.offer = make_offer(self, seat, self.ledger.shares.get(pool.uid))
+            seat.offer = offer_in(self, self.whole_offer(), seat, self.ledger.shares.get(pool.uid))
         return seat.offer
 
     def enter(self, pool: Pool) -> None:
@@ -426,20 +457,20 @@ class Job:
         if claim.note is not None:
             self._note(share, claim.note)
 
-    def take_in(self, pool: Pool, fact: Fact, now: float | None = None) -> None:
+    def take_in(self, pool: Pool, fact: Fact, now: float) -> None:
         """`now` times a try that was stopped, since no backend does."""
         share = self.ledger.shares.get(pool.uid)
         match fact:
             case Ended():
                 self._record(pool, share, fact)
             case Started() if share and fact.task in share.submitted:
-                self._note_start(fact)
+                self._note_start(pool, fact)
             case Interrupted() if share and fact.task in share.submitted:
                 self._note_interruption(pool, share, fact)
             case CutShort():
                 self._note_cuts(pool, fact)
-            case Billed() if pool.spec.prices and self._history().note_bill(pool, fact):
-                self._touch()
+            case Billed():
+                self._history().account.charge_own_nodes(pool, fact, now)
             case Requeued():
                 self._note_stops(fact.tasks)
             case Returned() if share:
@@ -461,7 +492,29 @@ class Job:
             share.note = dict(note)
             self._touch()
 
-    def _note_start(self, started: Started) -> None:
+    def cost_in(self, pool_name: str) -> float:
+        return self.ledger.usage.spend.get(pool_name, 0.0) if self.ledger.usage else 0.0
+
+    def collect_charges(self, pool: Pool, now: float) -> Charges:
+        """Those in that pool since it last asked, with the time of the tries that still run there."""
+        if self._tries is None:
+            return Charges()
+        if not self.seats[pool.name].stale:
+            self._tries.account.charge_running_tries(pool, self.running_in(pool.name), now)
+        return self._tries.account.collect(pool.name)
+
+    def charge_overhead(self, pool: Pool, amount: float) -> None:
+        self._history().account.charge_overhead(pool, amount)
+
+    def mark_cost_changed(self) -> None:
+        """Has the ledger saved. No offer depends on that."""
+        self.ledger.revision += 1
+
+    def _note_start(self, pool: Pool, started: Started) -> None:
+        request = started.place.request or self.task.request(
+            memory_retries.memory_failures_of(self.ledger, started.task), pool.node
+        )
+        self._history().account.start_try(pool, started.task, request, started.place, started.at)
         self.running[started.task] = started.at
         self._renew_offers()
         self._paused.pop(started.task, None)
@@ -585,6 +638,7 @@ class Job:
             self._give_back(share, share.submitted, now)
             share.note = {}
         self.funds = NO_FUNDS
+        self.sample_slots = 0
         for seat in self.seats.values():
             seat.reset()
         if self._tries:
@@ -629,6 +683,8 @@ class Job:
 
     def _begin_run(self, least_number: int, now: float) -> None:
         ledger = self.ledger
+        if self.finished:
+            ledger.reopened_at = now
         reruns.begin_run(ledger, self.spec, least_number, now)
         self.provide(None)
         self.ref = self.ref._replace(rerun=ledger.run, began=ledger.run_began)

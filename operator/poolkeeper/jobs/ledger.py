@@ -158,8 +158,8 @@ class Part:
     spot_losses: int = 0
     # The tasks that `failed` counts. An earlier release only counted them.
     failed_tasks: Indexes | None = None
-    # Where whole nodes are billed to the job: what those that were seen cost, less what its tries did.
-    nodes_over_tries: float = 0.0
+    # What ran when the ledger was saved has been charged up to this time.
+    charged_until: float = 0.0
 
 
 @dataclass(slots=True)
@@ -176,6 +176,9 @@ class Usage:
     killed_with: int | None = None
     # By the pool's name, for those that have prices.
     spend: dict[str, float] = field(default_factory=dict)
+    # The node-seconds that are in `spend` of each cloud object that is still billed, by its serial number.
+    # None if an earlier release has charged for its time so far.
+    open_bills: dict[int, float | None] = field(default_factory=dict)
     # By the pool's name.
     parts: dict[str, Part] = field(default_factory=dict)
     # For unfinished tasks that were cut short: the seconds that their checkpoints hold, or else their longest run.
@@ -299,6 +302,8 @@ class Ledger:
     verdict: Verdict | None = None
     started_at: float | None = None
     finished_at: float | None = None
+    # When it last went on after it had ended. Its deadline counts from then.
+    reopened_at: float | None = None
 
     @property
     def run(self) -> int:

@@ -26,6 +26,7 @@ def decode(stored: bytes, uid: str, created: float) -> Ledger:
         ledger = _CODEC.validate_python(fields)
         if longest := fields.get("longest_interrupted"):
             _keep_longest_interrupted(ledger, float(longest))
+        _open_bills_of_running_waves(ledger)
         return ledger
     except (zlib.error, LookupError, TypeError, AttributeError) as error:
         raise ValueError(error) from error
@@ -36,6 +37,16 @@ def _keep_longest_interrupted(ledger: Ledger, seconds: float) -> None:
     if interrupted := next(iter(ledger.interruptions.by_count.values()), None):
         ledger.usage = ledger.usage or Usage()
         ledger.usage.earlier[interrupted.min()] = seconds
+
+
+def _open_bills_of_running_waves(ledger: Ledger) -> None:
+    """Earlier releases charged for Google's VMs poll by poll, and didn't record how much of that was for which wave."""
+    usage = ledger.usage
+    if not usage or not usage.spend or any(part.charged_until for part in usage.parts.values()):
+        return
+    for share in ledger.shares.values():
+        if share.backend == "google":
+            usage.open_bills |= {int(wave["number"]): None for wave in share.note.get("waves", ())}
 
 
 def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:

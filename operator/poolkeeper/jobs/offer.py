@@ -7,8 +7,8 @@ from pyroaring import AbstractBitMap, FrozenBitMap
 
 from poolkeeper.api.job import JobSpec
 from poolkeeper.api.units import Resources
-from poolkeeper.jobs.indexes import NO_INDEXES, Counts
-from poolkeeper.jobs.ledger import Durations, Note, Usage
+from poolkeeper.jobs.indexes import NO_COUNTS, NO_INDEXES, Counts
+from poolkeeper.jobs.ledger import Durations, Note
 from poolkeeper.jobs.task import TaskSpec
 
 
@@ -43,14 +43,34 @@ class Rank(NamedTuple):
     age: Age
 
 
-class Portion(NamedTuple):
-    """What one of a job's several pools is to do. A lane is room for one task at a time."""
+class PlannedSlots(NamedTuple):
+    """What one of a job's several pools is to do. A slot is room for one task at a time."""
 
     # The most tasks at once.
-    lanes: int = 0
-    # The lanes that it should have nodes for. A pool that has no spot counts them all as dedicated.
+    total: int = 0
+    # The slots that it should have nodes for. A pool that has no spot counts them all as dedicated.
     spot: int = 0
     dedicated: int = 0
+
+
+class TryCounts(NamedTuple):
+    """Of the unfinished tasks, by index."""
+
+    failures: Counts = NO_COUNTS
+    interruptions: Counts = NO_COUNTS
+    # Those of `failures` that make a retry book more memory, and those that spend no retry.
+    memory_failures: Counts = NO_COUNTS
+    storage_faults: Counts = NO_COUNTS
+
+
+class RunTimes(NamedTuple):
+    """What `planning/run_times.py` estimates from. The mappings are live: don't keep them across an await."""
+
+    finished: Durations
+    # As in `Usage`.
+    longest: float
+    earlier: Mapping[int, float]
+    sampled: Mapping[int, float]
 
 
 class Offer(NamedTuple):
@@ -64,7 +84,7 @@ class Offer(NamedTuple):
     # Tasks that no pool holds.
     ready: FrozenBitMap
     # How many tasks may run at once just now, and how many of them may still be claimed.
-    lanes: int
+    slots: int
     startable: int
     # The most tasks that the pool should hold, even if it once was given more.
     width: float
@@ -87,40 +107,33 @@ class Offer(NamedTuple):
 
     has_started: bool
     succeeded: int
-    # Failed tries and interruptions of the unfinished tasks.
-    failures: Counts
-    interruptions: Counts
-    # Those of `failures` that make a retry book more memory.
-    memory_failures: Counts
-    # Those of `failures` that spend no retry.
-    storage_faults: Counts
-    durations: Durations
-    # The job's own, and not a copy, so it is for reading at once.
-    usage: Usage
-    deadline: float | None
+    tries: TryCounts
+    run_times: RunTimes
 
     # Rounds of tasks that go before all others. See `sample.py`.
     sample: Sequence[FrozenBitMap]
+    # A job in `after` has yet to release some of its tasks.
+    awaits_more_tasks: bool
     # None in a job that has one pool.
-    portion: Portion | None
-    # How many more tasks `maxCost` lets it claim, and how many may run on dedicated nodes in place of spot.
+    planned: PlannedSlots | None
+    # How many more tasks `maxCost` lets it claim, and whether all of that has been spent.
     affordable: float
-    affordable_dedicated: float
+    is_at_cap: bool
 
     @property
     def unfinished(self) -> int:
         return len(self.ready) + len(self.submitted)
 
     def attempt(self, index: int) -> int:
-        return self.failures.get(index) + 1
+        return self.tries.failures.get(index) + 1
 
     def has_retries_left(self, index: int, attempt: int) -> bool:
         """Whether the task goes again if this attempt fails."""
-        return attempt - self.storage_faults.get(index) <= self.spec.retries
+        return attempt - self.tries.storage_faults.get(index) <= self.spec.retries
 
     def request(self, index: int, node: Resources) -> Resources:
         """What the task's next try books, or the one that is under way."""
-        return self.task.request(self.memory_failures.get(index), node)
+        return self.task.request(self.tries.memory_failures.get(index), node)
 
     def next_due(self, tasks: AbstractBitMap) -> AbstractBitMap:
         """Those of `tasks` that go first, lowest index first."""

@@ -1,86 +1,163 @@
 """What a job offers one of its pools."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from pyroaring import BitMap, FrozenBitMap
+from pyroaring import AbstractBitMap, FrozenBitMap
 
+from poolkeeper.api.job import JobSpec
+from poolkeeper.jobs.funds import Funds
 from poolkeeper.jobs.indexes import NO_COUNTS, NO_INDEXES, frozen
-from poolkeeper.jobs.ledger import Share, Usage
+from poolkeeper.jobs.ledger import Durations, Ledger, Share
 from poolkeeper.jobs.memory_retries import memory_failures
-from poolkeeper.jobs.offer import Offer, Portion
+from poolkeeper.jobs.offer import JobRef, Offer, PlannedSlots, RunTimes, TryCounts
 from poolkeeper.jobs.sample import sample_rounds
 from poolkeeper.jobs.seat import Seat
+from poolkeeper.jobs.task import TaskSpec
 
-if TYPE_CHECKING:
-    from poolkeeper.jobs.job import Job
-
-_NO_USAGE = Usage()
 _NOTHING: MappingProxyType[Any, Any] = MappingProxyType({})
+_NO_TRIES = TryCounts()
+_NO_RUN_TIMES = RunTimes(Durations(), 0.0, _NOTHING, _NOTHING)
 
 
-def whole_offer(job: "Job") -> Offer:
+class JobState(Protocol):
+    """What an offer is made from."""
+
+    ref: JobRef
+    spec: JobSpec
+    task: TaskSpec
+    ledger: Ledger
+    seats: dict[str, Seat]
+    ready: FrozenBitMap
+    waiting: AbstractBitMap
+    running: dict[int, float]
+    funds: Funds
+    dismissed: bool
+    sample_slots: int
+
+    @property
+    def over(self) -> bool: ...
+
+    @property
+    def failed_in_this_run(self) -> int: ...
+
+    def running_in(self, pool_name: str) -> Mapping[int, float]: ...
+
+
+def whole_offer(job: JobState) -> Offer:
     """As if one pool had it all, and no cap held its tasks back."""
-    submitted = BitMap().union(*(share.submitted for share in job.ledger.shares.values()))
-    return make_offer(job, None, Share("", submitted))
-
-
-def make_offer(job: "Job", seat: Seat | None, share: Share | None) -> Offer:
     ledger, spec = job.ledger, job.spec
-    submitted = frozen(share.submitted) if share else NO_INDEXES
-    unfinished, running = len(job.ready) + len(submitted), job.running_in(seat.name) if seat else job.running
-    held, stale = job.dismissed or bool(seat and seat.obstacle), bool(seat and seat.stale)
-    may_start = not held and job.task.inputs is not None and ledger.verdict is None
-    if ledger.outdated and job.over:
-        may_start = False
-    width = 0 if spec.suspend else 1 if spec.in_order else spec.parallelism or math.inf
-    portion, affordable = None, math.inf
-    if seat and spec.is_spread:
-        # Until it has a portion, a pool keeps what it holds and takes no more.
-        portion, may_start = seat.portion or Portion(), may_start and seat.portion is not None
-        width = min(width, 0 if held else portion.lanes) if seat.portion else width
-    if seat and spec.max_cost is not None:
-        affordable = job.funds.tasks_at(seat.task_cost)
-        width = min(width, max(len(running), len(submitted) + affordable))
-    lanes, failed = int(min(width, unfinished)) if may_start else 0, job.failed_in_this_run
+    submitted = frozen(ledger.held) if ledger.shares else NO_INDEXES
+    unfinished = len(job.ready) + len(submitted)
+    failed = job.failed_in_this_run
+    width = min(_most_at_once(spec), job.sample_slots or math.inf)
+    slots = int(min(width, unfinished)) if _may_start(job) else 0
     could_stop = spec.max_failed_tasks is not None and spec.max_failed_tasks < failed + unfinished - 1
     return Offer(
         job=job.ref,
-        rank=seat.rank if seat else job.rank(deadlines_first=True),
+        rank=next(iter(job.seats.values())).rank,
         task=job.task,
         spec=spec,
         ready=job.ready,
-        lanes=lanes,
-        startable=0 if stale else int(max(0, min(lanes - len(submitted), affordable))),
+        slots=slots,
+        startable=max(0, slots - len(submitted)),
         width=width,
         over=job.over,
-        held=held,
-        stale=stale,
+        held=job.dismissed,
+        stale=False,
         on_trial=could_stop and len(ledger.succeeded) <= failed + ledger.failures.total,
-        has_share=share is not None,
+        has_share=bool(ledger.shares),
         submitted=submitted,
-        running=dict(running) if running else _NOTHING,
-        note=share.note if share else _NOTHING,
+        running=dict(job.running) if job.running else _NOTHING,
+        note=_NOTHING,
         next_serial=ledger.next_serial,
         has_started=ledger.started_at is not None,
         succeeded=len(ledger.succeeded),
-        failures=ledger.failures.frozen(),
-        interruptions=ledger.interruptions.frozen(),
-        memory_failures=memory_failures(ledger) if spec.retry_memory_factor > 1 else NO_COUNTS,
-        storage_faults=ledger.storage_faults.frozen(),
-        durations=ledger.durations,
-        usage=ledger.usage or _NO_USAGE,
-        deadline=job.deadline,
+        tries=_try_counts(ledger, spec),
+        run_times=_run_times(ledger),
         sample=_sample(job),
-        portion=portion,
-        affordable=max(0, affordable),
-        affordable_dedicated=math.inf if spec.max_cost is None else job.funds.dedicated_tasks,
+        awaits_more_tasks=bool(job.waiting),
+        planned=None,
+        affordable=math.inf,
+        is_at_cap=False,
     )
 
 
-def _sample(job: "Job") -> Sequence[FrozenBitMap]:
+def offer_in(job: JobState, whole: Offer, seat: Seat, share: Share | None) -> Offer:
+    """The part of `whole` that is for one pool."""
+    spec = job.spec
+    submitted, running, width = whole.submitted, whole.running, whole.width
+    is_held = whole.held or bool(seat.obstacle)
+    may_start = whole.slots > 0 and not is_held
+    planned, affordable = None, math.inf
+    if spec.is_spread or share is None:
+        submitted = frozen(share.submitted) if share else NO_INDEXES
+    if spec.is_spread:
+        running = dict(job.running_in(seat.name)) or _NOTHING
+        planned = seat.planned or PlannedSlots()
+        if seat.planned is None:
+            # Until it has been planned for, a pool keeps what it holds and takes no more.
+            may_start = False
+        else:
+            width = min(width, 0 if is_held else planned.total)
+    if spec.max_cost is not None:
+        affordable = job.funds.tasks_at(seat.task_cost)
+        width = min(width, max(len(running), len(submitted) + affordable))
+    slots = int(min(width, len(whole.ready) + len(submitted))) if may_start else 0
+    startable = 0 if seat.stale else int(max(0, min(slots - len(submitted), affordable)))
+    note = share.note if share else _NOTHING
+    if (slots, startable, width, is_held) == (whole.slots, whole.startable, whole.width, whole.held):
+        is_plain = not (spec.is_rationed or note or seat.stale) and whole.has_share == (share is not None)
+        if is_plain:
+            return whole
+    return whole._replace(
+        rank=seat.rank,
+        slots=slots,
+        startable=startable,
+        width=width,
+        held=is_held,
+        stale=seat.stale,
+        has_share=share is not None,
+        submitted=submitted,
+        running=running,
+        note=note,
+        planned=planned,
+        affordable=max(0, affordable),
+        is_at_cap=spec.max_cost is not None and job.funds.is_spent,
+    )
+
+
+def _most_at_once(spec: JobSpec) -> float:
+    if spec.suspend:
+        return 0
+    return 1 if spec.in_order else spec.parallelism or math.inf
+
+
+def _may_start(job: JobState) -> bool:
+    ledger = job.ledger
+    if job.dismissed or job.task.inputs is None or ledger.verdict is not None:
+        return False
+    return not (ledger.outdated and job.over)
+
+
+def _try_counts(ledger: Ledger, spec: JobSpec) -> TryCounts:
+    if not (ledger.failures.by_count or ledger.interruptions.by_count):
+        return _NO_TRIES
+    for_memory = memory_failures(ledger) if spec.retry_memory_factor > 1 else NO_COUNTS
+    return TryCounts(
+        ledger.failures.frozen(), ledger.interruptions.frozen(), for_memory, ledger.storage_faults.frozen()
+    )
+
+
+def _run_times(ledger: Ledger) -> RunTimes:
+    if usage := ledger.usage:
+        return RunTimes(ledger.durations, usage.longest, usage.earlier, usage.sampled)
+    return _NO_RUN_TIMES._replace(finished=ledger.durations) if ledger.durations.tasks else _NO_RUN_TIMES
+
+
+def _sample(job: JobState) -> Sequence[FrozenBitMap]:
     """Only where a deadline can buy something is it worth a change of order."""
     if job.spec.finish_within is None or job.spec.in_order:
         return ()

@@ -1,20 +1,33 @@
 """A pool as the deciding code and the backends see it."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from poolkeeper.api.pool import Node, PoolSpec
 from poolkeeper.api.pool_status import PoolStatus
 from poolkeeper.api.units import Resources
 
 
+class Billing(Enum):
+    """What a pool pays for."""
+
+    # Whole nodes, which any of its jobs may use.
+    SHARED_NODES = auto()
+    # Whole nodes that each serve one job. The backend reports their time as `Billed`.
+    OWN_NODES = auto()
+    # The machines are there anyway, so only the share that a try books costs anything.
+    TRIES = auto()
+
+
 @dataclass(frozen=True)
 class Traits:
-    """How backends differ, as far as the core has to know. The defaults are those of a cloud's batch service."""
+    """What a backend declares of itself, so that no other code needs to know which one it is."""
 
-    # It is looked at every poll. Otherwise it wakes the loop itself.
-    polled: bool = True
+    billing: Billing
+    # It learns of changes only by asking.
+    polled: bool
     # Its nodes take minutes to start, and are billed meanwhile.
-    boots: bool = True
+    boots: bool
     # It records starts and results itself, so only a finalizer has to be in place before it acts.
     keeps_journal: bool = False
     # Its jobs' output stays when the pool is deleted, until the job is.
@@ -23,8 +36,6 @@ class Traits:
     runs_while_observing: bool = False
     # A task that is handed back after more interruptions than this fails.
     max_interruptions: int = 25
-    # Each node serves one job, and the backend reports its time as `Billed`. Otherwise a job pays for its tries.
-    bills_jobs: bool = False
     # It measures each try's memory itself. Otherwise the launcher does, in the jobs that have one.
     measures_memory: bool = False
     # Its pools have storage even if they name none.
@@ -42,7 +53,7 @@ class Pool:
     node: Resources
     # Also the pool's memory: it is read back after a restart.
     status: PoolStatus
-    traits: Traits = Traits()
+    traits: Traits
     deleting: bool = False
     # The size that nodes will have after a change that must wait.
     next_node: Resources | None = None

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from poolkeeper.api.conditions import Cause
-from poolkeeper.jobs.offer import Offer, Portion, Rank
+from poolkeeper.jobs.offer import Offer, PlannedSlots, Rank
 from poolkeeper.jobs.pool import Pool
 
 
@@ -27,7 +27,7 @@ class Seat:
     # In a job that is over or deleted: nothing of it runs here any more, and nothing of it is left.
     is_withdrawn: bool = False
     is_erased: bool = False
-    portion: Portion | None = None
+    planned: PlannedSlots | None = None
     # What a task is expected to cost here, in a job with `maxCost`. Until that is known, none starts.
     task_cost: float = math.inf
 
@@ -36,5 +36,5 @@ class Seat:
         return self.refusal or self.hold
 
     def reset(self) -> None:
-        self.hold = self.screened_for = self.refusal = self.backend_wait = self.offer = self.portion = None
+        self.hold = self.screened_for = self.refusal = self.backend_wait = self.offer = self.planned = None
         self.stale = self.is_withdrawn = False

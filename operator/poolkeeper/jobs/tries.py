@@ -8,12 +8,13 @@ from dataclasses import replace
 from poolkeeper.api.job import JobSpec
 from poolkeeper.api.units import Resources, format_bytes
 from poolkeeper.jobs import launcher
+from poolkeeper.jobs.cost import JobAccount, hourly_price
 from poolkeeper.jobs.endings import read_ending
-from poolkeeper.jobs.facts import Billed, Ended, EndedTry, Interrupted, Outcome, Place
+from poolkeeper.jobs.facts import Ended, EndedTry, Interrupted, Outcome, Place
 from poolkeeper.jobs.indexes import including
 from poolkeeper.jobs.ledger import FailedTry, Ledger, Part, Usage
 from poolkeeper.jobs.memory_retries import KILLED, memory_failures_of
-from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.pool import Billing, Pool
 from poolkeeper.jobs.records import Records, TryRecord
 from poolkeeper.jobs.sample import sample_rounds
 from poolkeeper.jobs.seat import Seat
@@ -26,8 +27,6 @@ _MOST_UNMEASURED = 32
 _MOST_CUT_SHORT = 2048
 _SHOWN_CHARACTERS = 256
 _STAGING_CHARACTERS = 1024
-# Spend moves all the time, so by itself it is worth a write only when it has grown by this share.
-_SPEND_WORTH_SAVING = 0.05
 _WITH_OUTPUT = (
     Outcome.ERROR,
     Outcome.STORAGE_MISSING,
@@ -39,18 +38,18 @@ _WITH_OUTPUT = (
 
 
 class Tries:
-    __slots__ = ("_ledger", "_unmeasured", "_unsaved_spend", "_usage", "records")
+    __slots__ = ("_ledger", "_unmeasured", "_usage", "account", "records")
 
     def __init__(self, ledger: Ledger, records: Records) -> None:
         self._ledger, self.records = ledger, records
         self._usage = ledger.usage = ledger.usage or Usage()
         self._unmeasured: deque[EndedTry] | None = None
-        self._unsaved_spend = 0.0
+        self.account = JobAccount(self._usage)
 
     def note_end(self, pool: Pool, task: TaskSpec, ended: Ended, item: str | None, started: float | None) -> None:
         """`item` is given for a sheet's."""
         row, usage = self._add(pool, task, ended, item, started), self._usage
-        self._spend_on(pool, task, ended, ended.seconds)
+        self._charge(pool, task, ended, ended.seconds)
         if ended.peak_memory:
             self._note_peak(ended.peak_memory, succeeded=ended.outcome is Outcome.SUCCEEDED)
         if ended.outcome is not Outcome.SUCCEEDED:
@@ -74,7 +73,7 @@ class Tries:
         for _ in range(times):
             self._add(pool, task, lost, item, None)
         if times:
-            self._spend_on(pool, task, lost, fact.ran_for)
+            self._charge(pool, task, lost, fact.ran_for or None)
 
     def _part(self, pool: Pool) -> Part:
         parts = self._usage.parts
@@ -120,10 +119,10 @@ class Tries:
         """For a try that ended with no result, as when its job was stopped. It has cost all the same."""
         stopped = Ended(index, self._ledger.failures.get(index) + 1, Outcome.STOPPED)
         # A pool that bills whole nodes reports a try long after it has stopped.
-        if (pool := seat.pool) and now is not None and not pool.traits.bills_jobs:
+        if (pool := seat.pool) and now is not None and pool.traits.billing is not Billing.OWN_NODES:
             stopped = stopped._replace(seconds=max(0.0, now - started))
             self._add(pool, task, stopped, item, started)
-            self._spend_on(pool, task, stopped, stopped.seconds)
+            self._charge(pool, task, stopped, stopped.seconds)
         else:
             row = TryRecord(self._ledger.run, index, stopped.attempt, Outcome.STOPPED, started=int(started))
             self.records.add(row._replace(pool=seat.name, item=item and item[:_SHOWN_CHARACTERS]))
@@ -148,49 +147,15 @@ class Tries:
             pool=pool.name,
             node=place.node,
             capacity=place.capacity,
-            price_an_hour=place.capacity and price_of(pool, request, place.capacity == "Spot"),
+            price_an_hour=place.capacity and hourly_price(pool, request, place.capacity == "Spot"),
             item=item and item[:_SHOWN_CHARACTERS],
         )
         self.records.add(row)
         return row
 
-    def _spend_on(self, pool: Pool, task: TaskSpec, ended: Ended, seconds: float | None) -> None:
-        """A try on a node of unknown capacity counts as the dearest that the pool can have.
-
-        Pods are timed in whole seconds, so a quick one costs zero, which is not the same as unknown.
-        """
-        if seconds is None or not pool.spec.prices:
-            return
-        request, capacity = self.booked(pool, task, ended), ended.place.capacity
-        on_spot = capacity == "Spot" if capacity else not pool.spec.dedicated_limit
-        cost = (price_of(pool, request, on_spot) or 0.0) * seconds / 3600
-        if pool.traits.bills_jobs:
-            self._bill(pool, tries=cost)
-        else:
-            self._spend(pool, cost)
-
-    def _bill(self, pool: Pool, nodes: float = 0.0, tries: float = 0.0) -> None:
-        """Nodes go unseen while the operator is down, so the job pays the larger of the two sums."""
-        part = self._part(pool)
-        before = part.nodes_over_tries
-        part.nodes_over_tries += nodes - tries
-        self._spend(pool, nodes + max(0.0, -part.nodes_over_tries) - max(0.0, -before))
-
-    def _spend(self, pool: Pool, amount: float) -> None:
-        self._usage.spend[pool.name] = self._usage.spend.get(pool.name, 0.0) + amount
-
-    def note_bill(self, pool: Pool, billed: Billed) -> bool:
-        """True if the ledger is worth saving for it."""
-        if not (prices := pool.spec.prices):
-            return False
-        spot, dedicated = prices.of_node(spot=True), prices.of_node(spot=False)
-        amount = (billed.spot * spot + billed.dedicated * dedicated) / 3600
-        self._bill(pool, nodes=amount)
-        self._unsaved_spend += amount
-        if self._unsaved_spend <= _SPEND_WORTH_SAVING * self._usage.spend[pool.name]:
-            return False
-        self._unsaved_spend = 0.0
-        return True
+    def _charge(self, pool: Pool, task: TaskSpec, ended: Ended, seconds: float | None) -> None:
+        request, was_preempted = self.booked(pool, task, ended), ended.outcome is Outcome.INTERRUPTED
+        self.account.end_try(pool, ended.task, request, ended.place, seconds, was_preempted)
 
     def _note_peak(self, peak: int, succeeded: bool) -> None:
         self._usage.peak_memory = max(self._usage.peak_memory, _in_mib(peak) << 20)
@@ -257,6 +222,7 @@ class Tries:
     def close(self) -> None:
         """The job has ended, and nothing more is read."""
         self._unmeasured = None
+        self.account.close()
         self.records.close_page()
         self._ledger.recent_failures = [replace(each, unread=False, trace="") for each in self._ledger.recent_failures]
 
@@ -272,11 +238,3 @@ def _may_show_output(pool: Pool, task: TaskSpec) -> bool:
 
 def is_on_spot(pool: Pool, place: Place) -> bool:
     return place.capacity == "Spot" if place.capacity else pool.spec.on_spot
-
-
-def price_of(pool: Pool, request: Resources, on_spot: bool) -> float | None:
-    """An hour of the share of a node that the request takes."""
-    price = pool.spec.node_price(on_spot)
-    if price is None or not pool.node.cpu:
-        return None
-    return price * min(1.0, max(need / have for need, have in zip(request, pool.node, strict=True) if have))

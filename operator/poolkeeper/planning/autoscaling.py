@@ -2,19 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from datetime import datetime
 
 from poolkeeper.api.conditions import Cause, Problem
 from poolkeeper.api.pool import Band
 from poolkeeper.api.pool_status import PoolStatus
 from poolkeeper.jobs.offer import Offer
-from poolkeeper.jobs.pool import Pool
-from poolkeeper.planning import deadlines, stepwise
-from poolkeeper.planning.fallback import Cover, Timer
+from poolkeeper.jobs.pool import Billing, Pool
+from poolkeeper.planning import stepwise, tuning
+from poolkeeper.planning.fallback import DedicatedFallback, Timer
 from poolkeeper.planning.limits import Limits
 from poolkeeper.planning.observation import Load, Observation, measure, whole_nodes
 from poolkeeper.planning.pace import Pace
-from poolkeeper.planning.prospects import Forecast, Judgements
+from poolkeeper.planning.snapshot import NodeNeed
 
 # Seconds that other pools get between two slices of a large rule table.
 _BETWEEN_SLICES = 0.25
@@ -30,10 +31,10 @@ class Target:
     spot: int
     stalled: bool = False
     rule_error: Cause | None = None
-    # When each job that has a deadline should end, by uid.
-    forecasts: dict[str, Forecast] = field(default_factory=dict)
-    # Other pools have the rest of a job's lanes, so a backend that sizes itself may not add spot nodes to these.
+    # Other pools have the rest of a job's slots, so a backend that sizes itself may not add spot nodes to these.
     is_exact: bool = False
+    # Since when the pool has had more nodes than it needs.
+    surplus_since: float | None = None
 
 
 class Scaler:
@@ -43,10 +44,11 @@ class Scaler:
         self._pace = pace
         self._demand = stored.demand
         self._nodes = stored.target_nodes
-        self._cover = Cover(stored.target_dedicated_nodes)
-        self._low, self._judgements = Timer(), Judgements(pace)
+        self.fallback = DedicatedFallback(stored.target_dedicated_nodes)
+        # An operator that keeps restarting would otherwise never let idle nodes go.
+        self._low = Timer(datetime.fromisoformat(stored.surplus_since).timestamp() if stored.surplus_since else None)
         # Of the nodes, those that are for jobs with several pools.
-        self._portioned, self._exact_until = 0, -math.inf
+        self._for_slots, self._exact_until = 0, -math.inf
         self._bands: list[Band] = []
         self._table = stepwise.RuleTable([])
         self._last_tick = -math.inf
@@ -55,8 +57,10 @@ class Scaler:
         self._stalled = False
         self._rule_error: Cause | None = None
 
-    def decide(self, pool: Pool, seen: Observation, offers: Sequence[Offer], now: float) -> Target:
-        """`offers` are the unfinished ones, in rank order."""
+    def decide(
+        self, pool: Pool, seen: Observation, offers: Sequence[Offer], now: float, need: NodeNeed | None = None
+    ) -> Target:
+        """`offers` are the unfinished ones, in rank order. `need` is the planner's, for their deadlines."""
         offers = [offer for offer in offers if offer.job.uid not in seen.blocked] if seen.blocked else offers
         spec, load = pool.spec, measure(seen, offers)
         limits = Limits.of(spec, pool.node.cores)
@@ -67,24 +71,27 @@ class Scaler:
             self._update_demand(pool, load, limits, now)
         self._demand = min(max(self._demand, limits.minimum), limits.maximum)
 
-        plan = deadlines.plan(pool, seen, offers, self._cover, self._judgements, self._pace, now)
-        portioned, ordered, has_portions = _portioned_nodes(seen, offers)
+        need = need or NodeNeed()
+        for_slots, ordered, has_planned_slots = _nodes_for_planned_slots(seen, offers)
         # A formula goes by samples, which still show the job's tasks for a while.
-        self._exact_until = now + 2 * self._pace.sample_lag if has_portions else self._exact_until
+        self._exact_until = now + 2 * self._pace.sample_lag if has_planned_slots else self._exact_until
         is_exact = now < self._exact_until
         if not paused:
-            wanted = max(limits.nodes(self._demand), plan.nodes)
+            wanted = max(limits.nodes(self._demand), need.nodes)
             # A job that has moved to another pool must not keep its nodes here too.
-            portioned = min(portioned, wanted)
-            self._nodes, self._portioned = max(0, self._nodes - max(0, self._portioned - portioned)), portioned
+            for_slots = min(for_slots, wanted)
+            self._nodes, self._for_slots = max(0, self._nodes - max(0, self._for_slots - for_slots)), for_slots
+            if pool.traits.billing is Billing.SHARED_NODES:
+                # scaleDownAfter keeps idle nodes. It doesn't bring back those that have gone.
+                self._nodes = min(self._nodes, max(wanted, seen.nodes.spot.billed + seen.nodes.dedicated.billed))
             low_for_long = self._low.held(wanted < self._nodes, self._scale_down_after(pool), now)
             if wanted > self._nodes or low_for_long:
                 self._nodes, self._low.since = wanted, None
-            self._update_dedicated(pool, seen, plan, wanted - portioned, now)
+            self._update_dedicated(pool, seen, need, wanted - for_slots, now)
         nodes = self._nodes = min(max(self._nodes, spec.min_nodes), spec.node_limit)
-        self._cover.dedicated = min(self._cover.dedicated, spec.dedicated_limit, nodes) if spec.on_spot else 0
-        dedicated = min(self._cover.dedicated + ordered, spec.dedicated_limit, nodes) if spec.on_spot else nodes
-        not_spot = ordered + plan.barred_from_spot
+        self.fallback.dedicated = min(self.fallback.dedicated, spec.dedicated_limit, nodes) if spec.on_spot else 0
+        dedicated = min(self.fallback.dedicated + ordered, spec.dedicated_limit, nodes) if spec.on_spot else nodes
+        not_spot = ordered + need.barred_from_spot
         spot = max(0, min(nodes - not_spot, spec.node_limit - dedicated)) if spec.on_spot else 0
         if spec.on_spot and pool.traits.boots:
             # Nodes that drain keep their places under maxNodes until they have gone.
@@ -92,7 +99,7 @@ class Scaler:
             spot = min(spot, max(spec.node_limit - had_dedicated, had_spot, 0))
             dedicated = min(dedicated, max(spec.node_limit - had_spot, had_dedicated, 0))
         stalled = self._stalled and nodes == 0 and load.queued_cores > 0
-        return Target(load, self._demand, nodes, dedicated, spot, stalled, self._rule_error, plan.forecasts, is_exact)
+        return Target(load, self._demand, nodes, dedicated, spot, stalled, self._rule_error, is_exact, self._low.since)
 
     def note_applied(self, nodes: int) -> None:
         """scaleDownAfter keeps nodes that were asked for. A wish that never reached the backend isn't kept."""
@@ -136,25 +143,27 @@ class Scaler:
         else:
             self._rule_error, self._stalled = None, has_work and load.supply == 0
 
-    def _update_dedicated(self, pool: Pool, seen: Observation, plan: deadlines.Plan, wanted: int, now: float) -> None:
-        spec, pace, cover = pool.spec, self._pace, self._cover
+    def _update_dedicated(self, pool: Pool, seen: Observation, need: NodeNeed, wanted: int, now: float) -> None:
+        spec, pace, fallback = pool.spec, self._pace, self.fallback
         if spec.spot.fallback == "WhenShort":
             wait = spec.spot.fallback_after
-            cover.decide(wanted, spec.node_limit, seen, wait, wait, now)
-        elif plan.barred_from_spot >= min(plan.nodes, spec.dedicated_limit) > 0 and not seen.spot_missing:
-            cover.dedicated = plan.dedicated
+            fallback.decide(wanted, spec.node_limit, seen, wait, wait, now)
+        elif need.barred_from_spot >= min(need.nodes, spec.dedicated_limit) > 0 and not seen.spot_missing:
+            fallback.dedicated = need.dedicated
         else:
-            cover.decide(plan.nodes, spec.node_limit, seen, pace.reaction, deadlines.HANDOVER_BOOTS * pace.boot, now)
-            cover.dedicated = max(cover.dedicated, plan.dedicated)
+            fallback.decide(need.nodes, spec.node_limit, seen, pace.reaction, tuning.HANDOVER_BOOTS * pace.boot, now)
+            if need.needs_every_node:
+                fallback.fill_up(need.nodes, seen)
+            fallback.dedicated = max(fallback.dedicated, need.dedicated)
 
 
-def _portioned_nodes(seen: Observation, offers: Sequence[Offer]) -> tuple[int, int, bool]:
+def _nodes_for_planned_slots(seen: Observation, offers: Sequence[Offer]) -> tuple[int, int, bool]:
     """For the jobs that have several pools: their nodes, how many of those are dedicated, and whether there are any."""
     nodes, dedicated, found = 0.0, 0.0, False
     for offer in offers:
-        if portion := offer.portion:
-            nodes += seen.packing.nodes_for(offer.task.base_request, portion.spot + portion.dedicated)
-            dedicated, found = dedicated + seen.packing.nodes_for(offer.task.base_request, portion.dedicated), True
+        if planned := offer.planned:
+            nodes += seen.packing.nodes_for(offer.task.base_request, planned.spot + planned.dedicated)
+            dedicated, found = dedicated + seen.packing.nodes_for(offer.task.base_request, planned.dedicated), True
     return whole_nodes(nodes), whole_nodes(dedicated), found
 
 

@@ -1,70 +1,146 @@
 """What a job's `maxCost` leaves for tasks that no pool holds yet."""
 
 import math
-from collections.abc import Mapping, Sequence
+from bisect import bisect_right
 from typing import NamedTuple
 
+from poolkeeper.jobs import cost
+from poolkeeper.jobs.cost import NodeTime
 from poolkeeper.jobs.funds import Funds
 from poolkeeper.jobs.offer import Offer
-from poolkeeper.planning.run_times import TaskDuration, estimate
-
-# What a task is taken to need until one has finished, if the job gives no guess and no shorter timeout.
-_UNKNOWN_SECONDS = 3600.0
-# A task that has run past the mean is expected to take this many times as long as it has so far.
-_OVERDUE = 1.25
-
-
-class Rates(NamedTuple):
-    """What a second of one task costs in a pool."""
-
-    # On the nodes that the next task may get, on its cheapest nodes, and on its dedicated ones.
-    expected: float
-    cheapest: float
-    dedicated: float
-    # Seconds that are paid for beside each task's own, and whether a running task is in the spend already.
-    overhead: float = 0.0
-    is_billed_live: bool = False
+from poolkeeper.jobs.pool import Billing, Pool
+from poolkeeper.planning import tuning
+from poolkeeper.planning.observation import whole_nodes
+from poolkeeper.planning.pace import Pace
+from poolkeeper.planning.packing import Packing
+from poolkeeper.planning.run_times import estimate
+from poolkeeper.planning.snapshot import Budget, JobInPool, PoolCapacity, QueuedJob, Snapshot
 
 
-class Commitment(NamedTuple):
-    """What one pool holds of a job."""
+class _Rates(NamedTuple):
+    """What a job pays in one pool."""
 
-    rates: Rates
-    tasks: int
-    # Start times.
-    running: Mapping[int, float]
-
-
-class Review(NamedTuple):
-    funds: Funds
-    # By the order of the commitments.
-    task_costs: list[float]
-    # At the lowest price.
-    cost_to_finish: float
+    # A task: on the nodes that the next one may get, on the cheapest nodes, and on dedicated ones.
+    task: float
+    cheapest_task: float
+    dedicated_task: float
+    # A second of a task that runs.
+    second: float
+    # Where jobs pay for shared nodes: a node's boot, and the time that it idles before it goes.
+    boot: float
+    idle: float
+    per_node: int
 
 
-def expected_duration(offer: Offer, now: float) -> TaskDuration:
-    duration = estimate(offer, now)
-    if duration and (offer.durations.tasks or offer.spec.expected_task_duration):
-        return duration
-    seconds = min(max(_UNKNOWN_SECONDS, duration.high if duration else 0), offer.task.timeout or math.inf)
-    return TaskDuration(seconds, seconds)
-
-
-def review(whole: Offer, cap: float, seconds: float, pools: Sequence[Commitment], now: float) -> Review:
-    """`seconds` is what a task is expected to take."""
-    left = cap - sum(whole.usage.spend.values())
-    costs = [rates.expected * (seconds + rates.overhead) for rates, _, _ in pools]
-    lowest = min(rates.cheapest * (seconds + rates.overhead) for rates, _, _ in pools)
-    premium = max(rates.dedicated * (seconds + rates.overhead) for rates, _, _ in pools) - lowest
-    surplus = left - whole.unfinished * lowest
-    if left > 0 and not (whole.submitted or whole.durations.tasks or whole.spec.expected_task_duration):
+def review(job: QueuedJob, cap: float, snapshot: Snapshot, now: float) -> Budget:
+    offer = job.offer
+    seconds = _expected_seconds(offer, snapshot.pace, now)
+    rates = {
+        name: _rates(state.pool, offer, seconds, snapshot.pace)
+        for name, state in job.pools.items()
+        if state.pool and state.pool.node.cpu
+    }
+    usable = [name for name in rates if not job.pools[name].is_ruled_out] or list(rates)
+    if not usable:
+        return Budget(Funds(), {}, 0.0)
+    cheapest = min((rates[name] for name in usable), key=lambda each: each.task)
+    lowest = min(rates[name].cheapest_task for name in usable)
+    premium = max(rates[name].dedicated_task for name in usable) - lowest
+    unspent = cap - job.spent
+    left, slots_on_nodes = unspent, 0.0
+    for name, each in rates.items():
+        left -= _owed_for_tasks(job.pools[name], each, seconds, now)
+        if capacity := snapshot.pools.get(name):
+            owed, nodes = _owed_for_nodes(offer, job.pools[name], capacity, each)
+            left -= owed
+            slots_on_nodes += nodes * each.per_node
+    most_slots = sum(_slots_in(job.pools[name], rates[name]) for name in usable)
+    growth = _Growth(offer, cheapest, slots_on_nodes, min(offer.width, most_slots))
+    left = growth.less_new_nodes(left)
+    is_unknown = not (offer.submitted or offer.run_times.finished.tasks or offer.spec.expected_task_duration)
+    if is_unknown and unspent > growth.cost_of_nodes(1):
         # One task goes even if the time that we assume is too dear, since only it can tell the real one.
-        left = max(left, min((cost for cost in costs if cost), default=0.0))
-    for (rates, tasks, running), cost in zip(pools, costs, strict=True):
-        left -= (tasks - len(running)) * cost
-        for since in running.values():
-            age = max(0.0, now - since)
-            left -= rates.expected * (max(seconds, _OVERDUE * age) - (age if rates.is_billed_live else 0))
-    dedicated_tasks = max(0, math.floor(min(surplus / premium, 1e12))) if premium > 0 else math.inf
-    return Review(Funds(left, dedicated_tasks), costs, whole.unfinished * lowest)
+        left = max(left, cheapest.task)
+    to_finish = offer.unfinished * lowest + growth.cost_of_nodes(len(offer.ready))
+    dedicated_tasks = max(0, math.floor(min((unspent - to_finish) / premium, 1e12))) if premium > 0 else math.inf
+    funds = Funds(left, dedicated_tasks, is_spent=unspent <= 0)
+    return Budget(funds, {name: each.task for name, each in rates.items()}, to_finish)
+
+
+def within_budget(job: QueuedJob, budget: Budget) -> Offer:
+    """No pool should get nodes for tasks that the cap won't let start."""
+    offer = job.offer
+    costs = (task for name, task in budget.task_costs.items() if not job.pools[name].is_ruled_out)
+    more = max(map(budget.funds.tasks_at, costs), default=0)
+    return offer._replace(slots=int(min(offer.slots, max(len(offer.running), len(offer.submitted) + more))))
+
+
+def _expected_seconds(offer: Offer, pace: Pace, now: float) -> float:
+    """Until a task has finished, and with no guess, a task is taken to be as long as a wave."""
+    duration = estimate(offer, now)
+    if duration and (offer.run_times.finished.tasks or offer.spec.expected_task_duration):
+        return duration.mean
+    return min(max(pace.wave, duration.high if duration else 0), offer.task.timeout or math.inf)
+
+
+def _rates(pool: Pool, offer: Offer, seconds: float, pace: Pace) -> _Rates:
+    spec, status, request = pool.spec, pool.status, offer.task.base_request
+    cheapest = cost.cost_of(spec, NodeTime.of(1, spec.on_spot))
+    dedicated = cost.cost_of(spec, NodeTime(dedicated=1)) if spec.dedicated_limit else cheapest
+    has_dedicated = status.target_dedicated_nodes or (status.nodes and status.nodes.dedicated.billed)
+    expected = max(cheapest, dedicated) if has_dedicated or spec.spot.fallback == "WhenShort" else cheapest
+    per_node = Packing(pool.node).per_node(request)
+    share, boot, idle = cost.share_of_node(request, pool.node), 0.0, 0.0
+    if pool.traits.billing is not Billing.TRIES:
+        # The job also pays for the part of a node that its tasks can't fill.
+        share = 1 / max(1, min(per_node, offer.width))
+    if pool.traits.billing is Billing.OWN_NODES:
+        # Each wave pays for a boot.
+        seconds += pace.boot_in(status) * min(1.0, 2 * seconds / pace.wave)
+    elif pool.traits.billing is Billing.SHARED_NODES:
+        boot = expected * pace.boot_in(status)
+        idle = expected * (spec.scale_down_after + pace.reaction)
+    time = share * seconds
+    return _Rates(expected * time, cheapest * time, dedicated * time, expected * share, boot, idle, per_node)
+
+
+def _owed_for_tasks(state: JobInPool, rates: _Rates, seconds: float, now: float) -> float:
+    """For those that the pool holds, beyond what they have been charged."""
+    ages = (max(0.0, now - since) for since in state.running.values())
+    seconds_left = sum(max(seconds, tuning.OVERDUE_FACTOR * age) - age for age in ages)
+    return (state.held - len(state.running)) * rates.task + seconds_left * rates.second
+
+
+def _owed_for_nodes(offer: Offer, state: JobInPool, capacity: PoolCapacity, rates: _Rates) -> tuple[float, float]:
+    """What the job's nodes will cost besides its tasks, and how many nodes it can use without a new one."""
+    nodes = capacity.nodes_by_job.get(offer.job.uid, 0.0)
+    always_there = capacity.pool.spec.min_nodes
+    booting = min(capacity.seen.nodes.booting, max(0.0, nodes - len(state.running) / rates.per_node))
+    return max(0.0, nodes - always_there) * rates.idle + booting * rates.boot / 2, max(nodes, always_there)
+
+
+def _slots_in(state: JobInPool, rates: _Rates) -> int:
+    return state.pool.spec.node_limit * rates.per_node if state.pool else 0
+
+
+class _Growth(NamedTuple):
+    """More tasks can mean more nodes, each with its boot and its idle time."""
+
+    offer: Offer
+    rates: _Rates
+    slots_on_nodes: float
+    most_slots: float
+
+    def cost_of_nodes(self, more_tasks: int) -> float:
+        slots = min(len(self.offer.submitted) + more_tasks, self.most_slots)
+        new_nodes = max(0, whole_nodes((slots - self.slots_on_nodes) / self.rates.per_node))
+        return new_nodes * (self.rates.boot + self.rates.idle)
+
+    def less_new_nodes(self, left: float) -> float:
+        """What remains for tasks, once the nodes for as many as can be paid for are set aside."""
+        task, ready = self.rates.task, len(self.offer.ready)
+        if not (task and self.rates.idle):
+            return left
+        tasks = bisect_right(range(1, ready + 1), left, key=lambda more: more * task + self.cost_of_nodes(more))
+        left -= self.cost_of_nodes(tasks)
+        return left if tasks == ready else min(left, (tasks + 0.5) * task)

@@ -1,86 +1,205 @@
-"""The nodes that the deadlines of one pool's jobs need together."""
+"""The nodes that one job's deadline needs, behind the work that goes before it.
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import partial
+A job stays on spot while dedicated nodes, bought later, could still finish it with time to spare. After that it
+keeps a steady pace, with dedicated nodes covering what spot doesn't give. Spot is given up only when one more
+preemption would make the job late, or when it costs more for each task that it finishes.
+"""
 
-from poolkeeper.api.pool import PoolSpec
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+from poolkeeper.jobs.ledger import Part
 from poolkeeper.jobs.offer import Offer
-from poolkeeper.jobs.pool import Pool
-from poolkeeper.planning.fallback import Cover
-from poolkeeper.planning.observation import Observation, whole_nodes
-from poolkeeper.planning.pace import Pace
-from poolkeeper.planning.prospects import Forecast, Judgement, Judgements, Means, Need, Prospects, spot_price
-
-# Spot must have been back for this many boot times before dedicated nodes go.
-HANDOVER_BOOTS = 0.5
+from poolkeeper.planning import spot_odds, tuning
+from poolkeeper.planning.observation import whole_nodes
+from poolkeeper.planning.run_times import TaskDuration, begun_tasks, estimate
+from poolkeeper.planning.work import LIKELY, RiskProfile, Work, WorkQueue
 
 
-@dataclass
-class Plan:
-    # Working nodes to keep, of any capacity.
+class Deadline(NamedTuple):
+    counted_from: float
+    due: float
+
+    def has_waited_for_sample(self, now: float) -> bool:
+        return now - self.counted_from >= tuning.SAMPLE_AFTER * (self.due - self.counted_from)
+
+
+class Forecast(NamedTuple):
+    finish: float | None
+    late: bool
+
+
+class Limits(NamedTuple):
+    """What a job could get, together with the jobs before it. Across several pools, a node here is one slot."""
+
+    per_node: int
+    # The most nodes in all, and the most that can be counted on without spot.
+    nodes: int
+    dedicated: int
+    # The dedicated nodes that stand in for spot just now.
+    bought: int
+    # The nodes that can be had just now, with and without those that a deadline may buy.
+    available: int
+    available_unaided: int
+    may_buy: bool
+    # As a share of the dedicated price.
+    spot_price: float
+    # From the loss of a node until a dedicated one is asked for, and from then until it works.
+    reaction: float
+    boot: float
+    # The wait until its first node works.
+    start_up: float
+    # Where each wave boots its own VMs, how long they live.
+    wave_seconds: float | None = None
+    # How long spot has been short.
+    short_for: float = 0.0
+    # The work of the jobs before it, and the nodes that they can use.
+    node_seconds_ahead: float = 0.0
+    nodes_ahead: float = 0.0
+    # The nodes that are left unbought while spot is short, so that it can be asked for.
+    asking: int = 1
+
+
+class Demand(NamedTuple):
+    # Working nodes to keep, of any capacity, and the most of them that may be spot.
     nodes: int = 0
-    # How many must be dedicated even if spot is there, and how many of the pool's nodes may not be spot.
-    dedicated: int = 0
-    barred_from_spot: int = 0
-    forecasts: dict[str, Forecast] = field(default_factory=dict)
+    spot: float = math.inf
+    # It can't spare the one node with which a pool asks whether spot is back.
+    needs_every_node: bool = False
 
 
-def _means_in(pool: Pool, seen: Observation, offer: Offer, cover: Cover, pace: Pace, now: float) -> Means:
-    spec, per_node = pool.spec, seen.packing.per_node(offer.task.base_request)
-    limits, boot = (spec.node_limit, spec.dedicated_limit), pace.boot_in(pool.status)
-    means = Means(per_node, *limits, cover.dedicated, spot_price(spec), 2 * pace.reaction, boot, seen.wave_seconds)
-    return means._replace(short_for=cover.short_for(now))
+NO_DEMAND = Demand()
 
 
-def plan(
-    pool: Pool, seen: Observation, offers: Sequence[Offer], cover: Cover, known: Judgements, pace: Pace, now: float
-) -> Plan:
-    """`offers` are in rank order. `spread.py` plans for a job that has several pools."""
-    result, ahead = Plan(), (0.0, 0.0)
-    last = max(
-        (place for place, offer in enumerate(offers) if offer.spec.finish_within and not offer.portion), default=-1
-    )
-    known.keep_only(offers[: last + 1])
-    for place, offer in enumerate(offers[: last + 1]):
-        terms = (id(pool.spec), place, last, cover.dedicated > 0, seen.spot_missing > 0, seen.nodes.usable > 0)
-        means = _means_in(pool, seen, offer, cover, pace, now)
-        need, forecast, work = known.of(offer, terms, now, partial(_judge, pool, seen, offer, means, ahead, now))
-        nodes = offer.lanes / means.per_node
-        if forecast:
-            result.forecasts[offer.job.uid] = forecast
-            _provide(result, pool.spec, seen, offer, need, whole_nodes(ahead[1] + nodes))
-        if work:
-            ahead = (ahead[0] + work.node_seconds, ahead[1] + nodes)
-    return result
+class Purchase(NamedTuple):
+    """If spot stays as short as it is: when dedicated nodes will begin to work, and when the job will then end."""
+
+    begins: float
+    ends: float
 
 
-def _judge(
-    pool: Pool, seen: Observation, offer: Offer, means: Means, ahead: tuple[float, float], now: float
-) -> Judgement:
-    prospects, deadline = Prospects(offer, means, now, ahead), offer.deadline
-    if deadline is None or offer.portion:
-        return Judgement(work=prospects.work())
-    may_buy = pool.spec.spot.fallback == "ForDeadlines" and pool.spec.dedicated_limit > 0 and offer.lanes
-    need = prospects.need(deadline) if may_buy else Need()
-    return Judgement(need, _forecast(pool, seen, prospects, deadline, means.boot), prospects.work())
+class Outlook(NamedTuple):
+    # The task-seconds that are left. None if there is no telling yet.
+    seconds_left: float | None = None
+    task_seconds: float | None = None
+    demand: Demand = NO_DEMAND
+    # When it would end on all the nodes that can be had, and on those that no deadline has to buy.
+    soonest: float | None = None
+    unaided: float = math.inf
+    purchase: Purchase | None = None
 
 
-def _provide(result: Plan, spec: PoolSpec, seen: Observation, offer: Offer, need: Need, usable: int) -> None:
-    """`usable` is how many nodes the job and those before it can use."""
-    result.nodes, most = max(result.nodes, need.nodes), min(usable, spec.node_limit)
-    if need.spot < most:
-        # Tasks that already run on spot stay there, so nodes bought for them would stand idle.
-        on_spot = seen.nodes.spot.usable + seen.nodes.spot.draining if offer.running else 0
-        dedicated = max(0, min(need.nodes - int(need.spot), usable - on_spot, spec.dedicated_limit))
-        result.dedicated = max(result.dedicated, dedicated)
-        barred = min(most - int(need.spot), spec.dedicated_limit)
-        result.barred_from_spot = max(result.barred_from_spot, barred)
+def _to_cover() -> RiskProfile:
+    return RiskProfile(tuning.COVER_STANDARD_ERRORS, tuning.COVER_RISK, math.inf)
 
 
-def _forecast(pool: Pool, seen: Observation, prospects: Prospects, deadline: float, boot: float) -> Forecast:
-    spec = pool.spec
-    spot = seen.nodes.spot.usable + seen.nodes.spot.booting if seen.spot_missing else spec.node_limit
-    nodes = min(spec.node_limit, spot + spec.dedicated_limit)
-    unaided = max(spot, seen.nodes.usable) if spec.spot.fallback == "ForDeadlines" else nodes
-    return prospects.forecast(deadline, nodes, unaided, boot if pool.traits.boots and not seen.nodes.usable else 0)
+def _to_leave_spot() -> RiskProfile:
+    return RiskProfile(0, tuning.LEAVE_SPOT_RISK, tuning.LEAVE_SPOT_SURPRISE, tuning.LEAVE_SPOT_DISCOUNT)
+
+
+class DeadlineModel:
+    """One job at one moment, with what is known of its tasks."""
+
+    def __init__(self, offer: Offer, parts: Collection[Part], limits: Limits, now: float) -> None:
+        self._offer = offer
+        self._parts = parts
+        self._limits = limits
+        self._now = now
+        self._queues: dict[RiskProfile, WorkQueue] = {}
+        self._begun = begun_tasks(offer, now) if offer.slots else {}
+        self._duration = estimate(offer, now, self._begun) if offer.slots else None
+
+    def outlook(self, deadline: Deadline | None, affordable_dedicated: float) -> Outlook:
+        """`affordable_dedicated` is how many tasks its cap lets run on dedicated nodes."""
+        limits, duration = self._limits, self._duration
+        seconds_left = self._queue(duration, _to_leave_spot()).work.seconds if duration else None
+        if deadline is None:
+            return Outlook(seconds_left, duration and duration.mean)
+        demand, purchase = Demand(), None
+        if limits.may_buy and self._offer.slots:
+            if duration:
+                demand, purchase = self._demand(duration, deadline)
+            demand = demand._replace(nodes=max(demand.nodes, self._nodes_for_sample(deadline)))
+            # The cap outranks the deadline: a job that can't afford dedicated nodes stays on spot.
+            if affordable_dedicated / limits.per_node < demand.nodes:
+                demand, purchase = Demand(int(affordable_dedicated / limits.per_node)), None
+        if duration is None:
+            return Outlook(demand=demand)
+        likely = self._queue(duration, LIKELY)
+        soonest = self._now + likely.time_on(limits.available) + limits.start_up
+        unaided = self._now + likely.time_on(limits.available_unaided)
+        return Outlook(seconds_left, duration.mean, demand, soonest, unaided, purchase)
+
+    def _queue(self, duration: TaskDuration, profile: RiskProfile) -> WorkQueue:
+        if profile not in self._queues:
+            limits = self._limits
+            duration = _with_wave_overhead(duration, self._offer, limits)
+            work = Work.of(self._offer, duration, self._begun, limits.per_node, profile)
+            self._queues[profile] = WorkQueue(work, limits.node_seconds_ahead, limits.nodes_ahead)
+        return self._queues[profile]
+
+    @property
+    def _is_shortage_brief(self) -> bool:
+        """A dedicated node stays for a whole task, and most shortages pass. So doubt alone doesn't buy one at once."""
+        limits, duration = self._limits, self._duration
+        return duration is not None and not limits.bought and limits.short_for < tuning.BRIEF_SHORTAGE * duration.mean
+
+    def _nodes_for_sample(self, deadline: Deadline) -> int:
+        offer, limits = self._offer, self._limits
+        finished = offer.run_times.finished
+        variation = finished.deviation / finished.mean if finished.total else 0
+        least = tuning.GUESS_WEIGHT if offer.spec.expected_task_duration else tuning.SAMPLE_TASKS
+        is_known = finished.tasks >= max(least, (variation / tuning.SAMPLE_PRECISION) ** 2)
+        if is_known or not deadline.has_waited_for_sample(self._now) or self._is_shortage_brief:
+            return 0
+        return whole_nodes(min(offer.slots / limits.per_node, limits.nodes) * tuning.SAMPLE_NODES)
+
+    def _demand(self, duration: TaskDuration, deadline: Deadline) -> tuple[Demand, Purchase]:
+        offer, limits, now = self._offer, self._limits, self._now
+        left = deadline.due - now - tuning.SPARE_TIME * (deadline.due - deadline.counted_from)
+        bold = self._queue(duration, _to_leave_spot())
+        careful = bold if self._is_shortage_brief else self._queue(duration, _to_cover())
+        most = min(limits.nodes, careful.nodes)
+        buyable = min(limits.dedicated, most)
+        start_up = limits.boot + limits.reaction
+        slots = max(1, min(offer.slots, most * limits.per_node))
+        worth_the_risk = spot_odds.slots_worth_the_risk(
+            offer, self._parts, duration, slots, limits.spot_price, limits.boot
+        )
+        spot = worth_the_risk / limits.per_node
+        # A preemption costs the tasks in hand, and the wait for dedicated nodes.
+        safe_time = left - bold.work.at_stake - start_up
+        is_last_chance = now <= deadline.due and safe_time < bold.time_on(most)
+        if spot < 1 or is_last_chance:
+            return Demand(most, 0, needs_every_node=True), Purchase(now, now)
+        margin = careful.work.at_stake + 2 * start_up
+        planned_end = now + left - bold.work.at_stake - 2 * start_up
+        # A narrow job needs all its nodes whenever it runs, so its pace alone says nothing of its slack.
+        slack = left - careful.time_on(buyable) / tuning.START_BUYING_AT - margin - start_up
+        is_buying = limits.bought >= min(buyable, whole_nodes(most * tuning.SAMPLE_NODES) + 1) > 0
+        if slack > 0 and not is_buying:
+            return Demand(0, spot), Purchase(now + slack, planned_end)
+        pace = careful.nodes_within(left - margin, most)
+        nodes = min(pace, most) if pace >= buyable * tuning.STOP_BUYING_AT else 0
+        needs_every_node = nodes == most and now <= deadline.due and safe_time < bold.time_on(most - limits.asking)
+        return Demand(nodes, spot, needs_every_node), Purchase(now, planned_end)
+
+
+def _with_wave_overhead(duration: TaskDuration, offer: Offer, limits: Limits) -> TaskDuration:
+    """Each task's share of its wave's boot, and of the slots that idle at its end."""
+    if limits.wave_seconds is None:
+        return duration
+    rounds = 1 if offer.spec.in_order else duration.rounds_in(limits.wave_seconds)
+    idle = duration.straggling(rounds) if min(offer.slots, limits.per_node) > 1 else 0
+    extra = (limits.boot * tuning.WAVE_BOOTS + idle) / rounds
+    longest = duration.longest and duration.longest + extra
+    return duration._replace(mean=duration.mean + extra, high=duration.high + extra, longest=longest)
+
+
+def forecast(outlook: Outlook, deadline: Deadline, aided_finish: float, now: float) -> Forecast:
+    """`aided_finish` is when the dedicated nodes that will be bought, for it or for later jobs, should finish it."""
+    if outlook.soonest is None:
+        return Forecast(None, now > deadline.due)
+    finish = max(outlook.soonest, min(outlook.unaided, aided_finish))
+    return Forecast(finish if math.isfinite(finish) else None, finish > deadline.due)

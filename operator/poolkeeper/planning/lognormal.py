@@ -18,11 +18,11 @@ def _above(z: float) -> float:
 class LogNormal(NamedTuple):
     mean: float
     # The standard deviation over the mean.
-    spread: float
+    variation: float
 
     @property
     def sigma(self) -> float:
-        return max(_LEAST_SIGMA, math.sqrt(math.log1p(self.spread**2)))
+        return max(_LEAST_SIGMA, math.sqrt(math.log1p(self.variation**2)))
 
     def _deviations(self, seconds: float) -> float:
         sigma = self.sigma
@@ -44,18 +44,18 @@ class LogNormal(NamedTuple):
         share = _above(z)
         return mean * _above(z - sigma) / share, mean**2 * math.exp(sigma**2) * _above(z - 2 * sigma) / share
 
-    def overhang(self, lanes: int, risk: float) -> float:
-        """How long after the queue has run dry all lanes are done, in all but this share of runs."""
-        return self.mean * _overhang(round(self.spread, 2), lanes, risk)
+    def overhang(self, slots: int, risk: float) -> float:
+        """How long after the queue has run dry all slots are done, in all but this share of runs."""
+        return self.mean * _overhang(round(self.variation, 2), slots, risk)
 
 
 @functools.lru_cache(maxsize=4096)
-def _overhang(spread: float, lanes: int, risk: float) -> float:
-    """In means. The lanes that are still busy after a time are in proportion to the work that lies beyond it."""
-    times = LogNormal(1.0, spread)
+def _overhang(variation: float, slots: int, risk: float) -> float:
+    """In means. The slots that are still busy after a time are in proportion to the work that lies beyond it."""
+    times = LogNormal(1.0, variation)
     low, high, sigma = times.exceeded_by(risk), 1000.0, times.sigma
     for _ in range(16):
         middle = math.sqrt(low * high)
         z = math.log(middle) / sigma + sigma / 2
-        low, high = (middle, high) if lanes * (_above(z - sigma) - middle * _above(z)) > risk else (low, middle)
+        low, high = (middle, high) if slots * (_above(z - sigma) - middle * _above(z)) > risk else (low, middle)
     return high

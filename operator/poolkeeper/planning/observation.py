@@ -34,8 +34,11 @@ class Observation:
     blocked: set[str] = field(default_factory=set)
     # The nodes that a job needs, by uid, where that doesn't follow from its tasks alone.
     nodes_by_job: dict[str, float] = field(default_factory=dict)
-    # The lanes that a job takes, by uid, where a lane holds several tasks that run in turn.
-    lanes_by_job: dict[str, int] = field(default_factory=dict)
+    # The slots that a job takes, by uid, where a slot holds several tasks that run in turn.
+    slots_by_job: dict[str, int] = field(default_factory=dict)
+    # Where nodes are shared: since when the pool has had its size, and until when it was told to keep it unwatched.
+    steady_since: float = math.inf
+    kept_until: float = 0.0
     # What makes the pool unready, though the pass can go on.
     problem: Cause | None = None
 
@@ -60,12 +63,8 @@ def measure(seen: Observation, offers: Iterable[Offer]) -> Load:
     node = seen.packing.node
     queued_cores, needed = seen.foreign_queued_cores, seen.foreign_nodes
     for offer in offers:
-        tasks = max(offer.lanes, len(offer.running))
-        queued_cores += (tasks - len(offer.running)) * offer.task.base_request.cores
-        stated = seen.nodes_by_job.get(offer.job.uid)
-        if portion := offer.portion:
-            tasks, stated = portion.spot + portion.dedicated, None
-        needed += _nodes_for(offer, tasks, seen.packing) if stated is None else stated
+        queued_cores += max(0, offer.slots - len(offer.running)) * offer.task.base_request.cores
+        needed += nodes_wanted_by(offer, seen)
     count = seen.nodes.usable + seen.busy_draining
 
     def ratio(booked: int, size: int) -> float:
@@ -85,9 +84,16 @@ def measure(seen: Observation, offers: Iterable[Offer]) -> Load:
     )
 
 
+def nodes_wanted_by(offer: Offer, seen: Observation) -> float:
+    if planned := offer.planned:
+        return _nodes_for(offer, planned.spot + planned.dedicated, seen.packing)
+    stated = seen.nodes_by_job.get(offer.job.uid)
+    return _nodes_for(offer, max(offer.slots, len(offer.running)), seen.packing) if stated is None else stated
+
+
 def _nodes_for(offer: Offer, tasks: int, packing: Packing) -> float:
     nodes, task = 0.0, offer.task
-    for failures, indexes in offer.memory_failures.by_count.items():
+    for failures, indexes in offer.tries.memory_failures.by_count.items():
         retries = min(tasks, len(indexes))
         nodes += packing.nodes_for(task.request(failures, packing.node), retries)
         tasks -= retries

@@ -15,19 +15,16 @@ from operator import attrgetter
 
 from poolkeeper.api.units import Resources
 from poolkeeper.jobs.offer import Offer
+from poolkeeper.planning.run_times import typical_seconds
 from poolkeeper.planning.slices import Slice
 
 _MAX_SUMS = 512
-# So many tasks must have succeeded before their times count for more than the user's guess.
-_ENOUGH_TO_LEARN = 3
 
 
 def expected_seconds(offer: Offer) -> float:
     """What the job's slower tasks take. Infinity if nothing is known."""
-    done, limit = offer.durations, offer.task.timeout or math.inf
-    if done.tasks >= _ENOUGH_TO_LEARN:
-        return min(limit, done.mean + 2 * done.deviation)
-    return min(limit, offer.spec.expected_task_duration or math.inf)
+    seconds = typical_seconds(offer, deviations=2)
+    return min(offer.task.timeout or math.inf, math.inf if seconds is None else seconds)
 
 
 @dataclass(slots=True)

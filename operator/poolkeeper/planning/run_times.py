@@ -1,4 +1,4 @@
-"""How long a job's tasks take, as far as is known.
+"""How long a job's tasks take, as far as is known. Deadlines, the cap, backfill, waves and forecasts all ask here.
 
 The first tasks to finish are the short ones, so those that still run, or were cut short, count too: each as long as
 tasks that have come so far should take. Where the job's sample shows that time goes with the index, the tasks that are
@@ -11,19 +11,13 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from poolkeeper.jobs.offer import Offer
+from poolkeeper.planning import tuning
 from poolkeeper.planning.lognormal import LogNormal
 
-# The user's guess fades out over this many finished tasks.
-GUESS_WEIGHT = 3
-# Until then, tasks are taken to differ by this share of the mean. With no guess either, by the next.
-_EARLY_SPREAD, _BLIND_SPREAD = 0.125, 0.5
-# A few tasks may be alike by chance. It is as if one more had shown this spread.
-_FEARED_SPREAD = 0.6
+# Fitting looks at so many of the tasks that have begun, and goes round so often.
 _MOST_BEGUN = 16
 _ROUNDS_OF_FITTING = 3
 _SHORTEST = 1e-3
-# Neighbours in the sample must be this many standard errors more alike than chance makes them.
-_TREND_EVIDENCE = 2.5
 
 
 class TaskDuration(NamedTuple):
@@ -38,19 +32,19 @@ class TaskDuration(NamedTuple):
     longest: float | None = None
 
     @property
-    def spread(self) -> float:
+    def variation(self) -> float:
         return (self.high - self.mean) / 2 / self.mean
 
     @property
     def feared(self) -> LogNormal:
-        return LogNormal(self.mean, _feared_spread(self.spread, self.known))
+        return LogNormal(self.mean, _feared_variation(self.variation, self.known))
 
     def rounds_in(self, seconds: float) -> int:
         # A rounding error mustn't leave the last round to a wave of its own.
         return max(1, int(seconds / self.mean + 1e-9))
 
     def straggling(self, rounds: int) -> float:
-        """How long a lane that has run this many tasks idles, on average, until the slowest lane is done."""
+        """How long a slot that has run this many tasks idles, on average, until the slowest slot is done."""
         return min(self.mean / 2, (self.high - self.mean) * math.sqrt(rounds))
 
 
@@ -64,7 +58,7 @@ class Begun(NamedTuple):
 
 def begun_tasks(offer: Offer, now: float) -> dict[int, Begun]:
     """By index."""
-    every, earlier = offer.spec.checkpoint_every, offer.usage.earlier
+    every, earlier = offer.spec.checkpoint_every, offer.run_times.earlier
     begun = {index: Begun(ran, ran if every else 0.0) for index, ran in earlier.items()}
     for index, since in offer.running.items():
         age, before = max(0.0, now - since), earlier.get(index, 0.0)
@@ -72,8 +66,8 @@ def begun_tasks(offer: Offer, now: float) -> dict[int, Begun]:
     return begun
 
 
-def _feared_spread(spread: float, known: float) -> float:
-    return math.sqrt((known * spread**2 + _FEARED_SPREAD**2) / (known + 1))
+def _feared_variation(variation: float, known: float) -> float:
+    return math.sqrt((known * variation**2 + tuning.FEARED_VARIATION**2) / (known + 1))
 
 
 def estimate(offer: Offer, now: float, begun: Mapping[int, Begun] | None = None) -> TaskDuration | None:
@@ -81,36 +75,46 @@ def estimate(offer: Offer, now: float, begun: Mapping[int, Begun] | None = None)
     begun = begun_tasks(offer, now) if begun is None else begun
     bounds = sorted(task.at_least for task in begun.values())
     guess, longest = offer.spec.expected_task_duration, bounds[-1] if bounds else 0.0
-    if not offer.durations.tasks:
+    if not offer.run_times.finished.tasks:
         # All that is known is a lower bound, and a task may well have as long to go as it has overrun.
         if guess:
             mean = max(guess, 2 * longest - guess)
-            return _with_spread(mean, _EARLY_SPREAD, GUESS_WEIGHT * (guess / mean) ** 2)
-        return _with_spread(longest, _BLIND_SPREAD, 0) if longest > 0 else None
+            return _with_variation(mean, tuning.EARLY_VARIATION, tuning.GUESS_WEIGHT * (guess / mean) ** 2)
+        return _with_variation(longest, tuning.BLIND_VARIATION, 0) if longest > 0 else None
     pooled = _fitted(offer, bounds)
     return _by_position(offer, begun, pooled) or pooled
 
 
-def _with_spread(mean: float, spread: float, known: float) -> TaskDuration:
+def typical_seconds(offer: Offer, deviations: float = 0.0) -> float | None:
+    """A quick estimate, for where one is needed for every task: from the finished tasks alone, or else the guess."""
+    finished, guess = offer.run_times.finished, offer.spec.expected_task_duration
+    if finished.tasks < tuning.GUESS_WEIGHT:
+        return guess
+    return finished.mean + deviations * finished.deviation
+
+
+def _with_variation(mean: float, variation: float, known: float) -> TaskDuration:
     mean = max(mean, _SHORTEST)
-    return TaskDuration(mean, mean * (1 + 2 * spread), known)
+    return TaskDuration(mean, mean * (1 + 2 * variation), known)
 
 
 def _fitted(offer: Offer, bounds: Sequence[float]) -> TaskDuration:
     """`bounds` are the least times of the unfinished tasks, in order."""
-    done, guess = offer.durations, offer.spec.expected_task_duration or 0.0
-    guessed = max(0, GUESS_WEIGHT - done.tasks) if guess else 0
+    done, guess = offer.run_times.finished, offer.spec.expected_task_duration or 0.0
+    guessed = max(0, tuning.GUESS_WEIGHT - done.tasks) if guess else 0
     known, total, squares = done.tasks + guessed, done.total + guessed * guess, done.squares + guessed * guess**2
     some = bounds[:: -math.ceil(len(bounds) / _MOST_BEGUN)] if bounds else ()
     weight = len(bounds) / len(some) if some else 0.0
     fitted = _from_sums(known, total, squares)
     for _ in range(_ROUNDS_OF_FITTING if some else 0):
-        times = LogNormal(fitted.mean, _feared_spread(fitted.spread, known))
+        times = LogNormal(fitted.mean, _feared_variation(fitted.variation, known))
         means, mean_squares = zip(*map(times.moments_beyond, some), strict=True)
         fitted = _from_sums(known + len(bounds), total + weight * sum(means), squares + weight * sum(mean_squares))
     nearly_known = weight * sum(min(1.0, least / fitted.mean) ** 2 for least in some) / 2
-    return _with_spread(
-        fitted.mean, max(fitted.spread, _EARLY_SPREAD if done.tasks < GUESS_WEIGHT else 0), known + nearly_known
+    return _with_variation(
+        fitted.mean,
+        max(fitted.variation, tuning.EARLY_VARIATION if done.tasks < tuning.GUESS_WEIGHT else 0),
+        known + nearly_known,
     )
 
 
@@ -122,7 +126,7 @@ def _from_sums(count: float, total: float, squares: float) -> LogNormal:
 def _by_position(offer: Offer, begun: Mapping[int, Begun], pooled: TaskDuration) -> TaskDuration | None:
     if not offer.sample:
         return None
-    seen, fitted = dict(offer.usage.sampled), pooled.feared
+    seen, fitted = dict(offer.run_times.sampled), pooled.feared
     unfinished = {index: begun[index].at_least for index in offer.sample[-1] if index in begun and index not in seen}
     telling = {index: least for index, least in unfinished.items() if least > pooled.mean}
     seen |= {index: fitted.moments_beyond(least)[0] for index, least in telling.items()}
@@ -138,9 +142,9 @@ def _by_position(offer: Offer, begun: Mapping[int, Begun], pooled: TaskDuration)
             squares, longest = squares + left * (first**2 + first * last + last**2) / 3, max(longest, first, last)
     if not count:
         return None
-    mean, spread = _from_sums(count, total, squares)
+    mean, variation = _from_sums(count, total, squares)
     # Each time in a trend says much about its neighbours.
-    return _with_spread(mean, spread, len(points) ** 1.5)._replace(longest=longest)
+    return _with_variation(mean, variation, len(points) ** 1.5)._replace(longest=longest)
 
 
 def _has_trend(times: Sequence[float]) -> bool:
@@ -151,4 +155,4 @@ def _has_trend(times: Sequence[float]) -> bool:
     ranks = [rank_of[seconds] for seconds in times]
     middle = sum(ranks) / len(ranks)
     likeness = 1 - sum((a - b) ** 2 for a, b in pairwise(ranks)) / (2 * sum((rank - middle) ** 2 for rank in ranks))
-    return likeness * math.sqrt(len(ranks)) > _TREND_EVIDENCE
+    return likeness * math.sqrt(len(ranks)) > tuning.TREND_EVIDENCE

@@ -7,35 +7,29 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from poolkeeper.jobs.offer import Offer
+from poolkeeper.planning import tuning
 from poolkeeper.planning.lognormal import LogNormal
 from poolkeeper.planning.observation import whole_nodes
 from poolkeeper.planning.run_times import Begun, TaskDuration
 
-_FIRST_ESTIMATES = 4
-# Assumed until a task has finished.
-_UNSEEN_SPREAD = 0.25
-# Beyond this standard error it is cheaper to learn from a few nodes than to plan for the worst.
-_MOST_ERROR = 0.5
-# More lanes hardly make the slowest one slower.
-_MOST_LANES = 1024
-# However long a task has run, it may take this many times as long.
-_OUTLASTS = 1.25
-# A preemption may cost this share of the slowest task.
-_SHARE_AT_STAKE = 0.4
+# More slots hardly make the slowest one slower.
+_MOST_SLOTS = 1024
 
 
-class Caution(NamedTuple):
+class RiskProfile(NamedTuple):
+    """How cautious an estimate of the work is."""
+
     # So many standard errors are added to the mean time.
     errors: float
     # The chance that the slowest task takes longer than is allowed for.
     risk: float
     # How far the slowest task may outdo those that have been seen, as a share of them after one task.
     surprise: float
-    # The first estimates of the mean run high. This lowers them.
-    is_modest: bool = False
+    # The mean is lowered as if so many more tasks had taken no time.
+    discount: float = 0
 
 
-LIKELY = Caution(0.0, 0.5, 0.0)
+LIKELY = RiskProfile(0.0, 0.5, 0.0)
 
 
 @dataclass(frozen=True)
@@ -58,71 +52,69 @@ class Work:
 
     @classmethod
     def of(
-        cls, offer: Offer, duration: TaskDuration, begun: Mapping[int, Begun], per_node: int, caution: Caution
+        cls, offer: Offer, duration: TaskDuration, begun: Mapping[int, Begun], per_node: int, profile: RiskProfile
     ) -> "Work":
-        times, tasks = _cautious(offer, duration, caution), offer.unfinished
-        risk, slowest = caution.risk, max(begun.values(), default=None)
-        longest = _longest(offer, duration, slowest, caution)
+        times, tasks = _cautious(offer, duration, profile), offer.unfinished
+        risk, slowest = profile.risk, max(begun.values(), default=None)
+        longest = _longest(offer, duration, slowest, profile)
         by_progress = min(begun.values(), key=lambda task: task.done, default=None)
         ends = [_left_of(task, times, risk / len(begun), longest) for task in (slowest, by_progress) if task]
         # A task that has run past the mean has done no more than the mean.
         done = sum(min(task.done, times.mean) for task in begun.values())
-        overhang = min(longest, times.overhang(max(1, min(offer.lanes, tasks, _MOST_LANES)), risk))
-        at_stake = min(offer.spec.checkpoint_every or math.inf, max(times.mean, overhang * _SHARE_AT_STAKE))
+        overhang = min(longest, times.overhang(max(1, min(offer.slots, tasks, _MOST_SLOTS)), risk))
+        at_stake = min(offer.spec.checkpoint_every or math.inf, max(times.mean, overhang * tuning.SHARE_AT_STAKE))
         seconds, unbegun = max(0.0, tasks * times.mean - done), max(0, tasks - len(begun))
-        return cls(tasks, per_node, offer.lanes, times, risk, longest, seconds, max(ends, default=0), unbegun, at_stake)
-
-    @property
-    def node_seconds(self) -> float:
-        return self.seconds / self.per_node
+        return cls(tasks, per_node, offer.slots, times, risk, longest, seconds, max(ends, default=0), unbegun, at_stake)
 
     @property
     def nodes(self) -> float:
         return self.width / self.per_node
 
     def time_on(self, nodes: float) -> float:
-        lanes, times = min(self.width, self.tasks, math.floor(nodes * self.per_node)), self.times
-        if lanes < 1:
+        slots, times = min(self.width, self.tasks, math.floor(nodes * self.per_node)), self.times
+        if slots < 1:
             return math.inf
-        if not self.unbegun and lanes == self.tasks:
+        if not self.unbegun and slots == self.tasks:
             return self.slowest_begun
-        rounds = math.ceil(self.tasks / lanes)
-        in_rounds = rounds * min(self.longest, times.exceeded_by(self.risk / lanes))
-        overhang = min(self.longest, times.overhang(min(lanes, _MOST_LANES), self.risk))
-        # When the queue runs dry, lanes that have got out of step are half through their tasks.
-        in_hand = min(times.mean * (1 + times.spread**2), overhang) / 2 * min(1, 2 * times.spread * math.sqrt(rounds))
-        return max(self.slowest_begun, min(in_rounds, self.seconds / lanes + (overhang - in_hand) * (1 - 1 / lanes)))
+        rounds = math.ceil(self.tasks / slots)
+        in_rounds = rounds * min(self.longest, times.exceeded_by(self.risk / slots))
+        overhang = min(self.longest, times.overhang(min(slots, _MOST_SLOTS), self.risk))
+        # When the queue runs dry, slots that have got out of step are half through their tasks.
+        in_hand = (
+            min(times.mean * (1 + times.variation**2), overhang) / 2 * min(1, 2 * times.variation * math.sqrt(rounds))
+        )
+        return max(self.slowest_begun, min(in_rounds, self.seconds / slots + (overhang - in_hand) * (1 - 1 / slots)))
 
 
-def _cautious(offer: Offer, duration: TaskDuration, caution: Caution) -> LogNormal:
+def _cautious(offer: Offer, duration: TaskDuration, profile: RiskProfile) -> LogNormal:
     guess, mean, known = offer.spec.expected_task_duration or 0.0, duration.mean, duration.known
-    if not caution.errors:
-        if caution.is_modest and offer.durations.tasks:
-            mean = max(mean * known / (known + _FIRST_ESTIMATES), min(guess, mean))
-        return LogNormal(mean, duration.spread)
+    if not profile.errors:
+        if profile.discount and offer.run_times.finished.tasks:
+            mean = max(mean * known / (known + profile.discount), min(guess, mean))
+        return LogNormal(mean, duration.variation)
     if not known:
-        return LogNormal(duration.high, _UNSEEN_SPREAD)
-    spread = duration.feared.spread if offer.durations.tasks else _UNSEEN_SPREAD
+        return LogNormal(duration.high, tuning.UNSEEN_VARIATION)
+    variation = duration.feared.variation if offer.run_times.finished.tasks else tuning.UNSEEN_VARIATION
     # The more skewed the times, the likelier it is that the longest are yet to be seen.
-    error = caution.errors * min(spread * (1 + spread / 2) / math.sqrt(known), _MOST_ERROR)
+    error = profile.errors * min(variation * (1 + variation / 2) / math.sqrt(known), tuning.MOST_ERROR)
     # The user's guess stands until the finished tasks refute it.
     mean = max(mean * math.exp(error), guess if guess <= mean * math.exp(2 * error) else 0)
-    return LogNormal(mean, spread * (1 + error / 2))
+    return LogNormal(mean, variation * (1 + error / 2))
 
 
-def _longest(offer: Offer, duration: TaskDuration, slowest: Begun | None, caution: Caution) -> float:
+def _longest(offer: Offer, duration: TaskDuration, slowest: Begun | None, profile: RiskProfile) -> float:
     """A log-normal tail has no end. The more tasks have been seen, the less the others will outdo them."""
     if duration.longest:
-        return duration.longest * (1 + (0.5 - caution.risk) / 2)
-    if not offer.durations.tasks:
+        return duration.longest * (1 + (0.5 - profile.risk) / 2)
+    if not offer.run_times.finished.tasks:
         return math.inf
-    seen = max(offer.usage.longest, slowest.at_least if slowest else 0, duration.high)
-    return seen * (1 + caution.surprise / math.sqrt(duration.known))
+    seen = max(offer.run_times.longest, slowest.at_least if slowest else 0, duration.high)
+    return seen * (1 + profile.surprise / math.sqrt(duration.known))
 
 
 def _left_of(task: Begun, times: LogNormal, risk: float, longest: float) -> float:
     total = times.exceeded_by(risk, task.at_least)
-    return min(total, max(longest, _OUTLASTS * task.at_least)) - task.done
+    return min(total, max(longest, tuning.OVERDUE_FACTOR * task.at_least)) - task.done
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ class GoogleCloud(Cloud):
     def _act(self) -> None:
         for job in list(self._unended.values()):
             if job.state is BatchJobState.QUEUED:
-                job.set_state(BatchJobState.ACTIVE)
+                job.schedule(self.now)
             if not (job.queue or job.running):
                 self._wind_down(job)
             elif len(job.vms) < job.wave.nodes:
@@ -86,7 +86,7 @@ class GoogleCloud(Cloud):
             self._remove_vm(vm)
             del self._owners[vm]
         job.vms.clear()
-        job.finish()
+        job.finish(self.now)
         del self._unended[job.id]
 
     def _grow(self, job: MemoryBatchJob) -> None:
@@ -102,7 +102,7 @@ class GoogleCloud(Cloud):
     def _fill(self, vm: Vm) -> None:
         job = self._owners.get(vm)
         while job and job.queue and len(job.running) < job.wave.parallelism and self._takes_tasks(vm):
-            run = job.start_next(self.now)
+            run = job.start_next(vm, self.now)
             self._start(vm, run, 1)
             if job.timeout:
                 self._at(self.now + job.timeout, partial(self._time_out, vm, run, vm.tries[run]))

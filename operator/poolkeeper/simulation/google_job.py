@@ -12,6 +12,7 @@ from poolkeeper.backends.google.states import (
     BatchJobState,
     BatchTaskCounts,
     BatchTaskState,
+    LostTry,
     SentWave,
     Shortage,
     TaskHistory,
@@ -34,6 +35,8 @@ class MemoryBatchJob:
         self.running, self._succeeded, self._failed = BitMap(), BitMap(), BitMap()
         self.histories: dict[int, TaskHistory] = {}
         self.state = BatchJobState.QUEUED
+        self._scheduled_at: float | None = None
+        self._ended_at: float | None = None
         self._shortage: Shortage | None = None
         self._shown: BatchJob | None = None
 
@@ -52,7 +55,16 @@ class MemoryBatchJob:
             why = "a task failed" if self.state is BatchJobState.FAILED else ""
             owner = self.owner
             self._shown = BatchJob(
-                self.state, counts, self._shortage, why, owner.namespace, owner.uid, self._digest, pool=self._pool_mark
+                self.state,
+                counts,
+                self._shortage,
+                why,
+                owner.namespace,
+                owner.uid,
+                self._digest,
+                pool=self._pool_mark,
+                scheduled_at=self._scheduled_at,
+                ended_at=self._ended_at,
             )
         return self._shown
 
@@ -63,21 +75,26 @@ class MemoryBatchJob:
     def set_state(self, state: BatchJobState) -> None:
         self.state, self._shown = state, None
 
+    def schedule(self, now: float) -> None:
+        self._scheduled_at = now
+        self.set_state(BatchJobState.ACTIVE)
+
     def report_shortage(self, now: float) -> None:
         self._shortage, self._shown = Shortage(now, "the zones have no machines to spare"), None
 
-    def finish(self) -> None:
+    def finish(self, now: float) -> None:
+        self._ended_at = now
         if self.state is BatchJobState.STOPPING:
             self.set_state(BatchJobState.CANCELLED)
         else:
             self.set_state(BatchJobState.FAILED if self._failed else BatchJobState.SUCCEEDED)
 
-    def start_next(self, now: float) -> Try:
+    def start_next(self, vm: Vm, now: float) -> Try:
         position = self.queue.popleft()
         if before := self.histories.get(position):
-            self.histories[position] = before._replace(started=now, seconds=None, exit_code=None)
+            self.histories[position] = before._replace(started=now, seconds=None, exit_code=None, node=vm.name)
         else:
-            self.histories[position] = TaskHistory(now)
+            self.histories[position] = TaskHistory(now, node=vm.name)
         self.running.add(position)
         self._shown = None
         owner = self.owner
@@ -87,13 +104,18 @@ class MemoryBatchJob:
         """The service itself retries only tries that lost their VM, and only so often."""
         position = self.wave.indexes.rank(run.task) - 1
         before = self.histories[position]
-        seconds, faults, longest = now - (before.started or now), before.vm_faults, before.longest_interrupted
+        seconds = now - (before.started or now)
+        history = before._replace(seconds=seconds, exit_code=exit_code or None)
         if exit_code in VM_FAULTS:
-            faults, longest = faults + 1, max(longest, seconds)
-        self.histories[position] = TaskHistory(before.started, seconds, exit_code or None, faults, longest)
+            history = history._replace(
+                vm_faults=before.vm_faults + 1,
+                longest_interrupted=max(before.longest_interrupted, seconds),
+                lost=(*before.lost, LostTry(before.node, before.started, seconds)),
+            )
+        self.histories[position] = history
         self.running.remove(position)
         self._shown = None
-        if exit_code in VM_FAULTS and faults <= self._retries:
+        if exit_code in VM_FAULTS and history.vm_faults <= self._retries:
             self.queue.appendleft(position)
         else:
             (self._failed if exit_code else self._succeeded).add(position)

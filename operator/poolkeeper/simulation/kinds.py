@@ -9,7 +9,7 @@ from poolkeeper.backends.kind import Kind, Ports, SecretReader
 from poolkeeper.backends.output import OutputReader
 from poolkeeper.backends.protocol import Backend, Host
 from poolkeeper.backends.registry import KINDS
-from poolkeeper.jobs.pool import Pool, Traits
+from poolkeeper.jobs.pool import Billing, Pool, Traits
 from poolkeeper.simulation.cloud import Cloud
 from poolkeeper.simulation.manifests import OWN_MACHINES
 
@@ -22,7 +22,8 @@ class KindByPool(Kind):
     def traits(self, spec: PoolSpec) -> Traits:
         """Simulated tasks keep their checkpoints in memory, so every pool has storage enough."""
         is_own = spec.azure is not None and spec.azure.vm_size == OWN_MACHINES
-        return replace(KINDS[spec.backend].traits(spec), brings_storage=True, boots=not is_own)
+        traits = replace(KINDS[spec.backend].traits(spec), brings_storage=True)
+        return replace(traits, boots=False, billing=Billing.TRIES) if is_own else traits
 
     def named_node(self, spec: PoolSpec) -> Resources:
         return KINDS[spec.backend].named_node(spec)

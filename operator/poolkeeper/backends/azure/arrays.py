@@ -132,7 +132,7 @@ class Arrays:
             for (failure, part), ruling in zip(failed.items(), rulings, strict=True):
                 _, index = failure.key
                 part.array.settle(api, part.offer, index, ruling)
-        self._judge.keep_only({offer.job for offer in offers if offer.lanes or offer.submitted}, now)
+        self._judge.keep_only({offer.job for offer in offers if offer.slots or offer.submitted}, now)
 
     def _note_waits(self, api: Api, offers: Sequence[Offer]) -> None:
         now, node, waits = self._ports.clock.now(), self._pool.node, {}
@@ -186,7 +186,7 @@ class Arrays:
             return None
         if state == "completed":
             # An ended job takes no tasks. Until it has to be replaced, it keeps the output of those that ran.
-            return Claim(offer.job) if offer.lanes or offer.submitted else None
+            return Claim(offer.job) if offer.slots or offer.submitted else None
         if state == ABSENT and count and self._may_create:
             # While creating the Batch job may fail, claim no tasks: giving them back costs two status writes a try.
             array = self._arrays.get(offer.job)

@@ -23,6 +23,7 @@ from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.protocol import Applied, Host
 from poolkeeper.backends.storage_files import StorageFiles, WriteFile
 from poolkeeper.backends.vms import needs_machine
+from poolkeeper.formula.generate import advice_expiry
 from poolkeeper.jobs.facts import EndedTry
 from poolkeeper.jobs.offer import Claim, JobRef, Offer
 from poolkeeper.jobs.pool import Pool
@@ -109,6 +110,8 @@ class AzureBackend:
             foreign_nodes=others.needed_nodes,
             foreign_queued_cores=others.queued_cores,
             blocked=self._arrays.blocked,
+            steady_since=managed.steady_since,
+            kept_until=advice_expiry(managed.status.formula or ""),
         )
 
     async def _read_others(self, api: Api, jobs: Sequence[JobSummary]) -> OtherWork:

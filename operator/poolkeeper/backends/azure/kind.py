@@ -17,7 +17,7 @@ from poolkeeper.backends.output import OutputReader
 from poolkeeper.backends.protocol import Backend, Host
 from poolkeeper.backends.storage_files import WriteFile, write_if_missing
 from poolkeeper.backends.vms import node_size
-from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.pool import Billing, Pool, Traits
 
 
 @contextlib.asynccontextmanager
@@ -34,6 +34,9 @@ class AzureKind(Kind):
     def __init__(self, connect: Connect = _connect_with_sdk, write: WriteFile = write_if_missing) -> None:
         self._connect = connect
         self._write = write
+
+    def traits(self, spec: PoolSpec) -> Traits:
+        return Traits(Billing.SHARED_NODES, polled=True, boots=True)
 
     def named_node(self, spec: PoolSpec) -> Resources:
         return node_size(spec, sizes.named((spec.azure and spec.azure.vm_size) or ""))

@@ -1,5 +1,7 @@
 """The Batch pool behind one ElasticPool: reads it, and chooses the one change that it needs next."""
 
+import math
+
 from poolkeeper.api.azure import AzureSpec
 from poolkeeper.api.conditions import Cause, ConditionType, Problem, Reason
 from poolkeeper.api.pool_status import AzureStatus, PoolNodes
@@ -78,6 +80,13 @@ class ManagedPool:
     def is_set_up(self) -> bool:
         """A pool from Resource Manager lacks its settings at first, and has autoscale off until it has them."""
         return bool(self.actual and ownership.owner(self.actual) == self._pool.uid and self.status.formula)
+
+    @property
+    def steady_since(self) -> float:
+        """A pool that is being resized, or has gone, may have changed at any time."""
+        if self.actual and pool_state.is_steady(self.actual):
+            return pool_state.allocation_changed_at(self.actual)
+        return math.inf
 
     @property
     def spot_missing(self) -> int:

@@ -35,6 +35,9 @@ class Superseded:
 _INTERRUPTIONS, _TERMS, _GENERATION, _SUPERSEDED = "earlier_interruptions", "terms", "generation", "superseded"
 _COUNTS_CODEC = TypeAdapter(dict[int, Indexes])
 _SUPERSEDED_CODEC = TypeAdapter(dict[int, Superseded])
+# A note never changes, and is read many times a pass. Each entry keeps what it was parsed from, so no id is used twice.
+_parsed: dict[int, tuple[object, dict[int, Superseded]]] = {}
+_MOST_PARSED = 1024
 
 
 def earlier_interruptions(note: Note) -> Counts:
@@ -48,7 +51,15 @@ def generation(note: Note) -> int:
 
 def superseded(note: Note) -> dict[int, Superseded]:
     """By generation."""
-    return _SUPERSEDED_CODEC.validate_python(note[_SUPERSEDED]) if _SUPERSEDED in note else {}
+    if _SUPERSEDED not in note:
+        return {}
+    stored = note[_SUPERSEDED]
+    known = _parsed.get(id(stored))
+    if known is None:
+        if len(_parsed) >= _MOST_PARSED:
+            _parsed.clear()
+        known = _parsed[id(stored)] = (stored, _SUPERSEDED_CODEC.validate_python(stored))
+    return dict(known[1])
 
 
 def _terms(task: TaskSpec, storage: Storage | None) -> Terms:
@@ -90,8 +101,8 @@ def parts(offer: Offer) -> list[Offer]:
 def after_adding(offer: Offer, tasks: AbstractBitMap, storage: Storage | None) -> Note:
     kept = earlier_interruptions(offer.note)
     by_count = {}
-    for count in sorted({*kept.by_count, *offer.interruptions.by_count}):
-        if indexes := kept.having(count, offer.submitted) | offer.interruptions.having(count, tasks):
+    for count in sorted({*kept.by_count, *offer.tries.interruptions.by_count}):
+        if indexes := kept.having(count, offer.submitted) | offer.tries.interruptions.having(count, tasks):
             by_count[count] = BitMap(indexes)
     counts = _COUNTS_CODEC.dump_python(by_count, mode="json") if by_count else None
     old = {number: replace(each, tasks=each.tasks & offer.submitted) for number, each in superseded(offer.note).items()}

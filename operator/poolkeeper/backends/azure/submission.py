@@ -42,7 +42,7 @@ def top_ups(
 
 def _rounds_on_trial(offer: Offer) -> int:
     """How many tasks a slot to submit. Two keep the nodes busy, but after a failure a queue would delay the retries."""
-    has_results = offer.failures.by_count or offer.unfinished < offer.task.count
+    has_results = offer.tries.failures.by_count or offer.unfinished < offer.task.count
     return 1 if has_results else 2
 
 
@@ -64,6 +64,6 @@ def slots_per_task(offers: Sequence[Offer], packing: Packing, other_tasks: int, 
     tasks, nodes = other_tasks, other_nodes
     for offer in offers:
         # What is about to be submitted counts too, so that the figure is right when those tasks arrive.
-        count = len(offer.submitted) or min(offer.lanes, _CHUNK)
+        count = len(offer.submitted) or min(offer.slots, _CHUNK)
         tasks, nodes = tasks + count, nodes + packing.nodes_for(offer.task.base_request, count)
     return round(nodes * (packing.slots or 1) / tasks, 6) if tasks else None

@@ -71,7 +71,7 @@ class TaskWatch:
                 differing += new.values()
             else:
                 differing += [task for name, task in new.items() if task is not old[name] and task != old[name]]
-        submitted, failures = offer.submitted, offer.failures.get
+        submitted, failures = offer.submitted, offer.tries.failures.get
         changes.tasks.extend([t for t in differing if t.task in submitted and t.attempt == failures(t.task) + 1])
         return changes
 
@@ -92,7 +92,7 @@ class TaskWatch:
                 continue
             self.queued.discard(index)
             if (since := task.started or offer.running.get(index) or now) != offer.running.get(index):
-                facts.append(Started(index, since))
+                facts.append(Started(index, since, locate(task)))
             if task.state != "completed":
                 self.running[index] = task
             elif task.failure is None:
@@ -115,7 +115,7 @@ def _interruption(
 ) -> Interrupted | None:
     """`run` is the task as it was last seen running."""
     lost = run if run and task.lost_the_run_from(run.started) else None
-    counted = offer.interruptions.get(task.task) - earlier.get(task.task)
+    counted = offer.tries.interruptions.get(task.task) - earlier.get(task.task)
     if not (times := max(task.restarts - counted, int(lost is not None))):
         return None
     if lost is None or lost.started is None:

@@ -41,7 +41,6 @@ class GoogleBackend:
         self._connection = GoogleConnection(pool, host.secret, ports, connect, self._quota)
         self._endings = EndingReader(self._connection, ports)
         self._storage_files = StorageFiles(pool, host, ports, write)
-        self._charged_at = ports.clock.steady()
         self._series: dict[JobRef, Series] = {}
         self._reported_waits: dict[JobRef, Cause] = {}
         self._asked_machines: dict[str, Resources] = {}
@@ -107,19 +106,10 @@ class GoogleBackend:
         self._count_quota(jobs, problem)
         self._check_pool(client)
         await self._read_quotas(client, jobs)
-        self._charge_jobs()
         seen = self._budget.describe(jobs, self._ports.clock.now())
         seen.blocked = {job.uid for job, series in self._series.items() if series.unreadable}
         seen.problem = problem
         return seen
-
-    def _charge_jobs(self) -> None:
-        """As with the pool, the VMs of the last look are billed until this one."""
-        now = self._ports.clock.steady()
-        if self._pool.spec.prices:
-            for series in self._series.values():
-                series.charge(now - self._charged_at)
-        self._charged_at = now
 
     async def _read_waves(self, client: GoogleClient, jobs: Sequence[JobWaves]) -> Cause | None:
         """Returns what is wrong if no job could be read."""
@@ -224,9 +214,9 @@ class GoogleBackend:
 
 
 def _may_want_a_wave(job: JobWaves) -> bool:
-    """A new job gets its lanes later in the pass, once it has been checked."""
+    """A new job gets its slots later in the pass, once it has been checked."""
     offer = job.offer
-    return bool(job.lanes_wanted or (offer.ready and offer.width and not (offer.held or offer.lanes or offer.over)))
+    return bool(job.slots_wanted or (offer.ready and offer.width and not (offer.held or offer.slots or offer.over)))
 
 
 def _if_all_failed(offers: Sequence[Offer], failures: Mapping[str, Cause]) -> Cause | None:

@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
 
 from poolkeeper.api.pool_status import NodeCounts, PoolNodes
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.google import waves
-from poolkeeper.backends.google.job_waves import JobWaves
+from poolkeeper.backends.google.job_waves import Gathered, JobWaves
 from poolkeeper.backends.google.note import VmClass, Wave
 from poolkeeper.backends.google.order import google_of
 from poolkeeper.backends.google.shortages import Shortages
@@ -24,6 +24,9 @@ from poolkeeper.planning.run_times import TaskDuration, estimate
 # Towards the end waves get shorter, so that VMs finish together, but not so short that they mostly boot.
 _SHORTEST_WAVE_BOOTS = 2
 _IDLE_SHARE = 0.05
+# Released tasks are gathered until they would keep a VM busy for so many boot times, or for this share of a wave.
+_BOOTS_WORTH_A_VM = 4
+_SHARE_OF_A_WAVE_TO_GATHER = 0.5
 # Each Batch job takes one instance group of the region's quota.
 _MOST_WAVES = 32
 
@@ -77,7 +80,7 @@ class Budget:
         seen = Observation(packing_of(self._pool), self._nodes, wave_seconds=self._longest_wave)
         spot, dedicated = _Vms(), _Vms()
         for job in jobs:
-            job.billed_nodes = {}
+            self._gather(job, seen.packing, now)
             if job.states:
                 self._describe_job(seen, spot, dedicated, job, now)
         if ceiling := self.shortages.ceilings.get(VmClass.SPOT):
@@ -85,6 +88,25 @@ class Budget:
         if not (spot.matches(self._nodes.spot) and dedicated.matches(self._nodes.dedicated)):
             seen.nodes = self._nodes = PoolNodes(spot=spot.counts(), dedicated=dedicated.counts())
         return seen
+
+    def _gather(self, job: JobWaves, packing: Packing, now: float) -> None:
+        """Tasks that an upstream job releases one by one wait until they are worth a VM's boot, or have waited long."""
+        offer = job.offer
+        if not (offer.awaits_more_tasks and offer.ready) or offer.spec.in_order:
+            job.gathering_since = job.gathered = None
+            return
+        if job.gathering_since is None:
+            job.gathering_since = now
+        duration = estimate(offer, now)
+        slots_a_vm = max(1, min(packing.per_node(offer.task.base_request), offer.slots))
+        rounds = 1
+        if duration:
+            worthwhile = min(_BOOTS_WORTH_A_VM * self._pace.boot_in(self._pool.status), self._longest_wave)
+            rounds = math.ceil(worthwhile / duration.mean)
+        vms = len(offer.ready) // (slots_a_vm * rounds)
+        if now - job.gathering_since >= _SHARE_OF_A_WAVE_TO_GATHER * self._longest_wave:
+            vms = max(1, vms)
+        job.gathered = Gathered(vms * slots_a_vm, math.ceil(len(offer.ready) / max(1, vms * slots_a_vm)))
 
     def _describe_job(self, seen: Observation, spot: _Vms, dedicated: _Vms, job: JobWaves, now: float) -> None:
         task, packing, held = job.offer.task, seen.packing, 0
@@ -100,15 +122,13 @@ class Budget:
                 seen.spot_missing += state.nodes_missing
             if state.nodes_idle:
                 counts.idle += state.nodes_idle
-            billed = state.nodes_up + booting + state.nodes_idle
-            job.billed_nodes[state.vm_class] = job.billed_nodes.get(state.vm_class, 0) + billed
             busy_by_request[request] = busy_by_request.get(request, 0) + state.busy_tasks
             held += wave.nodes
         for request, busy in busy_by_request.items():
             seen.booked = seen.booked.plus(request, busy)
-        seen.lanes_by_job[job.offer.job.uid] = job.lanes_in_use
+        seen.slots_by_job[job.offer.job.uid] = job.slots_in_use
         # A wave's VMs take no other tasks, however idle they are.
-        seen.nodes_by_job[job.offer.job.uid] = held + packing.nodes_for(task.base_request, job.lanes_wanted)
+        seen.nodes_by_job[job.offer.job.uid] = held + packing.nodes_for(task.base_request, job.slots_wanted)
 
     def _gets_its_vms(self, job: JobWaves, state: WaveState, now: float) -> bool:
         """A spot VM that is asked for during a shortage doesn't count as booting."""
@@ -116,7 +136,7 @@ class Budget:
             return True
         is_short = state.vm_class is VmClass.SPOT and VmClass.SPOT in self.shortages.ceilings
         # A job with several pools would give up a VM that doesn't count, so there a wave goes by its own reports.
-        if job.offer.portion and state.shortage is None and now - state.queued_at >= self._pace.reaction:
+        if job.offer.planned and state.shortage is None and now - state.queued_at >= self._pace.reaction:
             is_short = False
         return not (is_short or self.shortages.is_starved(state, now))
 
@@ -125,7 +145,7 @@ class Budget:
         self.shortages.update(jobs, now)
         held = held_nodes(jobs)
         has_room = any(self._room(vm_class, held, target) > 0 for vm_class in held)
-        if has_room and (hungry := [job for job in jobs if job.lanes_wanted and not job.offer.stale]):
+        if has_room and (hungry := [job for job in jobs if job.slots_wanted and not job.offer.stale]):
             self._plan_waves(hungry, held, target, now)
         self._make_way(jobs, held, target, now)
         for job in jobs:
@@ -137,18 +157,26 @@ class Budget:
         durations = {job: duration for job in hungry if (duration := estimate(job.offer, now))}
         seconds = self._wave_seconds(hungry, durations, max(1, target.nodes))
         hungry.sort(key=lambda job: _Turn(job.offer.rank.urgency, now - job.served_at <= longest, job.offer.rank.age))
+        with_plans = [job for job in hungry if job.offer.planned]
         # While dedicated nodes stand in, a spot wave may wait for long. That falls to the least urgent job.
         spot_order = hungry[::-1] if target.dedicated and VmClass.SPOT in self.shortages.ceilings else hungry
         for vm_class, order in ((VmClass.DEDICATED, hungry), (VmClass.SPOT, spot_order)):
             for job in order:
-                while job.lanes_wanted and (room := self._room(vm_class, held, target)) > 0:
+                others = () if job.offer.planned else with_plans
+                reserved = sum(max(0, _planned_room(each, vm_class, packing, 0)) for each in others)
+                while job.slots_wanted and (room := self._room(vm_class, held, target)) > 0:
                     if (nodes := min(room, self._quota.allowed(job.offer, vm_class, now))) < 1:
                         break
-                    if job.offer.portion:
+                    if (nodes := min(nodes, _planned_room(job, vm_class, packing, room - reserved))) < 1:
+                        break
+                    if job.offer.planned:
                         # A wave that has lost only some VMs can't hand their tasks to another pool.
                         nodes = min(nodes, math.ceil(target.nodes / _MOST_WAVES))
                     grant = self._grant(nodes, vm_class, seconds, durations.get(job), target)
+                    if job.gathered and job in durations:
+                        grant = replace(grant, rounds=min(job.gathered.rounds, durations[job].rounds_in(longest)))
                     wave = waves.next_wave(job, packing, grant, now)
+                    job.gathering_since = None
                     job.add_to_plan(wave)
                     self._quota.reserve(job.offer, wave)
                     held[vm_class] += wave.nodes
@@ -156,20 +184,22 @@ class Budget:
     def _make_way(self, jobs: Sequence[JobWaves], held: VmCounts, target: Target, now: float) -> None:
         """Give up the waves that stand in the way of an edit or a fallback, where little or no work is lost."""
         dedicated_unused = target.dedicated > held[VmClass.DEDICATED]
-        hungry = (job.offer.rank for job in reversed(jobs) if job.lanes_wanted)
+        hungry = (job.offer.rank for job in reversed(jobs) if job.slots_wanted)
         last_hungry = next(hungry, None) if target.dedicated else None
         for job in jobs:
             offer = job.offer
+            if offer.is_at_cap:
+                _stop_queues(job)
             if offer.spec.is_rationed:
                 self._hand_back(job, now)
-            if offer.portion and not offer.held:
+            if offer.planned and not offer.held:
                 continue
             wants_dedicated = dedicated_unused or (last_hungry is not None and offer.rank < last_hungry)
-            if not (wants_dedicated or offer.held or job.lanes_in_use > offer.width):
+            if not (wants_dedicated or offer.held or job.slots_in_use > offer.width):
                 continue
             for state in job.states.values():
                 wave = state.wave
-                too_wide = job.lanes_in_use > offer.width and not (state.busy_tasks or wave.has_reported)
+                too_wide = job.slots_in_use > offer.width and not (state.busy_tasks or wave.has_reported)
                 short = self.shortages.is_starved(state, now) and not self.shortages.is_booting(state, now)
                 starved = short and not wave.dedicated and state.nodes_up <= state.nodes_missing
                 if too_wide or (wants_dedicated and starved) or (offer.held and not wave.seen):
@@ -179,18 +209,18 @@ class Budget:
         """Give up waves that run nothing, as far as the job has more of them than it may have here."""
         offer, per_node = job.offer, packing_of(self._pool).per_node(job.offer.task.base_request)
         states = [state for state in job.states.values() if not state.wave.cancelled]
-        lanes = sum(state.wave.lanes_in_use for state in states)
-        over_cap = sum(len(state.wave.unreported) for state in states) - offer.width if not offer.portion else 0
-        spot_lanes = sum(state.wave.lanes_in_use for state in states if not state.wave.dedicated)
-        spot_excess = spot_lanes - offer.portion.spot - per_node + 1 if offer.portion else 0
+        slots = sum(state.wave.slots_in_use for state in states)
+        over_cap = sum(len(state.wave.unreported) for state in states) - offer.width if not offer.planned else 0
+        spot_slots = sum(state.wave.slots_in_use for state in states if not state.wave.dedicated)
+        spot_excess = spot_slots - offer.planned.spot - per_node + 1 if offer.planned else 0
         for state in reversed(states):
             wave, is_starved = state.wave, self.shortages.is_starved(state, now)
-            is_unwanted = lanes > offer.width or (spot_excess > 0 and not wave.dedicated)
+            is_unwanted = slots > offer.width or (spot_excess > 0 and not wave.dedicated)
             is_idle = not state.busy_tasks and (is_starved or not wave.has_reported or state.nodes_missing)
             if is_idle and wave.unreported and (is_unwanted or (over_cap > 0 and not offer.affordable and is_starved)):
                 job.give_up(state)
-                lanes -= wave.lanes_in_use
-                spot_excess -= 0 if wave.dedicated else wave.lanes_in_use
+                slots -= wave.slots_in_use
+                spot_excess -= 0 if wave.dedicated else wave.slots_in_use
 
     def _grant(
         self, nodes: int, vm_class: VmClass, seconds: float, duration: TaskDuration | None, target: Target
@@ -219,6 +249,25 @@ class Budget:
             for job in jobs
         )
         return min(longest, max(work / nodes, _SHORTEST_WAVE_BOOTS * self._pace.boot))
+
+
+def _planned_room(job: JobWaves, vm_class: VmClass, packing: Packing, unplanned_room: int) -> int:
+    """How many more VMs of this class a job may have. One with several pools gets those that were planned for it."""
+    if (planned := job.offer.planned) is None:
+        return unplanned_room
+    if not job.slots_wanted:
+        return 0
+    slots = planned.dedicated if vm_class is VmClass.DEDICATED else planned.spot
+    open_waves = (*(state.wave for state in job.states.values()), *job.planned)
+    held = sum(wave.nodes for wave in open_waves if wave.vm_class is vm_class)
+    return int(packing.nodes_for(job.offer.task.base_request, slots)) - held
+
+
+def _stop_queues(job: JobWaves) -> None:
+    """A wave's queue can't be shortened, so a wave that would start more tasks is ended with those that it runs."""
+    for state in job.states.values():
+        if len(state.wave.unreported) > state.busy_tasks + state.undecided_tasks:
+            job.give_up(state)
 
 
 def held_nodes(jobs: Sequence[JobWaves]) -> VmCounts:

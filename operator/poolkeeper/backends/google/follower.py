@@ -18,8 +18,10 @@ from poolkeeper.backends.google.states import (
     BatchTaskState,
     TaskHistory,
 )
+from poolkeeper.backends.google.vm_time import VmTimes
 from poolkeeper.backends.google.wave_state import WaveState
-from poolkeeper.clock import Clock
+from poolkeeper.backends.kind import Ports
+from poolkeeper.jobs.facts import Billed
 from poolkeeper.jobs.pool import Pool
 
 # Tasks can be listed minutes after their job. After this many looks, those still missing go again.
@@ -40,8 +42,10 @@ class Reporter(Protocol):
 
 
 class Follower:
-    def __init__(self, job: JobWaves, state: WaveState, reporter: Reporter, pool: Pool, clock: Clock) -> None:
-        self.state, self._job, self._reporter, self._clock = state, job, reporter, clock
+    def __init__(self, job: JobWaves, state: WaveState, reporter: Reporter, pool: Pool, ports: Ports) -> None:
+        self.state, self._job, self._reporter, self._clock = state, job, reporter, ports.clock
+        self._pool, self._pace = pool, ports.pace
+        self._vm_times = VmTimes(state.wave.nodes, state.per_node)
         self._results = WaveResults(job, state, pool)
         self.id = self._results.id
         self._digest = job.digest_of(state.wave)
@@ -58,7 +62,17 @@ class Follower:
             return False
         if not self.state.nodes_missing:
             self.state.full_at = now
+        self._bill(found, now)
         return True
+
+    def _bill(self, found: BatchJob, now: float, is_final: bool = False) -> None:
+        """Only from what has just been read, so that an outage adds nothing by itself."""
+        wave, counts = self.state.wave, found.counts
+        if found.state not in ENDED:
+            has_queued_tasks = counts is not None and sum(counts) < len(wave.indexes)
+            self._vm_times.record_running(self._running, has_queued_tasks, now)
+        seconds = self._vm_times.node_seconds(found, self._pace.boot_in(self._pool.status), now)
+        self._job.facts.append(Billed(wave.number, seconds, not wave.dedicated, is_final))
 
     async def read(self, client: GoogleClient, listed: BatchJob | None) -> None:
         found, state = listed or await client.get_job(self.id), self.state
@@ -91,6 +105,7 @@ class Follower:
         state.count_nodes()
         if not state.nodes_missing:
             state.full_at = self._clock.now()
+        self._bill(found, self._clock.now())
         if complete and len(self._running) == counts.running:
             self._read_up_to = found
 
@@ -107,6 +122,8 @@ class Follower:
         while True:
             page = await client.list_tasks(self.id, state, known, token)
             take(page.histories, self._clock.now())
+            for position, history in page.histories.items():
+                self._vm_times.record_tries(position, history)
             listed |= page.positions
             if len(self._job.facts) >= _BATCH:
                 self._reporter.report()
@@ -149,4 +166,5 @@ class Follower:
                 self._results.take_successes(histories, self._clock.now())
                 self._reporter.report()
                 await asyncio.sleep(0)
+        self._bill(found, self._clock.now(), is_final=True)
         self._reporter.close(self.state, self._results.conclude(found, self._clock.now()))

@@ -8,7 +8,7 @@ from pyroaring import AbstractBitMap
 from poolkeeper.api.conditions import Cause
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.google import names, note
-from poolkeeper.backends.google.note import Terms, VmClass, Wave, WaveNote
+from poolkeeper.backends.google.note import Terms, Wave, WaveNote
 from poolkeeper.backends.google.wave_state import WaveState
 from poolkeeper.backends.history import RunId
 from poolkeeper.jobs.facts import Fact, Noted, Refused, Returned
@@ -24,6 +24,12 @@ class _ClaimedNote(NamedTuple):
     stored: Note
 
 
+class Gathered(NamedTuple):
+    slots: int
+    # Tasks for each slot.
+    rounds: int
+
+
 class JobWaves:
     def __init__(self, offer: Offer) -> None:
         self.offer = offer
@@ -37,11 +43,12 @@ class JobWaves:
         self.planned: list[Wave] = []
         self.ready: AbstractBitMap = offer.ready
         # Of the open and the planned waves.
-        self.lanes_in_use = 0
+        self.slots_in_use = 0
         # Google has Batch jobs with the numbers below this. A restored ledger's `next_serial` may be lower.
         self.first_free_number = 0
-        # The VMs that were being paid for at the last look.
-        self.billed_nodes: dict[VmClass, int] = {}
+        # While its tasks are released one by one: when it began to gather them, and the wave that they are worth.
+        self.gathering_since: float | None = None
+        self.gathered: Gathered | None = None
         self.facts: list[Fact] = []
         self._note: Note = {}
         self._changed = False
@@ -51,7 +58,7 @@ class JobWaves:
     def take_offer(self, offer: Offer) -> None:
         """Also forgets the last plan."""
         for wave in self.planned:
-            self.lanes_in_use -= wave.lanes_in_use
+            self.slots_in_use -= wave.slots_in_use
         self.offer, self.ready, self.planned = offer, offer.ready, []
         self.has_started |= offer.has_started
 
@@ -70,17 +77,20 @@ class JobWaves:
             self._changed |= wave.terms is None
             state.count_nodes()
         self.failed_starts, self.silences, self._note = read.failed_starts, read.silences, stored
-        self.lanes_in_use = sum(wave.lanes_in_use for wave in (*read.waves, *self.planned))
+        self.slots_in_use = sum(wave.slots_in_use for wave in (*read.waves, *self.planned))
 
     @property
     def has_waves(self) -> bool:
         return bool(self.states or self.planned)
 
     @property
-    def lanes_wanted(self) -> int:
+    def slots_wanted(self) -> int:
         if self.has_waves and (self.offer.spec.in_order or self._cannot_start):
             return 0
-        return int(max(0, min(self.offer.lanes - self.lanes_in_use, len(self.ready), self.affordable)))
+        wanted = min(self.offer.slots - self.slots_in_use, len(self.ready), self.affordable)
+        if self.gathered:
+            wanted = min(wanted, self.gathered.slots - sum(wave.parallelism for wave in self.planned))
+        return int(max(0, wanted))
 
     @property
     def affordable(self) -> float:
@@ -102,7 +112,7 @@ class JobWaves:
     def add_to_plan(self, wave: Wave) -> None:
         self.planned.append(wave)
         self.ready = self.ready - wave.indexes
-        self.lanes_in_use += wave.lanes_in_use
+        self.slots_in_use += wave.slots_in_use
 
     def to_create(self) -> list[WaveState]:
         if self.offer.over or self.offer.task.inputs is None:
@@ -133,7 +143,7 @@ class JobWaves:
         return facts
 
     def _change(self, state: WaveState, wave: Wave) -> None:
-        self.lanes_in_use += wave.lanes_in_use - state.wave.lanes_in_use
+        self.slots_in_use += wave.slots_in_use - state.wave.slots_in_use
         state.wave, self._changed = wave, True
         state.count_nodes()
 
@@ -156,7 +166,7 @@ class JobWaves:
     def close(self, state: WaveState) -> None:
         """What the wave didn't report goes again for free."""
         wave = self.states.pop(state.wave.number).wave
-        self.lanes_in_use -= wave.lanes_in_use
+        self.slots_in_use -= wave.slots_in_use
         self._changed = True
         if wave.unreported:
             self.facts.append(Returned(wave.unreported))

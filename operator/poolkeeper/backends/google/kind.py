@@ -17,7 +17,7 @@ from poolkeeper.backends.output import OutputReader
 from poolkeeper.backends.protocol import Backend, Host
 from poolkeeper.backends.storage_files import WriteFile, write_if_missing
 from poolkeeper.backends.vms import node_size
-from poolkeeper.jobs.pool import Pool, Traits
+from poolkeeper.jobs.pool import Billing, Pool, Traits
 
 
 async def connect_sdk(pool: Pool, secret: dict[str, str] | None, ports: Ports) -> GoogleClient:
@@ -34,7 +34,7 @@ class GoogleKind(Kind):
         self._write = write
 
     def traits(self, spec: PoolSpec) -> Traits:
-        return Traits(max_interruptions=google_of(spec).max_interruptions, bills_jobs=True)
+        return Traits(Billing.OWN_NODES, polled=True, boots=True, max_interruptions=google_of(spec).max_interruptions)
 
     def named_node(self, spec: PoolSpec) -> Resources:
         machine = machines.named(google_of(spec).machine_type)

@@ -64,7 +64,7 @@ class Wave:
         return VmClass.DEDICATED if self.dedicated else VmClass.SPOT
 
     @property
-    def lanes_in_use(self) -> int:
+    def slots_in_use(self) -> int:
         return min(self.parallelism, len(self.unreported))
 
     @property

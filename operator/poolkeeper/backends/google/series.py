@@ -11,14 +11,13 @@ from poolkeeper.backends.google.client import GoogleClient
 from poolkeeper.backends.google.follower import Follower
 from poolkeeper.backends.google.job_waves import JobWaves
 from poolkeeper.backends.google.launcher import redact
-from poolkeeper.backends.google.note import VmClass
 from poolkeeper.backends.google.order import WaveOrder
 from poolkeeper.backends.google.states import ENDED, BatchJob, BatchJobState, SentWave
 from poolkeeper.backends.google.wave_state import WaveState
 from poolkeeper.backends.history import RunHistory, tasks_by_run
 from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.protocol import Host
-from poolkeeper.jobs.facts import Billed, Returned
+from poolkeeper.jobs.facts import Returned
 from poolkeeper.jobs.ledger import Note
 from poolkeeper.jobs.offer import Offer
 from poolkeeper.jobs.pool import Pool
@@ -54,18 +53,12 @@ class Series:
 
     def _follower(self, state: WaveState) -> Follower:
         if state not in self._followers:
-            self._followers[state] = Follower(self.job, state, self, self._pool, self._ports.clock)
+            self._followers[state] = Follower(self.job, state, self, self._pool, self._ports)
         return self._followers[state]
 
     def report(self) -> None:
         if facts := self.job.take_facts():
             self._host.report(self.job.offer.job, *facts)
-
-    def charge(self, seconds: float) -> None:
-        """For the VMs of the last look."""
-        if nodes := self.job.billed_nodes:
-            spot, dedicated = nodes.get(VmClass.SPOT, 0), nodes.get(VmClass.DEDICATED, 0)
-            self._host.report(self.job.offer.job, Billed(spot * seconds, dedicated * seconds))
 
     def close(self, state: WaveState, failed_start: Cause | None = None) -> None:
         self._followers.pop(state, None)

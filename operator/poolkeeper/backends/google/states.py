@@ -113,6 +113,9 @@ class BatchJob(NamedTuple):
     log: WaveLog | None = None
     # One of `names.pool_marks`.
     pool: str = ""
+    # When it last left Google's queue, and when it ended. Its VMs live between the two.
+    scheduled_at: float | None = None
+    ended_at: float | None = None
 
 
 class LostTry(NamedTuple):
@@ -132,7 +135,11 @@ class TaskHistory(NamedTuple):
     silences: int = 0
     # The instance id of the last try's VM.
     node: str | None = None
-    first_lost: LostTry = LostTry()
+    lost: tuple[LostTry, ...] = ()
+
+    @property
+    def first_lost(self) -> LostTry:
+        return self.lost[0] if self.lost else LostTry()
 
     @property
     def ended(self) -> float | None:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from pyroaring import BitMap
+from pyroaring import AbstractBitMap, BitMap
 
 from poolkeeper.backends.google import launcher
 from poolkeeper.backends.google.job_waves import JobWaves
@@ -30,7 +30,7 @@ class Grant:
 
     nodes: int
     vm_class: VmClass
-    # Tasks for each lane, or None while their duration is unknown.
+    # Tasks for each slot, or None while their duration is unknown.
     rounds: int | None
     max_tasks: int
 
@@ -58,7 +58,7 @@ def _rounds(offer: Offer, grant: Grant) -> int:
     return grant.rounds or 1
 
 
-def _most_on_trial(job: JobWaves, lanes: int) -> float:
+def _most_on_trial(job: JobWaves, slots: int) -> float:
     """A wave runs to its end before any retry, so a job that may be broken gets short ones.
 
     As many tasks as must fail before the job can stop are not worth holding back.
@@ -67,33 +67,39 @@ def _most_on_trial(job: JobWaves, lanes: int) -> float:
     if not offer.on_trial or tolerated is None:
         return math.inf
     failed_or_under_way = offer.task.count - offer.succeeded - len(job.ready)
-    return max(lanes * _ROUNDS_ON_TRIAL, tolerated + 1 - failed_or_under_way)
+    return max(slots * _ROUNDS_ON_TRIAL, tolerated + 1 - failed_or_under_way)
+
+
+def _filled_up(due: AbstractBitMap, ready: AbstractBitMap, tasks_a_vm: int) -> AbstractBitMap:
+    """The few tasks of a sample would leave a VM partly empty."""
+    lacking = -len(due) % tasks_a_vm
+    return due | first(ready - due, lacking) if lacking and len(due) < len(ready) else due
 
 
 def next_wave(job: JobWaves, packing: Packing, grant: Grant, now: float) -> Wave:
     offer = job.offer
-    due = offer.next_due(job.ready)
+    due = _filled_up(offer.next_due(job.ready), job.ready, packing.per_node(offer.task.base_request))
     attempt = offer.attempt(due.min())
-    candidates = offer.failures.having(attempt - 1, due)
-    memory_failures = offer.memory_failures.get(due.min())
-    candidates = offer.memory_failures.having(memory_failures, candidates)
+    candidates = offer.tries.failures.having(attempt - 1, due)
+    memory_failures = offer.tries.memory_failures.get(due.min())
+    candidates = offer.tries.memory_failures.having(memory_failures, candidates)
     suspects = _suspects(job)
     alone = candidates.min() in suspects
     candidates = candidates & suspects if alone else candidates - suspects
     terms = Terms.of(offer.task, memory_failures, packing.node)
     per_node = 1 if alone else packing.per_node(terms.request)
-    lanes = min(job.lanes_wanted, len(candidates), min(grant.nodes, MAX_VMS) * per_node, MAX_PARALLEL_TASKS)
-    most = min(lanes * _rounds(offer, grant), grant.max_tasks, _most_on_trial(job, lanes), job.affordable)
+    slots = min(job.slots_wanted, len(candidates), min(grant.nodes, MAX_VMS) * per_node, MAX_PARALLEL_TASKS)
+    most = min(slots * _rounds(offer, grant), grant.max_tasks, _most_on_trial(job, slots), job.affordable)
     indexes = first(candidates, int(most))
     indexes = first(indexes, launcher.fitting(offer.task, indexes))
     # The same number of rounds may need fewer VMs.
-    nodes = math.ceil(len(indexes) / math.ceil(len(indexes) / lanes) / per_node)
+    nodes = math.ceil(len(indexes) / math.ceil(len(indexes) / slots) / per_node)
     return Wave(
         number=job.next_number,
         indexes=indexes,
         unreported=indexes.copy(),
         attempt=attempt,
-        parallelism=min(lanes, nodes * per_node, len(indexes)),
+        parallelism=min(slots, nodes * per_node, len(indexes)),
         nodes=nodes,
         dedicated=grant.vm_class is VmClass.DEDICATED,
         created=now,

@@ -16,7 +16,7 @@ from poolkeeper.backends.kubernetes.budget import Held
 from poolkeeper.backends.kubernetes.disruptions import Disruption, EndedBy
 from poolkeeper.backends.kubernetes.pods import Pod, Stage
 from poolkeeper.backends.kubernetes.recall import Stalled, is_stalled
-from poolkeeper.backends.kubernetes.results import result_of
+from poolkeeper.backends.kubernetes.results import place_of, result_of
 from poolkeeper.backends.kubernetes.ticket import Ticket
 from poolkeeper.backends.kubernetes.watch import PodWatch
 from poolkeeper.backends.protocol import Host
@@ -67,7 +67,7 @@ class PodFollower:
 
     def _has_tasks_to_start(self, job: JobRef) -> bool:
         offer = self._host.offer(job)
-        return offer is not None and offer.lanes > len(offer.running)
+        return offer is not None and offer.slots > len(offer.running)
 
     def _vanished_pods(self, now: float) -> Iterator[Pod]:
         for pod in self._watch.vanished.pop(self._pool.name, ()):
@@ -107,7 +107,7 @@ class PodFollower:
                 self._host.report(job, Requeued(BitMap([task])))
             elif pod.stage is Stage.RUNNING and task not in offer.running:
                 self._backoff.record_start(job)
-                self._host.report(job, Started(task, pod.started or now))
+                self._host.report(job, Started(task, pod.started or now, place_of(pod)))
 
     def _report_end(self, offer: Offer, pod: Pod) -> None:
         task, result = pod.ticket.task, result_of(pod, self._clock.now())
@@ -116,7 +116,7 @@ class PodFollower:
         elif pod.started and task not in offer.running:
             self._backoff.record_start(offer.job)
         if pod.started or isinstance(result, Ended):
-            self._host.report(offer.job, Started(task, pod.started or pod.created))
+            self._host.report(offer.job, Started(task, pod.started or pod.created, place_of(pod)))
         # In a job that was stopped, we ended the try ourselves.
         self._host.report(offer.job, Returned(BitMap([task])) if offer.over and pod.disruption else result)
 

@@ -12,9 +12,9 @@ from poolkeeper.backends.kubernetes.output import PodOutputReader
 from poolkeeper.backends.kubernetes.watch import PodWatch
 from poolkeeper.backends.output import ClusterAccess, OutputReader
 from poolkeeper.backends.protocol import Backend, Host
-from poolkeeper.jobs.pool import Pool, Traits
+from poolkeeper.jobs.pool import Billing, Pool, Traits
 
-_TRAITS = Traits(polled=False, boots=False, keeps_output=True)
+_TRAITS = Traits(Billing.TRIES, polled=False, boots=False, keeps_output=True)
 
 
 class KubernetesKind(Kind):

@@ -47,7 +47,7 @@ def to_recall(
         has_room = open_slices.get(pod.ticket.slice) == pod.ticket.capacity or (bool(pod.gates) and budget_holds_all)
         is_current = pod.ticket.terms == terms and has_room
         (kept if is_current else recalled).append(pod)
-    room = max(0, offer.lanes - (len(offer.submitted) - len(stalled)))
+    room = max(0, offer.slots - (len(offer.submitted) - len(stalled)))
     allowed = min(room, 1) if is_hopeless(offer, stalled) else room
     return recalled + kept[allowed:]
 

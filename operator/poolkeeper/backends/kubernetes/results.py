@@ -10,12 +10,16 @@ from poolkeeper.jobs.facts import Ended, Interrupted, Outcome, Place, Returned
 _START_FAILURES = ("StartError", "ContainerCannotRun")
 
 
+def place_of(pod: Pod) -> Place:
+    started = pod.started or (pod.exit.at if pod.exit else None)
+    return Place(pod.node, pod.ticket.capacity, pod.ticket.request, started)
+
+
 def result_of(pod: Pod, now: float = 0.0) -> Ended | Interrupted | Returned:
     """A try that was told to stop has not finished, even if it then exited with 0. `now` times one on a lost node."""
     ticket, ending = pod.ticket, pod.exit
-    place = Place(pod.node, ticket.capacity, ticket.request, pod.started or (ending.at if ending else None))
     seconds = max(0.0, ending.at - pod.started) if ending and ending.at and pod.started else None
-    ended = Ended(ticket.task, ticket.attempt, Outcome.ERROR, seconds, place=place)
+    ended = Ended(ticket.task, ticket.attempt, Outcome.ERROR, seconds, place=place_of(pod))
     if pod.timed_out and pod.started:
         message = f"ran past taskTimeout of {format_duration(ticket.timeout or 0)}"
         return ended._replace(outcome=Outcome.TIMEOUT, message=message)

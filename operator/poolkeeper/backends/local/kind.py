@@ -14,9 +14,10 @@ from poolkeeper.backends.local.output import FolderReader
 from poolkeeper.backends.local.state_dir import hold_state_dir
 from poolkeeper.backends.output import ClusterAccess, OutputReader
 from poolkeeper.backends.protocol import Backend, Host
-from poolkeeper.jobs.pool import Pool, Traits, stated_node
+from poolkeeper.jobs.pool import Billing, Pool, Traits, stated_node
 
 _TRAITS = Traits(
+    Billing.TRIES,
     polled=False,
     boots=False,
     keeps_journal=True,

@@ -7,6 +7,7 @@ from google.cloud import batch_v1
 
 from poolkeeper.backends.google import mounts, names
 from poolkeeper.backends.google.states import (
+    ENDED,
     VM_FAULTS,
     VM_SILENT,
     BatchJob,
@@ -55,7 +56,14 @@ def batch_job(job: Message, digest: str) -> BatchJob:
         digest=digest,
         log=wave_log(job),
         pool=job.labels.get(names.POOL_DIGEST_KEY) or job.labels.get(names.POOL_KEY, ""),
+        scheduled_at=_scheduled_at(job),
+        ended_at=max(map(_when, job.status.status_events), default=None) if state in ENDED else None,
     )
+
+
+def _scheduled_at(job: Message) -> float | None:
+    events = (event for event in job.status.status_events if " to SCHEDULED for job " in event.description)
+    return max(map(_when, events), default=None)
 
 
 def wave_log(job: Message) -> WaveLog | None:
@@ -96,7 +104,8 @@ def _why_failed(job: Message) -> str:
 
 
 def task_history(task: Message) -> TaskHistory:
-    started = seconds = exit_code = node = first_lost = None
+    started = seconds = exit_code = node = None
+    lost = []
     faults, silences, longest, running = 0, 0, 0.0, False
     for event in sorted(task.status.status_events, key=_when):
         code = event.task_execution.exit_code
@@ -107,10 +116,10 @@ def task_history(task: Message) -> TaskHistory:
             exit_code, running = code or None, False
             if code in VM_FAULTS:
                 faults, longest = faults + 1, max(longest, seconds or 0.0)
-                first_lost = first_lost or LostTry(node, started, seconds)
+                lost.append(LostTry(node, started, seconds))
         elif event.task_state == _TASK_RUNNING:
             started, seconds, running, exit_code, node = _when(event), None, True, None, _node(event)
-    return TaskHistory(started, seconds, exit_code, faults, longest, silences, node, first_lost or LostTry())
+    return TaskHistory(started, seconds, exit_code, faults, longest, silences, node, tuple(lost))
 
 
 def _node(event: Message) -> str | None:

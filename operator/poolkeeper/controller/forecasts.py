@@ -1,0 +1,73 @@
+"""When a job with a deadline should end, allowing for the jobs that it waits for."""
+
+from poolkeeper.controller.dependencies import Dependencies
+from poolkeeper.controller.tracked_job import TrackedJob
+from poolkeeper.jobs import gates
+from poolkeeper.jobs.indexes import frozen
+from poolkeeper.jobs.job import Job
+from poolkeeper.planning import forecast
+from poolkeeper.planning.deadlines import Forecast
+from poolkeeper.planning.pace import Pace
+from poolkeeper.planning.packing import Packing
+
+# A longer chain of jobs gets no forecast.
+_MOST_STAGES = 100
+
+
+class Forecasts:
+    """For one moment."""
+
+    def __init__(self, dependencies: Dependencies, pace: Pace, now: float) -> None:
+        self._dependencies = dependencies
+        self._pace = pace
+        self._now = now
+        self._finishes: dict[TrackedJob, float | None] = {}
+
+    def update(self, tracked: TrackedJob, job: Job, planned: Forecast | None) -> None:
+        """`planned` covers only the tasks that wait for no other job."""
+        assert job.deadline is not None
+        if not job.waiting:
+            tracked.forecast = planned
+        elif self._now - tracked.forecast_at >= self._pace.replanning:
+            finish = self._finish_of(tracked, 0)
+            tracked.forecast = Forecast(finish, (finish or self._now) > job.deadline)
+            if finish:
+                tracked.forecast_at = self._now
+
+    def _finish_of(self, tracked: TrackedJob | None, stage: int) -> float | None:
+        if tracked is None or tracked.job is None or stage > _MOST_STAGES:
+            return None
+        if tracked not in self._finishes:
+            # Jobs can wait for each other in a circle.
+            self._finishes[tracked] = None
+            self._finishes[tracked] = self._work_out(tracked, tracked.job, stage)
+        return self._finishes[tracked]
+
+    def _work_out(self, tracked: TrackedJob, job: Job, stage: int) -> float | None:
+        if job.finished:
+            return job.ledger.finished_at
+        if not job.waiting and tracked.forecast:
+            return tracked.forecast.finish
+        all_wait_until = last_waits_until = self._now
+        upstreams = self._dependencies.upstreams(tracked)
+        for gate, dependency, upstream in zip(job.gates, job.spec.after, upstreams, strict=True):
+            if not gates.held_back([gate], job.waiting):
+                continue
+            if (finish := self._finish_of(upstream, stage + 1)) is None:
+                return None
+            last_waits_until = max(last_waits_until, finish)
+            if dependency.when != "EachTask":
+                all_wait_until = max(all_wait_until, finish)
+        offer = job.whole_offer()._replace(ready=frozen(job.ready | job.waiting))
+        slots = len(job.running) if job.running and not job.waiting else int(min(offer.width, _slots_in_pools(job)))
+        finish = forecast.finish_after_upstream(offer, slots, all_wait_until, last_waits_until, self._now)
+        return finish and finish + (0 if job.running else self._boot(job))
+
+    def _boot(self, job: Job) -> float:
+        pools = [seat.pool for seat in job.seats.values() if seat.pool]
+        return min((self._pace.boot_in(pool.status) if pool.traits.boots else 0.0 for pool in pools), default=0.0)
+
+
+def _slots_in_pools(job: Job) -> int:
+    pools = (seat.pool for seat in job.seats.values() if seat.pool and seat.pool.node.cpu)
+    return sum(pool.spec.node_limit * Packing(pool.node).per_node(job.task.base_request) for pool in pools)

@@ -1,0 +1,267 @@
+"""Turns node time into money, and gives it to jobs. Whatever shows or limits money reads what is recorded here.
+
+Each job has an account, which is charged for its tries as they run, or for its own VMs where it has some. Where jobs
+share nodes that are billed whole, the pool's account then divides what the tries didn't use among the jobs that caused
+it. So a pool's spend is its jobs' costs and its own, and nothing else.
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from poolkeeper.api.pool import PoolSpec
+from poolkeeper.api.units import Resources
+from poolkeeper.jobs.facts import Billed, Place
+from poolkeeper.jobs.ledger import Part, Usage
+from poolkeeper.jobs.pool import Billing, Pool
+
+_HOUR = 3600
+# Divides what no job can be shown to have caused, such as a late report of a try, without moving real idle time.
+_WEIGHT_OF_BUSY_NODES = 1e-6
+
+
+class NodeTime(NamedTuple):
+    """In node-seconds."""
+
+    spot: float = 0.0
+    dedicated: float = 0.0
+
+    @classmethod
+    def of(cls, seconds: float, on_spot: bool) -> "NodeTime":
+        return cls(seconds, 0.0) if on_spot else cls(0.0, seconds)
+
+    @property
+    def total(self) -> float:
+        return self.spot + self.dedicated
+
+    def plus(self, other: "NodeTime") -> "NodeTime":
+        return NodeTime(self.spot + other.spot, self.dedicated + other.dedicated)
+
+
+def cost_of(spec: PoolSpec, time: NodeTime) -> float:
+    """A pool without prices is free."""
+    if spec.prices is None:
+        return 0.0
+    return (time.spot * spec.prices.of_node(spot=True) + time.dedicated * spec.prices.of_node(spot=False)) / _HOUR
+
+
+def time_for(spec: PoolSpec, amount: float) -> NodeTime:
+    """What the amount pays for, on the pool's usual nodes."""
+    second = cost_of(spec, NodeTime.of(1, spec.on_spot))
+    return NodeTime.of(amount / second if second else 0.0, spec.on_spot)
+
+
+def saving_of(spec: PoolSpec, time: NodeTime) -> float:
+    """How much more the same time would have cost on dedicated nodes."""
+    return cost_of(spec, NodeTime(dedicated=time.total)) - cost_of(spec, time)
+
+
+@functools.lru_cache(maxsize=4096)
+def share_of_node(request: Resources, node: Resources) -> float:
+    shares = (need / have for need, have in zip(request, node, strict=True) if have)
+    return min(1.0, max(shares, default=0.0))
+
+
+def hourly_price(pool: Pool, request: Resources, on_spot: bool) -> float | None:
+    """Of the share of a node that the request books."""
+    if pool.spec.prices is None or not pool.node.cpu:
+        return None
+    return cost_of(pool.spec, NodeTime.of(_HOUR * share_of_node(request, pool.node), on_spot))
+
+
+class NodeUse(NamedTuple):
+    """When a node is known to have run tries."""
+
+    first: float
+    last: float
+    on_spot: bool
+    was_preempted: bool = False
+
+
+@dataclass(slots=True)
+class Charges:
+    """What a job has been charged in one pool since that pool last collected."""
+
+    amount: float = 0.0
+    spot_seconds: float = 0.0
+    dedicated_seconds: float = 0.0
+    # By the node's name.
+    node_uses: dict[str, NodeUse] = field(default_factory=dict)
+
+    @property
+    def node_time(self) -> NodeTime:
+        return NodeTime(self.spot_seconds, self.dedicated_seconds)
+
+
+@dataclass(slots=True)
+class _RunningTry:
+    share: float
+    on_spot: bool
+    node: str | None
+    started: float
+    charged_until: float
+
+
+class JobAccount:
+    """The sums are in the job's ledger, so each is saved with the results that it belongs to."""
+
+    __slots__ = ("_charged_before", "_charges", "_running", "_usage")
+
+    def __init__(self, usage: Usage) -> None:
+        self._usage = usage
+        # By pool: tries that ran when the ledger was saved have been charged up to this time.
+        self._charged_before = {name: part.charged_until for name, part in usage.parts.items()}
+        self._running: dict[int, _RunningTry] = {}
+        self._charges: dict[str, Charges] = {}
+
+    def start_try(self, pool: Pool, index: int, request: Resources, place: Place, started: float) -> None:
+        known = self._running.get(index)
+        if pool.traits.billing is Billing.OWN_NODES or (known and known.started == started):
+            return
+        charged_until = max(started, self._charged_before.get(pool.name, 0.0))
+        share = share_of_node(request, pool.node)
+        self._running[index] = _RunningTry(share, _is_on_spot(pool, place), place.node, started, charged_until)
+
+    def charge_running_tries(self, pool: Pool, indexes: Mapping[int, float], now: float) -> None:
+        """Call it only once the pool has said that these still run."""
+        for index in indexes:
+            running = self._running.get(index)
+            if running and now > running.charged_until:
+                self._charge(pool, running.share * (now - running.charged_until), running.on_spot)
+                self._record_use(pool, running.node, NodeUse(running.started, now, running.on_spot))
+                running.charged_until = now
+        if indexes:
+            self._part(pool).charged_until = now
+
+    def end_try(
+        self, pool: Pool, index: int, request: Resources, place: Place, seconds: float | None, was_preempted: bool
+    ) -> None:
+        """However it ended. `seconds` takes the place of what was charged while it ran, unless it is unknown."""
+        running = self._running.pop(index, None)
+        if pool.traits.billing is Billing.OWN_NODES or seconds is None:
+            return
+        on_spot = running.on_spot if running and not place.capacity else _is_on_spot(pool, place)
+        unpaid = seconds
+        if running:
+            self._charge(pool, -running.share * (running.charged_until - running.started), running.on_spot)
+        elif place.started:
+            unpaid -= min(seconds, max(0.0, self._charged_before.get(pool.name, 0.0) - place.started))
+        self._charge(pool, share_of_node(request, pool.node) * unpaid, on_spot)
+        if place.node and place.started:
+            self._record_use(pool, place.node, NodeUse(place.started, place.started + seconds, on_spot, was_preempted))
+
+    def charge_own_nodes(self, pool: Pool, billed: Billed, now: float) -> None:
+        """Until the last such fact, a figure only rises: after a restart, the backend knows less than it did."""
+        open_bills = self._usage.open_bills
+        before = open_bills.pop(billed.serial, 0.0)
+        if before is None:
+            before = billed.node_seconds
+        seconds = billed.node_seconds if billed.is_final else max(before, billed.node_seconds)
+        self._charge(pool, seconds - before, billed.on_spot)
+        self._part(pool).charged_until = now
+        if not billed.is_final:
+            open_bills[billed.serial] = seconds
+
+    def charge_overhead(self, pool: Pool, amount: float) -> None:
+        """For boots and idle time. It can be negative, where tries were charged more than their nodes cost."""
+        spend = self._usage.spend
+        spend[pool.name] = max(0.0, spend.get(pool.name, 0.0) + amount)
+
+    def collect(self, pool_name: str) -> Charges:
+        return self._charges.pop(pool_name, None) or Charges()
+
+    def close(self) -> None:
+        """The run has ended."""
+        self._running.clear()
+        self._usage.open_bills.clear()
+
+    def _part(self, pool: Pool) -> Part:
+        return self._usage.parts.setdefault(pool.name, Part())
+
+    def _charges_in(self, pool: Pool) -> Charges:
+        return self._charges.get(pool.name) or self._charges.setdefault(pool.name, Charges())
+
+    def _charge(self, pool: Pool, node_seconds: float, on_spot: bool) -> None:
+        charges = self._charges_in(pool)
+        if on_spot:
+            charges.spot_seconds += node_seconds
+        else:
+            charges.dedicated_seconds += node_seconds
+        if pool.spec.prices:
+            amount = cost_of(pool.spec, NodeTime.of(node_seconds, on_spot))
+            charges.amount += amount
+            self._usage.spend[pool.name] = self._usage.spend.get(pool.name, 0.0) + amount
+
+    def _record_use(self, pool: Pool, node: str | None, use: NodeUse) -> None:
+        if node and pool.traits.billing is Billing.SHARED_NODES:
+            add_use(self._charges_in(pool).node_uses, node, use)
+
+
+def add_use(uses: dict[str, NodeUse], node: str, use: NodeUse) -> None:
+    if earlier := uses.get(node):
+        latest = use if use.last >= earlier.last else earlier
+        use = latest._replace(first=min(earlier.first, use.first))
+    uses[node] = use
+
+
+def _is_on_spot(pool: Pool, place: Place) -> bool:
+    """A try on a node of unknown capacity counts as on the dearest that the pool can have."""
+    return place.capacity == "Spot" if place.capacity else not pool.spec.dedicated_limit
+
+
+class NodesOfJob(NamedTuple):
+    """One job's part in a pool's nodes, over some time."""
+
+    # Those that its tries filled, and those that it wants now.
+    busy: float
+    wanted: float
+    # Those that it was charged for before, busy or not.
+    held: float
+
+
+class NodeSplit(NamedTuple):
+    # The nodes that each job is charged for.
+    held: list[float]
+    # The shares of the pool and of each job in whatever the nodes cost beyond the tries.
+    pools_share: float
+    jobs_shares: list[float]
+
+
+def split_nodes(nodes: float, min_nodes: int, foreign_nodes: float, jobs: Sequence[NodesOfJob]) -> NodeSplit:
+    """Says who caused the nodes that ran no try of ours. `jobs` are in queue order.
+
+    Other clients' work and `minNodes` are the pool's. Next come the jobs that wait for nodes, and then those that have
+    just stopped using theirs. What is still left, such as the unfilled part of a node, goes by what each job holds.
+    """
+    busy = sum(job.busy for job in jobs)
+    left = max(0.0, nodes - busy)
+    pools_own = min(left, max(foreign_nodes, min_nodes - busy))
+    left -= pools_own
+    idle = []
+    for job in jobs:
+        awaited = min(left, max(0.0, job.wanted - job.busy))
+        idle.append(awaited)
+        left -= awaited
+    vacated = [max(0.0, job.held - job.busy - awaited) for job, awaited in zip(jobs, idle, strict=True)]
+    still_there = min(left, sum(vacated))
+    idle = _plus_shares(idle, still_there, vacated)
+    left -= still_there
+    held = [job.busy + unused for job, unused in zip(jobs, idle, strict=True)]
+    if any(held):
+        idle = _plus_shares(idle, left, held)
+    else:
+        pools_own += left
+    weights = [unused + _WEIGHT_OF_BUSY_NODES * job.busy for job, unused in zip(jobs, idle, strict=True)]
+    total = pools_own + sum(weights)
+    held = [job.busy + unused for job, unused in zip(jobs, idle, strict=True)]
+    if not total:
+        return NodeSplit(held, 1.0, weights)
+    return NodeSplit(held, pools_own / total, [weight / total for weight in weights])
+
+
+def _plus_shares(values: list[float], amount: float, weights: Sequence[float]) -> list[float]:
+    total = sum(weights)
+    if not total:
+        return values
+    return [value + amount * weight / total for value, weight in zip(values, weights, strict=True)]

@@ -1,0 +1,198 @@
+"""Where a job with several pools can get slots. A source is the spot or the dedicated nodes of one pool."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from poolkeeper.api.pool_status import NodeCounts
+from poolkeeper.api.units import UNLIMITED
+from poolkeeper.jobs.offer import Offer
+from poolkeeper.jobs.pool import Pool
+from poolkeeper.planning import tuning
+from poolkeeper.planning.fallback import Timer
+from poolkeeper.planning.observation import Observation, whole_nodes
+from poolkeeper.planning.pace import Pace
+
+
+class Supply(NamedTuple):
+    """What a pool's nodes of one capacity are to a job, in slots."""
+
+    # Those that run its tasks or could, with and without the nodes that boot.
+    expected: int
+    usable: int
+    # Those that run its tasks, on nodes that drain too.
+    busy: int
+    # Those that work for the jobs before it.
+    ahead: int
+    # The pool itself knows that no more will come soon.
+    is_short: bool
+
+
+class PoolView(NamedTuple):
+    """One pool as a job sees it, in slots."""
+
+    pool: Pool
+    per_node: int
+    # The most that the pool can have, and the most that the jobs before this one leave.
+    size: int
+    room: int
+    # What other jobs' running tasks leave.
+    unbooked: int
+    spot: Supply
+    dedicated: Supply
+    # None unless a slot can hold several tasks.
+    slots_taken: int | None
+    wave_seconds: float | None
+    # An earlier job waits for nodes here, and so shows when a shortage is over.
+    is_asked: bool
+    needed_later: float
+
+
+class NodesOfOthers(NamedTuple):
+    # The jobs before this one ask for so many, and have so many working.
+    taken: float
+    spot: float
+    dedicated: float
+    # All other jobs have ordered so many dedicated nodes.
+    ordered: float
+    # The share of the pool that the deadlines of later jobs need.
+    needed_later: float
+
+
+def pool_view(
+    pool: Pool, seen: Observation, offer: Offer, running: int, others: NodesOfOthers, is_held_up: bool
+) -> PoolView:
+    """`running` of its tasks run there. `is_held_up`: nodes won't get its tasks started just now."""
+    packing, nodes = seen.packing, seen.nodes
+    per_node, limit = packing.per_node(offer.task.base_request), pool.spec.node_limit
+
+    def slots_on(count: float) -> int:
+        return max(0, math.floor(count * per_node + 1e-9))
+
+    if packing.jobs_share_nodes:
+        shares = (booked / size for booked, size in zip(seen.booked, packing.node, strict=True) if 0 < size < UNLIMITED)
+        booked_by_others = max(0, slots_on(max(shares, default=0)) - running)
+    else:
+        booked_by_others = slots_on(nodes.usable - whole_nodes(running / per_node))
+    is_full = nodes.usable + nodes.booting >= limit
+
+    def open_to_job(count: int) -> int:
+        return running if is_held_up else max(running, count * per_node - booked_by_others)
+
+    def supply(counts: NodeCounts, ahead: float, busy: int, is_short: bool) -> Supply:
+        return Supply(
+            expected=min(slots_on(counts.usable + counts.booting - ahead), open_to_job(nodes.usable + nodes.booting)),
+            usable=min(slots_on(counts.usable - ahead), open_to_job(nodes.usable)),
+            busy=busy,
+            ahead=slots_on(ahead),
+            is_short=is_short or is_held_up or is_full,
+        )
+
+    # A running task's capacity is not always known. Dedicated nodes count as busy first, unless others ordered them.
+    most_on_spot = slots_on(nodes.spot.usable + nodes.spot.draining)
+    dedicated_nodes = nodes.dedicated.usable + nodes.dedicated.draining
+    on_dedicated = min(running, max(slots_on(dedicated_nodes - others.ordered), running - most_on_spot))
+    on_dedicated = min(on_dedicated, slots_on(dedicated_nodes))
+    return PoolView(
+        pool=pool,
+        per_node=per_node,
+        size=slots_on(limit - seen.foreign_nodes),
+        room=slots_on(limit - seen.foreign_nodes - others.taken),
+        unbooked=limit * per_node - booked_by_others,
+        spot=supply(nodes.spot, others.spot, min(most_on_spot, running - on_dedicated), seen.spot_missing > 0),
+        dedicated=supply(nodes.dedicated, others.dedicated, on_dedicated, False),
+        slots_taken=seen.slots_by_job.get(offer.job.uid),
+        wave_seconds=seen.wave_seconds,
+        is_asked=others.taken > others.spot + others.dedicated + 1e-9,
+        needed_later=others.needed_later,
+    )
+
+
+@dataclass(eq=False)
+class SlotSource:
+    view: PoolView
+    is_spot: bool
+    # The slots that it should have, and those that it has been given, which wait for other pools to free them.
+    goal: int = 0
+    given: int = 0
+    # What it could give when it last fell short, and when that was. None once it has given more.
+    ceiling: int | None = None
+    short_at: float = -math.inf
+    # The spot time that the job has lost here, over what it has kept.
+    waste: float = 0.0
+    _unbooked: int = 0
+    _lacking: Timer = field(default_factory=Timer)
+    _recovered: Timer = field(default_factory=Timer)
+
+    @property
+    def supply(self) -> Supply:
+        return self.view.spot if self.is_spot else self.view.dedicated
+
+    @property
+    def size(self) -> int:
+        view = self.view
+        return view.size if self.is_spot else min(view.size, view.pool.spec.dedicated_limit * view.per_node)
+
+    @property
+    def room(self) -> int:
+        return max(0, min(self.view.room, self.size - self.supply.ahead))
+
+    @property
+    def can_give(self) -> int:
+        return self.room if self.ceiling is None else min(self.room, self.ceiling)
+
+    @property
+    def can_give_in_all(self) -> int:
+        """To this job and those before it. Nodes that later jobs use will come free."""
+        if self.ceiling is None:
+            return self.size
+        used_by_others = 0 if self.is_spot else self.view.size - self.view.unbooked
+        return min(self.size, self.ceiling + max(self.supply.ahead, used_by_others))
+
+    @property
+    def price(self) -> float | None:
+        """Of a slot."""
+        price = self.view.pool.spec.node_price(self.is_spot)
+        return None if price is None else price / self.view.per_node
+
+    def follow(self, pace: Pace, now: float) -> None:
+        """Whatever the cause, a source that doesn't give what it is asked for is short."""
+        supply, pool = self.supply, self.view.pool
+        patience = pace.resize_patience if pool.traits.boots or pool.spec.on_spot else pace.reaction
+        if pool.traits.boots and not supply.is_short:
+            patience = pace.boot + pace.evaluation
+        if self._lacking.held(supply.expected < self.given, patience, now):
+            self.ceiling = supply.expected
+            self.short_at = now
+            self._unbooked = self.view.unbooked
+        elif not self.is_spot and self._may_have_room_again(pace, now):
+            self.ceiling = None
+        gives_more = self.ceiling is not None and supply.expected >= self.given and supply.expected > self.ceiling
+        # A node can seem to boot until the cloud has got round to refusing it.
+        is_certain = self.ceiling is not None and supply.busy > self.ceiling
+        if self._recovered.held(gives_more, 0 if is_certain else 2 * pace.reaction, now):
+            self.ceiling = None
+
+    def _may_have_room_again(self, pace: Pace, now: float) -> bool:
+        """Dedicated nodes are seldom short for long, except where other jobs' tasks fill them."""
+        has_waited = self.view.pool.traits.boots and now - self.short_at > tuning.RETRY_BOOTS * pace.boot
+        return has_waited or self.view.unbooked > self._unbooked
+
+
+def in_order(sources: Sequence[SlotSource]) -> dict[SlotSource, float]:
+    """The cheapest first, each with its price for work that is kept. `sources` are in the order of the job's list.
+
+    One without a price keeps its place behind the one before it. Losses reorder only spot sources, among themselves.
+    """
+    stated = [source.price for source in sources]
+    price = min((each for each in stated if each is not None), default=1.0)
+    prices = {}
+    for source, own_price in zip(sources, stated, strict=True):
+        price = price if own_price is None else own_price
+        prices[source] = price
+    ordered = sorted(sources, key=prices.__getitem__)
+    for source in sources:
+        prices[source] *= 1 + source.waste // tuning.WASTE_STEP * tuning.WASTE_STEP
+    spot = iter(sorted((each for each in ordered if each.is_spot), key=prices.__getitem__))
+    return {chosen: prices[chosen] for chosen in (next(spot) if each.is_spot else each for each in ordered)}

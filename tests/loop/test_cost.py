@@ -1,0 +1,202 @@
+"""The cost that jobs and pools show is what the in-memory cloud bills."""
+
+import asyncio
+
+import pytest
+
+from poolkeeper.simulation.cloud import Fate
+from poolkeeper.simulation.trace import Trace
+from tests.support.bills import BILLING, HOUR, PRICES
+from tests.support.rig import Rig, clouds, failing, on_virtual_time
+
+
+def billing_rig(backend, **options):
+    return Rig(backend, BILLING[backend], **options)
+
+
+def job_cost(rig, job):
+    return rig.status(job).get("usage", {}).get("cost", 0)
+
+
+async def nodes_have_gone(rig, left=0):
+    await rig.until(lambda: len(rig.cloud.vms) <= left)
+    await asyncio.sleep(180)
+
+
+async def outage(rig, seconds):
+    rig.faults.append(failing(lambda *_: True, cloud_only=True))
+    await asyncio.sleep(seconds)
+    rig.faults.clear()
+
+
+async def operator_down(rig, seconds):
+    await rig.kill()
+    await asyncio.sleep(seconds)
+    rig.start()
+
+
+async def crash_loop(rig, seconds):
+    for _ in range(seconds // 45):
+        await asyncio.sleep(45)
+        await rig.restart()
+
+
+async def no_trouble(rig, seconds):
+    pass
+
+
+@clouds
+@pytest.mark.parametrize("trouble", [no_trouble, outage, operator_down, crash_loop])
+@pytest.mark.parametrize("count", [16, 160], ids=["ends meanwhile", "goes on"])
+@on_virtual_time
+async def test_a_job_and_its_pool_show_the_bill(backend, trouble, count):
+    async with billing_rig(backend) as rig:
+        rig.tasks.fate = lambda run: Fate(1200 + 50 * (run.index % 7))
+        pool = rig.pool(prices=PRICES)
+        job = rig.job(count=count, expectedTaskDuration="20m")
+        await rig.running(job, 8)
+        await trouble(rig, 3 * HOUR)
+        await rig.succeeded(job, patience=24 * HOUR)
+        await nodes_have_gone(rig)
+        cost = rig.status(pool)["cost"]
+        assert job_cost(rig, job) == pytest.approx(rig.cloud.bill, rel=0.05)
+        assert cost["spend"] == pytest.approx(rig.cloud.bill, rel=0.05)
+        assert cost["spend"] == pytest.approx(job_cost(rig, job) + cost["own"], rel=0.01)
+        assert cost["saving"] == pytest.approx(2 * cost["spend"], rel=0.05)
+
+
+@clouds
+@on_virtual_time
+async def test_a_running_job_shows_what_it_has_cost_so_far(backend):
+    async with billing_rig(backend) as rig:
+        rig.tasks.fate = lambda _: Fate(10 * HOUR)
+        rig.pool(prices=PRICES)
+        job = rig.job(count=8)
+        await asyncio.sleep(2 * HOUR)
+        assert job_cost(rig, job) == pytest.approx(rig.cloud.bill, rel=0.02)
+
+
+@clouds
+@on_virtual_time
+async def test_preempted_nodes_cost_until_they_are_lost(backend):
+    async with billing_rig(backend, trace=Trace(1500, (2, 1, 0, 2, 2, 0))) as rig:
+        rig.tasks.fate = lambda _: Fate(900)
+        rig.pool(prices=PRICES)
+        job = rig.job(count=64)
+        assert (await rig.succeeded(job, patience=24 * HOUR))["preemptions"]
+        await nodes_have_gone(rig)
+        assert job_cost(rig, job) == pytest.approx(rig.cloud.bill, rel=0.03)
+
+
+@on_virtual_time
+async def test_idle_min_nodes_stay_with_the_pool():
+    async with billing_rig("azure") as rig:
+        rig.tasks.fate = lambda _: Fate(HOUR)
+        pool = rig.pool(prices=PRICES, minNodes=2)
+        await asyncio.sleep(HOUR)
+        job = rig.job(count=2)
+        await rig.succeeded(job)
+        await asyncio.sleep(HOUR)
+        cost = rig.status(pool)["cost"]
+        assert job_cost(rig, job) == pytest.approx(2, rel=0.02)
+        assert cost["spend"] == pytest.approx(rig.cloud.bill, rel=0.01)
+        assert cost["own"] == pytest.approx(cost["spend"] - 2, rel=0.01)
+
+
+@on_virtual_time
+async def test_boots_and_idle_time_go_to_the_job_that_caused_them():
+    async with billing_rig("azure") as rig:
+        rig.pool(prices=PRICES, maxNodes=9)
+        steady = rig.job("steady", count=4)
+        rig.tasks.fate = lambda run: Fate(3 * HOUR if run.job_uid == steady.uid else 60)
+        await asyncio.sleep(HOUR)
+        burst = rig.job("burst", count=32)
+        await rig.succeeded(steady)
+        await nodes_have_gone(rig)
+        one_node = (3 * HOUR + 120 + 300) / HOUR * PRICES["spot"]
+        assert job_cost(rig, steady) == pytest.approx(one_node, rel=0.03)
+        assert job_cost(rig, burst) == pytest.approx(rig.cloud.bill - one_node, rel=0.1)
+
+
+@clouds
+@on_virtual_time
+async def test_tries_that_are_cancelled_count_against_the_cap(backend):
+    async with billing_rig(backend) as rig:
+        rig.tasks.fate = lambda _: Fate(HOUR)
+        rig.pool(prices=PRICES)
+        job = rig.job(count=8, maxCost=10, expectedTaskDuration="1h")
+        for rerun in range(1, 6):
+            await asyncio.sleep(HOUR / 2)
+            rig.edit(job, cancel=True)
+            await rig.ended(job)
+            rig.edit(job, cancel=None, rerun=rerun)
+        await rig.shows(job, "Admitted", "MaxCostReached")
+        await nodes_have_gone(rig)
+        assert job_cost(rig, job) == pytest.approx(rig.cloud.bill, rel=0.05)
+        assert rig.cloud.bill <= 10 + 4
+
+
+@clouds
+@on_virtual_time
+async def test_long_tasks_behind_short_ones_pass_the_cap_by_one_try_a_slot_at_most(backend):
+    async with billing_rig(backend) as rig:
+        rig.tasks.fate = lambda run: Fate(30 if run.index < 16 else HOUR)
+        rig.pool(prices=PRICES)
+        job = rig.job(count=400, maxCost=10)
+        await rig.shows(job, "Admitted", "MaxCostReached", patience=24 * HOUR)
+        await nodes_have_gone(rig)
+        assert 8 < rig.cloud.bill <= 10 + 8
+
+
+@on_virtual_time
+async def test_the_cap_allows_for_boots_and_idle_time():
+    async with billing_rig("azure") as rig:
+        rig.tasks.fate = lambda _: Fate(30)
+        rig.pool(prices=PRICES, maxNodes=20)
+        job = rig.job(count=5000, maxCost=5, expectedTaskDuration="30s")
+        await rig.shows(job, "Admitted", "MaxCostReached", patience=24 * HOUR)
+        await nodes_have_gone(rig)
+        assert rig.status(job)["succeeded"] > 0
+        assert 3 < rig.cloud.bill <= 5 + 80 * 30 / HOUR
+
+
+@clouds
+@on_virtual_time
+async def test_with_the_operator_down_only_the_tasks_that_a_cloud_holds_can_pass_the_cap(backend):
+    async with billing_rig(backend) as rig:
+        rig.tasks.fate = lambda _: Fate(HOUR)
+        rig.pool(prices=PRICES)
+        job = rig.job(count=400, maxCost=10, expectedTaskDuration="20m")
+        await rig.running(job, 8)
+        await operator_down(rig, 24 * HOUR)
+        held = 10 * 3
+        idle_and_boots = 2 * PRICES["spot"]
+        assert len(rig.tasks.runs) <= held
+        assert 10 < rig.cloud.bill <= held + idle_and_boots
+        await rig.shows(job, "Admitted", "MaxCostReached")
+        assert job_cost(rig, job) == pytest.approx(rig.cloud.bill, rel=0.05)
+
+
+@on_virtual_time
+async def test_an_operator_in_a_crash_loop_lets_idle_nodes_go():
+    async with billing_rig("azure") as rig:
+        rig.pool(prices=PRICES)
+        await rig.succeeded(rig.job(count=8))
+        await crash_loop(rig, 1200)
+        assert not rig.cloud.vms
+
+
+@on_virtual_time
+async def test_a_stage_that_follows_task_by_task_costs_about_as_much_as_one_submitted_whole():
+    async with billing_rig("google") as rig:
+        rig.pool("first", prices=PRICES)
+        rig.pool(prices=PRICES, maxNodes=8)
+        upstream = rig.job("upstream", pool="first", count=64)
+        rig.tasks.fate = lambda run: Fate(600 + 97 * (run.index % 11) if run.job_uid == upstream.uid else 300)
+        following = rig.job("following", count=64, after=[{"job": "upstream", "when": "EachTask"}])
+        await rig.succeeded(upstream)
+        assert rig.status(following)["succeeded"] > 16
+        await rig.succeeded(following)
+        whole = rig.job("whole", count=64)
+        await rig.succeeded(whole)
+        assert rig.cloud.by_job[following.uid] < 1.25 * rig.cloud.by_job[whole.uid]
