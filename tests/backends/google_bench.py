@@ -36,7 +36,7 @@ class DrivenPool:
     def report(self, ref, *facts):
         job = self._jobs[ref]
         for fact in facts:
-            job.take_in(self.pool, fact)
+            job.take_in(self.pool, fact, time.time())
         assert BitMap().union(*(wave.unreported for wave in self.note(job).waves)) == self.offer(ref).submitted
 
     def offer(self, ref):

@@ -95,7 +95,7 @@ def test_one_rule_limits_interruptions_on_every_cloud(backend, limit):
     job = make_job(retries=5)
     pool = make_pool(backend, **({"google": {"maxInterruptions": limit}} if limit != 25 else {}))
     while job.ready:
-        job.take_in(pool, Interrupted(*take(job), handed_back=True))
+        job.take_in(pool, Interrupted(*take(job), handed_back=True), 0)
     (failure,) = job.ledger.recent_failures
     assert (job.ledger.preemptions, failure.reason, failure.attempt) == (limit + 1, "TooManyInterruptions", 1)
 

@@ -120,7 +120,9 @@ async def test_a_later_job_that_is_still_running_redoes_only_that_task(backend, 
 
 @on_virtual_time
 async def test_a_redo_stays_within_the_later_jobs_cap():
-    async with pipeline("azure", {"prices": {"spot": 60, "dedicated": 60}}, maxCost=1) as (rig, trim, align, report):
+    # The nodes are always there, so that the job pays only for its tries.
+    pool = {"prices": {"spot": 60, "dedicated": 60}, "minNodes": 2}
+    async with pipeline("azure", pool, maxCost=1) as (rig, trim, align, report):
         await rerun(rig, trim, all=True)
         await rig.shows(align, "Admitted", "MaxCostReached")
         assert rig.status(align)["usage"]["cost"] <= 1

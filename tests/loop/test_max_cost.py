@@ -26,14 +26,16 @@ async def test_a_job_waits_at_its_cap_and_goes_on_when_that_is_raised(backend, p
         for name in pools:
             rig.pool(name, maxNodes=1, node={"cpu": 1}, prices={"spot": 1, "dedicated": 3})
         job = rig.job(pools=pools, count=12, maxCost=3.2)
-        message = await rig.shows(job, "Admitted", "MaxCostReached", patience=DAY)
+        await rig.shows(job, "Admitted", "MaxCostReached", patience=DAY)
         await rig.restart()
         await asyncio.sleep(HOUR)
+        message = await rig.shows(job, "Admitted", "MaxCostReached")
         spent, more = map(float, re.match(r"(.+) of maxCost 3.2 is spent.* take (.+) more", message).groups())
         assert 2.6 <= spend(rig, job) <= 3.2 and spent == pytest.approx(spend(rig, job), abs=0.02)
         assert not rig.cloud.vms
         rig.edit(job, maxCost=100)
         await rig.succeeded(job)
+        await asyncio.sleep(HOUR)
         assert spend(rig, job) == pytest.approx(spent + more, rel=0.1)
         assert len(rig.tasks.runs) == 12
 
@@ -47,8 +49,8 @@ async def test_it_overshoots_by_no_more_than_the_tries_in_hand(backend):
         rig.pool(prices=PRICES, **{"google": {"waveDuration": "20m"}} if backend == "google" else {})
         job = rig.job(count=200, maxCost=12, taskTimeout="3h", expectedTaskDuration="10m")
         await rig.shows(job, "Admitted", "MaxCostReached", patience=DAY)
-        lanes, tries_a_lane = 8, 2 if backend == "google" else 1
-        assert 12 < spend(rig, job) <= 12 + lanes * tries_a_lane * 3.1
+        slots = 8
+        assert 12 < spend(rig, job) <= 12 + slots * 3.1
 
 
 @pytest.mark.parametrize("pools", [["pool"], ["pool", "other"]])
@@ -58,7 +60,7 @@ async def test_no_node_boots_for_a_task_that_the_cap_holds_back(pools):
         rig.tasks.fate = lambda _: Fate(HOUR)
         for name in pools:
             rig.pool(name, maxNodes=9, prices=PRICES)
-        await rig.running(rig.job(pools=pools, count=100, maxCost=8.5, expectedTaskDuration="1h"), 8)
+        await rig.running(rig.job(pools=pools, count=100, maxCost=9.9, expectedTaskDuration="1h"), 8)
         assert len(rig.cloud.vms) == 2
 
 

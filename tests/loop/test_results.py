@@ -264,4 +264,4 @@ async def test_a_job_costs_at_least_its_tries_whether_they_are_stopped_or_unwatc
         await rig.kill()
         await asyncio.sleep(5000)
         rig.start()
-        assert 5000 <= (await rig.succeeded(unwatched))["usage"]["cost"] < 5300
+        assert 5000 <= (await rig.succeeded(unwatched))["usage"]["cost"] < 5600

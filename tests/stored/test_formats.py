@@ -161,8 +161,10 @@ def test_a_ledger_with_redos():
     assert [(list(redo.tasks), redo.redoes_downstream) for redo in read.redos] == [([2, 3], True), ([4], False)]
     (gate,) = read.gates
     assert (list(gate.stale), list(gate.present_pairing.other_rows)) == ([0], [1])
-    # No field is dropped.
-    assert json.loads(zlib.decompress(migrations.encode(read))) == json.loads(zlib.decompress(stored))
+    # No field is dropped, but for a balance of two ways to count the spend.
+    fields = json.loads(zlib.decompress(stored))
+    del fields["usage"]["parts"]["lab"]["nodes_over_tries"]
+    assert json.loads(zlib.decompress(migrations.encode(read))) == fields
 
 
 def test_what_a_task_has_published(tmp_path):

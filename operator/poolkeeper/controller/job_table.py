@@ -256,8 +256,10 @@ class JobTable:
                 self._chores.remind(tracked, wait)
             else:
                 self._chores.start(tracked, "delete", partial(self._delete, tracked), _DELETE_SPACING)
-        if tracked.store.config_map:
-            self._chores.start(tracked, "check the ledger", tracked.mend_ledger, _LEDGER_CHECK_SPACING)
+        spacing = tracked.spacing_of_checks(_LEDGER_CHECK_SPACING)
+        if tracked.store.config_map and math.isfinite(spacing):
+            chore = "check the ledger" if spacing == _LEDGER_CHECK_SPACING else "check the ended job's ledger"
+            self._chores.start(tracked, chore, tracked.mend_ledger, spacing)
 
     async def _delete(self, tracked: TrackedJob) -> None:
         await tracked.save()

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from poolkeeper.api.conditions import Cause, Reason
@@ -11,6 +11,7 @@ from poolkeeper.controller.forecasts import Forecasts
 from poolkeeper.controller.job_table import JobTable
 from poolkeeper.controller.roster import Roster
 from poolkeeper.controller.tracked_job import TrackedJob
+from poolkeeper.jobs.allotment import UNCHECKED
 from poolkeeper.jobs.job import Job
 from poolkeeper.jobs.offer import Offer, PlannedSlots, Rank
 from poolkeeper.jobs.seat import Seat
@@ -76,7 +77,9 @@ class Plans:
         entries, jobs = self._competitors(asking)
         ordered = sorted(jobs, key=_queue_rank)
         capacities = {name: entry.capacity for name, entry in entries.items()}
-        plan = planner.plan(Snapshot([_queued(job, jobs[job]) for job in ordered], capacities, self._pace), now)
+        plan = planner.plan(
+            Snapshot([_queued(job, jobs[job], entries) for job in ordered], capacities, self._pace), now
+        )
         forecasts = Forecasts(self._table.dependencies, self._pace, now)
         changed_pools: set[str] = set()
         for job, job_plan in zip(ordered, plan.jobs, strict=True):
@@ -136,16 +139,23 @@ def _has_dedicated_pool_behind_spot(seats: Iterable[Seat]) -> bool:
     return any(capacities) and not all(capacities)
 
 
-def _queued(job: Job, tracked: TrackedJob) -> QueuedJob:
+def _is_ruled_out(seat: Seat, tracked: TrackedJob, has_published: bool) -> bool:
+    if seat.obstacle:
+        # A pool that is about to look at the job for the first time is waited for.
+        return has_published or seat.obstacle is not UNCHECKED
+    if len(tracked.pool_names) == 1:
+        return False
+    return seat.name in tracked.unusable_pools or (seat.pool is not None and seat.pool.only_watches)
+
+
+def _queued(job: Job, tracked: TrackedJob, published: Container[str]) -> QueuedJob:
     pools = {}
     for name, seat in job.seats.items():
-        only_watches = seat.pool is not None and seat.pool.only_watches and len(job.seats) > 1
-        is_unusable = name in tracked.unusable_pools and len(job.seats) > 1
         pools[name] = JobInPool(
             pool=seat.pool,
             held=len(job.held_in(name)),
             running=job.running_in(name),
-            is_ruled_out=bool(seat.obstacle) or only_watches or is_unusable,
+            is_ruled_out=_is_ruled_out(seat, tracked, name in published),
             is_held_up=bool(seat.backend_wait) or seat.stale,
         )
     deadline = None if job.deadline is None else Deadline(job.submitted_at, job.deadline)

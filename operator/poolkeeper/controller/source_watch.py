@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -18,7 +19,7 @@ from poolkeeper.jobs.job import Job
 
 log = logging.getLogger(__name__)
 
-# Each ConfigMap is asked for once a round, however many jobs use it.
+# Each ConfigMap is asked for at most once a round, however many jobs use it.
 _BETWEEN_ROUNDS = 5.0
 _BETWEEN_READS = 0.1
 _MOST_NAMED = 10
@@ -37,6 +38,8 @@ class _Watched:
     sources: list[Source]
     # The job's generation, and whether it had finished, when it was last noted.
     stage: object = None
+    # By the steady clock.
+    checked_at: float = -math.inf
     # The version that each was last compared at, which is None if it didn't exist, and how it differed.
     versions: dict[Source, int | None] = field(default_factory=dict)
     differences: dict[Source, str] = field(default_factory=dict)
@@ -81,10 +84,20 @@ class SourceWatch:
     async def _run(self, cluster: Cluster) -> None:
         while self._watched:
             await self._pause(cluster, _BETWEEN_ROUNDS)
-            for (namespace, name), jobs in self._by_config_map(self._watched).items():
+            for (namespace, name), jobs in self._by_config_map(self._due()).items():
                 await self._try_check(cluster, namespace, name, jobs)
                 await self._pause(cluster, _BETWEEN_READS)
         self._task = None
+
+    def _due(self) -> list[TrackedJob]:
+        """Each job is checked once after a restart, however long ago it ended."""
+        due = []
+        for tracked, watched in self._watched.items():
+            now = tracked.clock.steady()
+            if watched.sources and now - watched.checked_at >= tracked.spacing_of_checks(0):
+                watched.checked_at = now
+                due.append(tracked)
+        return due
 
     async def _pause(self, cluster: Cluster, seconds: float) -> None:
         """Only urgent jobs are checked meanwhile."""

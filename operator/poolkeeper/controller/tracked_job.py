@@ -35,6 +35,8 @@ _FORECAST_TOLERANCE = 0.02
 _POOL_IS_UNUSABLE = (Reason.POOL_NOT_FOUND, Reason.POOL_NOT_READY, Reason.POOL_DELETING)
 # kubectl's Reason column shows the first condition.
 _MOST_TELLING = (ConditionType.CLEANUP_BLOCKED, ConditionType.FAILED, ConditionType.COMPLETE, ConditionType.DEGRADED)
+_WATCHED_AFTER_END = 86400.0
+_SHARE_OF_AGE_BETWEEN_CHECKS = 0.25
 _NO_POOLS: frozenset[str] = frozenset()
 
 
@@ -228,6 +230,12 @@ class TrackedJob(Tracked):
         if job.wants_rerun or self._synced_by:
             return None
         return job.ledger.finished_at + job.spec.ttl_seconds_after_finished
+
+    def spacing_of_checks(self, least: float) -> float:
+        """How often to look at the job's ConfigMaps: ever more seldom once it has ended, and in the end never."""
+        ended = self.job and self.job.ledger.finished_at
+        age = self.clock.now() - ended if ended else 0.0
+        return math.inf if age > _WATCHED_AFTER_END else max(least, age * _SHARE_OF_AGE_BETWEEN_CHECKS)
 
     async def mend_ledger(self) -> None:
         if self.job and not self.gone and await self.store.is_damaged():

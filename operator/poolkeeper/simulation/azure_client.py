@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from poolkeeper.api.azure import AzureSpec
 from poolkeeper.api.conditions import Reason
@@ -12,9 +11,7 @@ from poolkeeper.backends.azure.task_state import Block, TaskState
 from poolkeeper.backends.azure.wire import Json, metadata, seconds
 from poolkeeper.backends.history import RunId
 from poolkeeper.simulation.azure_model import KeptJob, KeptPool, Sizes
-
-if TYPE_CHECKING:
-    from poolkeeper.simulation.azure import AzureCloud
+from poolkeeper.simulation.azure_service import AzureService
 
 _FORMULA_SPACING = 30
 _STOPPED = {"code": "ResizeStopped", "message": "A user stopped the resize."}
@@ -26,7 +23,7 @@ def _refusal(status: int, code: str, reason: Reason = Reason.CLOUD_UNAVAILABLE) 
 
 
 class MemoryAzureClient:
-    def __init__(self, cloud: "AzureCloud") -> None:
+    def __init__(self, cloud: AzureService) -> None:
         self._cloud = cloud
 
     def _find_pool(self, pool_id: str) -> KeptPool | None:

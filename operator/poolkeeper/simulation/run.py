@@ -18,6 +18,7 @@ from poolkeeper.controller.cluster import Data, Ref
 from poolkeeper.controller.fleet import Fleet
 from poolkeeper.controller.status_timer import WriteLimits
 from poolkeeper.controller.tracked_pool import TrackedPool
+from poolkeeper.jobs.pool import Billing
 from poolkeeper.planning.pace import Pace
 from poolkeeper.planning.packing import Packing
 from poolkeeper.settings import Settings
@@ -32,6 +33,12 @@ from poolkeeper.simulation.tasks import PoolScript, ScenarioTasks
 from poolkeeper.simulation.virtual_time import VirtualClock, run_on_virtual_time
 
 CLOUDS: dict[str, Callable[..., Cloud]] = {"azure": AzureCloud, "google": GoogleCloud}
+# Machines that are there anyway are shared among jobs as an Azure pool's are.
+_MODELS: dict[Billing, Callable[..., Cloud]] = {
+    Billing.SHARED_NODES: AzureCloud,
+    Billing.OWN_NODES: GoogleCloud,
+    Billing.TRIES: AzureCloud,
+}
 # A run is given up after this long with no task finishing.
 PATIENCE = 7 * 86400
 # Nodes that outstay the work are paid for, up to this long.
@@ -136,10 +143,11 @@ def simulate(scenario: Scenario) -> Report:
 
 
 def _cloud(site: Site, assumptions: Assumptions, clock: Clock, script: PoolScript) -> Cloud:
-    """A local or kubernetes pool is modelled as an Azure pool. Its own machines need no boot."""
-    if site.pool.backend not in CLOUDS and not site.pool.on_spot:
+    """The model goes by how the backend says that it is billed. The user's own machines need no boot."""
+    traits = KINDS[site.pool.backend].traits(site.pool)
+    if not (traits.boots or site.pool.on_spot):
         assumptions = replace(assumptions, boot=0)
-    return CLOUDS.get(site.pool.backend, AzureCloud)(clock, script, site.trace, assumptions, script.report)
+    return _MODELS[traits.billing](clock, script, site.trace, assumptions, script.report)
 
 
 async def _run(scenario: Scenario) -> Report:

@@ -188,6 +188,9 @@ class Budget:
         last_hungry = next(hungry, None) if target.dedicated else None
         for job in jobs:
             offer = job.offer
+            if offer.stale or not job.was_read:
+                # Its waves may have begun to run since they were last read.
+                continue
             if offer.is_at_cap:
                 _stop_queues(job)
             if offer.spec.is_rationed:

@@ -49,6 +49,8 @@ class JobWaves:
         # While its tasks are released one by one: when it began to gather them, and the wave that they are worth.
         self.gathering_since: float | None = None
         self.gathered: Gathered | None = None
+        # False while it has waves from before a restart that Google has not been asked about.
+        self.was_read = not offer.submitted
         self.facts: list[Fact] = []
         self._note: Note = {}
         self._changed = False

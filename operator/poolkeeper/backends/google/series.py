@@ -105,7 +105,7 @@ class Series:
             await each([one.read(client, listed.get(one.id)) for one in changed])
         finally:
             self.report()
-        self._was_read = True
+        self._was_read = job.was_read = True
 
     async def carry_out(self, client: GoogleClient, planned_for: PoolSpec) -> None:
         """Make Google agree with the note. After an edit of the pool, the next plan decides which waves still go."""
