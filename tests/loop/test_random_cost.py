@@ -127,4 +127,6 @@ async def test_the_bill_passes_the_caps_by_one_try_a_slot_at_most(backend, seed)
             assert max(lab.cost(job), rig.cloud.by_job[job.uid]) <= most, job.name
             allowed += most
         assert rig.cloud.bill <= allowed
-        assert any(rig.condition(job, "Admitted")["reason"] == "MaxCostReached" for job in lab.jobs) or len(lab.jobs) < 3
+        assert (
+            any(rig.condition(job, "Admitted")["reason"] == "MaxCostReached" for job in lab.jobs) or len(lab.jobs) < 3
+        )

@@ -143,7 +143,9 @@ class PoolAccount:
             for node, use in charged.node_uses.items():
                 cost.add_use(uses, node, use)
         linger = spec.scale_down_after + pace.sample_lag / 2 + pace.evaluation / 2
-        gap = Gap(uses.values(), seen.steady_since, self._kept_until, pace.boot_in(self._pool.status), linger)
+        preemptions = sorted(at for charged in charges for at in charged.preemptions if at > before.at)
+        boot = pace.boot_in(self._pool.status)
+        gap = Gap(uses.values(), preemptions, seen.steady_since, self._kept_until, boot, linger)
         return node_time.across_gap(spec, before, count, gap)
 
     def _divide(

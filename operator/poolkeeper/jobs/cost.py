@@ -88,6 +88,8 @@ class Charges:
     dedicated_seconds: float = 0.0
     # By the node's name.
     node_uses: dict[str, NodeUse] = field(default_factory=dict)
+    # When tries were lost on nodes that are not known.
+    preemptions: list[float] = field(default_factory=list)
 
     @property
     def node_time(self) -> NodeTime:
@@ -151,6 +153,9 @@ class JobAccount:
         if place.node and place.started:
             self._record_use(pool, place.node, NodeUse(place.started, place.started + seconds, on_spot, was_preempted))
 
+    def record_preemption(self, pool: Pool, at: float) -> None:
+        self._charges_in(pool).preemptions.append(at)
+
     def charge_own_nodes(self, pool: Pool, billed: Billed, now: float) -> None:
         """Until the last such fact, a figure only rises: after a restart, the backend knows less than it did."""
         open_bills = self._usage.open_bills
@@ -206,8 +211,11 @@ def add_use(uses: dict[str, NodeUse], node: str, use: NodeUse) -> None:
 
 
 def _is_on_spot(pool: Pool, place: Place) -> bool:
-    """A try on a node of unknown capacity counts as on the dearest that the pool can have."""
-    return place.capacity == "Spot" if place.capacity else not pool.spec.dedicated_limit
+    """A try on a node of unknown capacity counts as on the dearest that the pool has or has asked for."""
+    if place.capacity:
+        return place.capacity == "Spot"
+    status = pool.status
+    return pool.spec.on_spot and not (status.target_dedicated_nodes or (status.nodes and status.nodes.dedicated.billed))
 
 
 class NodesOfJob(NamedTuple):

@@ -89,6 +89,8 @@ class Interrupted(NamedTuple):
     is_late: bool = False
     # A scheduler gave its place to other work. That says nothing of the task or of spot, and has no limit.
     made_room: bool = False
+    # When the last of them was lost, if the service says that and not where it ran.
+    lost_at: float | None = None
 
 
 class CutShort(NamedTuple):

@@ -70,6 +70,8 @@ class Tries:
             place = place._replace(node=None, started=None)
         lost = Ended(fact.task, attempt, Outcome.INTERRUPTED, seconds, place=place)
         self._part(pool).preemptions += fact.times
+        if fact.lost_at:
+            self.account.record_preemption(pool, fact.lost_at)
         for _ in range(times):
             self._add(pool, task, lost, item, None)
         if times:

@@ -101,8 +101,8 @@ spec:
                     maximum: 256
                     minimum: 1
                     type: integer
-                    description: 'The size of other clients'' tasks when the operator has no fresher figure. Default: a whole
-                      node.'
+                    description: 'The size of other clients'' tasks when the operator has no fresher figure. Default: that
+                      of the tasks which it last saw, or a whole node if the pool was idle.'
                   image:
                     properties:
                       publisher:

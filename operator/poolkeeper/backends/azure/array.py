@@ -60,7 +60,7 @@ class Array:
         self._watch = TaskWatch(self._trace)
         self._counts: TaskCounts | None = None
         self._reads_since_listing = 0
-        self._read_at = -math.inf
+        self._read_at = self._listed_at = -math.inf
         self._is_being_read = False
         # The Batch job's state when its tasks were last listed.
         self._listed_while = UNKNOWN
@@ -116,9 +116,11 @@ class Array:
             counts = None if is_small else await api.client.count_tasks(self.batch_job.id)
             self._reads_since_listing += 1
             unchanged = counts and counts == self._counts and offer.submitted <= self._watch.present
-            if not unchanged or self._reads_since_listing >= _LIST_EVERY_READS:
+            is_overdue = began - self._listed_at > _LIST_EVERY_READS * self._poll and bool(offer.running)
+            if not unchanged or is_overdue or self._reads_since_listing >= _LIST_EVERY_READS:
                 await self._list_tasks(api, offer)
                 self._counts = counts
+                self._listed_at = began
         self._read_at, self._confirmed_at = began, began_at
 
     async def _list_tasks(self, api: Api, offer: Offer) -> None:

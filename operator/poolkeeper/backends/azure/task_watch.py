@@ -119,7 +119,8 @@ def _interruption(
     if not (times := max(task.restarts - counted, int(lost is not None))):
         return None
     if lost is None or lost.started is None:
-        return Interrupted(task.task, times, place=locate(task._replace(node=None, started=None)))
+        place = locate(task._replace(node=None, started=None))
+        return Interrupted(task.task, times, place=place, lost_at=task.requeued_at)
     # If Azure didn't count this interruption, its time is that of an earlier one.
     requeued_at = task.requeued_at if task.requeued_at and task.requeued_at >= lost.started else None
     ran_for = max(0.0, (requeued_at or now) - lost.started)
