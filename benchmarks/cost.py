@@ -7,7 +7,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.cost_cases import NODES, cases
+from benchmarks.cost_cases import cases
 from benchmarks.report import print_table
 from poolkeeper.api.job import JobSpec
 from poolkeeper.api.pool import PoolSpec
@@ -18,13 +18,11 @@ from poolkeeper.simulation.trace import Trace
 from tests.support.cluster import pool_spec
 
 PRICES = (0.3, 1.0)
-FALLBACK = {"maxDedicatedNodes": NODES}
 POLICIES = {
-    "Shed": {"spot": {"preempted": "Shed"}},
+    "Shed": {"preempted": "Shed"},
     "Replace": {},
-    "Never": {},
-    "WhenShort": {"spot": FALLBACK | {"fallback": "WhenShort"}},
-    "ForDeadlines": {"spot": FALLBACK | {"fallback": "ForDeadlines"}},
+    "WhenShort": {"fallback": "WhenShort"},
+    "ForDeadlines": {"fallback": "ForDeadlines"},
 }
 
 
@@ -35,33 +33,60 @@ class Result(NamedTuple):
     cost: float
 
 
-def scenario(backend, traces, times, assumptions, job, pool, formula=None):
-    spec = PoolSpec.model_validate(pool_spec(backend, node={"cpu": 1}, maxNodes=NODES, **pool))
+def all_nodes(case, traces):
+    """A single job has as many nodes in several pools as in one."""
+    return case.nodes * (len(traces) if case.jobs > 1 else 1)
+
+
+def scenario(case, traces, times, pool, deadline=None, formula=None):
+    """Several jobs arrive together. The last is due at `deadline`, and the others at even steps before."""
+    spec = PoolSpec.model_validate(pool_spec(case.backend, node={"cpu": 1}, maxNodes=case.nodes, **pool))
     sites = {f"zone-{number}": Site(spec, trace) for number, trace in enumerate(traces)}
-    in_all = {"parallelism": NODES} if len(sites) > 1 else {}
-    job = JobSpec.model_validate({"pools": list(sites), "count": len(times), "command": ["true"]} | in_all | job)
-    return Scenario(sites, [Workload("job", job, times)], assumptions, formula)
+    in_all = {"parallelism": all_nodes(case, traces)} if len(sites) > 1 else {}
+    jobs = []
+    for number in range(case.jobs):
+        own_times = times[number :: case.jobs]
+        due = {"finishWithin": f"{round(deadline * due_share(case, number))}s"} if deadline else {}
+        fields = {"pools": list(sites), "count": len(own_times), "command": ["true"]} | in_all | case.job | due
+        jobs.append(Workload(f"job-{number}", JobSpec.model_validate(fields), own_times))
+    return Scenario(sites, jobs, case.assumptions, formula)
+
+
+def due_share(case, number):
+    """From half of the time for the first of several jobs to all of it for the last."""
+    return 1 - (case.jobs - 1 - number) / (2 * max(1, case.jobs - 1))
+
+
+def pool_fields(case, policy):
+    spot = POLICIES[policy]
+    return {"spot": spot | {"maxDedicatedNodes": case.nodes} if "fallback" in spot else spot}
+
+
+def latest_end(case, report, deadline):
+    ends = enumerate(report.finishes.values())
+    return max((end or math.inf) / (deadline * due_share(case, number)) for number, end in ends)
 
 
 def measure(window):
     """By policy. All-dedicated is one Azure pool, also beside Google, whose waves would make it dearer."""
     case, traces, times, factor = window
-    assumed = case.assumptions
-    dedicated = simulate(scenario("azure", [Trace(300, (0,))], times, assumed, {}, {"capacity": "Dedicated"}))
+    nodes = all_nodes(case, traces)
+    one_pool = case._replace(backend="azure", nodes=nodes, job={})
+    dedicated = simulate(scenario(one_pool, [Trace(300, (0,))], times, {"capacity": "Dedicated"}))
     deadline, price = round(dedicated.finish * factor), dedicated.cost(*PRICES)
     scenarios = {}
     for name, formula in case.formulas.items():
         # With a minute's lag the subtracting formula never has the samples that it demands.
-        lagging = Assumptions(sample_lag=30, restore_delay=assumed.restore_delay)
-        scenarios[name] = scenario(case.backend, traces, times, lagging, {}, {}, formula)
+        lagging = Assumptions(sample_lag=30, restore_delay=case.assumptions.restore_delay)
+        scenarios[name] = scenario(case._replace(assumptions=lagging), traces, times, {}, formula=formula)
     for name in (*case.baselines, "ForDeadlines"):
-        due = {"finishWithin": f"{deadline}s"} if name == "ForDeadlines" else {}
-        scenarios[name] = scenario(case.backend, traces, times, assumed, case.job | due, POLICIES[name])
+        due = deadline if name == "ForDeadlines" else None
+        scenarios[name] = scenario(case, traces, times, pool_fields(case, name), due)
     reports = {name: simulate(each) for name, each in scenarios.items()}
     results = {
-        name: Result((each.finish or math.inf) / deadline, each.cost(*PRICES) / price) for name, each in reports.items()
+        name: Result(latest_end(case, each, deadline), each.cost(*PRICES) / price) for name, each in reports.items()
     }
-    return results | {"Bound": Result(1, lowest_cost(scenarios["ForDeadlines"], deadline, NODES, *PRICES) / price)}
+    return results | {"Bound": Result(1, lowest_cost(scenarios["ForDeadlines"], deadline, nodes, *PRICES) / price)}
 
 
 def cells(runs):

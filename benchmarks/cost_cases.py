@@ -28,6 +28,9 @@ class Case(NamedTuple):
     baselines: tuple = ("WhenShort",)
     formulas: dict = {}  # noqa: RUF012
     assumptions: Assumptions = Assumptions()
+    # The tasks are divided among so many jobs, and each pool has so many nodes.
+    jobs: int = 1
+    nodes: int = NODES
 
 
 def usual(n):
@@ -71,8 +74,8 @@ def cases(data, second_half, count):
     def apart(traces, fewer=3):
         return [window for trace in traces for window in together([trace], second_half, math.ceil(count / fewer))]
 
-    def read(pattern):
-        return [parse_trace(file.read_text()).scaled_to(NODES) for file in sorted(data.glob(pattern))]
+    def read(pattern, nodes=NODES):
+        return [parse_trace(file.read_text()).scaled_to(nodes) for file in sorted(data.glob(pattern))]
 
     gradual = apart([synthetic_trace(NODES, seed, gradual=True) for seed in (1, 2, 3)])
     formulas = read_formulas(data) if data else {}
@@ -84,6 +87,10 @@ def cases(data, second_half, count):
         yield Case("Six GCP zones, Google model", together(gcp, second_half, count), usual, "google", baselines=())
         yield Case("Three AWS zones, 4 h tasks, checkpoints", zones, long, job={"checkpointEvery": "15m"}, baselines=())
         yield Case("Three AWS zones, 4 h tasks", zones, long, baselines=())
+        small_zones = together(read("spot-traces/*16-node*.json", 6), second_half, count)
+        shared = {"baselines": (), "jobs": 4, "nodes": 6}
+        yield Case("Four jobs, three AWS zones of six nodes", small_zones, usual, **shared)
+        yield Case("Four jobs, three AWS zones of six nodes, Google model", small_zones, usual, "google", **shared)
         yield Case("One pool", alone, usual, baselines=("WhenShort", "Replace"), formulas=formulas)
         yield Case("One pool, Google model", alone, usual, "google")
         each = apart([*each_aws, *gcp], fewer=4)

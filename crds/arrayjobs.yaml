@@ -857,7 +857,7 @@ spec:
               estimatedFinish:
                 format: date-time
                 type: string
-                description: When a job with a deadline should end.
+                description: When it should end. A job without a deadline has this only while it runs.
               logs:
                 type: string
                 description: 'Where task output is: a folder, a Batch job, a Cloud Logging query or a selector of pods.'

@@ -1679,6 +1679,9 @@ spec:
                   dedicatedNodes:
                     type: integer
                     description: The dedicated nodes that were being billed at that time.
+                  minNodes:
+                    type: integer
+                    description: The pool's `minNodes` at that time.
                   recentJobs:
                     type: object
                     description: The jobs that were being charged at that time, by uid.

@@ -43,9 +43,10 @@ async def test_memory_grows_only_after_a_kill_and_failures_are_explained(kube, t
     expected = ["broken 1 1", "broken 2 1", "broken 3 3", "fatal 1 1", "fine 1 1", "flaky 1 1", "flaky 2 3"]
     # A try that the cloud kills for its sibling's failure runs again.
     assert sorted(set(tasks.lines) if google.behaviour.failure_stops_siblings else tasks.lines) == expected
+    of_broken = [failure for failure in status["recentFailures"] if failure["item"] == "broken"]
     last = max(status["recentFailures"], key=lambda failure: failure["attempt"])
     assert (last["item"], last["attempt"], last["exitCode"], last["reason"]) == ("broken", 3, 3, "Error")
-    assert google.behaviour.failure_stops_siblings or last == status["recentFailures"][-1]
+    assert google.behaviour.failure_stops_siblings or last == of_broken[-1]
 
 
 async def test_in_order_retries_a_task_before_the_next_starts(kube, tasks):

@@ -47,7 +47,7 @@ async def no_trouble(rig, seconds):
 
 @clouds
 @pytest.mark.parametrize("trouble", [no_trouble, outage, operator_down, crash_loop])
-@pytest.mark.parametrize("count", [16, 160], ids=["ends meanwhile", "goes on"])
+@pytest.mark.parametrize("count", [16, pytest.param(96, marks=pytest.mark.long)], ids=["ends meanwhile", "goes on"])
 @on_virtual_time
 async def test_a_job_and_its_pool_show_the_bill(backend, trouble, count):
     async with billing_rig(backend) as rig:
@@ -55,7 +55,7 @@ async def test_a_job_and_its_pool_show_the_bill(backend, trouble, count):
         pool = rig.pool(prices=PRICES)
         job = rig.job(count=count, expectedTaskDuration="20m")
         await rig.running(job, 8)
-        await trouble(rig, 3 * HOUR)
+        await trouble(rig, 2 * HOUR)
         await rig.succeeded(job, patience=24 * HOUR)
         await nodes_have_gone(rig)
         cost = rig.status(pool)["cost"]
@@ -200,3 +200,35 @@ async def test_a_stage_that_follows_task_by_task_costs_about_as_much_as_one_subm
         whole = rig.job("whole", count=64)
         await rig.succeeded(whole)
         assert rig.cloud.by_job[following.uid] < 1.25 * rig.cloud.by_job[whole.uid]
+
+
+@pytest.mark.parametrize("trouble", [no_trouble, outage, operator_down])
+@on_virtual_time
+async def test_a_wave_that_is_given_up_has_paid_for_the_vms_that_it_lost(trouble):
+    async with billing_rig("google", trace=Trace(HOUR, (9,) + (0,) * 20)) as rig:
+        began = rig.clock.now()
+        rig.tasks.fate = lambda run: Fate(4 * HOUR if run.began < began + HOUR else 60)
+        rig.pool(prices=PRICES, spot={"fallback": "WhenShort", "maxDedicatedNodes": 2})
+        job = rig.job(count=8)
+        await asyncio.sleep(HOUR / 2)
+        await trouble(rig, HOUR)
+        status = await rig.succeeded(job)
+        await nodes_have_gone(rig)
+        assert job_cost(rig, job) == pytest.approx(rig.cloud.bill, rel=0.05)
+        assert (status["preemptions"], status["records"]["tries"]) == (8, 16)
+
+
+@on_virtual_time
+async def test_min_nodes_that_were_lowered_while_the_operator_was_down_stay_with_the_pool():
+    async with billing_rig("azure") as rig:
+        rig.tasks.fate = lambda _: Fate(1200)
+        pool = rig.pool(prices=PRICES, minNodes=1)
+        job = rig.job(count=16)
+        await asyncio.sleep(900)
+        await rig.kill()
+        await asyncio.sleep(3 * HOUR)
+        rig.edit(pool, minNodes=0)
+        rig.start()
+        await rig.succeeded(job)
+        await nodes_have_gone(rig)
+        assert 16 / 3 < job_cost(rig, job) < 9

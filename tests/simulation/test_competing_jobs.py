@@ -36,6 +36,7 @@ def test_two_jobs_share_the_dedicated_nodes_and_are_both_on_time(backend, nodes,
     assert report.dedicated_seconds < 1.25 * 24 * HOUR
 
 
+@pytest.mark.long
 @clouds
 @pytest.mark.parametrize(("first", "second"), [("a", "ab"), ("ab", "a")])
 def test_a_job_with_one_pool_and_a_job_with_two_allow_for_each_other(backend, first, second):

@@ -7,7 +7,7 @@ import pytest
 from poolkeeper.planning.deadlines import Deadline
 from poolkeeper.planning.pace import Pace
 from poolkeeper.planning.planner import plan
-from poolkeeper.planning.snapshot import JobInPool, JobMemory, PoolCapacity, QueuedJob, Snapshot
+from poolkeeper.planning.snapshot import JobInPool, JobMemory, PoolCapacity, QueuedJob, QueueSnapshot
 from poolkeeper.simulation.run import lowest_cost, simulate
 from poolkeeper.simulation.scenario import Assumptions, Scenario, Site, Workload, task_times
 from poolkeeper.simulation.trace import Trace, synthetic_trace
@@ -129,7 +129,7 @@ def forecast(the_job, nodes=8):
     (offer,) = offers(the_job)
     queued = QueuedJob(offer, {"pool": JobInPool(the_pool, 0, {})}, JobMemory(), Deadline(0, the_job.deadline))
     capacity = PoolCapacity(the_pool, observed(the_pool, spot=nodes))
-    (planned,) = plan(Snapshot([queued], {"pool": capacity}, Pace()), 0).jobs
+    (planned,) = plan(QueueSnapshot([queued], {"pool": capacity}, Pace()), 0).jobs
     return planned.forecast
 
 

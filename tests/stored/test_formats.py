@@ -19,7 +19,8 @@ from poolkeeper.backends.kubernetes.ticket import Ticket
 from poolkeeper.backends.local.folder import JobFolder
 from poolkeeper.controller import restores
 from poolkeeper.jobs import migrations
-from poolkeeper.jobs.facts import Ended, Outcome, Place
+from poolkeeper.jobs.cost import JobAccount
+from poolkeeper.jobs.facts import Billed, Ended, Outcome, Place
 from poolkeeper.jobs.ledger import Part, Verdict
 from poolkeeper.jobs.records import TryRecord, unpack
 from tests.support.builders import make_pool
@@ -117,6 +118,25 @@ def test_ticket_format_1_and_the_name_of_its_pod():
     ticket = Ticket.model_validate_json((SAMPLES / "ticket-1.json").read_text())
     assert (ticket.job, ticket.task, ticket.request) == (("lab", "my.job", UID, 1, 0), 7, Resources(500, 1024, 0))
     assert ticket.pod_name == "my-job-7-9af645a8fe"
+
+
+def test_what_an_earlier_release_charged_for_a_running_wave_is_not_charged_again():
+    fields = json.loads(zlib.decompress(base64.b64decode((SAMPLES / "ledger-2.txt").read_text())))
+    fields["usage"] = {"spend": {"pool": 5.0}}
+    usage = migrations.decode(zlib.compress(json.dumps(fields).encode()), UID, 50.0).usage
+    account, pool = JobAccount(usage), make_pool("google", prices={"spot": 1, "dedicated": 3})
+    account.charge_own_nodes(pool, Billed(4, 5 * 3600, on_spot=True, is_final=False), 100.0)
+    assert usage.spend == {"pool": 5}
+    account.charge_own_nodes(pool, Billed(4, 7 * 3600, on_spot=True, is_final=True), 200.0)
+    assert (usage.spend, usage.open_bills) == ({"pool": 7}, {})
+
+
+def test_a_ledger_with_an_open_bill():
+    fields = {"format": 2, "uid": UID, "created": 50.0, "arrival": 7, "total": 10}
+    fields["usage"] = {"spend": {"pool": 5.0}, "open_bills": {"4": 60.0}, "parts": {"pool": {"charged_until": 90.0}}}
+    read = migrations.decode(zlib.compress(json.dumps(fields).encode()), UID, 50.0)
+    assert (read.usage.open_bills, read.usage.parts["pool"].charged_until) == ({4: 60}, 90)
+    assert json.loads(zlib.decompress(migrations.encode(read))) == fields
 
 
 def test_a_ledger_with_several_pools():

@@ -1,4 +1,4 @@
-"""The status of an adopted Azure pool, as commit d035fb1 stored it. Never change the sample."""
+"""The status of an adopted Azure pool, as commit d035fb1 stored it, and later fields. Never change the sample."""
 
 import json
 from pathlib import Path
@@ -23,3 +23,10 @@ def test_what_a_restart_needs_has_kept_its_meaning():
         "PT10M",
     )
     assert [(each.type, each.status) for each in status.conditions] == [("Ready", "True")]
+
+
+def test_the_account_that_a_restart_goes_on_from():
+    counted = {"meteredAt": "2027-01-04T00:00:00Z", "spotNodes": 2, "dedicatedNodes": 1, "minNodes": 1}
+    cost = {"spend": 9.0, "saving": 4.0, "own": 1.0, "recentJobs": {"uid": {"cost": 8.0, "nodes": 2.0}}} | counted
+    stored = STORED | {"cost": cost, "surplusSince": "2027-01-04T00:00:00Z"}
+    assert PoolStatus.model_validate(stored).model_dump(mode="json", exclude_unset=True) == stored

@@ -123,7 +123,7 @@ class JobStatus(Model):
     deadline: Timestamp | None = None
     """Creation plus `finishWithin`."""
     estimated_finish: Timestamp | None = None
-    """When a job with a deadline should end."""
+    """When it should end. A job without a deadline has this only while it runs."""
     logs: str | None = None
     """Where task output is: a folder, a Batch job, a Cloud Logging query or a selector of pods."""
     original_uid: str | None = None

@@ -129,6 +129,8 @@ class Cost(Model):
     """The spot nodes that were being billed at that time."""
     dedicated_nodes: int | None = None
     """The dedicated nodes that were being billed at that time."""
+    min_nodes: int | None = None
+    """The pool's `minNodes` at that time."""
     recent_jobs: dict[str, RecentJob] | None = None
     """The jobs that were being charged at that time, by uid."""
 

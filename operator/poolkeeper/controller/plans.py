@@ -17,7 +17,7 @@ from poolkeeper.jobs.offer import Offer, PlannedSlots, Rank
 from poolkeeper.jobs.seat import Seat
 from poolkeeper.planning import planner
 from poolkeeper.planning.deadlines import Deadline
-from poolkeeper.planning.snapshot import Budget, JobInPool, JobPlan, NodeNeed, PoolCapacity, QueuedJob, Snapshot
+from poolkeeper.planning.snapshot import JobBudget, JobInPool, JobPlan, NodeNeed, PoolCapacity, QueuedJob, QueueSnapshot
 
 # Planning takes at most one part in so many of the operator's time.
 _REST_FACTOR = 8
@@ -78,7 +78,7 @@ class Plans:
         ordered = sorted(jobs, key=_queue_rank)
         capacities = {name: entry.capacity for name, entry in entries.items()}
         plan = planner.plan(
-            Snapshot([_queued(job, jobs[job], entries) for job in ordered], capacities, self._pace), now
+            QueueSnapshot([_queued(job, jobs[job], entries) for job in ordered], capacities, self._pace), now
         )
         forecasts = Forecasts(self._table.dependencies, self._pace, now)
         changed_pools: set[str] = set()
@@ -189,7 +189,7 @@ def _set_slots(job: Job, slots: Mapping[str, PlannedSlots], published: Mapping[s
     return changed
 
 
-def _why_cap_holds(job: Job, budget: Budget) -> Cause | None:
+def _why_cap_holds(job: Job, budget: JobBudget) -> Cause | None:
     usable = [seat for seat in job.seats.values() if seat.name in budget.task_costs and not seat.obstacle]
     if job.submitted or not (job.ready and usable) or any(job.funds.tasks_at(seat.task_cost) >= 1 for seat in usable):
         return None

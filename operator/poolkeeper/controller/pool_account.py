@@ -62,7 +62,7 @@ class PoolAccount:
         if not (stored and stored.metered_at):
             return
         at = datetime.fromisoformat(stored.metered_at).timestamp()
-        self._last_count = NodeCount(at, stored.spot_nodes or 0, stored.dedicated_nodes or 0)
+        self._last_count = NodeCount(at, stored.spot_nodes or 0, stored.dedicated_nodes or 0, stored.min_nodes or 0)
         for uid, recent in (stored.recent_jobs or {}).items():
             if (tracked := self._roster.all.get(uid)) and tracked.job:
                 self._open[uid] = _OpenJob(tracked, tracked.job, recent.cost, recent.nodes, at)
@@ -75,7 +75,7 @@ class PoolAccount:
     def update(self, seen: Observation) -> None:
         """Call it once the backend has reported what happened to the tasks."""
         pool, now = self._pool, self._clock.now()
-        count = NodeCount(now, seen.nodes.spot.billed, seen.nodes.dedicated.billed)
+        count = NodeCount(now, seen.nodes.spot.billed, seen.nodes.dedicated.billed, pool.spec.min_nodes)
         jobs = self._jobs_in_order(now)
         if pool.traits.billing is Billing.SHARED_NODES and self._awaits_tries(jobs, seen, now):
             return
@@ -172,7 +172,7 @@ class PoolAccount:
             parts.append(NodesOfJob(busy, wanted, each.held if began - each.wanted_at < patience else 0.0))
             if wanted or busy:
                 each.wanted_at = now
-        split = cost.split_nodes(time.total / (now - began), pool.spec.min_nodes, seen.foreign_nodes, parts)
+        split = cost.split_nodes(time.total / (now - began), self._last_count.min_nodes, seen.foreign_nodes, parts)
         for each, held, share in zip(jobs, split.held, split.jobs_shares, strict=True):
             each.held = held
             if share and pool.spec.prices:
@@ -213,4 +213,5 @@ class PoolAccount:
         total.saving += cost.saving_of(spec, time)
         total.metered_at = timestamp(count.at)
         total.spot_nodes, total.dedicated_nodes = count.spot or None, count.dedicated or None
+        total.min_nodes = count.min_nodes or None
         total.recent_jobs = recent_jobs

@@ -36,6 +36,7 @@ _POOL_IS_UNUSABLE = (Reason.POOL_NOT_FOUND, Reason.POOL_NOT_READY, Reason.POOL_D
 # kubectl's Reason column shows the first condition.
 _MOST_TELLING = (ConditionType.CLEANUP_BLOCKED, ConditionType.FAILED, ConditionType.COMPLETE, ConditionType.DEGRADED)
 _WATCHED_AFTER_END = 86400.0
+_WATCHED_CLOSELY = 600.0
 _SHARE_OF_AGE_BETWEEN_CHECKS = 0.25
 _NO_POOLS: frozenset[str] = frozenset()
 
@@ -235,7 +236,11 @@ class TrackedJob(Tracked):
         """How often to look at the job's ConfigMaps: ever more seldom once it has ended, and in the end never."""
         ended = self.job and self.job.ledger.finished_at
         age = self.clock.now() - ended if ended else 0.0
-        return math.inf if age > _WATCHED_AFTER_END else max(least, age * _SHARE_OF_AGE_BETWEEN_CHECKS)
+        return (
+            math.inf
+            if age > _WATCHED_AFTER_END
+            else max(least, (age - _WATCHED_CLOSELY) * _SHARE_OF_AGE_BETWEEN_CHECKS)
+        )
 
     async def mend_ledger(self) -> None:
         if self.job and not self.gone and await self.store.is_damaged():
@@ -357,7 +362,8 @@ class TrackedJob(Tracked):
     def _estimate_from_running_tasks(self, job: Job) -> None:
         """For a job without a deadline. It is worked out only for a status that is written anyway."""
         now = self.clock.now()
-        seconds = None if job.waiting or job.spec.suspend else seconds_left(job.whole_offer(), len(job.running), now)
+        will_stop = job.waiting or job.spec.suspend or job.funds.falls_short
+        seconds = None if will_stop else seconds_left(job.whole_offer(), len(job.running), now)
         self._take_estimate(None if seconds is None else now + seconds, now)
 
     def _report_deadline(self, job: Job, forecast: Forecast | None, now: float) -> None:
@@ -369,6 +375,8 @@ class TrackedJob(Tracked):
             cause = Cause(Reason.DEADLINE_MISSED, "the job was not done by its deadline")
         elif deadline is not None and self.cap_wait and ended is None:
             cause = Cause(Reason.PROJECTED_LATE, "the job waits at its maxCost, which outranks the deadline; raise it")
+        elif deadline is not None and job.funds.falls_short and ended is None:
+            cause = Cause(Reason.PROJECTED_LATE, "the rest of the job will cost more than its maxCost leaves; raise it")
         elif forecast and forecast.late and ended is None:
             advice = "raise maxNodes, maxDedicatedNodes or parallelism, or give the pool a spot fallback"
             cause = Cause(Reason.PROJECTED_LATE, f"the nodes that can be had won't finish the job in time; {advice}")

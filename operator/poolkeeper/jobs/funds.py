@@ -11,12 +11,20 @@ class Funds(NamedTuple):
     dedicated_tasks: float = 0.0
     # The job's cost has reached the cap.
     is_spent: bool = False
+    # The rest of the job is known to cost more than the cap leaves.
+    falls_short: bool = False
+    # More tasks at once would spend too much of the cap on boots and idle time.
+    most_slots: float = math.inf
 
     def tasks_at(self, cost: float) -> float:
         """Negative if so many should be handed back."""
         if cost == 0:
             return math.inf
         return math.floor(min(self.left / cost, 1e12) + 1e-9)
+
+    def in_tasks(self, cost: float) -> "Funds":
+        """With `left` as a number of tasks, so that a change too small to matter compares equal."""
+        return self._replace(left=self.tasks_at(cost))
 
     def less(self, amount: float) -> "Funds":
         return self._replace(left=self.left - amount)

@@ -388,7 +388,7 @@ class Job:
         """`task_costs` are by the pool's name."""
         for name, seat in self.seats.items():
             cost = task_costs.get(name, math.inf)
-            if (funds.tasks_at(cost), funds.is_spent) != (self.funds.tasks_at(seat.task_cost), self.funds.is_spent):
+            if funds.in_tasks(cost) != self.funds.in_tasks(seat.task_cost):
                 seat.offer = None
             seat.task_cost = cost
         self.funds = funds

@@ -118,6 +118,8 @@ class Offer(NamedTuple):
     planned: PlannedSlots | None
     # How many more tasks `maxCost` lets it claim, and whether all of that has been spent.
     affordable: float
+    # How many of its unfinished tasks the cap lets a deadline put on dedicated nodes.
+    affordable_dedicated: float
     is_at_cap: bool
 
     @property

@@ -22,7 +22,7 @@ _NO_TRIES = TryCounts()
 _NO_RUN_TIMES = RunTimes(Durations(), 0.0, _NOTHING, _NOTHING)
 
 
-class JobState(Protocol):
+class OfferSource(Protocol):
     """What an offer is made from."""
 
     ref: JobRef
@@ -46,7 +46,7 @@ class JobState(Protocol):
     def running_in(self, pool_name: str) -> Mapping[int, float]: ...
 
 
-def whole_offer(job: JobState) -> Offer:
+def whole_offer(job: OfferSource) -> Offer:
     """As if one pool had it all, and no cap held its tasks back."""
     ledger, spec = job.ledger, job.spec
     submitted = frozen(ledger.held) if ledger.shares else NO_INDEXES
@@ -81,11 +81,12 @@ def whole_offer(job: JobState) -> Offer:
         awaits_more_tasks=bool(job.waiting),
         planned=None,
         affordable=math.inf,
+        affordable_dedicated=math.inf,
         is_at_cap=False,
     )
 
 
-def offer_in(job: JobState, whole: Offer, seat: Seat, share: Share | None) -> Offer:
+def offer_in(job: OfferSource, whole: Offer, seat: Seat, share: Share | None) -> Offer:
     """The part of `whole` that is for one pool."""
     spec = job.spec
     submitted, running, width = whole.submitted, whole.running, whole.width
@@ -104,7 +105,7 @@ def offer_in(job: JobState, whole: Offer, seat: Seat, share: Share | None) -> Of
             width = min(width, 0 if is_held else planned.total)
     if spec.max_cost is not None:
         affordable = job.funds.tasks_at(seat.task_cost)
-        width = min(width, max(len(running), len(submitted) + affordable))
+        width = min(width, max(len(running), min(job.funds.most_slots, len(submitted) + affordable)))
     slots = int(min(width, len(whole.ready) + len(submitted))) if may_start else 0
     startable = 0 if seat.stale else int(max(0, min(slots - len(submitted), affordable)))
     note = share.note if share else _NOTHING
@@ -125,6 +126,7 @@ def offer_in(job: JobState, whole: Offer, seat: Seat, share: Share | None) -> Of
         note=note,
         planned=planned,
         affordable=max(0, affordable),
+        affordable_dedicated=math.inf if spec.max_cost is None else job.funds.dedicated_tasks,
         is_at_cap=spec.max_cost is not None and job.funds.is_spent,
     )
 
@@ -135,7 +137,7 @@ def _most_at_once(spec: JobSpec) -> float:
     return 1 if spec.in_order else spec.parallelism or math.inf
 
 
-def _may_start(job: JobState) -> bool:
+def _may_start(job: OfferSource) -> bool:
     ledger = job.ledger
     if job.dismissed or job.task.inputs is None or ledger.verdict is not None:
         return False
@@ -157,7 +159,7 @@ def _run_times(ledger: Ledger) -> RunTimes:
     return _NO_RUN_TIMES._replace(finished=ledger.durations) if ledger.durations.tasks else _NO_RUN_TIMES
 
 
-def _sample(job: JobState) -> Sequence[FrozenBitMap]:
+def _sample(job: OfferSource) -> Sequence[FrozenBitMap]:
     """Only where a deadline can buy something is it worth a change of order."""
     if job.spec.finish_within is None or job.spec.in_order:
         return ()

@@ -14,7 +14,10 @@ from poolkeeper.planning.observation import whole_nodes
 from poolkeeper.planning.pace import Pace
 from poolkeeper.planning.packing import Packing
 from poolkeeper.planning.run_times import estimate
-from poolkeeper.planning.snapshot import Budget, JobInPool, PoolCapacity, QueuedJob, Snapshot
+from poolkeeper.planning.snapshot import JobBudget, JobInPool, PoolCapacity, QueuedJob, QueueSnapshot
+
+# A job that its cap can't pay for in full spends at most this share of what is left on boots and idle time.
+_MOST_OVERHEAD = 0.25
 
 
 class _Rates(NamedTuple):
@@ -26,13 +29,14 @@ class _Rates(NamedTuple):
     dedicated_task: float
     # A second of a task that runs.
     second: float
-    # Where jobs pay for shared nodes: a node's boot, and the time that it idles before it goes.
+    # Where jobs pay for nodes: a node's boot, and the time that it idles before it goes.
     boot: float
     idle: float
+    # How many of the job's tasks run on a node at once.
     per_node: int
 
 
-def review(job: QueuedJob, cap: float, snapshot: Snapshot, now: float) -> Budget:
+def review(job: QueuedJob, cap: float, snapshot: QueueSnapshot, now: float) -> JobBudget:
     offer = job.offer
     seconds = _expected_seconds(offer, snapshot.pace, now)
     rates = {
@@ -42,7 +46,7 @@ def review(job: QueuedJob, cap: float, snapshot: Snapshot, now: float) -> Budget
     }
     usable = [name for name in rates if not job.pools[name].is_ruled_out] or list(rates)
     if not usable:
-        return Budget(Funds(), {}, 0.0)
+        return JobBudget(Funds(), {}, 0.0)
     cheapest = min((rates[name] for name in usable), key=lambda each: each.task)
     lowest = min(rates[name].cheapest_task for name in usable)
     premium = max(rates[name].dedicated_task for name in usable) - lowest
@@ -54,25 +58,40 @@ def review(job: QueuedJob, cap: float, snapshot: Snapshot, now: float) -> Budget
             owed, nodes = _owed_for_nodes(offer, job.pools[name], capacity, each)
             left -= owed
             slots_on_nodes += nodes * each.per_node
-    most_slots = sum(_slots_in(job.pools[name], rates[name]) for name in usable)
-    growth = _Growth(offer, cheapest, slots_on_nodes, min(offer.width, most_slots))
+    is_known = bool(offer.run_times.finished.tasks or offer.spec.expected_task_duration)
+    falls_short = is_known and bool(offer.ready) and left < len(offer.ready) * lowest
+    frugal_slots = _frugal_slots(offer, cheapest, unspent, slots_on_nodes)
+    pools_slots = sum(_slots_in(job.pools[name], rates[name]) for name in usable)
+    free_slots = sum(_slots_in(job.pools[name], rates[name], only_min_nodes=True) for name in usable)
+    most_slots = min(offer.width, pools_slots, frugal_slots)
+    growth = _Growth(offer, cheapest, slots_on_nodes, free_slots, most_slots)
     left = growth.less_new_nodes(left)
-    is_unknown = not (offer.submitted or offer.run_times.finished.tasks or offer.spec.expected_task_duration)
-    if is_unknown and unspent > growth.cost_of_nodes(1):
+    if not is_known and len(offer.submitted) <= 1 and unspent > growth.cost_of_boots(1 - len(offer.submitted)):
         # One task goes even if the time that we assume is too dear, since only it can tell the real one.
-        left = max(left, cheapest.task)
+        left = max(left, 0.0 if offer.submitted else cheapest.task)
     to_finish = offer.unfinished * lowest + growth.cost_of_nodes(len(offer.ready))
     dedicated_tasks = max(0, math.floor(min((unspent - to_finish) / premium, 1e12))) if premium > 0 else math.inf
-    funds = Funds(left, dedicated_tasks, is_spent=unspent <= 0)
-    return Budget(funds, {name: each.task for name, each in rates.items()}, to_finish)
+    slot_limit = frugal_slots if frugal_slots < pools_slots else math.inf
+    funds = Funds(left, dedicated_tasks, unspent <= 0, falls_short, slot_limit)
+    return JobBudget(funds, {name: each.task for name, each in rates.items()}, to_finish)
 
 
-def within_budget(job: QueuedJob, budget: Budget) -> Offer:
+def _frugal_slots(offer: Offer, rates: _Rates, unspent: float, slots_on_nodes: float) -> float:
+    """Fewer nodes take longer, and get more tasks done for the money."""
+    if not rates.boot + rates.idle:
+        return math.inf
+    for_overhead = max(unspent - offer.unfinished * rates.task, unspent * _MOST_OVERHEAD)
+    nodes = max(1, math.floor(min(for_overhead / (rates.boot + rates.idle), 1e12)))
+    return max(nodes * rates.per_node, math.floor(slots_on_nodes + 1e-9))
+
+
+def within_budget(job: QueuedJob, budget: JobBudget) -> Offer:
     """No pool should get nodes for tasks that the cap won't let start."""
     offer = job.offer
     costs = (task for name, task in budget.task_costs.items() if not job.pools[name].is_ruled_out)
     more = max(map(budget.funds.tasks_at, costs), default=0)
-    return offer._replace(slots=int(min(offer.slots, max(len(offer.running), len(offer.submitted) + more))))
+    slots = min(budget.funds.most_slots, len(offer.submitted) + more)
+    return offer._replace(slots=int(min(offer.slots, max(len(offer.running), slots))))
 
 
 def _expected_seconds(offer: Offer, pace: Pace, now: float) -> float:
@@ -91,17 +110,22 @@ def _rates(pool: Pool, offer: Offer, seconds: float, pace: Pace) -> _Rates:
     expected = max(cheapest, dedicated) if has_dedicated or spec.spot.fallback == "WhenShort" else cheapest
     per_node = Packing(pool.node).per_node(request)
     share, boot, idle = cost.share_of_node(request, pool.node), 0.0, 0.0
+    wave_boots = 0.0
     if pool.traits.billing is not Billing.TRIES:
         # The job also pays for the part of a node that its tasks can't fill.
-        share = 1 / max(1, min(per_node, offer.width))
-    if pool.traits.billing is Billing.OWN_NODES:
-        # Each wave pays for a boot.
-        seconds += pace.boot_in(status) * min(1.0, 2 * seconds / pace.wave)
-    elif pool.traits.billing is Billing.SHARED_NODES:
+        per_node = int(max(1, min(per_node, offer.width)))
+        share = 1 / per_node
         boot = expected * pace.boot_in(status)
+    if pool.traits.billing is Billing.OWN_NODES:
+        # Over the whole job, each task bears a part of its wave's boot.
+        wave_boots = share * pace.boot_in(status) * min(1.0, 2 * seconds / pace.wave)
+    elif pool.traits.billing is Billing.SHARED_NODES:
         idle = expected * (spec.scale_down_after + pace.reaction)
     time = share * seconds
-    return _Rates(expected * time, cheapest * time, dedicated * time, expected * share, boot, idle, per_node)
+    with_boots = time + wave_boots
+    return _Rates(
+        expected * time, cheapest * with_boots, dedicated * with_boots, expected * share, boot, idle, per_node
+    )
 
 
 def _owed_for_tasks(state: JobInPool, rates: _Rates, seconds: float, now: float) -> float:
@@ -113,33 +137,46 @@ def _owed_for_tasks(state: JobInPool, rates: _Rates, seconds: float, now: float)
 
 def _owed_for_nodes(offer: Offer, state: JobInPool, capacity: PoolCapacity, rates: _Rates) -> tuple[float, float]:
     """What the job's nodes will cost besides its tasks, and how many nodes it can use without a new one."""
+    if capacity.pool.traits.billing is Billing.OWN_NODES:
+        return 0.0, math.ceil(len(state.running) / rates.per_node)
     nodes = capacity.nodes_by_job.get(offer.job.uid, 0.0)
     always_there = capacity.pool.spec.min_nodes
     booting = min(capacity.seen.nodes.booting, max(0.0, nodes - len(state.running) / rates.per_node))
     return max(0.0, nodes - always_there) * rates.idle + booting * rates.boot / 2, max(nodes, always_there)
 
 
-def _slots_in(state: JobInPool, rates: _Rates) -> int:
-    return state.pool.spec.node_limit * rates.per_node if state.pool else 0
+def _slots_in(state: JobInPool, rates: _Rates, only_min_nodes: bool = False) -> int:
+    if state.pool is None:
+        return 0
+    return (state.pool.spec.min_nodes if only_min_nodes else state.pool.spec.node_limit) * rates.per_node
 
 
 class _Growth(NamedTuple):
-    """More tasks can mean more nodes, each with its boot and its idle time."""
+    """More tasks can mean more nodes, each with its boot, its idle time and its unfilled slots."""
 
     offer: Offer
     rates: _Rates
     slots_on_nodes: float
+    # Those of `minNodes`, which the pool pays for while they are empty.
+    free_slots: float
     most_slots: float
 
-    def cost_of_nodes(self, more_tasks: int) -> float:
+    def cost_of_boots(self, more_tasks: int) -> float:
         slots = min(len(self.offer.submitted) + more_tasks, self.most_slots)
         new_nodes = max(0, whole_nodes((slots - self.slots_on_nodes) / self.rates.per_node))
         return new_nodes * (self.rates.boot + self.rates.idle)
 
+    def cost_of_nodes(self, more_tasks: int) -> float:
+        tasks = len(self.offer.submitted) + more_tasks
+        # The unfilled slots beside tasks that run are being charged already.
+        waiting = tasks - len(self.offer.running)
+        unfilled = -tasks % self.rates.per_node if waiting and tasks > self.free_slots else 0
+        return self.cost_of_boots(more_tasks) + unfilled * self.rates.task
+
     def less_new_nodes(self, left: float) -> float:
         """What remains for tasks, once the nodes for as many as can be paid for are set aside."""
         task, ready = self.rates.task, len(self.offer.ready)
-        if not (task and self.rates.idle):
+        if not (task and self.rates.boot):
             return left
         tasks = bisect_right(range(1, ready + 1), left, key=lambda more: more * task + self.cost_of_nodes(more))
         left -= self.cost_of_nodes(tasks)

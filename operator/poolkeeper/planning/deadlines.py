@@ -30,7 +30,7 @@ class Forecast(NamedTuple):
     late: bool
 
 
-class Limits(NamedTuple):
+class NodeLimits(NamedTuple):
     """What a job could get, together with the jobs before it. Across several pools, a node here is one slot."""
 
     per_node: int
@@ -101,7 +101,7 @@ def _to_leave_spot() -> RiskProfile:
 class DeadlineModel:
     """One job at one moment, with what is known of its tasks."""
 
-    def __init__(self, offer: Offer, parts: Collection[Part], limits: Limits, now: float) -> None:
+    def __init__(self, offer: Offer, parts: Collection[Part], limits: NodeLimits, now: float) -> None:
         self._offer = offer
         self._parts = parts
         self._limits = limits
@@ -134,6 +134,10 @@ class DeadlineModel:
     def _queue(self, duration: TaskDuration, profile: RiskProfile) -> WorkQueue:
         if profile not in self._queues:
             limits = self._limits
+            finished = self._offer.run_times.finished
+            if profile is LIKELY and limits.wave_seconds and finished.tasks:
+                # A forecast expects the stragglers that have been seen, and not those that are feared.
+                duration = duration._replace(high=min(duration.high, duration.mean + finished.deviation))
             duration = _with_wave_overhead(duration, self._offer, limits)
             work = Work.of(self._offer, duration, self._begun, limits.per_node, profile)
             self._queues[profile] = WorkQueue(work, limits.node_seconds_ahead, limits.nodes_ahead)
@@ -186,7 +190,7 @@ class DeadlineModel:
         return Demand(nodes, spot, needs_every_node), Purchase(now, planned_end)
 
 
-def _with_wave_overhead(duration: TaskDuration, offer: Offer, limits: Limits) -> TaskDuration:
+def _with_wave_overhead(duration: TaskDuration, offer: Offer, limits: NodeLimits) -> TaskDuration:
     """Each task's share of its wave's boot, and of the slots that idle at its end."""
     if limits.wave_seconds is None:
         return duration

@@ -1,10 +1,20 @@
-"""When a job should end, where no deadline has the planner work that out."""
+"""When a job should end, beyond what the model of its deadline says."""
 
 import math
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from poolkeeper.jobs.offer import Offer
-from poolkeeper.planning.run_times import begun_tasks, estimate
+from poolkeeper.planning.run_times import begun_tasks, estimate, typical_seconds
+from poolkeeper.planning.snapshot import QueueSnapshot
 from poolkeeper.planning.work import LIKELY, Work
+
+
+class FullPool(NamedTuple):
+    # The place in the queue of the first job that runs there.
+    first_position: int
+    # Until a task should end.
+    seconds: float
 
 
 def seconds_left(offer: Offer, slots: int, now: float) -> float | None:
@@ -16,6 +26,24 @@ def seconds_left(offer: Offer, slots: int, now: float) -> float | None:
     assert duration
     seconds = Work.of(offer._replace(slots=slots), duration, begun, 1, LIKELY).time_on(slots)
     return seconds if math.isfinite(seconds) else None
+
+
+def waits_for_room(snapshot: QueueSnapshot, now: float) -> dict[str, FullPool]:
+    """By name, the pools that running tasks fill. Nothing running is evicted, whatever its place in the queue."""
+    occupants: dict[str, list[tuple[int, Offer, Mapping[int, float]]]] = {}
+    for position, job in enumerate(snapshot.jobs):
+        for name, state in job.pools.items() if job.offer.running else ():
+            if state.running and name in snapshot.pools:
+                occupants.setdefault(name, []).append((position, job.offer, state.running))
+    full = {}
+    for name, jobs in occupants.items():
+        capacity = snapshot.pools[name]
+        per_node = capacity.seen.packing.per_node
+        nodes = sum(len(running) / per_node(offer.task.base_request) for _, offer, running in jobs)
+        if nodes >= capacity.pool.spec.node_limit - 1e-9:
+            first_end = min(min(running.values()) + (typical_seconds(offer) or 0.0) for _, offer, running in jobs)
+            full[name] = FullPool(jobs[0][0], max(0.0, first_end - now))
+    return full
 
 
 def finish_after_upstream(

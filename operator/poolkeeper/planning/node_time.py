@@ -21,6 +21,7 @@ class NodeCount(NamedTuple):
     at: float
     spot: int
     dedicated: int
+    min_nodes: int
 
 
 class Gap(NamedTuple):
@@ -59,7 +60,7 @@ def across_gap(spec: PoolSpec, before: NodeCount, after: NodeCount, gap: Gap) ->
             # Nobody has asked for more, so the others were spot nodes whose capacity is not known.
             on_spot += on_dedicated - most_dedicated
             on_dedicated = most_dedicated
-        lacking = max(0, spec.min_nodes - on_spot - on_dedicated)
+        lacking = max(0, before.min_nodes - on_spot - on_dedicated)
         on_spot = min(on_spot, max(0, spec.node_limit - on_dedicated))
         time = time.plus(NodeTime(on_spot * step, on_dedicated * step)).plus(NodeTime.of(lacking * step, spec.on_spot))
     return time.plus(while_watched(after._replace(at=steady_since), after))

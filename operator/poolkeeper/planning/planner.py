@@ -10,12 +10,21 @@ from dataclasses import dataclass
 from functools import partial
 
 from poolkeeper.jobs.offer import Offer, PlannedSlots
-from poolkeeper.planning import cap, deadlines, spot_odds, tuning
-from poolkeeper.planning.deadlines import NO_DEMAND, Deadline, DeadlineModel, Demand, Limits, Outlook, Purchase
+from poolkeeper.planning import cap, deadlines, forecast, spot_odds, tuning
+from poolkeeper.planning.deadlines import (
+    NO_DEMAND,
+    Deadline,
+    DeadlineModel,
+    Demand,
+    Forecast,
+    NodeLimits,
+    Outlook,
+    Purchase,
+)
 from poolkeeper.planning.observation import whole_nodes
 from poolkeeper.planning.slot_divider import SlotDivider
 from poolkeeper.planning.slot_sources import NodesOfOthers, pool_view
-from poolkeeper.planning.snapshot import Budget, JobPlan, NodeNeed, Plan, PoolCapacity, QueuedJob, Snapshot
+from poolkeeper.planning.snapshot import JobBudget, JobPlan, NodeNeed, Plan, PoolCapacity, QueuedJob, QueueSnapshot
 
 # So that one plan doesn't hold up the operator. The other jobs keep their outlooks until a later plan.
 _OUTLOOKS_A_PLAN = 64
@@ -61,13 +70,13 @@ class _Place:
     demand: float = 0.0
 
 
-def plan(snapshot: Snapshot, now: float) -> Plan:
+def plan(snapshot: QueueSnapshot, now: float) -> Plan:
     """It changes nothing but each job's `memory`."""
     return _Planner(snapshot, now).plan()
 
 
 class _Planner:
-    def __init__(self, snapshot: Snapshot, now: float) -> None:
+    def __init__(self, snapshot: QueueSnapshot, now: float) -> None:
         self._snapshot = snapshot
         self._pace = snapshot.pace
         self._now = now
@@ -78,6 +87,7 @@ class _Planner:
         self._task_seconds: float | None = None
         # The work of the jobs behind the last deadline is in nobody's way.
         self._last_deadline = max((at for at, job in enumerate(snapshot.jobs) if job.deadline), default=-1)
+        self._full_pools = forecast.waits_for_room(snapshot, now) if self._last_deadline >= 0 else {}
 
     def plan(self) -> Plan:
         jobs = self._snapshot.jobs
@@ -133,7 +143,9 @@ class _Planner:
                 ahead.allows_sample = False
         return slots
 
-    def _outlook(self, position: int, job: QueuedJob, offer: Offer, limits: Limits, budget: Budget | None) -> Outlook:
+    def _outlook(
+        self, position: int, job: QueuedJob, offer: Offer, limits: NodeLimits, budget: JobBudget | None
+    ) -> Outlook:
         memory, now = job.memory, self._now
         affordable = budget.funds.dedicated_tasks if budget else math.inf
         sizes = (offer.slots, offer.unfinished, offer.run_times.finished.tasks, int(min(affordable, 1e9)))
@@ -157,7 +169,7 @@ class _Planner:
             memory.outlook_at = now
         return memory.outlook or Outlook()
 
-    def _new_outlook(self, job: QueuedJob, offer: Offer, limits: Limits, affordable: float) -> Outlook:
+    def _new_outlook(self, job: QueuedJob, offer: Offer, limits: NodeLimits, affordable: float) -> Outlook:
         if slots := job.memory.sample_slots:
             return Outlook(demand=Demand(whole_nodes(min(slots, affordable) / limits.per_node)))
         is_unknown = not (offer.run_times.finished.tasks or offer.running or offer.spec.expected_task_duration)
@@ -175,7 +187,7 @@ class _Planner:
         return position <= self._last_deadline and bool(self._outlooks_left)
 
     def _plan_in_its_pool(
-        self, position: int, job: QueuedJob, offer: Offer, place: _Place, budget: Budget | None
+        self, position: int, job: QueuedJob, offer: Offer, place: _Place, budget: JobBudget | None
     ) -> None:
         """Nothing needs dividing, so the pool's own fallback buys what the deadline lacks."""
         ahead = self._ahead[place.name]
@@ -196,14 +208,14 @@ class _Planner:
         ahead.spot += on_spot
         ahead.dedicated += min(nodes - on_spot, max(0.0, counts.dedicated.working - ahead.dedicated))
 
-    def _limits_in(self, ahead: _Ahead, per_node: int) -> Limits:
+    def _limits_in(self, ahead: _Ahead, per_node: int) -> NodeLimits:
         capacity = ahead.capacity
         pool, seen = capacity.pool, capacity.seen
         spec, boot = pool.spec, self._pace.boot_in(pool.status)
         spot = seen.nodes.spot.usable + seen.nodes.spot.booting if seen.spot_missing else spec.node_limit
         available = min(spec.node_limit, spot + spec.dedicated_limit)
         for_deadlines = spec.spot.fallback == "ForDeadlines"
-        return Limits(
+        return NodeLimits(
             per_node=per_node,
             nodes=spec.node_limit,
             dedicated=spec.dedicated_limit,
@@ -237,7 +249,7 @@ class _Planner:
             need.barred_from_spot = max(need.barred_from_spot, barred - bought)
 
     def _divide(
-        self, position: int, job: QueuedJob, offer: Offer, places: list[_Place], budget: Budget | None
+        self, position: int, job: QueuedJob, offer: Offer, places: list[_Place], budget: JobBudget | None
     ) -> Mapping[str, PlannedSlots] | None:
         memory = job.memory
         if offer.task.inputs is None and not offer.over:
@@ -271,7 +283,9 @@ class _Planner:
             return False
         return all(self._ahead[place.name].is_full for place in places)
 
-    def _show_pool(self, divider: SlotDivider, name: str, job: QueuedJob, offer: Offer, budget: Budget | None) -> None:
+    def _show_pool(
+        self, divider: SlotDivider, name: str, job: QueuedJob, offer: Offer, budget: JobBudget | None
+    ) -> None:
         state, ahead = job.pools[name], self._ahead.get(name)
         cannot_pay = (
             budget is not None and budget.funds.tasks_at(budget.task_costs.get(name, math.inf)) + state.held < 1
@@ -289,7 +303,13 @@ class _Planner:
             divider.see(name, view, state.held)
 
     def _demand_across(
-        self, position: int, job: QueuedJob, offer: Offer, places: list[_Place], budget: Budget | None, limits: Limits
+        self,
+        position: int,
+        job: QueuedJob,
+        offer: Offer,
+        places: list[_Place],
+        budget: JobBudget | None,
+        limits: NodeLimits,
     ) -> Demand:
         """In slots, for the job alone. `limits` say what its pools could give it and the jobs before it."""
         seconds = usable = working = bought = 0.0
@@ -369,7 +389,19 @@ class _Planner:
                     purchases[name] = (own, place.node_seconds)
                 finish = min(finish, by_later)
             if job.deadline:
-                plans[position].forecast = deadlines.forecast(outlook or Outlook(), job.deadline, finish, self._now)
+                plans[position].forecast = self._forecast(position, job.deadline, finish, plans[position].budget)
+
+    def _forecast(self, position: int, deadline: Deadline, aided_finish: float, budget: JobBudget | None) -> Forecast:
+        job = self._snapshot.jobs[position]
+        outlook = job.memory.outlook or Outlook()
+        if budget and budget.funds.falls_short:
+            return Forecast(None, late=True)
+        if outlook.soonest and self._full_pools and not job.offer.running:
+            pools = [self._full_pools.get(name) for name in job.pools]
+            # The work of the jobs before it has been allowed for, and that of the jobs behind it has not.
+            wait = min(pool.seconds if pool and pool.first_position > position else 0.0 for pool in pools)
+            outlook = outlook._replace(soonest=outlook.soonest + wait)
+        return deadlines.forecast(outlook, deadline, aided_finish, self._now)
 
     def _record_later_demand(
         self, job: QueuedJob, places: list[_Place], demands: Mapping[str, float], needed_in_full: set[str]

@@ -14,14 +14,14 @@ from typing import NamedTuple
 from poolkeeper.jobs.ledger import Part
 from poolkeeper.jobs.offer import Offer, PlannedSlots
 from poolkeeper.planning import spot_odds, tuning
-from poolkeeper.planning.deadlines import Demand, Limits
+from poolkeeper.planning.deadlines import Demand, NodeLimits
 from poolkeeper.planning.fallback import Timer
 from poolkeeper.planning.pace import Pace
 from poolkeeper.planning.run_times import typical_seconds
 from poolkeeper.planning.slot_sources import PoolView, SlotSource, in_order
 
 # From what the job's pools could give, in slots, to what deadlines need of this job.
-DeadlineDemand = Callable[[Limits], Demand]
+DeadlineDemand = Callable[[NodeLimits], Demand]
 
 
 class WorkingSlots(NamedTuple):
@@ -168,14 +168,14 @@ class SlotDivider:
 
     def _limits(
         self, whole: Offer, ordinary: Sequence[SlotSource], reserves: Sequence[SlotSource], now: float
-    ) -> Limits:
+    ) -> NodeLimits:
         pace = self._pace
         views = [sources[0].view for sources in self._sources.values()]
         for_deadlines = [each for each in reserves if each.view.pool.spec.spot.fallback != "WhenShort"]
         size = sum(view.size for view in views)
         unaided = min(size, sum(each.can_give_in_all for each in ordinary))
         boot = max(pace.boot_in(view.pool.status) for view in views)
-        return Limits(
+        return NodeLimits(
             per_node=1,
             nodes=size,
             dedicated=sum(each.can_give_in_all for each in (*ordinary, *for_deadlines) if not each.is_spot),

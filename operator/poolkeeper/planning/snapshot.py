@@ -70,7 +70,7 @@ class QueuedJob(NamedTuple):
     parts: Mapping[str, Part] = {}
 
 
-class Snapshot(NamedTuple):
+class QueueSnapshot(NamedTuple):
     """The jobs that compete for some pools, in queue order. A pool that has not published yet is left out."""
 
     jobs: Sequence[QueuedJob]
@@ -78,7 +78,7 @@ class Snapshot(NamedTuple):
     pace: Pace
 
 
-class Budget(NamedTuple):
+class JobBudget(NamedTuple):
     """What a job's `maxCost` allows."""
 
     funds: Funds
@@ -90,7 +90,7 @@ class Budget(NamedTuple):
 
 @dataclass(slots=True)
 class JobPlan:
-    budget: Budget | None = None
+    budget: JobBudget | None = None
     # By the pool's name. None if its one pool may run all that it has room for.
     slots: Mapping[str, PlannedSlots] | None = None
     forecast: Forecast | None = None

@@ -144,6 +144,7 @@ class Cloud(ABC):
         return vm
 
     def _boot(self, vm: Vm) -> None:
+        self.report.boots += 1
         vm.ready_at, vm.billed_since, vm.preempted_at = self.now + self.assumptions.boot, self.now, None
         self.spare_spot -= not vm.dedicated
         self._at(vm.ready_at, lambda: self._fill(vm))

@@ -45,6 +45,8 @@ class MemoryBatchJob:
         return len(self.queue) + len(self.running)
 
     def having(self, state: BatchTaskState) -> BitMap:
+        if state is BatchTaskState.ANY:
+            return BitMap(self.histories)
         if state is BatchTaskState.RUNNING:
             return self.running
         return self._succeeded if state is BatchTaskState.SUCCEEDED else self._failed

@@ -61,7 +61,15 @@ class Moment(NamedTuple):
     available: int
 
 
-_SUMS = ("spot_seconds", "dedicated_seconds", "preemptions", "lost_task_seconds", "formula_failures", "succeeded")
+_SUMS = (
+    "spot_seconds",
+    "dedicated_seconds",
+    "boots",
+    "preemptions",
+    "lost_task_seconds",
+    "formula_failures",
+    "succeeded",
+)
 
 
 @dataclass
@@ -71,6 +79,7 @@ class Report:
     deadlines: dict[str, float] = field(default_factory=dict)
     spot_seconds: float = 0.0
     dedicated_seconds: float = 0.0
+    boots: int = 0
     preemptions: int = 0
     lost_task_seconds: float = 0.0
     formula_failures: int = 0

@@ -173,6 +173,9 @@ class Budget:
                         # A wave that has lost only some VMs can't hand their tasks to another pool.
                         nodes = min(nodes, math.ceil(target.nodes / _MOST_WAVES))
                     grant = self._grant(nodes, vm_class, seconds, durations.get(job), target)
+                    grant = replace(grant, max_tasks=int(min(grant.max_tasks, self._affordable(job, vm_class))))
+                    if grant.max_tasks < 1:
+                        break
                     if job.gathered and job in durations:
                         grant = replace(grant, rounds=min(job.gathered.rounds, durations[job].rounds_in(longest)))
                     wave = waves.next_wave(job, packing, grant, now)
@@ -180,6 +183,18 @@ class Budget:
                     job.add_to_plan(wave)
                     self._quota.reserve(job.offer, wave)
                     held[vm_class] += wave.nodes
+
+    def _affordable(self, job: JobWaves, vm_class: VmClass) -> float:
+        """A wave takes several tasks for each slot, so the number of dedicated VMs alone doesn't keep the cap."""
+        if vm_class is VmClass.SPOT or self._pool.spec.spot.fallback != "ForDeadlines":
+            return math.inf
+        open_waves = (*(state.wave for state in job.states.values()), *job.planned)
+        tasks = job.offer.affordable_dedicated - sum(len(wave.unreported) for wave in open_waves if wave.dedicated)
+        if tasks >= len(job.ready):
+            return math.inf
+        # A VM's unfilled slots cost as much as tasks.
+        tasks_a_vm = min(packing_of(self._pool).per_node(job.offer.task.base_request), job.offer.slots)
+        return tasks - tasks % max(1, tasks_a_vm)
 
     def _make_way(self, jobs: Sequence[JobWaves], held: VmCounts, target: Target, now: float) -> None:
         """Give up the waves that stand in the way of an edit or a fallback, where little or no work is lost."""

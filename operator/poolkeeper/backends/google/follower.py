@@ -93,11 +93,13 @@ class Follower:
         state.queued, state.ended = found.state is BatchJobState.QUEUED, ended
         state.stopping, state.busy_tasks = found.state in _STOPPING, 0 if ended else counts.running + counts.assigned
         state.count_nodes()
+        if not self._job.was_read:
+            state.resume_timers(found.scheduled_at)
         complete = await self._read_results(client, counts, ended, uncounted=ended and found.counts is None)
         if ended:
             self._looks_since_end += 1
             if complete or found.state is BatchJobState.SUCCEEDED or self._looks_since_end > _PATIENCE:
-                await self._conclude(found)
+                await self._conclude(client, found)
                 return
         elif counts != self._counts or len(self._running) != counts.running:
             await self._read_running(client, counts.running)
@@ -154,10 +156,19 @@ class Follower:
             # After a listing that broke off, its tasks have been reported as started too.
             self._running |= running
 
-    async def _conclude(self, found: BatchJob) -> None:
+    async def _read_unfinished(self, client: GoogleClient) -> None:
+        """A task that lost its VM and was waiting for another is in none of the lists that have been read."""
+        finished = self._succeeded | self._failed
+        if len(finished) < len(self.state.wave.indexes):
+            histories: dict[int, TaskHistory] = {}
+            await self._list(client, BatchTaskState.ANY, finished, lambda page, _: histories.update(page), BitMap())
+            self._results.take_losses(histories)
+
+    async def _conclude(self, client: GoogleClient, found: BatchJob) -> None:
         wave = self.state.wave
         if found.state is not BatchJobState.SUCCEEDED:
             self._results.take_stops(self._running - self._succeeded, self._clock.now())
+            await self._read_unfinished(client)
         elif wave.unreported:
             # Google hasn't listed them yet, but all of them have succeeded.
             unlisted = BitMap(range(len(wave.indexes))) - self._succeeded

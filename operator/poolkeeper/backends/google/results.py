@@ -81,6 +81,12 @@ class WaveResults:
         self._has_own_failure |= any(_is_own_failure(history) for history in histories.values())
         self._job.mark_reported(state, ended)
 
+    def take_losses(self, histories: Histories) -> None:
+        """Of tasks that had neither succeeded nor failed when their wave ended."""
+        for _, index, history in self._unreported(histories):
+            if history.vm_faults:
+                self._interrupt(index, history, handed_back=True, cause=_describe_fault(history.exit_code))
+
     def conclude(self, found: BatchJob, now: float) -> Cause | None:
         """For a wave that has ended. Returns why it failed, if that was before any of its tasks ran."""
         state, undecided = self._state, self.undecided.values()

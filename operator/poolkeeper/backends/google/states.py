@@ -37,6 +37,7 @@ class BatchTaskState(StrEnum):
     RUNNING = "RUNNING"
     SUCCEEDED = "SUCCEEDED"
     FAILED = "FAILED"
+    ANY = ""
 
 
 class Shortage(NamedTuple):

@@ -33,6 +33,12 @@ class WaveState:
         if shortage != self.shortage:
             self.shortage, self._most_up = shortage, 0
 
+    def resume_timers(self, scheduled_at: float | None) -> None:
+        """After a restart. Otherwise an operator that keeps restarting would wait for the wave's VMs for good."""
+        if self.shortage and scheduled_at and not self.busy_tasks:
+            self.queued_at = min(self.queued_at, scheduled_at)
+            self.full_at = min(self.full_at, self.shortage.time)
+
     def count_nodes(self) -> None:
         wave = self.wave
         useful = math.ceil((len(wave.unreported) - self.undecided_tasks) / self.per_node)

@@ -82,6 +82,11 @@ class GoogleEmulator:
         return {job.id: job for job in self._scheduler.jobs()}
 
     @property
+    def vm_paths(self) -> list[str]:
+        """Of the VMs that exist now."""
+        return self._scheduler.all_vm_paths()
+
+    @property
     def quota_events(self) -> int:
         return self._quotas.shortage_events
 

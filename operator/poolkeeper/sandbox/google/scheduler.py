@@ -51,6 +51,9 @@ class Scheduler:
         jobs = (job for job in self._active if (job.location.project_number, job.id) == (project_number, job_id))
         return [vm for job in jobs for vm in self._active[job].fleet.live_vms]
 
+    def all_vm_paths(self) -> list[str]:
+        return [vm.path for lifecycle in self._active.values() for vm in lifecycle.fleet.live_vms]
+
     def preempt(self, count: int | None) -> int:
         vms = [(life.fleet, vm) for job, life in self._active.items() if job.plan.is_spot for vm in life.fleet.live_vms]
         busy = [(fleet, vm) for fleet, vm in vms if vm.attempts]

@@ -123,7 +123,7 @@ class SdkClient:
         return [wave async for job in jobs if (wave := sent_waves.sent_wave(job))]
 
     async def list_tasks(self, job_id: str, state: BatchTaskState, known: AbstractBitMap, token: str) -> TaskPage:
-        request = {"parent": f"{self._name(job_id)}/taskGroups/group0", "filter": f"State={state}"}
+        request = {"parent": f"{self._name(job_id)}/taskGroups/group0", "filter": state and f"State={state}"}
         page = await self._page("list_tasks", request, token, batch_v1.ListTasksResponse)
         tasks = {int(_last_part(task.name)): task for task in page.tasks}
         positions = BitMap(tasks)

@@ -1,0 +1,104 @@
+"""`status.deadline` and `status.estimatedFinish`, against what then happens."""
+
+import asyncio
+from datetime import datetime
+
+import pytest
+
+from poolkeeper.simulation.cloud import Fate
+from poolkeeper.simulation.trace import Trace
+from tests.support.rig import Rig, clouds, on_virtual_time
+
+HOUR = 3600
+FOR_DEADLINES = {"fallback": "ForDeadlines", "maxDedicatedNodes": 2}
+
+
+def time_in(status, field):
+    return datetime.fromisoformat(status[field]).timestamp()
+
+
+@clouds
+@on_virtual_time
+async def test_a_rerun_has_its_whole_time_again_and_so_waits_for_spot(backend):
+    async with Rig(backend, trace=Trace(4 * HOUR, (9, 0, 0, 0, 0))) as rig:
+        rig.tasks.fate = lambda _: Fate(600)
+        rig.pool(spot=FOR_DEADLINES)
+        job = rig.job(count=8, finishWithin="5h", expectedTaskDuration="10m")
+        await rig.succeeded(job)
+        await asyncio.sleep(6 * HOUR)
+        began = rig.clock.now()
+        rig.edit(job, rerun=1, rerunOptions={"rerun": 1, "all": True})
+        await asyncio.sleep(300)
+        await rig.restart()
+        await asyncio.sleep(120)
+        assert time_in(rig.status(job), "deadline") == pytest.approx(began + 5 * HOUR, abs=60)
+        assert not any(vm.dedicated for vm in rig.cloud.vms)
+        assert time_in(await rig.succeeded(job), "completionTime") < began + 5 * HOUR
+
+
+@clouds
+@pytest.mark.parametrize("fields", [{}, {"finishWithin": "40h"}], ids=["no deadline", "distant deadline"])
+@on_virtual_time
+async def test_the_forecast_of_a_running_job_is_when_it_ends(backend, fields):
+    async with Rig(backend) as rig:
+        rig.tasks.fate = lambda _: Fate(1800)
+        rig.pool(spot=FOR_DEADLINES)
+        job = rig.job(count=80, **fields)
+        await asyncio.sleep(1.4 * HOUR)
+        forecast = time_in(rig.status(job), "estimatedFinish")
+        assert forecast == pytest.approx(time_in(await rig.succeeded(job), "completionTime"), abs=1800)
+
+
+@clouds
+@pytest.mark.parametrize(("hours", "is_at_risk"), [(40, False), (6, True)])
+@on_virtual_time
+async def test_the_forecast_allows_for_the_job_that_it_waits_for(backend, hours, is_at_risk):
+    async with Rig(backend) as rig:
+        rig.tasks.fate = lambda _: Fate(1800)
+        rig.pool()
+        rig.job("first", count=80)
+        job = rig.job(count=32, after=[{"job": "first"}], finishWithin=f"{hours}h", expectedTaskDuration="30m")
+        await asyncio.sleep(1.4 * HOUR)
+        forecast = time_in(rig.status(job), "estimatedFinish")
+        assert (rig.condition(job, "DeadlineAtRisk").get("status") == "True") == is_at_risk
+        ended = await rig.succeeded(job, patience=12 * HOUR)
+        assert forecast == pytest.approx(time_in(ended, "completionTime"), abs=2700)
+
+
+@clouds
+@on_virtual_time
+async def test_the_forecast_allows_for_running_tasks_of_a_job_that_ranks_behind(backend):
+    async with Rig(backend) as rig:
+        rig.pool(spot=FOR_DEADLINES)
+        earlier = rig.job("earlier", count=8, expectedTaskDuration="3h")
+        rig.tasks.fate = lambda run: Fate(3 * HOUR if run.job_uid == earlier.uid else 900)
+        await rig.running(earlier, 8)
+        job = rig.job(count=8, expectedTaskDuration="15m", finishWithin="2h")
+        await rig.shows(job, "DeadlineAtRisk", "ProjectedLate", patience=300)
+        forecast = time_in(rig.status(job), "estimatedFinish")
+        assert forecast == pytest.approx(time_in(await rig.succeeded(job), "completionTime"), abs=900)
+
+
+@clouds
+@on_virtual_time
+async def test_a_job_that_its_cap_will_stop_has_no_forecast_and_is_at_risk(backend):
+    async with Rig(backend) as rig:
+        rig.tasks.fate = lambda _: Fate(900)
+        rig.pool(prices={"spot": 4, "dedicated": 12})
+        job = rig.job(count=200, maxCost=10, expectedTaskDuration="15m", finishWithin="9h")
+        assert "maxCost" in await rig.shows(job, "DeadlineAtRisk", "ProjectedLate", patience=300)
+        assert "estimatedFinish" not in rig.status(job)
+        rig.edit(job, maxCost=100)
+        await rig.shows(job, "DeadlineAtRisk", "Resolved", patience=600)
+
+
+@on_virtual_time
+async def test_a_deadline_gets_its_dedicated_vms_from_an_operator_that_keeps_restarting():
+    async with Rig("google", trace=Trace(300, (0,))) as rig:
+        rig.tasks.fate = lambda _: Fate(900)
+        rig.pool(spot=FOR_DEADLINES)
+        job = rig.job(count=32, expectedTaskDuration="15m", finishWithin="2h")
+        for _ in range(2 * HOUR // 120):
+            await asyncio.sleep(120)
+            await rig.restart()
+        assert rig.status(job)["phase"] == "Succeeded"
