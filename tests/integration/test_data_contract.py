@@ -233,3 +233,13 @@ async def test_a_task_can_save_its_checkpoint_when_its_time_is_up(kube, storage)
     await kube.succeeded()
     assert [row.outcome for row in await tries(kube)] == ["Timeout", "Succeeded"]
     assert storage.read("out") == {"saved": "at-limit\n"}
+
+
+async def test_a_pool_of_the_users_own_machines_spends_only_what_its_tries_book(kube, storage, backend):
+    if backend in ("azure", "google"):
+        pytest.skip("a cloud bills whole nodes")
+    await kube.job(script="sleep 2", count=2)
+    cost = (await kube.succeeded())["usage"]["cost"]
+    assert cost == pytest.approx(sum(each.cost for each in await tries(kube)), rel=0.02)
+    assert cost > 0
+    await kube.until(POOL, "pool", lambda status: status["cost"]["spend"] == pytest.approx(cost, rel=0.01))

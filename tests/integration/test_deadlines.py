@@ -33,15 +33,3 @@ async def test_a_condition_warns_early_and_again_when_the_deadline_has_passed(ku
     await kube.shows(JOB, "job", "DeadlineAtRisk", "Resolved")
     await kube.edit(JOB, "job", finishWithin="1ms")
     await kube.shows(JOB, "job", "DeadlineAtRisk", "DeadlineMissed")
-
-
-@pytest.mark.parametrize("backend", ["local", "kubernetes"])
-async def test_a_pool_of_the_users_own_machines_spends_only_what_its_tries_book(kube, backend):
-    await kube.pool(backend, maxNodes=50 if backend == "kubernetes" else 1, prices={"spot": 3600, "dedicated": 3600})
-    await kube.job(script="sleep 1", count=2)
-    cost = (await kube.succeeded())["usage"]["cost"]
-    async with kube.client() as client:
-        tries = (await client.tries("job")).tries
-    assert cost == pytest.approx(sum(each.cost for each in tries), rel=0.02)
-    assert cost > 0
-    await kube.until(POOL, "pool", lambda status: status["cost"]["spend"] == pytest.approx(cost, rel=0.01))

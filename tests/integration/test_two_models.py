@@ -70,7 +70,6 @@ async def test_the_emulator_and_the_simulator_agree_on_tasks_boots_and_the_bill(
             assert meter.node_seconds == pytest.approx(node_seconds, rel=0.15)
             bill = pytest.approx(meter.node_seconds, rel=0.05)
             await kube.until(JOB, "job", lambda status: status["usage"]["cost"] == bill)
-            print(f"simulated {node_seconds:.0f}, emulated {meter.node_seconds:.0f}", await kube.status(JOB, "job"))
         finally:
             metering.cancel()
             await operator.stop()

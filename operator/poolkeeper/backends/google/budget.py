@@ -235,7 +235,9 @@ class Budget:
             wave, is_starved = state.wave, self.shortages.is_starved(state, now)
             is_unwanted = slots > offer.width or (spot_excess > 0 and not wave.dedicated)
             is_idle = not state.busy_tasks and (is_starved or not wave.has_reported or state.nodes_missing)
-            if is_idle and wave.unreported and (is_unwanted or (over_cap > 0 and not offer.affordable and is_starved)):
+            # With no word of a shortage its VMs are only slow to boot, and the next wave's would be as slow.
+            has_no_vms = is_starved and (state.queued or state.shortage is not None)
+            if is_idle and wave.unreported and (is_unwanted or (over_cap > 0 and not offer.affordable and has_no_vms)):
                 job.give_up(state)
                 slots -= wave.slots_in_use
                 spot_excess -= 0 if wave.dedicated else wave.slots_in_use
