@@ -1,4 +1,4 @@
-"""The numbers by which the planner weighs time against money. docs/benchmarks.md has what each is worth."""
+"""The numbers by which the planner weighs time against money. `make bench-cost` shows what a change does."""
 
 # --- When dedicated nodes are bought
 
