@@ -45,9 +45,10 @@ async def no_trouble(rig, seconds):
     pass
 
 
+@pytest.mark.long
 @clouds
 @pytest.mark.parametrize("trouble", [no_trouble, outage, operator_down, crash_loop])
-@pytest.mark.parametrize("count", [16, pytest.param(96, marks=pytest.mark.long)], ids=["ends meanwhile", "goes on"])
+@pytest.mark.parametrize("count", [16, 96], ids=["ends meanwhile", "goes on"])
 @on_virtual_time
 async def test_a_job_and_its_pool_show_the_bill(backend, trouble, count):
     async with billing_rig(backend) as rig:

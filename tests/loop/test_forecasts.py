@@ -38,6 +38,7 @@ async def test_a_rerun_has_its_whole_time_again_and_so_waits_for_spot(backend):
 
 @clouds
 @pytest.mark.parametrize("fields", [{}, {"finishWithin": "40h"}], ids=["no deadline", "distant deadline"])
+@pytest.mark.long
 @on_virtual_time
 async def test_the_forecast_of_a_running_job_is_when_it_ends(backend, fields):
     async with Rig(backend) as rig:
@@ -51,6 +52,7 @@ async def test_the_forecast_of_a_running_job_is_when_it_ends(backend, fields):
 
 @clouds
 @pytest.mark.parametrize(("hours", "is_at_risk"), [(40, False), (6, True)])
+@pytest.mark.long
 @on_virtual_time
 async def test_the_forecast_allows_for_the_job_that_it_waits_for(backend, hours, is_at_risk):
     async with Rig(backend) as rig:

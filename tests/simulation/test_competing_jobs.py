@@ -28,7 +28,9 @@ def job(name, hours, pools, count=96, **fields):
 
 @clouds
 @pytest.mark.parametrize("nodes", [{"a": 4}, {"a": 2, "b": 2}], ids=["one pool", "two pools"])
-@pytest.mark.parametrize("guess", [{}, {"expectedTaskDuration": "30m"}], ids=["no guess", "guess"])
+@pytest.mark.parametrize(
+    "guess", [pytest.param({}, marks=pytest.mark.long), {"expectedTaskDuration": "30m"}], ids=["no guess", "guess"]
+)
 def test_two_jobs_share_the_dedicated_nodes_and_are_both_on_time(backend, nodes, guess):
     jobs = [job("first", 8, nodes, **guess), job("second", 9, nodes, **guess)]
     report = simulate(Scenario(sites(backend, **nodes), jobs))

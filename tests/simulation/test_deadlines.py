@@ -97,6 +97,7 @@ def test_tasks_that_are_sorted_short_first_are_not_taken_for_a_small_job(backend
     assert run(backend, NONE, replace(work, task_seconds=sorted(work.task_seconds))).deadlines_met == 1
 
 
+@pytest.mark.long
 def test_long_tasks_leave_spot_before_it_has_wasted_a_tenth_of_their_cost():
     work, loss_before_the_end = job(40, 240, "60h"), Trace(1800, (8,) * 5 + (0,))
     report = run("azure", loss_before_the_end, work)
