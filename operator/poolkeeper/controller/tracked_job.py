@@ -236,11 +236,9 @@ class TrackedJob(Tracked):
         """How often to look at the job's ConfigMaps: ever more seldom once it has ended, and in the end never."""
         ended = self.job and self.job.ledger.finished_at
         age = self.clock.now() - ended if ended else 0.0
-        return (
-            math.inf
-            if age > _WATCHED_AFTER_END
-            else max(least, (age - _WATCHED_CLOSELY) * _SHARE_OF_AGE_BETWEEN_CHECKS)
-        )
+        if age > _WATCHED_AFTER_END:
+            return math.inf
+        return max(least, (age - _WATCHED_CLOSELY) * _SHARE_OF_AGE_BETWEEN_CHECKS)
 
     async def mend_ledger(self) -> None:
         if self.job and not self.gone and await self.store.is_damaged():

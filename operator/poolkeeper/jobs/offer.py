@@ -126,6 +126,11 @@ class Offer(NamedTuple):
     def unfinished(self) -> int:
         return len(self.ready) + len(self.submitted)
 
+    @property
+    def has_run_time(self) -> bool:
+        """A task has finished, or the job gives a guess."""
+        return bool(self.run_times.finished.tasks or self.spec.expected_task_duration)
+
     def attempt(self, index: int) -> int:
         return self.tries.failures.get(index) + 1
 

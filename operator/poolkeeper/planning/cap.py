@@ -58,15 +58,18 @@ def review(job: QueuedJob, cap: float, snapshot: QueueSnapshot, now: float) -> J
             owed, nodes = _owed_for_nodes(offer, job.pools[name], capacity, each)
             left -= owed
             slots_on_nodes += nodes * each.per_node
-    is_known = bool(offer.run_times.finished.tasks or offer.spec.expected_task_duration)
-    falls_short = is_known and bool(offer.ready) and left < len(offer.ready) * lowest
+    falls_short = offer.has_run_time and bool(offer.ready) and left < len(offer.ready) * lowest
     frugal_slots = _frugal_slots(offer, cheapest, unspent, slots_on_nodes)
     pools_slots = sum(_slots_in(job.pools[name], rates[name]) for name in usable)
     free_slots = sum(_slots_in(job.pools[name], rates[name], only_min_nodes=True) for name in usable)
     most_slots = min(offer.width, pools_slots, frugal_slots)
     growth = _Growth(offer, cheapest, slots_on_nodes, free_slots, most_slots)
     left = growth.less_new_nodes(left)
-    if not is_known and len(offer.submitted) <= 1 and unspent > growth.cost_of_boots(1 - len(offer.submitted)):
+    if (
+        not offer.has_run_time
+        and len(offer.submitted) <= 1
+        and unspent > growth.cost_of_boots(1 - len(offer.submitted))
+    ):
         # One task goes even if the time that we assume is too dear, since only it can tell the real one.
         left = max(left, 0.0 if offer.submitted else cheapest.task)
     to_finish = offer.unfinished * lowest + growth.cost_of_nodes(len(offer.ready))
@@ -97,7 +100,7 @@ def within_budget(job: QueuedJob, budget: JobBudget) -> Offer:
 def _expected_seconds(offer: Offer, pace: Pace, now: float) -> float:
     """Until a task has finished, and with no guess, a task is taken to be as long as a wave."""
     duration = estimate(offer, now)
-    if duration and (offer.run_times.finished.tasks or offer.spec.expected_task_duration):
+    if duration and offer.has_run_time:
         return duration.mean
     return min(max(pace.wave, duration.high if duration else 0), offer.task.timeout or math.inf)
 

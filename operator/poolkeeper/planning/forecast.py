@@ -19,7 +19,7 @@ class FullPool(NamedTuple):
 
 def seconds_left(offer: Offer, slots: int, now: float) -> float | None:
     """With so many tasks at once. None until a task has finished, unless the job gives a guess."""
-    if not (slots and offer.unfinished and (offer.run_times.finished.tasks or offer.spec.expected_task_duration)):
+    if not (slots and offer.unfinished and offer.has_run_time):
         return None
     begun = begun_tasks(offer, now)
     duration = estimate(offer, now, begun)

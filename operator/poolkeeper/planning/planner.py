@@ -129,7 +129,7 @@ class _Planner:
     def _sample_slots(self, job: QueuedJob, deadline: Deadline, places: list[_Place]) -> int:
         """Behind other work, a job would learn its size only when it is too late. So one job at a time goes ahead."""
         offer, slots = job.offer, job.memory.sample_slots
-        if offer.run_times.finished.tasks or offer.spec.expected_task_duration or not (offer.slots and places):
+        if offer.has_run_time or not (offer.slots and places):
             return 0
         pools = [self._ahead[place.name] for place in places]
         if any(ahead.priority > offer.spec.priority for ahead in pools):
@@ -172,7 +172,7 @@ class _Planner:
     def _new_outlook(self, job: QueuedJob, offer: Offer, limits: NodeLimits, affordable: float) -> Outlook:
         if slots := job.memory.sample_slots:
             return Outlook(demand=Demand(whole_nodes(min(slots, affordable) / limits.per_node)))
-        is_unknown = not (offer.run_times.finished.tasks or offer.running or offer.spec.expected_task_duration)
+        is_unknown = not (offer.has_run_time or offer.running)
         if is_unknown and self._task_seconds and limits.nodes_ahead:
             # Until it has run, the job before it is the best guide that there is.
             offer = offer._replace(spec=offer.spec.model_copy(update={"expected_task_duration": self._task_seconds}))

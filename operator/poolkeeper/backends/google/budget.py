@@ -188,8 +188,8 @@ class Budget:
         """A wave takes several tasks for each slot, so the number of dedicated VMs alone doesn't keep the cap."""
         if vm_class is VmClass.SPOT or self._pool.spec.spot.fallback != "ForDeadlines":
             return math.inf
-        open_waves = (*(state.wave for state in job.states.values()), *job.planned)
-        tasks = job.offer.affordable_dedicated - sum(len(wave.unreported) for wave in open_waves if wave.dedicated)
+        held = sum(len(wave.unreported) for wave in job.open_and_planned if wave.dedicated)
+        tasks = job.offer.affordable_dedicated - held
         if tasks >= len(job.ready):
             return math.inf
         # A VM's unfilled slots cost as much as tasks.
@@ -278,8 +278,7 @@ def _planned_room(job: JobWaves, vm_class: VmClass, packing: Packing, unplanned_
     if not job.slots_wanted:
         return 0
     slots = planned.dedicated if vm_class is VmClass.DEDICATED else planned.spot
-    open_waves = (*(state.wave for state in job.states.values()), *job.planned)
-    held = sum(wave.nodes for wave in open_waves if wave.vm_class is vm_class)
+    held = sum(wave.nodes for wave in job.open_and_planned if wave.vm_class is vm_class)
     return int(packing.nodes_for(job.offer.task.base_request, slots)) - held
 
 

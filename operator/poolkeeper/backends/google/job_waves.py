@@ -86,6 +86,10 @@ class JobWaves:
         return bool(self.states or self.planned)
 
     @property
+    def open_and_planned(self) -> list[Wave]:
+        return [*(state.wave for state in self.states.values()), *self.planned]
+
+    @property
     def slots_wanted(self) -> int:
         if self.has_waves and (self.offer.spec.in_order or self._cannot_start):
             return 0
