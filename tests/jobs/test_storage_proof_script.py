@@ -44,3 +44,8 @@ def test_at_its_limit_a_command_is_warned_and_publishes_nothing_even_if_it_then_
 
 def test_a_command_that_ends_in_time_waits_for_no_timer(launch):
     assert launch.run(WRITES, env={"POOLKEEPER_LIMIT": "600"}, taskTimeout="10m") == 0
+
+
+def test_a_timer_that_misses_sigterm_is_ended_all_the_same(launch):
+    launch.shell = ["sh", "-c", 'trap "" TERM; exec "$@"', "deaf", *launch.shell]
+    assert launch.run(WRITES, env={"POOLKEEPER_LIMIT": "20"}, taskTimeout="20s") == 0

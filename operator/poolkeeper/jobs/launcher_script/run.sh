@@ -53,12 +53,11 @@ do :; done
 [ -z "$_pk_stopped" ] || _pk_await_warned
 _pk_child=
 if [ -n "$_pk_limit" ]; then
-  kill "$_pk_timer"
-  wait "$_pk_timer"
+  _pk_end_timer
   [ ! -e "$_pk_dir/late" ] || _pk_code=210
 fi 2>/dev/null
 if [ -z "$_pk_supervised" ]; then
-  kill "$_pk_sampler"
+  kill -s KILL "$_pk_sampler"
   wait "$_pk_sampler"
   while read -r _pk_line; do _pk_peak=$_pk_line; done <"$_pk_dir/peak"
 fi 2>/dev/null

@@ -5,12 +5,16 @@ _pk_limit=${POOLKEEPER_LIMIT-}
 unset POOLKEEPER_LIMIT
 
 _pk_keep_time() {
-  trap 'kill $!; exit' TERM
-  sleep "$_pk_limit" &
-  wait $!
+  sleep "$_pk_limit"
   true >"$_pk_dir/late"
   kill -s TERM $$
-  sleep 5 &
-  wait $!
+  sleep 5
   kill -s KILL $(_pk_list_tree "$_pk_child")
+}
+
+# Not with TERM, which a subshell that has only just started can miss. STOP keeps it from starting another sleep.
+_pk_end_timer() {
+  kill -s STOP "$_pk_timer"
+  kill -s KILL $(_pk_list_tree "$_pk_timer")
+  wait "$_pk_timer"
 }
