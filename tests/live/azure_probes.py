@@ -7,7 +7,7 @@ from azure.batch import models
 from azure.core.exceptions import HttpResponseError
 
 from poolkeeper.api.azure import Containers
-from poolkeeper.backends.azure import container, launcher
+from poolkeeper.backends.azure import container
 from poolkeeper.backends.azure.wire import epoch
 from tests.live.azure_session import Session, fixed_size
 from tests.live.probe import NotShown, Undecided, probe_in
@@ -53,7 +53,7 @@ async def how_things_are_spelled_and_filtered(session):
         return await _is_accepted(listing())
 
     formula = f"\n{fixed_size(0)}\n"
-    await session.create(formula, taskSchedulingPolicy={"nodeFillType": "pack"})
+    await session.create(formula)
     pool = await session.pool()
     return {
         "trims_formula": pool["autoScaleFormula"] != formula,
@@ -126,7 +126,7 @@ async def what_clears_a_resize_error(session):
 @azure_probe("limits_job_variables")
 async def whether_a_jobs_variables_are_limited(session):
     variables = {f"PIECE_{number}": "x" * 32_000 for number in range(8)}
-    return {"limits_job_variables": not await _is_accepted(session.create_job(launcher.settings(variables)))}
+    return {"limits_job_variables": not await _is_accepted(session.create_job(variables))}
 
 
 @azure_probe(
@@ -141,15 +141,18 @@ async def how_a_node_runs_a_container(session):
     async def run(command, options="--entrypoint /bin/sh", **fields):
         task = make_task(image=NON_ROOT_IMAGE)
         settings = container.settings(Containers(), {}, task, options, container.Mounts())
-        admin = {"autoUser": {"scope": "pool", "elevationLevel": "admin"}}
-        return await session.run(shlex.join(["-c", command]), containerSettings=settings, userIdentity=admin, **fields)
+        return await session.run(_shell(command), image=NON_ROOT_IMAGE, containerSettings=settings, **fields)
 
-    await session.create(targetDedicatedNodes=1, machine={"containerConfiguration": {"type": "dockerCompatible"}})
+    await session.create(targetDedicatedNodes=1, containers=True)
     await session.working_nodes(1)
     user = (await run(f"grep -q {ITS_USER} /etc/passwd || exit 9; exit $(($(id -u) > 0))")).get("exitCode")
     # On a dedicated node this names the program `true`. Volumes count on such a variable, so it is no switch.
     by_variable = await run("", "--entrypoint $AZ_BATCH_NODE_IS_DEDICATED")
     assert by_variable.get("exitCode") == 0, f"run options are not expanded, so volumes can't work: {by_variable}"
+    # A container with no shell proves its storage in this way.
+    bind = "--mount type=bind,source=$AZ_BATCH_NODE_SHARED_DIR{},target=/bound --entrypoint /bin/sh"
+    codes = [(await run("true", bind.format(path))).get("exitCode") for path in ("", "/missing")]
+    assert codes == [0, None], f"--mount doesn't tell a folder from a missing one; the exit codes are {codes}"
     variable = [{"name": "TEXT", "value": "$AZ_BATCH_TASK_ID"}]
     expanded = await run('[ "$TEXT" = "$AZ_BATCH_TASK_ID" ]', environmentSettings=variable)
     unattached = await run(

@@ -3,14 +3,20 @@
 import asyncio
 import contextlib
 import secrets
+import shlex
 
 from azure.batch import models
 from azure.core.exceptions import ResourceExistsError, ResourceNotFoundError
 
 from poolkeeper.api.azure import AzureSpec
+from poolkeeper.backends.azure import pool_body, provisioning
 from poolkeeper.backends.azure.sdk.connection import BatchConnection
+from poolkeeper.backends.azure.task_body import TaskBuilder, job_body
+from poolkeeper.jobs.task import Inputs
 from poolkeeper.planning.pace import Pace
+from poolkeeper.planning.packing import Packing
 from tests.live.probe import NotShown
+from tests.support.builders import make_job, make_pool
 
 _POLL_SECONDS = 5
 # Azure takes one formula in 30 s.
@@ -30,6 +36,8 @@ class Session:
         self.client = self._batch.client
         # Of the pool and of the job. The inventory knows them by this prefix.
         self.id = f"pk-{trial.name}-probe-{secrets.token_hex(4)}"
+        self._pool = self._elastic_pool(containers=False)
+        self._pool_body = {}
 
     def seconds(self, of_service_time):
         return of_service_time / self._speedup
@@ -42,18 +50,26 @@ class Session:
             await self.wait(_POLL_SECONDS)
         return value
 
-    async def create(self, formula=None, machine=None, **fields):
-        image = self._azure.image
-        reference = {"publisher": image.publisher, "offer": image.offer, "sku": image.sku}
-        machine = {"imageReference": reference, "nodeAgentSKUId": image.node_agent_sku} | (machine or {})
-        body = {"id": self.id, "vmSize": self._azure.vm_size, "virtualMachineConfiguration": machine} | fields
+    def _elastic_pool(self, containers):
+        """One task fills a node, so that a probe knows which nodes are busy."""
+        azure = self.account.settings | {"taskSlotsPerNode": 1, "containers": {"enabled": containers}}
+        return make_pool("azure", azure=azure)
+
+    async def create(self, formula=None, machine=None, containers=False, **fields):
+        """The operator's request for a pool, with the fields that the probe asks about."""
+        self._pool = self._elastic_pool(containers)
+        body = pool_body.build(self._pool, self._pool.spec.azure, {}) | {"id": self.id} | fields
+        body["virtualMachineConfiguration"] |= machine or {}
         if formula:
-            body |= {"enableAutoScale": True, "autoScaleFormula": formula, "autoScaleEvaluationInterval": "PT5M"}
+            body |= provisioning.autoscale_fields(formula)
         await self.client.create_pool(models.BatchPoolCreateOptions(body))
+        self._pool_body = body
         await self.create_job()
 
-    async def create_job(self, variables=()):
-        body = {"id": self.id, "poolInfo": {"poolId": self.id}, "commonEnvironmentSettings": list(variables)}
+    async def create_job(self, variables=None):
+        job = make_job()
+        job.provide(Inputs(env=variables or {}))
+        body = job_body(job.offer(self._pool), self.id, self.id, priority=0, marks={}, has_storage=False)
         await self.client.create_job(models.BatchJobCreateOptions(body))
 
     async def pool(self):
@@ -73,7 +89,7 @@ class Session:
 
     async def enable(self, formula):
         await self.wait(_FORMULA_SPACING)
-        options = {"autoScaleFormula": formula, "autoScaleEvaluationInterval": "PT5M"}
+        options = {"autoScaleFormula": formula, "autoScaleEvaluationInterval": pool_body.EVALUATION_INTERVAL}
         while True:
             await self.steady()
             # The old formula may have begun another resize since.
@@ -97,8 +113,12 @@ class Session:
         await self.client.begin_resize_pool(self.id, models.BatchPoolResizeOptions(options))
         return await self.steady()
 
-    async def add_task(self, command, **fields):
-        body = {"id": secrets.token_hex(4), "commandLine": command} | fields
+    async def add_task(self, command, image=None, **fields):
+        """The operator's request for a task. `fields` replace those that the probe asks about."""
+        builder = TaskBuilder(self._pool.spec, Packing(self._pool.node, 1), self._pool_body, None, (), "", None)
+        offer = make_job(command=shlex.split(command), image=image).offer(self._pool)
+        (bodies,) = builder.batches(offer, [0], stored=None)
+        body = bodies[0] | {"id": secrets.token_hex(4)} | fields
         await self.client.create_task(self.id, models.BatchTaskCreateOptions(body))
         return body["id"]
 

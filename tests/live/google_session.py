@@ -4,17 +4,23 @@ import asyncio
 import contextlib
 import re
 import secrets
+from dataclasses import replace
 
 from google.api_core import exceptions
 from google.auth.transport.requests import Request
 from google.cloud import batch_v1
+from pyroaring import BitMap
 
 from poolkeeper.api.google import GoogleSpec
-from poolkeeper.backends.google import disks
+from poolkeeper.backends.google.note import Wave
+from poolkeeper.backends.google.order import WaveOrder
+from poolkeeper.backends.google.sdk import job_body
 from poolkeeper.backends.google.sdk.project import Project
 from poolkeeper.google_key import key_credentials
 from poolkeeper.planning.pace import Pace
+from poolkeeper.planning.packing import Packing
 from tests.live.probe import NotShown
+from tests.support.builders import make_job, make_pool
 
 JobState, TaskState = batch_v1.JobStatus.State, batch_v1.TaskStatus.State
 _ENDED = (JobState.SUCCEEDED, JobState.FAILED, JobState.CANCELLED)
@@ -44,20 +50,22 @@ class Session:
     def seconds(self, of_service_time):
         return max(0.03, of_service_time / self._trial.settings.cloud_speedup)
 
-    def request(self, script, retries=0, **group):
+    def _wave_definition(self):
         """Its VMs are standard ones, since a preemption would pass for the service's answer."""
+        pool = replace(make_pool("google", google=self._trial.account.settings, node=None), name=self.label)
+        job = make_job()
+        wave = Wave(0, BitMap([0]), BitMap([0]), attempt=1, parallelism=1, nodes=1, dedicated=True, created=0.0)
+        definition = job_body.build(WaveOrder(pool, Packing(pool.node), job.ref, job.task, wave))
+        return batch_v1.Job.to_dict(definition, always_print_fields_with_no_presence=False)
+
+    def request(self, script, retries=0, **group):
+        """The operator's request for a wave, with the probe's own task group."""
         task = {
             "runnables": [{"script": {"text": script}}],
             "compute_resource": {"cpu_milli": 500, "memory_mib": 256},
             "max_retry_count": retries,
         }
-        policy = {"machine_type": self._google.machine_type, "boot_disk": {"type_": disks.kind(self._google)}}
-        labels = {"poolkeeper-pool": self.label}
-        job = {
-            "task_groups": [{"task_spec": task, **group}],
-            "allocation_policy": {"instances": [{"policy": policy}], "labels": labels},
-            "labels": labels,
-        }
+        job = self._wave_definition() | {"task_groups": [{"task_spec": task, **group}]}
         return {"parent": self.parent, "job_id": f"{self.label}-probe-{secrets.token_hex(4)}", "job": job}
 
     async def send(self, request):

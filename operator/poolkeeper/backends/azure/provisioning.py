@@ -17,8 +17,11 @@ async def create(api: Api, azure: AzureSpec, wanted: Json, formula: str, install
         # Resource Manager makes an empty pool. Without digests, the rest follows as for any change of settings.
         marks = {name: value for name, value in marks.items() if name not in (LIVE_DIGEST, NODE_DIGEST)}
         return await api.client.create_pool_with_identity(azure, wanted | {"metadata": metadata_items(marks)})
-    scaling = {"enableAutoScale": True, "autoScaleFormula": formula, "autoScaleEvaluationInterval": EVALUATION_INTERVAL}
-    return await api.client.create_pool(wanted | scaling | {"metadata": metadata_items(marks)})
+    return await api.client.create_pool(wanted | autoscale_fields(formula) | {"metadata": metadata_items(marks)})
+
+
+def autoscale_fields(formula: str) -> Json:
+    return {"enableAutoScale": True, "autoScaleFormula": formula, "autoScaleEvaluationInterval": EVALUATION_INTERVAL}
 
 
 def live_settings_differ(wanted: Json, actual: Json) -> bool:
