@@ -47,7 +47,7 @@ def test_a_container_sees_only_the_folder_and_keeps_the_other_mounts():
     pool = make_pool("azure", storage=STORAGE, azure={"mounts": [{"name": "refs", "nfs": "nfs.example.org:/refs"}]})
     body, root = body_of(pool), "$AZ_BATCH_NODE_SHARED_DIR/../fsmounts"
     mounts = container.Mounts.of(body, make_task(), storage.on_nodes(pool.spec, body))
-    assert mounts == (False, [f"{root}/_storage/lab:/mnt/storage", f"{root}/refs:{root}/refs"])
+    assert mounts == (False, [f"{root}/_storage/lab:/mnt/storage", f"{root}/refs:{root}/refs"], "")
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 from tests.support.cluster import JOB, POOL, condition
+from tests.support.kubelet import PlayedKubelet
 from tests.support.storage import storage_for
 
 JOBS = {
@@ -43,6 +44,44 @@ async def test_a_node_with_an_empty_folder_runs_nothing_and_the_job_says_why(kub
     code, output = await kube.poolkeeper("rerun", "job", "--wait")
     assert code == 0, output
     assert list(storage.folder.rglob("result"))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("in_container", [True, False], ids=["container", "host"])
+@pytest.mark.parametrize("backend", ["azure", "google"])
+async def test_a_command_with_no_shell_does_not_run_on_an_empty_folder_either(
+    kube, sandbox, tmp_path, backend, in_container
+):
+    emulator = getattr(sandbox, backend)
+    emulator.behaviour.mounts_are_empty = True
+    settings = {"azure": {"containers": {"enabled": in_container}}} if backend == "azure" else {}
+    await kube.pool(backend, storage=storage_for(backend, kube).spec, **settings)
+    image = {"image": "busybox:1.37"} if in_container else {}
+    await kube.job(command=["touch", str(tmp_path / "ran")], retries=0, **image)
+    (failure, *_) = (await kube.ended())["recentFailures"]
+    assert not (tmp_path / "ran").exists()
+    if backend == "google" and in_container:
+        # Google reports only Docker's exit code.
+        assert "bind source path does not exist" in (await kube.poolkeeper("logs", "job", "0"))[1]
+    else:
+        assert failure["reason"] == "StorageMissing"
+
+    emulator.behaviour.mounts_are_empty = False
+    code, output = await kube.poolkeeper("rerun", "job", "--wait")
+    assert code == 0, output
+    assert (tmp_path / "ran").exists()
+
+
+async def test_a_pod_must_find_the_marker_of_the_bucket_that_its_claim_shows(kube):
+    bucket = storage_for("azure", kube)
+    kubelet = await PlayedKubelet(kube).open()
+    claim = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Gi"}}}
+    await kube.request("POST", "persistentvolumeclaims", body={"metadata": {"name": "work"}, "spec": claim})
+    await kube.pool("kubernetes", storage=bucket.spec | {"persistentVolumeClaim": "work"})
+    await kube.job(image="busybox:1.37", outputs="out")
+    (container,) = (await kubelet.new_pod())["spec"]["containers"]
+    (proof,) = (each["value"] for each in container["env"] if each["name"] == "POOLKEEPER_PROOF")
+    assert (bucket.folder / proof).is_file()
 
 
 async def test_a_local_folder_that_is_no_longer_mounted_stops_the_pool_until_it_is_back(kube):

@@ -28,13 +28,14 @@ class Launch:
         for each in (self.storage, self.scratch, self.tools):
             each.mkdir()
         self.uid, self.count, self.terms = UID, 100, RunTerms("job", 0, "0-99")
+        self.read_at = 0.0
 
     def begin_rerun(self, tasks, **terms):
         self.terms = RunTerms("job", self.terms.began + 1, tasks, **terms)
 
     def start(self, script, *arguments, index=7, files=None, outputs="out", env=None, command=None, **fields):
         task = make_task(env, items=["any"], outputs=outputs, files=files and {"configMap": "files"}, **fields)
-        task = replace(task, inputs=replace(task.inputs, files=files or {}), run=self.terms)
+        task = replace(task, inputs=replace(task.inputs, files=files or {}, read_at=self.read_at), run=self.terms)
         variables = {"PATH": f"{self.tools}:{os.environ['PATH']}", "TMPDIR": str(self.scratch)}
         variables |= {"TASK_INDEX": str(index), "TASK_COUNT": str(self.count), "TASK_ITEM": f"it {{index}} {index}"}
         variables |= launcher.job_variables(task, self.uid) | launcher.storage_variables(task, str(self.storage))

@@ -85,6 +85,7 @@ class RealLauncher:
             order = next(self._sent[job_id] for job_id, job in jobs.items() if vm in job.vms)
             task = order.task
             shared = task.shared_variables(run.attempt, task.base_request) | launcher.job_variables(task, run.job_uid)
+            shared |= launcher.storage_variables(task, "")
             mount = self._mount(order.pool.spec.storage.address.bucket)
             return {**task.inputs.env, **shared, **task.own_variables(run.task), **mount}
         key = next((job_id, task.id) for job_id, job in jobs.items() for task in job.tasks.values() if task.run is run)

@@ -1,4 +1,4 @@
-"""The files that the operator keeps on a cloud pool's storage, through its API, for tasks to find in their mount."""
+"""The files that the operator keeps on a pool's bucket, through its API, for tasks to find in their mount."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -29,7 +29,11 @@ async def write_nowhere(opening: AbstractAsyncContextManager[Store], path: str, 
 
 
 class StorageFiles:
-    def __init__(self, pool: Pool, host: Host, ports: Ports, write: WriteFile) -> None:
+    def __init__(
+        self, pool: Pool, host: Host, ports: Ports, write: WriteFile, weaker_proof: str = launcher.ANY_FUSE_MOUNT
+    ) -> None:
+        """`weaker_proof` is for a storage that the marker can't be written to."""
+        self._weaker_proof = weaker_proof
         self._pool = pool
         self._host = host
         self._ports = ports
@@ -51,7 +55,7 @@ class StorageFiles:
         now = self._ports.clock.steady()
         marker = launcher.marker_path(pool.spec.storage.url or "") if pool.spec.storage else ""
         if not marker:
-            pool.storage_proof = self._marker = ""
+            self.forget_marker()
             return
         is_new = marker != self._marker
         if not is_new and now < self._next_check:
@@ -64,10 +68,14 @@ class StorageFiles:
         except Problem as problem:
             self._note_failure(problem.cause, is_new)
 
+    def forget_marker(self) -> None:
+        self._marker = ""
+        self._pool.storage_proof = ""
+
     def _note_failure(self, cause: Cause, is_new: bool) -> None:
         if cause.reason is not Reason.CLOUD_UNAVAILABLE:
             self._next_check = self._ports.clock.steady() + _POLLS_AFTER_REFUSAL * self._ports.pace.poll
         if is_new:
-            self._pool.storage_proof = launcher.ANY_FUSE_MOUNT
-            message = f"can't write the storage's marker, so tasks check only that a bucket is mounted: {cause.message}"
+            self._pool.storage_proof = self._weaker_proof
+            message = f"can't write the storage's marker, so tasks can't tell it from another mount: {cause.message}"
             self._host.event(Cause(Reason.STORAGE_UNUSABLE, message))

@@ -41,12 +41,12 @@ def _has_many_items(job: Job) -> bool:
     return len(job.spec.items or ()) > _MOST_ITEMS_INLINE
 
 
-def own_inputs(job: Job) -> Inputs:
+def own_inputs(job: Job, now: float) -> Inputs:
     """For a job whose inputs take no time."""
-    return _checked(job, {variable.name: variable.value or "" for variable in job.spec.env}, ())
+    return _checked(job, {variable.name: variable.value or "" for variable in job.spec.env}, (), now)
 
 
-async def read_inputs(cluster: Cluster, ref: Ref, job: Job) -> Inputs:
+async def read_inputs(cluster: Cluster, ref: Ref, job: Job, now: float) -> Inputs:
     env: dict[str, str] = {}
     hidden, secrets, secret_keys = [], [], {}
     for variable in job.spec.env:
@@ -61,7 +61,7 @@ async def read_inputs(cluster: Cluster, ref: Ref, job: Job) -> Inputs:
                 if source.secret_key_ref:
                     secrets += [value, value.strip()]
                     secret_keys[variable.name] = key
-    check = partial(_checked, job, env, tuple(hidden))
+    check = partial(_checked, job, env, tuple(hidden), now)
     inputs = await pins.aside(check) if _has_many_items(job) else check()
     inputs = replace(inputs, secrets=tuple(secrets), secret_keys=secret_keys)
     from_others = (variable.name for variable in job.spec.env if variable.value_from)
@@ -73,7 +73,7 @@ async def read_inputs(cluster: Cluster, ref: Ref, job: Job) -> Inputs:
     return inputs
 
 
-def _checked(job: Job, env: dict[str, str], hidden: tuple[str, ...]) -> Inputs:
+def _checked(job: Job, env: dict[str, str], hidden: tuple[str, ...], now: float) -> Inputs:
     size = sum(len(text.encode()) for text in [*env, *env.values(), *job.spec.command])
     if size > MAX_ENV_BYTES:
         raise Problem(Reason.INVALID_ENV, f"command and env come to {size} bytes; the limit is {MAX_ENV_BYTES}")
@@ -87,7 +87,7 @@ def _checked(job: Job, env: dict[str, str], hidden: tuple[str, ...]) -> Inputs:
         mistakes.check_outputs(job.spec)
     if items := listed_items(job.spec):
         output_folders.check(job.spec, items)
-    return Inputs(env, items, hidden)
+    return Inputs(env, items, hidden, read_at=now)
 
 
 async def _read_value(cluster: Cluster, namespace: str, key: OptionalKeyRef, secret: bool) -> str | None:

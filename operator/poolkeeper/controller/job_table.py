@@ -238,12 +238,14 @@ class JobTable:
         if job.task.inputs is None and (job.unread or not job.over) and not tracked.spec_error:
             if inputs.take_time(job):
                 upstreams = self.dependencies.upstream_jobs(tracked)
-                read = partial(_noting_problems, tracked, partial(_read_inputs, tracked, job, upstreams))
+                read = partial(
+                    _noting_problems, tracked, partial(_read_inputs, tracked, job, upstreams, self._clock.now())
+                )
                 self._chores.start(tracked, "read the inputs", read)
             else:
                 tracked.problem = None
                 try:
-                    job.provide(inputs.own_inputs(job))
+                    job.provide(inputs.own_inputs(job, self._clock.now()))
                 except Problem as problem:
                     job.stop(problem.cause)
         self._finish_if_withdrawn(tracked, job, rosters)
@@ -334,10 +336,10 @@ async def _pair(tracked: TrackedJob, job: Job, position: int, upstream: Job | No
     tracked.problem = None
 
 
-async def _read_inputs(tracked: TrackedJob, job: Job, upstreams: Sequence[Job | None]) -> None:
+async def _read_inputs(tracked: TrackedJob, job: Job, upstreams: Sequence[Job | None], now: float) -> None:
     try:
         await upstream_rows.pin_first_sheet(tracked, job, upstreams)
-        read = await inputs.read_inputs(tracked.cluster, tracked.ref, job)
+        read = await inputs.read_inputs(tracked.cluster, tracked.ref, job, now)
     except Problem as problem:
         if problem.cause.reason not in _FATAL_INPUTS:
             raise

@@ -329,7 +329,7 @@ class Job:
 
     def provide(self, inputs: Inputs | None) -> None:
         uses_storage = inputs and (self.spec.outputs or self.spec.checkpoint_every)
-        run = reruns.run_terms(self.ledger, self.ref.name) if uses_storage else NO_RUN_TERMS
+        run = reruns.run_terms(self.ledger, self.ref.namespace, self.ref.name) if uses_storage else NO_RUN_TERMS
         self.task = TaskSpec.of(self.spec, self.ledger.total, inputs, run)
         self._screen_again()
 
@@ -588,7 +588,7 @@ class Job:
             self.waiting = self.waiting - BitMap([index])
         else:
             return
-        ended, published_nothing = read_exit_code(ended, self.task)
+        ended, published_nothing = read_exit_code(ended, self.task, pool.spec.storage is not None)
         self._history().note_end(pool, self.task, ended, self._unlisted_item(index), self._close_try(index))
         was_interrupted = ledger.interruptions.pop(index) > 0
         self._touch()

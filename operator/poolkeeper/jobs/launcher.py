@@ -34,6 +34,8 @@ SUPERVISED = "POOLKEEPER_SUPERVISED"
 
 # A storage's proof, where it has no marker.
 ANY_FUSE_MOUNT = "FUSE"
+MARKER_PREFIX = f"{OWN_FOLDER}/marker-"
+MARKER_IN_CONTAINER = "/.poolkeeper-marker"
 MARKER_TEXT = b"By this file, poolkeeper's tasks know that this storage is mounted.\n"
 # After the time limit, for the command to end and the launcher to keep what it wrote.
 _SECONDS_TO_END = 30
@@ -44,7 +46,7 @@ _BYTES_A_VARIABLE = 24_000
 _LONGEST_NAME = 200
 
 # The files of `launcher_script/`, in order. Only a job with `outputs` needs the functions, and the last step.
-_FUNCTIONS = ("claims", "undo", "keep_failed", "writers")
+_FUNCTIONS = ("claims", "undo", "keep_failed", "writers", "outdated")
 _STEPS = ("signals", "lay_files", "prepare_storage", "time_limit", "run", "finish")
 
 
@@ -57,12 +59,16 @@ def _read_script(*parts: str) -> str:
 
 SCRIPT = _read_script("prove_storage", "set_up", *_FUNCTIONS, *_STEPS, "publish")
 _SCRIPT_WITHOUT_OUTPUTS = _read_script("prove_storage", "set_up", *_STEPS)
+_PROOF_ALONE = _read_script("prove_storage")
 
 
-def ending(task: TaskSpec) -> str:
-    """Shell text that runs "$@", to follow any lines of a backend's own."""
+def ending(task: TaskSpec, proves_storage: bool = False) -> str:
+    """Shell text that runs "$@", to follow any lines of a backend's own.
+
+    `proves_storage` is for a task on a VM's host, which has a shell even if the task needs no launcher.
+    """
     if not task.needs_launcher:
-        return 'exec "$@"'
+        return (_PROOF_ALONE if proves_storage else "") + 'exec "$@"'
     return _SCRIPT_WITHOUT_OUTPUTS if task.outputs is None else SCRIPT
 
 
@@ -95,9 +101,11 @@ def job_variables(task: TaskSpec, job_uid: str, with_files: bool = True) -> dict
 
 def _output_variables(task: TaskSpec, outputs: str, job_uid: str) -> dict[str, str]:
     folder, run = str(PurePosixPath(outputs)), task.run
+    name_digest = _digest(f"{run.namespace}/{run.job_name}/{folder}", 16)
     variables = {
         "POOLKEEPER_OUTPUTS": folder,
-        "POOLKEEPER_STAGE": f"{job_uid}-{hashlib.sha256(folder.encode()).hexdigest()[:8]}",
+        "POOLKEEPER_STAGE": f"{job_uid}-{_digest(folder, 8)}",
+        "POOLKEEPER_NAME": f"{name_digest}/{run.created}",
         "POOLKEEPER_FAILED": failed_folder(run.job_name, job_uid),
         "POOLKEEPER_RUN": str(run.began),
         "POOLKEEPER_REDONE": run.tasks,
@@ -108,6 +116,10 @@ def _output_variables(task: TaskSpec, outputs: str, job_uid: str) -> dict[str, s
     return {name: value for name, value in variables.items() if value}
 
 
+def _digest(text: str, digits: int) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:digits]
+
+
 def failed_folder(job_name: str, job_uid: str) -> str:
     """Where on the storage each task's last failed try leaves its files, in a folder named by the task's index."""
     return f"{OWN_FOLDER}/failed/{job_name[:_LONGEST_NAME]}-{job_uid[:8]}"
@@ -115,17 +127,29 @@ def failed_folder(job_name: str, job_uid: str) -> str:
 
 def marker_path(url: str) -> str:
     """Each storage has a name of its own for it, so that another one in its place doesn't pass."""
-    return f"{OWN_FOLDER}/marker-{hashlib.sha256(url.rstrip('/').encode()).hexdigest()[:8]}"
+    return MARKER_PREFIX + _digest(url.rstrip("/"), 8)
 
 
-def storage_variables(task: TaskSpec, mount_path: str, proof: str = "") -> dict[str, str]:
-    """For every task of a pool that has storage, with or without a launcher. `proof` is as in `Pool`."""
+def storage_variables(task: TaskSpec, mount_path: str, proof: str = "", on_host: bool = False) -> dict[str, str]:
+    """For every try in a pool that has storage, with or without a launcher. `proof` is as in `Pool`."""
     variables = {} if "TASK_STORAGE" in task.variable_names else {"TASK_STORAGE": mount_path}
-    if task.needs_launcher:
+    if task.needs_launcher or on_host:
         variables["POOLKEEPER_STORAGE"] = mount_path
         if proof:
             variables["POOLKEEPER_PROOF"] = proof
+    if task.outputs is not None and task.inputs:
+        # Never before its own run or job, whatever the clocks say.
+        read_at = max(round(task.inputs.read_at * 1000), task.run.began, task.run.created)
+        variables["POOLKEEPER_READ_AT"] = str(read_at)
     return variables
+
+
+def marker_to_bind(task: TaskSpec, proof: str) -> str:
+    """For a container with no launcher, whose image may have no shell. Empty if there is no marker to bind.
+
+    Docker starts no container if the source of a `--mount` is missing, whereas `--volume` would make it.
+    """
+    return "" if task.needs_launcher or proof == ANY_FUSE_MOUNT else proof
 
 
 def time_variables(task: TaskSpec) -> dict[str, str]:

@@ -58,11 +58,17 @@ def has_no_results(ledger: Ledger, spec: JobSpec) -> bool:
     return has_moved or (ledger.verdict is not None and ledger.verdict.reason == Reason.NO_RESULTS)
 
 
-def run_terms(ledger: Ledger, job_name: str) -> RunTerms:
+def run_terms(ledger: Ledger, namespace: str, job_name: str) -> RunTerms:
     # A task that is cut from this list can only be taken for one in conflict, which loses no result.
     tasks = format_indexes(BitMap(range(ledger.total)) - (ledger.kept or NO_INDEXES), redos.MOST_CHARACTERS)
     return RunTerms(
-        job_name, ledger.run_began, tasks.removesuffix(",..."), redos.fresh_checkpoints(ledger), ledger.clears_up_to
+        job_name=job_name,
+        began=ledger.run_began,
+        tasks=tasks.removesuffix(",..."),
+        fresh_checkpoints=redos.fresh_checkpoints(ledger),
+        last_removed=ledger.clears_up_to,
+        namespace=namespace,
+        created=round(ledger.created * 1000),
     )
 
 

@@ -1,13 +1,14 @@
 """Runs an emulated task in a container, with podman or docker."""
 
 import asyncio
+import itertools
 import json
 import os
 import re
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
@@ -20,6 +21,7 @@ _PULL_TIMEOUT = 1800.0
 # The clients refuse a longer line in a file of variables.
 _LONGEST_LINE = 60_000
 _ADVICE = re.compile(r"--help|^Usage:")
+_BIND_SOURCE = re.compile(r"\bsource=(/[^,]*)")
 LABEL = "dev.poolkeeper.sandbox"
 # A container must outlast its process, to say whether that ever started.
 _ALWAYS = ("--network=none", "--rm=false", "--stop-timeout=0")
@@ -174,17 +176,36 @@ def _rooted(options: Sequence[str], host_root: Path) -> Iterator[str]:
     for option in remaining:
         if option in ("-v", "--volume"):
             yield _volume(next(remaining, ""), host_root)
+        elif option == "--mount":
+            yield _mount(next(remaining, ""), host_root)
         elif option.startswith(("-v", "--volume=")):
             yield _volume(option.removeprefix("--volume").removeprefix("-v").removeprefix("="), host_root)
         else:
             yield option
 
 
+def require_bind_sources(options: Sequence[str], on_host: Callable[[str], Path]) -> None:
+    """Docker makes the missing source of a `--volume`, but not that of a `--mount`."""
+    for option, value in itertools.pairwise(options):
+        found = _BIND_SOURCE.search(value) if option == "--mount" else None
+        if found and not on_host(os.path.normpath(found[1])).exists():
+            message = f'invalid mount config for type "bind": bind source path does not exist: {found[1]}'
+            raise ContainerError(message)
+
+
+def _mount(mount: str, host_root: Path) -> str:
+    return "--mount=" + _BIND_SOURCE.sub(lambda found: f"source={_below(host_root, found[1])}", mount)
+
+
+def _below(host_root: Path, path: str) -> Path:
+    return host_root.joinpath(*PurePosixPath(os.path.normpath(path)).parts[1:]).resolve()
+
+
 def _volume(volume: str, host_root: Path) -> str:
     source, colon, rest = volume.partition(":")
     if not colon or not source.startswith("/"):
         return f"--volume={volume}"
-    path = host_root.joinpath(*PurePosixPath(os.path.normpath(source)).parts[1:]).resolve()
+    path = _below(host_root, source)
     try:
         for folder in [each for each in (*reversed(path.parents), path) if not each.exists()]:
             folder.mkdir(exist_ok=True)

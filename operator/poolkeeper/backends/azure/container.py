@@ -10,6 +10,7 @@ from poolkeeper.api.units import Resources
 from poolkeeper.backends import gpus, memory
 from poolkeeper.backends.azure.storage import IN_CONTAINER, MOUNT_NAME, NodeStorage, mount_names
 from poolkeeper.backends.azure.wire import Json
+from poolkeeper.jobs import launcher
 from poolkeeper.jobs.task import TaskSpec
 
 # Where the mounts are depends on the VM's size. The node fills it in, so the variable stays outside any quotes.
@@ -24,19 +25,24 @@ class Mounts(NamedTuple):
     all_attached: bool = False
     # For `--volume`, quoted.
     volumes: Sequence[str] = ()
+    # A file of the storage without which the container must not start, quoted. Empty for none.
+    marker: str = ""
 
     @classmethod
-    def of(cls, actual_pool: Json, task: TaskSpec, storage: NodeStorage | None) -> "Mounts":
+    def of(cls, actual_pool: Json, task: TaskSpec, storage: NodeStorage | None, proof: str = "") -> "Mounts":
         volumes = [_on_node(f"{each.pool_mount}:{each.mount_path}{':ro' * each.read_only}") for each in task.volumes]
+        marker = ""
         if storage:
             volumes.append(_on_node(f"{storage.path}:{IN_CONTAINER}"))
+            if path := launcher.marker_to_bind(task, proof):
+                marker = _on_node(f"{storage.path}/{path}")
         # A mount stays writable below a read-only folder, so the folder of mounts would undo a read-only volume.
         names = [] if any(volume.read_only for volume in task.volumes) else mount_names(actual_pool)
         # The storage's mount shows its whole container, so the others are then attached one by one.
         others = [name for name in names if name != MOUNT_NAME and not (storage and name == storage.mount_name)]
         if others == names:
-            return cls(bool(names), volumes)
-        return cls(False, [*volumes, *(f"{_on_node(name)}:{_on_node(name)}" for name in others)])
+            return cls(bool(names), volumes, marker)
+        return cls(False, [*volumes, *(f"{_on_node(name)}:{_on_node(name)}" for name in others)], marker)
 
 
 def _on_node(below_mounts: str) -> str:
@@ -72,6 +78,8 @@ def run_options(
     for volume in gpus.volumes(task, node):
         options += ["--volume", volume]
     unquoted = [f"--volume {volume}" for volume in mounts.volumes]
+    if mounts.marker:
+        unquoted.append(f"--mount type=bind,source={mounts.marker},target={launcher.MARKER_IN_CONTAINER}")
     if mounts.volumes and not mounts.all_attached:
         unquoted.append(f"--env AZ_BATCH_NODE_MOUNTS_DIR={_MOUNTS}")
     return " ".join([shlex.join(options), *unquoted, shlex.join(["--entrypoint", program])])

@@ -76,7 +76,7 @@ def _storage_on_host(task: TaskSpec, storage: NodeStorage, proof: str) -> str:
     mount = f'"$AZ_BATCH_NODE_MOUNTS_DIR"/{shlex.quote(storage.mount_name)}'
     folder = f'"$AZ_BATCH_NODE_MOUNTS_DIR"/{shlex.quote(storage.path)}'
     lines = f"[ -d {folder} ] || [ ! -d {mount} ] || mkdir -p {folder}\n"
-    variables = launcher.storage_variables(task, folder, proof)
+    variables = launcher.storage_variables(task, folder, proof, on_host=True)
     return lines + "".join(f"export {name}={value}\n" for name, value in variables.items())
 
 
@@ -100,6 +100,6 @@ def arguments(
     program, *_ = task.command
     # A container's program is named in its run options, which the node expands too.
     if lines or task.needs_launcher or (in_container and may_be_expanded(program)):
-        ending = stored.loader if stored else launcher.ending(task)
+        ending = stored.loader if stored else launcher.ending(task, bool(storage) and not in_container)
         return [gpus.shell(task, node), "-c", lines + ending, "poolkeeper", *task.command]
     return list(task.command)

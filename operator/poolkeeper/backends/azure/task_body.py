@@ -137,7 +137,7 @@ class TaskBuilder:
             "constraints": {"retentionTime": f"PT{retention:.0f}S"},
         }
         if in_container:
-            mounts = container.Mounts.of(self.actual_pool, task, self.storage)
+            mounts = container.Mounts.of(self.actual_pool, task, self.storage, self.storage_proof)
             memory_limit = request.memory if self.spec.limit_memory else 0
             options = container.run_options(containers, task, node, program, memory_limit, mounts)
             body["containerSettings"] = container.settings(containers, self.actual_pool, task, options, mounts)

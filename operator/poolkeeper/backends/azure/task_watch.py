@@ -9,6 +9,7 @@ from poolkeeper.api.units import format_duration
 from poolkeeper.backends.azure import note
 from poolkeeper.backends.azure.ids import BLOCK, blocks_of
 from poolkeeper.backends.azure.task_state import Block, TaskState
+from poolkeeper.jobs import launcher
 from poolkeeper.jobs.facts import Ended, Fact, Interrupted, Outcome, Place, Requeued, Started
 from poolkeeper.jobs.indexes import Counts
 from poolkeeper.jobs.offer import Offer
@@ -132,6 +133,9 @@ def result_of_failure(task: TaskState, timeout: float | None, cause: str, place:
     ended = Ended(task.task, task.attempt, Outcome.ERROR, task.seconds, place=place, trace=trace)
     if timeout and task.ran_past(timeout):
         return ended._replace(outcome=Outcome.TIMEOUT, message=f"ran past taskTimeout of {format_duration(timeout)}")
+    if task.exit_code is None and launcher.MARKER_PREFIX in cause:
+        # Docker found no marker to bind.
+        return ended._replace(exit_code=launcher.STORAGE_MISSING_EXIT_CODE)
     outcome = Outcome.START_FAILED if task.exit_code is None else Outcome.ERROR
     says_more = (task.failure or {}).get("code") not in (None, "FailureExitCode")
     return ended._replace(outcome=outcome, exit_code=task.exit_code, message=cause if says_more else "")

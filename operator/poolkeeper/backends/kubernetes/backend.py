@@ -1,12 +1,15 @@
 """Admits tasks within the pool's budget, and gives each a pod until its result is recorded."""
 
 import asyncio
+import contextlib
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Iterator, Mapping, Sequence
+from functools import partial
 
 from poolkeeper.api import names
 from poolkeeper.api.conditions import Cause, ConditionType, Problem, Reason
 from poolkeeper.api.pool import PoolSpec
+from poolkeeper.api.storage import StorageAddress
 from poolkeeper.api.units import UNLIMITED, Resources
 from poolkeeper.backends.accounts import each
 from poolkeeper.backends.history import RunHistory, RunId, tasks_by_run
@@ -24,6 +27,7 @@ from poolkeeper.backends.kubernetes.starter import Starter
 from poolkeeper.backends.kubernetes.ticket import Ticket
 from poolkeeper.backends.kubernetes.watch import PodWatch
 from poolkeeper.backends.protocol import Applied, Host
+from poolkeeper.backends.storage_files import StorageFiles, write_if_missing
 from poolkeeper.jobs.facts import EndedTry, Waiting
 from poolkeeper.jobs.offer import Claim, JobRef, Offer
 from poolkeeper.jobs.pool import Pool, stated_node
@@ -32,6 +36,7 @@ from poolkeeper.planning.autoscaling import Target
 from poolkeeper.planning.observation import Observation
 from poolkeeper.planning.placement import place
 from poolkeeper.planning.slices import Booking
+from poolkeeper.storage import Store, open_store
 
 LOGS = "kubectl logs "
 _DEFAULT_NODE = Resources(4000, UNLIMITED, 0)
@@ -54,6 +59,8 @@ class PodBackend:
         self._collector = Collector(pool, host, api, watch, self._permits)
         self._follower = PodFollower(pool, host, ports.clock, watch, self._starter.tickets)
         self._budget = PodBudget(pool)
+        # A claim need not be a FUSE mount, even if it shows a bucket.
+        self._storage_files = StorageFiles(pool, host, ports, write_if_missing, weaker_proof="")
         self._problem: Cause | None = None
         # The pods that this pass takes back, and what each job was last told.
         self._recalled: dict[JobRef, list[Pod]] = {}
@@ -232,9 +239,24 @@ class PodBackend:
             await each(map(self._stop, self._recalled.get(offer.job, ())))
             await self._clear_ended(offer)
 
+        if self._starter.tickets:
+            await self._mark_storage()
         busy = {*self._starter.tickets, *timed_out, *self._recalled}
         await self._host.carry_out((each for each in offers if each.job in busy or follower.ended_of(each.job)), act)
         return Applied(0 if self._pool.only_watches else min(target.nodes, len(self._budget.open)))
+
+    async def _mark_storage(self) -> None:
+        """The operator can write to a claim only through the bucket that it shows."""
+        storage = self._pool.spec.storage
+        if storage and storage.url and storage.credentials_secret:
+            await self._storage_files.mark(partial(self._open_bucket, storage.address, storage.credentials_secret))
+        else:
+            self._storage_files.forget_marker()
+
+    @contextlib.asynccontextmanager
+    async def _open_bucket(self, address: StorageAddress, secret_name: str) -> AsyncIterator[Store]:
+        async with open_store(address, await self._host.secret(secret_name), self._ports.settings) as store:
+            yield store
 
     async def _time_out(self, pod: Pod) -> None:
         await self._calls.mark_timed_out(pod)

@@ -144,8 +144,10 @@ def _command(task: TaskSpec) -> list[str]:
     return [*in_shell, *task.command]
 
 
-def _storage_proof(offer: Offer) -> str:
-    """The operator can't write to a claim. But a folder that this job has published to shows that it has."""
+def _storage_proof(pool: Pool, offer: Offer) -> str:
+    """A claim that shows no bucket has no marker. But it has our folder, once this job has published there."""
+    if pool.storage_proof:
+        return pool.storage_proof
     return OWN_FOLDER if offer.succeeded and offer.task.outputs is not None else ""
 
 
@@ -156,7 +158,7 @@ def _variables(pool: Pool, offer: Offer, ticket: Ticket) -> list[Json]:
     values = {name: value for name, value in task.inputs.env.items() if name not in secret_keys}
     values |= task.shared_variables(ticket.attempt, ticket.request) | task.own_variables(ticket.task)
     if pool.spec.storage:
-        values |= launcher.storage_variables(task, STORAGE_PATH, _storage_proof(offer))
+        values |= launcher.storage_variables(task, STORAGE_PATH, _storage_proof(pool, offer))
     if task.needs_launcher:
         values[launcher.SCRATCH] = _SCRATCH_PATH
     if not task.has_files:

@@ -39,6 +39,8 @@ if [ -n "${POOLKEEPER_OUTPUTS-}" ]; then
     case $TASK_OUTPUT in /*) _pk_output=$TASK_OUTPUT;; *) _pk_output=$PWD/$TASK_OUTPUT;; esac
   fi
 
+  _pk_require_present_run
+
   # Task 0 also clears up after the tasks whose rows a reload has removed.
   _pk_owned=$TASK_INDEX
   if [ "$TASK_INDEX" = 0 ] && [ -n "${POOLKEEPER_LAST_REMOVED-}" ]; then
@@ -52,7 +54,8 @@ if [ -n "${POOLKEEPER_OUTPUTS-}" ]; then
   command -v grep >/dev/null || _pk_fail "a job with outputs needs grep in its image"
   _pk_try=$_pk_staging-$TASK_INDEX/$_pk_claim
   _pk_do "write to the storage, for $_pk_outputs" \
-    mkdir -p "$_pk_try/new/$_pk_outputs" "$_pk_try/old" "$_pk_published/$_pk_job" "$_pk_published/claims" "$_pk_output"
+    mkdir -p "$_pk_try/new/$_pk_outputs" "$_pk_try/old" "$_pk_published/$_pk_job" "$_pk_published/claims" \
+    "$_pk_published/names/$_pk_name_path" "$_pk_output"
   # The task's next try removes this, as it undoes the earlier ones.
   true >"$_pk_try/latest" || _pk_fail "can't write to the storage, for $_pk_outputs"
 fi

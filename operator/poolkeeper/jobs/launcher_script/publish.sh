@@ -4,8 +4,7 @@
 _pk_new=$_pk_try/new
 while
   _pk_await_writers
-  # A try that its pool has lost sight of can outlast the one that took its place.
-  [ -e "$_pk_try/latest" ] || _pk_fail "a later try of this task has begun, so this one publishes nothing"
+  _pk_require_latest_try
   chmod -R u+rwX "$_pk_output" 2>/dev/null
   [ -z "$_pk_pids" ] || _pk_is_quiet
   [ -d "$_pk_new/$_pk_outputs" ] || _pk_do "write to the storage, for $_pk_outputs" mkdir -p "$_pk_new/$_pk_outputs"

@@ -14,7 +14,7 @@ from poolkeeper.sandbox.azure.account import Account
 from poolkeeper.sandbox.azure.model import NodeRecord, TaskRecord
 from poolkeeper.sandbox.azure.wire import TaskError
 from poolkeeper.sandbox.commands import run_command
-from poolkeeper.sandbox.containers import ContainerError
+from poolkeeper.sandbox.containers import ContainerError, require_bind_sources
 
 _STREAMS = ("stdout.txt", "stderr.txt")
 _NODE_PATH = "/usr/local/bin:/usr/bin:/bin"
@@ -34,6 +34,8 @@ async def run(account: Account, task: TaskRecord, node: NodeRecord) -> int:
             await asyncio.sleep(account.behaviour.task_seconds)
             return 0
         folder = task.folder = _prepare(account, task, node)
+        if task.container:
+            require_bind_sources(task.container.options, lambda path: disk.on_host(node, PurePosixPath(path)))
         if task.container and account.engine:
             return await account.engine.run(task.container, _as_attached(task, variables), folder, node.folder)
         variables = _environment(account, task, node, in_container=False)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from poolkeeper.sandbox.commands import run_command
-from poolkeeper.sandbox.containers import Container, ContainerError
+from poolkeeper.sandbox.containers import Container, ContainerError, require_bind_sources
 from poolkeeper.sandbox.google import volumes
 from poolkeeper.sandbox.google.behaviour import World
 from poolkeeper.sandbox.google.wire import Message
@@ -40,11 +40,13 @@ class Agent:
         warned: asyncio.Event,
     ) -> int:
         try:
-            if self._world.engine and runnable.HasField("container"):
-                for volume in task_volumes:
-                    volumes.mount(volume, self._world.folder.absolute(), self._root)
+            if runnable.HasField("container"):
                 container = _container(runnable.container, task_volumes)
-                return await self._world.engine.run(container, env, folder, self._root)
+                require_bind_sources(container.options, lambda path: self._as_mounted(path, task_volumes) or Path(path))
+                if self._world.engine:
+                    for volume in task_volumes:
+                        volumes.mount(volume, self._world.folder.absolute(), self._root)
+                    return await self._world.engine.run(container, env, folder, self._root)
             argv = _host_command(runnable, position, folder)
             (temporary := self._root / "tmp").mkdir(parents=True, exist_ok=True)
             env = {name: self._stand_in(value, runnable, task_volumes) for name, value in env.items()}
@@ -64,8 +66,11 @@ class Agent:
     def _stand_in(self, value: str, runnable: Message, task_volumes: Sequence[Message]) -> str:
         """A process on the host has no mounts, so a variable that leads into one gets the folder behind it."""
         vm_path = volumes.on_vm(value, runnable, task_volumes)
+        return str((vm_path and self._as_mounted(vm_path, task_volumes)) or value)
+
+    def _as_mounted(self, vm_path: str, task_volumes: Sequence[Message]) -> Path | None:
         storage = self._root if self._world.behaviour.mounts_are_empty else self._world.folder.absolute()
-        return str((vm_path and volumes.on_host(vm_path, task_volumes, storage, self._root)) or value)
+        return volumes.on_host(vm_path, task_volumes, storage, self._root)
 
     def pull_progress(self, runnable: Message) -> str:
         """What Docker prints if this runnable is the one that fetches its image."""

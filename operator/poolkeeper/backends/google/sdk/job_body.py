@@ -84,8 +84,9 @@ def _task_group(order: WaveOrder) -> Json:
         variables[sent_waves.RERUN] = str(order.job.rerun)
     if order.job.began:
         variables[sent_waves.RUN_BEGAN] = str(order.job.began)
+    lookup = launcher.script(spec, wave.indexes) if scripted else ""
     task: Json = {
-        "runnables": [runnables.command(spec, packing, launcher.script(spec, wave.indexes) if scripted else "")],
+        "runnables": [runnables.command(spec, packing, lookup, order.pool.spec.storage is not None)],
         "computeResource": compute,
         "environment": {"variables": variables, "secretVariables": dict(spec.secret_paths)},
         "volumes": [runnables.mount(number, volume, bool(spec.image)) for number, volume in enumerate(spec.volumes)],

@@ -35,13 +35,14 @@ _BUCKET_OPTIONS = (
 _MEMORY_OPTION = re.compile(r"(^|\s)(-m|--memory(-swap)?[\s=])")
 
 
-def command(spec: TaskSpec, packing: Packing, lookup: str) -> Json:
+def command(spec: TaskSpec, packing: Packing, lookup: str, has_storage: bool) -> Json:
     """`lookup` is shell text that finds the task's variables, if Batch doesn't bring them."""
     node = packing.node
     prelude = lookup + (gpus.claim(spec, node, "${TMPDIR:-/tmp}") if _competes_for_gpus(spec, packing) else "")
     shell = gpus.shell(spec, node)
     if spec.image is None:
-        return {"script": {"text": f"#!{shell}\n{prelude}set -- {shlex.join(spec.command)}\n{launcher.ending(spec)}\n"}}
+        ending = launcher.ending(spec, proves_storage=has_storage)
+        return {"script": {"text": f"#!{shell}\n{prelude}set -- {shlex.join(spec.command)}\n{ending}\n"}}
     in_shell = [shell, "-c", prelude + launcher.ending(spec), "poolkeeper"] if prelude or spec.needs_launcher else []
     program, *arguments = [*in_shell, *spec.command]
     container: Json = {"imageUri": spec.image, "entrypoint": program, "commands": arguments}
@@ -78,8 +79,13 @@ def mount_storage(task: Message, spec: TaskSpec, storage: Storage, proof: str) -
     address = storage.address
     if spec.image:
         _bind(task, [f"{mounts.STORAGE_ON_VM}:{mounts.STORAGE_IN_CONTAINER}:rw"])
+        if marker := launcher.marker_to_bind(spec, proof):
+            bind = f"--mount type=bind,source={mounts.STORAGE_ON_VM}/{marker},target={launcher.MARKER_IN_CONTAINER}"
+            container = task.runnables[0].container
+            container.options = f"{container.options} {bind}".strip()
     _mount_folder(task, address.bucket, address.folder, mounts.STORAGE_ON_VM, storage.mount_options)
-    task.environment.variables.update(launcher.storage_variables(spec, mounts.storage_path(spec), proof))
+    variables = launcher.storage_variables(spec, mounts.storage_path(spec), proof, on_host=not spec.image)
+    task.environment.variables.update(variables)
 
 
 def mount_logs(task: Message, address: StorageAddress, folder: str) -> None:
