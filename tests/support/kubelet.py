@@ -40,8 +40,8 @@ class PlayedKubelet:
         await self._kube.request("POST", "pods", f"{name}/binding", binding)
         return pod
 
-    async def start(self):
-        pod = await self.bind()
+    async def start(self, pod=None):
+        pod = await self.bind(pod)
         await self.set_status(pod, {"running": {"startedAt": _now()}}, phase="Running")
         return pod
 
