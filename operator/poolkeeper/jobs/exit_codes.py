@@ -26,10 +26,12 @@ def had_nothing_to_publish(task: TaskSpec, exit_code: int | None) -> bool:
 
 def read_exit_code(ended: Ended, task: TaskSpec, pool_has_storage: bool) -> tuple[Ended, bool]:
     """The try as it was, given the launcher's own exit codes, and whether it succeeded with nothing to publish."""
+    if not ended.exit_code:
+        return ended, False
     if ended.exit_code == STORAGE_MISSING_EXIT_CODE and (task.needs_launcher or pool_has_storage):
         message = "the pool's storage was not mounted on its node"
         return ended._replace(outcome=Outcome.STORAGE_MISSING, exit_code=None, message=message), False
-    if ended.exit_code is None or not task.needs_launcher:
+    if not task.needs_launcher:
         return ended, False
     if ended.exit_code == TIMEOUT_EXIT_CODE and _may_have_run_out_of_time(ended, task):
         message = f"ran past taskTimeout of {format_duration(task.timeout or 0)}"

@@ -91,6 +91,9 @@ class Counts:
     by_count: Mapping[int, AbstractBitMap]
 
     def get(self, index: int) -> int:
+        # This is asked ten times for each try, and most jobs have no counts.
+        if not self.by_count:
+            return 0
         for count, indexes in self.by_count.items():
             if index in indexes:
                 return count

@@ -23,7 +23,8 @@ def memory_could_explain(ended: Ended, booked: int) -> bool:
 
 
 def memory_failures_of(ledger: Ledger, index: int) -> int:
-    return ledger.failures.get(index) - ledger.other_failures.get(index)
+    failures = ledger.failures.get(index)
+    return failures - ledger.other_failures.get(index) if failures else 0
 
 
 def memory_failures(ledger: Ledger) -> Counts:

@@ -48,12 +48,14 @@ class Tries:
 
     def note_end(self, pool: Pool, task: TaskSpec, ended: Ended, item: str | None, started: float | None) -> None:
         """`item` is given for a sheet's."""
-        row, usage = self._add(pool, task, ended, item, started), self._usage
-        self._charge(pool, task, ended, ended.seconds)
+        usage = self._usage
+        request = self.booked(pool, task, ended)
+        self._add(pool, request, ended, item, started)
+        self._charge(pool, request, ended, ended.seconds)
         if ended.peak_memory:
             self._note_peak(ended.peak_memory, succeeded=ended.outcome is Outcome.SUCCEEDED)
         if ended.outcome is not Outcome.SUCCEEDED:
-            self._note_failure(pool, task, ended, row.booked_memory or 0)
+            self._note_failure(pool, task, ended, request.memory)
             return
         if ended.seconds is not None:
             rounded = float(f"{ended.seconds:.2g}")
@@ -72,10 +74,11 @@ class Tries:
         self._part(pool).preemptions += fact.times
         if fact.lost_at:
             self.account.record_preemption(pool, fact.lost_at)
+        request = self.booked(pool, task, lost)
         for _ in range(times):
-            self._add(pool, task, lost, item, None)
+            self._add(pool, request, lost, item, None)
         if times:
-            self._charge(pool, task, lost, fact.ran_for or None)
+            self._charge(pool, request, lost, fact.ran_for or None)
 
     def _part(self, pool: Pool) -> Part:
         parts = self._usage.parts
@@ -123,8 +126,9 @@ class Tries:
         # A pool that bills whole nodes reports a try long after it has stopped.
         if (pool := seat.pool) and now is not None and pool.traits.billing is not Billing.OWN_NODES:
             stopped = stopped._replace(seconds=max(0.0, now - started))
-            self._add(pool, task, stopped, item, started)
-            self._charge(pool, task, stopped, stopped.seconds)
+            request = self.booked(pool, task, stopped)
+            self._add(pool, request, stopped, item, started)
+            self._charge(pool, request, stopped, stopped.seconds)
         else:
             row = TryRecord(self._ledger.run, index, stopped.attempt, Outcome.STOPPED, started=int(started))
             self.records.add(row._replace(pool=seat.name, item=item and item[:_SHOWN_CHARACTERS]))
@@ -133,9 +137,8 @@ class Tries:
         """Only until the try's result is in the ledger."""
         return ended.place.request or task.request(memory_failures_of(self._ledger, ended.task), pool.node)
 
-    def _add(self, pool: Pool, task: TaskSpec, ended: Ended, item: str | None, started: float | None) -> TryRecord:
+    def _add(self, pool: Pool, request: Resources, ended: Ended, item: str | None, started: float | None) -> None:
         place, seconds = ended.place, ended.seconds
-        request = self.booked(pool, task, ended)
         row = TryRecord(
             rerun=self._ledger.run,
             task=ended.task,
@@ -153,10 +156,9 @@ class Tries:
             item=item and item[:_SHOWN_CHARACTERS],
         )
         self.records.add(row)
-        return row
 
-    def _charge(self, pool: Pool, task: TaskSpec, ended: Ended, seconds: float | None) -> None:
-        request, was_preempted = self.booked(pool, task, ended), ended.outcome is Outcome.INTERRUPTED
+    def _charge(self, pool: Pool, request: Resources, ended: Ended, seconds: float | None) -> None:
+        was_preempted = ended.outcome is Outcome.INTERRUPTED
         self.account.end_try(pool, ended.task, request, ended.place, seconds, was_preempted)
 
     def _note_peak(self, peak: int, succeeded: bool) -> None:

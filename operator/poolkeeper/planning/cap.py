@@ -4,15 +4,13 @@ import math
 from bisect import bisect_right
 from typing import NamedTuple
 
-from poolkeeper.jobs import cost
-from poolkeeper.jobs.cost import NodeTime
 from poolkeeper.jobs.funds import Funds
 from poolkeeper.jobs.offer import Offer
-from poolkeeper.jobs.pool import Billing, Pool
+from poolkeeper.jobs.pool import Billing
 from poolkeeper.planning import tuning
 from poolkeeper.planning.observation import whole_nodes
 from poolkeeper.planning.pace import Pace
-from poolkeeper.planning.packing import Packing
+from poolkeeper.planning.rates import PriceList, Rates
 from poolkeeper.planning.run_times import estimate
 from poolkeeper.planning.snapshot import JobBudget, JobInPool, PoolCapacity, QueuedJob, QueueSnapshot
 
@@ -20,27 +18,11 @@ from poolkeeper.planning.snapshot import JobBudget, JobInPool, PoolCapacity, Que
 _MOST_OVERHEAD = 0.25
 
 
-class _Rates(NamedTuple):
-    """What a job pays in one pool."""
-
-    # A task: on the nodes that the next one may get, on the cheapest nodes, and on dedicated ones.
-    task: float
-    cheapest_task: float
-    dedicated_task: float
-    # A second of a task that runs.
-    second: float
-    # Where jobs pay for nodes: a node's boot, and the time that it idles before it goes.
-    boot: float
-    idle: float
-    # How many of the job's tasks run on a node at once.
-    per_node: int
-
-
-def review(job: QueuedJob, cap: float, snapshot: QueueSnapshot, now: float) -> JobBudget:
+def review(job: QueuedJob, cap: float, snapshot: QueueSnapshot, price_list: PriceList, now: float) -> JobBudget:
     offer = job.offer
     seconds = _expected_seconds(offer, snapshot.pace, now)
     rates = {
-        name: _rates(state.pool, offer, seconds, snapshot.pace)
+        name: price_list.rates(state.pool, offer, seconds)
         for name, state in job.pools.items()
         if state.pool and state.pool.node.cpu
     }
@@ -79,7 +61,7 @@ def review(job: QueuedJob, cap: float, snapshot: QueueSnapshot, now: float) -> J
     return JobBudget(funds, {name: each.task for name, each in rates.items()}, to_finish)
 
 
-def _frugal_slots(offer: Offer, rates: _Rates, unspent: float, slots_on_nodes: float) -> float:
+def _frugal_slots(offer: Offer, rates: Rates, unspent: float, slots_on_nodes: float) -> float:
     """Fewer nodes take longer, and get more tasks done for the money."""
     if not rates.boot + rates.idle:
         return math.inf
@@ -105,40 +87,14 @@ def _expected_seconds(offer: Offer, pace: Pace, now: float) -> float:
     return min(max(pace.wave, duration.high if duration else 0), offer.task.timeout or math.inf)
 
 
-def _rates(pool: Pool, offer: Offer, seconds: float, pace: Pace) -> _Rates:
-    spec, status, request = pool.spec, pool.status, offer.task.base_request
-    cheapest = cost.cost_of(spec, NodeTime.of(1, spec.on_spot))
-    dedicated = cost.cost_of(spec, NodeTime(dedicated=1)) if spec.dedicated_limit else cheapest
-    has_dedicated = status.target_dedicated_nodes or (status.nodes and status.nodes.dedicated.billed)
-    expected = max(cheapest, dedicated) if has_dedicated or spec.spot.fallback == "WhenShort" else cheapest
-    per_node = Packing(pool.node).per_node(request)
-    share, boot, idle = cost.share_of_node(request, pool.node), 0.0, 0.0
-    wave_boots = 0.0
-    if pool.traits.billing is not Billing.TRIES:
-        # The job also pays for the part of a node that its tasks can't fill.
-        per_node = int(max(1, min(per_node, offer.width)))
-        share = 1 / per_node
-        boot = expected * pace.boot_in(status)
-    if pool.traits.billing is Billing.OWN_NODES:
-        # Over the whole job, each task bears a part of its wave's boot.
-        wave_boots = share * pace.boot_in(status) * min(1.0, 2 * seconds / pace.wave)
-    elif pool.traits.billing is Billing.SHARED_NODES:
-        idle = expected * (spec.scale_down_after + pace.reaction)
-    time = share * seconds
-    with_boots = time + wave_boots
-    return _Rates(
-        expected * time, cheapest * with_boots, dedicated * with_boots, expected * share, boot, idle, per_node
-    )
-
-
-def _owed_for_tasks(state: JobInPool, rates: _Rates, seconds: float, now: float) -> float:
+def _owed_for_tasks(state: JobInPool, rates: Rates, seconds: float, now: float) -> float:
     """For those that the pool holds, beyond what they have been charged."""
     ages = (max(0.0, now - since) for since in state.running.values())
     seconds_left = sum(max(seconds, tuning.OVERDUE_FACTOR * age) - age for age in ages)
     return (state.held - len(state.running)) * rates.task + seconds_left * rates.second
 
 
-def _owed_for_nodes(offer: Offer, state: JobInPool, capacity: PoolCapacity, rates: _Rates) -> tuple[float, float]:
+def _owed_for_nodes(offer: Offer, state: JobInPool, capacity: PoolCapacity, rates: Rates) -> tuple[float, float]:
     """What the job's nodes will cost besides its tasks, and how many nodes it can use without a new one."""
     if capacity.pool.traits.billing is Billing.OWN_NODES:
         return 0.0, math.ceil(len(state.running) / rates.per_node)
@@ -148,7 +104,7 @@ def _owed_for_nodes(offer: Offer, state: JobInPool, capacity: PoolCapacity, rate
     return max(0.0, nodes - always_there) * rates.idle + booting * rates.boot / 2, max(nodes, always_there)
 
 
-def _slots_in(state: JobInPool, rates: _Rates, only_min_nodes: bool = False) -> int:
+def _slots_in(state: JobInPool, rates: Rates, only_min_nodes: bool = False) -> int:
     if state.pool is None:
         return 0
     return (state.pool.spec.min_nodes if only_min_nodes else state.pool.spec.node_limit) * rates.per_node
@@ -158,7 +114,7 @@ class _Growth(NamedTuple):
     """More tasks can mean more nodes, each with its boot, its idle time and its unfilled slots."""
 
     offer: Offer
-    rates: _Rates
+    rates: Rates
     slots_on_nodes: float
     # Those of `minNodes`, which the pool pays for while they are empty.
     free_slots: float

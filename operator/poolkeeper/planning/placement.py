@@ -39,7 +39,7 @@ def _place_job(offer: Offer, rooms: dict[Slice, Room], blocked: dict[Resources, 
     for index in islice(offer.in_turn(), offer.startable):
         attempt = offer.attempt(index)
         request = offer.request(index, size)
-        chosen = next((each for each, room in rooms.items() if room.admits(request, ends)), None)
+        chosen = _first_with_room(rooms, request, ends)
         if chosen is None:
             if request not in blocked:
                 reserve(offer, offer.startable - len(bookings), request, rooms, now)
@@ -50,6 +50,13 @@ def _place_job(offer: Offer, rooms: dict[Slice, Room], blocked: dict[Resources, 
         if rooms[chosen].spare.cpu <= 0:
             del rooms[chosen]
     return bookings
+
+
+def _first_with_room(rooms: dict[Slice, Room], request: Resources, ends: float) -> Slice | None:
+    for each, room in rooms.items():
+        if room.admits(request, ends):
+            return each
+    return None
 
 
 def is_fragmented(offers: Iterable[Offer], slices: Sequence[Slice], most_slices: int) -> bool:

@@ -6,9 +6,10 @@ A deadline that needs more nodes gets them for the jobs before it too, since the
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
+from poolkeeper.api.units import Resources
 from poolkeeper.jobs.offer import Offer, PlannedSlots
 from poolkeeper.planning import cap, deadlines, forecast, spot_odds, tuning
 from poolkeeper.planning.deadlines import (
@@ -22,6 +23,7 @@ from poolkeeper.planning.deadlines import (
     Purchase,
 )
 from poolkeeper.planning.observation import whole_nodes
+from poolkeeper.planning.rates import PriceList
 from poolkeeper.planning.slot_divider import SlotDivider
 from poolkeeper.planning.slot_sources import NodesOfOthers, pool_view
 from poolkeeper.planning.snapshot import JobBudget, JobPlan, NodeNeed, Plan, PoolCapacity, QueuedJob, QueueSnapshot
@@ -53,10 +55,23 @@ class _Ahead:
     # One of them runs a sample here, or can't afford to let a later job do so.
     allows_sample: bool = True
 
+    # These are asked for every job of a long queue.
+    _node_limit: int = field(init=False)
+    _tasks_a_node: dict[Resources, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._node_limit = self.capacity.pool.spec.node_limit
+
     @property
     def is_full(self) -> bool:
-        capacity = self.capacity
-        return self.taken + capacity.seen.foreign_nodes >= capacity.pool.spec.node_limit - 1e-9
+        return self.taken + self.capacity.seen.foreign_nodes >= self._node_limit - 1e-9
+
+    def per_node(self, offer: Offer) -> int:
+        request = offer.task.base_request
+        tasks = self._tasks_a_node.get(request)
+        if tasks is None:
+            tasks = self._tasks_a_node[request] = self.capacity.seen.packing.per_node(request)
+        return tasks
 
 
 @dataclass(slots=True)
@@ -82,6 +97,7 @@ class _Planner:
         self._now = now
         self._ahead = {name: _Ahead(capacity) for name, capacity in snapshot.pools.items()}
         self._needs = {name: NodeNeed() for name in snapshot.pools}
+        self._price_list = PriceList(snapshot.pace)
         self._outlooks_left = _OUTLOOKS_A_PLAN
         # The run time of a task of the latest job so far that has one.
         self._task_seconds: float | None = None
@@ -94,7 +110,7 @@ class _Planner:
         for job in jobs:
             for name, slots in job.memory.slots.items():
                 if slots.dedicated and (ahead := self._ahead.get(name)):
-                    ahead.ordered_before += slots.dedicated / _per_node(ahead.capacity, job.offer)
+                    ahead.ordered_before += slots.dedicated / ahead.per_node(job.offer)
         plans, places = [], []
         for position, job in enumerate(jobs):
             job_plan, job_places = self._plan_job(position, job)
@@ -106,10 +122,10 @@ class _Planner:
     def _plan_job(self, position: int, job: QueuedJob) -> tuple[JobPlan, list[_Place]]:
         job_plan, offer = JobPlan(), job.offer
         if offer.spec.max_cost is not None:
-            job_plan.budget = cap.review(job, offer.spec.max_cost, self._snapshot, self._now)
+            job_plan.budget = cap.review(job, offer.spec.max_cost, self._snapshot, self._price_list, self._now)
             offer = cap.within_budget(job, job_plan.budget)
         places = [
-            _Place(name, _per_node(ahead.capacity, offer))
+            _Place(name, ahead.per_node(offer))
             for name, state in job.pools.items()
             if not state.is_ruled_out and (ahead := self._ahead.get(name))
         ]
@@ -294,7 +310,7 @@ class _Planner:
             divider.rule_out(name)
         elif ahead:
             capacity = ahead.capacity
-            own_order = job.memory.slots.get(name, _NO_SLOTS).dedicated / _per_node(capacity, offer)
+            own_order = job.memory.slots.get(name, _NO_SLOTS).dedicated / ahead.per_node(offer)
             ordered = max(0.0, ahead.ordered_before - own_order)
             needed_later = job.memory.needed_later.get(name, 0.0)
             others = NodesOfOthers(ahead.taken, ahead.spot, ahead.dedicated, ordered, needed_later)
@@ -413,10 +429,6 @@ class _Planner:
             place.name: demands[place.name] / max(1, self._ahead[place.name].capacity.pool.spec.node_limit)
             for place in places
         }
-
-
-def _per_node(capacity: PoolCapacity, offer: Offer) -> int:
-    return capacity.seen.packing.per_node(offer.task.base_request)
 
 
 def _finish_within(purchase: Purchase, all_work: float, work: float) -> float:

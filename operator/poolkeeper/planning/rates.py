@@ -1,0 +1,87 @@
+"""What a job can expect to pay in a pool, for its tasks and for the nodes around them."""
+
+from typing import NamedTuple
+
+from poolkeeper.jobs import cost
+from poolkeeper.jobs.cost import NodeTime
+from poolkeeper.jobs.offer import Offer
+from poolkeeper.jobs.pool import Billing, Pool
+from poolkeeper.planning.pace import Pace
+from poolkeeper.planning.packing import Packing
+
+
+class Rates(NamedTuple):
+    """What a job pays in one pool."""
+
+    # A task: on the nodes that the next one may get, on the cheapest nodes, and on dedicated ones.
+    task: float
+    cheapest_task: float
+    dedicated_task: float
+    # A second of a task that runs.
+    second: float
+    # Where jobs pay for nodes: a node's boot, and the time that it idles before it goes.
+    boot: float
+    idle: float
+    # How many of the job's tasks run on a node at once.
+    per_node: int
+
+
+class _NodePrices(NamedTuple):
+    """What a second of one of a pool's nodes costs."""
+
+    # On the nodes that the next task may get.
+    expected: float
+    cheapest: float
+    dedicated: float
+
+
+class PriceList:
+    """The pools' prices during one plan, worked out once for all its jobs."""
+
+    def __init__(self, pace: Pace) -> None:
+        self._pace = pace
+        self._by_pool: dict[str, _NodePrices] = {}
+
+    def rates(self, pool: Pool, offer: Offer, task_seconds: float) -> Rates:
+        if pool.name not in self._by_pool:
+            self._by_pool[pool.name] = _node_prices(pool)
+        prices = self._by_pool[pool.name]
+        request = offer.task.base_request
+        per_node = Packing(pool.node).per_node(request)
+        billing = pool.traits.billing
+        boot_seconds = 0.0
+        idle_seconds = 0.0
+        if billing is Billing.TRIES:
+            share = cost.share_of_node(request, pool.node)
+        else:
+            # The job also pays for the part of a node that its tasks can't fill.
+            per_node = int(max(1, min(per_node, offer.width)))
+            share = 1 / per_node
+            boot_seconds = self._pace.boot_in(pool.status)
+        node_seconds = share * task_seconds
+        with_wave_boots = node_seconds
+        if billing is Billing.OWN_NODES:
+            # Over the whole job, each task bears a part of its wave's boot.
+            with_wave_boots += share * boot_seconds * min(1.0, 2 * task_seconds / self._pace.wave)
+        elif billing is Billing.SHARED_NODES:
+            idle_seconds = pool.spec.scale_down_after + self._pace.reaction
+        return Rates(
+            task=prices.expected * node_seconds,
+            cheapest_task=prices.cheapest * with_wave_boots,
+            dedicated_task=prices.dedicated * with_wave_boots,
+            second=prices.expected * share,
+            boot=prices.expected * boot_seconds,
+            idle=prices.expected * idle_seconds,
+            per_node=per_node,
+        )
+
+
+def _node_prices(pool: Pool) -> _NodePrices:
+    spec = pool.spec
+    status = pool.status
+    cheapest = cost.cost_of(spec, NodeTime.of(1, spec.on_spot))
+    dedicated = cost.cost_of(spec, NodeTime(dedicated=1)) if spec.dedicated_limit else cheapest
+    has_dedicated = status.target_dedicated_nodes or (status.nodes and status.nodes.dedicated.billed)
+    may_get_dedicated = has_dedicated or spec.spot.fallback == "WhenShort"
+    expected = max(cheapest, dedicated) if may_get_dedicated else cheapest
+    return _NodePrices(expected, cheapest, dedicated)
