@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from tests.support.cluster import JOB, POOL, condition
+from tests.support.cluster import JOB, POOL, condition, eventually
 from tests.support.kubelet import PlayedKubelet
 from tests.support.storage import storage_for
 
@@ -107,6 +107,20 @@ async def test_a_bucket_that_was_emptied_is_marked_again(kube, backend):
         await kube.succeeded(name)
         assert storage.read(name) == {"result": ""}
         shutil.rmtree(storage.folder / ".poolkeeper")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("backend", ["azure", "google"])
+async def test_a_marker_that_is_deleted_while_tasks_run_is_written_again(kube, tasks, backend):
+    storage = storage_for(backend, kube)
+    await kube.pool(backend, storage=storage.spec)
+    await kube.job(script=tasks.gate())
+    await kube.running(1)
+    (marker,) = storage.folder.glob(".poolkeeper/marker-*")
+    marker.unlink()
+    await eventually(marker.exists)
+    tasks.open()
+    await kube.succeeded()
 
 
 async def test_a_command_that_writes_to_the_storage_itself_runs_again_if_the_mount_went_meanwhile(kube, tmp_path):

@@ -138,3 +138,12 @@ def test_a_namesake_pool_inherits_a_share_only_on_the_same_backend(backend, read
     namesake.uid = "another"
     job.enter(namesake)
     assert (list(job.ready), job.offer(namesake).unfinished) == (ready, 2)
+
+
+def test_tries_that_follow_an_abandoned_pool_count_as_later_than_those_that_it_holds():
+    job = make_job(outputs="out")
+    pool = make_pool("azure")
+    job.grant(pool, Claim(job.ref, BitMap([0])))
+    before = job.task.inputs.read_at
+    job.abandon_work(pool)
+    assert job.task.inputs.read_at > before

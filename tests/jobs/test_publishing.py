@@ -70,48 +70,54 @@ def test_a_try_that_outlasts_a_later_one_publishes_nothing(launch):
 
 
 @pytest.mark.parametrize("later_try_has_ended", [False, True])
-def test_a_try_of_an_earlier_run_that_starts_late_leaves_the_later_run_alone(launch, later_try_has_ended):
-    first_run = launch.terms
-    launch.begin_rerun("7")
+def test_an_abandoned_try_that_starts_late_leaves_the_later_try_alone(launch, later_try_has_ended):
+    launch.read_at = 1
     later = launch.start(f"echo begun; read -r _; {writes(result='new')}")
     assert later.stdout.readline() == b"begun\n"
     if later_try_has_ended:
         later.communicate(b"go on\n")
-    launch.terms = first_run
+    launch.read_at = 0
     assert launch.run(writes(result="old")) == STAGING_EXIT_CODE
     if not later_try_has_ended:
         later.communicate(b"go on\n")
     assert (later.returncode, launch.stored) == (0, {"out/result": "new"})
 
 
-def test_a_deleted_jobs_try_publishes_nothing_once_a_later_job_of_its_name_has_begun(launch):
-    orphan = launch.start(f"echo begun; read -r _; {writes(result='old')}")
+@pytest.mark.parametrize("successor", ["rerun", "namesake"])
+def test_a_try_publishes_nothing_once_any_task_of_a_later_run_or_job_of_its_name_has_begun(launch, successor):
+    orphan = launch.start(f"echo begun; read -r _; {writes(result='old', removed_row='old')}")
     assert orphan.stdout.readline() == b"begun\n"
-    launch.uid = launch.uid.replace("1", "2")
-    launch.terms = launch.terms._replace(created=5000)
-    assert launch.run(writes(result="new")) == 0
+    if successor == "rerun":
+        launch.begin_rerun("0")
+    else:
+        launch.uid = launch.uid.replace("1", "2")
+        launch.read_at += 1
+    assert launch.run(writes(result="new"), index=0) == 0
     _, said = orphan.communicate(b"go on\n")
     assert (orphan.returncode, launch.stored) == (STAGING_EXIT_CODE, {"out/result": "new"})
-    assert b"a later job of this name has begun" in said
+    assert b"a later run or job of this name has begun" in said
 
 
-@pytest.mark.parametrize("lost", [{"began": 5000}, {"created": 5000}], ids=["rerun", "namesake"])
-def test_a_job_that_is_restored_from_a_backup_replaces_the_work_that_was_lost(launch, lost):
+def test_a_job_that_is_restored_from_a_backup_replaces_the_work_that_was_lost(launch):
     backup = launch.terms
-    launch.terms = backup._replace(**lost)
+    launch.begin_rerun("7")
     assert launch.run(writes(result="lost")) == 0
     launch.terms = backup
-    launch.read_at = 6.0
+    launch.read_at += 1
     assert launch.run(writes(result="restored")) == 0
     assert launch.stored == {"out/result": "restored"}
 
 
-@pytest.mark.parametrize("other", [{"job_name": "other"}, {"namespace": "other"}])
-def test_a_later_job_of_another_name_stops_no_publish(launch, other):
+@pytest.mark.parametrize(
+    "other", [{}, {"job_name": "other"}, {"namespace": "other"}], ids=["restart", "name", "namespace"]
+)
+def test_a_later_try_of_another_task_or_job_stops_no_publish(launch, other):
     first = launch.terms
-    launch.terms = first._replace(created=5000, **other)
+    launch.terms = first._replace(began=5, **other) if other else first
+    launch.read_at = 1
     assert launch.run(writes(theirs="B"), index=8) == 0
     launch.terms = first
+    launch.read_at = 0
     assert launch.run(writes(ours="A")) == 0
 
 

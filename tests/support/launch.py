@@ -28,10 +28,11 @@ class Launch:
         for each in (self.storage, self.scratch, self.tools):
             each.mkdir()
         self.uid, self.count, self.terms = UID, 100, RunTerms("job", 0, "0-99")
-        self.read_at = 0.0
+        self.read_at = 0
 
     def begin_rerun(self, tasks, **terms):
         self.terms = RunTerms("job", self.terms.began + 1, tasks, **terms)
+        self.read_at += 1
 
     def start(self, script, *arguments, index=7, files=None, outputs="out", env=None, command=None, **fields):
         task = make_task(env, items=["any"], outputs=outputs, files=files and {"configMap": "files"}, **fields)

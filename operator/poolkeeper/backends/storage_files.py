@@ -50,7 +50,7 @@ class StorageFiles:
             raise Problem(Reason.CLOUD_UNAVAILABLE, f"the storage gave no answer for {path}") from None
 
     async def mark(self, open_store: OpenStore) -> None:
-        """Sets the pool's `storage_proof`. Call it before tasks are sent, since anyone may have deleted the marker."""
+        """Sets the pool's `storage_proof`. Call it while the pool has tasks, since anyone may delete the marker."""
         pool = self._pool
         now = self._ports.clock.steady()
         marker = launcher.marker_path(pool.spec.storage.url or "") if pool.spec.storage else ""

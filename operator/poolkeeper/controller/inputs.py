@@ -87,7 +87,7 @@ def _checked(job: Job, env: dict[str, str], hidden: tuple[str, ...], now: float)
         mistakes.check_outputs(job.spec)
     if items := listed_items(job.spec):
         output_folders.check(job.spec, items)
-    return Inputs(env, items, hidden, read_at=now)
+    return Inputs(env, items, hidden, read_at=round(now * 1000))
 
 
 async def _read_value(cluster: Cluster, namespace: str, key: OptionalKeyRef, secret: bool) -> str | None:

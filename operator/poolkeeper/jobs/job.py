@@ -416,7 +416,7 @@ class Job:
                 self.leave(pool.name, uid)
             elif (uid, share.backend) != (pool.uid, pool.spec.backend) and not self.finished:
                 if uid != pool.uid:
-                    abandoned.note_pool_went(self.ledger, pool.name, uid)
+                    self._leave_tries_behind(pool.name, uid)
                 share.backend, self.ledger.shares[pool.uid] = pool.spec.backend, self.ledger.shares.pop(uid)
                 self._touch()
 
@@ -430,8 +430,14 @@ class Job:
     def abandon_work(self, pool: Pool) -> None:
         """The pool has gone, and has not ended what it may still hold of the job."""
         if pool.uid in self.ledger.shares and pool.traits.polled and not self.finished:
-            abandoned.note_pool_went(self.ledger, pool.name, pool.uid)
+            self._leave_tries_behind(pool.name, pool.uid)
         self.leave(pool.name, pool.uid)
+
+    def _leave_tries_behind(self, pool_name: str, pool_uid: str) -> None:
+        """They may still run or start, so the launcher must take every try from now on for a later one."""
+        abandoned.note_pool_went(self.ledger, pool_name, pool_uid)
+        if inputs := self.task.inputs:
+            self.provide(replace(inputs, read_at=inputs.read_at + 1))
 
     def note_abandoned_work_ended(self, pool_uid: str) -> None:
         abandoned.note_work_ended(self.ledger, pool_uid)

@@ -101,11 +101,10 @@ def job_variables(task: TaskSpec, job_uid: str, with_files: bool = True) -> dict
 
 def _output_variables(task: TaskSpec, outputs: str, job_uid: str) -> dict[str, str]:
     folder, run = str(PurePosixPath(outputs)), task.run
-    name_digest = _digest(f"{run.namespace}/{run.job_name}/{folder}", 16)
     variables = {
         "POOLKEEPER_OUTPUTS": folder,
         "POOLKEEPER_STAGE": f"{job_uid}-{_digest(folder, 8)}",
-        "POOLKEEPER_NAME": f"{name_digest}/{run.created}",
+        "POOLKEEPER_NAME": _digest(f"{run.namespace}/{run.job_name}/{folder}", 16),
         "POOLKEEPER_FAILED": failed_folder(run.job_name, job_uid),
         "POOLKEEPER_RUN": str(run.began),
         "POOLKEEPER_REDONE": run.tasks,
@@ -138,9 +137,7 @@ def storage_variables(task: TaskSpec, mount_path: str, proof: str = "", on_host:
         if proof:
             variables["POOLKEEPER_PROOF"] = proof
     if task.outputs is not None and task.inputs:
-        # Never before its own run or job, whatever the clocks say.
-        read_at = max(round(task.inputs.read_at * 1000), task.run.began, task.run.created)
-        variables["POOLKEEPER_READ_AT"] = str(read_at)
+        variables["POOLKEEPER_READ_AT"] = str(task.inputs.read_at)
     return variables
 
 

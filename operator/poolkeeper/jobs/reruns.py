@@ -68,7 +68,6 @@ def run_terms(ledger: Ledger, namespace: str, job_name: str) -> RunTerms:
         fresh_checkpoints=redos.fresh_checkpoints(ledger),
         last_removed=ledger.clears_up_to,
         namespace=namespace,
-        created=round(ledger.created * 1000),
     )
 
 

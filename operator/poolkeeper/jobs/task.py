@@ -23,8 +23,8 @@ class Inputs:
     secret_keys: Mapping[str, OptionalKeyRef] = field(default_factory=dict)
     # The job's `files`, by path.
     files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
-    # When they were read. A run that begins later replaces the tries that got them.
-    read_at: float = 0.0
+    # When they were read, in milliseconds. The launcher tells by this which of two tries is the later.
+    read_at: int = 0
 
 
 class RunTerms(NamedTuple):
@@ -39,9 +39,7 @@ class RunTerms(NamedTuple):
     fresh_checkpoints: str = ""
     # The highest index whose row was removed, if its results may still be on the storage.
     last_removed: int = 0
-    # With its name, these tell the job from a later one that takes its place. In milliseconds.
     namespace: str = ""
-    created: int = 0
 
 
 NO_RUN_TERMS = RunTerms()

@@ -143,7 +143,7 @@ class AzureBackend:
         if not self._pool.only_watches:
             if offers and not took_tasks and managed.takes_tasks:
                 self._host.wake()
-            if any(claim.tasks for claim in claims):
+            if any(offer.submitted for offer in offers):
                 await self._storage_files.mark(partial(self._open_store, api))
             builder, could_build = None, self._can_build_tasks
             try:

@@ -171,9 +171,10 @@ class GoogleBackend:
         self._report_waits()
         if self._pool.only_watches:
             return Applied(0)
+        if claims or any(offer.submitted for offer in offers):
+            await self._storage_files.mark(self._connection.store)
         if not claims:
             return Applied(target.nodes)
-        await self._storage_files.mark(self._connection.store)
         spec = self._pool.spec
         client, claimed = await self._connection.client(), {claim.job for claim in claims}
         due = [offer for offer in offers if offer.job in claimed]

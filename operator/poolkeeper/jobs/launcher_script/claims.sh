@@ -7,6 +7,7 @@
 #   published/claims/PATH/@removing.INDEX                 that task is about to remove the file
 #   published/JOB/INDEX                                   the name of the task's claims, and its paths
 #
+# TRY is when its inputs were read, a dash, and a random word.
 # Paths start with ./, and are relative to the storage.
 
 # _pk_is_rival CLAIM: sets _pk_rival to its task. The earlier claims of a task that this run redoes don't count.

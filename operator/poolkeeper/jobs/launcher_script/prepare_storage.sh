@@ -30,7 +30,7 @@ if [ -n "${POOLKEEPER_OUTPUTS-}" ]; then
   _pk_redone=${POOLKEEPER_REDONE-}
   _pk_timed=${POOLKEEPER_TIMED-}
   _pk_job=$POOLKEEPER_STAGE
-  _pk_claim=@$TASK_INDEX.$_pk_run.${_pk_dir##*.}.$_pk_job
+  _pk_claim=@$TASK_INDEX.$_pk_run.$_pk_read_at-${_pk_dir##*.}.$_pk_job
   _pk_staging=$_pk_storage/.poolkeeper/staging/$_pk_job
   _pk_published=$_pk_storage/.poolkeeper/published
   _pk_kept=$_pk_storage/${POOLKEEPER_FAILED:-.poolkeeper/failed/$_pk_job}/$TASK_INDEX
@@ -39,7 +39,8 @@ if [ -n "${POOLKEEPER_OUTPUTS-}" ]; then
     case $TASK_OUTPUT in /*) _pk_output=$TASK_OUTPUT;; *) _pk_output=$PWD/$TASK_OUTPUT;; esac
   fi
 
-  _pk_require_present_run
+  _pk_require_latest_run
+  _pk_require_no_later_try
 
   # Task 0 also clears up after the tasks whose rows a reload has removed.
   _pk_owned=$TASK_INDEX
@@ -55,7 +56,7 @@ if [ -n "${POOLKEEPER_OUTPUTS-}" ]; then
   _pk_try=$_pk_staging-$TASK_INDEX/$_pk_claim
   _pk_do "write to the storage, for $_pk_outputs" \
     mkdir -p "$_pk_try/new/$_pk_outputs" "$_pk_try/old" "$_pk_published/$_pk_job" "$_pk_published/claims" \
-    "$_pk_published/names/$_pk_name_path" "$_pk_output"
+    "$_pk_names/$_pk_read_at.$_pk_run.$_pk_job" "$_pk_output"
   # The task's next try removes this, as it undoes the earlier ones.
   true >"$_pk_try/latest" || _pk_fail "can't write to the storage, for $_pk_outputs"
 fi

@@ -4,7 +4,8 @@
 _pk_new=$_pk_try/new
 while
   _pk_await_writers
-  _pk_require_latest_try
+  [ -e "$_pk_try/latest" ] || _pk_fail_as_replaced
+  _pk_require_latest_run
   chmod -R u+rwX "$_pk_output" 2>/dev/null
   [ -z "$_pk_pids" ] || _pk_is_quiet
   [ -d "$_pk_new/$_pk_outputs" ] || _pk_do "write to the storage, for $_pk_outputs" mkdir -p "$_pk_new/$_pk_outputs"
