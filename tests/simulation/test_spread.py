@@ -40,6 +40,13 @@ def test_the_cheapest_pool_gets_the_work_and_the_list_breaks_ties(backend, price
     assert done(run(*(site(backend, price=price) for price in prices))) == expected
 
 
+def test_no_wave_takes_the_tasks_that_another_pool_could_start_now():
+    """Either pool's one wave would have room for all six tasks."""
+    spec = make_job(6, cpu=4, expectedTaskDuration="10m").spec
+    sites = {name: site("google", maxNodes=1) for name in "ab"}
+    assert done(simulate(Scenario(sites, [Workload("job", spec, [600] * 6)]))) == [3, 3]
+
+
 def test_the_price_is_that_of_a_task_and_not_of_a_node():
     large = site("azure", price=0.5, node={"cpu": 8})
     assert done(run(site("azure", price=0.3), large)) == [0, 32]

@@ -51,6 +51,8 @@ class PlannedSlots(NamedTuple):
     # The slots that it should have nodes for. A pool that has no spot counts them all as dedicated.
     spot: int = 0
     dedicated: int = 0
+    # How many tasks the job has left for each of its slots in all pools. A longer queue here would leave others idle.
+    rounds: int = 0
 
 
 class TryCounts(NamedTuple):

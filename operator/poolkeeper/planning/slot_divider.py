@@ -124,7 +124,9 @@ class SlotDivider:
             demand = demand_of(self._limits(whole, list(ordinary), reserves, now))
             room = sum(each[0].view.room for each in self._sources.values())
             self._set_goals(ordinary, reserves, demand, min(max(0, width - stranded), room), now)
-        return self._hand_out(width, taken)
+        planned = self._hand_out(width, taken)
+        rounds = math.ceil(whole.unfinished / max(1, sum(slots.total for slots in planned.values())))
+        return {name: slots._replace(rounds=rounds) if slots.total else slots for name, slots in planned.items()}
 
     def _set_goals(
         self,

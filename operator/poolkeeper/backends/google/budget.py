@@ -173,6 +173,8 @@ class Budget:
                         # A wave that has lost only some VMs can't hand their tasks to another pool.
                         nodes = min(nodes, math.ceil(target.nodes / _MOST_WAVES))
                     grant = self._grant(nodes, vm_class, seconds, durations.get(job), target)
+                    if job.offer.planned and grant.rounds:
+                        grant = replace(grant, rounds=max(1, min(grant.rounds, job.offer.planned.rounds)))
                     grant = replace(grant, max_tasks=int(min(grant.max_tasks, self._affordable(job, vm_class))))
                     if grant.max_tasks < 1:
                         break
