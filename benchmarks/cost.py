@@ -3,6 +3,7 @@
 import argparse
 import math
 import re
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -67,13 +68,27 @@ def latest_end(case, report, deadline):
     return max((end or math.inf) / (deadline * due_share(case, number)) for number, end in ends)
 
 
-def measure(window):
-    """By policy. All-dedicated is one Azure pool, also beside Google, whose waves would make it dearer."""
+def deadline_and_price(window):
+    """From all-dedicated. That is one Azure pool, also beside Google, whose waves would make it dearer."""
     case, traces, times, factor = window
-    nodes = all_nodes(case, traces)
-    one_pool = case._replace(backend="azure", nodes=nodes, job={})
+    one_pool = case._replace(backend="azure", nodes=all_nodes(case, traces), job={})
     dedicated = simulate(scenario(one_pool, [Trace(300, (0,))], times, {"capacity": "Dedicated"}))
-    deadline, price = round(dedicated.finish * factor), dedicated.cost(*PRICES)
+    return round(dedicated.finish * factor), dedicated.cost(*PRICES)
+
+
+def windows_of(case, factor):
+    """In a form that can be sent to a worker."""
+    return [
+        (case._replace(times=None, windows=None), traces, case.times(n), factor)
+        for n, traces in enumerate(case.windows)
+    ]
+
+
+def measure(window):
+    """By policy."""
+    case, traces, times, _ = window
+    nodes = all_nodes(case, traces)
+    deadline, price = deadline_and_price(window)
     scenarios = {}
     for name, formula in case.formulas.items():
         # With a minute's lag the subtracting formula never has the samples that it demands.
@@ -124,11 +139,8 @@ def main():
         for case in cases(options.data, options.half == "second", options.windows):
             if re.search(options.only, case.title):
                 case = case._replace(baselines=(), formulas={}) if options.no_baselines else case
-                windows = [
-                    (case._replace(times=None, windows=None), traces, case.times(n), options.factor)
-                    for n, traces in enumerate(case.windows)
-                ]
-                results = list(workers.map(measure, windows))
+                results = list(workers.map(measure, windows_of(case, options.factor)))
+                print(*next(rows(case, results)), file=sys.stderr)
                 table += rows(case, results)
                 if "WhenShort" in case.baselines:
                     pairs = [(each["ForDeadlines"], each["WhenShort"]) for each in results]

@@ -10,7 +10,7 @@ from poolkeeper.api.pool import Band
 from poolkeeper.api.pool_status import PoolStatus
 from poolkeeper.jobs.offer import Offer
 from poolkeeper.jobs.pool import Billing, Pool
-from poolkeeper.planning import stepwise, tuning
+from poolkeeper.planning import stepwise
 from poolkeeper.planning.fallback import DedicatedFallback, Timer
 from poolkeeper.planning.limits import Limits
 from poolkeeper.planning.observation import Load, Observation, measure, whole_nodes
@@ -151,7 +151,7 @@ class Scaler:
         elif need.barred_from_spot >= min(need.nodes, spec.dedicated_limit) > 0 and not seen.spot_missing:
             fallback.dedicated = need.dedicated
         else:
-            fallback.decide(need.nodes, spec.node_limit, seen, pace.reaction, tuning.HANDOVER_BOOTS * pace.boot, now)
+            fallback.decide(need.nodes, spec.node_limit, seen, pace.reaction, pace.reaction, now)
             if need.needs_every_node:
                 fallback.fill_up(need.nodes, seen)
             fallback.dedicated = max(fallback.dedicated, need.dedicated)

@@ -95,7 +95,7 @@ def _to_cover() -> RiskProfile:
 
 
 def _to_leave_spot() -> RiskProfile:
-    return RiskProfile(0, tuning.LEAVE_SPOT_RISK, tuning.LEAVE_SPOT_SURPRISE, tuning.LEAVE_SPOT_DISCOUNT)
+    return RiskProfile(0, LIKELY.risk, tuning.LEAVE_SPOT_SURPRISE, tuning.LEAVE_SPOT_DISCOUNT)
 
 
 class DeadlineModel:
@@ -151,17 +151,14 @@ class DeadlineModel:
 
     def _nodes_for_sample(self, deadline: Deadline) -> int:
         offer, limits = self._offer, self._limits
-        finished = offer.run_times.finished
-        variation = finished.deviation / finished.mean if finished.total else 0
-        least = tuning.GUESS_WEIGHT if offer.spec.expected_task_duration else tuning.SAMPLE_TASKS
-        is_known = finished.tasks >= max(least, (variation / tuning.SAMPLE_PRECISION) ** 2)
+        is_known = offer.run_times.finished.tasks >= tuning.GUESS_WEIGHT
         if is_known or not deadline.has_waited_for_sample(self._now) or self._is_shortage_brief:
             return 0
         return whole_nodes(min(offer.slots / limits.per_node, limits.nodes) * tuning.SAMPLE_NODES)
 
     def _demand(self, duration: TaskDuration, deadline: Deadline) -> tuple[Demand, Purchase]:
         offer, limits, now = self._offer, self._limits, self._now
-        left = deadline.due - now - tuning.SPARE_TIME * (deadline.due - deadline.counted_from)
+        left = deadline.due - now
         bold = self._queue(duration, _to_leave_spot())
         careful = bold if self._is_shortage_brief else self._queue(duration, _to_cover())
         most = min(limits.nodes, careful.nodes)
@@ -196,7 +193,7 @@ def _with_wave_overhead(duration: TaskDuration, offer: Offer, limits: NodeLimits
         return duration
     rounds = 1 if offer.spec.in_order else duration.rounds_in(limits.wave_seconds)
     idle = duration.straggling(rounds) if min(offer.slots, limits.per_node) > 1 else 0
-    extra = (limits.boot * tuning.WAVE_BOOTS + idle) / rounds
+    extra = (limits.boot + idle) / rounds
     longest = duration.longest and duration.longest + extra
     return duration._replace(mean=duration.mean + extra, high=duration.high + extra, longest=longest)
 

@@ -80,7 +80,7 @@ def estimate(offer: Offer, now: float, begun: Mapping[int, Begun] | None = None)
         if guess:
             mean = max(guess, 2 * longest - guess)
             return _with_variation(mean, tuning.EARLY_VARIATION, tuning.GUESS_WEIGHT * (guess / mean) ** 2)
-        return _with_variation(longest, tuning.BLIND_VARIATION, 0) if longest > 0 else None
+        return _with_variation(longest, tuning.FEARED_VARIATION, 0) if longest > 0 else None
     pooled = _fitted(offer, bounds)
     return _by_position(offer, begun, pooled) or pooled
 

@@ -96,7 +96,7 @@ def _cautious(offer: Offer, duration: TaskDuration, profile: RiskProfile) -> Log
         return LogNormal(duration.high, tuning.UNSEEN_VARIATION)
     variation = duration.feared.variation if offer.run_times.finished.tasks else tuning.UNSEEN_VARIATION
     # The more skewed the times, the likelier it is that the longest are yet to be seen.
-    error = profile.errors * min(variation * (1 + variation / 2) / math.sqrt(known), tuning.MOST_ERROR)
+    error = profile.errors * variation * (1 + variation / 2) / math.sqrt(known)
     # The user's guess stands until the finished tasks refute it.
     mean = max(mean * math.exp(error), guess if guess <= mean * math.exp(2 * error) else 0)
     return LogNormal(mean, variation * (1 + error / 2))
