@@ -12,7 +12,7 @@ from benchmarks.report import print_table
 from poolkeeper.api.units import Resources
 from poolkeeper.planning.placement import place
 from poolkeeper.planning.slices import Slice
-from tests.support.builders import make_job, offers
+from tests.support.builders import make_job, snapshots
 
 CPUS = 128
 OFFERED_LOAD = 0.9
@@ -72,17 +72,19 @@ class Poolkeeper:
 
     def arrive(self, number, entry):
         seconds = self.estimate(max(1, entry.seconds))
-        (offer,) = offers(make_job(cpu=entry.cpus, expectedTaskDuration=seconds and f"{seconds:.3f}s"))
-        self.numbers[offer.job] = number
-        insort(self.queue, offer, key=lambda offer: offer.rank)
+        (snapshot,) = snapshots(make_job(cpu=entry.cpus, expectedTaskDuration=seconds and f"{seconds:.3f}s"))
+        self.numbers[snapshot.job] = number
+        insort(self.queue, snapshot, key=lambda snapshot: snapshot.rank)
 
     def leave(self, number, entry):
         self.node.release(self.bookings.pop(number))
 
     def start(self, now):
-        started = {self.numbers[claim.job]: booking for claim, (booking,) in place(self.queue, [self.node], now)}
+        started = {
+            self.numbers[assignment.job]: booking for assignment, (booking,) in place(self.queue, [self.node], now)
+        }
         for booking in started.values():
-            self.queue.remove(booking.offer)
+            self.queue.remove(booking.snapshot)
         self.bookings |= started
         return started
 

@@ -16,7 +16,7 @@ POOLS, PLANS = 30, 21
 PRICES = {"spot": 0.3, "dedicated": 1}
 
 
-def snapshot(count):
+def queue_of(count):
     """Each job has one to three pools. Half have a deadline, and a tenth a cap."""
     chance = random.Random(0)
     spot = {"fallback": "ForDeadlines", "maxDedicatedNodes": 10}
@@ -25,9 +25,9 @@ def snapshot(count):
     for number in range(count):
         own_pools = {pool.name: JobInPool(pool, 0, {}) for pool in chance.sample(pools, chance.randint(1, 3))}
         cap = {"maxCost": 50} if number % 10 == 0 else {}
-        offer = make_job(chance.randint(10, 200), expectedTaskDuration="20m", **cap).whole_offer()
+        snapshot = make_job(chance.randint(10, 200), expectedTaskDuration="20m", **cap).whole_snapshot()
         deadline = Deadline(0, 7200 + 60 * number) if number < count / 2 else None
-        jobs.append(QueuedJob(offer, own_pools, JobMemory(), deadline))
+        jobs.append(QueuedJob(snapshot, own_pools, JobMemory(), deadline))
     return QueueSnapshot(jobs, {pool.name: PoolCapacity(pool, observed(pool, spot=10)) for pool in pools}, Pace())
 
 
@@ -39,6 +39,6 @@ def milliseconds(queue):
 
 
 if __name__ == "__main__":
-    times = {count: list(milliseconds(snapshot(count))) for count in (3000, 30_000)}
+    times = {count: list(milliseconds(queue_of(count))) for count in (3000, 30_000)}
     rows = [[f"{count:,}", f"{statistics.median(each):.0f} ms", f"{max(each):.0f} ms"] for count, each in times.items()]
     print_table([f"Jobs on {POOLS} pools", f"Median of {PLANS} plans", "Slowest"], rows)

@@ -18,7 +18,7 @@ from poolkeeper.planning.placement import place
 from poolkeeper.planning.slices import Slice
 from poolkeeper.sandbox import programs
 from poolkeeper.sandbox.service import Service
-from tests.support.builders import ANY_POOL, end, make_job, offers
+from tests.support.builders import ANY_POOL, end, make_job, snapshots
 from tests.support.cluster import POOL, condition, eventually
 
 WIDTH = os.cpu_count()
@@ -143,8 +143,8 @@ async def commands(jobs=20, repeats=9):
 
 def blocked_pass(count):
     node = Slice(0, Resources(8000))
-    next(place(offers(make_job(cpu=7)), [node], 0))
-    jobs = offers(*(make_job(cpu=2 + n % 6) for n in range(count)))
+    next(place(snapshots(make_job(cpu=7)), [node], 0))
+    jobs = snapshots(*(make_job(cpu=2 + n % 6) for n in range(count)))
     return min(timeit.repeat(lambda: list(place(jobs, [node], 0)), number=1, repeat=9)) * 1000
 
 
@@ -153,14 +153,14 @@ def large_job(count):
     tracemalloc.start()
     resident = psutil.Process().memory_info().rss
     jobs = [make_job(count) for _ in range(2000)]
-    offers(*jobs)
+    snapshots(*jobs)
     # The bitmaps are native, and invisible to tracemalloc.
     size = max(tracemalloc.get_traced_memory()[0], psutil.Process().memory_info().rss - resident) / len(jobs) / 1024
     tracemalloc.stop()
     job, node, started = jobs[0], Slice(0, Resources(64_000)), time.process_time()
     while not job.over:
-        for claim, bookings in place(offers(job), [node], 0):
-            job.grant(ANY_POOL, claim)
+        for assignment, bookings in place(snapshots(job), [node], 0):
+            job.assign(ANY_POOL, assignment)
             for booking in bookings:
                 node.release(booking)
                 end(job, booking.index)

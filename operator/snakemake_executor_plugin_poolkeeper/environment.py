@@ -59,7 +59,7 @@ class Environment:
         self._passes_used = not only_declared
         self._used: set[str] = set()
         self._scripts_read: set[str] = set()
-        self._note_uses(internals.source_texts(workflow))
+        self._record_uses(internals.source_texts(workflow))
         self._umask = os.umask(0o077)
         os.umask(self._umask)
 
@@ -70,7 +70,7 @@ class Environment:
 
         `has_own_process`: the local executor would start another Snakemake, which chooses its temporary folder anew.
         """
-        self._note_uses(commands)
+        self._record_uses(commands)
         present = dict(os.environ)
         if not has_own_process:
             present = {name: value for name, value in present.items() if name not in _TEMPORARY_FOLDER}
@@ -106,7 +106,7 @@ class Environment:
                 text = text.replace(line, "[hidden]")
         return text
 
-    def _note_uses(self, texts: Iterable[str]) -> None:
+    def _record_uses(self, texts: Iterable[str]) -> None:
         """A name counts wherever it stands as a word, since every language has several ways to read a variable."""
         if not self._passes_used:
             return

@@ -9,10 +9,10 @@ from pyroaring import BitMap
 
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.backends.accounts import Accounts
-from poolkeeper.backends.google import note
+from poolkeeper.backends.google import provider_state
 from poolkeeper.backends.google.backend import GoogleBackend
-from poolkeeper.backends.google.kind import connect_sdk
-from poolkeeper.backends.kind import Ports
+from poolkeeper.backends.google.provider import connect_sdk
+from poolkeeper.backends.provider import Context
 from poolkeeper.backends.storage_files import write_nowhere
 from poolkeeper.planning.autoscaling import Scaler
 from poolkeeper.planning.pace import Pace
@@ -27,31 +27,34 @@ PATIENT = Pace(poll=0.02, boot=1e6, scale_down_after=1e6)
 class DrivenPool:
     """Also the backend's host. It checks that no report leaves the note and the ledger at odds."""
 
-    def __init__(self, emulator, pool, ports):
-        self._emulator, self.pool, self.ports, self.events, self._jobs = emulator, pool, ports, [], {}
-        self._scaler, self._checked = Scaler(pool.status, ports.pace), set()
+    def __init__(self, emulator, pool, context):
+        self._emulator, self.pool, self.context, self.events, self._jobs = emulator, pool, context, [], {}
+        self._scaler, self._checked = Scaler(pool.status, context.pace), set()
         self.suspected = []
-        self.backend = GoogleBackend(pool, self, ports, connect_sdk, write_nowhere)
+        self.backend = GoogleBackend(pool, self, context, connect_sdk, write_nowhere)
 
-    def report(self, ref, *facts):
+    def report(self, ref, *task_events):
         job = self._jobs[ref]
-        for fact in facts:
-            job.take_in(self.pool, fact, time.time())
-        assert BitMap().union(*(wave.unreported for wave in self.note(job).waves)) == self.offer(ref).submitted
+        for task_event in task_events:
+            job.take_in(self.pool, task_event, time.time())
+        assert (
+            BitMap().union(*(wave.unreported for wave in self.provider_state(job).waves))
+            == self.snapshot(ref).submitted
+        )
 
-    def offer(self, ref):
-        return self._jobs[ref].offer(self.pool)
+    def snapshot(self, ref):
+        return self._jobs[ref].snapshot(self.pool)
 
-    def note(self, job):
-        return note.decode(job.offer(self.pool).note)
+    def provider_state(self, job):
+        return provider_state.decode(job.snapshot(self.pool).provider_state)
 
-    async def follow(self, offers, read):
+    async def follow(self, snapshots, read):
         failures = {}
-        for offer in offers:
+        for snapshot in snapshots:
             try:
-                await read(offer)
+                await read(snapshot)
             except Problem as problem:
-                failures[offer.job.uid] = problem.cause
+                failures[snapshot.job.uid] = problem.cause
         return failures
 
     carry_out = follow
@@ -74,20 +77,20 @@ class DrivenPool:
         backend, pool = self.backend, self.pool
         self._jobs = {job.ref: job for job in jobs if not job.finished}
 
-        def offers():
-            return [job.offer(pool) for job in self._jobs.values()]
+        def snapshots():
+            return [job.snapshot(pool) for job in self._jobs.values()]
 
         pool.node = await backend.node_size()
-        self.seen = await backend.observe(offers())
+        self.seen = await backend.observe(snapshots())
         for job in set(self._jobs.values()) - self._checked:
             self._check(job)
-        target = self._scaler.decide(pool, self.seen, offers(), time.time())
-        claims = backend.plan(offers(), target)
-        for claim in claims:
-            self._jobs[claim.job].grant(pool, claim)
-        await backend.converge(offers(), claims, target)
+        target = self._scaler.decide(pool, self.seen, snapshots(), time.time())
+        assignments = backend.plan(snapshots(), target)
+        for assignment in assignments:
+            self._jobs[assignment.job].assign(pool, assignment)
+        await backend.converge(snapshots(), assignments, target)
         for job in self._jobs.values():
-            if job.over and await backend.withdraw(job.offer(pool), erase=False):
+            if job.over and await backend.withdraw(job.snapshot(pool), erase=False):
                 job.finish(time.time())
 
     async def until(self, holds, *jobs):
@@ -119,7 +122,7 @@ async def open_pool_fixture(google, certificate):
         def open_pool(uid="pool", pace=PATIENT, installation="", **fields):
             pool = make_pool("google", **fields)
             pool.uid = uid
-            driven = DrivenPool(google, pool, Ports(settings, pace, accounts=accounts, installation=installation))
+            driven = DrivenPool(google, pool, Context(settings, pace, accounts=accounts, installation=installation))
             stack.push_async_callback(driven.backend.close)
             return driven
 

@@ -3,7 +3,7 @@ import pytest
 
 from poolkeeper.backends.azure.client import Login
 from poolkeeper.backends.azure.sdk.client import connect
-from poolkeeper.backends.kind import Ports
+from poolkeeper.backends.provider import Context
 from poolkeeper.settings import Settings
 from tests.emulators.azure_support import batch_fixture  # noqa: F401
 from tests.support.builders import make_pool
@@ -12,7 +12,7 @@ from tests.support.builders import make_pool
 def client_of(emulator, certificate):
     settings = Settings(azure_batch_endpoint=emulator.endpoint, cloud_ca_file=certificate.cert_file)
     login = Login(make_pool("azure"), {"accountName": emulator.account_name, "accountKey": emulator.account_key})
-    return connect(login, Ports(settings))
+    return connect(login, Context(settings))
 
 
 async def test_calls_share_a_connection_since_each_idle_one_holds_a_megabyte(batch, certificate):

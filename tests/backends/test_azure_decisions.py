@@ -44,9 +44,9 @@ def test_a_size_is_told_only_where_its_name_is_sure(name, size):
 
 def test_old_vms_with_no_record_hold_no_more_than_they_have():
     pool, status = make_pool("azure", azure={"vmSize": "Standard_D16ds_v5"}, node={"cpu": 16}), AzureStatus()
-    sizing.note_vm_size(pool, status, "standard_d4ds_v5")
+    sizing.record_vm_size(pool, status, "standard_d4ds_v5")
     assert (pool.node, pool.next_node.cores) == (Resources(4000, 16 * GIB), 16)
-    sizing.note_vm_size(pool, status, "standard_d16ds_v5")
+    sizing.record_vm_size(pool, status, "standard_d16ds_v5")
     assert (pool.node.cores, pool.next_node) == (16, None)
 
 
@@ -83,18 +83,18 @@ def nodes(usable=0, broken=0):
 def test_pauses_grow_to_an_hour_while_trial_nodes_fail_and_end_when_one_works():
     failures, spec, now, pauses = BootFailures(Pace()), make_pool("azure").spec, 0, []
     for _ in range(8):
-        failures.note(spec, nodes(broken=1), now)
+        failures.record(spec, nodes(broken=1), now)
         failures.removed(now)
         pauses.append(next(minutes for minutes in range(100) if failures.most_nodes(now + minutes * 60) == 1))
         now += pauses[-1] * 60
     assert pauses == [0, 4, 8, 16, 32, 60, 60, 60]
-    failures.note(spec, nodes(usable=1), now)
+    failures.record(spec, nodes(usable=1), now)
     assert failures.most_nodes(now) is None
 
 
 def test_working_nodes_are_kept_and_a_trial_that_gets_no_node_ends():
     failures, spec = BootFailures(Pace()), make_pool("azure").spec
-    failures.note(spec, nodes(5, broken=1), 0)
+    failures.record(spec, nodes(5, broken=1), 0)
     failures.removed(0)
     assert failures.most_nodes(0) is None
     failures.removed(600)
@@ -105,8 +105,8 @@ def test_one_odd_reading_of_the_samples_is_not_believed():
     sampling, excess, stopped = Sampling(Pace()), [], []
     readings = [(80, 9), (80, 2), (0, 2), (80, 7), (80, 7), (80, 2), (0, 2), (0, 2)]
     for turn, (coverage, tasks) in enumerate(readings):
-        sampling.note_tasks(2, turn * 300)
-        sampling.note_reading(f"$TargetDedicatedNodes=0;coverage={coverage};tasks={tasks}", turn * 300)
+        sampling.record_tasks(2, turn * 300)
+        sampling.record_reading(f"$TargetDedicatedNodes=0;coverage={coverage};tasks={tasks}", turn * 300)
         excess.append(sampling.excess)
         stopped.append(sampling.stopped)
     assert (excess, stopped) == ([0, 0, 0, 0, 5, 0, 0, 0], [False] * 7 + [True])

@@ -16,11 +16,11 @@ async def test_a_job_of_one_task_takes_at_most_five_calls_and_jobs_end_together(
         await rig.until(lambda: rig.status(pool).get("supply") == 200)
         rig.tasks.fate, moments = lambda _: Fate(1), []
 
-        async def note_termination(_, name, args):
+        async def record_termination(_, name, args):
             if name == "terminate_job":
                 moments.append(rig.clock.steady())
 
-        rig.late_faults.append(note_termination)
+        rig.late_faults.append(record_termination)
         rig.calls.clear()
         for job in [rig.job(f"job-{number}") for number in range(200)]:
             await rig.succeeded(job)

@@ -7,9 +7,9 @@ import pytest
 
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.backends.azure import ids, marks
-from poolkeeper.backends.azure.kind import AzureKind
+from poolkeeper.backends.azure.provider import AzureProvider
 from poolkeeper.backends.azure.wire import metadata, metadata_items
-from poolkeeper.backends.kind import Holding, Ports
+from poolkeeper.backends.provider import CloudObject, Context
 from poolkeeper.settings import Settings
 from tests.emulators.azure_support import FOREVER, batch_fixture  # noqa: F401
 from tests.support.builders import make_pool
@@ -24,18 +24,18 @@ async def no_keys(name):
 
 
 @asynccontextmanager
-async def inventory_of(kind, ports, secret=no_keys, **azure):
-    inventory = await kind.open_inventory(make_pool("azure", azure=azure), secret, ports)
+async def inventory_of(kind, context, secret=no_keys, **azure):
+    inventory = await kind.open_inventory(make_pool("azure", azure=azure), secret, context)
     try:
         yield inventory
     finally:
         await inventory.close()
 
 
-async def holdings(rig, installation):
-    ports = Ports(Settings.model_construct(), clock=rig.clock, installation=installation)
-    async with inventory_of(rig.cloud.kind(), ports) as inventory:
-        return {(held.what, held.namespace, held.owner_uid) for held in await inventory.holdings()}
+async def cloud_objects(rig, installation):
+    context = Context(Settings.model_construct(), clock=rig.clock, installation=installation)
+    async with inventory_of(rig.cloud.kind(), context) as inventory:
+        return {(held.what, held.namespace, held.owner_uid) for held in await inventory.cloud_objects()}
 
 
 @on_virtual_time
@@ -45,11 +45,11 @@ async def test_our_pool_and_unended_job_are_held_by_our_installation_alone():
         await rig.succeeded(rig.job("done"))
         job = rig.job()
         await rig.running(job, 1)
-        assert await holdings(rig, "ours") == {
+        assert await cloud_objects(rig, "ours") == {
             ("Azure Batch pool", "default", pool.uid),
             ("Azure Batch job", "default", job.uid),
         }
-        assert await holdings(rig, "theirs") == await holdings(rig, "") == set()
+        assert await cloud_objects(rig, "theirs") == await cloud_objects(rig, "") == set()
 
 
 @on_virtual_time
@@ -60,7 +60,7 @@ async def test_an_adopted_pool_is_never_held_though_its_jobs_are():
         job = rig.job()
         await rig.running(job, 1)
         assert marks.INSTALLATION not in metadata(rig.cloud.pools["theirs"].body)
-        assert await holdings(rig, "ours") == {("Azure Batch job", "default", job.uid)}
+        assert await cloud_objects(rig, "ours") == {("Azure Batch job", "default", job.uid)}
 
 
 @on_virtual_time
@@ -70,7 +70,7 @@ async def test_a_retained_pool_is_no_longer_held():
         await rig.until(lambda: rig.cloud.pools)
         rig.delete(pool)
         await rig.gone(pool)
-        assert (len(rig.cloud.pools), await holdings(rig, "ours")) == (1, set())
+        assert (len(rig.cloud.pools), await cloud_objects(rig, "ours")) == (1, set())
 
 
 @pytest.mark.parametrize("earlier", ["", "lost"])
@@ -79,10 +79,10 @@ async def test_what_an_earlier_installation_made_is_marked_by_the_one_that_runs_
     async with Rig("azure", installation=earlier) as rig:
         rig.pool()
         await rig.running(rig.job(count=8), 8)
-        rig._ports["installation"] = "ours"
+        rig._context["installation"] = "ours"
         await rig.restart()
         await asyncio.sleep(30)
-        assert (len(await holdings(rig, "ours")), await holdings(rig, earlier)) == (2, set())
+        assert (len(await cloud_objects(rig, "ours")), await cloud_objects(rig, earlier)) == (2, set())
 
 
 async def test_removing_what_is_held_leaves_everything_else(batch, certificate):
@@ -101,21 +101,23 @@ async def test_removing_what_is_held_leaves_everything_else(batch, certificate):
         return {"accountName": emulator.account_name, "accountKey": emulator.account_key}
 
     settings = Settings(azure_batch_endpoint=emulator.endpoint, cloud_ca_file=certificate.cert_file)
-    async with inventory_of(AzureKind(), Ports(settings, installation="ours"), keys) as inventory:
-        held = await inventory.holdings()
+    async with inventory_of(AzureProvider(), Context(settings, installation="ours"), keys) as inventory:
+        held = await inventory.cloud_objects()
         assert held == [
-            Holding("Azure Batch pool", f"pours-{UID}", "default", UID),
-            Holding("Azure Batch job", ids.job_id(UID, "pours", 0), "default", UID, "pours"),
+            CloudObject("Azure Batch pool", f"pours-{UID}", "default", UID),
+            CloudObject("Azure Batch job", ids.job_id(UID, "pours", 0), "default", UID, "pours"),
         ]
-        for holding in held:
-            await inventory.remove(holding)
-        assert await inventory.holdings() == []
+        for cloud_object in held:
+            await inventory.remove(cloud_object)
+        assert await inventory.cloud_objects() == []
     everything = [*emulator.pools.values(), *emulator.jobs.values()]
-    assert [each.id for each in everything if each.state != "active"] == [holding.id for holding in held]
+    assert [each.id for each in everything if each.state != "active"] == [cloud_object.id for cloud_object in held]
 
 
 async def test_an_inventory_needs_the_same_grant_as_its_pool():
     with pytest.raises(Problem) as raised:
-        async with inventory_of(AzureKind(), Ports(Settings(), installation="ours"), credentialsSecret=None) as found:
-            await found.holdings()
+        async with inventory_of(
+            AzureProvider(), Context(Settings(), installation="ours"), credentialsSecret=None
+        ) as found:
+            await found.cloud_objects()
     assert raised.value.cause.reason is Reason.IDENTITY_NOT_ALLOWED

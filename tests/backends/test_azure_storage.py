@@ -9,7 +9,7 @@ from poolkeeper.api.conditions import Problem
 from poolkeeper.api.storage import StorageAddress
 from poolkeeper.backends.azure import container, launcher, pool_body, sas, storage, support, uploads
 from poolkeeper.backends.output import TryAddress
-from poolkeeper.jobs.offer import JobRef
+from poolkeeper.jobs.snapshot import JobRef
 from tests.support.builders import make_pool, make_task
 
 URL = "https://mystore.blob.core.windows.net/work/lab"

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from poolkeeper.backends.accounts import CALLS_AT_ONCE, each
+from poolkeeper.backends.accounts import CALLS_AT_ONCE, run_concurrently
 from tests.support.rig import on_virtual_time
 
 
@@ -19,7 +19,7 @@ async def test_all_steps_run_a_few_at_a_time_and_the_first_ones_failure_is_raise
             raise ValueError(number)
 
     with pytest.raises(ValueError, match=r"^1$"):
-        await each(map(step, range(2 * CALLS_AT_ONCE - 1)))
+        await run_concurrently(map(step, range(2 * CALLS_AT_ONCE - 1)))
     assert ended == [1] * (CALLS_AT_ONCE - 1) + [2] * CALLS_AT_ONCE
 
 
@@ -33,6 +33,6 @@ async def test_no_step_starts_or_goes_on_after_a_cancellation():
         marks.append("ended")
 
     with pytest.raises(TimeoutError):
-        await asyncio.wait_for(each(step() for _ in range(3 * CALLS_AT_ONCE)), 1)
+        await asyncio.wait_for(run_concurrently(step() for _ in range(3 * CALLS_AT_ONCE)), 1)
     await asyncio.sleep(60)
     assert marks == ["started"] * CALLS_AT_ONCE

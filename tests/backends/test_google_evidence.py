@@ -71,7 +71,7 @@ async def test_the_same_tasks_of_a_lost_run_with_the_same_number_do_not_count(op
     await open_pool().finish(restored(first, backup, rerun=1, run_began=1000))
     job, driven = restored(first, backup, rerun=1, run_began=2000), open_pool()
     await driven.finish(job)
-    history = await driven.backend.check_history(job.offer(driven.pool), 1)
+    history = await driven.backend.check_history(job.snapshot(driven.pool), 1)
     assert {run: list(tasks) for run, tasks in history.runs.items()} == {
         RunId(1, 1000): [0, 1, 2],
         RunId(1, 2000): [0, 1, 2],
@@ -83,8 +83,8 @@ async def test_a_wave_that_is_claimed_and_not_created_is_handed_back_when_its_jo
     driven, job = open_pool(), make_job(3)
     await driven.until(lambda: job.submitted, job)
     google.behaviour.mutations_per_minute = 6000
-    seat = job.seats["pool"]
-    seat.hold, seat.offer = Cause(Reason.STORAGE_DIFFERS, "the storage was edited"), None
+    pool_state = job.pool_states["pool"]
+    pool_state.hold, pool_state.snapshot = Cause(Reason.STORAGE_DIFFERS, "the storage was edited"), None
     await driven.until(lambda: not job.submitted, job)
     assert not google.jobs
 

@@ -6,8 +6,8 @@ import pytest
 
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.backends.google import names
-from poolkeeper.backends.google.kind import GoogleKind
-from poolkeeper.backends.kind import Holding
+from poolkeeper.backends.google.provider import GoogleProvider
+from poolkeeper.backends.provider import CloudObject
 from tests.backends.google_bench import google_fixture, open_pool_fixture  # noqa: F401
 from tests.support.builders import make_job
 
@@ -21,7 +21,7 @@ def pretended_tasks(google):
 
 @asynccontextmanager
 async def inventory_of(driven):
-    inventory = await GoogleKind().open_inventory(driven.pool, driven.secret, driven.ports)
+    inventory = await GoogleProvider().open_inventory(driven.pool, driven.secret, driven.context)
     yield inventory
     await inventory.close()
 
@@ -35,9 +35,9 @@ async def test_only_our_unended_jobs_are_held_and_removing_one_cancels_it(open_p
         await driven.step(its_job)
     _, running, *others = google.jobs.values()
     async with inventory_of(ours) as inventory, inventory_of(unmarked) as nothing:
-        [held] = await inventory.holdings()
-        assert held == Holding("Google Batch job", running.id, "default", job.ref.uid, names.pool_digest("pool"))
-        assert (await nothing.holdings(), nothing.account) == ([], inventory.account)
+        [held] = await inventory.cloud_objects()
+        assert held == CloudObject("Google Batch job", running.id, "default", job.ref.uid, names.pool_digest("pool"))
+        assert (await nothing.cloud_objects(), nothing.account) == ([], inventory.account)
         await inventory.remove(held)
     assert running.state.name.startswith("CANCEL")
     assert [(other.state.name, MARK in other.message.labels) for other in others] == [

@@ -12,15 +12,15 @@ from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.backends.accounts import Accounts
 from poolkeeper.backends.google import checks, launcher, log_files, traces
 from poolkeeper.backends.google.connection import GoogleConnection
-from poolkeeper.backends.google.endings import EndingReader
-from poolkeeper.backends.google.kind import GoogleKind
+from poolkeeper.backends.google.log_tails import LogTailReader
 from poolkeeper.backends.google.order import WaveOrder
 from poolkeeper.backends.google.pool_quota import PoolQuota
+from poolkeeper.backends.google.provider import GoogleProvider
 from poolkeeper.backends.google.sdk import job_body
 from poolkeeper.backends.google.states import LogPage, TaskLog, WaveLog
-from poolkeeper.backends.kind import Ports
-from poolkeeper.jobs.facts import Ended, EndedTry, Interrupted
+from poolkeeper.backends.provider import Context
 from poolkeeper.jobs.files import MAX_FILES_BYTES
+from poolkeeper.jobs.task_events import Ended, EndedTry, Interrupted
 from poolkeeper.planning.pace import Pace
 from poolkeeper.settings import Settings
 from poolkeeper.simulation.virtual_time import VirtualClock
@@ -44,14 +44,14 @@ async def endings_of(driven, job):
     """Runs the job until its tasks have ended."""
     driven.backend.withdraw = lambda *_, **__: asyncio.sleep(0, False)
     await driven.until(lambda: job.over, job)
-    await asyncio.sleep(driven.ports.pace.poll)
-    found = await driven.backend.read_endings(job.offer(driven.pool), job.unread)
+    await asyncio.sleep(driven.context.pace.poll)
+    found = await driven.backend.read_log_tails(job.snapshot(driven.pool), job.unread)
     return {tried.task: streams and b"".join(streams).decode() for tried, streams in found.items()}
 
 
 async def open_reader(driven):
-    ports = replace(driven.ports, settings=driven.ports.settings.model_copy(update={"cloud_speedup": 300}))
-    return await GoogleKind().open_output(driven.pool, driven.secret, ports)
+    context = replace(driven.context, settings=driven.context.settings.model_copy(update={"cloud_speedup": 300}))
+    return await GoogleProvider().open_output(driven.pool, driven.secret, context)
 
 
 async def text_of(output):
@@ -84,7 +84,7 @@ async def test_without_the_role_the_operator_asks_once_and_does_without(open_poo
 @on_virtual_time
 async def test_all_pools_of_a_project_use_half_of_its_log_quota_at_most():
     clock, calls = VirtualClock(), []
-    ports = Ports(Settings.model_construct(), Pace(), clock, Accounts())
+    context = Context(Settings.model_construct(), Pace(), clock, Accounts())
 
     async def list_log_entries(query, token):
         calls.append(clock.steady())
@@ -98,7 +98,7 @@ async def test_all_pools_of_a_project_use_half_of_its_log_quota_at_most():
 
     def reader(region):
         pool = make_pool("google", google={"region": region})
-        return EndingReader(GoogleConnection(pool, secret, ports, connect, PoolQuota(pool, ports.pace)), ports)
+        return LogTailReader(GoogleConnection(pool, secret, context, connect, PoolQuota(pool, context.pace)), context)
 
     readers = [reader(f"europe-west{number}") for number in range(5)]
     tried = EndedTry(0, 1, True, traces.encode(traces.OutputTrace(TaskLog(WaveLog("uid", 0), 0), 0)))
@@ -129,13 +129,13 @@ async def test_logs_says_what_to_run_when_the_user_has_no_credentials(open_pool)
 
 
 async def test_a_lost_try_and_the_next_each_name_their_vm(open_pool, google):
-    driven, facts = open_pool(), []
+    driven, task_events = open_pool(), []
     job, report = script('[ "$BATCH_TASK_RETRY_ATTEMPT" = 1 ] || sleep 600; exit 3'), driven.report
-    driven.report = lambda ref, *new: (facts.extend(new), report(ref, *new))
+    driven.report = lambda ref, *new: (task_events.extend(new), report(ref, *new))
     await driven.until(lambda: job.running, job)
     google.preempt()
     await driven.finish(job)
-    lost, ended = (fact for fact in facts if isinstance(fact, Interrupted | Ended))
+    lost, ended = (task_event for task_event in task_events if isinstance(task_event, Interrupted | Ended))
     assert lost.is_timed and lost.place.started + lost.ran_for <= ended.place.started and ended.seconds
     assert lost.place.node.isdigit() and ended.place.node.isdigit() and lost.place.node != ended.place.node
     assert lost.place.capacity == ended.place.capacity == "Spot"

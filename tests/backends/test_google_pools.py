@@ -234,7 +234,7 @@ async def test_waves_can_end_while_the_node_size_is_unknown(open_pool, google):
     await driven.until(lambda: job.running, job)
     google.behaviour.compute_readable = False
     driven.pool.spec = PoolSpec.model_validate(pool_spec("google", google={"machineType": "e2-medium"}, node=None))
-    while not await driven.backend.withdraw(job.offer(driven.pool), erase=True):
+    while not await driven.backend.withdraw(job.snapshot(driven.pool), erase=True):
         with pytest.raises(Problem, match=r"compute\.machineTypes\.list"):
             await driven.step(job)
 

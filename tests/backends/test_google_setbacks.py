@@ -7,7 +7,7 @@ import pytest
 from poolkeeper.api.conditions import ConditionType, Reason
 from poolkeeper.api.pool import PoolSpec
 from poolkeeper.backends.google.job_waves import JobWaves
-from poolkeeper.backends.google.note import VmClass
+from poolkeeper.backends.google.provider_state import VmClass
 from poolkeeper.backends.google.shortages import Shortages
 from poolkeeper.backends.google.states import Shortage
 from poolkeeper.jobs import migrations
@@ -73,9 +73,9 @@ async def test_a_wave_that_was_read_just_before_it_left_the_queue_counts_as_havi
     google.behaviour.queue_seconds = 1e9
     driven, jobs = open_pool(maxNodes=10), [make_job(4, cpu=4), make_job(4, cpu=4)]
     await driven.until(lambda: len(google.jobs) == 2, *jobs)
-    read = [JobWaves(job.offer(driven.pool)) for job in jobs]
+    read = [JobWaves(job.snapshot(driven.pool)) for job in jobs]
     for job in read:
-        job.load(job.offer.note, driven.pool.node, now=0)
+        job.load(job.snapshot.provider_state, driven.pool.node, now=0)
         job.states[0].queued = True
     read[1].states[0].shortage = Shortage(0, "usage: 16, wanted: 16", "N2_CPUS", limit=16, fits=0)
     shortages = Shortages(PATIENT)
@@ -90,7 +90,7 @@ async def test_pools_of_two_regions_share_the_projects_quota(open_pool, google):
     first, second = make_job(5, cpu=4), make_job(5, cpu=4)
     await west.step(first)
     await east.step(second)
-    assert (widths(google), "CPUS_ALL_REGIONS" in second.seats["pool"].backend_wait.message) == ([5, 1], True)
+    assert (widths(google), "CPUS_ALL_REGIONS" in second.pool_states["pool"].backend_wait.message) == ([5, 1], True)
 
 
 async def test_jobs_are_listed_with_googles_spelling(open_pool, google):

@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 from pyroaring import BitMap
 
 from poolkeeper.api.conditions import Problem, Reason
-from poolkeeper.backends.google import launcher, note, waves
+from poolkeeper.backends.google import launcher, provider_state, waves
 from poolkeeper.backends.google.budget import Budget, held_nodes, packing_of
 from poolkeeper.backends.google.job_waves import JobWaves
 from poolkeeper.backends.google.order import WaveOrder
 from poolkeeper.backends.google.sdk import job_body
 from poolkeeper.jobs import migrations
-from poolkeeper.jobs.offer import Claim
+from poolkeeper.jobs.snapshot import Assignment
 from poolkeeper.planning.autoscaling import Scaler
 from poolkeeper.planning.pace import Pace
 from poolkeeper.planning.run_times import TaskDuration
@@ -31,13 +31,15 @@ TWO_VMS_A_WAVE = SimpleNamespace(allowed=lambda *_: 2, reserve=lambda *_: None)
 
 
 def waves_of(job):
-    loaded = JobWaves(job.offer(POOL))
-    loaded.load(loaded.offer.note, POOL.node, 0)
+    loaded = JobWaves(job.snapshot(POOL))
+    loaded.load(loaded.snapshot.provider_state, POOL.node, 0)
     return loaded
 
 
 def wave_of(job, nodes=3, rounds=10**6):
-    return waves.next_wave(waves_of(job), PACKING, waves.Grant(nodes, note.VmClass.SPOT, rounds, 100_000), 0)
+    return waves.next_wave(
+        waves_of(job), PACKING, waves.WaveLimits(nodes, provider_state.VmClass.SPOT, rounds, 100_000), 0
+    )
 
 
 def definition_size(job, wave):
@@ -66,7 +68,7 @@ def test_large_items_are_split_to_fit_a_job_definition():
 
 def test_scattered_retries_fit_one_argument_and_map_back():
     job = make_job(1_000_000)
-    job.grant(POOL, Claim(job.ref, BitMap(range(0, 1_000_000, 2))))
+    job.assign(POOL, Assignment(job.ref, BitMap(range(0, 1_000_000, 2))))
     indexes = wave_of(job).indexes
     script = launcher.script(job.task, indexes)
     assert len(script) < 128 * 1024 and launcher.indexes_in(script) == indexes
@@ -88,25 +90,25 @@ def test_waves_stay_in_the_budget_and_every_job_ends(specs, seed):
     while live := [job for job in jobs if not job.over]:
         now += 1
         plans = list(map(waves_of, live))
-        target = scaler.decide(POOL, budget.describe(plans, now), [plan.offer for plan in plans], now)
+        target = scaler.decide(POOL, budget.describe(plans, now), [plan.snapshot for plan in plans], now)
         budget.plan(plans, target, now)
         for job, plan in zip(live, plans, strict=True):
             for wave in plan.planned:
                 assert not wave.indexes & (job.ledger.succeeded | job.ledger.failed)
-                assert {plan.offer.attempt(index) for index in wave.indexes} == {wave.attempt}
+                assert {plan.snapshot.attempt(index) for index in wave.indexes} == {wave.attempt}
                 assert wave.parallelism <= wave.nodes * PACKING.per_node(job.task.base_request)
-            if claim := plan.claim():
-                job.grant(POOL, claim)
+            if assignment := plan.assignment():
+                job.assign(POOL, assignment)
         opened = {job: waves_of(job) for job in live}
         assert 0 < sum(held_nodes(list(opened.values())).values()) <= 3
-        assert all(each.slots_in_use <= each.offer.width for each in opened.values())
+        assert all(each.slots_in_use <= each.snapshot.max_running for each in opened.values())
         job, state = chance.choice([(job, state) for job in live for state in opened[job].states.values()])
         ended = state.wave.unreported[: chance.randint(1, 30)]
         for index in ended:
             end(job, index, int(chance.random() < 0.2))
         opened[job].mark_reported(state, ended)
         opened[job].close(state)
-        report(job, *opened[job].take_facts())
+        report(job, *opened[job].take_task_events())
     assert all(len(job.ledger.succeeded) + len(job.ledger.failed) == job.ledger.total for job in jobs)
 
 
@@ -114,10 +116,10 @@ def test_the_waves_of_ledger_format_1_are_read_whole_and_written_back_the_same()
     sample = base64.b64decode((Path(__file__).parent.parent / "stored/ledger-1.txt").read_text())
     [share] = migrations.decode(sample, POOL.uid, 0).shares.values()
     stored = share.note | {"failed_starts": 2, "silences": {"by_count": {"2": share.note["waves"][0]["indexes"]}}}
-    read = note.decode(stored)
+    read = provider_state.decode(stored)
     [wave] = read.waves
     assert (wave.number, list(wave.unreported), wave.seen, wave.cancelled) == (4, [3, 4, 5], True, True)
-    assert (read.failed_starts, read.silences.get(4), note.encode(read)) == (2, 2, stored)
+    assert (read.failed_starts, read.silences.get(4), provider_state.encode(read)) == (2, 2, stored)
 
 
 @pytest.mark.parametrize(
@@ -131,7 +133,7 @@ def test_the_waves_of_ledger_format_1_are_read_whole_and_written_back_the_same()
 )
 def test_a_note_that_is_too_new_or_damaged_is_refused(stored, advice):
     with pytest.raises(Problem, match=advice) as raised:
-        note.decode(stored)
+        provider_state.decode(stored)
     assert raised.value.cause.reason is Reason.LEDGER_UNREADABLE
 
 
@@ -149,8 +151,8 @@ def test_a_time_that_is_a_whole_number_of_tasks_holds_them_all():
 def test_a_wave_of_an_earlier_release_is_given_the_terms_of_its_job_once():
     job = make_job(4, memory="1Gi", taskTimeout="10m")
     wave = replace(wave_of(job), terms=None)
-    job.grant(POOL, Claim(job.ref, wave.indexes, note.encode(note.WaveNote([wave]))))
-    report(job, *waves_of(job).take_facts())
+    job.assign(POOL, Assignment(job.ref, wave.indexes, provider_state.encode(provider_state.StoredWaves([wave]))))
+    report(job, *waves_of(job).take_task_events())
     job.edit(make_job(4, memory="2Gi").spec)
     [state] = waves_of(job).states.values()
     assert (state.terms.request.memory, state.terms.timeout) == (2**30, 600)

@@ -3,7 +3,7 @@ import random
 from poolkeeper.backends.kubernetes.kept_output import CUT, MOST_LINES, KeptOutput, ending_of, unpacked
 from poolkeeper.backends.kubernetes.output import PodOutputReader
 from poolkeeper.backends.output import TryAddress
-from poolkeeper.jobs.offer import JobRef
+from poolkeeper.jobs.snapshot import JobRef
 from tests.support.config_maps import ConfigMaps
 
 JOB = JobRef("lab", "job", "uid", 0)
@@ -33,7 +33,11 @@ async def test_successes_push_out_no_failure_and_the_pages_stay_few_through_rest
 
 async def test_a_lost_runs_output_is_kept_apart_and_a_user_gets_the_latest_run_of_a_number():
     api, lost, new = ConfigMaps(), JOB._replace(rerun=1, began=1000), JOB._replace(rerun=1, began=2000)
-    endings = {TryAddress(lost, 0, 1): b"T0 lost", TryAddress(lost, 0, 2): b"T0 lost", TryAddress(new, 0, 1): b"T0 new"}
-    await KeptOutput(api, "lab", "uid").add({"uid": "uid"}, endings, failed=True)
+    log_tails = {
+        TryAddress(lost, 0, 1): b"T0 lost",
+        TryAddress(lost, 0, 2): b"T0 lost",
+        TryAddress(new, 0, 1): b"T0 new",
+    }
+    await KeptOutput(api, "lab", "uid").add({"uid": "uid"}, log_tails, failed=True)
     output = await PodOutputReader(api).find(JOB._replace(rerun=1), 0, None)
     assert [chunk.content async for chunk in output.read_new()] == [b"new"]

@@ -9,16 +9,16 @@ import pytest
 
 from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem
-from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.local import processes
 from poolkeeper.backends.local.folder import JobFolder
-from poolkeeper.backends.local.kind import LocalKind
+from poolkeeper.backends.local.provider import LocalProvider
+from poolkeeper.backends.provider import Context
 from poolkeeper.clock import Clock
 from poolkeeper.controller.cluster import Data
-from poolkeeper.controller.fleet import Fleet
 from poolkeeper.controller.host import PoolHost
 from poolkeeper.controller.ledger_store import read_inline
-from poolkeeper.jobs.facts import Ended, Outcome
+from poolkeeper.controller.manager import Manager
+from poolkeeper.jobs.task_events import Ended, Outcome
 from poolkeeper.settings import Settings
 from poolkeeper.simulation.cluster import MemoryCluster
 from tests.support.cluster import condition, eventually, pool_spec
@@ -29,10 +29,10 @@ class Bench:
     """One operator and its cluster."""
 
     def __init__(self, state_dir):
-        self.ports = Ports(Settings(allow_local=True, state_dir=state_dir))
+        self.context = Context(Settings(allow_local=True, state_dir=state_dir))
         self.cluster = MemoryCluster(Clock())
-        self.fleet = Fleet(self.cluster, self.ports, {"local": LocalKind()})
-        self.cluster.watch(self.fleet)
+        self.manager = Manager(self.cluster, self.context, {"local": LocalProvider()})
+        self.cluster.watch(self.manager)
 
     def pool(self, name="pool"):
         return self.cluster.create(names.POOL_KIND, "default", name, pool_spec("local"))
@@ -64,7 +64,7 @@ async def start(tmp_path, caplog):
 
         def start():
             bench = Bench(tmp_path / "state")
-            stack.push_async_callback(bench.fleet.stop)
+            stack.push_async_callback(bench.manager.stop)
             return bench
 
         yield start
@@ -94,12 +94,12 @@ async def test_a_second_operator_does_not_erase_the_first_ones_job(start, tasks)
     job = first.job(f"{tasks.note()}; {tasks.gate()}", count=1)
     await eventually(lambda: tasks.lines)
     with pytest.raises(Problem, match="another operator"):
-        await LocalKind().erase_kept(job.uid, second.ports)
-    assert not await LocalKind().erase_kept("never-ran-here", second.ports)
+        await LocalProvider().erase_kept(job.uid, second.context)
+    assert not await LocalProvider().erase_kept("never-ran-here", second.context)
     tasks.open()
     await first.succeeded(job)
-    await first.fleet.stop()
-    assert await LocalKind().erase_kept(job.uid, second.ports)
+    await first.manager.stop()
+    assert await LocalProvider().erase_kept(job.uid, second.context)
     third = start()
     await third.shows(third.pool(), "Ready", "Ready")
 
@@ -177,7 +177,7 @@ async def test_clearing_up_after_a_try_spares_the_files_of_its_retry(start, task
     await eventually(lambda: tasks.lines)
     retry_runs.set()
     await bench.succeeded(job)
-    assert (bench.ports.settings.state_dir / "storage/default/out/result").exists()
+    assert (bench.context.settings.state_dir / "storage/default/out/result").exists()
 
 
 @pytest.mark.parametrize(
@@ -196,7 +196,7 @@ async def test_a_task_that_spoils_the_jobs_folders_fails_no_other(start, damage)
     script = f"if [ $TASK_INDEX = 1 ]; then {damage}; else touch file && echo output; fi"
     job = bench.job(script, count=4, parallelism=1)
     assert not (await bench.succeeded(job)).get("recentFailures")
-    folder = JobFolder(bench.ports.settings.state_dir, job.uid)
+    folder = JobFolder(bench.context.settings.state_dir, job.uid)
     assert (folder.path / "output/0/3.1.log").read_text() == "output\n"
     assert {2, 3} <= {result.task for result in folder.results()}
     assert not [posted for posted in bench.cluster.events if posted.cause.reason == "StateDirUnwritable"]
@@ -205,8 +205,8 @@ async def test_a_task_that_spoils_the_jobs_folders_fails_no_other(start, damage)
 async def test_results_wait_for_a_sheet_whose_size_was_never_saved_and_leftovers_do_not(start, tasks):
     bench = start()
     job = bench.job(tasks.note(), itemsFrom={"configMapKeyRef": {"name": "sheet", "key": "rows"}})
-    folder = JobFolder(bench.ports.settings.state_dir, job.uid)
-    folder.note_result(Ended(0, 1, Outcome.SUCCEEDED, 1.0, 0))
+    folder = JobFolder(bench.context.settings.state_dir, job.uid)
+    folder.record_result(Ended(0, 1, Outcome.SUCCEEDED, 1.0, 0))
     folder.close()
     leftover = await asyncio.create_subprocess_exec(shutil.which("sleep"), "60", env={processes.MARKER: job.uid})
     bench.pool()
@@ -232,7 +232,7 @@ async def test_a_lost_run_counts_for_nothing_but_says_what_it_overwrote(start, t
     backup = lost.cluster.objects[job]
     rerun(lost, job, backup, "0,1")
     await has_rerun(lost, job)
-    await lost.fleet.stop()
+    await lost.manager.stop()
 
     bench = start()
     copy = bench.cluster.create(job.kind, job.namespace, job.name, backup["spec"])
@@ -241,20 +241,20 @@ async def test_a_lost_run_counts_for_nothing_but_says_what_it_overwrote(start, t
     status = await has_rerun(bench, copy)
     assert tasks.indexes == [0, 0, 1, 1, 1, 2]
     assert list(read_inline(status["ledger"], copy.uid, 0).overwritten) == [0]
-    logs = JobFolder(bench.ports.settings.state_dir, job.uid).path.glob("output/rerun-1/0/*")
+    logs = JobFolder(bench.context.settings.state_dir, job.uid).path.glob("output/rerun-1/0/*")
     assert [each.name for each in logs] == ["1.1.log"]
 
 
 async def test_a_try_that_is_booked_goes_back_if_its_job_is_held_before_it_starts(start, tasks, monkeypatch):
     bench, saving, go_on = start(), asyncio.Event(), asyncio.Event()
-    secure = PoolHost.secure
+    persist = PoolHost.persist
 
-    async def secure_slowly(host, job):
+    async def persist_slowly(host, job):
         saving.set()
         await go_on.wait()
-        await secure(host, job)
+        await persist(host, job)
 
-    monkeypatch.setattr(PoolHost, "secure", secure_slowly)
+    monkeypatch.setattr(PoolHost, "persist", persist_slowly)
     pool, job = bench.pool(), bench.job(tasks.note(), count=1, resources={"cpu": 1})
     await saving.wait()
     body = bench.cluster.objects[pool]

@@ -6,11 +6,11 @@ from poolkeeper.api import names
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.kubernetes.pods import Stage, read_pod
 from poolkeeper.backends.kubernetes.results import result_of
-from poolkeeper.backends.kubernetes.ticket import Ticket
-from poolkeeper.jobs.facts import Ended, Interrupted, Outcome, Returned
-from poolkeeper.jobs.offer import JobRef
+from poolkeeper.backends.kubernetes.try_spec import TrySpec
+from poolkeeper.jobs.snapshot import JobRef
+from poolkeeper.jobs.task_events import Ended, Interrupted, Outcome, Returned
 
-TICKET = Ticket(
+TRY_SPEC = TrySpec(
     pool="pool",
     job=JobRef("lab", "job", "uid", 0),
     task=0,
@@ -37,8 +37,8 @@ def notice(reason, second=20, kind="DisruptionTarget"):
 
 
 def pod_with(state, phase, metadata=(), sidecar=None, **status):
-    meta = {"name": TICKET.pod_name, "uid": "1", "resourceVersion": "1", "creationTimestamp": at(0), "generation": 1}
-    meta |= {"annotations": {names.TICKET_ANNOTATION: TICKET.model_dump_json()}, **dict(metadata)}
+    meta = {"name": TRY_SPEC.pod_name, "uid": "1", "resourceVersion": "1", "creationTimestamp": at(0), "generation": 1}
+    meta |= {"annotations": {names.TRY_ANNOTATION: TRY_SPEC.model_dump_json()}, **dict(metadata)}
     states = {"task": state, "sidecar": sidecar}
     status |= {"phase": phase, "containerStatuses": [{"name": k, "state": v} for k, v in states.items() if v]}
     return read_pod({"metadata": meta, "spec": {"nodeName": "node"}, "status": status})

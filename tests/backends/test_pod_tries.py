@@ -7,12 +7,12 @@ import pytest
 
 from poolkeeper.api.conditions import Cause, Reason
 from poolkeeper.backends import kube_api
-from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.kubernetes.collector import Collector
 from poolkeeper.backends.kubernetes.pod_body import terms_of
 from poolkeeper.backends.kubernetes.pods import ContainerExit, Pod, Stage
 from poolkeeper.backends.kubernetes.starter import Starter
-from poolkeeper.backends.kubernetes.ticket import Ticket
+from poolkeeper.backends.kubernetes.try_spec import TrySpec
+from poolkeeper.backends.provider import Context
 from poolkeeper.jobs import launcher
 from poolkeeper.settings import Settings
 from tests.support.builders import ANY_POOL, make_job, make_pool, report, take
@@ -25,33 +25,33 @@ def pool_with(claim):
 
 def host_of(job):
     return SimpleNamespace(
-        secure=AsyncMock(),
-        report=lambda _, *facts: report(job, *facts),
+        persist=AsyncMock(),
+        report=lambda _, *task_events: report(job, *task_events),
         resource_uid=lambda ref: ref.uid,
         wake=lambda: None,
     )
 
 
-def ticket_of(job, pool):
+def try_spec_of(job, pool):
     place = {"slice": 0, "capacity": "Dedicated", "timeout": None, "expected_seconds": None}
     terms = terms_of(pool.spec, job.task)
-    return Ticket(pool="pool", job=job.ref, task=0, attempt=1, request=job.task.base_request, terms=terms, **place)
+    return TrySpec(pool="pool", job=job.ref, task=0, attempt=1, request=job.task.base_request, terms=terms, **place)
 
 
 @pytest.mark.parametrize("change", ["storage", "hold"])
 async def test_a_try_that_was_admitted_before_an_edit_gets_no_pod(change):
     job, pool = make_job(image="busybox", outputs="results"), pool_with("old")
     api = SimpleNamespace(request=AsyncMock(side_effect=kube_api.ApiRefusal(kube_api.NOT_FOUND, "not found")))
-    starter = Starter(pool, host_of(job), Ports(Settings()), api, None, AsyncMock())
+    starter = Starter(pool, host_of(job), Context(Settings()), api, None, AsyncMock())
     take(job)
-    starter.tickets[job.ref] = {0: ticket_of(job, pool)}
+    starter.try_specs[job.ref] = {0: try_spec_of(job, pool)}
     if change == "storage":
         pool.spec = pool_with("new").spec
     else:
-        job.seats["pool"].hold = Cause(Reason.STORAGE_DIFFERS, "the storage was edited")
-    await starter.start(job.offer(ANY_POOL))
+        job.pool_states["pool"].hold = Cause(Reason.STORAGE_DIFFERS, "the storage was edited")
+    await starter.start(job.snapshot(ANY_POOL))
     assert [call.args[0] for call in api.request.call_args_list] == ["GET"]
-    assert (list(job.ready), starter.tickets[job.ref]) == ([0], {})
+    assert (list(job.ready), starter.try_specs[job.ref]) == ([0], {})
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,7 @@ async def test_a_try_with_nothing_to_publish_is_kept_with_the_successes(fields, 
     collector.remove = AsyncMock()
     ended = ContainerExit(code, "Error", "", 2.0)
     pod = Pod(
-        "pod", "uid", 1, ticket_of(job, pool), 0.0, "node", Stage.ENDED, 1.0, ended, None, False, None, None, False
+        "pod", "uid", 1, try_spec_of(job, pool), 0.0, "node", Stage.ENDED, 1.0, ended, None, False, None, None, False
     )
-    await collector.clear(job.offer(ANY_POOL), [pod])
+    await collector.clear(job.snapshot(ANY_POOL), [pod])
     assert [path.rpartition(job.ref.uid)[2] for path in api.bodies] == [f"-{ring}-0"]

@@ -8,7 +8,7 @@ import pytest
 from poolkeeper import metrics
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.backends.accounts import measured
-from poolkeeper.backends.kind import Holding, PoolName, Ports
+from poolkeeper.backends.provider import CloudObject, Context, PoolName
 from poolkeeper.controller.orphan_sweep import OrphanSweep
 from poolkeeper.settings import Settings
 from tests.support.builders import make_pool
@@ -26,7 +26,7 @@ class World:
         self.live_pools.append(replace(make_pool("azure"), name=name, uid=name))
 
     def hold(self, account, owner, namespace="default"):
-        self.held.setdefault(account, []).append(Holding("thing", f"of-{owner}", namespace, owner))
+        self.held.setdefault(account, []).append(CloudObject("thing", f"of-{owner}", namespace, owner))
 
     def pools(self):
         return self.live_pools
@@ -40,19 +40,19 @@ class World:
     async def secret(self, namespace, name):
         return {}
 
-    async def open_inventory(self, pool, secret, ports):
+    async def open_inventory(self, pool, secret, context):
         self.open += 1
         return FakeInventory(self, pool)
 
     def sweeper(self, installation="ours", **settings):
-        return OrphanSweep(self, {"azure": self}, Ports(Settings(**settings), installation=installation))
+        return OrphanSweep(self, {"azure": self}, Context(Settings(**settings), installation=installation))
 
 
 class FakeInventory:
     def __init__(self, world, pool):
         self.world, self.pool, self.account = world, pool, pool.name.partition("-")[0]
 
-    async def holdings(self):
+    async def cloud_objects(self):
         if reason := self.world.failures.get(self.pool.name):
             raise Problem(reason, "no")
         with measured(self.pool, "list"):
@@ -84,7 +84,7 @@ async def counts(sweeper):
 
 async def test_the_work_of_a_job_that_exists_is_an_orphan_once_its_pool_has_gone(world):
     world.uids.add("job")
-    world.held["west"] = [Holding("thing", f"in-{pool}", "default", "job", pool) for pool in ("west", "abandoned")]
+    world.held["west"] = [CloudObject("thing", f"in-{pool}", "default", "job", pool) for pool in ("west", "abandoned")]
     assert await counts(world.sweeper()) == {"west/default": 1}
 
 

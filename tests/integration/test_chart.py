@@ -273,7 +273,7 @@ async def test_the_policy_holds_the_operators_writes_to_its_own_objects(release)
     # The ledger has lost its label, and so have two pods.
     for name in ("theirs", "poolkeeper-dashboard", ledger):
         await kube.config_map(name, {})
-    released = {"name": "released", "annotations": {names.TICKET_ANNOTATION: "{}"}}
+    released = {"name": "released", "annotations": {names.TRY_ANNOTATION: "{}"}}
     for metadata in ({"name": "theirs"}, {"name": "ours", "labels": ours}, released):
         await kube.request("POST", "pods", body={"metadata": metadata, "spec": pod})
     await kube.request(

@@ -47,7 +47,7 @@ async def test_pods_wait_at_kueues_gate_and_that_is_no_fault(kube, kubelet):
             await kubelet.end(pod)
 
         # One pod of each node of the budget is left, and the pool shrinks to one node.
-        by_slice = {json.loads(pod["metadata"]["annotations"][names.TICKET_ANNOTATION])["slice"]: pod for pod in pods}
+        by_slice = {json.loads(pod["metadata"]["annotations"][names.TRY_ANNOTATION])["slice"]: pod for pod in pods}
         left = {pod["metadata"]["uid"] for pod in by_slice.values()}
         assert len(left) == 2
         for pod in pods:
@@ -154,13 +154,13 @@ async def test_a_pod_gets_the_pools_placement_runtime_and_shared_memory(kube, ku
     assert (spec["affinity"], spec["runtimeClassName"]) == (affinity, kube.name)
     assert [each["emptyDir"] for each in spec["volumes"]] == [{"medium": "Memory", "sizeLimit": str(2 * 2**30)}]
     assert [each["mountPath"] for each in spec["containers"][0]["volumeMounts"]] == ["/dev/shm"]
-    assert set(pod["metadata"]["annotations"]) == {"example.com/spot", names.TICKET_ANNOTATION}
+    assert set(pod["metadata"]["annotations"]) == {"example.com/spot", names.TRY_ANNOTATION}
 
 
 async def test_only_dedicated_pods_ask_autoscalers_to_leave_them(kube, kubelet):
     await kube.pool("kubernetes", kubernetes={"spot": {}})
     await kube.job("spot", image=IMAGE)
-    assert set((await kubelet.run())["metadata"]["annotations"]) == {names.TICKET_ANNOTATION}
+    assert set((await kubelet.run())["metadata"]["annotations"]) == {names.TRY_ANNOTATION}
     await kube.succeeded("spot")
     await kube.edit(POOL, "pool", capacity="Dedicated")
     await kube.ready()
@@ -170,7 +170,7 @@ async def test_only_dedicated_pods_ask_autoscalers_to_leave_them(kube, kubelet):
     assert annotations["cluster-autoscaler.kubernetes.io/safe-to-evict"] == "false"
 
 
-@pytest.mark.parametrize("key", [names.TICKET_ANNOTATION, "container.apparmor.security.beta.kubernetes.io/task"])
+@pytest.mark.parametrize("key", [names.TRY_ANNOTATION, "container.apparmor.security.beta.kubernetes.io/task"])
 async def test_a_node_groups_annotations_have_the_limits_of_the_pools(kube, key):
     with pytest.raises(Refused, match="no key of annotations"):
         await kube.pool("kubernetes", kubernetes={"dedicated": {"annotations": {key: "unconfined"}}})

@@ -9,21 +9,21 @@ from pyroaring import BitMap
 from poolkeeper.api.units import Resources
 from poolkeeper.controller.job_status import describe
 from poolkeeper.jobs import migrations
-from poolkeeper.jobs.facts import Ended, Interrupted, Outcome, Returned, Started
 from poolkeeper.jobs.indexes import first, format_indexes
-from poolkeeper.jobs.offer import Claim
+from poolkeeper.jobs.snapshot import Assignment
 from poolkeeper.jobs.task import Inputs
+from poolkeeper.jobs.task_events import Ended, Interrupted, Outcome, Returned, Started
 from tests.support.builders import ANY_POOL, end, make_job, make_pool, report, take
 
 
-def offer(job):
-    return job.offer(ANY_POOL)
+def snapshot(job):
+    return job.snapshot(ANY_POOL)
 
 
 def test_a_task_gets_its_retries_and_then_fails_for_good():
     job, attempts = make_job(retries=2), []
-    while offer(job).startable:
-        attempts.append(offer(job).attempt(*take(job)))
+    while snapshot(job).free_slots:
+        attempts.append(snapshot(job).attempt(*take(job)))
         end(job, 0, exit_code=1)
     assert (attempts, list(job.ledger.failed)) == ([1, 2, 3], [0])
 
@@ -32,20 +32,20 @@ def test_a_repeated_result_counts_once():
     job = make_job(retries=5)
     failure = Ended(*take(job), 1, Outcome.ERROR, exit_code=1)
     report(job, failure, failure)
-    assert offer(job).attempt(0) == 2
+    assert snapshot(job).attempt(0) == 2
 
 
 def test_an_interruption_spends_no_retry():
     job = make_job()
     report(job, Interrupted(*take(job), handed_back=True))
-    assert (offer(job).attempt(0), offer(job).startable, job.ledger.preemptions) == (1, 1, 1)
+    assert (snapshot(job).attempt(0), snapshot(job).free_slots, job.ledger.preemptions) == (1, 1, 1)
 
 
 @pytest.mark.parametrize(("exit_code", "retried"), [(42, False), (1, True)])
 def test_no_retry_exit_codes(exit_code, retried):
     job = make_job(retries=3, noRetryExitCodes=[42])
     end(job, *take(job), exit_code)
-    assert bool(offer(job).startable) == retried
+    assert bool(snapshot(job).free_slots) == retried
 
 
 def test_a_job_stops_only_beyond_max_failed_tasks():
@@ -53,7 +53,7 @@ def test_a_job_stops_only_beyond_max_failed_tasks():
     end(job, *take(job), 1)
     assert not job.over
     end(job, *take(job), 1)
-    assert (job.over, offer(job).startable, job.ledger.verdict.reason) == (True, 0, "MaxFailedTasksExceeded")
+    assert (job.over, snapshot(job).free_slots, job.ledger.verdict.reason) == (True, 0, "MaxFailedTasksExceeded")
 
 
 def test_memory_grows_with_each_try_up_to_the_node():
@@ -102,11 +102,11 @@ def test_one_rule_limits_interruptions_on_every_cloud(backend, limit):
 
 def test_an_offer_never_changes_and_is_replaced_only_for_news():
     job = make_job(3)
-    before = offer(job)
-    assert offer(job) is before
+    before = snapshot(job)
+    assert snapshot(job) is before
     take(job)
     report(job, Started(0, 5.0))
-    running = offer(job)
+    running = snapshot(job)
     end(job, 0)
     assert (list(before.ready), before.has_share, dict(before.running)) == ([0, 1, 2], False, {})
     assert (list(running.submitted), running.running, running.succeeded) == ([0], {0: 5.0}, 0)
@@ -116,19 +116,19 @@ def test_a_task_cannot_be_claimed_twice():
     job = make_job(3)
     take(job)
     with pytest.raises(ValueError, match="not offered"):
-        job.grant(ANY_POOL, Claim(job.ref, BitMap([0, 1])))
+        job.assign(ANY_POOL, Assignment(job.ref, BitMap([0, 1])))
     report(job, Returned(BitMap([0, 2])))
     assert list(job.ready) == [0, 1, 2]
 
 
 def test_a_job_is_on_trial_while_failures_could_stop_it_and_outnumber_its_successes():
     job = make_job(300, retries=2, maxFailedTasks=0)
-    states = [offer(job).on_trial]
+    states = [snapshot(job).may_hit_failure_limit]
     for exit_code in (0, 1, 1, 0, 0):
         end(job, *take(job), exit_code)
-        states.append(offer(job).on_trial)
+        states.append(snapshot(job).may_hit_failure_limit)
     assert states == [True, False, True, True, False, False]
-    assert not offer(make_job(300)).on_trial
+    assert not snapshot(make_job(300)).may_hit_failure_limit
 
 
 @pytest.mark.parametrize(("backend", "ready"), [("local", [1]), ("azure", [0, 1])])
@@ -137,13 +137,13 @@ def test_a_namesake_pool_inherits_a_share_only_on_the_same_backend(backend, read
     take(job)
     namesake.uid = "another"
     job.enter(namesake)
-    assert (list(job.ready), job.offer(namesake).unfinished) == (ready, 2)
+    assert (list(job.ready), job.snapshot(namesake).unfinished) == (ready, 2)
 
 
 def test_tries_that_follow_an_abandoned_pool_count_as_later_than_those_that_it_holds():
     job = make_job(outputs="out")
     pool = make_pool("azure")
-    job.grant(pool, Claim(job.ref, BitMap([0])))
+    job.assign(pool, Assignment(job.ref, BitMap([0])))
     before = job.task.inputs.read_at
     job.abandon_work(pool)
     assert job.task.inputs.read_at > before

@@ -5,9 +5,9 @@ from pyroaring import BitMap
 
 from poolkeeper.api.units import Resources
 from poolkeeper.controller.job_status import describe
-from poolkeeper.jobs.facts import Billed, Ended, Interrupted, Outcome, Place, Requeued, Returned, Started
 from poolkeeper.jobs.launcher import STAGING_EXIT_CODE
 from poolkeeper.jobs.records import Records, TryRecord, pack, unpack
+from poolkeeper.jobs.task_events import Billed, Ended, Interrupted, Outcome, Place, Requeued, Returned, Started
 from tests.support.builders import ANY_POOL, make_job, make_pool, report, take
 
 MIB, GIB = 2**20, 2**30
@@ -133,7 +133,7 @@ def test_the_launchers_exit_code_is_checked_against_its_line(output, reason, mes
     pool, job = make_pool(showFailedOutput=False), make_job(outputs="out")
     take(job)
     job.take_in(pool, Ended(0, 1, Outcome.ERROR, 1, STAGING_EXIT_CODE), 0)
-    job.note_ending(pool, *job.unread, output)
+    job.record_log_tail(pool, *job.unread, output)
     (failure,) = describe(job).recent_failures
     assert (failure.reason, failure.message, failure.output, rows(job)[0].outcome) == (reason, message, None, reason)
     assert not job.unread

@@ -69,7 +69,7 @@ class Session:
     async def create_job(self, variables=None):
         job = make_job()
         job.provide(Inputs(env=variables or {}))
-        body = job_body(job.offer(self._pool), self.id, self.id, priority=0, marks={}, has_storage=False)
+        body = job_body(job.snapshot(self._pool), self.id, self.id, priority=0, marks={}, has_storage=False)
         await self.client.create_job(models.BatchJobCreateOptions(body))
 
     async def pool(self):
@@ -116,8 +116,8 @@ class Session:
     async def add_task(self, command, image=None, **fields):
         """The operator's request for a task. `fields` replace those that the probe asks about."""
         builder = TaskBuilder(self._pool.spec, Packing(self._pool.node, 1), self._pool_body, None, (), "", None)
-        offer = make_job(command=shlex.split(command), image=image).offer(self._pool)
-        (bodies,) = builder.batches(offer, [0], stored=None)
+        snapshot = make_job(command=shlex.split(command), image=image).snapshot(self._pool)
+        (bodies,) = builder.batches(snapshot, [0], stored=None)
         body = bodies[0] | {"id": secrets.token_hex(4)} | fields
         await self.client.create_task(self.id, models.BatchTaskCreateOptions(body))
         return body["id"]

@@ -12,8 +12,8 @@ from google.cloud import batch_v1
 from pyroaring import BitMap
 
 from poolkeeper.api.google import GoogleSpec
-from poolkeeper.backends.google.note import Wave
 from poolkeeper.backends.google.order import WaveOrder
+from poolkeeper.backends.google.provider_state import Wave
 from poolkeeper.backends.google.sdk import job_body
 from poolkeeper.backends.google.sdk.project import Project
 from poolkeeper.google_key import key_credentials

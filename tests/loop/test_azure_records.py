@@ -6,9 +6,9 @@ from collections import Counter
 import pytest
 
 from poolkeeper.api.names import TASK_ENV_LABEL
-from poolkeeper.backends.azure import note
+from poolkeeper.backends.azure import provider_state
 from poolkeeper.controller.cluster import Data
-from poolkeeper.jobs.tries import Tries
+from poolkeeper.jobs.records import Records
 from poolkeeper.simulation.cloud import Fate
 from poolkeeper.simulation.trace import Trace
 from tests.support.rig import NAMESPACE, Rig, on_virtual_time
@@ -19,8 +19,8 @@ GIB = 2**30
 @pytest.fixture
 def rows(monkeypatch):
     """Every record that is made, even if its operator is then killed."""
-    made, add = [], Tries._add
-    monkeypatch.setattr(Tries, "_add", lambda *args: made.append(add(*args)) or made[-1])
+    made, add = [], Records.add
+    monkeypatch.setattr(Records, "add", lambda records, row: made.append(row) or add(records, row))
     return made
 
 
@@ -58,8 +58,8 @@ async def test_an_edit_reaches_queued_tasks_while_a_long_try_runs_on(rows, resta
 async def test_tasks_sent_with_no_terms_in_the_note_are_left_alone(monkeypatch):
     async with Rig("azure") as rig:
         with monkeypatch.context() as earlier_release:
-            earlier_release.setattr(note, "after_adding", lambda *_: {})
-            earlier_release.setattr(note, "after_edit", lambda *_: None)
+            earlier_release.setattr(provider_state, "after_adding", lambda *_: {})
+            earlier_release.setattr(provider_state, "after_edit", lambda *_: None)
             rig.pool(maxNodes=1)
             job = rig.job(count=12)
             await rig.running(job, 4)
@@ -114,11 +114,11 @@ async def test_nodes_are_listed_for_their_capacity_only_in_a_mixed_pool(rows, is
         rig.pool(maxNodes=4, spot={"fallback": "WhenShort", "maxDedicatedNodes": 1} if is_mixed else None)
         job, kinds = rig.job(count=60), {}
 
-        def note_kinds():
+        def record_kinds():
             kinds.update({vm.name: "Dedicated" if vm.dedicated else "Spot" for vm in rig.cloud.vms})
             return "completionTime" in rig.status(job)
 
-        await rig.until(note_kinds)
+        await rig.until(record_kinds)
         assert [row.capacity for row in rows] == [kinds[row.node] for row in rows]
         assert len({row.capacity for row in rows}) == 1 + is_mixed
         assert rig.calls["list_nodes"] <= 2 * is_mixed

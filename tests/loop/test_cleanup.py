@@ -77,7 +77,7 @@ async def test_late_news_of_a_deleted_pool_does_not_end_its_namesake(backend):
         rig.pool()
         job = rig.job()
         await rig.running(job, 1)
-        rig.fleet.changed(first.kind, late_news)
+        rig.manager.changed(first.kind, late_news)
         await rig.succeeded(job)
         assert len(rig.tasks.runs) == 1
 
@@ -120,10 +120,10 @@ async def test_after_a_restart_without_the_secret_the_advice_can_be_followed(bac
 @on_virtual_time
 async def test_a_secret_is_forgotten_with_its_pool(backend):
     async with busy_rig(backend) as (rig, *_):
-        secrets = rig.fleet._services.secrets
+        secrets = rig.manager._services.secrets
         await rig.leaves_nothing()
         await asyncio.sleep(60)
-        assert not secrets._reads and not rig.fleet.owned_uids()
+        assert not secrets._reads and not rig.manager.owned_uids()
 
 
 async def abandon_in_an_outage(rig, pool):
@@ -231,7 +231,7 @@ async def test_abandon_ends_a_cleanup_that_hangs_without_an_error(backend, monke
         return False
 
     async with busy_rig(backend) as (rig, pool, job):
-        (loop,) = rig.fleet._loops.values()
+        (loop,) = rig.manager._loops.values()
         monkeypatch.setattr(loop.session._backend, "withdraw", never_done)
         monkeypatch.setattr(loop.session._backend, "release", never_done)
         for ref in (job, pool):

@@ -4,8 +4,8 @@ import gc
 import threading
 import tracemalloc
 
-from poolkeeper.backends.kind import Ports
-from poolkeeper.controller.fleet import Fleet
+from poolkeeper.backends.provider import Context
+from poolkeeper.controller.manager import Manager
 from poolkeeper.jobs import output_folders
 from poolkeeper.planning.pace import Pace
 from poolkeeper.settings import Settings
@@ -36,7 +36,7 @@ async def test_a_queued_job_keeps_little_more_than_the_text_of_its_items():
         finally:
             tracemalloc.stop()
         assert kept < 16 * COUNT
-        assert list(rig.fleet.known[job.uid].job.task.inputs.items.items) == items()
+        assert list(rig.manager.known[job.uid].job.task.inputs.items.items) == items()
 
 
 async def test_many_items_are_checked_off_the_event_loop(monkeypatch):
@@ -48,13 +48,13 @@ async def test_many_items_are_checked_off_the_event_loop(monkeypatch):
         check(*arguments)
 
     monkeypatch.setattr(output_folders, "check", noting_check)
-    ports = Ports(Settings.model_construct(), Pace())
-    cluster = MemoryCluster(ports.clock)
-    fleet = Fleet(cluster, ports, {})
-    cluster.watch(fleet)
+    context = Context(Settings.model_construct(), Pace())
+    cluster = MemoryCluster(context.clock)
+    manager = Manager(cluster, context, {})
+    cluster.watch(manager)
     spec = {"pool": "pool", "command": ["true"], "items": [*items(), "é00000"], "outputs": "results/{item}"}
     job = cluster.create(JOB, "default", "job", spec)
     failed = await eventually(lambda: condition(cluster.objects[job].get("status", {}), "Failed"))
-    await fleet.stop()
+    await manager.stop()
     assert f"tasks 0 and {COUNT} would share" in failed["message"]
     assert threads and threading.current_thread() not in threads

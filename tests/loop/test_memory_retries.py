@@ -2,8 +2,8 @@
 
 import pytest
 
-from poolkeeper.jobs.facts import Ended, Outcome
 from poolkeeper.jobs.memory_retries import memory_could_explain
+from poolkeeper.jobs.task_events import Ended, Outcome
 from tests.support.real_launcher import RealLauncher, storage_named
 from tests.support.rig import Rig, clouds, on_virtual_time
 

@@ -89,7 +89,7 @@ class Monkey:
         objects = self.rig.cluster.objects
         present = {uid for ref in objects for uid in (ref.uid, self.rig.status(ref).get("originalUid"))}
         stripped = any(not body["metadata"].get("finalizers", True) for body in objects.values())
-        return stripped or bool(self.rig.fleet.owned_uids() - present)
+        return stripped or bool(self.rig.manager.owned_uids() - present)
 
     async def act_submit(self):
         if len(self._refs(JOB)) >= MOST_JOBS:

@@ -5,7 +5,7 @@ from tests.support.rig import Rig, busy_rig, failing, on_virtual_time
 
 
 def series(rig, gauge):
-    rig.fleet.export_metrics()
+    rig.manager.export_metrics()
     (family,) = gauge.collect()
     return {tuple(sample.labels.values())[1:]: sample.value for sample in family.samples}
 

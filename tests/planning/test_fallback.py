@@ -6,13 +6,13 @@ from poolkeeper.api.pool_status import NodeCounts, PoolNodes
 from poolkeeper.backends.azure.autoscale import ADVICE_LIFETIME, Adviser, DeadNodes
 from poolkeeper.planning.autoscaling import Scaler
 from poolkeeper.planning.pace import Pace
-from tests.support.builders import make_job, make_pool, observed, offers
+from tests.support.builders import make_job, make_pool, observed, snapshots
 
 
 def when_short(capacity_by_minute, tasks=1000, most_dedicated=16):
     """The dedicated target by the minute, on a pool of 16 where spot delivers at once what it has."""
     pool = make_pool("azure", maxNodes=16, spot={"fallback": "WhenShort", "maxDedicatedNodes": most_dedicated})
-    scaler, jobs, asked, dedicated = Scaler(pool.status, Pace()), offers(make_job(tasks, cpu=4)), 0, [0]
+    scaler, jobs, asked, dedicated = Scaler(pool.status, Pace()), snapshots(make_job(tasks, cpu=4)), 0, [0]
     for minute, capacity in enumerate(capacity_by_minute):
         spot = min(asked, capacity)
         target = scaler.decide(pool, observed(pool, dedicated[-1], spot, spot_missing=asked - spot), jobs, minute * 60)
@@ -51,7 +51,7 @@ def test_the_cover_stops_at_max_dedicated_nodes():
 def test_advice_is_sent_again_only_for_news_or_before_it_lapses():
     pool, adviser = make_pool("azure"), Adviser(Pace())
     busy, idle = (
-        Scaler(pool.status, Pace()).decide(pool, observed(pool), jobs, 0) for jobs in (offers(make_job()), [])
+        Scaler(pool.status, Pace()).decide(pool, observed(pool), jobs, 0) for jobs in (snapshots(make_job()), [])
     )
 
     def is_new(target, slots, now):

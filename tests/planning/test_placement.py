@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from poolkeeper.api.units import Resources
 from poolkeeper.planning.placement import place
 from poolkeeper.planning.slices import Slice
-from tests.support.builders import ANY_POOL, end, make_job, offers
+from tests.support.builders import ANY_POOL, end, make_job, snapshots
 
 GIB = 2**30
 # Each job that has been placed, by its reference.
@@ -21,14 +21,14 @@ def nodes(count=1, cpu=8, memory=16, gpu=0):
 def start(jobs, on, now=0):
     JOBS.update({job.ref: job for job in jobs})
     started = []
-    for claim, bookings in place(offers(*sorted(jobs, key=lambda job: job.seats["pool"].rank)), on, now):
-        JOBS[claim.job].grant(ANY_POOL, claim)
+    for assignment, bookings in place(snapshots(*sorted(jobs, key=lambda job: job.pool_states["pool"].rank)), on, now):
+        JOBS[assignment.job].assign(ANY_POOL, assignment)
         started += bookings
     return started
 
 
 def owner(booking):
-    return JOBS[booking.offer.job]
+    return JOBS[booking.snapshot.job]
 
 
 def finish(booking, exit_code=0):
@@ -195,7 +195,7 @@ def test_nothing_is_overbooked_and_every_index_ends_exactly_once(specs, node_cou
             assert Resources(*map(sum, zip((0, 0, 0), *(each.request for each in here), strict=True))).fits(node.size)
             gpus = [gpu for booking in here for gpu in booking.gpus]
             assert len(set(gpus)) == len(gpus) == sum(booking.request.gpu for booking in here)
-        assert all(owners(running).count(job) <= job.offer(ANY_POOL).width for job in jobs)
+        assert all(owners(running).count(job) <= job.snapshot(ANY_POOL).max_running for job in jobs)
     assert len(ended) == sum(job.ledger.total for job in jobs)
     assert all(job.over and not job.ledger.succeeded & job.ledger.failed for job in jobs)
     assert all(order[job] == sorted(order[job]) for job in jobs if job.spec.in_order)

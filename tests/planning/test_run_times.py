@@ -1,11 +1,11 @@
 import pytest
 from pyroaring import BitMap
 
-from poolkeeper.jobs.facts import Ended, Interrupted, Outcome, Started
-from poolkeeper.jobs.offer import Claim
+from poolkeeper.jobs.snapshot import Assignment
+from poolkeeper.jobs.task_events import Ended, Interrupted, Outcome, Started
 from poolkeeper.planning.run_times import estimate
 from poolkeeper.simulation.scenario import task_times
-from tests.support.builders import ANY_POOL, end, make_job, offers, report, take
+from tests.support.builders import ANY_POOL, end, make_job, report, snapshots, take
 
 
 def test_tasks_that_still_run_pull_the_mean_up():
@@ -15,21 +15,21 @@ def test_tasks_that_still_run_pull_the_mean_up():
         if times[index] < 900:
             end(job, index, seconds=times[index])
     assert job.ledger.durations.mean < 500
-    assert estimate(*offers(job), 900).mean == pytest.approx(sum(times) / 100, rel=0.2)
+    assert estimate(*snapshots(job), 900).mean == pytest.approx(sum(times) / 100, rel=0.2)
 
 
 @pytest.mark.parametrize("longest_first", [False, True])
 def test_a_sample_shows_what_is_left_of_a_sorted_job(longest_first):
     times = sorted(task_times(400, 1000, 1.0, 0), reverse=longest_first)
     job = make_job(count=400, finishWithin="9h")
-    job.rank_by_deadline(job.seats["pool"], True)
-    order = list(job.whole_offer().in_turn())
+    job.rank_by_deadline(job.pool_states["pool"], True)
+    order = list(job.whole_snapshot().in_turn())
     assert (order[:5], sorted(order)) == ([0, 99, 199, 299, 399], list(range(400)))
     for index in order[:200]:
-        job.grant(ANY_POOL, Claim(job.ref, BitMap([index])))
+        job.assign(ANY_POOL, Assignment(job.ref, BitMap([index])))
         end(job, index, seconds=times[index])
     left = [times[index] for index in order[200:]]
-    assert estimate(*offers(job), 0).mean == pytest.approx(sum(left) / 200, rel=0.15)
+    assert estimate(*snapshots(job), 0).mean == pytest.approx(sum(left) / 200, rel=0.15)
 
 
 @pytest.mark.parametrize(("fields", "seconds"), [({}, 700), ({"checkpointEvery": "10m"}, 1800 + 700)])

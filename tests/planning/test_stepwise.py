@@ -6,7 +6,7 @@ from poolkeeper.api.units import Resources
 from poolkeeper.planning import stepwise
 from poolkeeper.planning.autoscaling import Scaler
 from poolkeeper.planning.pace import Pace
-from tests.support.builders import make_job, make_pool, observed, offers
+from tests.support.builders import make_job, make_pool, observed, snapshots
 
 
 def pool_with(*rules, start=0, max_nodes=100, min_nodes=0, **scaling):
@@ -20,7 +20,7 @@ def run(pool, ticks, jobs=(), scaler=None):
     """The target after each tick, on nodes that boot at once."""
     scaler, nodes, targets = scaler or Scaler(pool.status, Pace()), pool.status.target_nodes, []
     for tick in range(ticks):
-        targets.append(scaler.decide(pool, observed(pool, nodes), offers(*jobs), tick * 10.0))
+        targets.append(scaler.decide(pool, observed(pool, nodes), snapshots(*jobs), tick * 10.0))
         nodes = targets[-1].nodes
     return targets
 
@@ -67,7 +67,7 @@ def test_queued_work_wakes_an_empty_pool_before_its_interval():
     pool = pool_with({"when": "queuedCores > 0", "demand": 1}, interval="1h")
     scaler = Scaler(pool.status, Pace())
     assert scaler.decide(pool, observed(pool), [], 0).nodes == 0
-    assert scaler.decide(pool, observed(pool), offers(make_job()), 1).nodes == 1
+    assert scaler.decide(pool, observed(pool), snapshots(make_job()), 1).nodes == 1
 
 
 def test_the_pool_shrinks_only_after_demand_has_stayed_low():

@@ -11,7 +11,7 @@ from poolkeeper.planning.snapshot import JobInPool, JobMemory, PoolCapacity, Que
 from poolkeeper.simulation.run import lowest_cost, simulate
 from poolkeeper.simulation.scenario import Assumptions, Scenario, Site, Workload, task_times
 from poolkeeper.simulation.trace import Trace, synthetic_trace
-from tests.support.builders import end, make_job, make_pool, observed, offers, take
+from tests.support.builders import end, make_job, make_pool, observed, snapshots, take
 
 HOUR = 3600
 NONE, PLENTY = Trace(300, (0,)), Trace(300, (8,))
@@ -127,8 +127,8 @@ def test_the_policy_sees_nothing_of_the_future():
 
 def forecast(the_job, nodes=8):
     the_pool = pool()
-    (offer,) = offers(the_job)
-    queued = QueuedJob(offer, {"pool": JobInPool(the_pool, 0, {})}, JobMemory(), Deadline(0, the_job.deadline))
+    (snapshot,) = snapshots(the_job)
+    queued = QueuedJob(snapshot, {"pool": JobInPool(the_pool, 0, {})}, JobMemory(), Deadline(0, the_job.deadline))
     capacity = PoolCapacity(the_pool, observed(the_pool, spot=nodes))
     (planned,) = plan(QueueSnapshot([queued], {"pool": capacity}, Pace()), 0).jobs
     return planned.forecast

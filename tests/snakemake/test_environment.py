@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from snakemake_interface_common.exceptions import WorkflowError
 
-from poolkeeper.jobs.endings import read_ending
+from poolkeeper.jobs.log_tails import read_log_tail
 from snakemake_executor_plugin_poolkeeper import internals
 from snakemake_executor_plugin_poolkeeper.environment import Environment
 from tests.snakemake.support import site
@@ -54,7 +54,9 @@ def test_on_this_machine_a_task_has_every_variable_unchanged(variables, shell):
     own = {"TASK_INDEX": "2", "CUDA_VISIBLE_DEVICES": "1"}
     assert in_task(sent, shell, TZ="the operator's", **own) == initial | {"SET": AWKWARD} | own
     assert "value 1" not in sent.script and "touch" not in sent.script
-    assert read_ending([b"failed with value 150"], tuple(sent.secret_env.values())).last_lines == "failed with [hidden]"
+    assert (
+        read_log_tail([b"failed with value 150"], tuple(sent.secret_env.values())).last_lines == "failed with [hidden]"
+    )
 
 
 def test_elsewhere_a_task_has_what_the_workflow_declares_sets_or_uses(variables, tmp_path):

@@ -15,14 +15,14 @@ from poolkeeper.backends.google import names as google_names
 from poolkeeper.backends.history import RunId
 from poolkeeper.backends.kube_api import config_map_path
 from poolkeeper.backends.kubernetes.kept_output import KeptOutput, unpacked
-from poolkeeper.backends.kubernetes.ticket import Ticket
+from poolkeeper.backends.kubernetes.try_spec import TrySpec
 from poolkeeper.backends.local.folder import JobFolder
 from poolkeeper.controller import restores
 from poolkeeper.jobs import migrations
 from poolkeeper.jobs.cost import JobAccount
-from poolkeeper.jobs.facts import Billed, Ended, Outcome, Place
-from poolkeeper.jobs.ledger import Part, Verdict
+from poolkeeper.jobs.ledger import PoolUsage, StoredCause
 from poolkeeper.jobs.records import TryRecord, unpack
+from poolkeeper.jobs.task_events import Billed, Ended, Outcome, Place
 from tests.support.builders import make_pool
 from tests.support.config_maps import ConfigMaps
 from tests.support.launch import Launch
@@ -45,7 +45,7 @@ def test_migrations(sample):
     share = read.shares["p"]
     assert [list(part) for part in (read.succeeded, read.failed, share.submitted)] == [[0], [1], [3, 4, 5]]
     assert (read.failures.get(2), read.interruptions.get(3), read.preemptions) == (1, 2, 2)
-    assert (read.durations, read.started_at, read.verdict) == ((1, 2.0, 4.0), 100.0, Verdict("CloudRejected", "no"))
+    assert (read.durations, read.started_at, read.verdict) == ((1, 2.0, 4.0), 100.0, StoredCause("CloudRejected", "no"))
     assert [failure.exit_code for failure in read.recent_failures] == [3, 3, 3]
     assert read.usage.earlier == {3: 5.0}
     (wave,) = share.note["waves"]
@@ -115,9 +115,9 @@ def test_journal_format_2(tmp_path):
 
 
 def test_ticket_format_1_and_the_name_of_its_pod():
-    ticket = Ticket.model_validate_json((SAMPLES / "ticket-1.json").read_text())
-    assert (ticket.job, ticket.task, ticket.request) == (("lab", "my.job", UID, 1, 0), 7, Resources(500, 1024, 0))
-    assert ticket.pod_name == "my-job-7-9af645a8fe"
+    try_spec = TrySpec.model_validate_json((SAMPLES / "ticket-1.json").read_text())
+    assert (try_spec.job, try_spec.task, try_spec.request) == (("lab", "my.job", UID, 1, 0), 7, Resources(500, 1024, 0))
+    assert try_spec.pod_name == "my-job-7-9af645a8fe"
 
 
 def test_what_an_earlier_release_charged_for_a_running_wave_is_not_charged_again():
@@ -142,7 +142,7 @@ def test_a_ledger_with_an_open_bill():
 def test_a_ledger_with_several_pools():
     read = read_ledger("ledger-2-pools.txt")
     assert {share.pool: list(share.submitted) for share in read.shares.values()} == {"west": [3, 4, 5], "own": []}
-    assert read.usage.parts == {"west": Part(2, 0, 1, 90.0, 30.0, 1)}
+    assert read.usage.parts == {"west": PoolUsage(2, 0, 1, 90.0, 30.0, 1)}
     assert (read.usage.earlier, read.usage.sampled) == ({3: 30.0}, {9: 45.0})
     assert migrations.decode(migrations.encode(read), "", 0) == read
 
@@ -158,7 +158,7 @@ def test_journal_format_3_tells_runs_of_one_number_apart(tmp_path):
 
 
 def test_what_names_a_run_in_a_cloud_and_on_a_pod():
-    job = Ticket.model_validate_json((SAMPLES / "ticket-1-began.json").read_text()).job
+    job = TrySpec.model_validate_json((SAMPLES / "ticket-1-began.json").read_text()).job
     assert job == ("lab", "my.job", UID, 1, BEGAN)
     assert marks.of_run(job) == {"poolkeeper-run-began": "1800000000000"}
     assert [ids.run_number(ids.job_id(UID, OTHER, 3, generation)) for generation in (0, 2)] == [3, 3]

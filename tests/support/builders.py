@@ -7,16 +7,16 @@ from poolkeeper.api.job import JobSpec
 from poolkeeper.api.pool import PoolSpec
 from poolkeeper.api.pool_status import NodeCounts, PoolNodes, PoolStatus
 from poolkeeper.api.units import Resources
-from poolkeeper.backends.registry import KINDS
+from poolkeeper.backends.registry import PROVIDERS
 from poolkeeper.backends.vms import node_size
-from poolkeeper.jobs.facts import Ended, Outcome
 from poolkeeper.jobs.indexes import first
 from poolkeeper.jobs.items import Items
 from poolkeeper.jobs.job import Job
 from poolkeeper.jobs.ledger import Ledger
-from poolkeeper.jobs.offer import Claim
 from poolkeeper.jobs.pool import Pool, stated_node
+from poolkeeper.jobs.snapshot import Assignment
 from poolkeeper.jobs.task import Inputs
+from poolkeeper.jobs.task_events import Ended, Outcome
 from poolkeeper.planning.observation import Observation
 from poolkeeper.planning.packing import Packing
 from tests.support.cluster import pool_spec
@@ -28,7 +28,7 @@ def make_pool(backend="local", **fields):
     spec = PoolSpec.model_validate(pool_spec(backend, **fields))
     node = (stated_node if backend == "local" else node_size)(spec, Resources(4000, 8 * 2**30))
     uid = "11111111-2222-3333-4444-555555555555"
-    return Pool("default", "pool", uid, spec, node, PoolStatus(), KINDS[backend].traits(spec))
+    return Pool("default", "pool", uid, spec, node, PoolStatus(), PROVIDERS[backend].traits(spec))
 
 
 # Every pool from `make_pool` has one uid, so the helpers below serve them all.
@@ -52,19 +52,19 @@ def make_task(env=None, **fields):
     return replace(task, inputs=replace(task.inputs, env=env or {}))
 
 
-def offers(*jobs):
-    return [job.offer(ANY_POOL) for job in jobs]
+def snapshots(*jobs):
+    return [job.snapshot(ANY_POOL) for job in jobs]
 
 
-def report(job, *facts):
-    for fact in facts:
-        job.take_in(ANY_POOL, fact, 0.0)
+def report(job, *task_events):
+    for task_event in task_events:
+        job.take_in(ANY_POOL, task_event, 0.0)
 
 
 def take(job, count=1):
     """Claims the first tasks that are ready, and returns their indexes."""
     tasks = first(job.ready, count)
-    job.grant(ANY_POOL, Claim(job.ref, tasks))
+    job.assign(ANY_POOL, Assignment(job.ref, tasks))
     return list(tasks)
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 
 from poolkeeper.jobs import launcher
-from poolkeeper.jobs.endings import read_ending
+from poolkeeper.jobs.log_tails import read_log_tail
 from poolkeeper.jobs.task import RunTerms
 from tests.support.builders import make_task
 
@@ -41,7 +41,14 @@ class Launch:
         variables |= {"TASK_INDEX": str(index), "TASK_COUNT": str(self.count), "TASK_ITEM": f"it {{index}} {index}"}
         variables |= launcher.job_variables(task, self.uid) | launcher.storage_variables(task, str(self.storage))
         return subprocess.Popen(
-            [*self.shell, "-c", launcher.ending(task), "poolkeeper", *(command or ["sh", "-c", script]), *arguments],
+            [
+                *self.shell,
+                "-c",
+                launcher.shell_text(task),
+                "poolkeeper",
+                *(command or ["sh", "-c", script]),
+                *arguments,
+            ],
             env=variables | (env or {}),
             cwd=self.folder,
             start_new_session=True,
@@ -51,7 +58,7 @@ class Launch:
     def run(self, script, *arguments, stdin=b"", **options):
         process = self.start(script, *arguments, **options)
         self.stdout, stderr = process.communicate(stdin)
-        self.ending = read_ending([stderr], ())
+        self.ending = read_log_tail([stderr], ())
         return process.returncode
 
     @property

@@ -14,10 +14,10 @@ import pytest
 
 from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem, Reason
-from poolkeeper.backends.kind import Ports
+from poolkeeper.backends.provider import Context
 from poolkeeper.controller.cluster import Data
-from poolkeeper.controller.fleet import Fleet
 from poolkeeper.controller.ledger_store import read_inline
+from poolkeeper.controller.manager import Manager
 from poolkeeper.planning.pace import Pace
 from poolkeeper.settings import Settings
 from poolkeeper.simulation.cloud import TICK, Fate
@@ -151,7 +151,7 @@ class Tasks:
 class Rig:
     """Use it with `async with`. `cloud` is a class of in-memory cloud, by default the backend's own."""
 
-    def __init__(self, backend, cloud=None, trace=PLENTY, seed=0, latency=0.02, boot=120, **ports):
+    def __init__(self, backend, cloud=None, trace=PLENTY, seed=0, latency=0.02, boot=120, **context):
         if cloud is None:
             from poolkeeper.simulation.run import CLOUDS
 
@@ -161,8 +161,8 @@ class Rig:
         self.cloud = cloud(self.clock, self.tasks, trace, Assumptions(boot=boot), self.report)
         self.chance, self.latency = random.Random(seed), latency
         self.faults, self.late_faults, self.calls = [], [], Counter()
-        self._client, self._ports, self._lines = self.cloud.client, ports, []
-        self.fleet = None
+        self._client, self._context, self._lines = self.cloud.client, context, []
+        self.manager = None
         self.create_secrets()
 
     async def __aenter__(self):
@@ -184,14 +184,14 @@ class Rig:
         cluster = Line(self.cluster, self, Reason.KUBERNETES_UNAVAILABLE)
         self.cloud.client = Line(self._client, self, Reason.CLOUD_UNAVAILABLE)
         self._lines = [cluster, self.cloud.client]
-        ports = replace(Ports(Settings.model_construct(), Pace(), self.clock), **self._ports)
-        self.fleet = Fleet(cluster, ports, {self.backend: self.cloud.kind()})
-        self.cluster.watch(self.fleet)
+        context = replace(Context(Settings.model_construct(), Pace(), self.clock), **self._context)
+        self.manager = Manager(cluster, context, {self.backend: self.cloud.kind()})
+        self.cluster.watch(self.manager)
 
     async def stop(self):
-        fleet, self.fleet, self.cluster.watcher = self.fleet, None, None
-        if fleet:
-            await fleet.stop()
+        manager, self.manager, self.cluster.watcher = self.manager, None, None
+        if manager:
+            await manager.stop()
 
     async def kill(self):
         for line in self._lines:

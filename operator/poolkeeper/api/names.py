@@ -19,4 +19,4 @@ ABANDON_ANNOTATION = f"{GROUP}/abandon"
 # On a task's pod: labels with its job's name, its index and its pool's name, each cut to a label's length.
 JOB_LABEL, INDEX_LABEL, POOL_LABEL = f"{GROUP}/job", f"{GROUP}/index", f"{GROUP}/pool"
 # Annotations there: what the try was given, and that it ran past its timeout.
-TICKET_ANNOTATION, TIMED_OUT_ANNOTATION = f"{GROUP}/try", f"{GROUP}/timed-out"
+TRY_ANNOTATION, TIMED_OUT_ANNOTATION = f"{GROUP}/try", f"{GROUP}/timed-out"

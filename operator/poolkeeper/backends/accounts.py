@@ -90,7 +90,7 @@ def measured(pool: Pool, call: str) -> Iterator[None]:
         yield
 
 
-async def each(steps: Iterable[Awaitable[object]]) -> None:
+async def run_concurrently(steps: Iterable[Awaitable[object]]) -> None:
     """Run all of them, a few at a time, and only then raise the first failure."""
     queue = deque(enumerate(steps))
     failures: dict[int, Exception] = {}

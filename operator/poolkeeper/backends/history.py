@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from pyroaring import AbstractBitMap, BitMap
 
-from poolkeeper.jobs.offer import JobRef
+from poolkeeper.jobs.snapshot import JobRef
 
 
 class RunId(NamedTuple):

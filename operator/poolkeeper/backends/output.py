@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 if TYPE_CHECKING:
     # Every command that talks to a cluster imports this module, and most need no more of the API.
     from poolkeeper.backends.kube_api import KubeApi
-    from poolkeeper.jobs.offer import JobRef
+    from poolkeeper.jobs.snapshot import JobRef
 
 # Runs a command in the operator's pod with the user's rights, and gives its output. Raises `Problem`.
 OperatorShell = Callable[[Sequence[str]], AsyncIterator[bytes]]

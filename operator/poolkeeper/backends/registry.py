@@ -2,12 +2,17 @@
 
 from collections.abc import Mapping
 
-from poolkeeper.backends.azure.kind import AzureKind
-from poolkeeper.backends.google.kind import GoogleKind
-from poolkeeper.backends.kind import Kind
-from poolkeeper.backends.kubernetes.kind import KubernetesKind
-from poolkeeper.backends.local.kind import LocalKind
+from poolkeeper.backends.azure.provider import AzureProvider
+from poolkeeper.backends.google.provider import GoogleProvider
+from poolkeeper.backends.kubernetes.provider import KubernetesProvider
+from poolkeeper.backends.local.provider import LocalProvider
+from poolkeeper.backends.provider import Provider
 
-Kinds = Mapping[str, Kind]
+Providers = Mapping[str, Provider]
 
-KINDS: Kinds = {"azure": AzureKind(), "google": GoogleKind(), "kubernetes": KubernetesKind(), "local": LocalKind()}
+PROVIDERS: Providers = {
+    "azure": AzureProvider(),
+    "google": GoogleProvider(),
+    "kubernetes": KubernetesProvider(),
+    "local": LocalProvider(),
+}

@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 
 from poolkeeper.api.conditions import Cause, Problem, Reason
-from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.protocol import Host
+from poolkeeper.backends.provider import Context
 from poolkeeper.jobs import launcher
 from poolkeeper.jobs.pool import Pool
 from poolkeeper.storage import Store
@@ -30,13 +30,13 @@ async def write_nowhere(opening: AbstractAsyncContextManager[Store], path: str, 
 
 class StorageFiles:
     def __init__(
-        self, pool: Pool, host: Host, ports: Ports, write: WriteFile, weaker_proof: str = launcher.ANY_FUSE_MOUNT
+        self, pool: Pool, host: Host, context: Context, write: WriteFile, weaker_proof: str = launcher.ANY_FUSE_MOUNT
     ) -> None:
         """`weaker_proof` is for a storage that the marker can't be written to."""
         self._weaker_proof = weaker_proof
         self._pool = pool
         self._host = host
-        self._ports = ports
+        self._context = context
         self._write = write
         self._marker = ""
         self._next_check = 0.0
@@ -44,7 +44,7 @@ class StorageFiles:
     async def keep(self, open_store: OpenStore, path: str, content: bytes) -> None:
         """Raises `Problem`."""
         try:
-            async with asyncio.timeout(self._ports.pace.call_timeout):
+            async with asyncio.timeout(self._context.pace.call_timeout):
                 await self._write(open_store(), path, content)
         except TimeoutError:
             raise Problem(Reason.CLOUD_UNAVAILABLE, f"the storage gave no answer for {path}") from None
@@ -52,7 +52,7 @@ class StorageFiles:
     async def mark(self, open_store: OpenStore) -> None:
         """Sets the pool's `storage_proof`. Call it while the pool has tasks, since anyone may delete the marker."""
         pool = self._pool
-        now = self._ports.clock.steady()
+        now = self._context.clock.steady()
         marker = launcher.marker_path(pool.spec.storage.url or "") if pool.spec.storage else ""
         if not marker:
             self.forget_marker()
@@ -61,20 +61,20 @@ class StorageFiles:
         if not is_new and now < self._next_check:
             return
         self._marker = marker
-        self._next_check = now + self._ports.pace.poll
+        self._next_check = now + self._context.pace.poll
         try:
             await self.keep(open_store, marker, launcher.MARKER_TEXT)
             pool.storage_proof = marker
         except Problem as problem:
-            self._note_failure(problem.cause, is_new)
+            self._record_failure(problem.cause, is_new)
 
     def forget_marker(self) -> None:
         self._marker = ""
         self._pool.storage_proof = ""
 
-    def _note_failure(self, cause: Cause, is_new: bool) -> None:
+    def _record_failure(self, cause: Cause, is_new: bool) -> None:
         if cause.reason is not Reason.CLOUD_UNAVAILABLE:
-            self._next_check = self._ports.clock.steady() + _POLLS_AFTER_REFUSAL * self._ports.pace.poll
+            self._next_check = self._context.clock.steady() + _POLLS_AFTER_REFUSAL * self._context.pace.poll
         if is_new:
             self._pool.storage_proof = self._weaker_proof
             message = f"can't write the storage's marker, so tasks can't tell it from another mount: {cause.message}"

@@ -13,9 +13,9 @@ from poolkeeper.api.model import explain
 from poolkeeper.api.pool import PoolSpec
 from poolkeeper.api.pool_status import PoolStatus
 from poolkeeper.api.units import Resources
-from poolkeeper.backends.accounts import each
-from poolkeeper.backends.kind import Holding, PoolName, Ports
-from poolkeeper.backends.registry import KINDS
+from poolkeeper.backends.accounts import run_concurrently
+from poolkeeper.backends.provider import CloudObject, Context, PoolName
+from poolkeeper.backends.registry import PROVIDERS
 from poolkeeper.cli.connecting import check_name, with_client
 from poolkeeper.cli.manifests import Manifests, read_manifests
 from poolkeeper.cli.table import table_lines
@@ -34,17 +34,17 @@ from poolkeeper.settings import Settings
 @dataclass
 class _Orphan:
     listing: Listing
-    holding: Holding
+    cloud_object: CloudObject
     removed: bool = False
 
     def fields(self) -> dict[str, str | bool]:
         return {
-            "namespace": self.holding.namespace,
-            "kind": self.holding.what,
-            "id": self.holding.id,
+            "namespace": self.cloud_object.namespace,
+            "kind": self.cloud_object.what,
+            "id": self.cloud_object.id,
             "backend": self.listing.pool.spec.backend,
             "account": str(self.listing.inventory.account),
-            "ownerUid": self.holding.owner_uid,
+            "ownerUid": self.cloud_object.owner_uid,
             "removed": self.removed,
         }
 
@@ -60,10 +60,10 @@ class _Search:
     orphans: list[_Orphan] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
 
-    async def run(self, ports: Ports, manifests: list[Manifests], remove: bool) -> None:
+    async def run(self, context: Context, manifests: list[Manifests], remove: bool) -> None:
         pools = [_pool(self.access.namespace, name, spec) for file in manifests for name, spec in file.pools.items()]
         pools += await self._pools_in_cluster()
-        async with survey(pools, Secrets(self.access.cluster, 0).read, KINDS, ports) as found:
+        async with survey(pools, Secrets(self.access.cluster, 0).read, PROVIDERS, context) as found:
             self.accounts = len(found.listings)
             for pool, _, cause in found.unlisted:
                 self.errors.append(f"can't list the account of pool {pool.namespace}/{pool.name}: {cause.message}")
@@ -71,9 +71,11 @@ class _Search:
             owners, pool_names = await self._owners()
             scope = [self.namespace] if self.namespace else []
             for listing in found.listings.values():
-                self.orphans += [_Orphan(listing, holding) for holding in listing.orphans(owners, pool_names, scope)]
+                self.orphans += [
+                    _Orphan(listing, cloud_object) for cloud_object in listing.orphans(owners, pool_names, scope)
+                ]
             if remove:
-                await each(map(self._remove, self.orphans))
+                await run_concurrently(map(self._remove, self.orphans))
 
     async def _pools_in_cluster(self) -> list[Pool]:
         pools = []
@@ -101,15 +103,15 @@ class _Search:
 
     async def _remove(self, orphan: _Orphan) -> None:
         try:
-            await orphan.listing.inventory.remove(orphan.holding)
+            await orphan.listing.inventory.remove(orphan.cloud_object)
             orphan.removed = True
         except Problem as problem:
-            self.errors.append(f"can't remove {orphan.holding.what} {orphan.holding.id}: {problem}")
+            self.errors.append(f"can't remove {orphan.cloud_object.what} {orphan.cloud_object.id}: {problem}")
 
 
 def _pool(namespace: str, name: str, spec: PoolSpec) -> Pool:
     """It only names an account, so it needs no uid."""
-    return Pool(namespace, name, "", spec, Resources(), PoolStatus(), KINDS[spec.backend].traits(spec))
+    return Pool(namespace, name, "", spec, Resources(), PoolStatus(), PROVIDERS[spec.backend].traits(spec))
 
 
 async def _installation(access: Access, stated: str | None) -> str:
@@ -149,12 +151,12 @@ async def orphans(
     It searches the accounts that pools name, for what this installation made. Exit 1 if part of that failed.
     """
     manifests = [read_manifests([file]) for file in files]
-    ports = Ports(Settings(), installation=await _installation(client.access, installation))
+    context = Context(Settings(), installation=await _installation(client.access, installation))
     search = _Search(client.access, None if all_namespaces else client.namespace)
     try:
-        await search.run(ports, manifests, remove)
+        await search.run(context, manifests, remove)
     finally:
-        await ports.accounts.close()
+        await context.accounts.close()
     if not search.accounts and not search.errors:
         search.errors.append("no pool names a cloud account to search; try -A, or give a pool's manifest with -f")
     if as_json:

@@ -18,8 +18,8 @@ def render(file: Path, chosen: str | None) -> None:
     """
     # Slow to import, and the other formula commands don't need them.
     from poolkeeper.api.conditions import Problem
-    from poolkeeper.backends.azure.kind import AzureKind
     from poolkeeper.backends.azure.pool_body import slots_per_node
+    from poolkeeper.backends.azure.provider import AzureProvider
     from poolkeeper.cli.manifests import read_manifests
     from poolkeeper.planning.stepwise import RuleTable
 
@@ -31,7 +31,9 @@ def render(file: Path, chosen: str | None) -> None:
     (spec,) = pools.values()
     assert spec.azure
     try:
-        text = spec.scaling.formula or generate(spec, slots_per_node(spec.azure, AzureKind().named_node(spec).cores))
+        text = spec.scaling.formula or generate(
+            spec, slots_per_node(spec.azure, AzureProvider().named_node(spec).cores)
+        )
         RuleTable(spec.scaling.stepwise or []).check()
         check(text)
     except FormulaError as error:

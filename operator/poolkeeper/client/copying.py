@@ -66,7 +66,7 @@ async def copy(request: CopyRequest, storage: Store, totals: CopyTotals) -> None
         # The storage's own folder is left out, unless the path on the pool lies in it.
         files = _contents(source, target, without=None if on_pool.path else OWN_FOLDER)
     async with open_notes() as notes:
-        on_done = None if request.is_upload else partial(_note_download, notes, request.pool, disk)
+        on_done = None if request.is_upload else partial(_record_download, notes, request.pool, disk)
         await Transfer(source.store, target.store, notes, totals, on_done).run(files)
         if not request.is_upload and not original and not totals.failed_files:
             totals.no_longer_on_storage += await _no_longer_on_storage(notes, request.pool, on_pool, local)
@@ -76,7 +76,7 @@ async def copy(request: CopyRequest, storage: Store, totals: CopyTotals) -> None
         raise Problem(Reason.STORAGE_UNUSABLE, "; ".join(totals.first_failures) + more)
 
 
-async def _note_download(notes: Notes, pool: str, disk: Store, file: FileCopy) -> None:
+async def _record_download(notes: Notes, pool: str, disk: Store, file: FileCopy) -> None:
     await notes.add_download(Download(disk.url(file.target_path), f"{pool}:{file.original.path}"))
 
 

@@ -17,10 +17,10 @@ from poolkeeper.client.access import Access
 from poolkeeper.client.job_view import JobView
 from poolkeeper.controller.cluster import Ref
 from poolkeeper.controller.record_store import archive_name
-from poolkeeper.jobs.facts import Outcome
 from poolkeeper.jobs.items import Combinations, Items
 from poolkeeper.jobs.ledger import Ledger
 from poolkeeper.jobs.records import TryRecord, unpack
+from poolkeeper.jobs.task_events import Outcome
 
 _NOT_FAILURES = (Outcome.SUCCEEDED, Outcome.INTERRUPTED, Outcome.STOPPED)
 

@@ -6,17 +6,17 @@ import re
 from collections.abc import AsyncIterator
 
 from poolkeeper.api.conditions import Problem, Reason
-from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.output import Chunk, OutputReader, TryOutput
-from poolkeeper.backends.registry import KINDS
+from poolkeeper.backends.provider import Context
+from poolkeeper.backends.registry import PROVIDERS
 from poolkeeper.client.access import Access
 from poolkeeper.client.history import recent_tries
 from poolkeeper.client.job_view import JobView
 from poolkeeper.client.pools import read_pool, secret_reader
 from poolkeeper.client.whereabouts import Whereabouts, whereabouts
 from poolkeeper.jobs import launcher
-from poolkeeper.jobs.facts import Outcome
-from poolkeeper.jobs.offer import JobRef
+from poolkeeper.jobs.snapshot import JobRef
+from poolkeeper.jobs.task_events import Outcome
 from poolkeeper.settings import Settings
 
 # Cloud Logging allows a whole project one call a second.
@@ -51,7 +51,7 @@ class JobOutput:
     async def _open(self, pool_name: str) -> OutputReader:
         access, status = self._access, self._job.status
         logs = next((part.logs for part in status.pools or () if part.name == pool_name), status.logs) or ""
-        for kind in KINDS.values():
+        for kind in PROVIDERS.values():
             if reader := kind.open_kept_output(logs, access):
                 return reader
         try:
@@ -60,7 +60,7 @@ class JobOutput:
             raise Problem(
                 problem.cause.reason, f"{problem}" + (f". The output was at: {logs}" if logs else "")
             ) from None
-        return await KINDS[pool.spec.backend].open_output(pool, secret_reader(access), Ports(Settings()))
+        return await PROVIDERS[pool.spec.backend].open_output(pool, secret_reader(access), Context(Settings()))
 
     async def _pools_of(self, task: int, attempt: int | None, rerun: int) -> list[str]:
         """Where the try may have run, the likeliest first. An interrupted one can have been in several."""

@@ -6,8 +6,8 @@ from poolkeeper.api import names
 from poolkeeper.api.pool import PoolSpec
 from poolkeeper.api.pool_status import PoolStatus
 from poolkeeper.api.units import Resources
-from poolkeeper.backends.kind import SecretReader
-from poolkeeper.backends.registry import KINDS
+from poolkeeper.backends.provider import SecretReader
+from poolkeeper.backends.registry import PROVIDERS
 from poolkeeper.client.access import Access
 from poolkeeper.controller import restores
 from poolkeeper.controller.secrets import Secrets
@@ -22,7 +22,7 @@ async def read_pool(access: Access, name: str) -> Pool:
         PoolStatus.model_validate(stored, extra="ignore"),
     )
     uid = restores.original_pool_uid(body["spec"], stored, meta["uid"])
-    return Pool(access.namespace, meta["name"], uid, spec, Resources(), status, KINDS[spec.backend].traits(spec))
+    return Pool(access.namespace, meta["name"], uid, spec, Resources(), status, PROVIDERS[spec.backend].traits(spec))
 
 
 def secret_reader(access: Access) -> SecretReader:

@@ -56,7 +56,7 @@ class Dependencies:
         for awaited in _awaited_by(tracked):
             self._dependents[awaited][tracked] = None
         if is_new and name in self._dependents:
-            self._note_cycle(tracked)
+            self._record_cycle(tracked)
             self._touch_dependents(name)
 
     def remove(self, tracked: TrackedJob) -> None:
@@ -72,14 +72,14 @@ class Dependencies:
         if self._cycles.pop(tracked, None):
             for other in list(self._cycles):
                 del self._cycles[other]
-                self._note_cycle(other)
+                self._record_cycle(other)
                 self._touch(other)
 
     def _touch_dependents(self, name: JobName) -> None:
         for dependent in list(self._dependents.get(name, ())):
             self._touch(dependent)
 
-    def _note_cycle(self, start: TrackedJob) -> None:
+    def _record_cycle(self, start: TrackedJob) -> None:
         came_from: dict[TrackedJob, TrackedJob] = {}
         waiting = [start]
         while waiting and start not in came_from:
@@ -112,7 +112,7 @@ class Dependencies:
         # The jobs of a cycle would redo each other for ever.
         upstreams = [None if tracked in self._cycles else self._upstream(name) for name in _awaited_by(tracked)]
         changed = job.follow(upstreams, tracked.may_have_run, tracked.clock.now())
-        tracked.note_run(job)
+        tracked.record_run(job)
         tracked.upstream_wait = min(self._waits(tracked, job), key=_is_ordinary, default=None)
         return changed or tracked.upstream_wait != reason
 

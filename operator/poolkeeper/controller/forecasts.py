@@ -58,16 +58,20 @@ class Forecasts:
             last_waits_until = max(last_waits_until, finish)
             if dependency.when != "EachTask":
                 all_wait_until = max(all_wait_until, finish)
-        offer = job.whole_offer()._replace(ready=frozen(job.ready | job.waiting))
-        slots = len(job.running) if job.running and not job.waiting else int(min(offer.width, _slots_in_pools(job)))
-        finish = forecast.finish_after_upstream(offer, slots, all_wait_until, last_waits_until, self._now)
+        snapshot = job.whole_snapshot()._replace(ready=frozen(job.ready | job.waiting))
+        slots = (
+            len(job.running)
+            if job.running and not job.waiting
+            else int(min(snapshot.max_running, _slots_in_pools(job)))
+        )
+        finish = forecast.finish_after_upstream(snapshot, slots, all_wait_until, last_waits_until, self._now)
         return finish and finish + (0 if job.running else self._boot(job))
 
     def _boot(self, job: Job) -> float:
-        pools = [seat.pool for seat in job.seats.values() if seat.pool]
+        pools = [pool_state.pool for pool_state in job.pool_states.values() if pool_state.pool]
         return min((self._pace.boot_in(pool.status) if pool.traits.boots else 0.0 for pool in pools), default=0.0)
 
 
 def _slots_in_pools(job: Job) -> int:
-    pools = (seat.pool for seat in job.seats.values() if seat.pool and seat.pool.node.cpu)
+    pools = (pool_state.pool for pool_state in job.pool_states.values() if pool_state.pool and pool_state.pool.node.cpu)
     return sum(pool.spec.node_limit * Packing(pool.node).per_node(job.task.base_request) for pool in pools)

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable, Iterator
 
 from poolkeeper.api.conditions import Cause, Problem, Reason
 from poolkeeper.backends.protocol import JobStep
-from poolkeeper.controller.errands import Errands, Step
-from poolkeeper.controller.roster import Roster
+from poolkeeper.controller.pool_queue import PoolQueue
 from poolkeeper.controller.secrets import Credentials, Secrets
 from poolkeeper.controller.tracked_pool import TrackedPool
-from poolkeeper.jobs.facts import Ended, Fact, Outcome
+from poolkeeper.controller.work_queue import Step, WorkQueue
 from poolkeeper.jobs.job import Job
-from poolkeeper.jobs.offer import Claim, JobRef, Offer
 from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.snapshot import Assignment, JobRef, JobSnapshot
+from poolkeeper.jobs.task_events import Ended, Outcome, TaskEvent
 
 
 class PoolHost:
@@ -21,67 +21,71 @@ class PoolHost:
         self,
         tracked: TrackedPool,
         pool: Pool,
-        roster: Roster,
-        errands: Errands,
+        pool_queue: PoolQueue,
+        work_queue: WorkQueue,
         secrets: Secrets,
         wake: Callable[[], None],
     ) -> None:
-        self._tracked, self._pool, self._roster, self._errands = tracked, pool, roster, errands
+        self._tracked, self._pool, self._pool_queue, self._work_queue = tracked, pool, pool_queue, work_queue
         self._secrets, self.credentials = secrets, Credentials(secrets, pool.namespace)
         self._wake = wake
 
     def _unfinished(self, ref: JobRef) -> Job | None:
-        tracked = self._roster.all.get(ref.uid)
+        tracked = self._pool_queue.all.get(ref.uid)
         job = tracked.job if tracked else None
         return job if job and job.ref == ref and job.ledger.finished_at is None else None
 
-    def report(self, job: JobRef, *facts: Fact) -> None:
+    def report(self, job: JobRef, *task_events: TaskEvent) -> None:
         if found := self._unfinished(job):
-            check = self._roster.checks.get(job.uid)
+            check = self._pool_queue.checks.get(job.uid)
             now = self._tracked.clock.now()
-            for fact in facts:
-                found.take_in(self._pool, fact, now)
-                if check and isinstance(fact, Ended) and fact.outcome is Outcome.SUCCEEDED:
-                    check.check_success(found, fact)
+            for task_event in task_events:
+                found.take_in(self._pool, task_event, now)
+                if check and isinstance(task_event, Ended) and task_event.outcome is Outcome.SUCCEEDED:
+                    check.check_success(found, task_event)
 
-    def offer(self, job: JobRef) -> Offer | None:
+    def snapshot(self, job: JobRef) -> JobSnapshot | None:
         found = self._unfinished(job)
-        return self._offer_of(found) if found else None
+        return self._snapshot_of(found) if found else None
 
-    def offers(self) -> Iterator[Offer]:
-        return map(self._offer_of, self._roster.live)
+    def snapshots(self) -> Iterator[JobSnapshot]:
+        return map(self._snapshot_of, self._pool_queue.live)
 
-    def _offer_of(self, job: Job) -> Offer:
-        offer = job.offer(self._pool)
-        if self._roster.checks and self._roster.is_being_checked(job.ref.uid):
-            return offer._replace(stale=True, startable=0)
-        return offer
+    def _snapshot_of(self, job: Job) -> JobSnapshot:
+        snapshot = job.snapshot(self._pool)
+        if self._pool_queue.checks and self._pool_queue.is_being_checked(job.ref.uid):
+            return snapshot._replace(stale=True, free_slots=0)
+        return snapshot
 
-    async def follow(self, offers: Iterable[Offer], read: JobStep) -> dict[str, Cause]:
-        return await self._run(Step.FOLLOW, offers, read)
+    async def follow(self, snapshots: Iterable[JobSnapshot], read: JobStep) -> dict[str, Cause]:
+        return await self._run(Step.FOLLOW, snapshots, read)
 
-    async def carry_out(self, offers: Iterable[Offer], act: JobStep) -> dict[str, Cause]:
-        return await self._run(Step.CARRY_OUT, offers, act)
+    async def carry_out(self, snapshots: Iterable[JobSnapshot], act: JobStep) -> dict[str, Cause]:
+        return await self._run(Step.CARRY_OUT, snapshots, act)
 
-    async def _run(self, step: Step, offers: Iterable[Offer], run: JobStep) -> dict[str, Cause]:
-        jobs = {offer.job.uid: offer.job for offer in offers if not self._roster.is_being_checked(offer.job.uid)}
+    async def _run(self, step: Step, snapshots: Iterable[JobSnapshot], run: JobStep) -> dict[str, Cause]:
+        jobs = {
+            snapshot.job.uid: snapshot.job
+            for snapshot in snapshots
+            if not self._pool_queue.is_being_checked(snapshot.job.uid)
+        }
 
         async def run_if_unfinished(uid: str) -> None:
-            if offer := self.offer(jobs[uid]):
-                await run(offer)
+            if snapshot := self.snapshot(jobs[uid]):
+                await run(snapshot)
 
-        return await self._errands.run(step, jobs, run_if_unfinished)
+        return await self._work_queue.run(step, jobs, run_if_unfinished)
 
-    def grant(self, claim: Claim) -> None:
-        if job := self._unfinished(claim.job):
-            job.grant(self._pool, claim)
+    def assign(self, assignment: Assignment) -> None:
+        if job := self._unfinished(assignment.job):
+            job.assign(self._pool, assignment)
 
-    async def secure(self, job: JobRef) -> None:
+    async def persist(self, job: JobRef) -> None:
         """Save before acting: every backend's every act for a job waits here first."""
-        tracked = self._roster.all.get(job.uid)
+        tracked = self._pool_queue.all.get(job.uid)
         if tracked is None:
             raise Problem(Reason.DELETING, f"job {job.name} was deleted")
-        await tracked.claim()
+        await tracked.add_finalizer()
         # Only this pool reads its journal, so after a kill another would take the same task.
         is_shared = len(tracked.pool_names) > 1
         # A restored job finds its journal only by the uid in its ledger.
@@ -91,26 +95,26 @@ class PoolHost:
 
     def suspect_restore(self, job: JobRef) -> None:
         if found := self._unfinished(job):
-            self._roster.suspect_restore(found)
+            self._pool_queue.suspect_restore(found)
             self._wake()
 
     def resource_uid(self, job: JobRef) -> str:
-        tracked = self._roster.all.get(job.uid)
+        tracked = self._pool_queue.all.get(job.uid)
         return tracked.ref.uid if tracked else job.uid
 
     async def save_pool(self) -> None:
         # A pool that has vanished is still cleaned up after, with nowhere to save.
         if not self._tracked.gone:
-            await self._tracked.claim()
+            await self._tracked.add_finalizer()
             await self._tracked.save()
 
     async def secret(self, name: str, *, for_tasks: bool = False) -> dict[str, str]:
         if for_tasks:
             return await self._secrets.read(self._pool.namespace, name, for_tasks=True)
-        return await self.credentials.read(name, for_cleanup=self._pool.deleting or bool(self._roster.to_erase))
+        return await self.credentials.read(name, for_cleanup=self._pool.deleting or bool(self._pool_queue.to_erase))
 
     def event(self, cause: Cause, job: JobRef | None = None) -> None:
-        if tracked := self._roster.all.get(job.uid) if job else self._tracked:
+        if tracked := self._pool_queue.all.get(job.uid) if job else self._tracked:
             tracked.event(cause, warning=True)
 
     def wake(self) -> None:

@@ -65,7 +65,7 @@ async def read_inputs(cluster: Cluster, ref: Ref, job: Job, now: float) -> Input
     inputs = await pins.aside(check) if _has_many_items(job) else check()
     inputs = replace(inputs, secrets=tuple(secrets), secret_keys=secret_keys)
     from_others = (variable.name for variable in job.spec.env if variable.value_from)
-    job.note_variables({name: env[name] for name in from_others if name in env and name not in secret_keys})
+    job.record_variables({name: env[name] for name in from_others if name in env and name not in secret_keys})
     if job.spec.files:
         inputs = replace(inputs, files=await pins.pin_files(cluster, ref, job, job.spec.files.config_map))
     if job.spec.items_from:

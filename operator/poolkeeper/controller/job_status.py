@@ -7,8 +7,8 @@ from poolkeeper.api.job_status import JobStatus, Phase, PoolPart, TaskFailure
 from poolkeeper.jobs import launcher, notices
 from poolkeeper.jobs.indexes import format_indexes
 from poolkeeper.jobs.job import Job
-from poolkeeper.jobs.ledger import FailedTry, Part, Usage, Verdict
-from poolkeeper.jobs.seat import Seat
+from poolkeeper.jobs.ledger import FailedTry, PoolUsage, StoredCause, Usage
+from poolkeeper.jobs.pool_state import JobPoolState
 from poolkeeper.jobs.usage import rounded_cost, summarise
 
 _INDEX_CHARACTERS = 32 * 1024
@@ -30,7 +30,7 @@ _SHOWN_WHILE_RUNNING = (
 _REASONS = {str(reason): reason for reason in Reason}
 
 
-def why_failed(verdict: Verdict) -> Cause:
+def why_failed(verdict: StoredCause) -> Cause:
     """Another release may have stored a reason that this one lacks."""
     return Cause(_REASONS.get(verdict.reason, Reason.TASKS_FAILED), verdict.message)
 
@@ -43,10 +43,10 @@ def phase(job: Job) -> Phase:
     return "Queued" if job.ledger.started_at is None else "Running"
 
 
-def wait_in(seat: Seat, pool_wait: Cause) -> Cause:
-    if seat.obstacle and (seat.refusal or seat.obstacle.reason in _SHOWN_WHILE_RUNNING):
-        return seat.obstacle
-    return seat.backend_wait or pool_wait
+def wait_in(pool_state: JobPoolState, pool_wait: Cause) -> Cause:
+    if pool_state.obstacle and (pool_state.refusal or pool_state.obstacle.reason in _SHOWN_WHILE_RUNNING):
+        return pool_state.obstacle
+    return pool_state.backend_wait or pool_wait
 
 
 def short_of_nodes(pool_name: str) -> Cause:
@@ -64,13 +64,13 @@ def most_hopeful(waits: Sequence[Cause]) -> Cause:
 
 def home_pool(job: Job) -> str:
     """Whose metrics count the job itself, and its tasks that no pool holds."""
-    return next((name for name, seat in job.seats.items() if seat.pool), job.spec.pool_names[0])
+    return next((name for name, pool_state in job.pool_states.items() if pool_state.pool), job.spec.pool_names[0])
 
 
 def parts(job: Job, waits: Mapping[str, Cause], logs: Mapping[str, str | None]) -> list[PoolPart]:
     usage, found = job.ledger.usage or Usage(), []
-    for name in job.seats:
-        part, running, wait = usage.parts.get(name) or Part(), len(job.running_in(name)), waits.get(name)
+    for name in job.pool_states:
+        part, running, wait = usage.parts.get(name) or PoolUsage(), len(job.running_in(name)), waits.get(name)
         if job.finished or (wait and wait.reason in ORDINARY_WAITS and wait.reason is not Reason.POOL_SHORT):
             wait = None
         found.append(
@@ -114,7 +114,7 @@ def describe(job: Job) -> JobStatus:
         for indexes in (ledger.succeeded, ledger.failed, job.skipped)
     )
     tasks = counts(job)
-    noticed: list[Cause | Verdict] = [*notices.of_job(job.spec), *ledger.sheet_notices, *ledger.pool_notices]
+    noticed: list[Cause | StoredCause] = [*notices.of_job(job.spec), *ledger.sheet_notices, *ledger.pool_notices]
     return JobStatus(
         phase=phase(job),
         total=ledger.total,

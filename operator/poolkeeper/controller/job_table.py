@@ -8,15 +8,15 @@ from functools import partial
 
 from poolkeeper.api import names
 from poolkeeper.api.conditions import Cause, ConditionType, Problem, Reason
-from poolkeeper.backends.kind import Ports
-from poolkeeper.backends.registry import Kinds
+from poolkeeper.backends.provider import Context
+from poolkeeper.backends.registry import Providers
 from poolkeeper.controller import inputs, reruns, upstream_rows
-from poolkeeper.controller.chores import Chores
 from poolkeeper.controller.dependencies import Dependencies
+from poolkeeper.controller.job_work_queue import JobWorkQueue
 from poolkeeper.controller.not_found import not_found
 from poolkeeper.controller.owners import Owners
+from poolkeeper.controller.pool_queue import PoolQueue
 from poolkeeper.controller.readiness import cleanup_blocked
-from poolkeeper.controller.roster import Roster
 from poolkeeper.controller.source_watch import SourceWatch
 from poolkeeper.controller.tracked_job import TrackedJob
 from poolkeeper.jobs.job import Job
@@ -32,11 +32,11 @@ _FATAL_INPUTS = (Reason.INVALID_SPEC, Reason.INVALID_ITEMS, Reason.INVALID_ENV, 
 
 
 class JobTable:
-    def __init__(self, ports: Ports, kinds: Kinds, owners: Owners) -> None:
-        self._ports, self._clock, self._kinds, self._owners = ports, ports.clock, kinds, owners
-        self._chores = Chores(ports.clock, self.touch)
+    def __init__(self, context: Context, providers: Providers, owners: Owners) -> None:
+        self._context, self._clock, self._providers, self._owners = context, context.clock, providers, owners
+        self._work_queue = JobWorkQueue(context.clock, self.touch)
         self._sources, self.dependencies = SourceWatch(), Dependencies(self.touch)
-        self._rosters: dict[tuple[str, str], Roster] = {}
+        self._pool_queues: dict[tuple[str, str], PoolQueue] = {}
         # By namespace.
         self._pool_names: dict[str, set[str]] = {}
         # The jobs to look at, in order. The values mean nothing.
@@ -50,41 +50,41 @@ class JobTable:
 
     async def stop(self) -> None:
         self._started = False
-        await asyncio.gather(self._chores.stop(), self._sources.stop())
+        await asyncio.gather(self._work_queue.stop(), self._sources.stop())
 
     async def loaded(self) -> None:
         """Returns once each job that is known by now has its ledger, or a reason why not."""
         for _ in range(math.ceil(len(self._touched) / _JOBS_A_TURN)):
             await asyncio.sleep(0)
-        await self._chores.finished(_READ_LEDGER)
+        await self._work_queue.finished(_READ_LEDGER)
 
-    def roster(self, namespace: str, pool_name: str) -> Roster:
-        if (namespace, pool_name) not in self._rosters:
-            self._rosters[namespace, pool_name] = Roster(pool_name, self._no_pool(namespace, pool_name))
-        return self._rosters[namespace, pool_name]
+    def pool_queue(self, namespace: str, pool_name: str) -> PoolQueue:
+        if (namespace, pool_name) not in self._pool_queues:
+            self._pool_queues[namespace, pool_name] = PoolQueue(pool_name, self._no_pool(namespace, pool_name))
+        return self._pool_queues[namespace, pool_name]
 
-    def _rosters_of(self, tracked: TrackedJob) -> list[Roster]:
-        return [self.roster(tracked.ref.namespace, name) for name in tracked.pool_names]
+    def _pool_queues_of(self, tracked: TrackedJob) -> list[PoolQueue]:
+        return [self.pool_queue(tracked.ref.namespace, name) for name in tracked.pool_names]
 
     def wake_pool(self, namespace: str, pool_name: str) -> None:
-        if (roster := self._rosters.get((namespace, pool_name))) and roster.wake:
-            roster.wake()
+        if (pool_queue := self._pool_queues.get((namespace, pool_name))) and pool_queue.wake:
+            pool_queue.wake()
 
     def _no_pool(self, namespace: str, pool_name: str) -> Cause:
         known = self._pool_names.get(namespace, ())
         return Cause(Reason.POOL_NOT_FOUND, not_found(names.POOL_KIND, pool_name, () if pool_name in known else known))
 
-    def note_pool(self, namespace: str, name: str, exists: bool) -> None:
+    def record_pool(self, namespace: str, name: str, exists: bool) -> None:
         """Jobs whose pool is missing are told which there are."""
         known = self._pool_names.setdefault(namespace, set())
         (known.add if exists else known.discard)(name)
         if not known:
             del self._pool_names[namespace]
-        for (its_namespace, pool_name), roster in self._rosters.items():
+        for (its_namespace, pool_name), pool_queue in self._pool_queues.items():
             if its_namespace == namespace and pool_name not in known:
-                roster.no_pool = self._no_pool(namespace, pool_name)
-                for job in roster.live:
-                    self.touch(roster.all[job.ref.uid])
+                pool_queue.no_pool = self._no_pool(namespace, pool_name)
+                for job in pool_queue.live:
+                    self.touch(pool_queue.all[job.ref.uid])
 
     def attend(self, tracked: TrackedJob) -> None:
         """It is new, edited or deleted."""
@@ -92,41 +92,45 @@ class JobTable:
         self.touch(tracked)
 
     def drop_if_unused(self, namespace: str, pool_name: str) -> None:
-        roster = self.roster(namespace, pool_name)
-        if not roster.all and roster.wake is None:
-            del self._rosters[namespace, pool_name]
+        pool_queue = self.pool_queue(namespace, pool_name)
+        if not pool_queue.all and pool_queue.wake is None:
+            del self._pool_queues[namespace, pool_name]
 
-    def set_obstacle(self, roster: Roster, obstacle: Cause | None) -> None:
-        if obstacle != roster.obstacle:
-            roster.obstacle = obstacle
-            for tracked in roster.all.values():
+    def set_obstacle(self, pool_queue: PoolQueue, obstacle: Cause | None) -> None:
+        if obstacle != pool_queue.obstacle:
+            pool_queue.obstacle = obstacle
+            for tracked in pool_queue.all.values():
                 if obstacle and (tracked.leaving or (tracked.job and not tracked.job.finished)):
                     self.touch(tracked)
 
-    def withdrawn(self, tracked: TrackedJob, job: Job, roster: Roster, erased: bool) -> None:
+    def withdrawn(self, tracked: TrackedJob, job: Job, pool_queue: PoolQueue, erased: bool) -> None:
         """Nothing of the job runs in that pool any more."""
-        if roster.all.get(job.ref.uid) is not tracked:
+        if pool_queue.all.get(job.ref.uid) is not tracked:
             return
         if tracked.leaving and erased:
-            job.seats[roster.name].is_erased = True
-            roster.to_erase.pop(job.ref.uid, None)
+            job.pool_states[pool_queue.name].is_erased = True
+            pool_queue.to_erase.pop(job.ref.uid, None)
         elif job.over and not job.finished:
-            job.seats[roster.name].is_withdrawn = True
-            self._finish_if_withdrawn(tracked, job, self._rosters_of(tracked))
+            job.pool_states[pool_queue.name].is_withdrawn = True
+            self._finish_if_withdrawn(tracked, job, self._pool_queues_of(tracked))
         self.touch(tracked)
 
-    def _finish_if_withdrawn(self, tracked: TrackedJob, job: Job, rosters: Sequence[Roster]) -> None:
-        def holds_nothing(roster: Roster) -> bool:
-            share = job.share_in(roster.name)
-            return not share or job.seats[roster.name].is_withdrawn or bool(roster.obstacle and not share.submitted)
+    def _finish_if_withdrawn(self, tracked: TrackedJob, job: Job, pool_queues: Sequence[PoolQueue]) -> None:
+        def holds_nothing(pool_queue: PoolQueue) -> bool:
+            share = job.share_in(pool_queue.name)
+            return (
+                not share
+                or job.pool_states[pool_queue.name].is_withdrawn
+                or bool(pool_queue.obstacle and not share.submitted)
+            )
 
-        if job.over and all(map(holds_nothing, rosters)):
+        if job.over and all(map(holds_nothing, pool_queues)):
             job.finish(self._clock.now())
-            tracked.note_run(job)
+            tracked.record_run(job)
             if not job.finished:
                 self.touch(tracked)
-            for roster in rosters:
-                roster.put(tracked, job)
+            for pool_queue in pool_queues:
+                pool_queue.put(tracked, job)
 
     def touch(self, tracked: TrackedJob) -> None:
         """Look at the job soon."""
@@ -148,24 +152,24 @@ class JobTable:
 
     def _settle(self, tracked: TrackedJob) -> None:
         """Take the job's next step, whatever made it worth a look."""
-        rosters = self._rosters_of(tracked)
+        pool_queues = self._pool_queues_of(tracked)
         self.dependencies.tell_dependents(tracked)
         if tracked.gone and not (tracked.needs_cleanup and tracked.job):
-            self._remove(tracked, rosters)
+            self._remove(tracked, pool_queues)
             return
         if (wait := tracked.status_due - self._clock.steady()) > 0 and not tracked.leaving:
-            self._chores.remind(tracked, wait)
+            self._work_queue.remind(tracked, wait)
         elif job := tracked.job or self._load(tracked):
-            self._advance(tracked, job, rosters)
+            self._advance(tracked, job, pool_queues)
         else:
             tracked.report()
             if tracked.deleting and (tracked.given_up or not tracked.needs_cleanup):
-                self._chores.start(tracked, "let go", partial(self._let_go, tracked))
+                self._work_queue.start(tracked, "let go", partial(self._remove_finalizer, tracked))
             elif tracked.deleting and tracked.problem:
                 tracked.set_trouble(ConditionType.CLEANUP_BLOCKED, cleanup_blocked(tracked.problem))
         self.dependencies.tell_dependents(tracked)
-        for roster in rosters:
-            self.drop_if_unused(tracked.ref.namespace, roster.name)
+        for pool_queue in pool_queues:
+            self.drop_if_unused(tracked.ref.namespace, pool_queue.name)
 
     def _load(self, tracked: TrackedJob) -> Job | None:
         spec = tracked.spec
@@ -177,10 +181,12 @@ class JobTable:
             except Problem as problem:
                 tracked.problem = problem.cause
         elif not (tracked.deleting and tracked.given_up):
-            self._chores.start(tracked, _READ_LEDGER, partial(_noting_problems, tracked, partial(tracked.load, spec)))
+            self._work_queue.start(
+                tracked, _READ_LEDGER, partial(_noting_problems, tracked, partial(tracked.load, spec))
+            )
         return tracked.job
 
-    def _advance(self, tracked: TrackedJob, job: Job, rosters: Sequence[Roster]) -> None:
+    def _advance(self, tracked: TrackedJob, job: Job, pool_queues: Sequence[PoolQueue]) -> None:
         if self._owners.by_uid.get(job.ref.uid) is not tracked:
             self._take_ownership(tracked, job)
         tracked.needs_cleanup |= bool(job.ledger.shares)
@@ -191,22 +197,22 @@ class JobTable:
         if tracked.leaving:
             job.dismiss()
         elif not job.finished:
-            self._prepare(tracked, job, rosters)
+            self._prepare(tracked, job, pool_queues)
         elif job.wants_rerun and (options := job.spec.present_rerun_options):
-            self._chores.start(tracked, "rerun", partial(reruns.rerun_with_options, tracked, job, options))
-        self._sources.note(tracked, job)
-        for roster in rosters:
-            roster.put(tracked, job)
+            self._work_queue.start(tracked, "rerun", partial(reruns.rerun_with_options, tracked, job, options))
+        self._sources.record(tracked, job)
+        for pool_queue in pool_queues:
+            pool_queue.put(tracked, job)
         if tracked.leaving:
-            self._see_off(tracked, job, rosters)
+            self._finalize(tracked, job, pool_queues)
         else:
             self._keep(tracked)
-        for roster in rosters:
-            if roster.wake is None:
-                tracked.hear_from(roster.name, roster.no_pool, is_usable=False)
+        for pool_queue in pool_queues:
+            if pool_queue.wake is None:
+                tracked.hear_from(pool_queue.name, pool_queue.no_pool, is_usable=False)
             elif not job.finished:
-                roster.wake()
-        if job.finished or not any(roster.wake for roster in rosters):
+                pool_queue.wake()
+        if job.finished or not any(pool_queue.wake for pool_queue in pool_queues):
             tracked.report()
 
     def _take_ownership(self, tracked: TrackedJob, job: Job) -> None:
@@ -218,7 +224,7 @@ class JobTable:
         elif job.ref.uid != tracked.ref.uid and "originalUid" not in tracked.stored:
             tracked.event(Cause(Reason.RESTORED, f"took back the work of job {job.ref.uid}"), warning=False)
         if job.ref.uid != tracked.ref.uid:
-            job.note_restore()
+            job.record_restore()
         tracked.original_uid = job.ref.uid
 
     def _keep_in_step(self, tracked: TrackedJob, job: Job) -> None:
@@ -226,77 +232,81 @@ class JobTable:
         if job.spec.after and (position := self.dependencies.next_to_pair(tracked, job)) is not None:
             upstream = self.dependencies.upstream_jobs(tracked)[position]
             pair = partial(_noting_problems, tracked, partial(_pair, tracked, job, position, upstream))
-            self._chores.start(tracked, "compare the rows", pair)
+            self._work_queue.start(tracked, "compare the rows", pair)
         elif tracked.downstream_lags and self.dependencies.has_dependents(tracked):
-            self._chores.start(tracked, "save the later jobs", partial(self.dependencies.save_downstream, tracked))
+            self._work_queue.start(tracked, "save the later jobs", partial(self.dependencies.save_downstream, tracked))
             return
         if tracked.downstream_lags and (tracked.problem or not self.dependencies.has_dependents(tracked)):
             tracked.downstream_lags = False
             tracked.apply_edits(job)
 
-    def _prepare(self, tracked: TrackedJob, job: Job, rosters: Sequence[Roster]) -> None:
+    def _prepare(self, tracked: TrackedJob, job: Job, pool_queues: Sequence[PoolQueue]) -> None:
         if job.task.inputs is None and (job.unread or not job.over) and not tracked.spec_error:
             if inputs.take_time(job):
                 upstreams = self.dependencies.upstream_jobs(tracked)
                 read = partial(
                     _noting_problems, tracked, partial(_read_inputs, tracked, job, upstreams, self._clock.now())
                 )
-                self._chores.start(tracked, "read the inputs", read)
+                self._work_queue.start(tracked, "read the inputs", read)
             else:
                 tracked.problem = None
                 try:
                     job.provide(inputs.own_inputs(job, self._clock.now()))
                 except Problem as problem:
                     job.stop(problem.cause)
-        self._finish_if_withdrawn(tracked, job, rosters)
+        self._finish_if_withdrawn(tracked, job, pool_queues)
 
     def _keep(self, tracked: TrackedJob) -> None:
         if tracked.needs_cleanup and not tracked.has_finalizer:
-            self._chores.start(tracked, "put the finalizer back", tracked.claim)
+            self._work_queue.start(tracked, "put the finalizer back", tracked.add_finalizer)
         if (expires := tracked.expires) is not None:
             if (wait := expires - self._clock.now()) > 0:
-                self._chores.remind(tracked, wait)
+                self._work_queue.remind(tracked, wait)
             else:
-                self._chores.start(tracked, "delete", partial(self._delete, tracked), _DELETE_SPACING)
+                self._work_queue.start(tracked, "delete", partial(self._delete, tracked), _DELETE_SPACING)
         spacing = tracked.spacing_of_checks(_LEDGER_CHECK_SPACING)
         if tracked.store.config_map and math.isfinite(spacing):
             chore = "check the ledger" if spacing == _LEDGER_CHECK_SPACING else "check the ended job's ledger"
-            self._chores.start(tracked, chore, tracked.mend_ledger, spacing)
+            self._work_queue.start(tracked, chore, tracked.mend_ledger, spacing)
 
     async def _delete(self, tracked: TrackedJob) -> None:
         await tracked.save()
         await self.dependencies.hand_on(tracked)
         await tracked.cluster.delete(tracked.ref, tracked.generation)
 
-    def _see_off(self, tracked: TrackedJob, job: Job, rosters: Sequence[Roster]) -> None:
-        tracked.note_cleanup_began()
+    def _finalize(self, tracked: TrackedJob, job: Job, pool_queues: Sequence[PoolQueue]) -> None:
+        tracked.record_cleanup_began()
         erasing, stranded = False, None
-        for roster in rosters:
-            is_abandoned_here = roster.name in tracked.abandoned_in or (tracked.abandoned and roster.obstacle)
+        for pool_queue in pool_queues:
+            is_abandoned_here = pool_queue.name in tracked.abandoned_in or (tracked.abandoned and pool_queue.obstacle)
             if (
                 tracked.is_overdue
                 or is_abandoned_here
-                or job.seats[roster.name].is_erased
-                or not job.share_in(roster.name)
+                or job.pool_states[pool_queue.name].is_erased
+                or not job.share_in(pool_queue.name)
             ):
-                roster.to_erase.pop(job.ref.uid, None)
-            elif roster.obstacle:
-                stranded = stranded or (roster.obstacle if job.held_in(roster.name) and not tracked.gone else None)
+                pool_queue.to_erase.pop(job.ref.uid, None)
+            elif pool_queue.obstacle:
+                stranded = stranded or (
+                    pool_queue.obstacle if job.held_in(pool_queue.name) and not tracked.gone else None
+                )
             else:
-                roster.to_erase[job.ref.uid], erasing = tracked, True
-                self.wake_pool(tracked.ref.namespace, roster.name)
+                pool_queue.to_erase[job.ref.uid], erasing = tracked, True
+                self.wake_pool(tracked.ref.namespace, pool_queue.name)
         if not erasing:
-            self._chores.start(tracked, "let go", partial(self._let_go, tracked, stranded))
+            self._work_queue.start(tracked, "let go", partial(self._remove_finalizer, tracked, stranded))
         elif tracked.gone or tracked.abandoned:
             # Nothing else tells the table when it is time to give up.
-            self._chores.remind(tracked, 60)
+            self._work_queue.remind(tracked, 60)
 
-    async def _let_go(self, tracked: TrackedJob, stranded: Cause | None = None) -> None:
+    async def _remove_finalizer(self, tracked: TrackedJob, stranded: Cause | None = None) -> None:
         """`stranded` says why no pool can end the job's tasks, if it has any."""
         kept = False
         if tracked.needs_cleanup and tracked.job:
             try:
-                kept = any([await kind.erase_kept(tracked.original_uid, self._ports) for kind in self._kinds.values()])
+                kept = any(
+                    [await kind.erase_kept(tracked.original_uid, self._context) for kind in self._providers.values()]
+                )
             except Problem as problem:
                 stranded = None if tracked.abandoned or tracked.is_overdue else problem.cause
         if stranded and not kept:
@@ -305,22 +315,22 @@ class JobTable:
             raise Problem(stranded.reason, stranded.message)
         await self.dependencies.hand_on(tracked)
         was_in_cluster = not tracked.gone
-        await tracked.let_go()
+        await tracked.remove_finalizer()
         if was_in_cluster:
             await tracked.delete_config_maps()
 
-    def _remove(self, tracked: TrackedJob, rosters: Sequence[Roster]) -> None:
+    def _remove(self, tracked: TrackedJob, pool_queues: Sequence[PoolQueue]) -> None:
         if job := tracked.job:
             self._owners.release(job.ref.uid, tracked)
-            for roster in rosters:
-                roster.remove(tracked, job)
-                if roster.wake and (not job.finished or job.seats[roster.name].is_erased):
-                    roster.wake()
-        self._chores.forget(tracked)
+            for pool_queue in pool_queues:
+                pool_queue.remove(tracked, job)
+                if pool_queue.wake and (not job.finished or job.pool_states[pool_queue.name].is_erased):
+                    pool_queue.wake()
+        self._work_queue.forget(tracked)
         self._sources.forget(tracked)
         self.dependencies.remove(tracked)
-        for roster in rosters:
-            self.drop_if_unused(tracked.ref.namespace, roster.name)
+        for pool_queue in pool_queues:
+            self.drop_if_unused(tracked.ref.namespace, pool_queue.name)
 
 
 async def _noting_problems(tracked: TrackedJob, step: Callable[[], Awaitable[None]]) -> None:

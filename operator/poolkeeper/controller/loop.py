@@ -7,10 +7,10 @@ import logging
 from poolkeeper import metrics
 from poolkeeper.api.conditions import Cause, ConditionType, Problem, Reason
 from poolkeeper.controller import pool_metrics, readiness, restores
-from poolkeeper.controller.errands import internal_error
 from poolkeeper.controller.plans import needs_plan
 from poolkeeper.controller.session import PoolSession, Services
 from poolkeeper.controller.tracked_pool import TrackedPool
+from poolkeeper.controller.work_queue import internal_error
 
 log = logging.getLogger(__name__)
 
@@ -24,10 +24,10 @@ _EARLIER_POOL = Cause(Reason.EARLIER_POOL_REMAINS, "an earlier pool of this name
 class PoolLoop:
     def __init__(self, namespace: str, name: str, services: Services) -> None:
         self.namespace, self.name = namespace, name
-        self._services, self._clock, self._table = services, services.ports.clock, services.table
+        self._services, self._clock, self._table = services, services.context.clock, services.table
         self._woken = asyncio.Event()
-        self._roster = services.table.roster(namespace, name)
-        self._roster.wake, self._roster.obstacle = self.wake, None
+        self._pool_queue = services.table.pool_queue(namespace, name)
+        self._pool_queue.wake, self._pool_queue.obstacle = self.wake, None
         # The pool in the cluster, and the one that is being worked on. They differ after the latter has vanished.
         self.latest: TrackedPool | None = None
         self._current: TrackedPool | None = None
@@ -39,7 +39,7 @@ class PoolLoop:
 
     def export_metrics(self) -> None:
         if self._current and not self._current.gone:
-            pool_metrics.export(self._current, self._roster.all.values())
+            pool_metrics.export(self._current, self._pool_queue.all.values())
 
     async def run(self) -> None:
         """Until no pool has this name, and none that had it is left to clean up."""
@@ -55,8 +55,8 @@ class PoolLoop:
                     await self._rest(worked)
         finally:
             await self._close_session()
-        self._roster.wake = None
-        self._table.set_obstacle(self._roster, self._roster.no_pool)
+        self._pool_queue.wake = None
+        self._table.set_obstacle(self._pool_queue, self._pool_queue.no_pool)
         self._table.drop_if_unused(self.namespace, self.name)
 
     async def _guarded_pass(self) -> None:
@@ -81,21 +81,21 @@ class PoolLoop:
         if tracked.needs_cleanup and not tracked.leaving:
             # Someone may have taken the finalizer off. If this fails, the pass says why when it needs it.
             with contextlib.suppress(Problem):
-                await tracked.claim()
-        tracked.apply_edits(self._services.kinds)
+                await tracked.add_finalizer()
+        tracked.apply_edits(self._services.providers)
         if tracked.deleting and (tracked.given_up or not tracked.needs_cleanup):
-            await tracked.let_go()
+            await tracked.remove_finalizer()
         elif tracked.pool is None:
             self._report_unusable(tracked)
         else:
-            if self._roster.replaced:
+            if self._pool_queue.replaced:
                 await self._close_session()
             if self.session is None:
-                self._roster.replaced = False
-                self._roster.meet(tracked.pool)
-                self.session = PoolSession(tracked, tracked.pool, self._roster, self._services, self.wake)
+                self._pool_queue.replaced = False
+                self._pool_queue.attach_pool(tracked.pool)
+                self.session = PoolSession(tracked, tracked.pool, self._pool_queue, self._services, self.wake)
             if await self.session.run_pass():
-                await tracked.let_go()
+                await tracked.remove_finalizer()
             self.session.report()
 
     async def _choose_pool(self) -> None:
@@ -109,13 +109,13 @@ class PoolLoop:
         if self._current is None:
             self._current = latest
         elif latest and latest is not self._current:
-            latest.apply_edits(self._services.kinds)
+            latest.apply_edits(self._services.providers)
             latest.report(_EARLIER_POOL)
 
     def _awaits_status(self, tracked: TrackedPool) -> bool:
         """A new pool whose jobs already have tasks in one may be a restored copy too."""
         is_new = self._current is None and not tracked.stored and not tracked.status_due
-        if is_new and any(job.held_in(self.name) for job in self._roster.live):
+        if is_new and any(job.held_in(self.name) for job in self._pool_queue.live):
             tracked.status_due = self._clock.steady() + restores.STATUS_WAIT
         return self._clock.steady() < tracked.status_due and not tracked.deleting
 
@@ -131,11 +131,11 @@ class PoolLoop:
         self._current = None
         self._services.owners.release(old.original_uid, old)
         metrics.forget_pool(self.namespace, self.name)
-        for tracked in self._roster.troubled:
+        for tracked in self._pool_queue.troubled:
             tracked.show_trouble(self.name, None)
-        self._roster.troubled = set()
+        self._pool_queue.troubled = set()
         if old.pool and not (successor and successor.original_uid == old.original_uid):
-            self._roster.part(old.pool)
+            self._pool_queue.detach_pool(old.pool)
 
     async def _close_session(self) -> None:
         session, self.session = self.session, None
@@ -143,7 +143,7 @@ class PoolLoop:
             await session.close()
 
     def _report_unusable(self, tracked: TrackedPool) -> None:
-        self._table.set_obstacle(self._roster, tracked.error)
+        self._table.set_obstacle(self._pool_queue, tracked.error)
         pool_metrics.count_error(tracked.ref)
         if tracked.deleting and tracked.error:
             tracked.set_trouble(ConditionType.CLEANUP_BLOCKED, readiness.cleanup_blocked(tracked.error))
@@ -152,13 +152,13 @@ class PoolLoop:
 
     def _report_jobs(self, problem: Cause | None) -> None:
         if self.latest and not self.latest.gone:
-            for job in self._roster.live:
-                tracked = self._roster.all[job.ref.uid]
+            for job in self._pool_queue.live:
+                tracked = self._pool_queue.all[job.ref.uid]
                 tracked.hear_from(self.name, readiness.not_ready(self.name, problem), is_usable=False)
                 tracked.report()
 
     async def _rest(self, worked: float) -> None:
-        poll = self._services.ports.pace.poll if self.session and self.session.pool.traits.polled else None
+        poll = self._services.context.pace.poll if self.session and self.session.pool.traits.polled else None
         began = self._clock.steady()
         until = began + self._longest_sleep(poll)
         if self._current and self._current.gone and not self._current.needs_cleanup:
@@ -179,8 +179,8 @@ class PoolLoop:
         if session is None:
             return _IDLE if self._current else _UNSETTLED
         waits = [poll or (_UNSETTLED if session.is_unsettled else _IDLE)]
-        if any(map(needs_plan, self._roster.live)):
-            waits.append(self._services.ports.pace.poll)
+        if any(map(needs_plan, self._pool_queue.live)):
+            waits.append(self._services.context.pace.poll)
         if not session.problem or session.problem.reason is Reason.INVALID_RULE:
             waits += [due - self._clock.now() for due in session.balancer.scaler.due(session.pool)]
         return min(waits)

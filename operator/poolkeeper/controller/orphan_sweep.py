@@ -8,8 +8,8 @@ from typing import NamedTuple, Protocol
 
 from poolkeeper import metrics
 from poolkeeper.api.conditions import Reason
-from poolkeeper.backends.kind import Holding, PoolName, Ports
-from poolkeeper.backends.registry import Kinds
+from poolkeeper.backends.provider import CloudObject, Context, PoolName
+from poolkeeper.backends.registry import Providers
 from poolkeeper.controller.orphans import Survey, survey
 from poolkeeper.jobs.pool import Pool
 
@@ -38,17 +38,17 @@ class KnownObjects(Protocol):
 class _Account(NamedTuple):
     # Whose credentials last worked.
     pool: Pool
-    orphans: frozenset[Holding]
+    orphans: frozenset[CloudObject]
 
 
 class OrphanSweep:
-    def __init__(self, known: KnownObjects, kinds: Kinds, ports: Ports) -> None:
-        self._known, self._kinds, self._ports = known, kinds, ports
+    def __init__(self, known: KnownObjects, providers: Providers, context: Context) -> None:
+        self._known, self._providers, self._context = known, providers, context
         # An account is remembered while it holds anything, so that what its last pool leaves behind is seen.
         self._accounts: dict[Hashable, _Account] = {}
 
     async def run_forever(self) -> None:
-        speedup = self._ports.settings.cloud_speedup
+        speedup = self._context.settings.cloud_speedup
         await asyncio.sleep(_FIRST_REST / speedup)
         while True:
             try:
@@ -58,7 +58,7 @@ class OrphanSweep:
             await asyncio.sleep(max(_EVERY / speedup, _LEAST_REST))
 
     async def sweep(self) -> None:
-        if not self._ports.installation:
+        if not self._context.installation:
             return
         pools = {pool.uid: pool for pool in self._known.pools()}
         # An owner that leaves during the listing has cleaned up after it was taken.
@@ -66,7 +66,7 @@ class OrphanSweep:
         pool_names = set(self._known.pool_names())
         former = [account.pool for account in self._accounts.values() if account.pool.uid not in pools]
         searched = [*pools.values(), *former]
-        async with survey(searched, self._known.secret, self._kinds, self._ports) as found:
+        async with survey(searched, self._known.secret, self._providers, self._context) as found:
             owners.update(self._known.owned_uids())
             pool_names.update(self._known.pool_names())
             self._take_in(found, owners, pool_names, pools.keys())
@@ -79,7 +79,7 @@ class OrphanSweep:
     def _take_in(
         self, found: Survey, owners: Collection[str], pool_names: Collection[PoolName], live_pools: Collection[str]
     ) -> None:
-        earlier, namespaces = self._accounts, self._ports.settings.namespaces
+        earlier, namespaces = self._accounts, self._context.settings.namespaces
         failing = set()
         for pool, _, cause in found.unlisted:
             # The pool's own conditions show what is wrong with its account.
@@ -92,7 +92,7 @@ class OrphanSweep:
             for new in orphans - earlier[name].orphans if name in earlier else orphans:
                 log.warning("%s %s in %s has no owner in namespace %s", new.what, new.id, name, new.namespace)
             self._accounts[name] = _Account(listing.pool, orphans)
-            if not listing.holdings and listing.pool.uid not in live_pools:
+            if not listing.cloud_objects and listing.pool.uid not in live_pools:
                 del self._accounts[name]
 
     def _export(self) -> None:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from poolkeeper.api.conditions import Cause, Problem
-from poolkeeper.backends.kind import Holding, Inventory, PoolName, Ports
-from poolkeeper.backends.registry import Kinds
+from poolkeeper.backends.provider import CloudObject, Context, Inventory, PoolName
+from poolkeeper.backends.registry import Providers
 from poolkeeper.jobs.pool import Pool
 
 # Takes a namespace and a name, and raises `Problem`.
@@ -21,20 +21,22 @@ class Listing:
 
     pool: Pool
     inventory: Inventory
-    holdings: list[Holding]
+    cloud_objects: list[CloudObject]
 
-    def orphans(self, owners: Collection[str], pools: Iterable[PoolName], namespaces: Collection[str]) -> list[Holding]:
+    def orphans(
+        self, owners: Collection[str], pools: Iterable[PoolName], namespaces: Collection[str]
+    ) -> list[CloudObject]:
         """`owners` are the uids in use in `namespaces`, or everywhere if that is empty, and `pools` the pools there.
 
         Read them after the listing. Otherwise what a new pool or job has just made would count.
         """
         marks = {(pool.namespace, mark) for pool in pools for mark in self.inventory.pool_marks(pool)}
 
-        def is_orphan(holding: Holding) -> bool:
-            lacks_pool = bool(holding.pool_mark) and (holding.namespace, holding.pool_mark) not in marks
-            return lacks_pool or holding.owner_uid not in owners
+        def is_orphan(cloud_object: CloudObject) -> bool:
+            lacks_pool = bool(cloud_object.pool_mark) and (cloud_object.namespace, cloud_object.pool_mark) not in marks
+            return lacks_pool or cloud_object.owner_uid not in owners
 
-        in_scope = (each for each in self.holdings if not namespaces or each.namespace in namespaces)
+        in_scope = (each for each in self.cloud_objects if not namespaces or each.namespace in namespaces)
         return list(filter(is_orphan, in_scope))
 
 
@@ -54,7 +56,9 @@ class Survey:
 
 
 @contextlib.asynccontextmanager
-async def survey(pools: Iterable[Pool], secret: SecretSource, kinds: Kinds, ports: Ports) -> AsyncIterator[Survey]:
+async def survey(
+    pools: Iterable[Pool], secret: SecretSource, providers: Providers, context: Context
+) -> AsyncIterator[Survey]:
     """Lists each of the pools' accounts once. The inventories stay open until the block ends."""
     found = Survey()
     async with contextlib.AsyncExitStack() as kept:
@@ -63,12 +67,12 @@ async def survey(pools: Iterable[Pool], secret: SecretSource, kinds: Kinds, port
             try:
                 async with contextlib.AsyncExitStack() as opened:
                     read_secret = functools.partial(secret, pool.namespace)
-                    inventory = await kinds[pool.spec.backend].open_inventory(pool, read_secret, ports)
+                    inventory = await providers[pool.spec.backend].open_inventory(pool, read_secret, context)
                     if inventory is None:
                         continue
                     opened.push_async_callback(inventory.close)
                     if (account := inventory.account) not in found.listings:
-                        found.listings[account] = Listing(pool, inventory, await inventory.holdings())
+                        found.listings[account] = Listing(pool, inventory, await inventory.cloud_objects())
                         kept.push_async_exit(opened.pop_all())
             except Problem as problem:
                 found.unlisted.append(Unlisted(pool, account, problem.cause))

@@ -6,15 +6,15 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from poolkeeper.api.conditions import Cause, Reason
-from poolkeeper.backends.kind import Ports
+from poolkeeper.backends.provider import Context
 from poolkeeper.controller.forecasts import Forecasts
 from poolkeeper.controller.job_table import JobTable
-from poolkeeper.controller.roster import Roster
+from poolkeeper.controller.pool_queue import PoolQueue
 from poolkeeper.controller.tracked_job import TrackedJob
-from poolkeeper.jobs.allotment import UNCHECKED
+from poolkeeper.jobs.admission import UNCHECKED
 from poolkeeper.jobs.job import Job
-from poolkeeper.jobs.offer import Offer, PlannedSlots, Rank
-from poolkeeper.jobs.seat import Seat
+from poolkeeper.jobs.pool_state import JobPoolState
+from poolkeeper.jobs.snapshot import JobSnapshot, PlannedSlots, Rank
 from poolkeeper.planning import planner
 from poolkeeper.planning.deadlines import Deadline
 from poolkeeper.planning.snapshot import JobBudget, JobInPool, JobPlan, NodeNeed, PoolCapacity, QueuedJob, QueueSnapshot
@@ -27,14 +27,14 @@ _REST_FACTOR = 8
 class _PoolEntry:
     """What a pool has published, and what the latest plan asks of it."""
 
-    roster: Roster
+    pool_queue: PoolQueue
     capacity: PoolCapacity
     need: NodeNeed = field(default_factory=NodeNeed)
     planned_at: float = -math.inf
     rests_until: float = -math.inf
     # What the pool and its jobs looked like when they were last planned for.
     planned_state: object = None
-    planned_offers: Sequence[Offer] = ()
+    planned_snapshots: Sequence[JobSnapshot] = ()
 
 
 def needs_plan(job: Job) -> bool:
@@ -43,18 +43,18 @@ def needs_plan(job: Job) -> bool:
 
 
 class Plans:
-    def __init__(self, table: JobTable, ports: Ports) -> None:
+    def __init__(self, table: JobTable, context: Context) -> None:
         self._table = table
-        self._pace, self._clock = ports.pace, ports.clock
+        self._pace, self._clock = context.pace, context.clock
         # By namespace and name.
         self._pools: dict[tuple[str, str], _PoolEntry] = {}
 
-    def publish(self, roster: Roster, capacity: PoolCapacity) -> NodeNeed:
+    def publish(self, pool_queue: PoolQueue, capacity: PoolCapacity) -> NodeNeed:
         """Plans again if that is due, and returns what deadlines ask of the pool."""
         pool = capacity.pool
-        entry = self._pools.setdefault((pool.namespace, pool.name), _PoolEntry(roster, capacity))
+        entry = self._pools.setdefault((pool.namespace, pool.name), _PoolEntry(pool_queue, capacity))
         entry.capacity = capacity
-        if not any(map(needs_plan, roster.live)):
+        if not any(map(needs_plan, pool_queue.live)):
             entry.need = NodeNeed()
         elif self._is_due(entry):
             self._plan(entry)
@@ -69,8 +69,10 @@ class Plans:
             return False
         if now - entry.planned_at >= 0.9 * self._pace.poll or _state_of(entry) != entry.planned_state:
             return True
-        offers = _offers_of(entry)
-        return len(offers) != len(entry.planned_offers) or not all(map(operator.is_, offers, entry.planned_offers))
+        snapshots = _snapshots_of(entry)
+        return len(snapshots) != len(entry.planned_snapshots) or not all(
+            map(operator.is_, snapshots, entry.planned_snapshots)
+        )
 
     def _plan(self, asking: _PoolEntry) -> None:
         began, now = self._clock.steady(), self._clock.now()
@@ -96,20 +98,20 @@ class Plans:
             if name in changed_pools and entry is not asking:
                 self._table.wake_pool(entry.capacity.pool.namespace, name)
         asking.planned_state = _state_of(asking)
-        asking.planned_offers = _offers_of(asking)
+        asking.planned_snapshots = _snapshots_of(asking)
 
     def _competitors(self, first: _PoolEntry) -> tuple[dict[str, _PoolEntry], dict[Job, TrackedJob]]:
         """The pools that are linked to this one by jobs that have several, and the jobs of them all."""
         namespace = first.capacity.pool.namespace
-        entries = {first.roster.name: first}
+        entries = {first.pool_queue.name: first}
         jobs: dict[Job, TrackedJob] = {}
         unvisited = [first]
         while unvisited:
-            roster = unvisited.pop().roster
-            for job in roster.live:
+            pool_queue = unvisited.pop().pool_queue
+            for job in pool_queue.live:
                 if job not in jobs:
-                    jobs[job] = roster.all[job.ref.uid]
-                    for name in job.seats:
+                    jobs[job] = pool_queue.all[job.ref.uid]
+                    for name in job.pool_states:
                         if name not in entries and (entry := self._pools.get((namespace, name))):
                             entries[name] = entry
                             unvisited.append(entry)
@@ -122,46 +124,48 @@ def _state_of(entry: _PoolEntry) -> object:
     return pool_state, seen.nodes, seen.spot_missing, seen.booked, seen.blocked
 
 
-def _offers_of(entry: _PoolEntry) -> list[Offer]:
-    return [job.offer(entry.capacity.pool) for job in entry.roster.live]
+def _snapshots_of(entry: _PoolEntry) -> list[JobSnapshot]:
+    return [job.snapshot(entry.capacity.pool) for job in entry.pool_queue.live]
 
 
 def _queue_rank(job: Job) -> Rank:
     """A job goes by its deadline if that can buy it nodes in any of its pools."""
-    seats = job.seats.values()
-    if len(seats) > 1 and job.deadline is not None and _has_dedicated_pool_behind_spot(seats):
+    pool_states = job.pool_states.values()
+    if len(pool_states) > 1 and job.deadline is not None and _has_dedicated_pool_behind_spot(pool_states):
         return job.rank(deadlines_first=True)
-    return min(seat.rank for seat in seats)
+    return min(pool_state.rank for pool_state in pool_states)
 
 
-def _has_dedicated_pool_behind_spot(seats: Iterable[Seat]) -> bool:
-    capacities = [seat.pool.spec.on_spot for seat in seats if seat.pool and seat.pool.traits.boots]
+def _has_dedicated_pool_behind_spot(pool_states: Iterable[JobPoolState]) -> bool:
+    capacities = [
+        pool_state.pool.spec.on_spot for pool_state in pool_states if pool_state.pool and pool_state.pool.traits.boots
+    ]
     return any(capacities) and not all(capacities)
 
 
-def _is_ruled_out(seat: Seat, tracked: TrackedJob, has_published: bool) -> bool:
-    if seat.obstacle:
+def _is_ruled_out(pool_state: JobPoolState, tracked: TrackedJob, has_published: bool) -> bool:
+    if pool_state.obstacle:
         # A pool that is about to look at the job for the first time is waited for.
-        return has_published or seat.obstacle is not UNCHECKED
+        return has_published or pool_state.obstacle is not UNCHECKED
     if len(tracked.pool_names) == 1:
         return False
-    return seat.name in tracked.unusable_pools or (seat.pool is not None and seat.pool.only_watches)
+    return pool_state.name in tracked.unusable_pools or (pool_state.pool is not None and pool_state.pool.only_watches)
 
 
 def _queued(job: Job, tracked: TrackedJob, published: Container[str]) -> QueuedJob:
     pools = {}
-    for name, seat in job.seats.items():
+    for name, pool_state in job.pool_states.items():
         pools[name] = JobInPool(
-            pool=seat.pool,
+            pool=pool_state.pool,
             held=len(job.held_in(name)),
             running=job.running_in(name),
-            is_ruled_out=_is_ruled_out(seat, tracked, name in published),
-            is_held_up=bool(seat.backend_wait) or seat.stale,
+            is_ruled_out=_is_ruled_out(pool_state, tracked, name in published),
+            is_held_up=bool(pool_state.backend_wait) or pool_state.stale,
         )
     deadline = None if job.deadline is None else Deadline(job.submitted_at, job.deadline)
     usage = job.ledger.usage
     spent, parts = (sum(usage.spend.values()), usage.parts) if usage else (0.0, {})
-    return QueuedJob(job.whole_offer(), pools, tracked.planner_memory(), deadline, spent, parts)
+    return QueuedJob(job.whole_snapshot(), pools, tracked.planner_memory(), deadline, spent, parts)
 
 
 def _apply(tracked: TrackedJob, job: Job, plan: JobPlan, published: Mapping[str, _PoolEntry]) -> list[str]:
@@ -172,28 +176,36 @@ def _apply(tracked: TrackedJob, job: Job, plan: JobPlan, published: Mapping[str,
     changed = _set_slots(job, plan.slots, published) if plan.slots else []
     if plan.sample_slots != job.sample_slots:
         job.set_sample_slots(plan.sample_slots)
-        changed = [name for name in job.seats if name in published]
+        changed = [name for name in job.pool_states if name in published]
         for name in changed:
-            published[name].roster.rank_again()
+            published[name].pool_queue.rank_again()
     return changed
 
 
 def _set_slots(job: Job, slots: Mapping[str, PlannedSlots], published: Mapping[str, _PoolEntry]) -> list[str]:
     changed = []
-    for name, seat in job.seats.items():
+    for name, pool_state in job.pool_states.items():
         # A pool that has yet to be seen keeps what it holds.
-        if slots[name] != seat.planned and (name in published or seat.planned is not None):
-            seat.planned = slots[name]
-            seat.offer = None
+        if slots[name] != pool_state.planned and (name in published or pool_state.planned is not None):
+            pool_state.planned = slots[name]
+            pool_state.snapshot = None
             changed.append(name)
     return changed
 
 
 def _why_cap_holds(job: Job, budget: JobBudget) -> Cause | None:
-    usable = [seat for seat in job.seats.values() if seat.name in budget.task_costs and not seat.obstacle]
-    if job.submitted or not (job.ready and usable) or any(job.funds.tasks_at(seat.task_cost) >= 1 for seat in usable):
+    usable = [
+        pool_state
+        for pool_state in job.pool_states.values()
+        if pool_state.name in budget.task_costs and not pool_state.obstacle
+    ]
+    if (
+        job.submitted
+        or not (job.ready and usable)
+        or any(job.funds.tasks_at(pool_state.task_cost) >= 1 for pool_state in usable)
+    ):
         return None
-    spent = sum(map(job.cost_in, job.seats))
+    spent = sum(map(job.cost_in, job.pool_states))
     figures = f"{spent:.4g} of maxCost {job.spec.max_cost:g} is spent"
     more = f"finishing should take {budget.cost_to_finish:.4g} more"
     return Cause(Reason.MAX_COST_REACHED, f"{figures}, and {more}; raise maxCost to go on")

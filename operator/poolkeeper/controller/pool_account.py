@@ -6,9 +6,9 @@ from datetime import datetime
 
 from poolkeeper.api.conditions import timestamp
 from poolkeeper.api.pool_status import Cost, RecentJob
-from poolkeeper.backends.kind import Ports
+from poolkeeper.backends.provider import Context
 from poolkeeper.controller import pool_metrics
-from poolkeeper.controller.roster import Roster
+from poolkeeper.controller.pool_queue import PoolQueue
 from poolkeeper.controller.tracked_job import TrackedJob
 from poolkeeper.controller.tracked_pool import TrackedPool
 from poolkeeper.jobs import cost
@@ -46,9 +46,9 @@ class _OpenJob:
 
 
 class PoolAccount:
-    def __init__(self, tracked: TrackedPool, pool: Pool, roster: Roster, ports: Ports) -> None:
-        self._pool, self._roster = pool, roster
-        self._pace, self._clock = ports.pace, ports.clock
+    def __init__(self, tracked: TrackedPool, pool: Pool, pool_queue: PoolQueue, context: Context) -> None:
+        self._pool, self._pool_queue = pool, pool_queue
+        self._pace, self._clock = context.pace, context.clock
         self._metric = pool_metrics.NodeSeconds(tracked.ref)
         self._open: dict[str, _OpenJob] = {}
         self._last_count: NodeCount | None = None
@@ -64,7 +64,7 @@ class PoolAccount:
         at = datetime.fromisoformat(stored.metered_at).timestamp()
         self._last_count = NodeCount(at, stored.spot_nodes or 0, stored.dedicated_nodes or 0, stored.min_nodes or 0)
         for uid, recent in (stored.recent_jobs or {}).items():
-            if (tracked := self._roster.all.get(uid)) and tracked.job:
+            if (tracked := self._pool_queue.all.get(uid)) and tracked.job:
                 self._open[uid] = _OpenJob(tracked, tracked.job, recent.cost, recent.nodes, at)
 
     @property
@@ -100,13 +100,13 @@ class PoolAccount:
         """Those that have ended or gone come last."""
         pool_uid, earlier = self._pool.uid, self._open
         self._open = {}
-        for job in self._roster.live:
+        for job in self._pool_queue.live:
             uid = job.ref.uid
             known = earlier.pop(uid, None)
             if known and known.job is job:
                 self._open[uid] = known
-            elif pool_uid in job.ledger.shares or job.offer(self._pool).slots:
-                self._open[uid] = _OpenJob(self._roster.all[uid], job, None, 0.0, now)
+            elif pool_uid in job.ledger.shares or job.snapshot(self._pool).slots:
+                self._open[uid] = _OpenJob(self._pool_queue.all[uid], job, None, 0.0, now)
         self._open |= earlier
         return list(self._open.values())
 
@@ -124,7 +124,7 @@ class PoolAccount:
         name = self._pool.name
         unread = (each for each in jobs if each.job.held_in(name) and not each.job.finished)
         is_unread = any(
-            each.job.seats[name].stale or self._roster.is_being_checked(each.job.ref.uid) for each in unread
+            each.job.pool_states[name].stale or self._pool_queue.is_being_checked(each.job.ref.uid) for each in unread
         )
         return is_unread and now - self._gap_ended < self._pace.boot
 
@@ -167,7 +167,7 @@ class PoolAccount:
         for each, charged in zip(jobs, charges, strict=True):
             wanted = 0.0
             if not (each.job.finished or each.tracked.gone):
-                wanted = nodes_wanted_by(each.job.offer(pool), seen)
+                wanted = nodes_wanted_by(each.job.snapshot(pool), seen)
             busy = max(0.0, charged.node_time.total) / (now - began)
             parts.append(NodesOfJob(busy, wanted, each.held if began - each.wanted_at < patience else 0.0))
             if wanted or busy:

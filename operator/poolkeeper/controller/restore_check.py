@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 from pyroaring import AbstractBitMap, BitMap
 
 from poolkeeper.backends.history import RunId
-from poolkeeper.jobs.facts import Ended
 from poolkeeper.jobs.job import Job
+from poolkeeper.jobs.task_events import Ended
 
 # The local backend and the kubelet round a try's start to a second.
 _ROUNDING = 1.0
@@ -71,7 +71,7 @@ class RestoreCheck:
         has_changed = self._has_news or (self._waits_for_all and job.spec.is_spread)
         if self._has_news:
             unmarked = (tasks for run, tasks in self._lost_runs.items() if run.number > self._marked_up_to)
-            job.note_lost_runs(max(run.number for run in self._lost_runs), BitMap().union(BitMap(), *unmarked))
+            job.record_lost_runs(max(run.number for run in self._lost_runs), BitMap().union(BitMap(), *unmarked))
         self._waits_for_all = self._has_news = False
         return has_changed
 
@@ -79,7 +79,7 @@ class RestoreCheck:
         """A try can have succeeded after the backup was made, and before a lost run redid its task."""
         for run, tasks in self._lost_runs.items():
             if ended.task in tasks and self._came_before(run, RunId.of(job.ref), ended.place.started):
-                job.note_lost_runs(run.number, BitMap([ended.task]))
+                job.record_lost_runs(run.number, BitMap([ended.task]))
 
     def _came_before(self, lost: RunId, present: RunId, started: float | None) -> bool:
         if present.began > lost.began:

@@ -61,7 +61,7 @@ class SourceWatch:
         self._urgent: dict[TrackedJob, None] = {}
         self._hurry = asyncio.Event()
 
-    def note(self, tracked: TrackedJob, job: Job) -> None:
+    def record(self, tracked: TrackedJob, job: Job) -> None:
         sources, watched = list(_sources(job)), self._watched.get(tracked)
         if sources != (watched.sources if watched else []):
             if watched:

@@ -38,13 +38,13 @@ class StatusTimer:
         self.written_at = -math.inf
         self.unsaved = self._news = self._stopped = False
 
-    def note_change(self, news: bool = False) -> None:
+    def record_change(self, news: bool = False) -> None:
         sooner = news and not self._news
         self.unsaved, self._news = True, self._news or news
         if self._writing is None and (self._due is None or sooner):
             self._schedule(0)
 
-    def note_saving(self) -> None:
+    def record_saving(self) -> None:
         self.unsaved = self._news = False
 
     def stop(self) -> None:

@@ -52,7 +52,7 @@ class Tracked(ABC):
         self._lock = asyncio.Lock()
         self._seen_while_writing: Body | None = None
         self._timer = StatusTimer(self.ref, self.save, surroundings.limits)
-        self.take_wishes(body)
+        self.read_spec(body)
 
     @abstractmethod
     def _edit(self, body: Body) -> None: ...
@@ -71,7 +71,7 @@ class Tracked(ABC):
     def leaving(self) -> bool:
         return self.deleting or self.gone_at is not None
 
-    def note_cleanup_began(self) -> None:
+    def record_cleanup_began(self) -> None:
         if self._cleanup_began is None:
             self._cleanup_began = self.clock.steady()
 
@@ -96,7 +96,7 @@ class Tracked(ABC):
         """Take in the object as a watch or a list shows it."""
         if self.gone or version_of(body["metadata"]) <= self.version:
             return
-        if self.take_wishes(body):
+        if self.read_spec(body):
             self._surroundings.changed(self)
         if self._lock.locked():
             # This may be the echo of our own write, whose answer will tell.
@@ -104,7 +104,7 @@ class Tracked(ABC):
         else:
             self._take_state(body)
 
-    def take_wishes(self, body: Body) -> bool:
+    def read_spec(self, body: Body) -> bool:
         """The spec, the deletion and the annotation. True if any is new."""
         meta = body["metadata"]
         if meta["generation"] < self.generation:
@@ -142,7 +142,7 @@ class Tracked(ABC):
                     try:
                         return await write()
                     except Conflict as conflict:
-                        if self.take_wishes(conflict.current):
+                        if self.read_spec(conflict.current):
                             self._surroundings.changed(self)
                         self._take_state(conflict.current)
                         if not tries_left:
@@ -155,7 +155,7 @@ class Tracked(ABC):
                 if seen and not self.gone and version_of(seen["metadata"]) > self.version:
                     self._take_state(seen)
 
-    async def claim(self) -> None:
+    async def add_finalizer(self) -> None:
         """Put the finalizer on."""
 
         async def write() -> None:
@@ -169,7 +169,7 @@ class Tracked(ABC):
             await self._write(write)
         self.needs_cleanup = True
 
-    async def let_go(self) -> None:
+    async def remove_finalizer(self) -> None:
         async def write() -> None:
             if self.has_finalizer:
                 await self._write_finalizers([name for name in self._finalizers if name != names.FINALIZER])
@@ -235,7 +235,7 @@ class Tracked(ABC):
         """Returns once the status, as it is now, is in the cluster."""
 
         async def write() -> None:
-            self._timer.note_saving()
+            self._timer.record_saving()
             status = await self._render()
             if status != self.stored:
                 self.version = await self.cluster.write_status(self.ref, self.version, status)
@@ -248,7 +248,7 @@ class Tracked(ABC):
             raise
 
     def save_soon(self, news: bool = False) -> None:
-        self._timer.note_change(news)
+        self._timer.record_change(news)
 
     @property
     def save_pending(self) -> bool:

@@ -21,10 +21,10 @@ from poolkeeper.controller.tracked import Surroundings, Tracked
 from poolkeeper.jobs import staleness
 from poolkeeper.jobs.items import PackedItems
 from poolkeeper.jobs.job import Job
-from poolkeeper.jobs.ledger import Ledger, Part
-from poolkeeper.jobs.offer import JobRef
+from poolkeeper.jobs.ledger import Ledger, PoolUsage
 from poolkeeper.jobs.records import Records
 from poolkeeper.jobs.reruns import RerunPlan
+from poolkeeper.jobs.snapshot import JobRef
 from poolkeeper.planning.deadlines import Forecast
 from poolkeeper.planning.forecast import seconds_left
 from poolkeeper.planning.snapshot import JobMemory
@@ -52,7 +52,7 @@ class Progress(NamedTuple):
         ledger = job.ledger
         if not job.spec.is_spread:
             return cls(ledger.preemptions, len(ledger.succeeded), len(ledger.failed), ledger.started_at is not None)
-        part = (ledger.usage and ledger.usage.parts.get(pool_name)) or Part()
+        part = (ledger.usage and ledger.usage.parts.get(pool_name)) or PoolUsage()
         has_started = ledger.started_at is not None and pool_name == job_status.home_pool(job)
         return cls(part.preemptions, part.succeeded, part.failed, has_started)
 
@@ -116,11 +116,11 @@ class TrackedJob(Tracked):
             self._restore_check = weakref.ref(check)
         return check
 
-    def take_wishes(self, body: Body) -> bool:
+    def read_spec(self, body: Body) -> bool:
         was_synced_by = self._synced_by
         if body["metadata"]["generation"] >= self.generation:
             self._synced_by = gitops.tool_that_syncs(body["metadata"])
-        return super().take_wishes(body) or self._synced_by != was_synced_by
+        return super().read_spec(body) or self._synced_by != was_synced_by
 
     def _edit(self, body: Body) -> None:
         try:
@@ -162,16 +162,16 @@ class TrackedJob(Tracked):
     def _open(self, spec: JobSpec, ledger: Ledger) -> None:
         self.job = Job(self.ref.namespace, self.ref.name, spec, ledger, self._stored_records())
         self.problem = None
-        self.note_run(self.job)
+        self.record_run(self.job)
 
-    def note_run(self, job: Job) -> None:
+    def record_run(self, job: Job) -> None:
         """What was counted or planned for an earlier run doesn't hold for a new one."""
         if job.ref != self._run:
             if self._run:
                 self.conditions.pop(ConditionType.ADMITTED, None)
             self._run = job.ref
             self._planner_memory = self.forecast = None
-            self.counted = {name: Progress.of(job, name) for name in job.seats}
+            self.counted = {name: Progress.of(job, name) for name in job.pool_states}
 
     def _stored_records(self) -> Records | None:
         """Damaged ones are dropped, since the job can go on without them."""
@@ -203,7 +203,7 @@ class TrackedJob(Tracked):
     def begin_rerun(self, job: Job, plan: RerunPlan) -> None:
         job.rerun(plan, self.clock.now())
         self.downstream_lags = True
-        self.note_run(job)
+        self.record_run(job)
         self.conditions.pop(ConditionType.RERUN_REFUSED, None)
 
     @property
@@ -273,7 +273,7 @@ class TrackedJob(Tracked):
         cause = next(filter(None, self._troubles.values()), None)
         self.set_trouble(ConditionType.CLEANUP_BLOCKED if self.leaving else ConditionType.DEGRADED, cause)
 
-    def note_blocked_in(self, pool_name: str) -> None:
+    def record_blocked_in(self, pool_name: str) -> None:
         """The job can't be cleaned up in that pool. Its other pools are cleaned up, even if it is abandoned."""
         if self.abandoned and self.leaving and pool_name not in self.abandoned_in:
             self.abandoned_in |= {pool_name}
@@ -289,10 +289,10 @@ class TrackedJob(Tracked):
         """Of the pools that have spoken."""
         waits = {}
         divider = self._planner_memory and self._planner_memory.divider
-        for name, seat in job.seats.items():
+        for name, pool_state in job.pool_states.items():
             if wait := self._waits.get(name):
                 is_short = divider and divider.is_short(name) and wait.reason in job_status.ORDINARY_WAITS
-                waits[name] = job_status.wait_in(seat, job_status.short_of_nodes(name) if is_short else wait)
+                waits[name] = job_status.wait_in(pool_state, job_status.short_of_nodes(name) if is_short else wait)
         return waits
 
     def report(self) -> None:
@@ -307,7 +307,7 @@ class TrackedJob(Tracked):
         waits = self._pool_waits(job)
         wait: Cause | None = None
         if not job.finished:
-            if len(waits) < len(job.seats):
+            if len(waits) < len(job.pool_states):
                 return
             wait = job_status.most_hopeful(list(waits.values()))
             if wait.reason not in _POOL_IS_UNUSABLE:
@@ -361,7 +361,7 @@ class TrackedJob(Tracked):
         """For a job without a deadline. It is worked out only for a status that is written anyway."""
         now = self.clock.now()
         will_stop = job.waiting or job.spec.suspend or job.funds.falls_short
-        seconds = None if will_stop else seconds_left(job.whole_offer(), len(job.running), now)
+        seconds = None if will_stop else seconds_left(job.whole_snapshot(), len(job.running), now)
         self._take_estimate(None if seconds is None else now + seconds, now)
 
     def _report_deadline(self, job: Job, forecast: Forecast | None, now: float) -> None:
@@ -404,7 +404,7 @@ class TrackedJob(Tracked):
             self._estimate_from_running_tasks(job)
         status = job_status.describe(job)
         status.observed_generation = self._applied
-        status.logs = next(filter(None, map(self.logs.get, job.seats)), None)
+        status.logs = next(filter(None, map(self.logs.get, job.pool_states)), None)
         status.pools = job_status.parts(job, self._pool_waits(job), self.logs) if job.spec.is_spread else None
         status.original_uid = None if job.ref.uid == self.ref.uid else job.ref.uid
         status.estimated_finish = job_status.optional_timestamp(self._estimated_finish)

@@ -10,7 +10,7 @@ from poolkeeper.api.model import explain
 from poolkeeper.api.pool import PoolSpec
 from poolkeeper.api.pool_status import NodeSize, PoolStatus
 from poolkeeper.api.units import Resources
-from poolkeeper.backends.registry import Kinds
+from poolkeeper.backends.registry import Providers
 from poolkeeper.controller import restores
 from poolkeeper.controller.cluster import Body
 from poolkeeper.controller.tracked import Surroundings, Tracked
@@ -81,14 +81,14 @@ class TrackedPool(Tracked):
         self.original_uid, self.status = self.ref.uid, PoolStatus()
         self._noted_target = self._noted_node = None
 
-    def apply_edits(self, kinds: Kinds) -> None:
+    def apply_edits(self, providers: Providers) -> None:
         """Between passes only, so that one pass sees one spec."""
         spec, ref = self._spec, self.ref
         if spec and self.pool is None and not self._status_error:
-            traits = kinds[spec.backend].traits(spec)
+            traits = providers[spec.backend].traits(spec)
             self.pool = Pool(ref.namespace, ref.name, self.original_uid, spec, Resources(), self.status, traits)
         if spec and self.pool:
-            self.pool.spec, self.pool.traits = spec, kinds[spec.backend].traits(spec)
+            self.pool.spec, self.pool.traits = spec, providers[spec.backend].traits(spec)
             self.pool.deleting, self.status.backend = self.leaving, spec.backend
         self.status.observed_generation, self.status.original_uid = self.generation, self.original_uid
 
@@ -97,7 +97,7 @@ class TrackedPool(Tracked):
             self._ignored[cause] = None
         super().event(cause, warning)
 
-    def note_target(self, pool: Pool, seen: Observation, target: Target) -> None:
+    def record_target(self, pool: Pool, seen: Observation, target: Target) -> None:
         status, load = self.status, target.load
         self.set_trouble(ConditionType.STALLED, _STALLED if target.stalled else None)
         if pool.spec.on_spot and target.dedicated != status.target_dedicated_nodes:
@@ -118,7 +118,7 @@ class TrackedPool(Tracked):
         status.allocation, status.utilisation = round(load.allocation, 3), round(load.utilisation, 3)
         status.target_nodes, status.target_dedicated_nodes = target.nodes, target.dedicated
 
-    def note_applied(self, pool: Pool, nodes: int | None, conditions: Mapping[ConditionType, Cause]) -> None:
+    def record_applied(self, pool: Pool, nodes: int | None, conditions: Mapping[ConditionType, Cause]) -> None:
         if nodes is not None:
             self.status.applied_demand = round(nodes * pool.node.cores, 3)
         if pool.spec.scaling.formula and not pool.only_watches:

@@ -51,7 +51,7 @@ async def pair(tracked: TrackedJob, job: Job, position: int, upstream: Job | Non
             found = Pairing(gate.rows, disorder, changes.changed or None)
     latest = job.gates[position]
     if (latest.identity, latest.rows) == (gate.identity, gate.rows):
-        job.note_pairing(position, found, tracked.clock.now())
+        job.record_pairing(position, found, tracked.clock.now())
 
 
 def _was_left_behind(earlier: Pairing | None, present: RowVersions) -> bool:

@@ -6,7 +6,7 @@ from poolkeeper.jobs.indexes import including
 from poolkeeper.jobs.ledger import AbandonedWork, Ledger
 
 
-def note_pool_went(ledger: Ledger, pool_name: str, pool_uid: str) -> None:
+def record_pool_went(ledger: Ledger, pool_name: str, pool_uid: str) -> None:
     work = AbandonedWork(pool_name, ledger.run, BitMap(ledger.shares[pool_uid].submitted))
     ledger.abandoned = (ledger.abandoned or {}) | {pool_uid: work}
 
@@ -16,12 +16,12 @@ def pool_uids(ledger: Ledger, pool_name: str) -> list[str]:
     return [uid for uid, work in (ledger.abandoned or {}).items() if work.pool == pool_name]
 
 
-def note_work_ended(ledger: Ledger, pool_uid: str) -> None:
+def record_work_ended(ledger: Ledger, pool_uid: str) -> None:
     assert ledger.abandoned
     ledger.abandoned = {uid: work for uid, work in ledger.abandoned.items() if uid != pool_uid} or None
 
 
-def note_success(ledger: Ledger, index: int) -> None:
+def record_success(ledger: Ledger, index: int) -> None:
     """An abandoned try of the present run has the same inputs, so only one of an earlier run can do harm.
 
     A task is marked once. Its next redo comes after the user has been told to end that try.

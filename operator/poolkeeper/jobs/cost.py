@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from poolkeeper.api.pool import PoolSpec
 from poolkeeper.api.units import Resources
-from poolkeeper.jobs.facts import Billed, Place
-from poolkeeper.jobs.ledger import Part, Usage
+from poolkeeper.jobs.ledger import PoolUsage, Usage
 from poolkeeper.jobs.pool import Billing, Pool
+from poolkeeper.jobs.task_events import Billed, Place
 
 _HOUR = 3600
 # Divides what no job can be shown to have caused, such as a late report of a try, without moving real idle time.
@@ -181,8 +181,8 @@ class JobAccount:
         self._running.clear()
         self._usage.open_bills.clear()
 
-    def _part(self, pool: Pool) -> Part:
-        return self._usage.parts.setdefault(pool.name, Part())
+    def _part(self, pool: Pool) -> PoolUsage:
+        return self._usage.parts.setdefault(pool.name, PoolUsage())
 
     def _charges_in(self, pool: Pool) -> Charges:
         return self._charges.get(pool.name) or self._charges.setdefault(pool.name, Charges())

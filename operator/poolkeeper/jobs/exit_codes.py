@@ -1,7 +1,6 @@
 """What the launcher's own exit codes say about a try."""
 
 from poolkeeper.api.units import format_duration
-from poolkeeper.jobs.facts import Ended, Outcome
 from poolkeeper.jobs.launcher import (
     CONFLICT_EXIT_CODE,
     NOTHING_PUBLISHED_EXIT_CODE,
@@ -10,6 +9,7 @@ from poolkeeper.jobs.launcher import (
     TIMEOUT_EXIT_CODE,
 )
 from poolkeeper.jobs.task import TaskSpec
+from poolkeeper.jobs.task_events import Ended, Outcome
 
 # A cloud may note the start of a try late.
 _CLOCK_SLACK = 0.9

@@ -128,13 +128,13 @@ def _counts(gate: Gate) -> bool:
     return gate.has_matched or not gate.total
 
 
-def _let_go(gate: Gate) -> AbstractBitMap:
+def _remove_finalizer(gate: Gate) -> AbstractBitMap:
     is_paired = _counts(gate) and not gate.awaits_pairing and not disorder(gate)
     return gate.passed if gate.passed and is_paired else NO_INDEXES
 
 
 def held_back(gates: Sequence[Gate], among: AbstractBitMap) -> BitMap:
-    return BitMap().union(*(among - _let_go(gate) for gate in gates if not gate.is_open))
+    return BitMap().union(*(among - _remove_finalizer(gate) for gate in gates if not gate.is_open))
 
 
 def failed_upstream(gates: Sequence[Gate], among: AbstractBitMap) -> BitMap:

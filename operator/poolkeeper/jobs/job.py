@@ -11,42 +11,51 @@ from poolkeeper.api.job import JobSpec
 from poolkeeper.jobs import abandoned, gates, memory_retries, redos, reruns, staleness, verdicts
 from poolkeeper.jobs.cost import Charges
 from poolkeeper.jobs.exit_codes import read_exit_code
-from poolkeeper.jobs.facts import (
-    Billed,
-    CutShort,
-    Ended,
-    EndedTry,
-    Fact,
-    Interrupted,
-    Noted,
-    Outcome,
-    Refused,
-    Requeued,
-    Returned,
-    Started,
-    Waiting,
-)
 from poolkeeper.jobs.funds import NO_FUNDS, Funds
 from poolkeeper.jobs.gates import Downstream, Upstream
 from poolkeeper.jobs.indexes import NO_INDEXES, frozen, including, united
 from poolkeeper.jobs.items import Items
-from poolkeeper.jobs.ledger import Gate, Ledger, Note, Pairing, PinnedFiles, RefusedRerun, Share, Verdict
-from poolkeeper.jobs.offer import Age, Claim, JobRef, Offer, Rank, Urgency
-from poolkeeper.jobs.offering import offer_in, whole_offer
+from poolkeeper.jobs.ledger import (
+    Gate,
+    Ledger,
+    Pairing,
+    PinnedFiles,
+    PoolShare,
+    ProviderState,
+    RefusedRerun,
+    StoredCause,
+)
 from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.pool_state import JobPoolState
 from poolkeeper.jobs.records import Records
 from poolkeeper.jobs.reruns import RerunPlan
-from poolkeeper.jobs.seat import Seat
 from poolkeeper.jobs.sheet_changes import PinnedSheet
+from poolkeeper.jobs.snapshot import Age, Assignment, JobRef, JobSnapshot, Rank, Urgency
+from poolkeeper.jobs.snapshot_builder import snapshot_in, whole_snapshot
 from poolkeeper.jobs.task import NO_RUN_TERMS, Inputs, TaskSpec
+from poolkeeper.jobs.task_events import (
+    Billed,
+    CutShort,
+    Ended,
+    EndedTry,
+    Interrupted,
+    Outcome,
+    ProviderStateChanged,
+    Refused,
+    Requeued,
+    Returned,
+    Started,
+    TaskEvent,
+    Waiting,
+)
 from poolkeeper.jobs.tries import Tries, is_on_spot
 
 _NEVER_RETRIED = (Outcome.TOO_MANY_INTERRUPTIONS, Outcome.OUTPUT_CONFLICT)
 _MOST_STORAGE_FAULTS = 5
 
 
-def _stored(causes: Sequence[Cause]) -> tuple[Verdict, ...]:
-    return tuple(Verdict(str(cause.reason), cause.message) for cause in causes)
+def _stored(causes: Sequence[Cause]) -> tuple[StoredCause, ...]:
+    return tuple(StoredCause(str(cause.reason), cause.message) for cause in causes)
 
 
 class Job:
@@ -54,15 +63,15 @@ class Job:
     __slots__ = (
         "_paused",
         "_tries",
-        "_whole_offer",
+        "_whole_snapshot",
         "dismissed",
         "funds",
         "ledger",
+        "pool_states",
         "ready",
         "ref",
         "running",
         "sample_slots",
-        "seats",
         "skipped",
         "spec",
         "task",
@@ -82,10 +91,10 @@ class Job:
         # The same of tries that have stopped running, but have no result. None for one that has its record.
         self._paused: dict[int, float | None] = {}
         # By the pool's name, in the order of the spec.
-        self.seats = {name: Seat(name, self.rank(False)) for name in spec.pool_names}
+        self.pool_states = {name: JobPoolState(name, self.rank(False)) for name in spec.pool_names}
         self.funds, self.dismissed = NO_FUNDS, False
         # Kept until something in it changes.
-        self._whole_offer: Offer | None = None
+        self._whole_snapshot: JobSnapshot | None = None
         # None until a try has ended, since most jobs of a long queue have had none.
         self._tries = Tries(ledger, records or Records()) if records or ledger.usage else None
         # The tasks that no pool holds: those that may go, those that wait for another job, and those that it failed.
@@ -95,7 +104,7 @@ class Job:
         if ledger.recipe is None and self.finished and not self.wants_rerun:
             # An earlier release noted none.
             ledger.recipe = reruns.recipe_of(spec)
-        self._sort_unclaimed()
+        self._sort_unassigned()
 
     def rank(self, deadlines_first: bool) -> Rank:
         ledger, due = self.ledger, (deadlines_first and self.deadline) or math.inf
@@ -103,10 +112,10 @@ class Job:
             due = -math.inf
         return Rank(Urgency(-self.spec.priority, due), Age(ledger.created, ledger.arrival, ledger.uid))
 
-    def _sort_unclaimed(self) -> None:
+    def _sort_unassigned(self) -> None:
         ledger = self.ledger
-        claimed = (share.submitted for share in ledger.shares.values())
-        ready = BitMap(range(ledger.total)).difference(ledger.succeeded, ledger.failed, self.left_out, *claimed)
+        assigned = (share.submitted for share in ledger.shares.values())
+        ready = BitMap(range(ledger.total)).difference(ledger.succeeded, ledger.failed, self.left_out, *assigned)
         if ledger.outdated:
             ready -= ledger.outdated
         if self.spec.after:
@@ -168,7 +177,7 @@ class Job:
 
     def _go_on(self, now: float) -> None:
         """After a change to what its tasks wait for. A job that has ended takes up whatever that leaves to do."""
-        self._sort_unclaimed()
+        self._sort_unassigned()
         self._touch()
         if self.finished and not self._resume(now) and verdicts.is_by_its_tasks(self.ledger.verdict):
             self.ledger.verdict = self._judge()
@@ -183,7 +192,7 @@ class Job:
         if reruns.has_no_results(ledger, self.spec):
             redos.outdate(ledger, ledger.succeeded, now)
         if self.finished:
-            redos.note_redo(ledger, NO_INDEXES, now)
+            redos.record_redo(ledger, NO_INDEXES, now)
         if ledger.shares or ledger.usage or not self.finished:
             self._begin_run(ledger.run + 1, now)
         else:
@@ -198,7 +207,7 @@ class Job:
             self.stop(Cause(Reason.ITEMS_OUT_OF_ORDER, message))
         return bool(message)
 
-    def note_pairing(self, position: int, pairing: Pairing, now: float) -> None:
+    def record_pairing(self, position: int, pairing: Pairing, now: float) -> None:
         self.ledger.set_gate(position, replace(self.gates[position], rows=pairing.of, pairing=pairing))
         self._go_on(now)
 
@@ -226,27 +235,27 @@ class Job:
 
     def _touch(self) -> None:
         self.ledger.revision += 1
-        self._renew_offers()
+        self._renew_snapshots()
 
-    def _renew_offers(self) -> None:
-        self._whole_offer = None
-        for seat in self.seats.values():
-            seat.offer = None
+    def _renew_snapshots(self) -> None:
+        self._whole_snapshot = None
+        for pool_state in self.pool_states.values():
+            pool_state.snapshot = None
 
     def _screen_again(self) -> None:
-        self._whole_offer = None
-        for seat in self.seats.values():
-            seat.offer = seat.screened_for = seat.refusal = None
-            seat.rank = self.rank(seat.deadlines_first)
+        self._whole_snapshot = None
+        for pool_state in self.pool_states.values():
+            pool_state.snapshot = pool_state.screened_for = pool_state.refusal = None
+            pool_state.rank = self.rank(pool_state.deadlines_first)
 
-    def share_in(self, pool_name: str) -> Share | None:
+    def share_in(self, pool_name: str) -> PoolShare | None:
         return next((share for share in self.ledger.shares.values() if share.pool in ("", pool_name)), None)
 
     def held_in(self, pool_name: str) -> AbstractBitMap:
         return share.submitted if (share := self.share_in(pool_name)) else NO_INDEXES
 
     def running_in(self, pool_name: str) -> Mapping[int, float]:
-        if not self.running or len(self.seats) == 1:
+        if not self.running or len(self.pool_states) == 1:
             return self.running
         held = self.held_in(pool_name)
         return {index: since for index, since in self.running.items() if index in held}
@@ -313,19 +322,19 @@ class Job:
             self.spec = spec
             self.provide(self.task.inputs)
 
-    def rank_by_deadline(self, seat: Seat, deadlines_first: bool) -> bool:
+    def rank_by_deadline(self, pool_state: JobPoolState, deadlines_first: bool) -> bool:
         """True if that changes its rank there."""
-        before = seat.rank
-        if deadlines_first != seat.deadlines_first:
-            seat.deadlines_first, seat.rank = deadlines_first, self.rank(deadlines_first)
-            self._renew_offers()
-        return seat.rank != before
+        before = pool_state.rank
+        if deadlines_first != pool_state.deadlines_first:
+            pool_state.deadlines_first, pool_state.rank = deadlines_first, self.rank(deadlines_first)
+            self._renew_snapshots()
+        return pool_state.rank != before
 
     def set_sample_slots(self, slots: int) -> None:
         self.sample_slots = slots
-        for seat in self.seats.values():
-            seat.rank = self.rank(seat.deadlines_first)
-        self._renew_offers()
+        for pool_state in self.pool_states.values():
+            pool_state.rank = self.rank(pool_state.deadlines_first)
+        self._renew_snapshots()
 
     def provide(self, inputs: Inputs | None) -> None:
         uses_storage = inputs and (self.spec.outputs or self.spec.checkpoint_every)
@@ -340,29 +349,29 @@ class Job:
         ledger.sheet_skips_rows = not options.keep_all_rows
         ledger.sheet_rules = 1 if options.is_of_earlier_release else 2
         ledger.total, ledger.sheet_digest, ledger.sheet_notices = sheet.total, sheet.digest, _stored(sheet.notices)
-        self._sort_unclaimed()
+        self._sort_unassigned()
         self._touch()
 
-    def note_pool_notices(self, pool_name: str, notices: Sequence[Cause]) -> None:
+    def record_pool_notices(self, pool_name: str, notices: Sequence[Cause]) -> None:
         stored = _stored(notices)
         if self.spec.is_spread:
             start = f"pool {pool_name}: "
             others = (each for each in self.ledger.pool_notices if not each.message.startswith(start))
-            own = (Verdict(each.reason, start + each.message) for each in stored)
+            own = (StoredCause(each.reason, start + each.message) for each in stored)
             stored = tuple(sorted((*others, *own), key=lambda each: each.message))
         if stored != self.ledger.pool_notices:
             self.ledger.pool_notices = stored
             self._touch()
 
-    def note_variables(self, from_config_maps: Mapping[str, str]) -> None:
-        if reruns.note_variables(self.ledger, from_config_maps):
+    def record_variables(self, from_config_maps: Mapping[str, str]) -> None:
+        if reruns.record_variables(self.ledger, from_config_maps):
             self._touch()
 
     def pin_files(self, files: PinnedFiles) -> None:
         reruns.pin_files(self.ledger, files)
         self._touch()
 
-    def note_storage(self, pool: Pool) -> None:
+    def record_storage(self, pool: Pool) -> None:
         """The job keeps to the storage that the pool had when it first gave it tasks."""
         known = self.ledger.storage or {}
         if pool.name not in known and (names := pool.storage_names):
@@ -375,43 +384,43 @@ class Job:
     def dismiss(self) -> None:
         """It is being deleted, and starts nothing more."""
         self.dismissed = True
-        self._renew_offers()
+        self._renew_snapshots()
 
-    def refuse(self, seat: Seat, cause: Cause) -> None:
+    def refuse(self, pool_state: JobPoolState, cause: Cause) -> None:
         """It can never run in that pool, and fails if the same goes for all."""
-        seat.refusal, seat.offer = cause, None
-        if all(each.refusal for each in self.seats.values()):
-            causes = dict.fromkeys(each.refusal.message for each in self.seats.values() if each.refusal)
+        pool_state.refusal, pool_state.snapshot = cause, None
+        if all(each.refusal for each in self.pool_states.values()):
+            causes = dict.fromkeys(each.refusal.message for each in self.pool_states.values() if each.refusal)
             self.stop(Cause(cause.reason, "; ".join(causes)))
 
     def set_funds(self, funds: Funds, task_costs: Mapping[str, float]) -> None:
         """`task_costs` are by the pool's name."""
-        for name, seat in self.seats.items():
+        for name, pool_state in self.pool_states.items():
             cost = task_costs.get(name, math.inf)
-            if funds.in_tasks(cost) != self.funds.in_tasks(seat.task_cost):
-                seat.offer = None
-            seat.task_cost = cost
+            if funds.in_tasks(cost) != self.funds.in_tasks(pool_state.task_cost):
+                pool_state.snapshot = None
+            pool_state.task_cost = cost
         self.funds = funds
 
-    def whole_offer(self) -> Offer:
-        if self._whole_offer is None:
-            self._whole_offer = whole_offer(self)
-        return self._whole_offer
+    def whole_snapshot(self) -> JobSnapshot:
+        if self._whole_snapshot is None:
+            self._whole_snapshot = whole_snapshot(self)
+        return self._whole_snapshot
 
-    def offer(self, pool: Pool) -> Offer:
-        seat = self.seats[pool.name]
-        if seat.offer is None:
-            seat.offer = offer_in(self, self.whole_offer(), seat, self.ledger.shares.get(pool.uid))
-        return seat.offer
+    def snapshot(self, pool: Pool) -> JobSnapshot:
+        pool_state = self.pool_states[pool.name]
+        if pool_state.snapshot is None:
+            pool_state.snapshot = snapshot_in(self, self.whole_snapshot(), pool_state, self.ledger.shares.get(pool.uid))
+        return pool_state.snapshot
 
     def enter(self, pool: Pool) -> None:
         """A share of an earlier pool of this name goes to this one if it has the same backend, and else is dropped."""
-        seat = self.seats[pool.name]
-        seat.pool, seat.offer, seat.stale = pool, None, False
+        pool_state = self.pool_states[pool.name]
+        pool_state.pool, pool_state.snapshot, pool_state.stale = pool, None, False
         for uid, share in list(self.ledger.shares.items()):
             if share.pool not in ("", pool.name):
                 continue
-            self.note_storage(pool)
+            self.record_storage(pool)
             if share.backend not in ("", pool.spec.backend):
                 self.leave(pool.name, uid)
             elif (uid, share.backend) != (pool.uid, pool.spec.backend) and not self.finished:
@@ -422,7 +431,7 @@ class Job:
 
     def leave(self, pool_name: str, pool_uid: str) -> None:
         """The pool has gone, so its tasks go again."""
-        self.seats[pool_name].reset()
+        self.pool_states[pool_name].reset()
         if not self.finished and (share := self.ledger.shares.pop(pool_uid, None)):
             self._give_back(share, share.submitted)
             self._touch()
@@ -435,67 +444,69 @@ class Job:
 
     def _leave_tries_behind(self, pool_name: str, pool_uid: str) -> None:
         """They may still run or start, so the launcher must take every try from now on for a later one."""
-        abandoned.note_pool_went(self.ledger, pool_name, pool_uid)
+        abandoned.record_pool_went(self.ledger, pool_name, pool_uid)
         if inputs := self.task.inputs:
             self.provide(replace(inputs, read_at=inputs.read_at + 1))
 
-    def note_abandoned_work_ended(self, pool_uid: str) -> None:
-        abandoned.note_work_ended(self.ledger, pool_uid)
+    def record_abandoned_work_ended(self, pool_uid: str) -> None:
+        abandoned.record_work_ended(self.ledger, pool_uid)
         self._touch()
 
-    def grant(self, pool: Pool, claim: Claim) -> None:
-        ledger, seat = self.ledger, self.seats[pool.name]
-        if claim.job != self.ref or not claim.tasks <= self.ready:
+    def assign(self, pool: Pool, assignment: Assignment) -> None:
+        ledger, pool_state = self.ledger, self.pool_states[pool.name]
+        if assignment.job != self.ref or not assignment.tasks <= self.ready:
             raise ValueError(f"a claim on job {self.ref.name} asks for tasks that were not offered")
-        seat.is_withdrawn = False
+        pool_state.is_withdrawn = False
         share = ledger.shares.get(pool.uid)
         if share is None:
-            share = ledger.shares[pool.uid] = Share(pool.spec.backend, pool=pool.name if self.spec.is_spread else "")
+            share = ledger.shares[pool.uid] = PoolShare(
+                pool.spec.backend, pool=pool.name if self.spec.is_spread else ""
+            )
             self._touch()
-        if claim.tasks or claim.serials:
-            self.note_storage(pool)
-            self.ready -= claim.tasks
-            share.submitted |= claim.tasks
-            ledger.next_serial += claim.serials
-            if self.spec.max_cost is not None and claim.tasks:
-                self.funds = self.funds.less(len(claim.tasks) * seat.task_cost)
+        if assignment.tasks or assignment.serials:
+            self.record_storage(pool)
+            self.ready -= assignment.tasks
+            share.submitted |= assignment.tasks
+            ledger.next_serial += assignment.serials
+            if self.spec.max_cost is not None and assignment.tasks:
+                self.funds = self.funds.less(len(assignment.tasks) * pool_state.task_cost)
             self._touch()
-        if claim.note is not None:
-            self._note(share, claim.note)
+        if assignment.provider_state is not None:
+            self._set_provider_state(share, assignment.provider_state)
 
-    def take_in(self, pool: Pool, fact: Fact, now: float) -> None:
+    def take_in(self, pool: Pool, task_event: TaskEvent, now: float) -> None:
         """`now` times a try that was stopped, since no backend does."""
         share = self.ledger.shares.get(pool.uid)
-        match fact:
+        match task_event:
             case Ended():
-                self._record(pool, share, fact)
-            case Started() if share and fact.task in share.submitted:
-                self._note_start(pool, fact)
-            case Interrupted() if share and fact.task in share.submitted:
-                self._note_interruption(pool, share, fact)
+                self._record(pool, share, task_event)
+            case Started() if share and task_event.task in share.submitted:
+                self._record_start(pool, task_event)
+            case Interrupted() if share and task_event.task in share.submitted:
+                self._record_interruption(pool, share, task_event)
             case CutShort():
-                self._note_cuts(pool, fact)
+                self._record_cuts(pool, task_event)
             case Billed():
-                self._history().account.charge_own_nodes(pool, fact, now)
+                self._history().account.charge_own_nodes(pool, task_event, now)
             case Requeued():
-                self._note_stops(fact.tasks)
+                self._record_stops(task_event.tasks)
             case Returned() if share:
-                self._give_back(share, fact.tasks, now)
-            case Noted() if share:
-                self._note(share, fact.note)
+                self._give_back(share, task_event.tasks, now)
+            case ProviderStateChanged() if share:
+                self._set_provider_state(share, task_event.provider_state)
             case Waiting():
-                self.seats[pool.name].backend_wait = fact.cause
+                self.pool_states[pool.name].backend_wait = task_event.cause
             case Refused():
-                self.refuse(self.seats[pool.name], fact.cause)
+                self.refuse(self.pool_states[pool.name], task_event.cause)
 
-    def note_ending(self, pool: Pool, tried: EndedTry, streams: Sequence[bytes] | None) -> None:
+    def record_log_tail(self, pool: Pool, tried: EndedTry, streams: Sequence[bytes] | None) -> None:
         """`streams` is None if the try's output can't be had."""
-        self._history().note_ending(pool, self.task, tried, streams)
+        self._history().record_log_tail(pool, self.task, tried, streams)
         self._touch()
 
-    def _note(self, share: Share, note: Note) -> None:
-        if note != share.note:
-            share.note = dict(note)
+    def _set_provider_state(self, share: PoolShare, provider_state: ProviderState) -> None:
+        if provider_state != share.note:
+            share.note = dict(provider_state)
             self._touch()
 
     def cost_in(self, pool_name: str) -> float:
@@ -505,7 +516,7 @@ class Job:
         """Those in that pool since it last asked, with the time of the tries that still run there."""
         if self._tries is None:
             return Charges()
-        if not self.seats[pool.name].stale:
+        if not self.pool_states[pool.name].stale:
             self._tries.account.charge_running_tries(pool, self.running_in(pool.name), now)
         return self._tries.account.collect(pool.name)
 
@@ -516,36 +527,36 @@ class Job:
         """Has the ledger saved. No offer depends on that."""
         self.ledger.revision += 1
 
-    def _note_start(self, pool: Pool, started: Started) -> None:
+    def _record_start(self, pool: Pool, started: Started) -> None:
         request = started.place.request or self.task.request(
             memory_retries.memory_failures_of(self.ledger, started.task), pool.node
         )
         self._history().account.start_try(pool, started.task, request, started.place, started.at)
         self.running[started.task] = started.at
-        self._renew_offers()
+        self._renew_snapshots()
         self._paused.pop(started.task, None)
         if self.ledger.started_at is None:
             self.ledger.started_at = started.at
             self._touch()
 
-    def _note_stops(self, indexes: AbstractBitMap) -> None:
+    def _record_stops(self, indexes: AbstractBitMap) -> None:
         for index in indexes:
             if (started := self.running.pop(index, None)) is not None:
                 self._paused.setdefault(index, started)
-                self._renew_offers()
+                self._renew_snapshots()
 
-    def _note_cuts(self, pool: Pool, fact: CutShort) -> None:
-        for index in fact.tasks:
+    def _record_cuts(self, pool: Pool, task_event: CutShort) -> None:
+        for index in task_event.tasks:
             if (since := self.running.get(index)) is not None:
-                self._history().note_cut(pool, self.spec, index, fact.at - since, fact.on_spot)
-        self._note_stops(fact.tasks)
+                self._history().record_cut(pool, self.spec, index, task_event.at - since, task_event.on_spot)
+        self._record_stops(task_event.tasks)
 
     def _close_try(self, index: int) -> float | None:
         """Returns when it started, if that is known."""
         paused = self._paused.pop(index, None)
         return self.running.pop(index, paused)
 
-    def _give_back(self, share: Share, indexes: AbstractBitMap, now: float | None = None) -> None:
+    def _give_back(self, share: PoolShare, indexes: AbstractBitMap, now: float | None = None) -> None:
         if returned := share.submitted & indexes:
             share.submitted -= returned
             self.ready |= returned - self.ledger.outdated if self.ledger.outdated else returned
@@ -554,34 +565,39 @@ class Job:
                 self.ledger.may_have_results = united(self.ledger.may_have_results, returned)
             for index in returned if self.running or self._paused else ():
                 if (started := self._close_try(index)) is not None:
-                    seat = self.seats[share.pool or self.spec.pool_names[0]]
-                    self._history().note_stop(seat, self.task, index, self._unlisted_item(index), started, now)
+                    pool_state = self.pool_states[share.pool or self.spec.pool_names[0]]
+                    self._history().record_stop(pool_state, self.task, index, self._unlisted_item(index), started, now)
             self._touch()
 
-    def _note_interruption(self, pool: Pool, share: Share, fact: Interrupted) -> None:
+    def _record_interruption(self, pool: Pool, share: PoolShare, task_event: Interrupted) -> None:
         ledger, limit = self.ledger, pool.traits.max_interruptions
-        ledger.preemptions += fact.times
-        if not fact.is_late:
-            is_spot_loss = is_on_spot(pool, fact.place) and not fact.made_room
-            self._history().note_cut(pool, self.spec, fact.task, fact.ran_for, is_spot_loss)
-        suffered = 0 if fact.made_room else ledger.interruptions.add(fact.task, fact.times)
-        is_the_last = fact.handed_back and suffered > limit
-        self._history().note_interruption(
-            pool, self.task, fact, self._unlisted_item(fact.task), fact.times - is_the_last
+        ledger.preemptions += task_event.times
+        if not task_event.is_late:
+            is_spot_loss = is_on_spot(pool, task_event.place) and not task_event.made_room
+            self._history().record_cut(pool, self.spec, task_event.task, task_event.ran_for, is_spot_loss)
+        suffered = 0 if task_event.made_room else ledger.interruptions.add(task_event.task, task_event.times)
+        is_the_last = task_event.handed_back and suffered > limit
+        self._history().record_interruption(
+            pool, self.task, task_event, self._unlisted_item(task_event.task), task_event.times - is_the_last
         )
         self._touch()
         if is_the_last:
             message = f"preemptions or VM faults ended {suffered} tries, more than the limit of {limit}"
-            attempt, last = ledger.failures.get(fact.task) + 1, f"; the last: {fact.cause}" if fact.cause else ""
-            ended = Ended(fact.task, attempt, Outcome.TOO_MANY_INTERRUPTIONS, message=message + last, place=fact.place)
+            attempt, last = (
+                ledger.failures.get(task_event.task) + 1,
+                f"; the last: {task_event.cause}" if task_event.cause else "",
+            )
+            ended = Ended(
+                task_event.task, attempt, Outcome.TOO_MANY_INTERRUPTIONS, message=message + last, place=task_event.place
+            )
             self._record(pool, share, ended)
-        elif fact.handed_back:
-            self._close_try(fact.task)
-            self._give_back(share, BitMap([fact.task]))
+        elif task_event.handed_back:
+            self._close_try(task_event.task)
+            self._give_back(share, BitMap([task_event.task]))
         else:
-            self._paused[fact.task] = None
+            self._paused[task_event.task] = None
 
-    def _record(self, pool: Pool, share: Share | None, ended: Ended) -> None:
+    def _record(self, pool: Pool, share: PoolShare | None, ended: Ended) -> None:
         """A task that no pool holds can have a result too: a backend's journal may be ahead of the ledger."""
         ledger, index = self.ledger, ended.task
         if ended.attempt != ledger.failures.get(index) + 1:
@@ -595,14 +611,14 @@ class Job:
         else:
             return
         ended, published_nothing = read_exit_code(ended, self.task, pool.spec.storage is not None)
-        self._history().note_end(pool, self.task, ended, self._unlisted_item(index), self._close_try(index))
+        self._history().record_end(pool, self.task, ended, self._unlisted_item(index), self._close_try(index))
         was_interrupted = ledger.interruptions.pop(index) > 0
         self._touch()
         if ledger.outdated and index in ledger.outdated:
             ledger.may_have_results = including(ledger.may_have_results, index)
         elif ended.outcome is Outcome.SUCCEEDED:
-            redos.note_success(ledger, index, published_nothing)
-            self._history().note_success(pool, self.spec, ended, was_interrupted)
+            redos.record_success(ledger, index, published_nothing)
+            self._history().record_success(pool, self.spec, ended, was_interrupted)
         else:
             self._record_failure(pool, ended)
 
@@ -622,7 +638,7 @@ class Job:
         ledger.failed.add(index)
         if ended.outcome is Outcome.OUTPUT_CONFLICT:
             ledger.conflicts = including(ledger.conflicts, index)
-        self._history().note_lost_task(pool, index)
+        self._history().record_lost_task(pool, index)
         if (most := spec.max_failed_tasks) is not None and self.failed_in_this_run > most:
             self.stop(Cause(Reason.MAX_FAILED_TASKS_EXCEEDED, f"more than {most} tasks failed for good"))
 
@@ -631,7 +647,7 @@ class Job:
 
     def stop(self, cause: Cause) -> None:
         if self.ledger.verdict is None:
-            self.ledger.verdict = Verdict(str(cause.reason), cause.message)
+            self.ledger.verdict = StoredCause(str(cause.reason), cause.message)
             self._touch()
 
     def finish(self, now: float) -> None:
@@ -645,25 +661,25 @@ class Job:
             share.note = {}
         self.funds = NO_FUNDS
         self.sample_slots = 0
-        for seat in self.seats.values():
-            seat.reset()
+        for pool_state in self.pool_states.values():
+            pool_state.reset()
         if self._tries:
             self._tries.close()
         ledger.recipe = ledger.recipe or reruns.recipe_of(self.spec)
         if ledger.outdated:
             redos.forget_results(ledger, ledger.outdated)
             ledger.outdated = None
-            self._sort_unclaimed()
+            self._sort_unassigned()
         if not self._resume(now):
             ledger.verdict = ledger.verdict or self._judge()
             ledger.finished_at = now
         self.provide(None)
         self._touch()
 
-    def _judge(self) -> Verdict | None:
+    def _judge(self) -> StoredCause | None:
         is_unfinished = bool(self.ready or self.waiting)
         cause = verdicts.why_failed(self.ref, self.spec, self.ledger, self.skipped, is_unfinished)
-        return cause and Verdict(str(cause.reason), cause.message)
+        return cause and StoredCause(str(cause.reason), cause.message)
 
     @property
     def wants_rerun(self) -> bool:
@@ -672,7 +688,7 @@ class Job:
         return self.spec.rerun > answered and self.finished
 
     def refuse_rerun(self, cause: Cause) -> None:
-        self.ledger.refused_rerun = RefusedRerun(self.spec.rerun, Verdict(str(cause.reason), cause.message))
+        self.ledger.refused_rerun = RefusedRerun(self.spec.rerun, StoredCause(str(cause.reason), cause.message))
         self._touch()
 
     def rerun(self, plan: RerunPlan, now: float) -> None:
@@ -694,23 +710,23 @@ class Job:
         reruns.begin_run(ledger, self.spec, least_number, now)
         self.provide(None)
         self.ref = self.ref._replace(rerun=ledger.run, began=ledger.run_began)
-        self._sort_unclaimed()
+        self._sort_unassigned()
         self._touch()
 
-    def note_restore(self) -> None:
+    def record_restore(self) -> None:
         """Any task may have published since the backup was made."""
         everything = BitMap(range(self.ledger.total))
         if self.spec.outputs is not None and self.spec.items_from and self.ledger.may_have_results != everything:
             self.ledger.may_have_results = everything
             self._touch()
 
-    def note_lost_runs(self, highest_run: int, tasks: AbstractBitMap) -> None:
+    def record_lost_runs(self, highest_run: int, tasks: AbstractBitMap) -> None:
         """A pool holds runs of the job that this ledger, restored from an older backup, never saw. They ran `tasks`."""
         ledger = self.ledger
         before = (ledger.highest_run, ledger.overwritten)
         if highest_run > ledger.highest_run:
-            self.note_restore()
-            redos.note_lost_results(ledger, self.spec, tasks)
+            self.record_restore()
+            redos.record_lost_results(ledger, self.spec, tasks)
         ledger.highest_run = max(ledger.highest_run, highest_run)
         ledger.overwritten = united(ledger.overwritten, ledger.succeeded & tasks)
         if (ledger.highest_run, ledger.overwritten) != before:
@@ -724,5 +740,5 @@ class Job:
             self.records.archives = []
         self.ref = self.ref._replace(uid=uid)
         self._screen_again()
-        self._sort_unclaimed()
+        self._sort_unassigned()
         self._touch()

@@ -62,7 +62,7 @@ _SCRIPT_WITHOUT_OUTPUTS = _read_script("prove_storage", "set_up", *_STEPS)
 _PROOF_ALONE = _read_script("prove_storage")
 
 
-def ending(task: TaskSpec, proves_storage: bool = False) -> str:
+def shell_text(task: TaskSpec, proves_storage: bool = False) -> str:
     """Shell text that runs "$@", to follow any lines of a backend's own.
 
     `proves_storage` is for a task on a VM's host, which has a shell even if the task needs no launcher.

@@ -11,7 +11,7 @@ from pyroaring import AbstractBitMap, BitMap
 from poolkeeper.jobs.indexes import Indexes, Tally
 
 # A backend's own record of a job, as JSON with a "version". Empty at first, and again once the job has ended.
-Note = Mapping[str, Any]
+ProviderState = Mapping[str, Any]
 # It becomes part of paths and filters, and whoever may write a status can set it.
 UID_PATTERN = r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 
@@ -52,7 +52,7 @@ class FailedTry:
 
 
 @dataclass(frozen=True, slots=True)
-class Verdict:
+class StoredCause:
     """A cause as it is stored, such as why a job fails."""
 
     reason: str
@@ -62,7 +62,7 @@ class Verdict:
 @dataclass(frozen=True, slots=True)
 class RefusedRerun:
     rerun: int
-    why: Verdict
+    why: StoredCause
 
 
 @dataclass(frozen=True, slots=True)
@@ -146,7 +146,7 @@ class Recipe(NamedTuple):
 
 
 @dataclass(slots=True)
-class Part:
+class PoolUsage:
     """What a job has done in one pool."""
 
     succeeded: int = 0
@@ -180,7 +180,7 @@ class Usage:
     # None if an earlier release has charged for its time so far.
     open_bills: dict[int, float | None] = field(default_factory=dict)
     # By the pool's name.
-    parts: dict[str, Part] = field(default_factory=dict)
+    parts: dict[str, PoolUsage] = field(default_factory=dict)
     # For unfinished tasks that were cut short: the seconds that their checkpoints hold, or else their longest run.
     earlier: dict[int, float] = field(default_factory=dict)
     # The run times of the tasks in the job's sample, by index.
@@ -188,7 +188,7 @@ class Usage:
 
 
 @dataclass(slots=True)
-class Share:
+class PoolShare:
     """One job in one pool. From the first claim on, the pool's backend may hold something of the job."""
 
     # Empty in a share that was read from format 1 and hasn't met its pool yet.
@@ -233,8 +233,8 @@ class Ledger:
     sheet_rules: Literal[1, 2] = 1
     files: PinnedFiles | None = None
     # What was noticed in the sheet, and by the pool.
-    sheet_notices: tuple[Verdict, ...] = ()
-    pool_notices: tuple[Verdict, ...] = ()
+    sheet_notices: tuple[StoredCause, ...] = ()
+    pool_notices: tuple[StoredCause, ...] = ()
     # One for each entry of `after`, once any has been looked at.
     gates: tuple[Gate, ...] = ()
     # The value of `spec.rerun` that was last carried out.
@@ -286,7 +286,7 @@ class Ledger:
     # By the pool's name: the names of the storage that it had when the job began there.
     storage: dict[str, tuple[str, ...]] | None = None
     # By the pool's uid.
-    shares: dict[str, Share] = field(default_factory=dict)
+    shares: dict[str, PoolShare] = field(default_factory=dict)
     # A backend that makes several cloud objects for a job numbers them from here, so no two pools share a number.
     next_serial: int = 0
     failures: Tally = field(default_factory=Tally)
@@ -299,7 +299,7 @@ class Ledger:
     recent_failures: list[FailedTry] = field(default_factory=list)
     durations: Durations = field(default=Durations())
     usage: Usage | None = None
-    verdict: Verdict | None = None
+    verdict: StoredCause | None = None
     started_at: float | None = None
     finished_at: float | None = None
     # When it last went on after it had ended. Its deadline counts from then.

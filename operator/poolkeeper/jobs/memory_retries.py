@@ -4,9 +4,9 @@ from collections import defaultdict
 
 from pyroaring import BitMap
 
-from poolkeeper.jobs.facts import Ended, Outcome
 from poolkeeper.jobs.indexes import NO_COUNTS, Counts, frozen
 from poolkeeper.jobs.ledger import Ledger
+from poolkeeper.jobs.task_events import Ended, Outcome
 
 # SIGKILL, which the kernel sends when memory runs out, and SIGABRT, with which C++ and Rust end if they get none.
 KILLED, ABORTED = 137, 134

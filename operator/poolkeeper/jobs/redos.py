@@ -21,7 +21,7 @@ def next_moment(ledger: Ledger, now: float) -> int:
     return max(round(now * 1000), max(earlier) + 1)
 
 
-def note_redo(ledger: Ledger, tasks: AbstractBitMap, now: float, redoes_downstream: bool = True) -> None:
+def record_redo(ledger: Ledger, tasks: AbstractBitMap, now: float, redoes_downstream: bool = True) -> None:
     """Tells later jobs that the job's results change, and that those of `tasks` no longer hold."""
     if ledger.intermixed and ledger.intermixed.intersect(tasks):
         tasks = ledger.intermixed | tasks
@@ -76,7 +76,7 @@ def outdate(ledger: Ledger, changed: AbstractBitMap, now: float) -> None:
     # A try that is under way keeps its number, by which its backend knows it.
     forget_results(ledger, tasks - ledger.held)
     drop_checkpoints(ledger, tasks, now)
-    note_redo(ledger, tasks, now)
+    record_redo(ledger, tasks, now)
     if ledger.finished_at is None:
         ledger.outdated = united(ledger.outdated, tasks)
 
@@ -125,11 +125,11 @@ def _intermix(ledger: Ledger, tasks: AbstractBitMap, total: int) -> None:
     ledger.intermixed = within(united(ledger.intermixed, tasks | clears_up), BitMap(range(total)))
 
 
-def note_lost_results(ledger: Ledger, spec: JobSpec, tasks: AbstractBitMap) -> None:
+def record_lost_results(ledger: Ledger, spec: JobSpec, tasks: AbstractBitMap) -> None:
     """These tasks ran after the backup that the ledger comes from. They may have published, and been built on."""
     known = BitMap(range(ledger.total))
     if unfinished := (known & tasks) - ledger.succeeded:
-        note_redo(ledger, unfinished, now=0)
+        record_redo(ledger, unfinished, now=0)
     appended = tasks - known if known else NO_INDEXES
     drop_checkpoints(ledger, appended, now=0)
     if appended and spec.outputs is not None:
@@ -138,12 +138,12 @@ def note_lost_results(ledger: Ledger, spec: JobSpec, tasks: AbstractBitMap) -> N
         _intermix(ledger, tasks, ledger.total)
 
 
-def note_success(ledger: Ledger, index: int, published_nothing: bool) -> None:
+def record_success(ledger: Ledger, index: int, published_nothing: bool) -> None:
     ledger.succeeded.add(index)
     if ledger.failures.get(index):
         ledger.forget_failures(BitMap([index]))
     if ledger.abandoned:
-        abandoned.note_success(ledger, index)
+        abandoned.record_success(ledger, index)
     if published_nothing:
         ledger.published_nothing = including(ledger.published_nothing, index)
     if index == 0 and ledger.last_removed == ledger.clears_up_to:

@@ -71,7 +71,7 @@ def run_terms(ledger: Ledger, namespace: str, job_name: str) -> RunTerms:
     )
 
 
-def note_variables(ledger: Ledger, values: Mapping[str, str]) -> bool:
+def record_variables(ledger: Ledger, values: Mapping[str, str]) -> bool:
     """For those from ConfigMaps, which are read again after a restart and in each run. True if the ledger changes."""
     digest = _digest(values) if values else ""
     earlier, ledger.variables_digest = ledger.variables_digest, digest
@@ -96,7 +96,7 @@ def reopen(ledger: Ledger, spec: JobSpec, plan: RerunPlan, added: AbstractBitMap
     ledger.interruptions = Tally()
     if to_run or added or not ledger.total:
         # An added row may have the index of a removed one, whose success later jobs remember.
-        redos.note_redo(ledger, redone | added, now, plan.redoes_downstream)
+        redos.record_redo(ledger, redone | added, now, plan.redoes_downstream)
     changed_rows = plan.sheet.changed if plan.sheet else NO_INDEXES
     starts_over = chosen == everything and _has_new_recipe(ledger, spec, plan)
     redos.drop_checkpoints(ledger, (to_run if plan.drops_checkpoints or starts_over else redone) | changed_rows, now)

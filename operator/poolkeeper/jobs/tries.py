@@ -9,16 +9,16 @@ from poolkeeper.api.job import JobSpec
 from poolkeeper.api.units import Resources, format_bytes
 from poolkeeper.jobs import launcher
 from poolkeeper.jobs.cost import JobAccount, hourly_price
-from poolkeeper.jobs.endings import read_ending
-from poolkeeper.jobs.facts import Ended, EndedTry, Interrupted, Outcome, Place
 from poolkeeper.jobs.indexes import including
-from poolkeeper.jobs.ledger import FailedTry, Ledger, Part, Usage
+from poolkeeper.jobs.ledger import FailedTry, Ledger, PoolUsage, Usage
+from poolkeeper.jobs.log_tails import read_log_tail
 from poolkeeper.jobs.memory_retries import KILLED, memory_failures_of
 from poolkeeper.jobs.pool import Billing, Pool
+from poolkeeper.jobs.pool_state import JobPoolState
 from poolkeeper.jobs.records import Records, TryRecord
 from poolkeeper.jobs.sample import sample_rounds
-from poolkeeper.jobs.seat import Seat
 from poolkeeper.jobs.task import TaskSpec
+from poolkeeper.jobs.task_events import Ended, EndedTry, Interrupted, Outcome, Place
 
 RECENT_FAILURES = 10
 # To read a try's memory from its output takes a call to the cloud, so only the latest few wait for that.
@@ -46,16 +46,16 @@ class Tries:
         self._unmeasured: deque[EndedTry] | None = None
         self.account = JobAccount(self._usage)
 
-    def note_end(self, pool: Pool, task: TaskSpec, ended: Ended, item: str | None, started: float | None) -> None:
+    def record_end(self, pool: Pool, task: TaskSpec, ended: Ended, item: str | None, started: float | None) -> None:
         """`item` is given for a sheet's."""
         usage = self._usage
         request = self.booked(pool, task, ended)
         self._add(pool, request, ended, item, started)
         self._charge(pool, request, ended, ended.seconds)
         if ended.peak_memory:
-            self._note_peak(ended.peak_memory, succeeded=ended.outcome is Outcome.SUCCEEDED)
+            self._record_peak(ended.peak_memory, succeeded=ended.outcome is Outcome.SUCCEEDED)
         if ended.outcome is not Outcome.SUCCEEDED:
-            self._note_failure(pool, task, ended, request.memory)
+            self._record_failure(pool, task, ended, request.memory)
             return
         if ended.seconds is not None:
             rounded = float(f"{ended.seconds:.2g}")
@@ -65,26 +65,28 @@ class Tries:
             self._unmeasured = self._unmeasured or deque(maxlen=_MOST_UNMEASURED)
             self._unmeasured.append(EndedTry(ended.task, ended.attempt, False, ended.trace, pool.name))
 
-    def note_interruption(self, pool: Pool, task: TaskSpec, fact: Interrupted, item: str | None, times: int) -> None:
-        attempt, is_alone = self._ledger.failures.get(fact.task) + 1, fact.times == 1
-        seconds, place = fact.ran_for if fact.is_timed and is_alone else None, fact.place
+    def record_interruption(
+        self, pool: Pool, task: TaskSpec, task_event: Interrupted, item: str | None, times: int
+    ) -> None:
+        attempt, is_alone = self._ledger.failures.get(task_event.task) + 1, task_event.times == 1
+        seconds, place = task_event.ran_for if task_event.is_timed and is_alone else None, task_event.place
         if not is_alone:
             place = place._replace(node=None, started=None)
-        lost = Ended(fact.task, attempt, Outcome.INTERRUPTED, seconds, place=place)
-        self._part(pool).preemptions += fact.times
-        if fact.lost_at:
-            self.account.record_preemption(pool, fact.lost_at)
+        lost = Ended(task_event.task, attempt, Outcome.INTERRUPTED, seconds, place=place)
+        self._part(pool).preemptions += task_event.times
+        if task_event.lost_at:
+            self.account.record_preemption(pool, task_event.lost_at)
         request = self.booked(pool, task, lost)
         for _ in range(times):
             self._add(pool, request, lost, item, None)
         if times:
-            self._charge(pool, request, lost, fact.ran_for or None)
+            self._charge(pool, request, lost, task_event.ran_for or None)
 
-    def _part(self, pool: Pool) -> Part:
+    def _part(self, pool: Pool) -> PoolUsage:
         parts = self._usage.parts
-        return parts.get(pool.name) or parts.setdefault(pool.name, Part())
+        return parts.get(pool.name) or parts.setdefault(pool.name, PoolUsage())
 
-    def note_cut(self, pool: Pool, spec: JobSpec, index: int, seconds: float, on_spot: bool) -> None:
+    def record_cut(self, pool: Pool, spec: JobSpec, index: int, seconds: float, on_spot: bool) -> None:
         """A try was interrupted after this long."""
         earlier, every, seconds = self._usage.earlier, spec.checkpoint_every, max(0.0, seconds)
         saved = seconds // every * every if every else 0.0
@@ -96,7 +98,7 @@ class Tries:
             part.spot_kept, part.spot_lost = part.spot_kept + saved, part.spot_lost + seconds - saved
             part.spot_losses += 1
 
-    def note_success(self, pool: Pool, spec: JobSpec, ended: Ended, was_interrupted: bool) -> None:
+    def record_success(self, pool: Pool, spec: JobSpec, ended: Ended, was_interrupted: bool) -> None:
         """Learns how long the task took, with what its checkpoints held."""
         ledger, part, earlier = self._ledger, self._part(pool), self._usage.earlier.pop(ended.task, None)
         part.succeeded += 1
@@ -111,27 +113,27 @@ class Tries:
         if spec.finish_within and any(ended.task in each for each in sample_rounds(ledger.total)):
             self._usage.sampled[ended.task] = round(seconds, 3)
 
-    def note_lost_task(self, pool: Pool, index: int) -> None:
+    def record_lost_task(self, pool: Pool, index: int) -> None:
         """It has failed for good."""
         part = self._part(pool)
         part.failed += 1
         part.failed_tasks = including(part.failed_tasks, index)
         self._usage.earlier.pop(index, None)
 
-    def note_stop(
-        self, seat: Seat, task: TaskSpec, index: int, item: str | None, started: float, now: float | None
+    def record_stop(
+        self, pool_state: JobPoolState, task: TaskSpec, index: int, item: str | None, started: float, now: float | None
     ) -> None:
         """For a try that ended with no result, as when its job was stopped. It has cost all the same."""
         stopped = Ended(index, self._ledger.failures.get(index) + 1, Outcome.STOPPED)
         # A pool that bills whole nodes reports a try long after it has stopped.
-        if (pool := seat.pool) and now is not None and pool.traits.billing is not Billing.OWN_NODES:
+        if (pool := pool_state.pool) and now is not None and pool.traits.billing is not Billing.OWN_NODES:
             stopped = stopped._replace(seconds=max(0.0, now - started))
             request = self.booked(pool, task, stopped)
             self._add(pool, request, stopped, item, started)
             self._charge(pool, request, stopped, stopped.seconds)
         else:
             row = TryRecord(self._ledger.run, index, stopped.attempt, Outcome.STOPPED, started=int(started))
-            self.records.add(row._replace(pool=seat.name, item=item and item[:_SHOWN_CHARACTERS]))
+            self.records.add(row._replace(pool=pool_state.name, item=item and item[:_SHOWN_CHARACTERS]))
 
     def booked(self, pool: Pool, task: TaskSpec, ended: Ended) -> Resources:
         """Only until the try's result is in the ledger."""
@@ -161,11 +163,11 @@ class Tries:
         was_preempted = ended.outcome is Outcome.INTERRUPTED
         self.account.end_try(pool, ended.task, request, ended.place, seconds, was_preempted)
 
-    def _note_peak(self, peak: int, succeeded: bool) -> None:
+    def _record_peak(self, peak: int, succeeded: bool) -> None:
         self._usage.peak_memory = max(self._usage.peak_memory, _in_mib(peak) << 20)
         self._usage.measured += succeeded
 
-    def _note_failure(self, pool: Pool, task: TaskSpec, ended: Ended, booked: int) -> None:
+    def _record_failure(self, pool: Pool, task: TaskSpec, ended: Ended, booked: int) -> None:
         ledger, item = self._ledger, task.own_variables(ended.task).get("TASK_ITEM")
         message = ended.message or f"exited with code {ended.exit_code}"
         is_certain = ended.outcome is Outcome.OOM_KILLED
@@ -195,12 +197,12 @@ class Tries:
         failed = (EndedTry(each.index, each.attempt, True, each.trace, each.pool) for each in failures)
         return [*failed, *(self._unmeasured or ())]
 
-    def note_ending(self, pool: Pool, task: TaskSpec, tried: EndedTry, streams: Sequence[bytes] | None) -> None:
+    def record_log_tail(self, pool: Pool, task: TaskSpec, tried: EndedTry, streams: Sequence[bytes] | None) -> None:
         """`streams` is None if they can't be had."""
         ledger = self._ledger
-        ending = None if streams is None or task.inputs is None else read_ending(streams, task.inputs.secrets)
+        ending = None if streams is None or task.inputs is None else read_log_tail(streams, task.inputs.secrets)
         if ending and ending.peak_memory and task.needs_launcher and not pool.traits.measures_memory:
-            self._note_peak(ending.peak_memory, succeeded=not tried.failed)
+            self._record_peak(ending.peak_memory, succeeded=not tried.failed)
             self.records.amend(ledger.run, tried.task, tried.attempt, peak_mib=_in_mib(ending.peak_memory))
         if self._unmeasured and tried in self._unmeasured:
             self._unmeasured.remove(tried)

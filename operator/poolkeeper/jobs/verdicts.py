@@ -8,18 +8,18 @@ from poolkeeper.api.conditions import Cause, Reason
 from poolkeeper.api.job import INDEX_PLACEHOLDER, ITEM_PLACEHOLDER, JobSpec
 from poolkeeper.jobs import gates, launcher
 from poolkeeper.jobs.indexes import NO_INDEXES
-from poolkeeper.jobs.ledger import Gate, Ledger, Verdict
-from poolkeeper.jobs.offer import JobRef
+from poolkeeper.jobs.ledger import Gate, Ledger, StoredCause
+from poolkeeper.jobs.snapshot import JobRef
 
 _BY_ITS_TASKS = (Reason.UPSTREAM_FAILED, Reason.TASKS_FAILED, Reason.OUTPUT_CONFLICT, Reason.NO_RESULTS)
 
 
-def is_by_its_tasks(verdict: Verdict | None) -> bool:
+def is_by_its_tasks(verdict: StoredCause | None) -> bool:
     """Whether the job ended as its tasks did, and was not stopped."""
     return verdict is None or verdict.reason in _BY_ITS_TASKS
 
 
-def lets_it_go_on(verdict: Verdict | None, spec: JobSpec, failed: int, known: Sequence[Gate]) -> bool:
+def lets_it_go_on(verdict: StoredCause | None, spec: JobSpec, failed: int, known: Sequence[Gate]) -> bool:
     """Whether a job with this verdict takes up tasks that an upstream job lets go, or has outdated."""
     if spec.cancel:
         return False

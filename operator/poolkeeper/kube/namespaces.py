@@ -11,7 +11,7 @@ import logging
 from poolkeeper.api.conditions import Problem
 from poolkeeper.backends.kube_api import FORBIDDEN, METADATA, ApiRefusal, KubeApi, read_if_there
 from poolkeeper.controller.cluster import Gone
-from poolkeeper.controller.fleet import Fleet
+from poolkeeper.controller.manager import Manager
 
 log = logging.getLogger(__name__)
 
@@ -19,13 +19,13 @@ _LOOK_EVERY = 60.0
 _LEAST_REST = 5.0
 
 
-async def empty_deleted_namespaces_forever(api: KubeApi, fleet: Fleet, speedup: float) -> None:
+async def empty_deleted_namespaces_forever(api: KubeApi, manager: Manager, speedup: float) -> None:
     while True:
         await asyncio.sleep(max(_LOOK_EVERY / speedup, _LEAST_REST))
-        for namespace in {pool.namespace for pool in fleet.pool_names()}:
+        for namespace in {pool.namespace for pool in manager.pool_names()}:
             try:
                 if await _is_being_deleted(api, namespace):
-                    await _delete_all(fleet, namespace)
+                    await _delete_all(manager, namespace)
             except Problem as problem:
                 log.warning("can't delete the pools and jobs of namespace %s: %s", namespace, problem)
 
@@ -41,8 +41,8 @@ async def _is_being_deleted(api: KubeApi, namespace: str) -> bool:
     return body is not None and "deletionTimestamp" in body["metadata"]
 
 
-async def _delete_all(fleet: Fleet, namespace: str) -> None:
-    for tracked in [each for each in fleet.known.values() if each.ref.namespace == namespace]:
+async def _delete_all(manager: Manager, namespace: str) -> None:
+    for tracked in [each for each in manager.known.values() if each.ref.namespace == namespace]:
         if not tracked.leaving:
             with contextlib.suppress(Gone):
                 await tracked.cluster.delete(tracked.ref, tracked.generation)

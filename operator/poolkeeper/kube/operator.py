@@ -9,9 +9,9 @@ from typing import Any
 
 from poolkeeper import metrics
 from poolkeeper.api.conditions import Problem, Reason
-from poolkeeper.backends.kind import Ports
-from poolkeeper.backends.registry import KINDS
-from poolkeeper.controller.fleet import Fleet
+from poolkeeper.backends.provider import Context
+from poolkeeper.backends.registry import PROVIDERS
+from poolkeeper.controller.manager import Manager
 from poolkeeper.controller.orphan_sweep import OrphanSweep
 from poolkeeper.controller.tidying import tidy_forever
 from poolkeeper.kube import server
@@ -34,16 +34,16 @@ class Operator:
     def __init__(self, settings: Settings, connection: Connection, for_pods: Connection | None) -> None:
         self._settings, self._connection = settings, connection
         self._cluster = KubeCluster(connection)
-        self._ports = Ports(settings, Pace().faster(settings.cloud_speedup), api=for_pods)
-        self._clock = self._ports.clock
-        self._fleet = Fleet(self._cluster, self._ports, KINDS)
-        self._sweeper = Sweeper(self._cluster, self._fleet, settings.namespaces, self._clock)
+        self._context = Context(settings, Pace().faster(settings.cloud_speedup), api=for_pods)
+        self._clock = self._context.clock
+        self._manager = Manager(self._cluster, self._context, PROVIDERS)
+        self._sweeper = Sweeper(self._cluster, self._manager, settings.namespaces, self._clock)
         self._leadership = Leadership(connection, settings.lease, self._clock) if settings.lease else None
         self._leading = False
         self._stop = asyncio.Event()
 
     def _ailment(self) -> str | None:
-        if stuck := list(self._fleet.stuck_pools()):
+        if stuck := list(self._manager.stuck_pools()):
             return f"the loops of these pools have stopped: {', '.join(stuck)}"
         if self._leading and self._clock.steady() - self._sweeper.swept_at > _OUT_OF_TOUCH_AFTER:
             return "pools and jobs have not been listed for five minutes"
@@ -55,7 +55,7 @@ class Operator:
 
     async def run(self) -> None:
         self._stop_on_signals()
-        async with server.serve(self._settings, self._fleet.export_metrics, self._ailment):
+        async with server.serve(self._settings, self._manager.export_metrics, self._ailment):
             work, stopped = asyncio.create_task(self._lead()), asyncio.create_task(self._stop.wait())
             await asyncio.wait([work, stopped], return_when=asyncio.FIRST_COMPLETED)
             await _cancel([work, stopped])
@@ -70,23 +70,23 @@ class Operator:
                 await self._leadership.acquire()
                 vital.append(asyncio.create_task(self._leadership.renew_forever()))
             stack.push_async_callback(_cancel, vital)
-            stack.push_async_callback(self._fleet.stop)
+            stack.push_async_callback(self._manager.stop)
             self._leading, self._sweeper.swept_at = True, self._clock.steady()
             metrics.LEADER.set(1)
             listed = await self._sweeper.list_all()
-            self._ports.installation = await operators_installation(self._connection, self._settings.installation)
-            vital += await start_kopf(self._fleet, self._settings.namespaces, self._sweeper.unread)
+            self._context.installation = await operators_installation(self._connection, self._settings.installation)
+            vital += await start_kopf(self._manager, self._settings.namespaces, self._sweeper.unread)
             # kopf has just taken the signals over.
             self._stop_on_signals()
             vital.append(asyncio.create_task(self._cluster.events.send_forever()))
             await self._sweeper.wait_until_listed(listed)
-            self._fleet.start()
+            self._manager.start()
             log.info("started, with %d pools and jobs", len(listed))
             del listed
             vital.append(asyncio.create_task(self._sweeper.sweep_forever()))
-            vital.append(asyncio.create_task(OrphanSweep(self._fleet, KINDS, self._ports).run_forever()))
-            vital.append(asyncio.create_task(tidy_forever(self._fleet, KINDS, self._ports)))
-            emptying = empty_deleted_namespaces_forever(self._connection, self._fleet, self._settings.cloud_speedup)
+            vital.append(asyncio.create_task(OrphanSweep(self._manager, PROVIDERS, self._context).run_forever()))
+            vital.append(asyncio.create_task(tidy_forever(self._manager, PROVIDERS, self._context)))
+            emptying = empty_deleted_namespaces_forever(self._connection, self._manager, self._settings.cloud_speedup)
             vital.append(asyncio.create_task(emptying))
             done, _ = await asyncio.wait(vital, return_when=asyncio.FIRST_COMPLETED)
             ended = done.pop()

@@ -8,7 +8,7 @@ from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.backends.kube_api import FORBIDDEN, NOT_FOUND, ApiRefusal
 from poolkeeper.clock import Clock
 from poolkeeper.controller.cluster import Ref, version_of
-from poolkeeper.controller.fleet import Fleet
+from poolkeeper.controller.manager import Manager
 from poolkeeper.kube.cluster import KubeCluster
 
 log = logging.getLogger(__name__)
@@ -18,9 +18,9 @@ _CATCH_UP = 3.0
 
 
 class Sweeper:
-    def __init__(self, cluster: KubeCluster, fleet: Fleet, namespaces: list[str], clock: Clock) -> None:
+    def __init__(self, cluster: KubeCluster, manager: Manager, namespaces: list[str], clock: Clock) -> None:
         self._cluster = cluster
-        self._fleet = fleet
+        self._manager = manager
         self._clock = clock
         self._scopes: list[str | None] = [*namespaces] or [None]
         # The namespaces that the last list was refused in.
@@ -59,7 +59,7 @@ class Sweeper:
         }
 
     async def wait_until_listed(self, listed: dict[Ref, int]) -> None:
-        known = self._fleet.known
+        known = self._manager.known
         count = len(known)
         grew_at = self._clock.steady()
         while any(ref.uid not in known for ref in reversed(listed)):
@@ -76,16 +76,16 @@ class Sweeper:
             await self._sweep()
 
     async def _sweep(self) -> bool:
-        known_before = {tracked.ref for tracked in self._fleet.known.values()}
+        known_before = {tracked.ref for tracked in self._manager.known.values()}
         try:
             listed = await self.list_all()
             for ref in known_before - listed.keys():
                 if ref.namespace not in self._forbidden:
-                    self._fleet.deleted(ref.uid)
+                    self._manager.deleted(ref.uid)
             await asyncio.sleep(_CATCH_UP)
             await self._catch_up(names.JOB_KIND, listed)
             if self.unread - self._forbidden:
-                await self._fleet.jobs_loaded()
+                await self._manager.jobs_loaded()
                 self.unread &= self._forbidden
             await self._catch_up(names.POOL_KIND, listed)
         except Problem as problem:
@@ -95,8 +95,8 @@ class Sweeper:
         return True
 
     async def _catch_up(self, kind: str, listed: dict[Ref, int]) -> None:
-        known = self._fleet.known
+        known = self._manager.known
         for ref, version in listed.items():
             is_behind = ref.uid not in known or known[ref.uid].version < version
             if ref.kind == kind and is_behind and (body := await self._cluster.read(kind, ref.namespace, ref.name)):
-                self._fleet.changed(kind, body)
+                self._manager.changed(kind, body)

@@ -9,7 +9,7 @@ import kopf
 
 from poolkeeper.api import names
 from poolkeeper.controller.cluster import Body
-from poolkeeper.controller.fleet import Fleet
+from poolkeeper.controller.manager import Manager
 from poolkeeper.kube import kopf_logs
 from poolkeeper.kube.kopf_login import kopf_login
 
@@ -37,7 +37,7 @@ class _NoDiffs(kopf.DiffBaseStorage):
         return None
 
 
-async def start_kopf(fleet: Fleet, namespaces: list[str], unread: Container[str]) -> Collection[asyncio.Task[Any]]:
+async def start_kopf(manager: Manager, namespaces: list[str], unread: Container[str]) -> Collection[asyncio.Task[Any]]:
     """Event handlers only: kopf's other kinds keep state on each object, at several writes apiece.
 
     New pools in the `unread` namespaces are left to the sweep, which reads their jobs first.
@@ -49,16 +49,16 @@ async def start_kopf(fleet: Fleet, namespaces: list[str], unread: Container[str]
     async def on_event(event: kopf.RawEvent, resource: kopf.Resource, **_: Any) -> None:
         body = cast(Body, event["object"])
         meta = body["metadata"]
-        is_new_pool = resource.kind == names.POOL_KIND and meta["uid"] not in fleet.known
+        is_new_pool = resource.kind == names.POOL_KIND and meta["uid"] not in manager.known
         if event["type"] == "DELETED":
-            fleet.deleted(meta["uid"], body)
+            manager.deleted(meta["uid"], body)
         elif "items" in body.get("spec", {}):
             # One at a time, so that health checks are answered between the long lists of a page.
             async with turn:
-                fleet.changed(names.JOB_KIND, body)
+                manager.changed(names.JOB_KIND, body)
                 await asyncio.sleep(0)
         elif not (is_new_pool and meta["namespace"] in unread):
-            fleet.changed(resource.kind or "", body)
+            manager.changed(resource.kind or "", body)
 
     for kind, plural in names.PLURALS.items():
         kopf.on.event(names.GROUP, names.VERSION, plural, id=kind, registry=registry)(on_event)

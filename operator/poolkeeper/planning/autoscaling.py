@@ -8,8 +8,8 @@ from datetime import datetime
 from poolkeeper.api.conditions import Cause, Problem
 from poolkeeper.api.pool import Band
 from poolkeeper.api.pool_status import PoolStatus
-from poolkeeper.jobs.offer import Offer
 from poolkeeper.jobs.pool import Billing, Pool
+from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.planning import stepwise
 from poolkeeper.planning.fallback import DedicatedFallback, Timer
 from poolkeeper.planning.limits import Limits
@@ -58,11 +58,13 @@ class Scaler:
         self._rule_error: Cause | None = None
 
     def decide(
-        self, pool: Pool, seen: Observation, offers: Sequence[Offer], now: float, need: NodeNeed | None = None
+        self, pool: Pool, seen: Observation, snapshots: Sequence[JobSnapshot], now: float, need: NodeNeed | None = None
     ) -> Target:
-        """`offers` are the unfinished ones, in rank order. `need` is the planner's, for their deadlines."""
-        offers = [offer for offer in offers if offer.job.uid not in seen.blocked] if seen.blocked else offers
-        spec, load = pool.spec, measure(seen, offers)
+        """`snapshots` are the unfinished ones, in rank order. `need` is the planner's, for their deadlines."""
+        snapshots = (
+            [snapshot for snapshot in snapshots if snapshot.job.uid not in seen.blocked] if seen.blocked else snapshots
+        )
+        spec, load = pool.spec, measure(seen, snapshots)
         limits = Limits.of(spec, pool.node.cores)
         paused = spec.scaling.mode == "Paused"
         if paused or not spec.scaling.stepwise:
@@ -72,7 +74,7 @@ class Scaler:
         self._demand = min(max(self._demand, limits.minimum), limits.maximum)
 
         need = need or NodeNeed()
-        for_slots, ordered, has_planned_slots = _nodes_for_planned_slots(seen, offers)
+        for_slots, ordered, has_planned_slots = _nodes_for_planned_slots(seen, snapshots)
         # A formula goes by samples, which still show the job's tasks for a while.
         self._exact_until = now + 2 * self._pace.sample_lag if has_planned_slots else self._exact_until
         is_exact = now < self._exact_until
@@ -101,7 +103,7 @@ class Scaler:
         stalled = self._stalled and nodes == 0 and load.queued_cores > 0
         return Target(load, self._demand, nodes, dedicated, spot, stalled, self._rule_error, is_exact, self._low.since)
 
-    def note_applied(self, nodes: int) -> None:
+    def record_applied(self, nodes: int) -> None:
         """scaleDownAfter keeps nodes that were asked for. A wish that never reached the backend isn't kept."""
         self._nodes = min(self._nodes, nodes)
 
@@ -157,13 +159,13 @@ class Scaler:
             fallback.dedicated = max(fallback.dedicated, need.dedicated)
 
 
-def _nodes_for_planned_slots(seen: Observation, offers: Sequence[Offer]) -> tuple[int, int, bool]:
+def _nodes_for_planned_slots(seen: Observation, snapshots: Sequence[JobSnapshot]) -> tuple[int, int, bool]:
     """For the jobs that have several pools: their nodes, how many of those are dedicated, and whether there are any."""
     nodes, dedicated, found = 0.0, 0.0, False
-    for offer in offers:
-        if planned := offer.planned:
-            nodes += seen.packing.nodes_for(offer.task.base_request, planned.spot + planned.dedicated)
-            dedicated, found = dedicated + seen.packing.nodes_for(offer.task.base_request, planned.dedicated), True
+    for snapshot in snapshots:
+        if planned := snapshot.planned:
+            nodes += seen.packing.nodes_for(snapshot.task.base_request, planned.spot + planned.dedicated)
+            dedicated, found = dedicated + seen.packing.nodes_for(snapshot.task.base_request, planned.dedicated), True
     return whole_nodes(nodes), whole_nodes(dedicated), found
 
 

@@ -17,7 +17,7 @@ class BootTimes:
         # So many were booting at the first look, since who knows when.
         self._untimed = 0
 
-    def note(self, nodes: PoolNodes, now: float) -> float | None:
+    def record(self, nodes: PoolNodes, now: float) -> float | None:
         """The median of the latest boots. Nodes that stop booting while none becomes usable were lost."""
         if self._usable is None:
             self._untimed, self._usable = nodes.booting, nodes.usable

@@ -5,8 +5,8 @@ from bisect import bisect_right
 from typing import NamedTuple
 
 from poolkeeper.jobs.funds import Funds
-from poolkeeper.jobs.offer import Offer
 from poolkeeper.jobs.pool import Billing
+from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.planning import tuning
 from poolkeeper.planning.observation import whole_nodes
 from poolkeeper.planning.pace import Pace
@@ -18,11 +18,11 @@ from poolkeeper.planning.snapshot import JobBudget, JobInPool, PoolCapacity, Que
 _MOST_OVERHEAD = 0.25
 
 
-def review(job: QueuedJob, cap: float, snapshot: QueueSnapshot, price_list: PriceList, now: float) -> JobBudget:
-    offer = job.offer
-    seconds = _expected_seconds(offer, snapshot.pace, now)
+def review(job: QueuedJob, cap: float, queue: QueueSnapshot, price_list: PriceList, now: float) -> JobBudget:
+    snapshot = job.snapshot
+    seconds = _expected_seconds(snapshot, queue.pace, now)
     rates = {
-        name: price_list.rates(state.pool, offer, seconds)
+        name: price_list.rates(state.pool, snapshot, seconds)
         for name, state in job.pools.items()
         if state.pool and state.pool.node.cpu
     }
@@ -36,55 +36,55 @@ def review(job: QueuedJob, cap: float, snapshot: QueueSnapshot, price_list: Pric
     left, slots_on_nodes = unspent, 0.0
     for name, each in rates.items():
         left -= _owed_for_tasks(job.pools[name], each, seconds, now)
-        if capacity := snapshot.pools.get(name):
-            owed, nodes = _owed_for_nodes(offer, job.pools[name], capacity, each)
+        if capacity := queue.pools.get(name):
+            owed, nodes = _owed_for_nodes(snapshot, job.pools[name], capacity, each)
             left -= owed
             slots_on_nodes += nodes * each.per_node
-    falls_short = offer.has_run_time and bool(offer.ready) and left < len(offer.ready) * lowest
-    frugal_slots = _frugal_slots(offer, cheapest, unspent, slots_on_nodes)
+    falls_short = snapshot.has_run_time and bool(snapshot.ready) and left < len(snapshot.ready) * lowest
+    frugal_slots = _frugal_slots(snapshot, cheapest, unspent, slots_on_nodes)
     pools_slots = sum(_slots_in(job.pools[name], rates[name]) for name in usable)
     free_slots = sum(_slots_in(job.pools[name], rates[name], only_min_nodes=True) for name in usable)
-    most_slots = min(offer.width, pools_slots, frugal_slots)
-    growth = _Growth(offer, cheapest, slots_on_nodes, free_slots, most_slots)
+    most_slots = min(snapshot.max_running, pools_slots, frugal_slots)
+    growth = _Growth(snapshot, cheapest, slots_on_nodes, free_slots, most_slots)
     left = growth.less_new_nodes(left)
     if (
-        not offer.has_run_time
-        and len(offer.submitted) <= 1
-        and unspent > growth.cost_of_boots(1 - len(offer.submitted))
+        not snapshot.has_run_time
+        and len(snapshot.submitted) <= 1
+        and unspent > growth.cost_of_boots(1 - len(snapshot.submitted))
     ):
         # One task goes even if the time that we assume is too dear, since only it can tell the real one.
-        left = max(left, 0.0 if offer.submitted else cheapest.task)
-    to_finish = offer.unfinished * lowest + growth.cost_of_nodes(len(offer.ready))
+        left = max(left, 0.0 if snapshot.submitted else cheapest.task)
+    to_finish = snapshot.unfinished * lowest + growth.cost_of_nodes(len(snapshot.ready))
     dedicated_tasks = max(0, math.floor(min((unspent - to_finish) / premium, 1e12))) if premium > 0 else math.inf
     slot_limit = frugal_slots if frugal_slots < pools_slots else math.inf
     funds = Funds(left, dedicated_tasks, unspent <= 0, falls_short, slot_limit)
     return JobBudget(funds, {name: each.task for name, each in rates.items()}, to_finish)
 
 
-def _frugal_slots(offer: Offer, rates: Rates, unspent: float, slots_on_nodes: float) -> float:
+def _frugal_slots(snapshot: JobSnapshot, rates: Rates, unspent: float, slots_on_nodes: float) -> float:
     """Fewer nodes take longer, and get more tasks done for the money."""
     if not rates.boot + rates.idle:
         return math.inf
-    for_overhead = max(unspent - offer.unfinished * rates.task, unspent * _MOST_OVERHEAD)
+    for_overhead = max(unspent - snapshot.unfinished * rates.task, unspent * _MOST_OVERHEAD)
     nodes = max(1, math.floor(min(for_overhead / (rates.boot + rates.idle), 1e12)))
     return max(nodes * rates.per_node, math.floor(slots_on_nodes + 1e-9))
 
 
-def within_budget(job: QueuedJob, budget: JobBudget) -> Offer:
+def within_budget(job: QueuedJob, budget: JobBudget) -> JobSnapshot:
     """No pool should get nodes for tasks that the cap won't let start."""
-    offer = job.offer
+    snapshot = job.snapshot
     costs = (task for name, task in budget.task_costs.items() if not job.pools[name].is_ruled_out)
     more = max(map(budget.funds.tasks_at, costs), default=0)
-    slots = min(budget.funds.most_slots, len(offer.submitted) + more)
-    return offer._replace(slots=int(min(offer.slots, max(len(offer.running), slots))))
+    slots = min(budget.funds.most_slots, len(snapshot.submitted) + more)
+    return snapshot._replace(slots=int(min(snapshot.slots, max(len(snapshot.running), slots))))
 
 
-def _expected_seconds(offer: Offer, pace: Pace, now: float) -> float:
+def _expected_seconds(snapshot: JobSnapshot, pace: Pace, now: float) -> float:
     """Until a task has finished, and with no guess, a task is taken to be as long as a wave."""
-    duration = estimate(offer, now)
-    if duration and offer.has_run_time:
+    duration = estimate(snapshot, now)
+    if duration and snapshot.has_run_time:
         return duration.mean
-    return min(max(pace.wave, duration.high if duration else 0), offer.task.timeout or math.inf)
+    return min(max(pace.wave, duration.high if duration else 0), snapshot.task.timeout or math.inf)
 
 
 def _owed_for_tasks(state: JobInPool, rates: Rates, seconds: float, now: float) -> float:
@@ -94,11 +94,13 @@ def _owed_for_tasks(state: JobInPool, rates: Rates, seconds: float, now: float) 
     return (state.held - len(state.running)) * rates.task + seconds_left * rates.second
 
 
-def _owed_for_nodes(offer: Offer, state: JobInPool, capacity: PoolCapacity, rates: Rates) -> tuple[float, float]:
+def _owed_for_nodes(
+    snapshot: JobSnapshot, state: JobInPool, capacity: PoolCapacity, rates: Rates
+) -> tuple[float, float]:
     """What the job's nodes will cost besides its tasks, and how many nodes it can use without a new one."""
     if capacity.pool.traits.billing is Billing.OWN_NODES:
         return 0.0, math.ceil(len(state.running) / rates.per_node)
-    nodes = capacity.nodes_by_job.get(offer.job.uid, 0.0)
+    nodes = capacity.nodes_by_job.get(snapshot.job.uid, 0.0)
     always_there = capacity.pool.spec.min_nodes
     booting = min(capacity.seen.nodes.booting, max(0.0, nodes - len(state.running) / rates.per_node))
     return max(0.0, nodes - always_there) * rates.idle + booting * rates.boot / 2, max(nodes, always_there)
@@ -113,7 +115,7 @@ def _slots_in(state: JobInPool, rates: Rates, only_min_nodes: bool = False) -> i
 class _Growth(NamedTuple):
     """More tasks can mean more nodes, each with its boot, its idle time and its unfilled slots."""
 
-    offer: Offer
+    snapshot: JobSnapshot
     rates: Rates
     slots_on_nodes: float
     # Those of `minNodes`, which the pool pays for while they are empty.
@@ -121,20 +123,20 @@ class _Growth(NamedTuple):
     most_slots: float
 
     def cost_of_boots(self, more_tasks: int) -> float:
-        slots = min(len(self.offer.submitted) + more_tasks, self.most_slots)
+        slots = min(len(self.snapshot.submitted) + more_tasks, self.most_slots)
         new_nodes = max(0, whole_nodes((slots - self.slots_on_nodes) / self.rates.per_node))
         return new_nodes * (self.rates.boot + self.rates.idle)
 
     def cost_of_nodes(self, more_tasks: int) -> float:
-        tasks = len(self.offer.submitted) + more_tasks
+        tasks = len(self.snapshot.submitted) + more_tasks
         # The unfilled slots beside tasks that run are being charged already.
-        waiting = tasks - len(self.offer.running)
+        waiting = tasks - len(self.snapshot.running)
         unfilled = -tasks % self.rates.per_node if waiting and tasks > self.free_slots else 0
         return self.cost_of_boots(more_tasks) + unfilled * self.rates.task
 
     def less_new_nodes(self, left: float) -> float:
         """What remains for tasks, once the nodes for as many as can be paid for are set aside."""
-        task, ready = self.rates.task, len(self.offer.ready)
+        task, ready = self.rates.task, len(self.snapshot.ready)
         if not (task and self.rates.boot):
             return left
         tasks = bisect_right(range(1, ready + 1), left, key=lambda more: more * task + self.cost_of_nodes(more))

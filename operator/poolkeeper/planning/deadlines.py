@@ -9,12 +9,12 @@ import math
 from collections.abc import Collection
 from typing import NamedTuple
 
-from poolkeeper.jobs.ledger import Part
-from poolkeeper.jobs.offer import Offer
+from poolkeeper.jobs.ledger import PoolUsage
+from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.planning import spot_odds, tuning
 from poolkeeper.planning.observation import whole_nodes
 from poolkeeper.planning.run_times import TaskDuration, begun_tasks, estimate
-from poolkeeper.planning.work import LIKELY, RiskProfile, Work, WorkQueue
+from poolkeeper.planning.work import LIKELY, QueuedWork, RiskProfile, Work
 
 
 class Deadline(NamedTuple):
@@ -79,7 +79,7 @@ class Purchase(NamedTuple):
     ends: float
 
 
-class Outlook(NamedTuple):
+class Projection(NamedTuple):
     # The task-seconds that are left. None if there is no telling yet.
     seconds_left: float | None = None
     task_seconds: float | None = None
@@ -101,23 +101,23 @@ def _to_leave_spot() -> RiskProfile:
 class DeadlineModel:
     """One job at one moment, with what is known of its tasks."""
 
-    def __init__(self, offer: Offer, parts: Collection[Part], limits: NodeLimits, now: float) -> None:
-        self._offer = offer
+    def __init__(self, snapshot: JobSnapshot, parts: Collection[PoolUsage], limits: NodeLimits, now: float) -> None:
+        self._snapshot = snapshot
         self._parts = parts
         self._limits = limits
         self._now = now
-        self._queues: dict[RiskProfile, WorkQueue] = {}
-        self._begun = begun_tasks(offer, now) if offer.slots else {}
-        self._duration = estimate(offer, now, self._begun) if offer.slots else None
+        self._queues: dict[RiskProfile, QueuedWork] = {}
+        self._begun = begun_tasks(snapshot, now) if snapshot.slots else {}
+        self._duration = estimate(snapshot, now, self._begun) if snapshot.slots else None
 
-    def outlook(self, deadline: Deadline | None, affordable_dedicated: float) -> Outlook:
+    def projection(self, deadline: Deadline | None, affordable_dedicated: float) -> Projection:
         """`affordable_dedicated` is how many tasks its cap lets run on dedicated nodes."""
         limits, duration = self._limits, self._duration
         seconds_left = self._queue(duration, _to_leave_spot()).work.seconds if duration else None
         if deadline is None:
-            return Outlook(seconds_left, duration and duration.mean)
+            return Projection(seconds_left, duration and duration.mean)
         demand, purchase = Demand(), None
-        if limits.may_buy and self._offer.slots:
+        if limits.may_buy and self._snapshot.slots:
             if duration:
                 demand, purchase = self._demand(duration, deadline)
             demand = demand._replace(nodes=max(demand.nodes, self._nodes_for_sample(deadline)))
@@ -125,22 +125,22 @@ class DeadlineModel:
             if affordable_dedicated / limits.per_node < demand.nodes:
                 demand, purchase = Demand(int(affordable_dedicated / limits.per_node)), None
         if duration is None:
-            return Outlook(demand=demand)
+            return Projection(demand=demand)
         likely = self._queue(duration, LIKELY)
         soonest = self._now + likely.time_on(limits.available) + limits.start_up
         unaided = self._now + likely.time_on(limits.available_unaided)
-        return Outlook(seconds_left, duration.mean, demand, soonest, unaided, purchase)
+        return Projection(seconds_left, duration.mean, demand, soonest, unaided, purchase)
 
-    def _queue(self, duration: TaskDuration, profile: RiskProfile) -> WorkQueue:
+    def _queue(self, duration: TaskDuration, profile: RiskProfile) -> QueuedWork:
         if profile not in self._queues:
             limits = self._limits
-            finished = self._offer.run_times.finished
+            finished = self._snapshot.run_times.finished
             if profile is LIKELY and limits.wave_seconds and finished.tasks:
                 # A forecast expects the stragglers that have been seen, and not those that are feared.
                 duration = duration._replace(high=min(duration.high, duration.mean + finished.deviation))
-            duration = _with_wave_overhead(duration, self._offer, limits)
-            work = Work.of(self._offer, duration, self._begun, limits.per_node, profile)
-            self._queues[profile] = WorkQueue(work, limits.node_seconds_ahead, limits.nodes_ahead)
+            duration = _with_wave_overhead(duration, self._snapshot, limits)
+            work = Work.of(self._snapshot, duration, self._begun, limits.per_node, profile)
+            self._queues[profile] = QueuedWork(work, limits.node_seconds_ahead, limits.nodes_ahead)
         return self._queues[profile]
 
     @property
@@ -150,23 +150,23 @@ class DeadlineModel:
         return duration is not None and not limits.bought and limits.short_for < tuning.BRIEF_SHORTAGE * duration.mean
 
     def _nodes_for_sample(self, deadline: Deadline) -> int:
-        offer, limits = self._offer, self._limits
-        is_known = offer.run_times.finished.tasks >= tuning.GUESS_WEIGHT
+        snapshot, limits = self._snapshot, self._limits
+        is_known = snapshot.run_times.finished.tasks >= tuning.GUESS_WEIGHT
         if is_known or not deadline.has_waited_for_sample(self._now) or self._is_shortage_brief:
             return 0
-        return whole_nodes(min(offer.slots / limits.per_node, limits.nodes) * tuning.SAMPLE_NODES)
+        return whole_nodes(min(snapshot.slots / limits.per_node, limits.nodes) * tuning.SAMPLE_NODES)
 
     def _demand(self, duration: TaskDuration, deadline: Deadline) -> tuple[Demand, Purchase]:
-        offer, limits, now = self._offer, self._limits, self._now
+        snapshot, limits, now = self._snapshot, self._limits, self._now
         left = deadline.due - now
         bold = self._queue(duration, _to_leave_spot())
         careful = bold if self._is_shortage_brief else self._queue(duration, _to_cover())
         most = min(limits.nodes, careful.nodes)
         buyable = min(limits.dedicated, most)
         start_up = limits.boot + limits.reaction
-        slots = max(1, min(offer.slots, most * limits.per_node))
+        slots = max(1, min(snapshot.slots, most * limits.per_node))
         worth_the_risk = spot_odds.slots_worth_the_risk(
-            offer, self._parts, duration, slots, limits.spot_price, limits.boot
+            snapshot, self._parts, duration, slots, limits.spot_price, limits.boot
         )
         spot = worth_the_risk / limits.per_node
         # A preemption costs the tasks in hand, and the wait for dedicated nodes.
@@ -187,20 +187,20 @@ class DeadlineModel:
         return Demand(nodes, spot, needs_every_node), Purchase(now, planned_end)
 
 
-def _with_wave_overhead(duration: TaskDuration, offer: Offer, limits: NodeLimits) -> TaskDuration:
+def _with_wave_overhead(duration: TaskDuration, snapshot: JobSnapshot, limits: NodeLimits) -> TaskDuration:
     """Each task's share of its wave's boot, and of the slots that idle at its end."""
     if limits.wave_seconds is None:
         return duration
-    rounds = 1 if offer.spec.in_order else duration.rounds_in(limits.wave_seconds)
-    idle = duration.straggling(rounds) if min(offer.slots, limits.per_node) > 1 else 0
+    rounds = 1 if snapshot.spec.in_order else duration.rounds_in(limits.wave_seconds)
+    idle = duration.straggling(rounds) if min(snapshot.slots, limits.per_node) > 1 else 0
     extra = (limits.boot + idle) / rounds
     longest = duration.longest and duration.longest + extra
     return duration._replace(mean=duration.mean + extra, high=duration.high + extra, longest=longest)
 
 
-def forecast(outlook: Outlook, deadline: Deadline, aided_finish: float, now: float) -> Forecast:
+def forecast(projection: Projection, deadline: Deadline, aided_finish: float, now: float) -> Forecast:
     """`aided_finish` is when the dedicated nodes that will be bought, for it or for later jobs, should finish it."""
-    if outlook.soonest is None:
+    if projection.soonest is None:
         return Forecast(None, now > deadline.due)
-    finish = max(outlook.soonest, min(outlook.unaided, aided_finish))
+    finish = max(projection.soonest, min(projection.unaided, aided_finish))
     return Forecast(finish if math.isfinite(finish) else None, finish > deadline.due)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from poolkeeper.jobs.offer import Offer
+from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.planning.run_times import begun_tasks, estimate, typical_seconds
 from poolkeeper.planning.snapshot import QueueSnapshot
 from poolkeeper.planning.work import LIKELY, Work
@@ -17,41 +17,41 @@ class FullPool(NamedTuple):
     seconds: float
 
 
-def seconds_left(offer: Offer, slots: int, now: float) -> float | None:
+def seconds_left(snapshot: JobSnapshot, slots: int, now: float) -> float | None:
     """With so many tasks at once. None until a task has finished, unless the job gives a guess."""
-    if not (slots and offer.unfinished and offer.has_run_time):
+    if not (slots and snapshot.unfinished and snapshot.has_run_time):
         return None
-    begun = begun_tasks(offer, now)
-    duration = estimate(offer, now, begun)
+    begun = begun_tasks(snapshot, now)
+    duration = estimate(snapshot, now, begun)
     assert duration
-    seconds = Work.of(offer._replace(slots=slots), duration, begun, 1, LIKELY).time_on(slots)
+    seconds = Work.of(snapshot._replace(slots=slots), duration, begun, 1, LIKELY).time_on(slots)
     return seconds if math.isfinite(seconds) else None
 
 
-def waits_for_room(snapshot: QueueSnapshot, now: float) -> dict[str, FullPool]:
+def waits_for_room(queue: QueueSnapshot, now: float) -> dict[str, FullPool]:
     """By name, the pools that running tasks fill. Nothing running is evicted, whatever its place in the queue."""
-    occupants: dict[str, list[tuple[int, Offer, Mapping[int, float]]]] = {}
-    for position, job in enumerate(snapshot.jobs):
-        for name, state in job.pools.items() if job.offer.running else ():
-            if state.running and name in snapshot.pools:
-                occupants.setdefault(name, []).append((position, job.offer, state.running))
+    occupants: dict[str, list[tuple[int, JobSnapshot, Mapping[int, float]]]] = {}
+    for position, job in enumerate(queue.jobs):
+        for name, state in job.pools.items() if job.snapshot.running else ():
+            if state.running and name in queue.pools:
+                occupants.setdefault(name, []).append((position, job.snapshot, state.running))
     full = {}
     for name, jobs in occupants.items():
-        capacity = snapshot.pools[name]
+        capacity = queue.pools[name]
         per_node = capacity.seen.packing.per_node
-        nodes = sum(len(running) / per_node(offer.task.base_request) for _, offer, running in jobs)
+        nodes = sum(len(running) / per_node(snapshot.task.base_request) for _, snapshot, running in jobs)
         if nodes >= capacity.pool.spec.node_limit - 1e-9:
-            first_end = min(min(running.values()) + (typical_seconds(offer) or 0.0) for _, offer, running in jobs)
+            first_end = min(min(running.values()) + (typical_seconds(snapshot) or 0.0) for _, snapshot, running in jobs)
             full[name] = FullPool(jobs[0][0], max(0.0, first_end - now))
     return full
 
 
 def finish_after_upstream(
-    offer: Offer, slots: int, all_wait_until: float, last_waits_until: float, now: float
+    snapshot: JobSnapshot, slots: int, all_wait_until: float, last_waits_until: float, now: float
 ) -> float | None:
-    """`offer` counts the tasks that wait as ready. No task starts before the first time, and the last at the second."""
-    seconds = seconds_left(offer, slots, now)
-    duration = estimate(offer, now)
+    """`snapshot` counts waiting tasks as ready. No task starts before the first time, and the last at the second."""
+    seconds = seconds_left(snapshot, slots, now)
+    duration = estimate(snapshot, now)
     if seconds is None or duration is None:
         return None
     return max(max(now, all_wait_until) + seconds, last_waits_until + duration.mean)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from poolkeeper.api.conditions import Cause
 from poolkeeper.api.pool_status import PoolNodes
 from poolkeeper.api.units import UNLIMITED, Resources
-from poolkeeper.jobs.offer import Offer
+from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.planning.packing import Packing
 
 _ROUNDING = 1e-9
@@ -59,12 +59,12 @@ def whole_nodes(nodes: float) -> int:
     return math.ceil(nodes - _ROUNDING)
 
 
-def measure(seen: Observation, offers: Iterable[Offer]) -> Load:
+def measure(seen: Observation, snapshots: Iterable[JobSnapshot]) -> Load:
     node = seen.packing.node
     queued_cores, needed = seen.foreign_queued_cores, seen.foreign_nodes
-    for offer in offers:
-        queued_cores += max(0, offer.slots - len(offer.running)) * offer.task.base_request.cores
-        needed += nodes_wanted_by(offer, seen)
+    for snapshot in snapshots:
+        queued_cores += max(0, snapshot.slots - len(snapshot.running)) * snapshot.task.base_request.cores
+        needed += nodes_wanted_by(snapshot, seen)
     count = seen.nodes.usable + seen.busy_draining
 
     def ratio(booked: int, size: int) -> float:
@@ -84,16 +84,16 @@ def measure(seen: Observation, offers: Iterable[Offer]) -> Load:
     )
 
 
-def nodes_wanted_by(offer: Offer, seen: Observation) -> float:
-    if planned := offer.planned:
-        return _nodes_for(offer, planned.spot + planned.dedicated, seen.packing)
-    stated = seen.nodes_by_job.get(offer.job.uid)
-    return _nodes_for(offer, max(offer.slots, len(offer.running)), seen.packing) if stated is None else stated
+def nodes_wanted_by(snapshot: JobSnapshot, seen: Observation) -> float:
+    if planned := snapshot.planned:
+        return _nodes_for(snapshot, planned.spot + planned.dedicated, seen.packing)
+    stated = seen.nodes_by_job.get(snapshot.job.uid)
+    return _nodes_for(snapshot, max(snapshot.slots, len(snapshot.running)), seen.packing) if stated is None else stated
 
 
-def _nodes_for(offer: Offer, tasks: int, packing: Packing) -> float:
-    nodes, task = 0.0, offer.task
-    for failures, indexes in offer.tries.memory_failures.by_count.items():
+def _nodes_for(snapshot: JobSnapshot, tasks: int, packing: Packing) -> float:
+    nodes, task = 0.0, snapshot.task
+    for failures, indexes in snapshot.tries.memory_failures.by_count.items():
         retries = min(tasks, len(indexes))
         nodes += packing.nodes_for(task.request(failures, packing.node), retries)
         tasks -= retries

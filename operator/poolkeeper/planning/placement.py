@@ -10,43 +10,47 @@ from itertools import islice
 from pyroaring import BitMap
 
 from poolkeeper.api.units import Resources
-from poolkeeper.jobs.offer import Claim, Offer
+from poolkeeper.jobs.snapshot import Assignment, JobSnapshot
 from poolkeeper.planning.reservations import Room, expected_seconds, reserve
 from poolkeeper.planning.slices import Booking, Slice
 
 
-def place(offers: Iterable[Offer], slices: Sequence[Slice], now: float) -> Iterator[tuple[Claim, list[Booking]]]:
-    """Book what may start now, job by job. `offers` are in rank order, and `slices` are those open for admission."""
+def place(
+    snapshots: Iterable[JobSnapshot], slices: Sequence[Slice], now: float
+) -> Iterator[tuple[Assignment, list[Booking]]]:
+    """Book what may start now, job by job. `snapshots` are in rank order, and `slices` are those open for admission."""
     rooms = {each: Room(free) for each in slices if (free := each.free).cpu > 0}
     # Requests that found no room, each with the shortest run for which it was tried.
     blocked: dict[Resources, float] = {}
-    for offer in offers if rooms else ():
+    for snapshot in snapshots if rooms else ():
         # A retry asks for no less, so nothing of a job fits if its first try doesn't.
-        if blocked.get(offer.task.base_request) != 0 and offer.startable:
-            if bookings := _place_job(offer, rooms, blocked, now):
-                yield Claim(offer.job, BitMap([booking.index for booking in bookings])), bookings
+        if blocked.get(snapshot.task.base_request) != 0 and snapshot.free_slots:
+            if bookings := _place_job(snapshot, rooms, blocked, now):
+                yield Assignment(snapshot.job, BitMap([booking.index for booking in bookings])), bookings
             if not rooms:
                 return
 
 
-def _place_job(offer: Offer, rooms: dict[Slice, Room], blocked: dict[Resources, float], now: float) -> list[Booking]:
+def _place_job(
+    snapshot: JobSnapshot, rooms: dict[Slice, Room], blocked: dict[Resources, float], now: float
+) -> list[Booking]:
     """The lowest index goes first, which puts retries ahead."""
     bookings: list[Booking] = []
-    seconds = expected_seconds(offer)
-    if blocked.get(offer.task.base_request, math.nan) <= seconds:
+    seconds = expected_seconds(snapshot)
+    if blocked.get(snapshot.task.base_request, math.nan) <= seconds:
         return bookings
     size, ends = next(iter(rooms)).size, now + seconds
-    for index in islice(offer.in_turn(), offer.startable):
-        attempt = offer.attempt(index)
-        request = offer.request(index, size)
+    for index in islice(snapshot.in_turn(), snapshot.free_slots):
+        attempt = snapshot.attempt(index)
+        request = snapshot.request(index, size)
         chosen = _first_with_room(rooms, request, ends)
         if chosen is None:
             if request not in blocked:
-                reserve(offer, offer.startable - len(bookings), request, rooms, now)
+                reserve(snapshot, snapshot.free_slots - len(bookings), request, rooms, now)
             blocked[request] = seconds if any(request.fits(room.spare) for room in rooms.values()) else 0
             break
         rooms[chosen].take(request, ends)
-        bookings.append(chosen.book(offer, index, attempt, request, ends))
+        bookings.append(chosen.book(snapshot, index, attempt, request, ends))
         if rooms[chosen].spare.cpu <= 0:
             del rooms[chosen]
     return bookings
@@ -59,9 +63,9 @@ def _first_with_room(rooms: dict[Slice, Room], request: Resources, ends: float) 
     return None
 
 
-def is_fragmented(offers: Iterable[Offer], slices: Sequence[Slice], most_slices: int) -> bool:
+def is_fragmented(snapshots: Iterable[JobSnapshot], slices: Sequence[Slice], most_slices: int) -> bool:
     """Whether one more slice would help: a waiting task fits in none of these, though it may fit in their sum."""
     if not 0 < len(slices) < most_slices:
         return False
-    requests = {offer.task.base_request for offer in offers if offer.startable}
+    requests = {snapshot.task.base_request for snapshot in snapshots if snapshot.free_slots}
     return any(not any(request.fits(each.free) for each in slices) for request in requests)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from poolkeeper.api.units import Resources
-from poolkeeper.jobs.offer import Offer, PlannedSlots
+from poolkeeper.jobs.snapshot import JobSnapshot, PlannedSlots
 from poolkeeper.planning import cap, deadlines, forecast, spot_odds, tuning
 from poolkeeper.planning.deadlines import (
     NO_DEMAND,
@@ -19,7 +19,7 @@ from poolkeeper.planning.deadlines import (
     Demand,
     Forecast,
     NodeLimits,
-    Outlook,
+    Projection,
     Purchase,
 )
 from poolkeeper.planning.observation import whole_nodes
@@ -29,7 +29,7 @@ from poolkeeper.planning.slot_sources import NodesOfOthers, pool_view
 from poolkeeper.planning.snapshot import JobBudget, JobPlan, NodeNeed, Plan, PoolCapacity, QueuedJob, QueueSnapshot
 
 # So that one plan doesn't hold up the operator. The other jobs keep their outlooks until a later plan.
-_OUTLOOKS_A_PLAN = 64
+_PROJECTIONS_A_PLAN = 64
 _NO_SLOTS = PlannedSlots()
 
 
@@ -66,8 +66,8 @@ class _Ahead:
     def is_full(self) -> bool:
         return self.taken + self.capacity.seen.foreign_nodes >= self._node_limit - 1e-9
 
-    def per_node(self, offer: Offer) -> int:
-        request = offer.task.base_request
+    def per_node(self, snapshot: JobSnapshot) -> int:
+        request = snapshot.task.base_request
         tasks = self._tasks_a_node.get(request)
         if tasks is None:
             tasks = self._tasks_a_node[request] = self.capacity.seen.packing.per_node(request)
@@ -85,32 +85,32 @@ class _Place:
     demand: float = 0.0
 
 
-def plan(snapshot: QueueSnapshot, now: float) -> Plan:
+def plan(queue: QueueSnapshot, now: float) -> Plan:
     """It changes nothing but each job's `memory`."""
-    return _Planner(snapshot, now).plan()
+    return _Planner(queue, now).plan()
 
 
 class _Planner:
-    def __init__(self, snapshot: QueueSnapshot, now: float) -> None:
-        self._snapshot = snapshot
-        self._pace = snapshot.pace
+    def __init__(self, queue: QueueSnapshot, now: float) -> None:
+        self._queue = queue
+        self._pace = queue.pace
         self._now = now
-        self._ahead = {name: _Ahead(capacity) for name, capacity in snapshot.pools.items()}
-        self._needs = {name: NodeNeed() for name in snapshot.pools}
-        self._price_list = PriceList(snapshot.pace)
-        self._outlooks_left = _OUTLOOKS_A_PLAN
+        self._ahead = {name: _Ahead(capacity) for name, capacity in queue.pools.items()}
+        self._needs = {name: NodeNeed() for name in queue.pools}
+        self._price_list = PriceList(queue.pace)
+        self._projections_left = _PROJECTIONS_A_PLAN
         # The run time of a task of the latest job so far that has one.
         self._task_seconds: float | None = None
         # The work of the jobs behind the last deadline is in nobody's way.
-        self._last_deadline = max((at for at, job in enumerate(snapshot.jobs) if job.deadline), default=-1)
-        self._full_pools = forecast.waits_for_room(snapshot, now) if self._last_deadline >= 0 else {}
+        self._last_deadline = max((at for at, job in enumerate(queue.jobs) if job.deadline), default=-1)
+        self._full_pools = forecast.waits_for_room(queue, now) if self._last_deadline >= 0 else {}
 
     def plan(self) -> Plan:
-        jobs = self._snapshot.jobs
+        jobs = self._queue.jobs
         for job in jobs:
             for name, slots in job.memory.slots.items():
                 if slots.dedicated and (ahead := self._ahead.get(name)):
-                    ahead.ordered_before += slots.dedicated / ahead.per_node(job.offer)
+                    ahead.ordered_before += slots.dedicated / ahead.per_node(job.snapshot)
         plans, places = [], []
         for position, job in enumerate(jobs):
             job_plan, job_places = self._plan_job(position, job)
@@ -120,53 +120,53 @@ class _Planner:
         return Plan(plans, self._needs)
 
     def _plan_job(self, position: int, job: QueuedJob) -> tuple[JobPlan, list[_Place]]:
-        job_plan, offer = JobPlan(), job.offer
-        if offer.spec.max_cost is not None:
-            job_plan.budget = cap.review(job, offer.spec.max_cost, self._snapshot, self._price_list, self._now)
-            offer = cap.within_budget(job, job_plan.budget)
+        job_plan, snapshot = JobPlan(), job.snapshot
+        if snapshot.spec.max_cost is not None:
+            job_plan.budget = cap.review(job, snapshot.spec.max_cost, self._queue, self._price_list, self._now)
+            snapshot = cap.within_budget(job, job_plan.budget)
         places = [
-            _Place(name, ahead.per_node(offer))
+            _Place(name, ahead.per_node(snapshot))
             for name, state in job.pools.items()
             if not state.is_ruled_out and (ahead := self._ahead.get(name))
         ]
         if job.deadline:
             job_plan.sample_slots = job.memory.sample_slots = self._sample_slots(job, job.deadline, places)
         if len(job.pools) > 1:
-            job_plan.slots = self._divide(position, job, offer, places, job_plan.budget)
-        elif places and offer.job.uid not in self._ahead[places[0].name].capacity.seen.blocked:
-            self._plan_in_its_pool(position, job, offer, places[0], job_plan.budget)
+            job_plan.slots = self._divide(position, job, snapshot, places, job_plan.budget)
+        elif places and snapshot.job.uid not in self._ahead[places[0].name].capacity.seen.blocked:
+            self._plan_in_its_pool(position, job, snapshot, places[0], job_plan.budget)
         else:
-            job.memory.outlook = None
+            job.memory.projection = None
             places = []
         if position <= self._last_deadline:
-            self._add_work(job, offer, places)
+            self._add_work(job, snapshot, places)
         return job_plan, places
 
     def _sample_slots(self, job: QueuedJob, deadline: Deadline, places: list[_Place]) -> int:
         """Behind other work, a job would learn its size only when it is too late. So one job at a time goes ahead."""
-        offer, slots = job.offer, job.memory.sample_slots
-        if offer.has_run_time or not (offer.slots and places):
+        snapshot, slots = job.snapshot, job.memory.sample_slots
+        if snapshot.has_run_time or not (snapshot.slots and places):
             return 0
         pools = [self._ahead[place.name] for place in places]
-        if any(ahead.priority > offer.spec.priority for ahead in pools):
+        if any(ahead.priority > snapshot.spec.priority for ahead in pools):
             return 0
-        if not slots and not offer.running and deadline.has_waited_for_sample(self._now):
+        if not slots and not snapshot.running and deadline.has_waited_for_sample(self._now):
             may_buy = any(ahead.capacity.pool.spec.dedicated_limit for ahead in pools)
             if may_buy and all(ahead.allows_sample and ahead.usable >= 1 for ahead in pools):
-                slots = min(places[0].per_node, math.ceil(offer.unfinished * tuning.SAMPLE_NODES))
+                slots = min(places[0].per_node, math.ceil(snapshot.unfinished * tuning.SAMPLE_NODES))
         if slots:
             for ahead in pools:
                 ahead.allows_sample = False
         return slots
 
-    def _outlook(
-        self, position: int, job: QueuedJob, offer: Offer, limits: NodeLimits, budget: JobBudget | None
-    ) -> Outlook:
+    def _projection(
+        self, position: int, job: QueuedJob, snapshot: JobSnapshot, limits: NodeLimits, budget: JobBudget | None
+    ) -> Projection:
         memory, now = job.memory, self._now
         affordable = budget.funds.dedicated_tasks if budget else math.inf
-        sizes = (offer.slots, offer.unfinished, offer.run_times.finished.tasks, int(min(affordable, 1e9)))
+        sizes = (snapshot.slots, snapshot.unfinished, snapshot.run_times.finished.tasks, int(min(affordable, 1e9)))
         terms = (
-            id(offer.spec),
+            id(snapshot.spec),
             *(size.bit_length() for size in sizes),
             round(8 * math.log1p(limits.node_seconds_ahead)),
             limits.nodes,
@@ -177,46 +177,52 @@ class _Planner:
             limits.start_up > 0,
             memory.sample_slots,
         )
-        is_outdated = terms != memory.outlook_terms or self._is_old(position, job)
-        if is_outdated and self._outlooks_left:
-            self._outlooks_left -= 1
-            memory.outlook = self._new_outlook(job, offer, limits, affordable)
-            memory.outlook_terms = terms
-            memory.outlook_at = now
-        return memory.outlook or Outlook()
+        is_outdated = terms != memory.projection_terms or self._is_old(position, job)
+        if is_outdated and self._projections_left:
+            self._projections_left -= 1
+            memory.projection = self._new_projection(job, snapshot, limits, affordable)
+            memory.projection_terms = terms
+            memory.projection_at = now
+        return memory.projection or Projection()
 
-    def _new_outlook(self, job: QueuedJob, offer: Offer, limits: NodeLimits, affordable: float) -> Outlook:
+    def _new_projection(
+        self, job: QueuedJob, snapshot: JobSnapshot, limits: NodeLimits, affordable: float
+    ) -> Projection:
         if slots := job.memory.sample_slots:
-            return Outlook(demand=Demand(whole_nodes(min(slots, affordable) / limits.per_node)))
-        is_unknown = not (offer.has_run_time or offer.running)
+            return Projection(demand=Demand(whole_nodes(min(slots, affordable) / limits.per_node)))
+        is_unknown = not (snapshot.has_run_time or snapshot.running)
         if is_unknown and self._task_seconds and limits.nodes_ahead:
             # Until it has run, the job before it is the best guide that there is.
-            offer = offer._replace(spec=offer.spec.model_copy(update={"expected_task_duration": self._task_seconds}))
-        return DeadlineModel(offer, job.parts.values(), limits, self._now).outlook(job.deadline, affordable)
+            snapshot = snapshot._replace(
+                spec=snapshot.spec.model_copy(update={"expected_task_duration": self._task_seconds})
+            )
+        return DeadlineModel(snapshot, job.parts.values(), limits, self._now).projection(job.deadline, affordable)
 
     def _is_old(self, position: int, job: QueuedJob) -> bool:
         """Far back in a long queue, an outlook may stand for longer, so that every job gets its turn."""
-        most_age = self._pace.replanning * (1 + position // _OUTLOOKS_A_PLAN)
-        return job.memory.outlook is None or self._now - job.memory.outlook_at >= most_age
+        most_age = self._pace.replanning * (1 + position // _PROJECTIONS_A_PLAN)
+        return job.memory.projection is None or self._now - job.memory.projection_at >= most_age
 
-    def _needs_outlook(self, position: int, job: QueuedJob) -> bool:
-        return position <= self._last_deadline and bool(self._outlooks_left)
+    def _needs_projection(self, position: int, job: QueuedJob) -> bool:
+        return position <= self._last_deadline and bool(self._projections_left)
 
     def _plan_in_its_pool(
-        self, position: int, job: QueuedJob, offer: Offer, place: _Place, budget: JobBudget | None
+        self, position: int, job: QueuedJob, snapshot: JobSnapshot, place: _Place, budget: JobBudget | None
     ) -> None:
         """Nothing needs dividing, so the pool's own fallback buys what the deadline lacks."""
         ahead = self._ahead[place.name]
         capacity = ahead.capacity
-        if self._needs_outlook(position, job) and (not ahead.is_full or self._is_old(position, job) or offer.running):
-            self._outlook(position, job, offer, self._limits_in(ahead, place.per_node), budget)
-        if job.deadline and job.memory.outlook:
-            demand = job.memory.outlook.demand
+        if self._needs_projection(position, job) and (
+            not ahead.is_full or self._is_old(position, job) or snapshot.running
+        ):
+            self._projection(position, job, snapshot, self._limits_in(ahead, place.per_node), budget)
+        if job.deadline and job.memory.projection:
+            demand = job.memory.projection.demand
             place.demand = demand.nodes
-            self._add_need(ahead, offer, demand, whole_nodes(ahead.usable + offer.slots / place.per_node))
+            self._add_need(ahead, snapshot, demand, whole_nodes(ahead.usable + snapshot.slots / place.per_node))
         if ahead.is_full:
             return
-        nodes = capacity.seen.packing.nodes_for(offer.task.base_request, max(offer.slots, len(offer.running)))
+        nodes = capacity.seen.packing.nodes_for(snapshot.task.base_request, max(snapshot.slots, len(snapshot.running)))
         counts = capacity.seen.nodes
         on_spot = min(nodes, max(0.0, counts.spot.usable + counts.spot.booting - ahead.spot))
         ahead.taken += nodes
@@ -249,7 +255,7 @@ class _Planner:
             nodes_ahead=ahead.usable,
         )
 
-    def _add_need(self, ahead: _Ahead, offer: Offer, demand: Demand, usable: int) -> None:
+    def _add_need(self, ahead: _Ahead, snapshot: JobSnapshot, demand: Demand, usable: int) -> None:
         """`usable` is how many nodes the job and those before it can use."""
         pool, spot_nodes = ahead.capacity.pool, ahead.capacity.seen.nodes.spot
         need, bought = self._needs[pool.name], whole_nodes(ahead.bought)
@@ -258,34 +264,34 @@ class _Planner:
         most = min(usable, pool.spec.node_limit)
         if demand.spot < most:
             # Tasks that already run on spot stay there, so nodes bought for them would stand idle.
-            on_spot = spot_nodes.usable + spot_nodes.draining if offer.running else 0
+            on_spot = spot_nodes.usable + spot_nodes.draining if snapshot.running else 0
             dedicated = min(demand.nodes - int(demand.spot), usable - on_spot, pool.spec.dedicated_limit)
             need.dedicated = max(need.dedicated, dedicated - bought)
             barred = min(most - int(demand.spot), pool.spec.dedicated_limit)
             need.barred_from_spot = max(need.barred_from_spot, barred - bought)
 
     def _divide(
-        self, position: int, job: QueuedJob, offer: Offer, places: list[_Place], budget: JobBudget | None
+        self, position: int, job: QueuedJob, snapshot: JobSnapshot, places: list[_Place], budget: JobBudget | None
     ) -> Mapping[str, PlannedSlots] | None:
         memory = job.memory
-        if offer.task.inputs is None and not offer.over:
+        if snapshot.task.inputs is None and not snapshot.over:
             # After a restart it keeps what it has until its inputs have been read.
             return None
         if self._has_no_chance(job, places) and not (
-            self._needs_outlook(position, job) and self._is_old(position, job)
+            self._needs_projection(position, job) and self._is_old(position, job)
         ):
             memory.slots = memory.slots or dict.fromkeys(job.pools, _NO_SLOTS)
             return memory.slots
         divider = memory.divider = memory.divider or SlotDivider(list(job.pools), self._pace)
         for name in job.pools:
-            self._show_pool(divider, name, job, offer, budget)
+            self._show_pool(divider, name, job, snapshot, budget)
         if divider.is_due(self._now):
             held = {name: state.held for name, state in job.pools.items()}
-            demand = partial(self._demand_across, position, job, offer, places, budget)
-            memory.slots = divider.divide(offer, job.parts, job.deadline is not None, held, demand, self._now)
+            demand = partial(self._demand_across, position, job, snapshot, places, budget)
+            memory.slots = divider.divide(snapshot, job.parts, job.deadline is not None, held, demand, self._now)
         for place in places:
             ahead, working = self._ahead[place.name], divider.working_in(place.name)
-            nodes_for = partial(ahead.capacity.seen.packing.nodes_for, offer.task.base_request)
+            nodes_for = partial(ahead.capacity.seen.packing.nodes_for, snapshot.task.base_request)
             ahead.taken += nodes_for(memory.slots[place.name].total)
             ahead.spot += nodes_for(working.spot)
             ahead.dedicated += nodes_for(working.dedicated)
@@ -295,12 +301,12 @@ class _Planner:
 
     def _has_no_chance(self, job: QueuedJob, places: list[_Place]) -> bool:
         """Most of a long queue has nothing, and finds its pools taken."""
-        if job.offer.submitted or not places or (job.memory.divider and job.memory.divider.has_slots):
+        if job.snapshot.submitted or not places or (job.memory.divider and job.memory.divider.has_slots):
             return False
         return all(self._ahead[place.name].is_full for place in places)
 
     def _show_pool(
-        self, divider: SlotDivider, name: str, job: QueuedJob, offer: Offer, budget: JobBudget | None
+        self, divider: SlotDivider, name: str, job: QueuedJob, snapshot: JobSnapshot, budget: JobBudget | None
     ) -> None:
         state, ahead = job.pools[name], self._ahead.get(name)
         cannot_pay = (
@@ -310,19 +316,19 @@ class _Planner:
             divider.rule_out(name)
         elif ahead:
             capacity = ahead.capacity
-            own_order = job.memory.slots.get(name, _NO_SLOTS).dedicated / ahead.per_node(offer)
+            own_order = job.memory.slots.get(name, _NO_SLOTS).dedicated / ahead.per_node(snapshot)
             ordered = max(0.0, ahead.ordered_before - own_order)
             needed_later = job.memory.needed_later.get(name, 0.0)
             others = NodesOfOthers(ahead.taken, ahead.spot, ahead.dedicated, ordered, needed_later)
             is_held_up = state.is_held_up or capacity.has_unhealthy_nodes
-            view = pool_view(capacity.pool, capacity.seen, offer, len(state.running), others, is_held_up)
+            view = pool_view(capacity.pool, capacity.seen, snapshot, len(state.running), others, is_held_up)
             divider.see(name, view, state.held)
 
     def _demand_across(
         self,
         position: int,
         job: QueuedJob,
-        offer: Offer,
+        snapshot: JobSnapshot,
         places: list[_Place],
         budget: JobBudget | None,
         limits: NodeLimits,
@@ -336,14 +342,14 @@ class _Planner:
             working += (ahead.spot + ahead.dedicated) * place.per_node
             bought += ahead.bought * place.per_node
         limits = limits._replace(
-            nodes=min(limits.nodes, offer.slots + whole_nodes(usable)),
+            nodes=min(limits.nodes, snapshot.slots + whole_nodes(usable)),
             bought=limits.bought + whole_nodes(bought),
             node_seconds_ahead=seconds,
             nodes_ahead=usable,
         )
         demand = Demand()
         if position <= self._last_deadline:
-            demand = self._outlook(position, job, offer, limits, budget).demand
+            demand = self._projection(position, job, snapshot, limits, budget).demand
         later = job.memory.later_demand
         slots = max(demand.nodes, later.nodes)
         if budget:
@@ -352,26 +358,26 @@ class _Planner:
         spot = max(demand.spot, limits.nodes - limits.dedicated)
         return Demand(max(0, whole_nodes(slots - working)), spot, demand.needs_every_node or later.needs_every_node)
 
-    def _add_work(self, job: QueuedJob, offer: Offer, places: list[_Place]) -> None:
+    def _add_work(self, job: QueuedJob, snapshot: JobSnapshot, places: list[_Place]) -> None:
         """A job's work is expected in each of its pools by the share of the nodes that it could count on there."""
-        outlook = job.memory.outlook
-        if outlook is None or not places:
+        projection = job.memory.projection
+        if projection is None or not places:
             return
-        self._task_seconds = outlook.task_seconds or self._task_seconds
+        self._task_seconds = projection.task_seconds or self._task_seconds
         shares = [1.0] if len(places) == 1 else self._shares(places)
         for place, share in zip(places, shares, strict=True):
             ahead, nodes_a_slot = self._ahead[place.name], share / place.per_node
-            if outlook.seconds_left is not None:
-                ahead.node_seconds += outlook.seconds_left * nodes_a_slot
-                ahead.usable += offer.slots * nodes_a_slot
+            if projection.seconds_left is not None:
+                ahead.node_seconds += projection.seconds_left * nodes_a_slot
+                ahead.usable += snapshot.slots * nodes_a_slot
             place.node_seconds = ahead.node_seconds
-            ahead.priority = max(ahead.priority, offer.spec.priority if offer.slots else -math.inf)
-            ahead.allows_sample &= outlook.demand.spot > 0
-            if len(job.pools) > 1 and outlook.demand.nodes:
-                place.demand = outlook.demand.nodes * nodes_a_slot
+            ahead.priority = max(ahead.priority, snapshot.spec.priority if snapshot.slots else -math.inf)
+            ahead.allows_sample &= projection.demand.spot > 0
+            if len(job.pools) > 1 and projection.demand.nodes:
+                place.demand = projection.demand.nodes * nodes_a_slot
                 need = self._needs[place.name]
                 need.nodes = max(need.nodes, whole_nodes(min(place.demand - ahead.bought, ahead.taken_by_own_jobs)))
-                need.needs_every_node |= outlook.demand.needs_every_node
+                need.needs_every_node |= projection.demand.needs_every_node
 
     def _shares(self, places: list[_Place]) -> list[float]:
         specs = [self._ahead[place.name].capacity.pool.spec for place in places]
@@ -383,22 +389,22 @@ class _Planner:
 
     def _look_back(self, plans: list[JobPlan], places: list[list[_Place]]) -> None:
         """From the last deadline to the first job: what later jobs buy also finishes the earlier ones sooner."""
-        jobs = self._snapshot.jobs
+        jobs = self._queue.jobs
         demands = dict.fromkeys(self._ahead, 0.0)
         needed_in_full: set[str] = set()
         purchases: dict[str, tuple[Purchase, float]] = {}
         for job in jobs[self._last_deadline + 1 :]:
             job.memory.later_demand = NO_DEMAND
         for position in range(self._last_deadline, -1, -1):
-            job, outlook = jobs[position], jobs[position].memory.outlook
-            own = outlook and outlook.purchase
+            job, projection = jobs[position], jobs[position].memory.projection
+            own = projection and projection.purchase
             finish = own.ends if own else math.inf
             if job.memory.divider:
                 self._record_later_demand(job, places[position], demands, needed_in_full)
             for place in places[position]:
                 name = place.name
                 demands[name] = max(demands[name], place.demand)
-                if outlook and outlook.demand.needs_every_node:
+                if projection and projection.demand.needs_every_node:
                     needed_in_full.add(name)
                 by_later = _finish_within(*purchases[name], place.node_seconds) if name in purchases else math.inf
                 if own and own.ends < by_later:
@@ -408,16 +414,16 @@ class _Planner:
                 plans[position].forecast = self._forecast(position, job.deadline, finish, plans[position].budget)
 
     def _forecast(self, position: int, deadline: Deadline, aided_finish: float, budget: JobBudget | None) -> Forecast:
-        job = self._snapshot.jobs[position]
-        outlook = job.memory.outlook or Outlook()
+        job = self._queue.jobs[position]
+        projection = job.memory.projection or Projection()
         if budget and budget.funds.falls_short:
             return Forecast(None, late=True)
-        if outlook.soonest and self._full_pools and not job.offer.running:
+        if projection.soonest and self._full_pools and not job.snapshot.running:
             pools = [self._full_pools.get(name) for name in job.pools]
             # The work of the jobs before it has been allowed for, and that of the jobs behind it has not.
             wait = min(pool.seconds if pool and pool.first_position > position else 0.0 for pool in pools)
-            outlook = outlook._replace(soonest=outlook.soonest + wait)
-        return deadlines.forecast(outlook, deadline, aided_finish, self._now)
+            projection = projection._replace(soonest=projection.soonest + wait)
+        return deadlines.forecast(projection, deadline, aided_finish, self._now)
 
     def _record_later_demand(
         self, job: QueuedJob, places: list[_Place], demands: Mapping[str, float], needed_in_full: set[str]

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from poolkeeper.jobs import cost
 from poolkeeper.jobs.cost import NodeTime
-from poolkeeper.jobs.offer import Offer
 from poolkeeper.jobs.pool import Billing, Pool
+from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.planning.pace import Pace
 from poolkeeper.planning.packing import Packing
 
@@ -42,11 +42,11 @@ class PriceList:
         self._pace = pace
         self._by_pool: dict[str, _NodePrices] = {}
 
-    def rates(self, pool: Pool, offer: Offer, task_seconds: float) -> Rates:
+    def rates(self, pool: Pool, snapshot: JobSnapshot, task_seconds: float) -> Rates:
         if pool.name not in self._by_pool:
             self._by_pool[pool.name] = _node_prices(pool)
         prices = self._by_pool[pool.name]
-        request = offer.task.base_request
+        request = snapshot.task.base_request
         per_node = Packing(pool.node).per_node(request)
         billing = pool.traits.billing
         boot_seconds = 0.0
@@ -55,7 +55,7 @@ class PriceList:
             share = cost.share_of_node(request, pool.node)
         else:
             # The job also pays for the part of a node that its tasks can't fill.
-            per_node = int(max(1, min(per_node, offer.width)))
+            per_node = int(max(1, min(per_node, snapshot.max_running)))
             share = 1 / per_node
             boot_seconds = self._pace.boot_in(pool.status)
         node_seconds = share * task_seconds

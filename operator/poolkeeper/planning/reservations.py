@@ -14,17 +14,17 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from poolkeeper.api.units import Resources
-from poolkeeper.jobs.offer import Offer
+from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.planning.run_times import typical_seconds
 from poolkeeper.planning.slices import Slice
 
 _MAX_SUMS = 512
 
 
-def expected_seconds(offer: Offer) -> float:
+def expected_seconds(snapshot: JobSnapshot) -> float:
     """What the job's slower tasks take. Infinity if nothing is known."""
-    seconds = typical_seconds(offer, deviations=2)
-    return min(offer.task.timeout or math.inf, math.inf if seconds is None else seconds)
+    seconds = typical_seconds(snapshot, deviations=2)
+    return min(snapshot.task.timeout or math.inf, math.inf if seconds is None else seconds)
 
 
 @dataclass(slots=True)
@@ -46,16 +46,16 @@ class Room:
             self.left_over = self.left_over.minus(request)
 
 
-def reserve(offer: Offer, tasks: int, request: Resources, rooms: dict[Slice, Room], now: float) -> None:
+def reserve(snapshot: JobSnapshot, tasks: int, request: Resources, rooms: dict[Slice, Room], now: float) -> None:
     """For `tasks` tasks of this size that found no room. A slice with nothing left to hand out leaves `rooms`."""
-    has_estimate = math.isfinite(expected_seconds(offer))
+    has_estimate = math.isfinite(expected_seconds(snapshot))
     unpromised = (each for each, room in rooms.items() if room.promised_at is None)
     forecasts = {each: found for each in unpromised if (found := _first_fit(each, request, now))}
     for chosen in sorted(forecasts, key=lambda each: forecasts[each][0])[:tasks]:
         rooms[chosen].promised_at, rooms[chosen].left_over = forecasts[chosen]
     # Behind another job's promise, a job with an estimate waits for its own turn to get one.
     untimed = [each for each, room in rooms.items() if not (has_estimate and room.promised_at is not None)]
-    overtaken = [each for each in untimed if _only_overtakers_in_the_way(offer, request, each)]
+    overtaken = [each for each in untimed if _only_overtakers_in_the_way(snapshot, request, each)]
     for chosen in sorted(overtaken, key=lambda each: _shortfall(request, each))[:tasks]:
         room = rooms[chosen]
         running = zip(*(booking.request for booking in chosen.bookings), Resources(), strict=True)
@@ -79,10 +79,10 @@ def _first_fit(candidate: Slice, request: Resources, now: float) -> tuple[float,
     return (at, free.minus(request)) if is_blocked_here and request.fits(free) else None
 
 
-def _only_overtakers_in_the_way(offer: Offer, request: Resources, candidate: Slice) -> bool:
+def _only_overtakers_in_the_way(snapshot: JobSnapshot, request: Resources, candidate: Slice) -> bool:
     left = candidate.size
     for booking in candidate.bookings:
-        if booking.offer.rank <= offer.rank:
+        if booking.snapshot.rank <= snapshot.rank:
             left = left.minus(booking.request)
     return request.fits(left)
 

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from poolkeeper.jobs.offer import Offer
+from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.planning import tuning
 from poolkeeper.planning.lognormal import LogNormal
 
@@ -56,11 +56,11 @@ class Begun(NamedTuple):
     done: float
 
 
-def begun_tasks(offer: Offer, now: float) -> dict[int, Begun]:
+def begun_tasks(snapshot: JobSnapshot, now: float) -> dict[int, Begun]:
     """By index."""
-    every, earlier = offer.spec.checkpoint_every, offer.run_times.earlier
+    every, earlier = snapshot.spec.checkpoint_every, snapshot.run_times.earlier
     begun = {index: Begun(ran, ran if every else 0.0) for index, ran in earlier.items()}
-    for index, since in offer.running.items():
+    for index, since in snapshot.running.items():
         age, before = max(0.0, now - since), earlier.get(index, 0.0)
         begun[index] = Begun(before + age, before + age) if every else Begun(max(before, age), age)
     return begun
@@ -70,24 +70,24 @@ def _feared_variation(variation: float, known: float) -> float:
     return math.sqrt((known * variation**2 + tuning.FEARED_VARIATION**2) / (known + 1))
 
 
-def estimate(offer: Offer, now: float, begun: Mapping[int, Begun] | None = None) -> TaskDuration | None:
+def estimate(snapshot: JobSnapshot, now: float, begun: Mapping[int, Begun] | None = None) -> TaskDuration | None:
     """None until there is a guess or a task has run."""
-    begun = begun_tasks(offer, now) if begun is None else begun
+    begun = begun_tasks(snapshot, now) if begun is None else begun
     bounds = sorted(task.at_least for task in begun.values())
-    guess, longest = offer.spec.expected_task_duration, bounds[-1] if bounds else 0.0
-    if not offer.run_times.finished.tasks:
+    guess, longest = snapshot.spec.expected_task_duration, bounds[-1] if bounds else 0.0
+    if not snapshot.run_times.finished.tasks:
         # All that is known is a lower bound, and a task may well have as long to go as it has overrun.
         if guess:
             mean = max(guess, 2 * longest - guess)
             return _with_variation(mean, tuning.EARLY_VARIATION, tuning.GUESS_WEIGHT * (guess / mean) ** 2)
         return _with_variation(longest, tuning.FEARED_VARIATION, 0) if longest > 0 else None
-    pooled = _fitted(offer, bounds)
-    return _by_position(offer, begun, pooled) or pooled
+    pooled = _fitted(snapshot, bounds)
+    return _by_position(snapshot, begun, pooled) or pooled
 
 
-def typical_seconds(offer: Offer, deviations: float = 0.0) -> float | None:
+def typical_seconds(snapshot: JobSnapshot, deviations: float = 0.0) -> float | None:
     """A quick estimate, for where one is needed for every task: from the finished tasks alone, or else the guess."""
-    finished, guess = offer.run_times.finished, offer.spec.expected_task_duration
+    finished, guess = snapshot.run_times.finished, snapshot.spec.expected_task_duration
     if finished.tasks < tuning.GUESS_WEIGHT:
         return guess
     return finished.mean + deviations * finished.deviation
@@ -98,9 +98,9 @@ def _with_variation(mean: float, variation: float, known: float) -> TaskDuration
     return TaskDuration(mean, mean * (1 + 2 * variation), known)
 
 
-def _fitted(offer: Offer, bounds: Sequence[float]) -> TaskDuration:
+def _fitted(snapshot: JobSnapshot, bounds: Sequence[float]) -> TaskDuration:
     """`bounds` are the least times of the unfinished tasks, in order."""
-    done, guess = offer.run_times.finished, offer.spec.expected_task_duration or 0.0
+    done, guess = snapshot.run_times.finished, snapshot.spec.expected_task_duration or 0.0
     guessed = max(0, tuning.GUESS_WEIGHT - done.tasks) if guess else 0
     known, total, squares = done.tasks + guessed, done.total + guessed * guess, done.squares + guessed * guess**2
     some = bounds[:: -math.ceil(len(bounds) / _MOST_BEGUN)] if bounds else ()
@@ -123,20 +123,20 @@ def _from_sums(count: float, total: float, squares: float) -> LogNormal:
     return LogNormal(mean, math.sqrt(max(0.0, squares / count - mean**2)) / mean)
 
 
-def _by_position(offer: Offer, begun: Mapping[int, Begun], pooled: TaskDuration) -> TaskDuration | None:
-    if not offer.sample:
+def _by_position(snapshot: JobSnapshot, begun: Mapping[int, Begun], pooled: TaskDuration) -> TaskDuration | None:
+    if not snapshot.sample:
         return None
-    seen, fitted = dict(offer.run_times.sampled), pooled.feared
-    unfinished = {index: begun[index].at_least for index in offer.sample[-1] if index in begun and index not in seen}
+    seen, fitted = dict(snapshot.run_times.sampled), pooled.feared
+    unfinished = {index: begun[index].at_least for index in snapshot.sample[-1] if index in begun and index not in seen}
     telling = {index: least for index, least in unfinished.items() if least > pooled.mean}
     seen |= {index: fitted.moments_beyond(least)[0] for index, least in telling.items()}
     points = sorted(seen.items())
     if not _has_trend([seconds for _, seconds in points]):
         return None
     count = total = squares = longest = 0.0
-    edges = [(0, points[0][1]), *points, (offer.task.count, points[-1][1])]
+    edges = [(0, points[0][1]), *points, (snapshot.task.count, points[-1][1])]
     for (start, first), (end, last) in pairwise(edges):
-        left = offer.ready.range_cardinality(start, end) + offer.submitted.range_cardinality(start, end)
+        left = snapshot.ready.range_cardinality(start, end) + snapshot.submitted.range_cardinality(start, end)
         if left:
             count, total = count + left, total + left * (first + last) / 2
             squares, longest = squares + left * (first**2 + first * last + last**2) / 3, max(longest, first, last)

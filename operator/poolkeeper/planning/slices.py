@@ -4,13 +4,13 @@ import math
 from dataclasses import dataclass, field
 
 from poolkeeper.api.units import Resources
-from poolkeeper.jobs.offer import Offer
+from poolkeeper.jobs.snapshot import JobSnapshot
 
 
 @dataclass(eq=False, slots=True)
 class Booking:
     # The job as it was last offered.
-    offer: Offer
+    snapshot: JobSnapshot
     index: int
     attempt: int
     request: Resources
@@ -32,12 +32,14 @@ class Slice:
     def free(self) -> Resources:
         return self.size.minus(self.booked)
 
-    def book(self, offer: Offer, index: int, attempt: int, request: Resources, ends: float = math.inf) -> Booking:
+    def book(
+        self, snapshot: JobSnapshot, index: int, attempt: int, request: Resources, ends: float = math.inf
+    ) -> Booking:
         gpus: tuple[int, ...] = ()
         if request.gpu:
             taken = {gpu for booking in self.bookings for gpu in booking.gpus}
             gpus = tuple(gpu for gpu in range(self.size.gpu) if gpu not in taken)[: request.gpu]
-        booking = Booking(offer, index, attempt, request, self, gpus, ends)
+        booking = Booking(snapshot, index, attempt, request, self, gpus, ends)
         self.bookings.add(booking)
         self.booked = self.booked.plus(request)
         return booking

@@ -11,8 +11,8 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from poolkeeper.jobs.ledger import Part
-from poolkeeper.jobs.offer import Offer, PlannedSlots
+from poolkeeper.jobs.ledger import PoolUsage
+from poolkeeper.jobs.snapshot import JobSnapshot, PlannedSlots
 from poolkeeper.planning import spot_odds, tuning
 from poolkeeper.planning.deadlines import Demand, NodeLimits
 from poolkeeper.planning.fallback import Timer
@@ -100,8 +100,8 @@ class SlotDivider:
 
     def divide(
         self,
-        whole: Offer,
-        parts: Mapping[str, Part],
+        whole: JobSnapshot,
+        parts: Mapping[str, PoolUsage],
         has_deadline: bool,
         held: Mapping[str, int],
         demand_of: DeadlineDemand,
@@ -114,7 +114,7 @@ class SlotDivider:
             name: _taken(self._sources[name][0].view, tasks) if name in self._sources else tasks
             for name, tasks in held.items()
         }
-        width = min(whole.slots, sum(taken.values()) + len(whole.ready))
+        max_running = min(whole.slots, sum(taken.values()) + len(whole.ready))
         stranded = sum(slots for name, slots in taken.items() if name not in self._sources)
         for source in sources:
             source.follow(self._pace, now)
@@ -123,8 +123,8 @@ class SlotDivider:
             ordinary, reserves = _by_role(sources, has_deadline)
             demand = demand_of(self._limits(whole, list(ordinary), reserves, now))
             room = sum(each[0].view.room for each in self._sources.values())
-            self._set_goals(ordinary, reserves, demand, min(max(0, width - stranded), room), now)
-        planned = self._hand_out(width, taken)
+            self._set_goals(ordinary, reserves, demand, min(max(0, max_running - stranded), room), now)
+        planned = self._hand_out(max_running, taken)
         rounds = math.ceil(whole.unfinished / max(1, sum(slots.total for slots in planned.values())))
         return {name: slots._replace(rounds=rounds) if slots.total else slots for name, slots in planned.items()}
 
@@ -133,15 +133,15 @@ class SlotDivider:
         ordinary: Mapping[SlotSource, float],
         reserves: Sequence[SlotSource],
         demand: Demand,
-        width: int,
+        max_running: int,
         now: float,
     ) -> None:
         for source in ordinary:
             source.goal = min(source.goal, source.can_give)
         _trim([each for each in ordinary if each.is_spot], demand.spot)
-        _trim(list(ordinary), width)
+        _trim(list(ordinary), max_running)
         spot_left = demand.spot - sum(each.goal for each in ordinary if each.is_spot)
-        free = width - sum(each.goal for each in ordinary)
+        free = max_running - sum(each.goal for each in ordinary)
         for source in ordinary:
             more = int(min(free, source.can_give - source.goal, spot_left if source.is_spot else math.inf))
             source.goal, free = source.goal + more, free - more
@@ -150,26 +150,26 @@ class SlotDivider:
         short = sorted((each for each in short if not each.view.is_asked), key=lambda each: each.short_at)
         # Only asking shows when a shortage is over, so dedicated nodes leave room for that.
         for_asking = min((each.view.per_node for each in short), default=0)
-        can_spare_a_node = width >= 2 * for_asking and not demand.needs_every_node
+        can_spare_a_node = max_running >= 2 * for_asking and not demand.needs_every_node
         buyable = free - for_asking if can_spare_a_node else free
-        free -= self._buy(reserves, demand.nodes - (width - free), max(0, buyable), free > 0, now)
+        free -= self._buy(reserves, demand.nodes - (max_running - free), max(0, buyable), free > 0, now)
         for source in short:
             room = source.view.room - sum(each.goal for each in self._sources[source.view.pool.name])
             more = max(0, min(free, source.view.per_node, source.room - source.goal, room))
             source.goal, free = source.goal + more, free - more
         self._move_to_cheaper(ordinary, spot_left, now)
 
-    def _weigh_losses(self, whole: Offer, parts: Mapping[str, Part], sources: Sequence[SlotSource]) -> None:
+    def _weigh_losses(self, whole: JobSnapshot, parts: Mapping[str, PoolUsage], sources: Sequence[SlotSource]) -> None:
         seconds = typical_seconds(whole) or self._pace.wave
         for source in sources:
             pool = source.view.pool
             if source.is_spot and pool.name in parts:
-                slots = max(1, min(whole.width, source.view.size))
+                slots = max(1, min(whole.max_running, source.view.size))
                 boot = self._pace.boot_in(pool.status)
                 source.waste = spot_odds.waste(parts[pool.name], slots * max(seconds, boot), boot)
 
     def _limits(
-        self, whole: Offer, ordinary: Sequence[SlotSource], reserves: Sequence[SlotSource], now: float
+        self, whole: JobSnapshot, ordinary: Sequence[SlotSource], reserves: Sequence[SlotSource], now: float
     ) -> NodeLimits:
         pace = self._pace
         views = [sources[0].view for sources in self._sources.values()]
@@ -228,11 +228,11 @@ class SlotDivider:
                 more = max(0, min(wanted, donor.goal, source.room - source.goal))
                 source.goal, donor.goal, wanted = source.goal + more, donor.goal - more, wanted - more
 
-    def _hand_out(self, width: int, taken: Mapping[str, int]) -> dict[str, PlannedSlots]:
+    def _hand_out(self, max_running: int, taken: Mapping[str, int]) -> dict[str, PlannedSlots]:
         for name, sources in self._sources.items():
             self._slots[name] = min(self._slots[name], _slots_wanted(sources))
         committed = {name: max(self._slots[name], self._asked[name], taken[name]) for name in self._names}
-        free, planned = max(0, width - sum(committed.values())), dict.fromkeys(self._names, PlannedSlots())
+        free, planned = max(0, max_running - sum(committed.values())), dict.fromkeys(self._names, PlannedSlots())
         for name in filter(self._sources.__contains__, self._names):
             slots = self._slots[name] = min(_slots_wanted(self._sources[name]), committed[name] + free)
             free, self._asked[name] = free - max(0, slots - committed[name]), max(self._asked[name], slots)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from poolkeeper.api.pool_status import NodeCounts
 from poolkeeper.api.units import UNLIMITED
-from poolkeeper.jobs.offer import Offer
 from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.planning import tuning
 from poolkeeper.planning.fallback import Timer
 from poolkeeper.planning.observation import Observation, whole_nodes
@@ -61,11 +61,11 @@ class NodesOfOthers(NamedTuple):
 
 
 def pool_view(
-    pool: Pool, seen: Observation, offer: Offer, running: int, others: NodesOfOthers, is_held_up: bool
+    pool: Pool, seen: Observation, snapshot: JobSnapshot, running: int, others: NodesOfOthers, is_held_up: bool
 ) -> PoolView:
     """`running` of its tasks run there. `is_held_up`: nodes won't get its tasks started just now."""
     packing, nodes = seen.packing, seen.nodes
-    per_node, limit = packing.per_node(offer.task.base_request), pool.spec.node_limit
+    per_node, limit = packing.per_node(snapshot.task.base_request), pool.spec.node_limit
 
     def slots_on(count: float) -> int:
         return max(0, math.floor(count * per_node + 1e-9))
@@ -102,7 +102,7 @@ def pool_view(
         unbooked=limit * per_node - booked_by_others,
         spot=supply(nodes.spot, others.spot, min(most_on_spot, running - on_dedicated), seen.spot_missing > 0),
         dedicated=supply(nodes.dedicated, others.dedicated, on_dedicated, False),
-        slots_taken=seen.slots_by_job.get(offer.job.uid),
+        slots_taken=seen.slots_by_job.get(snapshot.job.uid),
         wave_seconds=seen.wave_seconds,
         is_asked=others.taken > others.spot + others.dedicated + 1e-9,
         needed_later=others.needed_later,

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from poolkeeper.jobs.funds import Funds
-from poolkeeper.jobs.ledger import Part
-from poolkeeper.jobs.offer import Offer, PlannedSlots
+from poolkeeper.jobs.ledger import PoolUsage
 from poolkeeper.jobs.pool import Pool
-from poolkeeper.planning.deadlines import NO_DEMAND, Deadline, Demand, Forecast, Outlook
+from poolkeeper.jobs.snapshot import JobSnapshot, PlannedSlots
+from poolkeeper.planning.deadlines import NO_DEMAND, Deadline, Demand, Forecast, Projection
 from poolkeeper.planning.observation import Observation
 from poolkeeper.planning.pace import Pace
 from poolkeeper.planning.slot_divider import SlotDivider
@@ -53,21 +53,21 @@ class JobMemory:
     # It goes ahead of the jobs of its priority with so many slots, to learn how long its tasks take.
     sample_slots: int = 0
     # That takes time to work out and changes slowly, so it is kept until it is old or its terms change.
-    outlook: Outlook | None = None
-    outlook_terms: object = None
-    outlook_at: float = 0.0
+    projection: Projection | None = None
+    projection_terms: object = None
+    projection_at: float = 0.0
 
 
 class QueuedJob(NamedTuple):
     # As if one pool had the whole job, and no cap held it back.
-    offer: Offer
+    snapshot: JobSnapshot
     # By name, in the order of its spec.
     pools: Mapping[str, JobInPool]
     memory: JobMemory
     deadline: Deadline | None = None
     # What it has spent, and what it has kept and lost on spot in each pool.
     spent: float = 0.0
-    parts: Mapping[str, Part] = {}
+    parts: Mapping[str, PoolUsage] = {}
 
 
 class QueueSnapshot(NamedTuple):

@@ -4,8 +4,8 @@ import math
 from collections.abc import Collection
 
 from poolkeeper.api.pool import PoolSpec
-from poolkeeper.jobs.ledger import Part
-from poolkeeper.jobs.offer import Offer
+from poolkeeper.jobs.ledger import PoolUsage
+from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.planning import tuning
 from poolkeeper.planning.run_times import TaskDuration
 
@@ -17,7 +17,7 @@ def spot_price(spec: PoolSpec) -> float:
 
 
 def slots_worth_the_risk(
-    offer: Offer, parts: Collection[Part], duration: TaskDuration, slots: int, price: float, boot: float
+    snapshot: JobSnapshot, parts: Collection[PoolUsage], duration: TaskDuration, slots: int, price: float, boot: float
 ) -> float:
     """How many tasks may be on spot at once. `price` is spot's, as a share of dedicated.
 
@@ -28,14 +28,16 @@ def slots_worth_the_risk(
     losses = sum(part.spot_losses for part in parts)
     # Most of the work is in the longer tasks.
     mean = duration.mean if duration.known else duration.high
-    stake = min(mean * (1 + duration.variation**2) if duration.known else mean, offer.spec.checkpoint_every or math.inf)
+    stake = min(
+        mean * (1 + duration.variation**2) if duration.known else mean, snapshot.spec.checkpoint_every or math.inf
+    )
     lives = (stake + boot) * (losses + slots) / (kept + lost + tuning.USUAL_SPOT_LIFE * slots)
     if not (losses and price) or (lives < 1 and price * _tries_a_task(lives) < 1):
         return math.inf
     gain = kept * (1 - price) - price * (lost + losses * boot)
     if gain < 0 and price * _tries_a_task(lives) >= 1:
         return 0
-    all_dedicated = offer.run_times.finished.total + offer.unfinished * mean
+    all_dedicated = snapshot.run_times.finished.total + snapshot.unfinished * mean
     return max(0.0, tuning.MOST_AT_STAKE * all_dedicated + min(gain, gain / 2)) / (price * (stake + boot))
 
 
@@ -44,6 +46,6 @@ def _tries_a_task(lives: float) -> float:
     return math.expm1(min(lives, 50.0)) / lives
 
 
-def waste(part: Part, round_of_tasks: float, boot: float) -> float:
+def waste(part: PoolUsage, round_of_tasks: float, boot: float) -> float:
     """The spot time that a pool has lost, over what it has kept. One more round of tasks is assumed to go well."""
     return (part.spot_lost + part.spot_losses * boot) / (part.spot_kept + round_of_tasks)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from poolkeeper.jobs.offer import Offer
+from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.planning import tuning
 from poolkeeper.planning.lognormal import LogNormal
 from poolkeeper.planning.observation import whole_nodes
@@ -37,7 +37,7 @@ class Work:
     tasks: int
     per_node: int
     # The most tasks at once.
-    width: int
+    max_running: int
     times: LogNormal
     risk: float
     # The longest task, if that is known.
@@ -52,26 +52,33 @@ class Work:
 
     @classmethod
     def of(
-        cls, offer: Offer, duration: TaskDuration, begun: Mapping[int, Begun], per_node: int, profile: RiskProfile
+        cls,
+        snapshot: JobSnapshot,
+        duration: TaskDuration,
+        begun: Mapping[int, Begun],
+        per_node: int,
+        profile: RiskProfile,
     ) -> "Work":
-        times, tasks = _cautious(offer, duration, profile), offer.unfinished
+        times, tasks = _cautious(snapshot, duration, profile), snapshot.unfinished
         risk, slowest = profile.risk, max(begun.values(), default=None)
-        longest = _longest(offer, duration, slowest, profile)
+        longest = _longest(snapshot, duration, slowest, profile)
         by_progress = min(begun.values(), key=lambda task: task.done, default=None)
         ends = [_left_of(task, times, risk / len(begun), longest) for task in (slowest, by_progress) if task]
         # A task that has run past the mean has done no more than the mean.
         done = sum(min(task.done, times.mean) for task in begun.values())
-        overhang = min(longest, times.overhang(max(1, min(offer.slots, tasks, _MOST_SLOTS)), risk))
-        at_stake = min(offer.spec.checkpoint_every or math.inf, max(times.mean, overhang * tuning.SHARE_AT_STAKE))
+        overhang = min(longest, times.overhang(max(1, min(snapshot.slots, tasks, _MOST_SLOTS)), risk))
+        at_stake = min(snapshot.spec.checkpoint_every or math.inf, max(times.mean, overhang * tuning.SHARE_AT_STAKE))
         seconds, unbegun = max(0.0, tasks * times.mean - done), max(0, tasks - len(begun))
-        return cls(tasks, per_node, offer.slots, times, risk, longest, seconds, max(ends, default=0), unbegun, at_stake)
+        return cls(
+            tasks, per_node, snapshot.slots, times, risk, longest, seconds, max(ends, default=0), unbegun, at_stake
+        )
 
     @property
     def nodes(self) -> float:
-        return self.width / self.per_node
+        return self.max_running / self.per_node
 
     def time_on(self, nodes: float) -> float:
-        slots, times = min(self.width, self.tasks, math.floor(nodes * self.per_node)), self.times
+        slots, times = min(self.max_running, self.tasks, math.floor(nodes * self.per_node)), self.times
         if slots < 1:
             return math.inf
         if not self.unbegun and slots == self.tasks:
@@ -86,15 +93,15 @@ class Work:
         return max(self.slowest_begun, min(in_rounds, self.seconds / slots + (overhang - in_hand) * (1 - 1 / slots)))
 
 
-def _cautious(offer: Offer, duration: TaskDuration, profile: RiskProfile) -> LogNormal:
-    guess, mean, known = offer.spec.expected_task_duration or 0.0, duration.mean, duration.known
+def _cautious(snapshot: JobSnapshot, duration: TaskDuration, profile: RiskProfile) -> LogNormal:
+    guess, mean, known = snapshot.spec.expected_task_duration or 0.0, duration.mean, duration.known
     if not profile.errors:
-        if profile.discount and offer.run_times.finished.tasks:
+        if profile.discount and snapshot.run_times.finished.tasks:
             mean = max(mean * known / (known + profile.discount), min(guess, mean))
         return LogNormal(mean, duration.variation)
     if not known:
         return LogNormal(duration.high, tuning.UNSEEN_VARIATION)
-    variation = duration.feared.variation if offer.run_times.finished.tasks else tuning.UNSEEN_VARIATION
+    variation = duration.feared.variation if snapshot.run_times.finished.tasks else tuning.UNSEEN_VARIATION
     # The more skewed the times, the likelier it is that the longest are yet to be seen.
     error = profile.errors * variation * (1 + variation / 2) / math.sqrt(known)
     # The user's guess stands until the finished tasks refute it.
@@ -102,13 +109,13 @@ def _cautious(offer: Offer, duration: TaskDuration, profile: RiskProfile) -> Log
     return LogNormal(mean, variation * (1 + error / 2))
 
 
-def _longest(offer: Offer, duration: TaskDuration, slowest: Begun | None, profile: RiskProfile) -> float:
+def _longest(snapshot: JobSnapshot, duration: TaskDuration, slowest: Begun | None, profile: RiskProfile) -> float:
     """A log-normal tail has no end. The more tasks have been seen, the less the others will outdo them."""
     if duration.longest:
         return duration.longest * (1 + (0.5 - profile.risk) / 2)
-    if not offer.run_times.finished.tasks:
+    if not snapshot.run_times.finished.tasks:
         return math.inf
-    seen = max(offer.run_times.longest, slowest.at_least if slowest else 0, duration.high)
+    seen = max(snapshot.run_times.longest, slowest.at_least if slowest else 0, duration.high)
     return seen * (1 + profile.surprise / math.sqrt(duration.known))
 
 
@@ -118,7 +125,7 @@ def _left_of(task: Begun, times: LogNormal, risk: float, longest: float) -> floa
 
 
 @dataclass(frozen=True)
-class WorkQueue:
+class QueuedWork:
     """A job and the work that goes before it."""
 
     work: Work

@@ -2,8 +2,8 @@
 
 import contextlib
 
-from poolkeeper.backends.azure.kind import AzureKind
-from poolkeeper.backends.kind import Kind
+from poolkeeper.backends.azure.provider import AzureProvider
+from poolkeeper.backends.provider import Provider
 from poolkeeper.backends.storage_files import write_nowhere
 from poolkeeper.clock import Clock
 from poolkeeper.simulation.azure_client import MemoryAzureClient
@@ -18,5 +18,5 @@ class AzureCloud(AzureService):
         super().__init__(clock, script, trace, assumptions, report)
         self.client = MemoryAzureClient(self)
 
-    def kind(self) -> Kind:
-        return AzureKind(connect=lambda login, ports: contextlib.nullcontext(self.client), write=write_nowhere)
+    def kind(self) -> Provider:
+        return AzureProvider(connect=lambda login, context: contextlib.nullcontext(self.client), write=write_nowhere)

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from poolkeeper.backends.kind import Kind
+from poolkeeper.backends.provider import Provider
 from poolkeeper.clock import Clock
 from poolkeeper.simulation.scenario import START, Assumptions, Report
 from poolkeeper.simulation.trace import Trace
@@ -79,7 +79,7 @@ class Cloud(ABC):
         self._chance = random.Random(0)
 
     @abstractmethod
-    def kind(self) -> Kind:
+    def kind(self) -> Provider:
         """The real backend, connected to this cloud."""
 
     @abstractmethod

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from poolkeeper.api.conditions import Cause, timestamp
 from poolkeeper.clock import Clock
 from poolkeeper.controller.cluster import Body, Conflict, Data, Gone, Ref, version_of
-from poolkeeper.controller.fleet import Fleet
+from poolkeeper.controller.manager import Manager
 
 _EVENTS_KEPT = 1000
 
@@ -29,15 +29,15 @@ class MemoryCluster:
         self.secrets: dict[tuple[str, str], Data] = {}
         self.config_maps: dict[tuple[str, str], Data] = {}
         self.events: deque[Posted] = deque(maxlen=_EVENTS_KEPT)
-        self.watcher: Fleet | None = None
+        self.watcher: Manager | None = None
         self._versions = itertools.count(1)
 
-    def watch(self, fleet: Fleet) -> None:
+    def watch(self, manager: Manager) -> None:
         """List everything for the fleet, and start it."""
-        self.watcher = fleet
+        self.watcher = manager
         for ref, body in self.objects.items():
-            fleet.changed(ref.kind, body)
-        fleet.start()
+            manager.changed(ref.kind, body)
+        manager.start()
 
     def create(self, kind: str, namespace: str, name: str, spec: object, **metadata: object) -> Ref:
         """`spec` is a manifest's, or one that is parsed already."""
@@ -60,7 +60,7 @@ class MemoryCluster:
             self._tell(self.watcher, ref, body, goes)
         return version
 
-    def _tell(self, watcher: Fleet, ref: Ref, body: Body, gone: bool) -> None:
+    def _tell(self, watcher: Manager, ref: Ref, body: Body, gone: bool) -> None:
         if gone:
             asyncio.get_running_loop().call_soon(watcher.deleted, ref.uid, body)
         else:

@@ -9,9 +9,9 @@ from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.google import machines
 from poolkeeper.backends.google.client import GoogleClient
-from poolkeeper.backends.google.kind import GoogleKind
 from poolkeeper.backends.google.names import Label
 from poolkeeper.backends.google.order import WaveOrder
+from poolkeeper.backends.google.provider import GoogleProvider
 from poolkeeper.backends.google.states import (
     PREEMPTED,
     TIMED_OUT,
@@ -26,7 +26,7 @@ from poolkeeper.backends.google.states import (
     TaskHistory,
     TaskPage,
 )
-from poolkeeper.backends.kind import Kind, Ports
+from poolkeeper.backends.provider import Context, Provider
 from poolkeeper.backends.storage_files import write_nowhere
 from poolkeeper.clock import Clock
 from poolkeeper.jobs.pool import Pool
@@ -47,11 +47,11 @@ class GoogleCloud(Cloud):
         self._unended: dict[str, MemoryBatchJob] = {}
         self._owners: dict[Vm, MemoryBatchJob] = {}
 
-    def kind(self) -> Kind:
-        async def connect(pool: Pool, secret: dict[str, str] | None, ports: Ports) -> GoogleClient:
+    def kind(self) -> Provider:
+        async def connect(pool: Pool, secret: dict[str, str] | None, context: Context) -> GoogleClient:
             return self.client
 
-        return GoogleKind(connect, write_nowhere)
+        return GoogleProvider(connect, write_nowhere)
 
     def leftovers(self) -> list[str]:
         return list(self._unended)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from poolkeeper.api.azure import AzureSpec
 from poolkeeper.api.job import JobSpec
 from poolkeeper.api.pool import Node, PoolSpec
-from poolkeeper.backends.registry import KINDS
+from poolkeeper.backends.registry import PROVIDERS
 from poolkeeper.simulation.scenario import Workload
 
 SECRET = "credentials"
@@ -15,7 +15,7 @@ OWN_MACHINES = "own-machines"
 
 def pool(spec: PoolSpec, number: int) -> PoolSpec:
     """Each gets an account of its own."""
-    size = KINDS[spec.backend].named_node(spec)
+    size = PROVIDERS[spec.backend].named_node(spec)
     node = Node.model_construct(cpu=size.cpu, memory=size.memory, gpu=size.gpu)
     changes: dict[str, object] = {"node": node, "max_nodes": spec.node_limit, "storage": None}
     if google := spec.google:

@@ -11,11 +11,11 @@ from poolkeeper.api.pool import PoolSpec
 from poolkeeper.api.pool_status import PoolNodes
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.azure.pool_body import slots_per_node
-from poolkeeper.backends.kind import Ports
-from poolkeeper.backends.registry import KINDS
+from poolkeeper.backends.provider import Context
+from poolkeeper.backends.registry import PROVIDERS
 from poolkeeper.clock import Clock
 from poolkeeper.controller.cluster import Data, Ref
-from poolkeeper.controller.fleet import Fleet
+from poolkeeper.controller.manager import Manager
 from poolkeeper.controller.status_timer import WriteLimits
 from poolkeeper.controller.tracked_pool import TrackedPool
 from poolkeeper.jobs.pool import Billing
@@ -27,7 +27,7 @@ from poolkeeper.simulation.azure import AzureCloud
 from poolkeeper.simulation.cloud import TICK, Cloud
 from poolkeeper.simulation.cluster import MemoryCluster
 from poolkeeper.simulation.google import GoogleCloud
-from poolkeeper.simulation.kinds import KindByPool
+from poolkeeper.simulation.providers import ProviderByPool
 from poolkeeper.simulation.scenario import Assumptions, Moment, Report, Scenario, Site, Workload
 from poolkeeper.simulation.tasks import PoolScript, ScenarioTasks
 from poolkeeper.simulation.virtual_time import VirtualClock, run_on_virtual_time
@@ -54,15 +54,15 @@ class _Operated:
         self._cluster = MemoryCluster(clock)
         self._cluster.secrets[_NAMESPACE, manifests.SECRET] = Data({}, {})
         # The operator looks once a tick. It has to learn the scenario's boot time.
-        ports = Ports(Settings.model_construct(), replace(Pace(), poll=TICK), clock)
-        kinds = dict.fromkeys(CLOUDS, KindByPool(clouds))
-        self._fleet = Fleet(self._cluster, ports, kinds, WriteLimits(_STATUS_SPACING, keeps_records=False))
+        context = Context(Settings.model_construct(), replace(Pace(), poll=TICK), clock)
+        providers = dict.fromkeys(CLOUDS, ProviderByPool(clouds))
+        self._manager = Manager(self._cluster, context, providers, WriteLimits(_STATUS_SPACING, keeps_records=False))
         self._pools = {
             name: self._cluster.create(names.POOL_KIND, _NAMESPACE, name, manifests.pool(site.pool, number))
             for number, (name, site) in enumerate(scenario.sites.items())
         }
         self._jobs: list[Ref] = []
-        self._cluster.watch(self._fleet)
+        self._cluster.watch(self._manager)
 
     def submit(self, job: Workload) -> str:
         self._jobs.append(self._cluster.create(names.JOB_KIND, _NAMESPACE, job.name, manifests.job(job, self._pools)))
@@ -72,7 +72,7 @@ class _Operated:
         """A job that has failed, or waits at its cap, will finish no more tasks."""
 
         def has_stopped(job: Ref) -> bool:
-            tracked = self._fleet.known.get(job.uid)
+            tracked = self._manager.known.get(job.uid)
             admitted = tracked.conditions.get(ConditionType.ADMITTED) if tracked else None
             is_capped = admitted is not None and admitted.reason == Reason.MAX_COST_REACHED
             return is_capped or "completionTime" in self._cluster.objects[job].get("status", {})
@@ -80,7 +80,7 @@ class _Operated:
         return all(map(has_stopped, self._jobs))
 
     def moment(self, name: str, seconds: float, available: int) -> Moment:
-        tracked = self._fleet.known[self._pools[name].uid]
+        tracked = self._manager.known[self._pools[name].uid]
         assert isinstance(tracked, TrackedPool)
         ready = tracked.conditions.get(ConditionType.READY)
         if ready and ready.reason in _FATAL:
@@ -90,7 +90,7 @@ class _Operated:
         return Moment(seconds, status.supply, status.demand, *billed, nodes.spot.preempted, available)
 
     async def stop(self) -> None:
-        await self._fleet.stop()
+        await self._manager.stop()
 
 
 class _FormulaAlone:
@@ -126,7 +126,7 @@ class _FormulaAlone:
 
 
 def _node(pool: PoolSpec) -> Resources:
-    return KINDS[pool.backend].named_node(pool)
+    return PROVIDERS[pool.backend].named_node(pool)
 
 
 def can_run(pool: PoolSpec, job: Workload) -> bool:
@@ -144,7 +144,7 @@ def simulate(scenario: Scenario) -> Report:
 
 def _cloud(site: Site, assumptions: Assumptions, clock: Clock, script: PoolScript) -> Cloud:
     """The model goes by how the backend says that it is billed. The user's own machines need no boot."""
-    traits = KINDS[site.pool.backend].traits(site.pool)
+    traits = PROVIDERS[site.pool.backend].traits(site.pool)
     if not (traits.boots or site.pool.on_spot):
         assumptions = replace(assumptions, boot=0)
     return _MODELS[traits.billing](clock, script, site.trace, assumptions, script.report)

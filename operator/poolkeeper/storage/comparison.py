@@ -19,7 +19,7 @@ class FileComparison:
         wanted = await self._checksum(self._source, original)
         return wanted is not None and wanted == await self._checksum(self._target, present)
 
-    async def note_copy(self, original: Entry, target_path: str, target_version: str, checksum: str) -> None:
+    async def record_copy(self, original: Entry, target_path: str, target_version: str, checksum: str) -> None:
         await self._note(self._source, original.path, original.version, checksum)
         await self._note(self._target, target_path, target_version, checksum)
 

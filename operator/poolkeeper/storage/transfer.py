@@ -162,7 +162,7 @@ class Transfer:
         mode = guess_mode(content) if original.mode is None else original.mode
         version = await self._target.write(path, content, mode=mode)
         self._totals.copied_bytes += original.size
-        await self._comparison.note_copy(original, path, version, hashlib.sha256(content).hexdigest())
+        await self._comparison.record_copy(original, path, version, hashlib.sha256(content).hexdigest())
 
     async def _copy_large(self, original: Entry, path: str) -> None:
         source = self._source
@@ -189,7 +189,7 @@ class Transfer:
                 raise WrongStart
 
         version = await self._target.resume(path, original, read_rest)
-        await self._comparison.note_copy(original, path, version, checksum)
+        await self._comparison.record_copy(original, path, version, checksum)
 
     async def _check_not_overwritten(self, source_path: str, target_path: str) -> None:
         original = await _existing(self._source, source_path)

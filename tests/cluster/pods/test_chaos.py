@@ -2,10 +2,10 @@
 
 import pytest
 
-from poolkeeper.backends.registry import KINDS
+from poolkeeper.backends.registry import PROVIDERS
 from tests.integration.test_chaos import test_nothing_is_lost_repeated_or_leaked  # noqa: F401
 
 
 @pytest.fixture
 def backends():
-    return tuple(KINDS)
+    return tuple(PROVIDERS)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.backends.azure import uploads
 from poolkeeper.backends.azure.uploads import Archive
-from poolkeeper.backends.kind import SecretReader
 from poolkeeper.backends.output import TryAddress
-from poolkeeper.jobs.offer import JobRef
+from poolkeeper.backends.provider import SecretReader
 from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.snapshot import JobRef
 from poolkeeper.settings import Settings
 from poolkeeper.storage import Store, open_store
 

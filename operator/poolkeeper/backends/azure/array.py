@@ -11,8 +11,8 @@ from typing import NamedTuple
 from pyroaring import AbstractBitMap, BitMap
 
 from poolkeeper.api.conditions import Cause, Problem, Reason
-from poolkeeper.backends.accounts import each
-from poolkeeper.backends.azure import ids, launcher, note, task_body
+from poolkeeper.backends.accounts import run_concurrently
+from poolkeeper.backends.azure import ids, launcher, provider_state, task_body
 from poolkeeper.backends.azure.account import Api
 from poolkeeper.backends.azure.batch_job import ABSENT, UNKNOWN, BatchJobHandle
 from poolkeeper.backends.azure.client import Refusal, TaskCounts
@@ -22,12 +22,12 @@ from poolkeeper.backends.azure.task_body import TaskBuilder
 from poolkeeper.backends.azure.task_state import TaskState
 from poolkeeper.backends.azure.task_watch import TaskWatch, result_of_failure
 from poolkeeper.backends.azure.wire import Json, describe
-from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.protocol import Host
+from poolkeeper.backends.provider import Context
 from poolkeeper.jobs.exit_codes import has_run_to_its_end
-from poolkeeper.jobs.facts import Fact, Interrupted, Place, Refused, Returned
-from poolkeeper.jobs.offer import JobRef, Offer
+from poolkeeper.jobs.snapshot import JobRef, JobSnapshot
 from poolkeeper.jobs.task import redact
+from poolkeeper.jobs.task_events import Interrupted, Place, Refused, Returned, TaskEvent
 
 # The least time between two reads of a job, in polls. The long one is for a job that has no node, or is being filled.
 _LEAST_REST, _LONG_REST = 0.5, 30
@@ -45,18 +45,24 @@ class Wish(NamedTuple):
     priority: int
     marks: Mapping[str, str]
     # The most tasks that it should hold.
-    width: float
+    max_running: float
 
 
 class Array:
     def __init__(
-        self, job: JobRef, generation: int, batch_job: BatchJobHandle, managed: ManagedPool, host: Host, ports: Ports
+        self,
+        job: JobRef,
+        generation: int,
+        batch_job: BatchJobHandle,
+        managed: ManagedPool,
+        host: Host,
+        context: Context,
     ) -> None:
         self.job, self.generation, self.batch_job = job, generation, batch_job
         self._managed, self._judge = managed, managed.quarantine.judge
         # Leads from a try's record back to this Batch job.
         self._trace = str(generation or "")
-        self._host, self._clock, self._poll = host, ports.clock, ports.pace.poll
+        self._host, self._clock, self._poll = host, context.clock, context.pace.poll
         self._watch = TaskWatch(self._trace)
         self._counts: TaskCounts | None = None
         self._reads_since_listing = 0
@@ -74,8 +80,8 @@ class Array:
         self._has_warned_of_uploads = False
         self._has_suspected_restore = False
 
-    def part(self, offer: Offer) -> Offer:
-        return note.part(offer, self.generation)
+    def part(self, snapshot: JobSnapshot) -> JobSnapshot:
+        return provider_state.part(snapshot, self.generation)
 
     def report_if_taken(self) -> None:
         """Before that Batch job is replaced, since only it says what the lost run did."""
@@ -83,10 +89,10 @@ class Array:
             self._has_suspected_restore = True
             self._host.suspect_restore(self.job)
 
-    def needs_reading(self, offer: Offer, pool_has_nodes: bool, is_being_filled: bool, steady: float) -> bool:
+    def needs_reading(self, snapshot: JobSnapshot, pool_has_nodes: bool, is_being_filled: bool, steady: float) -> bool:
         """`is_being_filled`: more tasks are due at once, and a listing between each two lots would slow that."""
-        state, submitted = self.batch_job.state, offer.submitted
-        if state == UNKNOWN or offer.stale:
+        state, submitted = self.batch_job.state, snapshot.submitted
+        if state == UNKNOWN or snapshot.stale:
             return True
         if not submitted:
             return False
@@ -97,80 +103,80 @@ class Array:
             _LEAST_REST if may_change and not is_being_filled else _LONG_REST
         )
 
-    async def read(self, api: Api, offer: Offer) -> None:
+    async def read(self, api: Api, snapshot: JobSnapshot) -> None:
         self._is_being_read = True
         try:
-            await self._read(api, offer)
+            await self._read(api, snapshot)
         finally:
             self._is_being_read = False
 
-    async def _read(self, api: Api, offer: Offer) -> None:
+    async def _read(self, api: Api, snapshot: JobSnapshot) -> None:
         began, began_at = self._clock.steady(), self._clock.now()
         if self.batch_job.state == UNKNOWN:
             await self.batch_job.read(api)
         if self.batch_job.state == ABSENT or self.batch_job.is_taken:
             self._watch = TaskWatch(self._trace)
-            self._give_back(offer.submitted)
-        elif offer.submitted:
-            is_small = offer.task.count <= _FEW_TASKS or self.batch_job.state != "active"
+            self._give_back(snapshot.submitted)
+        elif snapshot.submitted:
+            is_small = snapshot.task.count <= _FEW_TASKS or self.batch_job.state != "active"
             counts = None if is_small else await api.client.count_tasks(self.batch_job.id)
             self._reads_since_listing += 1
-            unchanged = counts and counts == self._counts and offer.submitted <= self._watch.present
-            is_overdue = began - self._listed_at > _LIST_EVERY_READS * self._poll and bool(offer.running)
+            unchanged = counts and counts == self._counts and snapshot.submitted <= self._watch.present
+            is_overdue = began - self._listed_at > _LIST_EVERY_READS * self._poll and bool(snapshot.running)
             if not unchanged or is_overdue or self._reads_since_listing >= _LIST_EVERY_READS:
-                await self._list_tasks(api, offer)
+                await self._list_tasks(api, snapshot)
                 self._counts = counts
                 self._listed_at = began
         self._read_at, self._confirmed_at = began, began_at
 
-    async def _list_tasks(self, api: Api, offer: Offer) -> None:
-        batch_job, watch, blocks = self.batch_job, self._watch, ids.blocks_of(offer.submitted)
-        state, missing, ended = batch_job.state, BitMap(offer.submitted), 0
+    async def _list_tasks(self, api: Api, snapshot: JobSnapshot) -> None:
+        batch_job, watch, blocks = self.batch_job, self._watch, ids.blocks_of(snapshot.submitted)
+        state, missing, ended = batch_job.state, BitMap(snapshot.submitted), 0
         watch.keep_only(blocks)
         for start in range(0, len(blocks), _BLOCKS_A_CALL):
             some = blocks[start : start + _BLOCKS_A_CALL]
-            changes = watch.compare(offer, some, await api.client.list_tasks(batch_job.id, some))
+            changes = watch.compare(snapshot, some, await api.client.list_tasks(batch_job.id, some))
             if not batch_job.has_ended and any(task.was_killed for task in changes.tasks if task.failure is not None):
                 await batch_job.read(api)
-            if note.was_sent_with_storage(offer, self.generation):
-                self._warn_of_uploads(api, offer, changes.tasks)
+            if provider_state.was_sent_with_storage(snapshot, self.generation):
+                self._warn_of_uploads(api, snapshot, changes.tasks)
                 changes = changes._replace(tasks=[task.apart_from_uploads() for task in changes.tasks])
             await self._managed.capacities.learn(api, changes.tasks)
-            locate = partial(self._place, offer)
-            findings = watch.take_in(offer, changes, batch_job.has_ended, locate, self._clock.now())
-            self._host.report(self.job, *findings.facts)
+            locate = partial(self._place, snapshot)
+            findings = watch.take_in(snapshot, changes, batch_job.has_ended, locate, self._clock.now())
+            self._host.report(self.job, *findings.task_events)
             missing -= BitMap([task.task for task in changes.tasks])
             ended += len(findings.ended)
             for task in findings.ended:
-                if task.failure is None or has_run_to_its_end(offer.task, task.exit_code):
-                    self._judge.note_success(self.job, task)
+                if task.failure is None or has_run_to_its_end(snapshot.task, task.exit_code):
+                    self._judge.record_success(self.job, task)
         self._give_back(missing - watch.present)
         self.just_ended, self._reads_since_listing, self._listed_while = ended, 0, state
         for task in self._unsettled():
-            if offer.over or not _may_be_the_nodes_fault(task, offer):
-                self.settle(api, offer, task.task, Ruling.COUNT)
+            if snapshot.over or not _may_be_the_nodes_fault(task, snapshot):
+                self.settle(api, snapshot, task.task, Ruling.COUNT)
 
-    def _warn_of_uploads(self, api: Api, offer: Offer, tasks: list[TaskState]) -> None:
+    def _warn_of_uploads(self, api: Api, snapshot: JobSnapshot, tasks: list[TaskState]) -> None:
         task = next((task for task in tasks if task.failed_to_upload), None)
         if task and not self._has_warned_of_uploads:
-            self._has_warned_of_uploads, cause = True, self._quote(api, offer, task.failure or {})
+            self._has_warned_of_uploads, cause = True, self._quote(api, snapshot, task.failure or {})
             message = f"the logs of task {task.task} could not be uploaded, and will go with its node: {cause}"
             self._host.event(Cause(Reason.STORAGE_UNUSABLE, message), self.job)
 
-    def _place(self, offer: Offer, task: TaskState) -> Place:
+    def _place(self, snapshot: JobSnapshot, task: TaskState) -> Place:
         managed = self._managed
-        return Place(task.node, managed.capacities.of(task), offer.request(task.task, managed.node), task.started)
+        return Place(task.node, managed.capacities.of(task), snapshot.request(task.task, managed.node), task.started)
 
     def _unsettled(self) -> list[TaskState]:
         return [task for index, task in self._watch.failed.items() if index not in self._excused]
 
-    def failed_tries(self, offer: Offer) -> list[NodeTry]:
+    def failed_tries(self, snapshot: JobSnapshot) -> list[NodeTry]:
         """Those that wait for a ruling. None while a slow call is out, which works from the offer as it was."""
-        if self._is_being_read or offer.stale:
+        if self._is_being_read or snapshot.stale:
             return []
         return [
             self._on_node(
-                task, task.seconds or 0.0, task.is_node_fault or offer.has_retries_left(task.task, task.attempt)
+                task, task.seconds or 0.0, task.is_node_fault or snapshot.has_retries_left(task.task, task.attempt)
             )
             for task in self._unsettled()
         ]
@@ -183,163 +189,165 @@ class Array:
         started = task.started or task.ended or 0.0
         return NodeTry(TaskKey(self.job, task.task), task.node or "", started, seconds, has_retries_left)
 
-    def settle(self, api: Api, offer: Offer, index: int, ruling: Ruling) -> None:
+    def settle(self, api: Api, snapshot: JobSnapshot, index: int, ruling: Ruling) -> None:
         task = self._watch.failed[index]
         # Most failures are plain exits, whose text is never shown.
         is_plain = (task.failure or {}).get("code") == "FailureExitCode" and not task.is_node_fault
-        cause = "" if is_plain else self._quote(api, offer, task.failure or {})
-        if has_run_to_its_end(offer.task, task.exit_code):
-            self._drop(BitMap([index]), result_of_failure(task, None, "", self._place(offer, task), self._trace))
-        elif task.is_node_fault and not task.ran_past(offer.task.timeout):
+        cause = "" if is_plain else self._quote(api, snapshot, task.failure or {})
+        if has_run_to_its_end(snapshot.task, task.exit_code):
+            self._drop(BitMap([index]), result_of_failure(task, None, "", self._place(snapshot, task), self._trace))
+        elif task.is_node_fault and not task.ran_past(snapshot.task.timeout):
             self._excused[index] = cause
         elif ruling is Ruling.GIVE_BACK:
             self._excused[index] = f"node {task.node} was failing every task"
         elif ruling is Ruling.COUNT:
-            result = result_of_failure(task, offer.task.timeout, cause, self._place(offer, task), self._trace)
+            result = result_of_failure(task, snapshot.task.timeout, cause, self._place(snapshot, task), self._trace)
             self._drop(BitMap([index]), result)
 
-    def _drop(self, indexes: AbstractBitMap, fact: Fact) -> None:
+    def _drop(self, indexes: AbstractBitMap, task_event: TaskEvent) -> None:
         self._watch.forget(indexes)
         for index in [index for index in indexes if index in self._excused] if self._excused else ():
             del self._excused[index]
-        self._host.report(self.job, fact)
+        self._host.report(self.job, task_event)
 
     def _give_back(self, indexes: AbstractBitMap) -> None:
         if indexes:
             self._drop(indexes, Returned(indexes))
 
-    async def create(self, api: Api, offer: Offer, pool_id: str, wish: Wish, has_storage: bool) -> None:
+    async def create(self, api: Api, snapshot: JobSnapshot, pool_id: str, wish: Wish, has_storage: bool) -> None:
         self.creation_failed = True
         try:
-            body = task_body.job_body(offer, self.batch_job.id, pool_id, wish.priority, wish.marks, has_storage)
+            body = task_body.job_body(snapshot, self.batch_job.id, pool_id, wish.priority, wish.marks, has_storage)
             await self.batch_job.create(api, body)
         except Problem as problem:
             reason, message = problem.cause
             if "commonEnvironmentSettings" in message and not has_storage:
                 message += "; files and env travel there, and with spec.storage on the pool, large files don't"
-            self._fail(offer, Problem(reason, message))
+            self._fail(snapshot, Problem(reason, message))
         self.creation_failed = self.batch_job.state != "active"
 
-    def _fail(self, offer: Offer, problem: Problem) -> None:
+    def _fail(self, snapshot: JobSnapshot, problem: Problem) -> None:
         """Stops the job if Azure will never take it, and otherwise raises."""
-        cause = Cause(problem.cause.reason, _hide(offer, problem.cause.message))
+        cause = Cause(problem.cause.reason, _hide(snapshot, problem.cause.message))
         if cause.reason is not Reason.CLOUD_REJECTED:
             raise Problem(*cause) from None
         self._host.report(self.job, Refused(cause))
 
-    async def submit(self, api: Api, offer: Offer, tasks: AbstractBitMap, builder: TaskBuilder) -> None:
+    async def submit(self, api: Api, snapshot: JobSnapshot, tasks: AbstractBitMap, builder: TaskBuilder) -> None:
         """A task that doesn't reach Azure is missing from the next listing, and is then given back."""
         try:
-            stored = await builder.store_script(offer.task)
+            stored = await builder.store_script(snapshot.task)
         except Problem:
             self._give_back(tasks)
             raise
-        for batch in builder.batches(offer, tasks, stored):
+        for batch in builder.batches(snapshot, tasks, stored):
             sent = BitMap(batch)
-            self._watch.note_added(sent, BitMap())
+            self._watch.record_added(sent, BitMap())
             try:
                 errors = await api.client.add_tasks(self.batch_job.id, list(batch.values()))
             except Refusal as refusal:
-                self._fail(offer, refusal)
+                self._fail(snapshot, refusal)
                 return
-            self._watch.note_added(sent, BitMap([index for index, body in batch.items() if body["id"] not in errors]))
+            self._watch.record_added(sent, BitMap([index for index, body in batch.items() if body["id"] not in errors]))
             for task_id, error in errors.items():
                 if error["status"] == "clienterror" and error.get("code") != "TaskExists":
-                    message = f"Azure refused task {task_id}: {self._quote(api, offer, error)}"
+                    message = f"Azure refused task {task_id}: {self._quote(api, snapshot, error)}"
                     self._host.report(self.job, Refused(Cause(Reason.CLOUD_REJECTED, message)))
                     return
-        if not offer.submitted - tasks:
+        if not snapshot.submitted - tasks:
             self._read_at = self._clock.steady()
 
-    def _quote(self, api: Api, offer: Offer, error: Json) -> str:
-        return _hide(offer, api.login.redact(describe(error)))
+    def _quote(self, api: Api, snapshot: JobSnapshot, error: Json) -> str:
+        return _hide(snapshot, api.login.redact(describe(error)))
 
-    def needs_adjusting(self, api: Api, offer: Offer, wish: Wish) -> bool:
-        resumes = self.batch_job.state == "disabled" and wish.width > 0
-        busy = resumes or self.holds_too_many(offer, wish.width) or self._wastes_quota(api, offer)
+    def needs_adjusting(self, api: Api, snapshot: JobSnapshot, wish: Wish) -> bool:
+        resumes = self.batch_job.state == "disabled" and wish.max_running > 0
+        busy = resumes or self.holds_too_many(snapshot, wish.max_running) or self._wastes_quota(api, snapshot)
         return busy or bool(self._excused) or self.batch_job.lacks(wish.priority, wish.marks)
 
-    async def adjust(self, api: Api, offer: Offer, wish: Wish) -> None:
+    async def adjust(self, api: Api, snapshot: JobSnapshot, wish: Wish) -> None:
         batch_job = self.batch_job
-        if self.holds_too_many(offer, wish.width):
-            await self._narrow(api, offer, wish.width)
-        elif batch_job.state == "disabled" and wish.width:
+        if self.holds_too_many(snapshot, wish.max_running):
+            await self._narrow(api, snapshot, wish.max_running)
+        elif batch_job.state == "disabled" and wish.max_running:
             await batch_job.enable(api)
-        elif self._wastes_quota(api, offer):
+        elif self._wastes_quota(api, snapshot):
             await batch_job.terminate(api)
         if batch_job.lacks(wish.priority, wish.marks):
             await batch_job.update(api, wish.priority, wish.marks)
-        await self._hand_back_excused(api, offer)
+        await self._hand_back_excused(api, snapshot)
 
-    async def wind_down(self, api: Api, offer: Offer) -> bool:
+    async def wind_down(self, api: Api, snapshot: JobSnapshot) -> bool:
         """For a superseded Batch job. Running tries go on, and the rest are given back. True once it has ended."""
         batch_job = self.batch_job
-        if not offer.submitted:
+        if not snapshot.submitted:
             if batch_job.state != UNKNOWN and not batch_job.has_ended:
                 await batch_job.terminate(api)
             return batch_job.state in ("completed", ABSENT)
         if batch_job.state == "completed":
-            if await self.stop(api, offer):
-                self._give_back(BitMap(offer.submitted) - BitMap(self._watch.failed))
+            if await self.stop(api, snapshot):
+                self._give_back(BitMap(snapshot.submitted) - BitMap(self._watch.failed))
         elif batch_job.state == "active" or self._watch.queued:
-            await self._narrow(api, offer, 0)
-        await self._hand_back_excused(api, offer)
+            await self._narrow(api, snapshot, 0)
+        await self._hand_back_excused(api, snapshot)
         return False
 
-    async def _hand_back_excused(self, api: Api, offer: Offer) -> None:
+    async def _hand_back_excused(self, api: Api, snapshot: JobSnapshot) -> None:
         if self._excused:
             tasks = [self._watch.failed[index] for index in [*self._excused][:_DELETIONS_A_PASS]]
-            await each(self._excuse(api, offer, task) for task in tasks)
+            await run_concurrently(self._excuse(api, snapshot, task) for task in tasks)
             self._host.wake()
 
     @property
     def has_running_tasks(self) -> bool:
         return bool(self._watch.running)
 
-    def holds_too_many(self, offer: Offer, width: float) -> bool:
-        return len(offer.submitted) > width and bool(self._watch.queued) and not self.batch_job.has_ended
+    def holds_too_many(self, snapshot: JobSnapshot, max_running: float) -> bool:
+        return len(snapshot.submitted) > max_running and bool(self._watch.queued) and not self.batch_job.has_ended
 
-    def _wastes_quota(self, api: Api, offer: Offer) -> bool:
-        idle = offer.spec.suspend and not offer.submitted and self.batch_job.state in ("active", "disabled")
+    def _wastes_quota(self, api: Api, snapshot: JobSnapshot) -> bool:
+        idle = snapshot.spec.suspend and not snapshot.submitted and self.batch_job.state in ("active", "disabled")
         return idle and api.job_quota.is_full(self._clock.now())
 
-    async def _narrow(self, api: Api, offer: Offer, width: float) -> None:
+    async def _narrow(self, api: Api, snapshot: JobSnapshot, max_running: float) -> None:
         """The job is disabled first, so that a task can't start just as it is deleted."""
         if self.batch_job.state == "active":
             await self.batch_job.disable(api)
             self._host.wake()
         elif {self.batch_job.state, self._listed_while} <= {"disabling", "disabled"}:
-            await self._delete_queued(api, offer, int(len(offer.submitted) - width))
+            await self._delete_queued(api, snapshot, int(len(snapshot.submitted) - max_running))
 
-    async def _delete_queued(self, api: Api, offer: Offer, count: int) -> None:
+    async def _delete_queued(self, api: Api, snapshot: JobSnapshot, count: int) -> None:
         """The last ones first. Each takes a call, so the rest wait for the next pass."""
 
         async def delete(index: int) -> None:
-            await api.client.delete_task(self.batch_job.id, ids.task_id(index, offer.attempt(index)))
+            await api.client.delete_task(self.batch_job.id, ids.task_id(index, snapshot.attempt(index)))
             self._give_back(BitMap([index]))
 
-        await each(map(delete, list(self._watch.queued)[::-1][: min(count, _DELETIONS_A_PASS)]))
+        await run_concurrently(map(delete, list(self._watch.queued)[::-1][: min(count, _DELETIONS_A_PASS)]))
         self._host.wake()
 
-    async def _excuse(self, api: Api, offer: Offer, task: TaskState) -> None:
+    async def _excuse(self, api: Api, snapshot: JobSnapshot, task: TaskState) -> None:
         await api.client.delete_task(self.batch_job.id, ids.task_id(task.task, task.attempt))
-        lost = Interrupted(task.task, handed_back=True, cause=self._excused[task.task], place=self._place(offer, task))
+        lost = Interrupted(
+            task.task, handed_back=True, cause=self._excused[task.task], place=self._place(snapshot, task)
+        )
         self._drop(BitMap([task.task]), lost._replace(ran_for=task.seconds or 0.0, is_timed=task.seconds is not None))
 
-    async def stop(self, api: Api, offer: Offer) -> bool:
+    async def stop(self, api: Api, snapshot: JobSnapshot) -> bool:
         """An account may have only so many active jobs, so finished ones are terminated too."""
         batch_job = self.batch_job
         if batch_job.state == UNKNOWN:
             await batch_job.read(api)
         if batch_job.is_taken:
             return True
-        if batch_job.state == ABSENT or (batch_job.state == "completed" and not offer.submitted):
+        if batch_job.state == ABSENT or (batch_job.state == "completed" and not snapshot.submitted):
             return True
         if batch_job.state == "completed":
             if self._listed_while != "completed":
-                await self._list_tasks(api, offer)
+                await self._list_tasks(api, snapshot)
             # Queued tasks of a completed job stay queued, and Azure may go on counting them as demand.
-            await self._delete_queued(api, offer, len(self._watch.queued))
+            await self._delete_queued(api, snapshot, len(self._watch.queued))
             return not self._watch.queued
         if not batch_job.has_ended:
             await batch_job.terminate(api)
@@ -347,15 +355,15 @@ class Array:
         return False
 
 
-def _may_be_the_nodes_fault(task: TaskState, offer: Offer) -> bool:
-    if has_run_to_its_end(offer.task, task.exit_code):
+def _may_be_the_nodes_fault(task: TaskState, snapshot: JobSnapshot) -> bool:
+    if has_run_to_its_end(snapshot.task, task.exit_code):
         return False
-    is_hopeless = task.exit_code in offer.spec.no_retry_exit_codes
-    return task.node is not None and not is_hopeless and not task.ran_past(offer.task.timeout)
+    is_hopeless = task.exit_code in snapshot.spec.no_retry_exit_codes
+    return task.node is not None and not is_hopeless and not task.ran_past(snapshot.task.timeout)
 
 
-def _hide(offer: Offer, text: str) -> str:
-    return redact(text, launcher.hidden_values(offer.task))
+def _hide(snapshot: JobSnapshot, text: str) -> str:
+    return redact(text, launcher.hidden_values(snapshot.task))
 
 
 async def erase(api: Api, prefix: str) -> bool:

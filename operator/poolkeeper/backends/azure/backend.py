@@ -7,7 +7,18 @@ from functools import partial
 from poolkeeper.api.conditions import Cause, ConditionType, Problem
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.accounts import SharedRead
-from poolkeeper.backends.azure import array, endings, history, ids, note, pool_body, sizing, storage, support, uploads
+from poolkeeper.backends.azure import (
+    array,
+    history,
+    ids,
+    log_tails,
+    pool_body,
+    provider_state,
+    sizing,
+    storage,
+    support,
+    uploads,
+)
 from poolkeeper.backends.azure.account import USUAL_AGE, AccountAccess, Api
 from poolkeeper.backends.azure.archive_reader import storage_credentials
 from poolkeeper.backends.azure.arrays import Arrays
@@ -19,15 +30,15 @@ from poolkeeper.backends.azure.release import release
 from poolkeeper.backends.azure.submission import slots_per_task
 from poolkeeper.backends.azure.task_body import TaskBuilder
 from poolkeeper.backends.history import RunHistory
-from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.protocol import Applied, Host
+from poolkeeper.backends.provider import Context
 from poolkeeper.backends.storage_files import StorageFiles, WriteFile
 from poolkeeper.backends.vms import needs_machine
 from poolkeeper.formula.generate import advice_expiry
-from poolkeeper.jobs.facts import EndedTry
-from poolkeeper.jobs.offer import Claim, JobRef, Offer
 from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.snapshot import Assignment, JobRef, JobSnapshot
 from poolkeeper.jobs.task import TaskSpec
+from poolkeeper.jobs.task_events import EndedTry
 from poolkeeper.planning.autoscaling import Target
 from poolkeeper.planning.observation import Observation
 from poolkeeper.planning.packing import Packing
@@ -35,11 +46,11 @@ from poolkeeper.storage import Store, open_store
 
 
 class AzureBackend:
-    def __init__(self, pool: Pool, host: Host, ports: Ports, access: AccountAccess, write: WriteFile) -> None:
-        self._pool, self._host, self._ports, self._access = pool, host, ports, access
-        self._managed = ManagedPool(pool, host, ports)
-        self._arrays = Arrays(pool, self._managed, host, ports)
-        self._storage_files = StorageFiles(pool, host, ports, write)
+    def __init__(self, pool: Pool, host: Host, context: Context, access: AccountAccess, write: WriteFile) -> None:
+        self._pool, self._host, self._context, self._access = pool, host, context, access
+        self._managed = ManagedPool(pool, host, context)
+        self._arrays = Arrays(pool, self._managed, host, context)
+        self._storage_files = StorageFiles(pool, host, context, write)
         self._others_read: SharedRead[OtherWork] = SharedRead()
         self._others = OtherWork()
         # False while the pool's storage or uploads can't be given to a task.
@@ -84,23 +95,25 @@ class AzureBackend:
         listing = await (await self._access.api()).jobs(USUAL_AGE)
         return set(filter(None, map(ids.job_uid, listing.by_id)))
 
-    async def check_history(self, offer: Offer, first_run: int, earlier_pools: Sequence[str] = ()) -> RunHistory:
+    async def check_history(
+        self, snapshot: JobSnapshot, first_run: int, earlier_pools: Sequence[str] = ()
+    ) -> RunHistory:
         api = await self._access.api()
-        return await history.check(api.client, self._pool, self._host, offer, first_run, earlier_pools)
+        return await history.check(api.client, self._pool, self._host, snapshot, first_run, earlier_pools)
 
-    async def observe(self, offers: Sequence[Offer]) -> Observation:
+    async def observe(self, snapshots: Sequence[JobSnapshot]) -> Observation:
         api, managed = await self._access.api(), self._managed
-        if managed.nodes.unusable or any(offer.submitted for offer in offers):
+        if managed.nodes.unusable or any(snapshot.submitted for snapshot in snapshots):
             # The login must know these Secrets, to hide them in what Azure says of nodes and tasks.
             await self._node_secrets(api)
         await managed.observe(api)
-        theirs = await self._arrays.observe(api, offers)
+        theirs = await self._arrays.observe(api, snapshots)
         others = self._others = await self._read_others(api, theirs)
         booked = others.booked
-        for offer in self._host.offers():
-            parts = note.parts(offer) if offer.running else []
+        for snapshot in self._host.snapshots():
+            parts = provider_state.parts(snapshot) if snapshot.running else []
             for part in parts:
-                running = offer.running.keys() & part.submitted if len(parts) > 1 else offer.running
+                running = snapshot.running.keys() & part.submitted if len(parts) > 1 else snapshot.running
                 booked = booked.plus(part.task.base_request, len(running))
         return Observation(
             self._packing,
@@ -118,15 +131,17 @@ class AzureBackend:
         if not jobs:
             return OtherWork()
         read = partial(read_other_work, api, jobs, self._pool.node, self._managed.slots)
-        return await self._others_read.get(read, USUAL_AGE * self._ports.pace.poll)
+        return await self._others_read.get(read, USUAL_AGE * self._context.pace.poll)
 
-    def plan(self, offers: Sequence[Offer], target: Target) -> list[Claim]:
-        return [] if self._pool.only_watches else self._arrays.plan(offers, self._packing, self._can_build_tasks)
+    def plan(self, snapshots: Sequence[JobSnapshot], target: Target) -> list[Assignment]:
+        return [] if self._pool.only_watches else self._arrays.plan(snapshots, self._packing, self._can_build_tasks)
 
-    async def converge(self, offers: Sequence[Offer], claims: Sequence[Claim], target: Target) -> Applied:
+    async def converge(
+        self, snapshots: Sequence[JobSnapshot], assignments: Sequence[Assignment], target: Target
+    ) -> Applied:
         api, managed, arrays = await self._access.api(), self._managed, self._arrays
         secrets, blocked, took_tasks = await self._node_secrets(api), arrays.blocked, managed.takes_tasks
-        problem = await arrays.create_jobs(api, offers, claims)
+        problem = await arrays.create_jobs(api, snapshots, assignments)
         try:
             # Before any task is added, so that no retry lands on a node that is about to be closed.
             await managed.quarantine.enforce(api)
@@ -137,13 +152,13 @@ class AzureBackend:
             self._host.wake()
         else:
             try:
-                await managed.scale(api, secrets, target, self._queue(offers, claims))
+                await managed.scale(api, secrets, target, self._queue(snapshots, assignments))
             except Problem as failure:
                 problem = failure.cause
         if not self._pool.only_watches:
-            if offers and not took_tasks and managed.takes_tasks:
+            if snapshots and not took_tasks and managed.takes_tasks:
                 self._host.wake()
-            if any(offer.submitted for offer in offers):
+            if any(snapshot.submitted for snapshot in snapshots):
                 await self._storage_files.mark(partial(self._open_store, api))
             builder, could_build = None, self._can_build_tasks
             try:
@@ -151,9 +166,9 @@ class AzureBackend:
             except Problem as failure:
                 problem = problem or failure.cause
             self._can_build_tasks = builder is not None
-            if offers and builder and not could_build:
+            if snapshots and builder and not could_build:
                 self._host.wake()
-            await arrays.feed(api, offers, claims, builder)
+            await arrays.feed(api, snapshots, assignments, builder)
         return Applied(managed.asked_nodes, problem)
 
     def _task_builder(self, api: Api, secrets: pool_body.Secrets) -> TaskBuilder | None:
@@ -162,7 +177,7 @@ class AzureBackend:
         if cause := storage.why_not_in_adopted_pool(spec, actual) or storage.why_stale_in_adopted_pool(spec, actual):
             raise Problem(*cause)
         mounted = storage.on_nodes(spec, actual)
-        prepared = uploads.prepare(spec, mounted, secrets, self._ports.clock.now())
+        prepared = uploads.prepare(spec, mounted, secrets, self._context.clock.now())
         api.login.node_secrets.update(signature for upload in prepared for signature in upload.signatures)
         if spec.storage and not mounted:
             return None
@@ -175,31 +190,35 @@ class AzureBackend:
         assert stated
         secret = partial(self._host.secret, for_tasks=True)
         credentials = await storage_credentials("spec.storage", stated.credentials_secret, secret, api.login.secret)
-        async with open_store(stated.address, credentials, self._ports.settings) as store:
+        async with open_store(stated.address, credentials, self._context.settings) as store:
             yield store
 
-    def _queue(self, offers: Sequence[Offer], claims: Sequence[Claim]) -> Queue:
+    def _queue(self, snapshots: Sequence[JobSnapshot], assignments: Sequence[Assignment]) -> Queue:
         others, blocked = self._others, self._arrays.blocked
-        ours = sum(len(offer.submitted) for offer in offers) - sum(len(claim.tasks) for claim in claims)
-        unblocked = [offer for offer in offers if offer.job.uid not in blocked] if blocked else offers
+        ours = sum(len(snapshot.submitted) for snapshot in snapshots) - sum(
+            len(assignment.tasks) for assignment in assignments
+        )
+        unblocked = [snapshot for snapshot in snapshots if snapshot.job.uid not in blocked] if blocked else snapshots
         return Queue(
             runnable=ours + others.tasks,
-            running=sum(len(offer.running) for offer in offers) + others.running,
+            running=sum(len(snapshot.running) for snapshot in snapshots) + others.running,
             ours=ours,
             slots_per_task=slots_per_task(unblocked, self._packing, others.tasks, others.nodes),
             too_large_by_job=others.too_large_by_job,
         )
 
-    async def read_endings(self, offer: Offer, tries: Sequence[EndedTry]) -> Mapping[EndedTry, Sequence[bytes] | None]:
+    async def read_log_tails(
+        self, snapshot: JobSnapshot, tries: Sequence[EndedTry]
+    ) -> Mapping[EndedTry, Sequence[bytes] | None]:
         api = await self._access.api()
         await self._node_secrets(api)
         secret = partial(self._host.secret, for_tasks=True)
-        return await endings.read(api, self._pool, offer.job, tries, secret, self._ports.settings)
+        return await log_tails.read(api, self._pool, snapshot.job, tries, secret, self._context.settings)
 
-    async def withdraw(self, offer: Offer, erase: bool) -> bool:
+    async def withdraw(self, snapshot: JobSnapshot, erase: bool) -> bool:
         api = await self._access.api()
-        prefix = history.prefix_of(offer, self._pool)
-        return await (array.erase(api, prefix) if erase else self._arrays.stop(api, offer))
+        prefix = history.prefix_of(snapshot, self._pool)
+        return await (array.erase(api, prefix) if erase else self._arrays.stop(api, snapshot))
 
     async def release(self) -> bool:
         return await release(await self._access.api(), self._pool, self._managed)

@@ -35,17 +35,17 @@ class BatchJobHandle:
     def is_changing(self) -> bool:
         return self.state in ("disabling", "enabling", "terminating", "deleting")
 
-    def note_listing(self, api: Api, listing: JobListing) -> None:
+    def record_listing(self, api: Api, listing: JobListing) -> None:
         if listing.asked_at > self._known_at:
             self._known_at = listing.asked_at
-            self._note(api, listing.by_id.get(self.id), _ONCE_UNLISTED.get(self.state, UNKNOWN))
+            self._provider_state(api, listing.by_id.get(self.id), _ONCE_UNLISTED.get(self.state, UNKNOWN))
 
     async def read(self, api: Api) -> None:
         found = await api.client.get_job(self.id)
         self._known_at = self._clock.steady()
-        self._note(api, found, ABSENT)
+        self._provider_state(api, found, ABSENT)
 
-    def _note(self, api: Api, found: JobSummary | None, otherwise: str) -> None:
+    def _provider_state(self, api: Api, found: JobSummary | None, otherwise: str) -> None:
         known, self.state = self.state, found.state if found else otherwise
         if found:
             self.is_taken = marks.run_began(found.metadata) != self._run_began

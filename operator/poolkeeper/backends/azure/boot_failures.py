@@ -20,7 +20,7 @@ class BootFailures:
         self._usable = self._rounds = 0
         self._paused_until = self._trial_seen_at = -math.inf
 
-    def note(self, spec: PoolSpec, nodes: PoolNodes, now: float) -> None:
+    def record(self, spec: PoolSpec, nodes: PoolNodes, now: float) -> None:
         # An edit may have mended the cause.
         if nodes.usable > self._usable or spec != self._spec:
             self._rounds, self._paused_until = 0, -math.inf

@@ -30,7 +30,7 @@ class Capacities:
         self._by_node: dict[str, Capacity | None] = {}
         self._listing = asyncio.Lock()
 
-    def note_pool(self, actual: Json, now: float) -> None:
+    def record_pool(self, actual: Json, now: float) -> None:
         may_have_missed_nodes, self._looked_at = now - self._looked_at > self._longest_gap, now
         for capacity, name in _AZURES_NAMES.items():
             if actual.get(f"current{name}Nodes") or actual.get(f"target{name}Nodes"):
@@ -54,9 +54,9 @@ class Capacities:
             async with self._listing:
                 if unknown := unknown - self._by_node.keys():
                     with contextlib.suppress(Problem):
-                        self._note_nodes(unknown, await api.client.list_nodes(self._pool_id, ()))
+                        self._record_nodes(unknown, await api.client.list_nodes(self._pool_id, ()))
 
-    def _note_nodes(self, wanted: set[str], nodes: list[Json]) -> None:
+    def _record_nodes(self, wanted: set[str], nodes: list[Json]) -> None:
         listed: dict[str, Capacity | None] = dict.fromkeys(wanted)
         for node in nodes:
             if "isDedicated" in node:

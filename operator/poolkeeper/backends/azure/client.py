@@ -14,7 +14,7 @@ from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.api.pool_status import PoolNodes
 from poolkeeper.backends.azure.task_state import Block, TaskState
 from poolkeeper.backends.azure.wire import Json
-from poolkeeper.backends.kind import Ports
+from poolkeeper.backends.provider import Context
 from poolkeeper.jobs.pool import Pool
 from poolkeeper.jobs.task import redact
 
@@ -166,4 +166,4 @@ class Login:
         return redact(text, (*own, *self.node_secrets))
 
 
-Connect = Callable[[Login, Ports], AbstractAsyncContextManager[AzureClient]]
+Connect = Callable[[Login, Context], AbstractAsyncContextManager[AzureClient]]

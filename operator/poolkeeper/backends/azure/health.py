@@ -5,7 +5,7 @@ from poolkeeper.api.pool_status import AzureStatus, PoolNodes
 from poolkeeper.backends.azure import pool_state
 from poolkeeper.backends.azure.account import Api
 from poolkeeper.backends.azure.wire import Json
-from poolkeeper.backends.kind import Ports
+from poolkeeper.backends.provider import Context
 
 _NOT_EMPTY = Cause(
     Reason.POOL_NOT_EMPTY,
@@ -14,8 +14,8 @@ _NOT_EMPTY = Cause(
 
 
 class Health:
-    def __init__(self, status: AzureStatus, ports: Ports) -> None:
-        self._status, self._pace, self._clock = status, ports.pace, ports.clock
+    def __init__(self, status: AzureStatus, context: Context) -> None:
+        self._status, self._pace, self._clock = status, context.pace, context.clock
         self._asked_why_at = float("-inf")
         self._last_run: Json | None = None
         self.conditions: dict[ConditionType, Cause] = {}
@@ -30,7 +30,7 @@ class Health:
         self.conditions.clear()
         self._last_run = None
 
-    def note_resize(self, actual: Json) -> None:
+    def record_resize(self, actual: Json) -> None:
         # Azure clears resize errors with each new try, though the shortage goes on.
         stopped = any(error.get("code", "").lower() == "resizestopped" for error in actual.get("resizeErrors") or [])
         # It also keeps them until the next, though the pool may want no nodes any more.
@@ -44,7 +44,7 @@ class Health:
         self.set(ConditionType.QUOTA_BLOCKED, None)
         self.set(ConditionType.CAPACITY_SHORT, None)
 
-    async def note_nodes(self, api: Api, pool_id: str, nodes: PoolNodes, wanted: int, held_back: bool) -> None:
+    async def record_nodes(self, api: Api, pool_id: str, nodes: PoolNodes, wanted: int, held_back: bool) -> None:
         if not nodes.unusable:
             # Until a replacement works, the cause may still be there.
             if not held_back and (nodes.usable or not wanted):
@@ -56,7 +56,7 @@ class Health:
                 message = f"{why} (on {pool_state.name_nodes([node['id'] for node in broken])})"
                 self.set(ConditionType.NODES_UNHEALTHY, Cause(reason, api.login.redact(message)))
 
-    def note_evaluation(self, run: Json) -> None:
+    def record_evaluation(self, run: Json) -> None:
         if run == self._last_run:
             return
         self._last_run = run
@@ -66,5 +66,5 @@ class Health:
             self._status.evaluation = new
         self.set(ConditionType.FORMULA_FAILING, Cause(Reason.EVALUATION_FAILED, new.error) if new.error else None)
 
-    def note_update_pending(self, pending: bool) -> None:
+    def record_update_pending(self, pending: bool) -> None:
         self.set(ConditionType.UPDATE_PENDING, _NOT_EMPTY if pending else None)

@@ -4,84 +4,91 @@ from collections.abc import Sequence
 
 from pyroaring import BitMap
 
-from poolkeeper.backends.accounts import each
-from poolkeeper.backends.azure import ids, marks, note
+from poolkeeper.backends.accounts import run_concurrently
+from poolkeeper.backends.azure import ids, marks, provider_state
 from poolkeeper.backends.azure.client import AzureClient, JobSummary
 from poolkeeper.backends.azure.task_state import TaskState
 from poolkeeper.backends.history import RunHistory, RunId, tasks_by_run
 from poolkeeper.backends.protocol import Host
-from poolkeeper.jobs.offer import Claim, Offer
 from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.snapshot import Assignment, JobSnapshot
 
 _UNFINISHED = ("active", "preparing", "running")
 _ENDING = ("terminating", "deleting")
 _DELETIONS_A_PASS = 500
 
 
-def prefix_of(offer: Offer, pool: Pool) -> str:
+def prefix_of(snapshot: JobSnapshot, pool: Pool) -> str:
     """Of the ids of the job's Batch jobs that are this pool's to end. Its other pools may be in the same account."""
-    return ids.job_prefix(offer.job.uid, pool.uid if offer.spec.is_spread else "")
+    return ids.job_prefix(snapshot.job.uid, pool.uid if snapshot.spec.is_spread else "")
 
 
 async def check(
-    client: AzureClient, pool: Pool, host: Host, offer: Offer, first_run: int, earlier_pools: Sequence[str]
+    client: AzureClient, pool: Pool, host: Host, snapshot: JobSnapshot, first_run: int, earlier_pools: Sequence[str]
 ) -> RunHistory:
     runs: dict[str, RunId] = {}
     is_ending = False
-    batch_jobs = list(await client.find_jobs(prefix_of(offer, pool)))
-    if offer.spec.is_spread:
+    batch_jobs = list(await client.find_jobs(prefix_of(snapshot, pool)))
+    if snapshot.spec.is_spread:
         for pool_uid in earlier_pools:
-            batch_jobs += await client.find_jobs(ids.job_prefix(offer.job.uid, pool_uid))
+            batch_jobs += await client.find_jobs(ids.job_prefix(snapshot.job.uid, pool_uid))
     for batch_job in batch_jobs:
         if (number := ids.run_number(batch_job.id)) is not None:
             runs[batch_job.id] = RunId(number, marks.run_began(batch_job.metadata))
-            is_ending |= await _end_unknown(client, pool, host, offer, batch_job)
+            is_ending |= await _end_unknown(client, pool, host, snapshot, batch_job)
     if is_ending:
         return RunHistory(is_ending=True)
     held = []
     for job_id, run in runs.items():
-        is_wanted = run.number >= first_run and run != RunId.of(offer.job)
+        is_wanted = run.number >= first_run and run != RunId.of(snapshot.job)
         tasks = await client.find_tasks(job_id, states=()) if is_wanted else []
         held.append((run, [task.task for task in tasks]))
     return RunHistory(tasks_by_run(held))
 
 
-def _generation_in_use(pool: Pool, offer: Offer, batch_job: JobSummary) -> int | None:
+def _generation_in_use(pool: Pool, snapshot: JobSnapshot, batch_job: JobSummary) -> int | None:
     """None unless the ledger knows the Batch job, or would give its next task to it."""
-    job = offer.job
-    if marks.run_began(batch_job.metadata) != job.began or (offer.over and not offer.submitted):
+    job = snapshot.job
+    if marks.run_began(batch_job.metadata) != job.began or (snapshot.over and not snapshot.submitted):
         return None
     generation = ids.generation(batch_job.id, ids.job_id(job.uid, pool.uid, job.rerun))
-    return generation if generation in (note.generation(offer.note), *note.superseded(offer.note)) else None
+    return (
+        generation
+        if generation
+        in (provider_state.generation(snapshot.provider_state), *provider_state.superseded(snapshot.provider_state))
+        else None
+    )
 
 
-async def _end_unknown(client: AzureClient, pool: Pool, host: Host, offer: Offer, batch_job: JobSummary) -> bool:
+async def _end_unknown(
+    client: AzureClient, pool: Pool, host: Host, snapshot: JobSnapshot, batch_job: JobSummary
+) -> bool:
     """True if something that the ledger doesn't know may still run."""
     if batch_job.state == "completed":
         return False
     if batch_job.state in _ENDING:
         return True
-    generation = _generation_in_use(pool, offer, batch_job)
+    generation = _generation_in_use(pool, snapshot, batch_job)
     if generation is None:
         await client.terminate_job(batch_job.id)
         return True
     tasks = await client.find_tasks(batch_job.id, _UNFINISHED)
-    offer = host.offer(offer.job) or offer
-    if generation == note.generation(offer.note):
-        _adopt(pool, host, offer, tasks)
-        offer = host.offer(offer.job) or offer
-    known = note.part(offer, generation).submitted
-    unknown = [task for task in tasks if task.task not in known or task.attempt != offer.attempt(task.task)]
+    snapshot = host.snapshot(snapshot.job) or snapshot
+    if generation == provider_state.generation(snapshot.provider_state):
+        _adopt(pool, host, snapshot, tasks)
+        snapshot = host.snapshot(snapshot.job) or snapshot
+    known = provider_state.part(snapshot, generation).submitted
+    unknown = [task for task in tasks if task.task not in known or task.attempt != snapshot.attempt(task.task)]
     task_ids = [ids.task_id(task.task, task.attempt) for task in unknown[:_DELETIONS_A_PASS]]
-    await each(client.delete_task(batch_job.id, task_id) for task_id in task_ids)
+    await run_concurrently(client.delete_task(batch_job.id, task_id) for task_id in task_ids)
     return bool(unknown)
 
 
-def _adopt(pool: Pool, host: Host, offer: Offer, tasks: list[TaskState]) -> None:
+def _adopt(pool: Pool, host: Host, snapshot: JobSnapshot, tasks: list[TaskState]) -> None:
     """Tries that the job would send anyway keep their progress. A rationed job's must be planned and paid for first."""
     storage = pool.spec.storage
-    if offer.over or offer.spec.is_rationed or note.after_edit(offer, storage):
+    if snapshot.over or snapshot.spec.is_rationed or provider_state.after_edit(snapshot, storage):
         return
-    due = BitMap([task.task for task in tasks if task.attempt == offer.attempt(task.task)]) & offer.ready
+    due = BitMap([task.task for task in tasks if task.attempt == snapshot.attempt(task.task)]) & snapshot.ready
     if due:
-        host.grant(Claim(offer.job, due, note.after_adding(offer, due, storage)))
+        host.assign(Assignment(snapshot.job, due, provider_state.after_adding(snapshot, due, storage)))

@@ -100,6 +100,6 @@ def arguments(
     program, *_ = task.command
     # A container's program is named in its run options, which the node expands too.
     if lines or task.needs_launcher or (in_container and may_be_expanded(program)):
-        ending = stored.loader if stored else launcher.ending(task, bool(storage) and not in_container)
+        ending = stored.loader if stored else launcher.shell_text(task, bool(storage) and not in_container)
         return [gpus.shell(task, node), "-c", lines + ending, "poolkeeper", *task.command]
     return list(task.command)

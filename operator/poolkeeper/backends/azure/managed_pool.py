@@ -19,22 +19,22 @@ from poolkeeper.backends.azure.steering import Steering
 from poolkeeper.backends.azure.upkeep import Upkeep
 from poolkeeper.backends.azure.watchdog import Watchdog
 from poolkeeper.backends.azure.wire import Json
-from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.protocol import Host
+from poolkeeper.backends.provider import Context
 from poolkeeper.formula.generate import SIGNATURE
 from poolkeeper.jobs.pool import Pool
 from poolkeeper.planning.autoscaling import Target
 
 
 class ManagedPool:
-    def __init__(self, pool: Pool, host: Host, ports: Ports) -> None:
-        pace = ports.pace
-        self._pool, self._host, self._pace, self._clock = pool, host, pace, ports.clock
+    def __init__(self, pool: Pool, host: Host, context: Context) -> None:
+        pace = context.pace
+        self._pool, self._host, self._pace, self._clock = pool, host, pace, context.clock
         self.id = pool_body.pool_id(pool, self.azure)
         self.status = pool.status.azure = pool.status.azure or AzureStatus()
-        self.steering = Steering(self.id, self.status, host, ports)
-        self.upkeep = Upkeep(pool, self.status, self.steering, host, ports)
-        self.quarantine = Quarantine(pool, self.id, self.status, host, ports)
+        self.steering = Steering(self.id, self.status, host, context)
+        self.upkeep = Upkeep(pool, self.status, self.steering, host, context)
+        self.quarantine = Quarantine(pool, self.id, self.status, host, context)
         self.capacities = Capacities(self.id, pace)
         self._adviser, self._dead = Adviser(pace), DeadNodes(pace)
         self._has_steered = False
@@ -42,7 +42,7 @@ class ManagedPool:
         self.actual: Json | None = None
         self._read_at = 0.0
         self.nodes = PoolNodes()
-        self.health = Health(self.status, ports)
+        self.health = Health(self.status, context)
         self._watchdog, self._boot_failures = Watchdog(self.steering, self.health, host, pace), BootFailures(pace)
         # Set while the pool is emptied for a change of its nodes' settings. That is done only if no node is of use.
         self.is_emptying = False
@@ -112,7 +112,7 @@ class ManagedPool:
         if actual is None or listing.asked_at <= self.steering.changed_at:
             actual = await self.fetch(api)
         self.nodes = (actual and listing.snapshot.nodes.get(self.id.lower())) or PoolNodes()
-        self.capacities.note_pool(actual or {}, self._clock.now())
+        self.capacities.record_pool(actual or {}, self._clock.now())
         if actual is None:
             self.health.forget_pool()
             self.quarantine.forget_nodes()
@@ -120,7 +120,7 @@ class ManagedPool:
                 raise Problem(
                     Reason.CLOUD_POOL_NOT_FOUND, f"the account has no pool {self.id}; adopted pools are never created"
                 )
-        sizing.note_vm_size(self._pool, self.status, actual["vmSize"] if actual else None)
+        sizing.record_vm_size(self._pool, self.status, actual["vmSize"] if actual else None)
         self.health.set(ConditionType.OVERBOOKED, sizing.why_overbooked(self._pool, self.status))
         if actual is None:
             return
@@ -130,12 +130,12 @@ class ManagedPool:
         if actual["state"].lower() == "deleting" and not self._pool.deleting:
             raise Problem(Reason.CLOUD_UNAVAILABLE, f"someone is deleting Batch pool {self.id}")
         self.status.pool_id = self.id
-        self.health.note_resize(actual)
+        self.health.record_resize(actual)
         if actual.get("autoScaleRun") and not watching:
-            self.health.note_evaluation(actual["autoScaleRun"])
-        self._boot_failures.note(self._pool.spec, self.nodes, now)
+            self.health.record_evaluation(actual["autoScaleRun"])
+        self._boot_failures.record(self._pool.spec, self.nodes, now)
         held_back = self._boot_failures.most_nodes(now) is not None
-        await self.health.note_nodes(api, self.id, self.nodes, self._pool.status.target_nodes, held_back)
+        await self.health.record_nodes(api, self.id, self.nodes, self._pool.status.target_nodes, held_back)
         await self.quarantine.observe(api, self.nodes, pool_state.is_steady(actual))
 
     async def scale(self, api: Api, secrets: Secrets, target: Target, queue: Queue) -> None:
@@ -174,7 +174,7 @@ class ManagedPool:
         if self._clock.steady() - self._previewed_at > rest and self.actual and self.actual.get("enableAutoScale"):
             self._previewed, self._previewed_at = proposal.formula, self._clock.steady()
             if run := await api.client.evaluate_autoscale(self.id, proposal.formula):
-                self.health.note_evaluation(run)
+                self.health.record_evaluation(run)
 
     async def _create(self, api: Api, wanted: Json, proposal: Proposal) -> None:
         await self.upkeep.create(api, wanted, proposal.formula)
@@ -191,7 +191,7 @@ class ManagedPool:
         nodes_differ = self._nodes_differ(wanted, actual)
         # Queued tasks were measured in the old slots.
         empty = pool_state.is_empty(actual) and not queue.ours
-        self.health.note_update_pending(nodes_differ and not empty)
+        self.health.record_update_pending(nodes_differ and not empty)
         if nodes_differ and empty:
             self.is_emptying = True
             await self.upkeep.update_node_settings(api, wanted, actual)
@@ -214,7 +214,7 @@ class ManagedPool:
             return bool(spec.scaling.formula) and self._boot_failures.most_nodes(now) == 0
         if not dead_due and (sick := self.quarantine.removable):
             if await self.steering.remove_sick_nodes(api, actual, sick):
-                self.quarantine.note_removed(sick)
+                self.quarantine.record_removed(sick)
             return True
         if not dead_due:
             return self._has_steered and await self._watchdog.repair(api, actual, queue, now)

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from poolkeeper.jobs.offer import JobRef
 from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.snapshot import JobRef
 
 OWNER = "poolkeeper-owner"
 OWNER_NAME = "poolkeeper-owner-name"

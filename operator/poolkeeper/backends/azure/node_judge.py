@@ -12,7 +12,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from poolkeeper.backends.azure.task_state import TaskState
-from poolkeeper.jobs.offer import JobRef
+from poolkeeper.jobs.snapshot import JobRef
 from poolkeeper.planning.pace import Pace
 
 _LEAST_FAILED_TASKS = 3
@@ -92,18 +92,18 @@ class NodeJudge:
     def suspects(self) -> Collection[str]:
         return self._suspicions.keys()
 
-    def note_success(self, job: JobRef, task: TaskState) -> None:
+    def record_success(self, job: JobRef, task: TaskState) -> None:
         if task.node is None or task.started is None:
             return
         record = self._jobs[job]
         record.successes += 1
         record.succeeded_on.add(task.node)
         record.failed_on.pop(task.task, None)
-        self._note_work(task.node, task.started)
+        self._record_work(task.node, task.started)
         if self._suspicions:
             self._vote(TaskKey(job, task.task), task.node, succeeded=True)
 
-    def _note_work(self, node: str, started: float) -> None:
+    def _record_work(self, node: str, started: float) -> None:
         record = self._nodes[node]
         record.worked_at, record.seen_at = max(record.worked_at, started), max(record.seen_at, started)
         for failure in [each for each in record.failures.values() if self._worked_since(record, each)]:
@@ -121,7 +121,7 @@ class NodeJudge:
             if key.task in job.failed_on:
                 job.failed_on[key.task] = None
 
-    def _note_failure(self, failure: NodeTry) -> None:
+    def _record_failure(self, failure: NodeTry) -> None:
         """A try that waits for its ruling is noted again at every pass."""
         key, record = failure.key, self._nodes[failure.node]
         record.seen_at = max(record.seen_at, failure.started)
@@ -139,7 +139,7 @@ class NodeJudge:
         """One ruling for each failed try that is not reported yet. `booting`: more nodes are about to come."""
         by_node: dict[str, list[NodeTry]] = defaultdict(list)
         for failure in failed:
-            self._note_failure(failure)
+            self._record_failure(failure)
             by_node[failure.node].append(failure)
         runs_by_node: dict[str, list[NodeTry]] = defaultdict(list)
         for run in running:
@@ -165,7 +165,7 @@ class NodeJudge:
     def _credit_long_runs(self, node: str, runs: Sequence[NodeTry]) -> None:
         long_enough = self._long_enough(self._nodes[node])
         if starts := [run.started for run in runs if run.seconds > long_enough]:
-            self._note_work(node, max(starts))
+            self._record_work(node, max(starts))
 
     def _rule_on_node(
         self,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from poolkeeper.api.units import UNLIMITED, Resources
-from poolkeeper.backends.accounts import each
+from poolkeeper.backends.accounts import run_concurrently
 from poolkeeper.backends.azure.account import Api
 from poolkeeper.backends.azure.client import Amount, JobSummary
 
@@ -54,5 +54,5 @@ async def read_other_work(api: Api, jobs: Sequence[JobSummary], node: Resources,
                 work.too_large_by_job[job.id] = len(sizes) - len(fitting)
         work.add(queued, counts.running, job.has_dependencies, node, slots)
 
-    await each(map(read, jobs))
+    await run_concurrently(map(read, jobs))
     return work

@@ -12,10 +12,10 @@ from poolkeeper.backends.azure.archive_reader import ArchiveReader
 from poolkeeper.backends.azure.client import AzureClient, Connect, Login
 from poolkeeper.backends.azure.task_state import TaskState
 from poolkeeper.backends.azure.uploads import STDERR, STDOUT, STREAMS, Archive
-from poolkeeper.backends.kind import Ports, SecretReader
 from poolkeeper.backends.output import Chunk, TryAddress
-from poolkeeper.jobs.offer import JobRef
+from poolkeeper.backends.provider import Context, SecretReader
 from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.snapshot import JobRef
 
 _BYTES_A_CALL = 4 * 2**20
 _NODE_GONE = "the task's node is gone, or keepTaskFiles has passed"
@@ -31,7 +31,7 @@ class _BatchTask(NamedTuple):
         return ids.task_id(self.state.task, self.state.attempt)
 
 
-async def open_reader(pool: Pool, secret: SecretReader, connect: Connect, ports: Ports) -> "AzureOutputReader":
+async def open_reader(pool: Pool, secret: SecretReader, connect: Connect, context: Context) -> "AzureOutputReader":
     assert pool.spec.azure
     name, exits = pool.spec.azure.credentials_secret, contextlib.AsyncExitStack()
     credentials = None
@@ -40,12 +40,14 @@ async def open_reader(pool: Pool, secret: SecretReader, connect: Connect, ports:
         if name is None:
             raise Problem(Reason.INVALID_CREDENTIALS, "the pool has no credentials that you can read")
         credentials = await secret(name)
-        batch = await exits.enter_async_context(connect(Login(pool, credentials), ports))
+        batch = await exits.enter_async_context(connect(Login(pool, credentials), context))
     except Problem as problem:
         batch = problem
     # Uploads are read with the user's own login, unless the pool has a service principal.
     principal = credentials if credentials and "clientSecret" in credentials else None
-    kept = await exits.enter_async_context(contextlib.aclosing(ArchiveReader(pool, secret, principal, ports.settings)))
+    kept = await exits.enter_async_context(
+        contextlib.aclosing(ArchiveReader(pool, secret, principal, context.settings))
+    )
     return AzureOutputReader(pool, batch, kept, exits)
 
 

@@ -9,17 +9,17 @@ from poolkeeper.backends.azure.account import Api
 from poolkeeper.backends.azure.node_judge import NodeJudge
 from poolkeeper.backends.azure.pool_state import name_nodes
 from poolkeeper.backends.azure.steering import NODES_A_REMOVAL
-from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.protocol import Host
+from poolkeeper.backends.provider import Context
 from poolkeeper.jobs.pool import Pool
 
 
 class Quarantine:
-    def __init__(self, pool: Pool, pool_id: str, status: AzureStatus, host: Host, ports: Ports) -> None:
+    def __init__(self, pool: Pool, pool_id: str, status: AzureStatus, host: Host, context: Context) -> None:
         self._pool, self._id, self._status, self._host = pool, pool_id, status, host
-        self._pace, self._clock = ports.pace, ports.clock
+        self._pace, self._clock = context.pace, context.clock
         # The case against a suspect is lost in a restart, so it is opened and judged afresh.
-        self.judge = NodeJudge(ports.pace, status.sick_nodes or ())
+        self.judge = NodeJudge(context.pace, status.sick_nodes or ())
         self._closed: set[str] = set()
         self._announced = set(self.judge.sick)
         # As of the last listing: the nodes that run no task, and those that someone else has closed.
@@ -51,7 +51,7 @@ class Quarantine:
             return Cause(Reason.NODES_OFFLINE, f"{message}; they are billed until they are enabled or removed")
         return None
 
-    def note_removed(self, nodes: Collection[str]) -> None:
+    def record_removed(self, nodes: Collection[str]) -> None:
         """They stay on record until a listing lacks them, so that their last failures are given back too."""
         self._idle.difference_update(nodes)
 

@@ -30,7 +30,7 @@ class Sampling:
         # Tasks in the samples that no active job could run.
         self.excess = 0
 
-    def note_tasks(self, count: int, now: float) -> None:
+    def record_tasks(self, count: int, now: float) -> None:
         self._seen.append(_Sighting(now, count))
         # As far back as the newest sample may have been taken.
         while self._seen[0].at < now - self._pace.evaluation - self._pace.sample_lag:
@@ -39,7 +39,7 @@ class Sampling:
     def is_due(self, now: float) -> bool:
         return now - self._read_at >= self._pace.evaluation
 
-    def note_reading(self, results: str, now: float) -> None:
+    def record_reading(self, results: str, now: float) -> None:
         """`results` are those of PROBE."""
         self._read_at = now
         values = {name: value for name, _, value in (pair.partition("=") for pair in results.split(";"))}

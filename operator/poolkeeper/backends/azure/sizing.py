@@ -17,7 +17,7 @@ def size_nodes(pool: Pool, status: AzureStatus) -> None:
         pool.node, pool.next_node = wanted, None
 
 
-def note_vm_size(pool: Pool, status: AzureStatus, actual: str | None) -> None:
+def record_vm_size(pool: Pool, status: AzureStatus, actual: str | None) -> None:
     """`actual` is None if there is no Batch pool."""
     known, status.vm_size = status.vm_size, actual
     if actual is None:

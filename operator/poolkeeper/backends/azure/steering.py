@@ -10,16 +10,16 @@ from poolkeeper.backends.azure.account import Api
 from poolkeeper.backends.azure.client import Refusal
 from poolkeeper.backends.azure.pool_body import EVALUATION_INTERVAL
 from poolkeeper.backends.azure.wire import Json
-from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.protocol import Host
+from poolkeeper.backends.provider import Context
 
 NODES_A_REMOVAL = 100
 
 
 class Steering:
-    def __init__(self, pool_id: str, status: AzureStatus, host: Host, ports: Ports) -> None:
+    def __init__(self, pool_id: str, status: AzureStatus, host: Host, context: Context) -> None:
         self._id, self._status, self._host = pool_id, status, host
-        self._pace, self._clock = ports.pace, ports.clock
+        self._pace, self._clock = context.pace, context.clock
         self.sent_at = float("-inf")
         # By the steady clock. Anything that was read no later than this may be out of date.
         self.changed_at = float("-inf")

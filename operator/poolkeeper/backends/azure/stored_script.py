@@ -37,7 +37,7 @@ def script_for(task: TaskSpec) -> StoredScript | None:
     """None if the requests can hold it all."""
     if not task.needs_launcher:
         return None
-    text = launcher.ending(task)
+    text = launcher.shell_text(task)
     if has_large_files(task):
         files = launcher.file_variables(task)
         text = "".join(f"{name}={shlex.quote(value)}\n" for name, value in files.items()) + text

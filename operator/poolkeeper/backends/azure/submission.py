@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from poolkeeper.api.pool import PoolSpec
-from poolkeeper.jobs.offer import Offer
+from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.planning.packing import Packing
 
 # One call adds up to this many tasks, so a queue is topped up in multiples of it.
@@ -15,55 +15,57 @@ _ROOM_TO_REORDER = 100
 
 
 def top_ups(
-    offers: Sequence[Offer], just_ended: Mapping[str, int], packing: Packing, spec: PoolSpec, usable_nodes: int
+    snapshots: Sequence[JobSnapshot], just_ended: Mapping[str, int], packing: Packing, spec: PoolSpec, usable_nodes: int
 ) -> list[int]:
     """How many tasks each job should submit now. `just_ended` counts those that ended since the last look, by uid."""
     counts, max_nodes, budget = [], spec.node_limit, TASKS_A_PASS
     nodes_ahead = 0.0
-    for offer in offers:
+    for snapshot in snapshots:
         if nodes_ahead >= 2 * max_nodes:
             counts.append(0)
             continue
-        per_node, submitted = packing.per_node(offer.task.base_request), len(offer.submitted)
+        per_node, submitted = packing.per_node(snapshot.task.base_request), len(snapshot.submitted)
         capacity = per_node * max_nodes
         # Enough to fill the pool at its largest, and to keep it full until the next look.
-        room = capacity + max(capacity, 2 * _CHUNK, 3 * just_ended.get(offer.job.uid, 0)) - submitted
-        count = offer.startable if offer.startable <= room else max(0, room - room % _CHUNK)
+        room = capacity + max(capacity, 2 * _CHUNK, 3 * just_ended.get(snapshot.job.uid, 0)) - submitted
+        count = snapshot.free_slots if snapshot.free_slots <= room else max(0, room - room % _CHUNK)
         # Counted before a trial shortens the queue, so that later jobs don't take this job's nodes.
         nodes_ahead += (submitted + count) / per_node
-        if offer.on_trial:
+        if snapshot.may_hit_failure_limit:
             # A user's formula sees only the queue, and would buy too few nodes for a short one.
             nodes = max_nodes if spec.scaling.formula else max(1, usable_nodes)
-            count = max(0, min(offer.startable, _rounds_on_trial(offer) * per_node * nodes - submitted, room))
+            count = max(0, min(snapshot.free_slots, _rounds_on_trial(snapshot) * per_node * nodes - submitted, room))
         counts.append(min(count, budget))
         budget -= min(count, budget)
     return counts
 
 
-def _rounds_on_trial(offer: Offer) -> int:
+def _rounds_on_trial(snapshot: JobSnapshot) -> int:
     """How many tasks a slot to submit. Two keep the nodes busy, but after a failure a queue would delay the retries."""
-    has_results = offer.tries.failures.by_count or offer.unfinished < offer.task.count
+    has_results = snapshot.tries.failures.by_count or snapshot.unfinished < snapshot.task.count
     return 1 if has_results else 2
 
 
-def batch_priorities(offers: Sequence[Offer]) -> dict[str, int]:
+def batch_priorities(snapshots: Sequence[JobSnapshot]) -> dict[str, int]:
     """Priorities within Azure's range that keep these jobs' order, by uid. Jobs of one priority start by age."""
     priorities: dict[str, int] = {}
     behind = None
-    for offer in reversed(offers):
-        priority = min(max(offer.spec.priority, _LOWEST), _HIGHEST - _ROOM_TO_REORDER)
+    for snapshot in reversed(snapshots):
+        priority = min(max(snapshot.spec.priority, _LOWEST), _HIGHEST - _ROOM_TO_REORDER)
         if behind:
-            overtakes = offer.spec.priority > behind.spec.priority or offer.rank.age > behind.rank.age
+            overtakes = snapshot.spec.priority > behind.spec.priority or snapshot.rank.age > behind.rank.age
             priority = max(priority, priorities[behind.job.uid] + overtakes)
-        priorities[offer.job.uid], behind = min(priority, _HIGHEST), offer
+        priorities[snapshot.job.uid], behind = min(priority, _HIGHEST), snapshot
     return priorities
 
 
-def slots_per_task(offers: Sequence[Offer], packing: Packing, other_tasks: int, other_nodes: float) -> float | None:
+def slots_per_task(
+    snapshots: Sequence[JobSnapshot], packing: Packing, other_tasks: int, other_nodes: float
+) -> float | None:
     """The mean over the tasks in the queue, with what doesn't divide a node shared among them. None without tasks."""
     tasks, nodes = other_tasks, other_nodes
-    for offer in offers:
+    for snapshot in snapshots:
         # What is about to be submitted counts too, so that the figure is right when those tasks arrive.
-        count = len(offer.submitted) or min(offer.slots, _CHUNK)
-        tasks, nodes = tasks + count, nodes + packing.nodes_for(offer.task.base_request, count)
+        count = len(snapshot.submitted) or min(snapshot.slots, _CHUNK)
+        tasks, nodes = tasks + count, nodes + packing.nodes_for(snapshot.task.base_request, count)
     return round(nodes * (packing.slots or 1) / tasks, 6) if tasks else None

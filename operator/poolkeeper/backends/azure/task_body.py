@@ -18,7 +18,7 @@ from poolkeeper.backends.azure.uploads import Upload
 from poolkeeper.backends.azure.wire import Json, metadata_items
 from poolkeeper.backends.output import TryAddress
 from poolkeeper.jobs.launcher import cloud_time_limit, file_variables, storage_variables, time_variables
-from poolkeeper.jobs.offer import Offer
+from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.jobs.task import TaskSpec
 from poolkeeper.planning.packing import Packing
 
@@ -29,14 +29,14 @@ _KEEP_OUTPUT_SECONDS, _KEEP_WORK_SECONDS = 24 * 3600, 3600
 
 
 def job_body(
-    offer: Offer, batch_job_id: str, pool_id: str, priority: int, marks: Mapping[str, str], has_storage: bool
+    snapshot: JobSnapshot, batch_job_id: str, pool_id: str, priority: int, marks: Mapping[str, str], has_storage: bool
 ) -> Json:
     body = {
         "id": batch_job_id,
-        "displayName": f"{offer.job.namespace}/{offer.job.name}",
+        "displayName": f"{snapshot.job.namespace}/{snapshot.job.name}",
         "poolInfo": {"poolId": pool_id},
         "priority": priority,
-        "commonEnvironmentSettings": launcher.job_settings(offer.task, offer.job.uid, has_storage),
+        "commonEnvironmentSettings": launcher.job_settings(snapshot.task, snapshot.job.uid, has_storage),
     }
     return body | {"metadata": metadata_items(marks)} if marks else body
 
@@ -84,22 +84,24 @@ class TaskBuilder:
             return None
         return script
 
-    def batches(self, offer: Offer, indexes: Iterable[int], stored: StoredScript | None) -> Iterator[dict[int, Json]]:
+    def batches(
+        self, snapshot: JobSnapshot, indexes: Iterable[int], stored: StoredScript | None
+    ) -> Iterator[dict[int, Json]]:
         """The bodies for one call at a time, by index."""
-        task, gpu_variables = offer.task, gpus.variables(offer.task, self.packing.node)
+        task, gpu_variables = snapshot.task, gpus.variables(snapshot.task, self.packing.node)
         commons: dict[tuple[int, Resources, tuple[str, ...]], _Common] = {}
         batch: dict[int, Json] = {}
         size = 0
         for index in indexes:
-            attempt, variables = offer.attempt(index), task.own_variables(index)
-            request = offer.request(index, self.packing.node)
+            attempt, variables = snapshot.attempt(index), task.own_variables(index)
+            request = snapshot.request(index, self.packing.node)
             key = (attempt, request, launcher.escaped_names(variables))
             if (common := commons.get(key)) is None:
                 common = commons[key] = self._common(task, attempt, request, variables, stored)
             settings = launcher.settings(common.variables | variables | gpu_variables)
             own: Json = {"id": ids.task_id(index, attempt), "environmentSettings": settings}
             if self.uploads:
-                tried = TryAddress(offer.job, index, attempt)
+                tried = TryAddress(snapshot.job, index, attempt)
                 own["outputFiles"] = [file for upload in self.uploads for file in upload.output_files(tried)]
             own_size = common.size + len(json.dumps(own))
             if batch and (len(batch) == _TASKS_A_CALL or size + own_size > _BYTES_A_CALL):

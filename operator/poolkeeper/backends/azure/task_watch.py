@@ -6,13 +6,13 @@ from typing import NamedTuple
 from pyroaring import AbstractBitMap, BitMap
 
 from poolkeeper.api.units import format_duration
-from poolkeeper.backends.azure import note
+from poolkeeper.backends.azure import provider_state
 from poolkeeper.backends.azure.ids import BLOCK, blocks_of
 from poolkeeper.backends.azure.task_state import Block, TaskState
 from poolkeeper.jobs import launcher
-from poolkeeper.jobs.facts import Ended, Fact, Interrupted, Outcome, Place, Requeued, Started
 from poolkeeper.jobs.indexes import Counts
-from poolkeeper.jobs.offer import Offer
+from poolkeeper.jobs.snapshot import JobSnapshot
+from poolkeeper.jobs.task_events import Ended, Interrupted, Outcome, Place, Requeued, Started, TaskEvent
 
 # Where a try of the job ran.
 Locate = Callable[[TaskState], Place]
@@ -27,7 +27,7 @@ class Changes(NamedTuple):
 
 
 class TaskNews(NamedTuple):
-    facts: list[Fact]
+    task_events: list[TaskEvent]
     # The tries that have just been seen to end with a result.
     ended: list[TaskState]
 
@@ -42,7 +42,7 @@ class TaskWatch:
         self.failed: dict[int, TaskState] = {}
         self._blocks: dict[int, Block] = {}
 
-    def note_added(self, sent: AbstractBitMap, added: AbstractBitMap) -> None:
+    def record_added(self, sent: AbstractBitMap, added: AbstractBitMap) -> None:
         self.present |= added
         self.queued |= added
         for block in blocks_of(sent):
@@ -59,7 +59,7 @@ class TaskWatch:
         for block in self._blocks.keys() - blocks:
             del self._blocks[block]
 
-    def compare(self, offer: Offer, blocks: Sequence[int], listed: Mapping[int, Block]) -> Changes:
+    def compare(self, snapshot: JobSnapshot, blocks: Sequence[int], listed: Mapping[int, Block]) -> Changes:
         changes = Changes([], {}, [])
         differing: list[TaskState] = []
         for block in blocks:
@@ -72,51 +72,55 @@ class TaskWatch:
                 differing += new.values()
             else:
                 differing += [task for name, task in new.items() if task is not old[name] and task != old[name]]
-        submitted, failures = offer.submitted, offer.tries.failures.get
+        submitted, failures = snapshot.submitted, snapshot.tries.failures.get
         changes.tasks.extend([t for t in differing if t.task in submitted and t.attempt == failures(t.task) + 1])
         return changes
 
-    def take_in(self, offer: Offer, changes: Changes, job_has_ended: bool, locate: Locate, now: float) -> TaskNews:
+    def take_in(
+        self, snapshot: JobSnapshot, changes: Changes, job_has_ended: bool, locate: Locate, now: float
+    ) -> TaskNews:
         self._blocks |= changes.blocks
         for block in changes.anew:
             self.present.remove_range(block * BLOCK, (block + 1) * BLOCK)
-        facts: list[Fact] = []
-        ended, stopped, earlier = [], BitMap(), note.earlier_interruptions(offer.note)
+        task_events: list[TaskEvent] = []
+        ended, stopped, earlier = [], BitMap(), provider_state.earlier_interruptions(snapshot.provider_state)
         for task in changes.tasks:
             index, run = task.task, self.running.pop(task.task, None)
-            if (run or task.restarts) and (interruption := _interruption(offer, earlier, task, run, locate, now)):
-                facts.append(interruption)
+            if (run or task.restarts) and (interruption := _interruption(snapshot, earlier, task, run, locate, now)):
+                task_events.append(interruption)
             self.present.add(index)
             if task.state == "active":
                 self.queued.add(index)
                 stopped.add(index)
                 continue
             self.queued.discard(index)
-            if (since := task.started or offer.running.get(index) or now) != offer.running.get(index):
-                facts.append(Started(index, since, locate(task)))
+            if (since := task.started or snapshot.running.get(index) or now) != snapshot.running.get(index):
+                task_events.append(Started(index, since, locate(task)))
             if task.state != "completed":
                 self.running[index] = task
             elif task.failure is None:
                 self.present.discard(index)
                 place, trace = locate(task), self._trace
-                facts.append(Ended(index, task.attempt, Outcome.SUCCEEDED, task.seconds, 0, place=place, trace=trace))
+                task_events.append(
+                    Ended(index, task.attempt, Outcome.SUCCEEDED, task.seconds, 0, place=place, trace=trace)
+                )
                 ended.append(task)
             else:
                 stopped.add(index)
                 # A try that went with its Batch job goes again once that job has been replaced.
-                went_with_job = job_has_ended and task.was_killed and not task.ran_past(offer.task.timeout)
+                went_with_job = job_has_ended and task.was_killed and not task.ran_past(snapshot.task.timeout)
                 if not went_with_job and index not in self.failed:
                     self.failed[index] = task
                     ended.append(task)
-        return TaskNews([*facts, Requeued(stopped)] if stopped else facts, ended)
+        return TaskNews([*task_events, Requeued(stopped)] if stopped else task_events, ended)
 
 
 def _interruption(
-    offer: Offer, earlier: Counts, task: TaskState, run: TaskState | None, locate: Locate, now: float
+    snapshot: JobSnapshot, earlier: Counts, task: TaskState, run: TaskState | None, locate: Locate, now: float
 ) -> Interrupted | None:
     """`run` is the task as it was last seen running."""
     lost = run if run and task.lost_the_run_from(run.started) else None
-    counted = offer.tries.interruptions.get(task.task) - earlier.get(task.task)
+    counted = snapshot.tries.interruptions.get(task.task) - earlier.get(task.task)
     if not (times := max(task.restarts - counted, int(lost is not None))):
         return None
     if lost is None or lost.started is None:

@@ -13,8 +13,8 @@ from poolkeeper.backends.azure.account import Api
 from poolkeeper.backends.azure.pool_body import Secrets
 from poolkeeper.backends.azure.steering import Steering
 from poolkeeper.backends.azure.wire import Json, metadata
-from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.protocol import Host
+from poolkeeper.backends.provider import Context
 from poolkeeper.jobs.pool import Pool
 
 _LOST_WRITES_TO_REPORT = 3
@@ -28,9 +28,9 @@ class _BodyInputs(NamedTuple):
 
 
 class Upkeep:
-    def __init__(self, pool: Pool, status: AzureStatus, steering: Steering, host: Host, ports: Ports) -> None:
+    def __init__(self, pool: Pool, status: AzureStatus, steering: Steering, host: Host, context: Context) -> None:
         self._pool, self._status, self._steering, self._host = pool, status, steering, host
-        self._installation = marks.of_installation(ports.installation, pool.namespace)
+        self._installation = marks.of_installation(context.installation, pool.namespace)
         self._lost_writes = 0
         self._wanted: Json = {}
         self._wanted_for: _BodyInputs | None = None
@@ -56,7 +56,7 @@ class Upkeep:
             raise Problem(Reason.INVALID_SPEC, f"{message}, and credentialsSecret holds a shared key")
         with self._steering.changing(formula=True):
             created = await provisioning.create(api, self._azure, wanted, formula, self._installation)
-        self._note_write(pool_id, created, "says that it exists, but doesn't show it")
+        self._record_write(pool_id, created, "says that it exists, but doesn't show it")
         if created and status.pool_id:
             self._host.event(Cause(Reason.DRIFT_REPAIRED, f"Batch pool {pool_id} had been deleted; created it again"))
         status.pool_id, status.formula, status.removing_nodes = pool_id, None, None
@@ -81,7 +81,7 @@ class Upkeep:
     async def mark(self, api: Api, actual: Json, ours: Mapping[str, str]) -> None:
         with self._steering.changing():
             landed = await ownership.mark(api, actual, ours)
-        self._note_write(actual["id"], landed, "keeps answering 412, as when another client changes it all the time")
+        self._record_write(actual["id"], landed, "keeps answering 412, as when another client changes it all the time")
         self._host.wake()
 
     async def mark_installation(self, api: Api, actual: Json) -> None:
@@ -100,7 +100,7 @@ class Upkeep:
             )
             self._host.event(Cause(Reason.FIELD_IGNORED, message))
 
-    def _note_write(self, pool_id: str, landed: bool, refusal: str) -> None:
+    def _record_write(self, pool_id: str, landed: bool, refusal: str) -> None:
         """A write can lose a race with another client's, so only several losses in a row are reported."""
         self._lost_writes = 0 if landed else self._lost_writes + 1
         if self._lost_writes >= _LOST_WRITES_TO_REPORT:

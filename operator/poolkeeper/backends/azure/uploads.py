@@ -14,7 +14,7 @@ from poolkeeper.backends.azure.pool_body import Secrets
 from poolkeeper.backends.azure.storage import NodeStorage
 from poolkeeper.backends.azure.wire import Json
 from poolkeeper.backends.output import TryAddress
-from poolkeeper.jobs.offer import JobRef
+from poolkeeper.jobs.snapshot import JobRef
 
 STDOUT, STDERR = STREAMS = ("stdout.txt", "stderr.txt")
 

@@ -43,7 +43,7 @@ class Watchdog:
     async def watch(self, api: Api, actual: Json, queue: Queue, now: float) -> None:
         """`now` is when the pool was read, so that a slow pass is not taken for a stall."""
         sampling = self._sampling
-        sampling.note_tasks(queue.runnable, now)
+        sampling.record_tasks(queue.runnable, now)
         if self._formula_sent_at != self._steering.sent_at:
             self._formula_sent_at = self._steering.sent_at
             sampling.formula_sent()
@@ -53,7 +53,7 @@ class Watchdog:
             if idle or "GetSample" not in formula:
                 sampling.nothing_to_sample()
             elif sampling.is_due(now):
-                sampling.note_reading(await self._probe(api, actual["id"]), now)
+                sampling.record_reading(await self._probe(api, actual["id"]), now)
         stall = _EVALUATIONS_STOPPED if self._stalled else _SAMPLES_STOPPED if sampling.stopped else None
         self._health.set(ConditionType.AUTOSCALE_STALLED, stall)
         self._health.set(ConditionType.UNRUNNABLE_TASKS, self._why_unrunnable(queue))

@@ -9,21 +9,21 @@ from poolkeeper.backends.google import checks, machines, mounts, names
 from poolkeeper.backends.google.budget import Budget, held_nodes
 from poolkeeper.backends.google.client import ConnectGoogle, GoogleClient
 from poolkeeper.backends.google.connection import GoogleConnection
-from poolkeeper.backends.google.endings import EndingReader
 from poolkeeper.backends.google.job_waves import JobWaves
+from poolkeeper.backends.google.log_tails import LogTailReader
 from poolkeeper.backends.google.order import google_of
 from poolkeeper.backends.google.pool_quota import PoolQuota
 from poolkeeper.backends.google.series import Series
 from poolkeeper.backends.google.states import ENDED, BatchJob
 from poolkeeper.backends.history import RunHistory
-from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.protocol import Applied, Host
+from poolkeeper.backends.provider import Context
 from poolkeeper.backends.storage_files import StorageFiles, WriteFile
 from poolkeeper.backends.vms import needs_machine, node_size, overbooking
-from poolkeeper.jobs.facts import EndedTry, Waiting
-from poolkeeper.jobs.offer import Claim, JobRef, Offer
 from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.snapshot import Assignment, JobRef, JobSnapshot
 from poolkeeper.jobs.task import TaskSpec
+from poolkeeper.jobs.task_events import EndedTry, Waiting
 from poolkeeper.planning.autoscaling import Target
 from poolkeeper.planning.observation import Observation
 
@@ -34,13 +34,13 @@ _IDLE_CHECK_POLLS = 30
 
 
 class GoogleBackend:
-    def __init__(self, pool: Pool, host: Host, ports: Ports, connect: ConnectGoogle, write: WriteFile) -> None:
-        self._pool, self._host, self._ports, self._pace = pool, host, ports, ports.pace
-        self._quota = PoolQuota(pool, ports.pace)
-        self._budget = Budget(pool, ports.pace, self._quota)
-        self._connection = GoogleConnection(pool, host.secret, ports, connect, self._quota)
-        self._endings = EndingReader(self._connection, ports)
-        self._storage_files = StorageFiles(pool, host, ports, write)
+    def __init__(self, pool: Pool, host: Host, context: Context, connect: ConnectGoogle, write: WriteFile) -> None:
+        self._pool, self._host, self._context, self._pace = pool, host, context, context.pace
+        self._quota = PoolQuota(pool, context.pace)
+        self._budget = Budget(pool, context.pace, self._quota)
+        self._connection = GoogleConnection(pool, host.secret, context, connect, self._quota)
+        self._log_tails = LogTailReader(self._connection, context)
+        self._storage_files = StorageFiles(pool, host, context, write)
         self._series: dict[JobRef, Series] = {}
         self._reported_waits: dict[JobRef, Cause] = {}
         self._asked_machines: dict[str, Resources] = {}
@@ -74,11 +74,11 @@ class GoogleBackend:
     def check(self, task: TaskSpec) -> Sequence[Cause]:
         return checks.check_task(self._pool, task)
 
-    def _series_of(self, offer: Offer) -> Series:
-        series = self._series.get(offer.job)
+    def _series_of(self, snapshot: JobSnapshot) -> Series:
+        series = self._series.get(snapshot.job)
         if series is None:
-            series = self._series[offer.job] = Series(offer, self._pool, self._host, self._ports)
-        series.take_offer(offer)
+            series = self._series[snapshot.job] = Series(snapshot, self._pool, self._host, self._context)
+        series.take_snapshot(snapshot)
         return series
 
     async def active_jobs(self) -> Collection[str]:
@@ -90,13 +90,15 @@ class GoogleBackend:
 
         return await self._connection.reads.active_jobs.get(read, self._pace.poll)
 
-    async def check_history(self, offer: Offer, first_run: int, earlier_pools: Sequence[str] = ()) -> RunHistory:
-        return await self._series_of(offer).check_history(await self._connection.client())
+    async def check_history(
+        self, snapshot: JobSnapshot, first_run: int, earlier_pools: Sequence[str] = ()
+    ) -> RunHistory:
+        return await self._series_of(snapshot).check_history(await self._connection.client())
 
-    async def observe(self, offers: Sequence[Offer]) -> Observation:
+    async def observe(self, snapshots: Sequence[JobSnapshot]) -> Observation:
         client = await self._connection.client()
         # Those of an abandoned job drop out here.
-        self._series = {offer.job: self._series_of(offer) for offer in offers}
+        self._series = {snapshot.job: self._series_of(snapshot) for snapshot in snapshots}
         jobs = [series.job for series in self._series.values()]
         try:
             problem = await self._read_waves(client, jobs)
@@ -106,7 +108,7 @@ class GoogleBackend:
         self._count_quota(jobs, problem)
         self._check_pool(client)
         await self._read_quotas(client, jobs)
-        seen = self._budget.describe(jobs, self._ports.clock.now())
+        seen = self._budget.describe(jobs, self._context.clock.now())
         seen.blocked = {job.uid for job, series in self._series.items() if series.unreadable}
         seen.problem = problem
         return seen
@@ -117,12 +119,12 @@ class GoogleBackend:
         if not followed:
             return None
         listed = await self._list_region(client, jobs)
-        offers = [series.job.offer for series in followed]
-        by_job = {series.job.offer.job: series for series in followed}
-        failures = await self._host.follow(offers, lambda offer: by_job[offer.job].read(client, listed))
+        snapshots = [series.job.snapshot for series in followed]
+        by_job = {series.job.snapshot.job: series for series in followed}
+        failures = await self._host.follow(snapshots, lambda snapshot: by_job[snapshot.job].read(client, listed))
         for job, series in by_job.items():
-            series.take_offer(self._host.offer(job) or series.job.offer)
-        return _if_all_failed([series.job.offer for series in followed if series.job.states], failures)
+            series.take_snapshot(self._host.snapshot(job) or series.job.snapshot)
+        return _if_all_failed([series.job.snapshot for series in followed if series.job.states], failures)
 
     async def _list_region(self, client: GoogleClient, jobs: Sequence[JobWaves]) -> Mapping[str, BatchJob]:
         shares = self._quota.region.regional_shares
@@ -146,7 +148,7 @@ class GoogleBackend:
 
     async def _read_quotas(self, client: GoogleClient, jobs: Sequence[JobWaves]) -> None:
         async def read() -> None:
-            self._quota.region.note_reading(await client.read_quotas())
+            self._quota.region.record_reading(await client.read_quotas())
 
         has_room = sum(held_nodes(jobs).values()) < self._pool.spec.node_limit
         if not (has_room and any(map(_may_want_a_wave, jobs))):
@@ -158,27 +160,31 @@ class GoogleBackend:
         for series in self._series.values():
             series.freed_quota = False
 
-    def plan(self, offers: Sequence[Offer], target: Target) -> list[Claim]:
+    def plan(self, snapshots: Sequence[JobSnapshot], target: Target) -> list[Assignment]:
         if self._pool.only_watches:
             return []
-        now = self._ports.clock.now()
-        jobs = [series.job for series in map(self._series_of, offers) if not series.unreadable]
+        now = self._context.clock.now()
+        jobs = [series.job for series in map(self._series_of, snapshots) if not series.unreadable]
         self._quota.begin_plan(jobs, now)
         self._budget.plan(jobs, target, now)
-        return [claim for job in jobs if job.has_waves and not job.offer.stale and (claim := job.claim())]
+        return [
+            assignment for job in jobs if job.has_waves and not job.snapshot.stale and (assignment := job.assignment())
+        ]
 
-    async def converge(self, offers: Sequence[Offer], claims: Sequence[Claim], target: Target) -> Applied:
+    async def converge(
+        self, snapshots: Sequence[JobSnapshot], assignments: Sequence[Assignment], target: Target
+    ) -> Applied:
         self._report_waits()
         if self._pool.only_watches:
             return Applied(0)
-        if claims or any(offer.submitted for offer in offers):
+        if assignments or any(snapshot.submitted for snapshot in snapshots):
             await self._storage_files.mark(self._connection.store)
-        if not claims:
+        if not assignments:
             return Applied(target.nodes)
         spec = self._pool.spec
-        client, claimed = await self._connection.client(), {claim.job for claim in claims}
-        due = [offer for offer in offers if offer.job in claimed]
-        failures = await self._host.carry_out(due, lambda offer: self._series_of(offer).carry_out(client, spec))
+        client, assigned = await self._connection.client(), {assignment.job for assignment in assignments}
+        due = [snapshot for snapshot in snapshots if snapshot.job in assigned]
+        failures = await self._host.carry_out(due, lambda snapshot: self._series_of(snapshot).carry_out(client, spec))
         return Applied(target.nodes, _if_all_failed(due, failures))
 
     def _report_waits(self) -> None:
@@ -188,12 +194,14 @@ class GoogleBackend:
                 self._host.report(job, Waiting(waits.get(job)))
         self._reported_waits = waits
 
-    async def read_endings(self, offer: Offer, tries: Sequence[EndedTry]) -> Mapping[EndedTry, Sequence[bytes] | None]:
-        return await self._endings.read(tries)
+    async def read_log_tails(
+        self, snapshot: JobSnapshot, tries: Sequence[EndedTry]
+    ) -> Mapping[EndedTry, Sequence[bytes] | None]:
+        return await self._log_tails.read(tries)
 
-    async def withdraw(self, offer: Offer, erase: bool) -> bool:
+    async def withdraw(self, snapshot: JobSnapshot, erase: bool) -> bool:
         """There is nothing to erase: Google's record of an ended job costs nothing, and leads to its logs."""
-        series = self._series_of(offer)
+        series = self._series_of(snapshot)
         if series.unreadable:
             raise Problem(*series.unreadable)
         if series.job.states:
@@ -216,11 +224,14 @@ class GoogleBackend:
 
 def _may_want_a_wave(job: JobWaves) -> bool:
     """A new job gets its slots later in the pass, once it has been checked."""
-    offer = job.offer
-    return bool(job.slots_wanted or (offer.ready and offer.width and not (offer.held or offer.slots or offer.over)))
+    snapshot = job.snapshot
+    return bool(
+        job.slots_wanted
+        or (snapshot.ready and snapshot.max_running and not (snapshot.held or snapshot.slots or snapshot.over))
+    )
 
 
-def _if_all_failed(offers: Sequence[Offer], failures: Mapping[str, Cause]) -> Cause | None:
+def _if_all_failed(snapshots: Sequence[JobSnapshot], failures: Mapping[str, Cause]) -> Cause | None:
     """Then the trouble is likely the pool's."""
-    causes = [failures.get(offer.job.uid) for offer in offers]
+    causes = [failures.get(snapshot.job.uid) for snapshot in snapshots]
     return next(iter(causes), None) if all(causes) else None

@@ -9,11 +9,11 @@ from poolkeeper.api.conditions import Cause, Problem, Reason
 from poolkeeper.api.job import JobSpec
 from poolkeeper.backends.google import disks, extra_fields, launcher, machines, mounts
 from poolkeeper.backends.google.budget import packing_of
-from poolkeeper.backends.google.note import Wave
 from poolkeeper.backends.google.order import PULL_SECONDS, WaveOrder, google_of
+from poolkeeper.backends.google.provider_state import Wave
 from poolkeeper.jobs.launcher import cloud_time_limit
-from poolkeeper.jobs.offer import JobRef
 from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.snapshot import JobRef
 from poolkeeper.jobs.task import Inputs, TaskSpec
 
 # The most that a protobuf duration holds.

@@ -18,7 +18,7 @@ from poolkeeper.backends.google.states import (
     TaskHistory,
     TaskPage,
 )
-from poolkeeper.backends.kind import Ports
+from poolkeeper.backends.provider import Context
 from poolkeeper.jobs.pool import Pool
 
 
@@ -63,4 +63,4 @@ class GoogleClient(Protocol):
 
 
 # Takes the pool's Secret, or None for the operator's own identity.
-ConnectGoogle = Callable[[Pool, dict[str, str] | None, Ports], Awaitable[GoogleClient]]
+ConnectGoogle = Callable[[Pool, dict[str, str] | None, Context], Awaitable[GoogleClient]]

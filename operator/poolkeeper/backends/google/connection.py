@@ -12,7 +12,7 @@ from poolkeeper.backends.google.order import google_of
 from poolkeeper.backends.google.pool_quota import PoolQuota
 from poolkeeper.backends.google.quota import ProjectQuota
 from poolkeeper.backends.google.states import BatchJob
-from poolkeeper.backends.kind import Ports, SecretReader
+from poolkeeper.backends.provider import Context, SecretReader
 from poolkeeper.jobs.pool import Pool
 from poolkeeper.storage import Store, open_store
 
@@ -31,11 +31,11 @@ class GoogleLogin(NamedTuple):
         return cls(google.project, google.region, None if secret is None else secret.get("key.json", ""))
 
 
-async def read_secret(pool: Pool, secret: SecretReader, ports: Ports) -> dict[str, str] | None:
+async def read_secret(pool: Pool, secret: SecretReader, context: Context) -> dict[str, str] | None:
     """None if the pool uses the operator's identity, and may."""
     google = google_of(pool.spec)
     if google.credentials_secret is None:
-        require_identity_grant(ports.settings, pool, google.project)
+        require_identity_grant(context.settings, pool, google.project)
         return None
     return await secret(google.credentials_secret)
 
@@ -53,24 +53,24 @@ class RegionReads:
 
 class GoogleConnection:
     def __init__(
-        self, pool: Pool, secret: SecretReader, ports: Ports, connect: ConnectGoogle, quota: PoolQuota
+        self, pool: Pool, secret: SecretReader, context: Context, connect: ConnectGoogle, quota: PoolQuota
     ) -> None:
-        self._pool, self._secret, self._ports, self._connect, self._quota = pool, secret, ports, connect, quota
-        self.reads, self.log_quota = RegionReads(), LogQuota(ports.pace)
+        self._pool, self._secret, self._context, self._connect, self._quota = pool, secret, context, connect, quota
+        self.reads, self.log_quota = RegionReads(), LogQuota(context.pace)
         self._client: GoogleClient | None = None
         self._login: GoogleLogin | None = None
 
     async def client(self) -> GoogleClient:
-        pool, accounts = self._pool, self._ports.accounts
-        secret = await read_secret(pool, self._secret, self._ports)
+        pool, accounts = self._pool, self._context.accounts
+        secret = await read_secret(pool, self._secret, self._context)
         login = GoogleLogin.of(pool, secret)
         if self._client and login == self._login:
             return self._client
-        client = await self._connect(pool, secret, self._ports)
+        client = await self._connect(pool, secret, self._context)
         self.reads = await accounts.use(self, (RegionReads, login), RegionReads)
         self._quota.join(await accounts.use(self._quota, (ProjectQuota, login.project), ProjectQuota))
         self.log_quota = await accounts.use(
-            (self, LogQuota), (LogQuota, login.project), lambda: LogQuota(self._ports.pace)
+            (self, LogQuota), (LogQuota, login.project), lambda: LogQuota(self._context.pace)
         )
         if self._client and login == self._login:
             # Several jobs are withdrawn at once, and another has connected meanwhile.
@@ -87,14 +87,14 @@ class GoogleConnection:
         if storage is None:
             raise Problem(Reason.INPUT_NOT_FOUND, f"pool {pool.name} no longer has the storage that the output is on")
         name = storage.credentials_secret
-        secret = await (self._secret(name) if name else read_secret(pool, self._secret, self._ports))
-        async with open_store(storage.address, secret, self._ports.settings) as store:
+        secret = await (self._secret(name) if name else read_secret(pool, self._secret, self._context))
+        async with open_store(storage.address, secret, self._context.settings) as store:
             yield store
 
     async def close(self) -> None:
         self._quota.leave()
-        await self._ports.accounts.leave((self, LogQuota))
-        await self._ports.accounts.leave(self)
-        await self._ports.accounts.leave(self._quota)
+        await self._context.accounts.leave((self, LogQuota))
+        await self._context.accounts.leave(self)
+        await self._context.accounts.leave(self._quota)
         if self._client:
             await self._client.close()

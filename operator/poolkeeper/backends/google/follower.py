@@ -20,9 +20,9 @@ from poolkeeper.backends.google.states import (
 )
 from poolkeeper.backends.google.vm_time import VmTimes
 from poolkeeper.backends.google.wave_state import WaveState
-from poolkeeper.backends.kind import Ports
-from poolkeeper.jobs.facts import Billed
+from poolkeeper.backends.provider import Context
 from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.task_events import Billed
 
 # Tasks can be listed minutes after their job. After this many looks, those still missing go again.
 _PATIENCE = 60
@@ -42,9 +42,9 @@ class Reporter(Protocol):
 
 
 class Follower:
-    def __init__(self, job: JobWaves, state: WaveState, reporter: Reporter, pool: Pool, ports: Ports) -> None:
-        self.state, self._job, self._reporter, self._clock = state, job, reporter, ports.clock
-        self._pool, self._pace = pool, ports.pace
+    def __init__(self, job: JobWaves, state: WaveState, reporter: Reporter, pool: Pool, context: Context) -> None:
+        self.state, self._job, self._reporter, self._clock = state, job, reporter, context.clock
+        self._pool, self._pace = pool, context.pace
         self._vm_times = VmTimes(state.wave.nodes, state.per_node)
         self._results = WaveResults(job, state, pool)
         self.id = self._results.id
@@ -72,7 +72,7 @@ class Follower:
             has_queued_tasks = counts is not None and sum(counts) < len(wave.indexes)
             self._vm_times.record_running(self._running, has_queued_tasks, now)
         seconds = self._vm_times.node_seconds(found, self._pace.boot_in(self._pool.status), now)
-        self._job.facts.append(Billed(wave.number, seconds, not wave.dedicated, is_final))
+        self._job.task_events.append(Billed(wave.number, seconds, not wave.dedicated, is_final))
 
     async def read(self, client: GoogleClient, listed: BatchJob | None) -> None:
         found, state = listed or await client.get_job(self.id), self.state
@@ -89,7 +89,7 @@ class Follower:
         self._job.mark_seen(state)
         self._read_up_to = None
         self._results.log = found.log
-        state.note_shortage(found.shortage)
+        state.record_shortage(found.shortage)
         state.queued, state.ended = found.state is BatchJobState.QUEUED, ended
         state.stopping, state.busy_tasks = found.state in _STOPPING, 0 if ended else counts.running + counts.assigned
         state.count_nodes()
@@ -127,7 +127,7 @@ class Follower:
             for position, history in page.histories.items():
                 self._vm_times.record_tries(position, history)
             listed |= page.positions
-            if len(self._job.facts) >= _BATCH:
+            if len(self._job.task_events) >= _BATCH:
                 self._reporter.report()
             if not (token := page.next_token):
                 return

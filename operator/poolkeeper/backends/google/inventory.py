@@ -3,7 +3,7 @@
 from poolkeeper.backends.google import names
 from poolkeeper.backends.google.client import GoogleClient
 from poolkeeper.backends.google.states import ENDED
-from poolkeeper.backends.kind import Holding, PoolName
+from poolkeeper.backends.provider import CloudObject, PoolName
 
 
 class GoogleInventory:
@@ -11,13 +11,13 @@ class GoogleInventory:
         self._client, self._installation = client, installation
         self.account = f"google/{project}/{region}"
 
-    async def holdings(self) -> list[Holding]:
+    async def cloud_objects(self) -> list[CloudObject]:
         """A job that has ended costs nothing."""
         if not self._installation:
             return []
         jobs = await self._client.list_jobs(names.installation_label(self._installation), 0)
         return [
-            Holding("Google Batch job", job_id, job.namespace, job.job_uid, job.pool)
+            CloudObject("Google Batch job", job_id, job.namespace, job.job_uid, job.pool)
             for job_id, job in jobs.items()
             if job.state not in ENDED and job.job_uid
         ]
@@ -25,8 +25,8 @@ class GoogleInventory:
     def pool_marks(self, pool: PoolName) -> tuple[str, ...]:
         return names.pool_marks(pool.name)
 
-    async def remove(self, holding: Holding) -> None:
-        await self._client.cancel_job(holding.id)
+    async def remove(self, cloud_object: CloudObject) -> None:
+        await self._client.cancel_job(cloud_object.id)
 
     async def close(self) -> None:
         await self._client.close()

@@ -7,21 +7,21 @@ from pyroaring import AbstractBitMap
 
 from poolkeeper.api.conditions import Cause
 from poolkeeper.api.units import Resources
-from poolkeeper.backends.google import names, note
-from poolkeeper.backends.google.note import Terms, Wave, WaveNote
+from poolkeeper.backends.google import names, provider_state
+from poolkeeper.backends.google.provider_state import StoredWaves, Terms, Wave
 from poolkeeper.backends.google.wave_state import WaveState
 from poolkeeper.backends.history import RunId
-from poolkeeper.jobs.facts import Fact, Noted, Refused, Returned
 from poolkeeper.jobs.indexes import Tally
-from poolkeeper.jobs.ledger import Note
-from poolkeeper.jobs.offer import Claim, Offer
+from poolkeeper.jobs.ledger import ProviderState
+from poolkeeper.jobs.snapshot import Assignment, JobSnapshot
+from poolkeeper.jobs.task_events import ProviderStateChanged, Refused, Returned, TaskEvent
 
 _STARTS_OF_A_PROVEN_JOB = 3
 
 
-class _ClaimedNote(NamedTuple):
-    parsed: WaveNote
-    stored: Note
+class _AssignedState(NamedTuple):
+    parsed: StoredWaves
+    stored: ProviderState
 
 
 class Gathered(NamedTuple):
@@ -31,17 +31,17 @@ class Gathered(NamedTuple):
 
 
 class JobWaves:
-    def __init__(self, offer: Offer) -> None:
-        self.offer = offer
+    def __init__(self, snapshot: JobSnapshot) -> None:
+        self.snapshot = snapshot
         # By the wave's number.
         self.states: dict[int, WaveState] = {}
         self.failed_starts, self.silences = 0, Tally()
-        self.has_started = offer.has_started
+        self.has_started = snapshot.has_started
         # When it was last seen with a wave.
-        self.served_at = offer.rank.age.created
+        self.served_at = snapshot.rank.age.created
         # Waves of the plan that is being made, and the tasks that they leave. They open once the claim is granted.
         self.planned: list[Wave] = []
-        self.ready: AbstractBitMap = offer.ready
+        self.ready: AbstractBitMap = snapshot.ready
         # Of the open and the planned waves.
         self.slots_in_use = 0
         # Google has Batch jobs with the numbers below this. A restored ledger's `next_serial` may be lower.
@@ -50,35 +50,35 @@ class JobWaves:
         self.gathering_since: float | None = None
         self.gathered: Gathered | None = None
         # False while it has waves from before a restart that Google has not been asked about.
-        self.was_read = not offer.submitted
-        self.facts: list[Fact] = []
-        self._note: Note = {}
+        self.was_read = not snapshot.submitted
+        self.task_events: list[TaskEvent] = []
+        self._provider_state: ProviderState = {}
         self._changed = False
         # The note of the last claim. It comes back with the next offer, and then needs no parsing.
-        self._claimed: _ClaimedNote | None = None
+        self._assigned: _AssignedState | None = None
 
-    def take_offer(self, offer: Offer) -> None:
+    def take_snapshot(self, snapshot: JobSnapshot) -> None:
         """Also forgets the last plan."""
         for wave in self.planned:
             self.slots_in_use -= wave.slots_in_use
-        self.offer, self.ready, self.planned = offer, offer.ready, []
-        self.has_started |= offer.has_started
+        self.snapshot, self.ready, self.planned = snapshot, snapshot.ready, []
+        self.has_started |= snapshot.has_started
 
-    def load(self, stored: Note, node: Resources, now: float) -> None:
+    def load(self, stored: ProviderState, node: Resources, now: float) -> None:
         """Raises `Problem` if the note can't be read."""
-        if stored == self._note:
+        if stored == self._provider_state:
             return
-        claimed, known = self._claimed, self.states
-        read = claimed.parsed if claimed and claimed.stored == stored else note.decode(stored)
-        self._claimed = None
+        assigned, known = self._assigned, self.states
+        read = assigned.parsed if assigned and assigned.stored == stored else provider_state.decode(stored)
+        self._assigned = None
         self.states = {}
         for wave in read.waves:
-            terms = wave.terms or Terms.of(self.offer.task, wave.attempt - 1, node)
+            terms = wave.terms or Terms.of(self.snapshot.task, wave.attempt - 1, node)
             state = self.states[wave.number] = known.get(wave.number) or WaveState(wave, terms, now)
             state.wave = wave if wave.terms else replace(wave, terms=state.terms)
             self._changed |= wave.terms is None
             state.count_nodes()
-        self.failed_starts, self.silences, self._note = read.failed_starts, read.silences, stored
+        self.failed_starts, self.silences, self._provider_state = read.failed_starts, read.silences, stored
         self.slots_in_use = sum(wave.slots_in_use for wave in (*read.waves, *self.planned))
 
     @property
@@ -91,9 +91,9 @@ class JobWaves:
 
     @property
     def slots_wanted(self) -> int:
-        if self.has_waves and (self.offer.spec.in_order or self._cannot_start):
+        if self.has_waves and (self.snapshot.spec.in_order or self._cannot_start):
             return 0
-        wanted = min(self.offer.slots - self.slots_in_use, len(self.ready), self.affordable)
+        wanted = min(self.snapshot.slots - self.slots_in_use, len(self.ready), self.affordable)
         if self.gathered:
             wanted = min(wanted, self.gathered.slots - sum(wave.parallelism for wave in self.planned))
         return int(max(0, wanted))
@@ -101,19 +101,19 @@ class JobWaves:
     @property
     def affordable(self) -> float:
         """How many more tasks the plan may take."""
-        return self.offer.affordable - (len(self.offer.ready) - len(self.ready))
+        return self.snapshot.affordable - (len(self.snapshot.ready) - len(self.ready))
 
     @property
     def _cannot_start(self) -> bool:
         """Until a task has run, the likely cause of a failed start is the job itself."""
-        return self.failed_starts >= (_STARTS_OF_A_PROVEN_JOB if self.has_started or self.offer.succeeded else 1)
+        return self.failed_starts >= (_STARTS_OF_A_PROVEN_JOB if self.has_started or self.snapshot.succeeded else 1)
 
     @property
     def next_number(self) -> int:
-        return max(self.offer.next_serial, self.first_free_number) + len(self.planned)
+        return max(self.snapshot.next_serial, self.first_free_number) + len(self.planned)
 
     def digest_of(self, wave: Wave) -> str:
-        return names.wave_digest(RunId.of(self.offer.job), wave.attempt, wave.indexes)
+        return names.wave_digest(RunId.of(self.snapshot.job), wave.attempt, wave.indexes)
 
     def add_to_plan(self, wave: Wave) -> None:
         self.planned.append(wave)
@@ -121,32 +121,34 @@ class JobWaves:
         self.slots_in_use += wave.slots_in_use
 
     def to_create(self) -> list[WaveState]:
-        if self.offer.over or self.offer.task.inputs is None:
+        if self.snapshot.over or self.snapshot.task.inputs is None:
             return []
         return [state for state in self.states.values() if not (state.wave.seen or state.wave.cancelled)]
 
     def to_cancel(self) -> list[WaveState]:
         return [state for state in self.states.values() if state.wave.cancelled and not state.stopping]
 
-    def claim(self) -> Claim | None:
+    def assignment(self) -> Assignment | None:
         """A wave is claimed again until Google has made or cancelled it."""
         if not (self.planned or self._changed or self.to_create() or self.to_cancel()):
             return None
-        parsed = self._note_with(self.planned)
-        self._claimed = _ClaimedNote(parsed, note.encode(parsed))
-        serials = self.next_number - self.offer.next_serial
-        return Claim(self.offer.job, self.offer.ready - self.ready, self._claimed.stored, serials)
+        parsed = self._record_with(self.planned)
+        self._assigned = _AssignedState(parsed, provider_state.encode(parsed))
+        serials = self.next_number - self.snapshot.next_serial
+        return Assignment(self.snapshot.job, self.snapshot.ready - self.ready, self._assigned.stored, serials)
 
-    def _note_with(self, planned: list[Wave]) -> WaveNote:
-        return WaveNote([*(state.wave for state in self.states.values()), *planned], self.failed_starts, self.silences)
+    def _record_with(self, planned: list[Wave]) -> StoredWaves:
+        return StoredWaves(
+            [*(state.wave for state in self.states.values()), *planned], self.failed_starts, self.silences
+        )
 
-    def take_facts(self) -> list[Fact]:
+    def take_task_events(self) -> list[TaskEvent]:
         """For one report, so that no saved ledger has a result without its note."""
-        facts, self.facts = self.facts, []
+        task_events, self.task_events = self.task_events, []
         if self._changed:
-            self._note, self._changed = note.encode(self._note_with([])), False
-            facts.append(Noted(self._note))
-        return facts
+            self._provider_state, self._changed = provider_state.encode(self._record_with([])), False
+            task_events.append(ProviderStateChanged(self._provider_state))
+        return task_events
 
     def _change(self, state: WaveState, wave: Wave) -> None:
         self.slots_in_use += wave.slots_in_use - state.wave.slots_in_use
@@ -175,7 +177,7 @@ class JobWaves:
         self.slots_in_use -= wave.slots_in_use
         self._changed = True
         if wave.unreported:
-            self.facts.append(Returned(wave.unreported))
+            self.task_events.append(Returned(wave.unreported))
         if wave.has_reported:
             self.failed_starts = 0
 
@@ -184,5 +186,5 @@ class JobWaves:
         self.close(state)
         self.failed_starts = max(self.failed_starts, state.wave.after_failed_starts + 1)
         if is_hopeless := self._cannot_start and not self.states:
-            self.facts.append(Refused(cause))
+            self.task_events.append(Refused(cause))
         return is_hopeless

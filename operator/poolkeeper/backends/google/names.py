@@ -11,7 +11,7 @@ from pyroaring import AbstractBitMap
 from poolkeeper.backends.google.states import TaskLog
 from poolkeeper.backends.history import RunId
 from poolkeeper.jobs.indexes import runs
-from poolkeeper.jobs.offer import JobRef
+from poolkeeper.jobs.snapshot import JobRef
 
 _LONGEST_LABEL = 63
 

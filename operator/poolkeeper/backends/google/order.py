@@ -6,10 +6,10 @@ from poolkeeper.api.google import GoogleSpec
 from poolkeeper.api.pool import PoolSpec
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.google import names
-from poolkeeper.backends.google.note import Wave
+from poolkeeper.backends.google.provider_state import Wave
 from poolkeeper.backends.history import RunId
-from poolkeeper.jobs.offer import JobRef
 from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.snapshot import JobRef
 from poolkeeper.jobs.task import TaskSpec
 from poolkeeper.planning.packing import Packing
 

@@ -13,10 +13,10 @@ from poolkeeper.backends.google.log_lines import LoggedLines
 from poolkeeper.backends.google.order import google_of
 from poolkeeper.backends.google.states import SentWave, TaskHistory, TaskLog
 from poolkeeper.backends.history import run_meant
-from poolkeeper.backends.kind import Ports, SecretReader
 from poolkeeper.backends.output import Chunk, TryAddress
-from poolkeeper.jobs.offer import JobRef
+from poolkeeper.backends.provider import Context, SecretReader
 from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.snapshot import JobRef
 from poolkeeper.planning.pace import Pace
 from poolkeeper.storage import Store, open_store
 
@@ -29,9 +29,9 @@ _LAG_POLLS = 3
 class _Sources:
     """Opens Google and the storage when they are first needed, with the Secrets that the user may read."""
 
-    def __init__(self, pool: Pool, secret: SecretReader, ports: Ports, connect: ConnectGoogle) -> None:
-        self._pool, self._secret, self._ports, self._connect = pool, secret, ports, connect
-        self.clock, self.pace = ports.clock, Pace().faster(ports.settings.cloud_speedup)
+    def __init__(self, pool: Pool, secret: SecretReader, context: Context, connect: ConnectGoogle) -> None:
+        self._pool, self._secret, self._context, self._connect = pool, secret, context, connect
+        self.clock, self.pace = context.clock, Pace().faster(context.settings.cloud_speedup)
         self.opened = contextlib.AsyncExitStack()
         self._client: GoogleClient | None = None
         self._store: Store | None = None
@@ -43,7 +43,7 @@ class _Sources:
 
     async def client(self) -> GoogleClient:
         if self._client is None:
-            self._client = await self._connect(self._pool, await self._key(), self._ports)
+            self._client = await self._connect(self._pool, await self._key(), self._context)
             self.opened.push_async_callback(self._client.close)
         return self._client
 
@@ -51,7 +51,7 @@ class _Sources:
         if (storage := self._pool.spec.storage) is None:
             raise Problem(Reason.INPUT_NOT_FOUND, "the output went to a storage that the pool no longer names")
         if self._store is None:
-            opening = open_store(storage.address, await self._key(storage.credentials_secret), self._ports.settings)
+            opening = open_store(storage.address, await self._key(storage.credentials_secret), self._context.settings)
             self._store = await self.opened.enter_async_context(opening)
         return self._store
 
@@ -129,8 +129,8 @@ class _TryOutput:
 
 
 class GoogleOutput:
-    def __init__(self, pool: Pool, secret: SecretReader, ports: Ports, connect: ConnectGoogle) -> None:
-        self._sources = _Sources(pool, secret, ports, connect)
+    def __init__(self, pool: Pool, secret: SecretReader, context: Context, connect: ConnectGoogle) -> None:
+        self._sources = _Sources(pool, secret, context, connect)
         self._waves: dict[str, SharedRead[list[SentWave]]] = {}
         self._latest: _TryOutput | None = None
 

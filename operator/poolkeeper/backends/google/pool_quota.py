@@ -9,12 +9,12 @@ from poolkeeper.api.conditions import Cause, Reason
 from poolkeeper.backends.google import costs, waves
 from poolkeeper.backends.google.budget import packing_of
 from poolkeeper.backends.google.job_waves import JobWaves
-from poolkeeper.backends.google.note import Terms, VmClass, Wave
 from poolkeeper.backends.google.order import google_of, tasks_a_vm
+from poolkeeper.backends.google.provider_state import Terms, VmClass, Wave
 from poolkeeper.backends.google.quota import Amounts, ProjectQuota, QuotaShare
 from poolkeeper.backends.google.wave_state import WaveState
-from poolkeeper.jobs.offer import JobRef, Offer
 from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.snapshot import JobRef, JobSnapshot
 from poolkeeper.planning.pace import Pace
 
 # Another pool's job keeps its place in the line for a quota for this many polls.
@@ -98,21 +98,23 @@ class PoolQuota:
                 if (shortage := state.shortage) and shortage.metric and shortage.limit is not None:
                     self.region.learn(shortage.metric, shortage.limit, shortage.time + self._pace.wave)
 
-    def allowed(self, offer: Offer, vm_class: VmClass, now: float) -> int:
-        given, task = google_of(self._pool.spec).quota_limits, offer.task
+    def allowed(self, snapshot: JobSnapshot, vm_class: VmClass, now: float) -> int:
+        given, task = google_of(self._pool.spec).quota_limits, snapshot.task
         cost = self._cost(_VmShape(vm_class, (task.disk or 0) * packing_of(self._pool).per_node(task.base_request)))
         nodes, metric = self.region.allowance(cost, given, now)
-        if promised := self.region.is_promised(self._share, offer.rank, cost, now - _PROMISE_POLLS * self._pace.poll):
+        if promised := self.region.is_promised(
+            self._share, snapshot.rank, cost, now - _PROMISE_POLLS * self._pace.poll
+        ):
             nodes, metric = 0, promised
         if nodes < 1:
-            cause = self.waits[offer.job] = self.region.why_waiting(metric, cost, given, now)
+            cause = self.waits[snapshot.job] = self.region.why_waiting(metric, cost, given, now)
             if cause.reason is Reason.WAITING_FOR_QUOTA:
-                self._share.first_in_line.setdefault(metric, offer.rank)
+                self._share.first_in_line.setdefault(metric, snapshot.rank)
         return int(min(nodes, waves.MAX_VMS))
 
-    def reserve(self, offer: Offer, wave: Wave) -> None:
+    def reserve(self, snapshot: JobSnapshot, wave: Wave) -> None:
         self._count_holds_for = None
-        self._reserve([wave], self._cost(self._shape(wave, Terms.of(offer.task, wave.attempt, self._pool.node))))
+        self._reserve([wave], self._cost(self._shape(wave, Terms.of(snapshot.task, wave.attempt, self._pool.node))))
 
 
 def _add(total: Counter[str], cost: Amounts, nodes: int) -> None:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from poolkeeper.api.conditions import Cause, Reason
 from poolkeeper.backends.google.costs import PER_JOB, PROJECT_WIDE, spot_twin
 from poolkeeper.backends.google.states import QuotaReading
-from poolkeeper.jobs.offer import Rank
+from poolkeeper.jobs.snapshot import Rank
 
 Amounts = Mapping[str, float]
 
@@ -73,7 +73,7 @@ class RegionQuota:
         shares = (share for share in self.shares if self._competes(share, metric))
         return sum((share.in_use if in_use else share.reserved)[metric] for share in shares)
 
-    def note_reading(self, reading: Mapping[str, QuotaReading]) -> None:
+    def record_reading(self, reading: Mapping[str, QuotaReading]) -> None:
         """Usage includes those of our VMs that exist by now, which for booting ones isn't known.
 
         So what others use lies in a range, and the last estimate stands as long as it is inside.

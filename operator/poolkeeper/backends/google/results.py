@@ -24,8 +24,8 @@ from poolkeeper.backends.google.states import (
 from poolkeeper.backends.google.wave_state import WaveState
 from poolkeeper.backends.google.waves import FREE_SILENCES
 from poolkeeper.jobs.exit_codes import has_run_to_its_end
-from poolkeeper.jobs.facts import CutShort, Ended, Interrupted, Outcome, Place, Started
 from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.task_events import CutShort, Ended, Interrupted, Outcome, Place, Started
 
 # By position in the wave.
 Histories = Mapping[int, TaskHistory]
@@ -34,7 +34,7 @@ Histories = Mapping[int, TaskHistory]
 class WaveResults:
     def __init__(self, job: JobWaves, state: WaveState, pool: Pool) -> None:
         self._job, self._state = job, state
-        self.id = names.job_id(job.offer.job.name, job.offer.job.uid, state.wave.number)
+        self.id = names.job_id(job.snapshot.job.name, job.snapshot.job.uid, state.wave.number)
         # Failures that Google may still retry, or that may turn out to be a sibling's doing. By position.
         self.undecided: dict[int, TaskHistory] = {}
         self._has_own_failure = False
@@ -57,7 +57,7 @@ class WaveResults:
     def take_stops(self, positions: BitMap, now: float) -> None:
         wave = self._state.wave
         if stopped := BitMap([wave.indexes[position] for position in positions]) & wave.unreported:
-            self._job.facts.append(CutShort(stopped, now, on_spot=not wave.dedicated))
+            self._job.task_events.append(CutShort(stopped, now, on_spot=not wave.dedicated))
 
     def take_successes(self, histories: Histories, now: float) -> None:
         ended = BitMap()
@@ -72,7 +72,7 @@ class WaveResults:
         for position, index, history in self._unreported(histories):
             # A cancel can end a task with any code but those that the launcher gives a finished try.
             may_be_cancelled = state.wave.cancelled or state.stopping
-            has_finished = has_run_to_its_end(self._job.offer.task, history.exit_code)
+            has_finished = has_run_to_its_end(self._job.snapshot.task, history.exit_code)
             if not _is_own_failure(history) or (may_be_cancelled and not has_finished):
                 self.undecided[position] = history
             else:
@@ -90,7 +90,7 @@ class WaveResults:
     def conclude(self, found: BatchJob, now: float) -> Cause | None:
         """For a wave that has ended. Returns why it failed, if that was before any of its tasks ran."""
         state, undecided = self._state, self.undecided.values()
-        cause = launcher.redact(self._job.offer.task, found.why_failed)
+        cause = launcher.redact(self._job.snapshot.task, found.why_failed)
         ran = state.wave.has_reported or any(history.started or history.vm_faults for history in undecided)
         if found.state is BatchJobState.FAILED and not ran:
             return None if state.shortage else Cause(Reason.CLOUD_REJECTED, f"Batch job {self.id} failed: {cause}")
@@ -120,12 +120,12 @@ class WaveResults:
     def _interrupt(self, index: int, history: TaskHistory, handed_back: bool = False, cause: str = "") -> None:
         lost, longest = history.first_lost, history.longest_interrupted
         place = self._place._replace(node=lost.node, started=lost.started)
-        fact = Interrupted(index, history.vm_faults, longest, handed_back, cause, place, lost.seconds == longest)
-        self._job.facts.append(fact._replace(is_late=True))
+        task_event = Interrupted(index, history.vm_faults, longest, handed_back, cause, place, lost.seconds == longest)
+        self._job.task_events.append(task_event._replace(is_late=True))
 
     def _start(self, index: int, history: TaskHistory, now: float) -> None:
         self._job.has_started = True
-        self._job.facts.append(Started(index, history.started or now))
+        self._job.task_events.append(Started(index, history.started or now))
 
     def _end(self, index: int, history: TaskHistory, outcome: Outcome, now: float, message: str = "") -> None:
         job, code = self._job, 0 if outcome is Outcome.SUCCEEDED else history.exit_code
@@ -137,11 +137,11 @@ class WaveResults:
             code, message = None, f"ran past taskTimeout of {format_duration(self._state.terms.timeout or 0)}"
         wave, trace = self._state.wave, ""
         place = Place(history.node, self._place.capacity, self._place.request, history.started)
-        if self.log and (outcome is not Outcome.SUCCEEDED or job.offer.task.needs_launcher):
+        if self.log and (outcome is not Outcome.SUCCEEDED or job.snapshot.task.needs_launcher):
             log = TaskLog(self.log, wave.indexes.rank(index) - 1)
             trace = traces.encode(traces.OutputTrace(log, min(now, history.ended or now)))
         ended = Ended(index, wave.attempt, outcome, history.seconds, code, message, place, trace=trace)
-        job.facts.append(ended._replace(brought_down_node=code == VM_SILENT))
+        job.task_events.append(ended._replace(brought_down_node=code == VM_SILENT))
 
 
 def _is_own_failure(history: TaskHistory) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from poolkeeper.api.conditions import Cause, Problem, Reason
 from poolkeeper.api.pool import PoolSpec
-from poolkeeper.backends.accounts import each
+from poolkeeper.backends.accounts import run_concurrently
 from poolkeeper.backends.google import names
 from poolkeeper.backends.google.budget import packing_of
 from poolkeeper.backends.google.client import GoogleClient
@@ -15,50 +15,50 @@ from poolkeeper.backends.google.order import WaveOrder
 from poolkeeper.backends.google.states import ENDED, BatchJob, BatchJobState, SentWave
 from poolkeeper.backends.google.wave_state import WaveState
 from poolkeeper.backends.history import RunHistory, tasks_by_run
-from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.protocol import Host
-from poolkeeper.jobs.facts import Returned
-from poolkeeper.jobs.ledger import Note
-from poolkeeper.jobs.offer import Offer
+from poolkeeper.backends.provider import Context
+from poolkeeper.jobs.ledger import ProviderState
 from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.snapshot import JobSnapshot
+from poolkeeper.jobs.task_events import Returned
 
 
 class Series:
-    def __init__(self, offer: Offer, pool: Pool, host: Host, ports: Ports) -> None:
-        self.job = JobWaves(offer)
+    def __init__(self, snapshot: JobSnapshot, pool: Pool, host: Host, context: Context) -> None:
+        self.job = JobWaves(snapshot)
         # Set if its note can't be read. Nothing is done for the job then.
         self.unreadable: Cause | None = None
         # A wave has ended, so its quota is free. Whoever reads the quota clears this.
         self.freed_quota = False
-        self._pool, self._host, self._ports = pool, host, ports
+        self._pool, self._host, self._context = pool, host, context
         self._followers: dict[WaveState, Follower] = {}
-        self._offered_note: Note | None = None
+        self._loaded_state: ProviderState | None = None
         self._was_read = False
 
-    def take_offer(self, offer: Offer) -> None:
-        self.job.take_offer(offer)
-        if offer.note is self._offered_note:
+    def take_snapshot(self, snapshot: JobSnapshot) -> None:
+        self.job.take_snapshot(snapshot)
+        if snapshot.provider_state is self._loaded_state:
             return
         # A call that went on in the background may have reported since this offer was made.
-        self._offered_note = (self._host.offer(offer.job) or offer).note
+        self._loaded_state = (self._host.snapshot(snapshot.job) or snapshot).provider_state
         try:
-            self.job.load(self._offered_note, self._pool.node, self._ports.clock.now())
+            self.job.load(self._loaded_state, self._pool.node, self._context.clock.now())
             self.unreadable = None
         except Problem as problem:
             self.unreadable = problem.cause
 
     @property
     def needs_reading(self) -> bool:
-        return bool(self.job.states or self.job.offer.submitted or self.unreadable)
+        return bool(self.job.states or self.job.snapshot.submitted or self.unreadable)
 
     def _follower(self, state: WaveState) -> Follower:
         if state not in self._followers:
-            self._followers[state] = Follower(self.job, state, self, self._pool, self._ports)
+            self._followers[state] = Follower(self.job, state, self, self._pool, self._context)
         return self._followers[state]
 
     def report(self) -> None:
-        if facts := self.job.take_facts():
-            self._host.report(self.job.offer.job, *facts)
+        if task_events := self.job.take_task_events():
+            self._host.report(self.job.snapshot.job, *task_events)
 
     def close(self, state: WaveState, failed_start: Cause | None = None) -> None:
         self._followers.pop(state, None)
@@ -67,25 +67,25 @@ class Series:
             self.job.close(state)
         elif not self.job.close_unstarted(state, failed_start) and not state.wave.cancelled:
             message = f"a wave did not start, and goes again: {failed_start.message}"
-            self._host.event(Cause(failed_start.reason, message), self.job.offer.job)
+            self._host.event(Cause(failed_start.reason, message), self.job.snapshot.job)
 
     def close_taken(self, state: WaveState) -> None:
         """Nothing in that Batch job counts. A restored ledger has used its number again, and may lack others too."""
         self.close(state)
-        self._host.suspect_restore(self.job.offer.job)
+        self._host.suspect_restore(self.job.snapshot.job)
 
     async def check_history(self, client: GoogleClient) -> RunHistory:
         """Cancel the pool's waves that the note doesn't have. Their tasks run again."""
         if self.unreadable:
             raise Problem(*self.unreadable)
-        job = self.job.offer.job
+        job = self.job.snapshot.job
         sent = await client.list_waves(job.uid)
         self.job.first_free_number = max((wave.number + 1 for wave in sent), default=0)
         # The job's other pools may be in the same region.
         own = [wave for wave in sent if wave.job.pool in names.pool_marks(self._pool.name)]
         lost = [wave for wave in own if wave.job.state not in ENDED and not self._is_in_note(wave)]
         running = [wave for wave in lost if wave.job.state is not BatchJobState.STOPPING]
-        await each([client.cancel_job(names.job_id(job.name, job.uid, wave.number)) for wave in running])
+        await run_concurrently([client.cancel_job(names.job_id(job.name, job.uid, wave.number)) for wave in running])
         return RunHistory(tasks_by_run((wave.run, wave.indexes) for wave in own), is_ending=bool(lost))
 
     def _is_in_note(self, sent: SentWave) -> bool:
@@ -96,13 +96,13 @@ class Series:
         """`listed` holds Batch jobs that need no read of their own."""
         if self.unreadable:
             raise Problem(*self.unreadable)
-        job, now = self.job, self._ports.clock.now()
-        if not job.states and job.offer.submitted:
-            job.facts.append(Returned(job.offer.submitted))
+        job, now = self.job, self._context.clock.now()
+        if not job.states and job.snapshot.submitted:
+            job.task_events.append(Returned(job.snapshot.submitted))
         followers = map(self._follower, job.states.values())
         changed = [one for one in followers if not one.is_unchanged(listed.get(one.id), now)]
         try:
-            await each([one.read(client, listed.get(one.id)) for one in changed])
+            await run_concurrently([one.read(client, listed.get(one.id)) for one in changed])
         finally:
             self.report()
         self._was_read = job.was_read = True
@@ -118,13 +118,13 @@ class Series:
             self.report()
 
     async def _cancel(self, client: GoogleClient) -> None:
-        await each([client.cancel_job(self._follower(state).id) for state in self.job.to_cancel()])
+        await run_concurrently([client.cancel_job(self._follower(state).id) for state in self.job.to_cancel()])
 
     async def _create(self, client: GoogleClient, state: WaveState) -> bool:
         """False if its id was taken."""
-        offer, pool, installation = self.job.offer, self._pool, self._ports.installation
-        task = state.terms.applied_to(offer.task)
-        order = WaveOrder(pool, packing_of(pool), offer.job, task, state.wave, offer.spec.in_order, installation)
+        snapshot, pool, installation = self.job.snapshot, self._pool, self._context.installation
+        task = state.terms.applied_to(snapshot.task)
+        order = WaveOrder(pool, packing_of(pool), snapshot.job, task, state.wave, snapshot.spec.in_order, installation)
         try:
             created = await client.create_job(order)
         except Problem as problem:
@@ -140,7 +140,7 @@ class Series:
             self.close_taken(state)
             return False
         self.job.mark_seen(state)
-        state.full_at = self._ports.clock.now()
+        state.full_at = self._context.clock.now()
         return True
 
     async def withdraw(self, client: GoogleClient) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from poolkeeper.api.conditions import Cause, ConditionType, Reason
 from poolkeeper.backends.google.job_waves import JobWaves
-from poolkeeper.backends.google.note import VmClass
+from poolkeeper.backends.google.provider_state import VmClass
 from poolkeeper.backends.google.states import Shortage
 from poolkeeper.backends.google.wave_state import WaveState
 from poolkeeper.planning.pace import Pace

@@ -2,7 +2,7 @@
 
 import math
 
-from poolkeeper.backends.google.note import Terms, Wave
+from poolkeeper.backends.google.provider_state import Terms, Wave
 from poolkeeper.backends.google.states import Shortage
 
 
@@ -29,7 +29,7 @@ class WaveState:
         self.nodes_up = self.nodes_missing = self.nodes_idle = 0
         self.count_nodes()
 
-    def note_shortage(self, shortage: Shortage | None) -> None:
+    def record_shortage(self, shortage: Shortage | None) -> None:
         if shortage != self.shortage:
             self.shortage, self._most_up = shortage, 0
 

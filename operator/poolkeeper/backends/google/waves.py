@@ -7,9 +7,9 @@ from pyroaring import AbstractBitMap, BitMap
 
 from poolkeeper.backends.google import launcher
 from poolkeeper.backends.google.job_waves import JobWaves
-from poolkeeper.backends.google.note import Terms, VmClass, Wave
+from poolkeeper.backends.google.provider_state import Terms, VmClass, Wave
 from poolkeeper.jobs.indexes import first
-from poolkeeper.jobs.offer import Offer
+from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.planning.packing import Packing
 
 MAX_PARALLEL_TASKS = 5000
@@ -18,14 +18,14 @@ MAX_TASKS_A_VM = 20
 # An ordered job of unknown duration still has to end now and then, for edits to take hold.
 _UNTIMED_ORDERED_TASKS = 200
 # A second round saves a short, healthy job a boot.
-_ROUNDS_ON_TRIAL = 2
+_ROUNDS_WHILE_UNPROVEN = 2
 # A VM that stops reporting may have been starved by any of its tasks. After this many times, a task gets a VM to
 # itself, and the next time is its own failure.
 FREE_SILENCES = 2
 
 
 @dataclass(frozen=True)
-class Grant:
+class WaveLimits:
     """What a wave may have."""
 
     nodes: int
@@ -37,37 +37,37 @@ class Grant:
 
 def _suspects(job: JobWaves) -> BitMap:
     # An ordered task is alone anyway.
-    tally = {} if job.offer.spec.in_order else job.silences.by_count
+    tally = {} if job.snapshot.spec.in_order else job.silences.by_count
     return BitMap().union(*(indexes for count, indexes in tally.items() if count >= FREE_SILENCES))
 
 
-def _keeps_order_unwatched(offer: Offer, vm_class: VmClass) -> bool:
+def _keeps_order_unwatched(snapshot: JobSnapshot, vm_class: VmClass) -> bool:
     """Whether several tasks can go as one IN_ORDER job.
 
     Google doesn't say if such a job goes on past a failed task. So it serves only when no task will be tried
     again, which rules out spot, and when no number of failures stops the job.
     """
-    spec = offer.spec
-    never_stops = spec.max_failed_tasks is None or spec.max_failed_tasks >= offer.task.count
+    spec = snapshot.spec
+    never_stops = spec.max_failed_tasks is None or spec.max_failed_tasks >= snapshot.task.count
     return vm_class is VmClass.DEDICATED and spec.retries == 0 and never_stops
 
 
-def _rounds(offer: Offer, grant: Grant) -> int:
-    if offer.spec.in_order:
-        return (grant.rounds or _UNTIMED_ORDERED_TASKS) if _keeps_order_unwatched(offer, grant.vm_class) else 1
-    return grant.rounds or 1
+def _rounds(snapshot: JobSnapshot, limits: WaveLimits) -> int:
+    if snapshot.spec.in_order:
+        return (limits.rounds or _UNTIMED_ORDERED_TASKS) if _keeps_order_unwatched(snapshot, limits.vm_class) else 1
+    return limits.rounds or 1
 
 
-def _most_on_trial(job: JobWaves, slots: int) -> float:
+def _most_while_unproven(job: JobWaves, slots: int) -> float:
     """A wave runs to its end before any retry, so a job that may be broken gets short ones.
 
     As many tasks as must fail before the job can stop are not worth holding back.
     """
-    offer, tolerated = job.offer, job.offer.spec.max_failed_tasks
-    if not offer.on_trial or tolerated is None:
+    snapshot, tolerated = job.snapshot, job.snapshot.spec.max_failed_tasks
+    if not snapshot.may_hit_failure_limit or tolerated is None:
         return math.inf
-    failed_or_under_way = offer.task.count - offer.succeeded - len(job.ready)
-    return max(slots * _ROUNDS_ON_TRIAL, tolerated + 1 - failed_or_under_way)
+    failed_or_under_way = snapshot.task.count - snapshot.succeeded - len(job.ready)
+    return max(slots * _ROUNDS_WHILE_UNPROVEN, tolerated + 1 - failed_or_under_way)
 
 
 def _filled_up(due: AbstractBitMap, ready: AbstractBitMap, tasks_a_vm: int) -> AbstractBitMap:
@@ -76,22 +76,22 @@ def _filled_up(due: AbstractBitMap, ready: AbstractBitMap, tasks_a_vm: int) -> A
     return due | first(ready - due, lacking) if lacking and len(due) < len(ready) else due
 
 
-def next_wave(job: JobWaves, packing: Packing, grant: Grant, now: float) -> Wave:
-    offer = job.offer
-    due = _filled_up(offer.next_due(job.ready), job.ready, packing.per_node(offer.task.base_request))
-    attempt = offer.attempt(due.min())
-    candidates = offer.tries.failures.having(attempt - 1, due)
-    memory_failures = offer.tries.memory_failures.get(due.min())
-    candidates = offer.tries.memory_failures.having(memory_failures, candidates)
+def next_wave(job: JobWaves, packing: Packing, limits: WaveLimits, now: float) -> Wave:
+    snapshot = job.snapshot
+    due = _filled_up(snapshot.next_due(job.ready), job.ready, packing.per_node(snapshot.task.base_request))
+    attempt = snapshot.attempt(due.min())
+    candidates = snapshot.tries.failures.having(attempt - 1, due)
+    memory_failures = snapshot.tries.memory_failures.get(due.min())
+    candidates = snapshot.tries.memory_failures.having(memory_failures, candidates)
     suspects = _suspects(job)
     alone = candidates.min() in suspects
     candidates = candidates & suspects if alone else candidates - suspects
-    terms = Terms.of(offer.task, memory_failures, packing.node)
+    terms = Terms.of(snapshot.task, memory_failures, packing.node)
     per_node = 1 if alone else packing.per_node(terms.request)
-    slots = min(job.slots_wanted, len(candidates), min(grant.nodes, MAX_VMS) * per_node, MAX_PARALLEL_TASKS)
-    most = min(slots * _rounds(offer, grant), grant.max_tasks, _most_on_trial(job, slots), job.affordable)
+    slots = min(job.slots_wanted, len(candidates), min(limits.nodes, MAX_VMS) * per_node, MAX_PARALLEL_TASKS)
+    most = min(slots * _rounds(snapshot, limits), limits.max_tasks, _most_while_unproven(job, slots), job.affordable)
     indexes = first(candidates, int(most))
-    indexes = first(indexes, launcher.fitting(offer.task, indexes))
+    indexes = first(indexes, launcher.fitting(snapshot.task, indexes))
     # The same number of rounds may need fewer VMs.
     nodes = math.ceil(len(indexes) / math.ceil(len(indexes) / slots) / per_node)
     return Wave(
@@ -101,7 +101,7 @@ def next_wave(job: JobWaves, packing: Packing, grant: Grant, now: float) -> Wave
         attempt=attempt,
         parallelism=min(slots, nodes * per_node, len(indexes)),
         nodes=nodes,
-        dedicated=grant.vm_class is VmClass.DEDICATED,
+        dedicated=limits.vm_class is VmClass.DEDICATED,
         created=now,
         alone=alone,
         after_failed_starts=job.failed_starts,

@@ -11,9 +11,8 @@ from poolkeeper.api.conditions import Cause, ConditionType, Problem, Reason
 from poolkeeper.api.pool import PoolSpec
 from poolkeeper.api.storage import StorageAddress
 from poolkeeper.api.units import UNLIMITED, Resources
-from poolkeeper.backends.accounts import each
+from poolkeeper.backends.accounts import run_concurrently
 from poolkeeper.backends.history import RunHistory, RunId, tasks_by_run
-from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.kube_api import KubeApi
 from poolkeeper.backends.kubernetes import recall, setbacks
 from poolkeeper.backends.kubernetes.access import Permits
@@ -24,14 +23,15 @@ from poolkeeper.backends.kubernetes.follower import PodFollower
 from poolkeeper.backends.kubernetes.pod_body import terms_of
 from poolkeeper.backends.kubernetes.pods import Pod, Stage
 from poolkeeper.backends.kubernetes.starter import Starter
-from poolkeeper.backends.kubernetes.ticket import Ticket
+from poolkeeper.backends.kubernetes.try_spec import TrySpec
 from poolkeeper.backends.kubernetes.watch import PodWatch
 from poolkeeper.backends.protocol import Applied, Host
+from poolkeeper.backends.provider import Context
 from poolkeeper.backends.storage_files import StorageFiles, write_if_missing
-from poolkeeper.jobs.facts import EndedTry, Waiting
-from poolkeeper.jobs.offer import Claim, JobRef, Offer
 from poolkeeper.jobs.pool import Pool, stated_node
+from poolkeeper.jobs.snapshot import Assignment, JobRef, JobSnapshot
 from poolkeeper.jobs.task import TaskSpec
+from poolkeeper.jobs.task_events import EndedTry, Waiting
 from poolkeeper.planning.autoscaling import Target
 from poolkeeper.planning.observation import Observation
 from poolkeeper.planning.placement import place
@@ -51,16 +51,16 @@ def budget_node(spec: PoolSpec) -> Resources:
 
 
 class PodBackend:
-    def __init__(self, pool: Pool, host: Host, ports: Ports, api: KubeApi, watch: PodWatch) -> None:
-        self._pool, self._host, self._ports, self._watch = pool, host, ports, watch
+    def __init__(self, pool: Pool, host: Host, context: Context, api: KubeApi, watch: PodWatch) -> None:
+        self._pool, self._host, self._context, self._watch = pool, host, context, watch
         self.conditions: dict[ConditionType, Cause] = {}
-        self._permits, self._calls = Permits(pool, host, api, ports.pace.poll), PodCalls(api, pool.namespace)
-        self._starter = Starter(pool, host, ports, api, watch, self._permits)
+        self._permits, self._calls = Permits(pool, host, api, context.pace.poll), PodCalls(api, pool.namespace)
+        self._starter = Starter(pool, host, context, api, watch, self._permits)
         self._collector = Collector(pool, host, api, watch, self._permits)
-        self._follower = PodFollower(pool, host, ports.clock, watch, self._starter.tickets)
+        self._follower = PodFollower(pool, host, context.clock, watch, self._starter.try_specs)
         self._budget = PodBudget(pool)
         # A claim need not be a FUSE mount, even if it shows a bucket.
-        self._storage_files = StorageFiles(pool, host, ports, write_if_missing, weaker_proof="")
+        self._storage_files = StorageFiles(pool, host, context, write_if_missing, weaker_proof="")
         self._problem: Cause | None = None
         # The pods that this pass takes back, and what each job was last told.
         self._recalled: dict[JobRef, list[Pod]] = {}
@@ -89,49 +89,51 @@ class PodBackend:
         """`observe` ends every pod that no ledger knows."""
         return ()
 
-    async def check_history(self, offer: Offer, first_run: int, earlier_pools: Sequence[str] = ()) -> RunHistory:
+    async def check_history(
+        self, snapshot: JobSnapshot, first_run: int, earlier_pools: Sequence[str] = ()
+    ) -> RunHistory:
         await self._watch.require_current()
-        job = offer.job
-        pods = [pod for pod in self._watch.of_pool(self._pool.name) if pod.ticket.job.uid == job.uid]
-        unknown = [pod for pod in pods if pod.ticket.job != job or pod.ticket.task not in offer.submitted]
+        job = snapshot.job
+        pods = [pod for pod in self._watch.of_pool(self._pool.name) if pod.try_spec.job.uid == job.uid]
+        unknown = [pod for pod in pods if pod.try_spec.job != job or pod.try_spec.task not in snapshot.submitted]
         running = [pod for pod in unknown if pod.stage is not Stage.ENDED]
-        await each(map(self._stop, running))
+        await run_concurrently(map(self._stop, running))
         self._require_nodes(running)
-        with_pods = [(RunId.of(pod.ticket.job), [pod.ticket.task]) for pod in pods]
+        with_pods = [(RunId.of(pod.try_spec.job), [pod.try_spec.task]) for pod in pods]
         return RunHistory(tasks_by_run([*with_pods, *await self._collector.kept_tasks(job)]), is_ending=bool(running))
 
     def _require_nodes(self, pods: Sequence[Pod]) -> None:
         """Nobody can say that a pod on a lost node has stopped."""
-        now = self._ports.clock.now()
+        now = self._context.clock.now()
         if lost := next((pod for pod in pods if setbacks.is_lost(pod, now)), None):
             raise Problem(*setbacks.node_lost(lost))
 
-    async def observe(self, offers: Sequence[Offer]) -> Observation:
+    async def observe(self, snapshots: Sequence[JobSnapshot]) -> Observation:
         await self._watch.require_current()
         follower = self._follower
         self._problem = await self._permits.pool_problem()
-        follower.take_in(self._host.offers())
-        await self._host.follow(filter(self._has_retry_waiting, follower.offers_with_pods()), self._clear_ended)
-        await each(map(self._end_stray, follower.strays))
-        await self._starter.test_refusals(list(self._host.offers()))
-        current = {offer.job: offer for offer in self._host.offers()}
+        follower.take_in(self._host.snapshots())
+        await self._host.follow(filter(self._has_retry_waiting, follower.snapshots_with_pods()), self._clear_ended)
+        await run_concurrently(map(self._end_stray, follower.strays))
+        await self._starter.test_refusals(list(self._host.snapshots()))
+        current = {snapshot.job: snapshot for snapshot in self._host.snapshots()}
         self._collector.keep_only(current)
-        self._budget.book(follower.held(current), current, self._ports.clock.now())
+        self._budget.book(follower.held(current), current, self._context.clock.now())
         self._explain(current)
         self._pool.status.pods = follower.counts()
-        self._pool.status.copy_image = self._ports.settings.copy_image if self._pool.spec.storage else None
+        self._pool.status.copy_image = self._context.settings.copy_image if self._pool.spec.storage else None
         seen = self._budget.observe(filter(self._may_start, current.values()))
         seen.problem = self._problem
         self._set_alarm(seen)
         return seen
 
-    def _has_retry_waiting(self, offer: Offer) -> bool:
+    def _has_retry_waiting(self, snapshot: JobSnapshot) -> bool:
         """A retry needs its pod's name at once. Other pods wait for the save that the next claims need anyway."""
-        return any(pod.ticket.task in offer.ready for pod in self._follower.ended_of(offer.job))
+        return any(pod.try_spec.task in snapshot.ready for pod in self._follower.ended_of(snapshot.job))
 
-    async def _clear_ended(self, offer: Offer) -> None:
-        if ended := self._follower.ended_of(offer.job):
-            await self._collector.clear(offer, ended)
+    async def _clear_ended(self, snapshot: JobSnapshot) -> None:
+        if ended := self._follower.ended_of(snapshot.job):
+            await self._collector.clear(snapshot, ended)
             self._starter.expect_room()
             self._host.wake()
 
@@ -140,14 +142,14 @@ class PodBackend:
 
     async def _stop(self, pod: Pod) -> None:
         if not pod.deleting and (body := await self._calls.stop(pod, if_unchanged=recall.is_stalled(pod))):
-            self._watch.note(body)
+            self._watch.record(body)
 
-    def _explain(self, offers: Mapping[JobRef, Offer]) -> None:
+    def _explain(self, snapshots: Mapping[JobRef, JobSnapshot]) -> None:
         waits, self.conditions = {}, {}
-        for job, offer in offers.items():
-            refusal = self._starter.refusal_of(offer) if offer.startable else None
+        for job, snapshot in snapshots.items():
+            refusal = self._starter.refusal_of(snapshot) if snapshot.free_slots else None
             if cause := refusal or self._follower.setback_of(job):
-                cause = waits[job] = cause._replace(message=offer.task.redact(cause.message))
+                cause = waits[job] = cause._replace(message=snapshot.task.redact(cause.message))
                 kind = setbacks.POOL_CONDITIONS.get(cause.reason, ConditionType.UNRUNNABLE_TASKS)
                 if cause.reason is not Reason.SCHEDULING_GATED:
                     self.conditions.setdefault(kind, cause._replace(message=f"job {job.name}: {cause.message}"))
@@ -155,7 +157,9 @@ class PodBackend:
                     # Someone may have deleted the ConfigMap with its files.
                     self._starter.with_files.discard(job)
         starting = Cause(Reason.POOL_BOOTING, f"pool {self._pool.name} is starting the job's pods")
-        shown = {job: starting for job, offer in offers.items() if offer.submitted and not offer.has_started} | waits
+        shown = {
+            job: starting for job, snapshot in snapshots.items() if snapshot.submitted and not snapshot.has_started
+        } | waits
         for job in shown.keys() | self._shown_waits:
             self._host.report(job, Waiting(shown.get(job)))
         self._waits = waits
@@ -169,80 +173,82 @@ class PodBackend:
         if math.isfinite(wait):
             self._alarm = asyncio.get_running_loop().call_later(max(wait, 0.05), self._host.wake)
 
-    def _may_start(self, offer: Offer) -> bool:
-        if self._starter.refusal_of(offer) or self._follower.new_pods_allowed(offer.job) == 0:
+    def _may_start(self, snapshot: JobSnapshot) -> bool:
+        if self._starter.refusal_of(snapshot) or self._follower.new_pods_allowed(snapshot.job) == 0:
             return False
-        return not recall.is_hopeless(offer, self._follower.stalled_of(offer.job))
+        return not recall.is_hopeless(snapshot, self._follower.stalled_of(snapshot.job))
 
-    def plan(self, offers: Sequence[Offer], target: Target) -> list[Claim]:
-        pool, now = self._pool, self._ports.clock.now()
+    def plan(self, snapshots: Sequence[JobSnapshot], target: Target) -> list[Assignment]:
+        pool, now = self._pool, self._context.clock.now()
         self._recalled = {}
         if pool.only_watches:
             return []
         if self._budget.resize(target.spot, target.dedicated):
             self._host.wake()
         patience = (
-            pool.spec.spot.fallback_after if pool.spec.spot.fallback == "WhenShort" else self._ports.pace.reaction
+            pool.spec.spot.fallback_after if pool.spec.spot.fallback == "WhenShort" else self._context.pace.reaction
         )
         slices = self._budget.slices_in_order(_SPOT_RETRY_FACTOR * patience, now)
-        claims, by_job = [], {offer.job: offer for offer in offers}
-        for claim, bookings in place(() if self._problem else self._placeable(offers), slices, now):
-            terms = terms_of(pool.spec, by_job[claim.job].task)
-            tickets = {booking.index: self._ticket(booking, terms, now) for booking in bookings}
-            self._starter.tickets.setdefault(claim.job, {}).update(tickets)
-            claims.append(claim)
+        assignments, by_job = [], {snapshot.job: snapshot for snapshot in snapshots}
+        for assignment, bookings in place(() if self._problem else self._placeable(snapshots), slices, now):
+            terms = terms_of(pool.spec, by_job[assignment.job].task)
+            try_specs = {booking.index: self._try_spec(booking, terms, now) for booking in bookings}
+            self._starter.try_specs.setdefault(assignment.job, {}).update(try_specs)
+            assignments.append(assignment)
         spare = {each.number: each.free for each in slices if self._budget.open[each.number] == "Dedicated"}
         holds_all = self._budget.holds_all()
-        for offer in self._follower.offers_with_pods():
-            if stalled := self._follower.stalled_of(offer.job):
-                terms = terms_of(pool.spec, offer.task)
-                recalled = recall.to_recall(offer, stalled, terms, self._budget.open, holds_all)
-                self._recalled[offer.job] = [*{*recalled, *recall.to_move_off_spot(stalled, spare, patience)}]
-        return claims
+        for snapshot in self._follower.snapshots_with_pods():
+            if stalled := self._follower.stalled_of(snapshot.job):
+                terms = terms_of(pool.spec, snapshot.task)
+                recalled = recall.to_recall(snapshot, stalled, terms, self._budget.open, holds_all)
+                self._recalled[snapshot.job] = [*{*recalled, *recall.to_move_off_spot(stalled, spare, patience)}]
+        return assignments
 
-    def _placeable(self, offers: Sequence[Offer]) -> Iterator[Offer]:
+    def _placeable(self, snapshots: Sequence[JobSnapshot]) -> Iterator[JobSnapshot]:
         """A task waits until its earlier pod has gone, and in order so do those after it."""
-        for offer in offers:
-            if offer.startable and self._may_start(offer):
-                if allowed := self._follower.new_pods_allowed(offer.job):
-                    offer = offer._replace(startable=min(offer.startable, allowed))
-                if not (leaving := offer.ready & self._follower.tasks_with_pods(offer.job)):
-                    yield offer
-                elif not offer.spec.in_order:
-                    yield offer._replace(ready=offer.ready - leaving)
+        for snapshot in snapshots:
+            if snapshot.free_slots and self._may_start(snapshot):
+                if allowed := self._follower.new_pods_allowed(snapshot.job):
+                    snapshot = snapshot._replace(free_slots=min(snapshot.free_slots, allowed))
+                if not (leaving := snapshot.ready & self._follower.tasks_with_pods(snapshot.job)):
+                    yield snapshot
+                elif not snapshot.spec.in_order:
+                    yield snapshot._replace(ready=snapshot.ready - leaving)
 
-    def _ticket(self, booking: Booking, terms: str, now: float) -> Ticket:
-        return Ticket(
+    def _try_spec(self, booking: Booking, terms: str, now: float) -> TrySpec:
+        return TrySpec(
             pool=self._pool.name,
-            job=booking.offer.job,
+            job=booking.snapshot.job,
             task=booking.index,
             attempt=booking.attempt,
             request=booking.request,
             slice=booking.slice.number,
             capacity=self._budget.open[booking.slice.number],
-            timeout=booking.offer.task.timeout,
+            timeout=booking.snapshot.task.timeout,
             expected_seconds=round(booking.ends - now, 3) if math.isfinite(booking.ends) else None,
             terms=terms,
         )
 
-    async def converge(self, offers: Sequence[Offer], claims: Sequence[Claim], target: Target) -> Applied:
+    async def converge(
+        self, snapshots: Sequence[JobSnapshot], assignments: Sequence[Assignment], target: Target
+    ) -> Applied:
         """New pods go first, since the others' removal keeps no task waiting."""
         follower = self._follower
         timed_out = follower.timed_out()
 
-        async def act(offer: Offer) -> None:
-            if self._starter.tickets.get(offer.job) and not (self._problem or offer.over):
-                await self._starter.start(offer)
-                if self._starter.refusal_of(offer):
+        async def act(snapshot: JobSnapshot) -> None:
+            if self._starter.try_specs.get(snapshot.job) and not (self._problem or snapshot.over):
+                await self._starter.start(snapshot)
+                if self._starter.refusal_of(snapshot):
                     self._host.wake()
-            await each(map(self._time_out, timed_out.get(offer.job, ())))
-            await each(map(self._stop, self._recalled.get(offer.job, ())))
-            await self._clear_ended(offer)
+            await run_concurrently(map(self._time_out, timed_out.get(snapshot.job, ())))
+            await run_concurrently(map(self._stop, self._recalled.get(snapshot.job, ())))
+            await self._clear_ended(snapshot)
 
-        if self._starter.tickets:
+        if self._starter.try_specs:
             await self._mark_storage()
-        busy = {*self._starter.tickets, *timed_out, *self._recalled}
-        await self._host.carry_out((each for each in offers if each.job in busy or follower.ended_of(each.job)), act)
+        busy = {*self._starter.try_specs, *timed_out, *self._recalled}
+        await self._host.carry_out((each for each in snapshots if each.job in busy or follower.ended_of(each.job)), act)
         return Applied(0 if self._pool.only_watches else min(target.nodes, len(self._budget.open)))
 
     async def _mark_storage(self) -> None:
@@ -255,29 +261,31 @@ class PodBackend:
 
     @contextlib.asynccontextmanager
     async def _open_bucket(self, address: StorageAddress, secret_name: str) -> AsyncIterator[Store]:
-        async with open_store(address, await self._host.secret(secret_name), self._ports.settings) as store:
+        async with open_store(address, await self._host.secret(secret_name), self._context.settings) as store:
             yield store
 
     async def _time_out(self, pod: Pod) -> None:
         await self._calls.mark_timed_out(pod)
         await self._stop(pod)
 
-    async def read_endings(self, offer: Offer, tries: Sequence[EndedTry]) -> Mapping[EndedTry, Sequence[bytes] | None]:
-        return await self._collector.read_endings(offer.job, tries)
+    async def read_log_tails(
+        self, snapshot: JobSnapshot, tries: Sequence[EndedTry]
+    ) -> Mapping[EndedTry, Sequence[bytes] | None]:
+        return await self._collector.read_log_tails(snapshot.job, tries)
 
-    async def withdraw(self, offer: Offer, erase: bool) -> bool:
+    async def withdraw(self, snapshot: JobSnapshot, erase: bool) -> bool:
         await self._watch.require_current()
-        self._starter.tickets.pop(offer.job, None)
-        pods = [pod for pod in self._watch.of_pool(self._pool.name) if pod.ticket.job == offer.job]
-        await each(self._stop(pod) for pod in pods if pod.stage is not Stage.ENDED)
+        self._starter.try_specs.pop(snapshot.job, None)
+        pods = [pod for pod in self._watch.of_pool(self._pool.name) if pod.try_spec.job == snapshot.job]
+        await run_concurrently(self._stop(pod) for pod in pods if pod.stage is not Stage.ENDED)
         if ended := [pod for pod in pods if pod.stage is Stage.ENDED]:
-            await self._collector.clear(offer, ended, erase)
+            await self._collector.clear(snapshot, ended, erase)
         self._require_nodes(pods)
         if len(ended) < len(pods):
             return False
-        await self._starter.end(offer)
+        await self._starter.end(snapshot)
         if erase:
-            await self._collector.erase(offer.job)
+            await self._collector.erase(snapshot.job)
         return True
 
     async def release(self) -> bool:
@@ -292,4 +300,4 @@ class PodBackend:
             self._alarm.cancel()
         self._watch.listeners.pop(self._pool.name, None)
         self._watch.vanished.pop(self._pool.name, None)
-        await self._ports.accounts.leave(self._pool.uid)
+        await self._context.accounts.leave(self._pool.uid)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from poolkeeper.api.conditions import Cause
-from poolkeeper.jobs.offer import JobRef
+from poolkeeper.jobs.snapshot import JobRef
 
 _FIRST_PAUSE = 1.0
 _LONGEST_PAUSE = 300.0

@@ -43,7 +43,7 @@ class PodCalls:
 
     async def put_labels_back(self, pod: Pod) -> Json | None:
         """Those by which the watch finds it. Returns the pod, unless it has gone."""
-        labels = {names.JOB_UID_LABEL: pod.ticket.job.uid, names.INDEX_LABEL: str(pod.ticket.task)}
+        labels = {names.JOB_UID_LABEL: pod.try_spec.job.uid, names.INDEX_LABEL: str(pod.try_spec.task)}
         with _unless_gone():
             patch = {"metadata": {"uid": pod.uid, "labels": labels}}
             path = pods_path(self._namespace, pod.name)

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping, Sequence
 
 from poolkeeper.api.conditions import Problem
-from poolkeeper.backends.accounts import each
+from poolkeeper.backends.accounts import run_concurrently
 from poolkeeper.backends.history import RunId
 from poolkeeper.backends.kube_api import ApiRefusal, KubeApi, job_as_owner
 from poolkeeper.backends.kubernetes import kept_output
@@ -14,16 +14,16 @@ from poolkeeper.backends.kubernetes.kept_output import KeptOutput
 from poolkeeper.backends.kubernetes.output import read_log
 from poolkeeper.backends.kubernetes.pods import Pod
 from poolkeeper.backends.kubernetes.results import result_of
-from poolkeeper.backends.kubernetes.ticket import pod_name
+from poolkeeper.backends.kubernetes.try_spec import pod_name
 from poolkeeper.backends.kubernetes.watch import PodWatch
 from poolkeeper.backends.output import TryAddress
 from poolkeeper.backends.protocol import Host
-from poolkeeper.jobs.endings import ENDING_BYTES, secret_parts
 from poolkeeper.jobs.exit_codes import had_nothing_to_publish
-from poolkeeper.jobs.facts import Ended, EndedTry, Outcome
-from poolkeeper.jobs.offer import JobRef, Offer
+from poolkeeper.jobs.log_tails import LOG_TAIL_BYTES, secret_parts
 from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.snapshot import JobRef, JobSnapshot
 from poolkeeper.jobs.task import TaskSpec
+from poolkeeper.jobs.task_events import Ended, EndedTry, Outcome
 
 _LONGEST_LOG = 2**24
 # More than a job's status and records ever ask for.
@@ -36,27 +36,27 @@ class Collector:
         self._calls = PodCalls(api, pool.namespace)
         self._kept: dict[JobRef, KeptOutput] = {}
         # The last output of the latest tries, by job and whether they failed, and then by task and try.
-        self._endings: dict[tuple[JobRef, bool], dict[tuple[int, int], bytes]] = {}
+        self._log_tails: dict[tuple[JobRef, bool], dict[tuple[int, int], bytes]] = {}
 
-    async def clear(self, offer: Offer, pods: Sequence[Pod], erase: bool = False) -> None:
+    async def clear(self, snapshot: JobSnapshot, pods: Sequence[Pod], erase: bool = False) -> None:
         """For pods whose results have been reported."""
         if not erase:
-            await self._keep_output(offer, [pod for pod in pods if pod.started and pod.exit])
-            await self._host.secure(offer.job)
-        await each(map(self.remove, pods))
+            await self._keep_output(snapshot, [pod for pod in pods if pod.started and pod.exit])
+            await self._host.persist(snapshot.job)
+        await run_concurrently(map(self.remove, pods))
 
     async def remove(self, pod: Pod) -> None:
         # One that ended while it was being deleted would wait for its kubelet, which may have gone.
         await self._calls.remove(pod.name, pod.uid, 0 if pod.deleting else GRACE)
         self._watch.forget(pod)
 
-    async def _keep_output(self, offer: Offer, pods: Sequence[Pod]) -> None:
-        if not pods or offer.task.inputs is None:
+    async def _keep_output(self, snapshot: JobSnapshot, pods: Sequence[Pod]) -> None:
+        if not pods or snapshot.task.inputs is None:
             return
-        secrets = offer.task.inputs.secrets
+        secrets = snapshot.task.inputs.secrets
         with contextlib.suppress(Problem):
             # A Secret may have been rotated since the job read it.
-            secrets += await self._permits.secret_values(offer.task)
+            secrets += await self._permits.secret_values(snapshot.task)
         found: dict[bool, dict[TryAddress, bytes]] = {False: {}, True: {}}
 
         async def read(pod: Pod) -> None:
@@ -64,48 +64,48 @@ class Collector:
             with contextlib.suppress(Problem):
                 limits = {"tailLines": str(kept_output.MOST_LINES + 1), "limitBytes": str(_LONGEST_LOG)}
                 log = await read_log(self._api, self._pool.namespace, pod.name, **limits)
-                failed = _has_failed(pod, offer.task)
-                address = TryAddress(offer.job, pod.ticket.task, pod.ticket.attempt)
+                failed = _has_failed(pod, snapshot.task)
+                address = TryAddress(snapshot.job, pod.try_spec.task, pod.try_spec.attempt)
                 found[failed][address] = kept_output.ending_of(log, secret_parts(secrets))
 
-        await each(map(read, pods))
-        for failed, endings in found.items():
-            if endings:
-                self._remember(offer.job, failed, endings)
-                await self._store(offer.job, failed, endings)
+        await run_concurrently(map(read, pods))
+        for failed, log_tails in found.items():
+            if log_tails:
+                self._remember(snapshot.job, failed, log_tails)
+                await self._store(snapshot.job, failed, log_tails)
 
-    def _remember(self, job: JobRef, failed: bool, endings: Mapping[TryAddress, bytes]) -> None:
-        latest = self._endings.setdefault((job, failed), {})
-        for address, ending in endings.items():
+    def _remember(self, job: JobRef, failed: bool, log_tails: Mapping[TryAddress, bytes]) -> None:
+        latest = self._log_tails.setdefault((job, failed), {})
+        for address, ending in log_tails.items():
             latest[address.task, address.attempt] = _plain_end(ending)
         while len(latest) > _ENDINGS_A_KIND:
             del latest[next(iter(latest))]
 
-    async def _store(self, job: JobRef, failed: bool, endings: Mapping[TryAddress, bytes]) -> None:
+    async def _store(self, job: JobRef, failed: bool, log_tails: Mapping[TryAddress, bytes]) -> None:
         if self._pool.spec.show_failed_output is not False:
             # A quota on ConfigMaps, for one.
             with contextlib.suppress(ApiRefusal):
-                await self._kept_of(job).add(job_as_owner(job.name, self._host.resource_uid(job)), endings, failed)
+                await self._kept_of(job).add(job_as_owner(job.name, self._host.resource_uid(job)), log_tails, failed)
 
     def _kept_of(self, job: JobRef) -> KeptOutput:
         shared = self._watch.kept_outputs.setdefault(job.uid, KeptOutput(self._api, job.namespace, job.uid))
         return self._kept.setdefault(job, shared)
 
-    async def read_endings(self, job: JobRef, tries: Sequence[EndedTry]) -> dict[EndedTry, list[bytes] | None]:
+    async def read_log_tails(self, job: JobRef, tries: Sequence[EndedTry]) -> dict[EndedTry, list[bytes] | None]:
         """One whose pod is still there is left out, since its output is yet to be read."""
-        endings: dict[EndedTry, list[bytes] | None] = {}
+        log_tails: dict[EndedTry, list[bytes] | None] = {}
         kept = None
         for tried in tries:
             pod = self._watch.by_name.get(pod_name(job, tried.task))
-            ending = self._endings.get((job, tried.failed), {}).get((tried.task, tried.attempt))
-            if ending is None and pod and (pod.ticket.job, pod.ticket.attempt) == (job, tried.attempt):
+            ending = self._log_tails.get((job, tried.failed), {}).get((tried.task, tried.attempt))
+            if ending is None and pod and (pod.try_spec.job, pod.try_spec.attempt) == (job, tried.attempt):
                 continue
             if ending is None and tried.failed:
                 kept = kept if kept is not None else await self._kept_of(job).read_all()
                 packed = kept.get(RunId.of(job), {}).get((tried.task, tried.attempt))
                 ending = _plain_end(kept_output.unpacked(packed)) if packed else None
-            endings[tried] = None if ending is None else [ending]
-        return endings
+            log_tails[tried] = None if ending is None else [ending]
+        return log_tails
 
     async def kept_tasks(self, job: JobRef) -> list[tuple[RunId, list[int]]]:
         """Those of each run whose output is still kept."""
@@ -115,9 +115,9 @@ class Collector:
     async def erase(self, job: JobRef) -> None:
         await self._kept_of(job).erase()
 
-    def keep_only(self, jobs: Mapping[JobRef, Offer]) -> None:
+    def keep_only(self, jobs: Mapping[JobRef, JobSnapshot]) -> None:
         self._kept = {job: kept for job, kept in self._kept.items() if job in jobs}
-        self._endings = {key: latest for key, latest in self._endings.items() if key[0] in jobs}
+        self._log_tails = {key: latest for key, latest in self._log_tails.items() if key[0] in jobs}
 
 
 def _has_failed(pod: Pod, task: TaskSpec) -> bool:
@@ -128,4 +128,6 @@ def _has_failed(pod: Pod, task: TaskSpec) -> bool:
 
 
 def _plain_end(ending: bytes) -> bytes:
-    return b"".join(text for _, text in kept_output.stamped_lines(ending.removeprefix(kept_output.CUT)))[-ENDING_BYTES:]
+    return b"".join(text for _, text in kept_output.stamped_lines(ending.removeprefix(kept_output.CUT)))[
+        -LOG_TAIL_BYTES:
+    ]

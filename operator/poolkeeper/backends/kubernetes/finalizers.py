@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Sequence
 
 from poolkeeper.api import names
-from poolkeeper.backends.accounts import each
+from poolkeeper.backends.accounts import run_concurrently
 from poolkeeper.backends.kube_api import METADATA_LIST, KubeApi, pages
 from poolkeeper.backends.kubernetes.calls import PodCalls
 from poolkeeper.backends.kubernetes.pods import OURS, pods_path
@@ -18,14 +18,14 @@ async def remove_unowned_pods(
         async for page in pages(api, pods_path(namespace), {"labelSelector": OURS}, METADATA_LIST):
             pods = [item["metadata"] for item in page["items"] or ()]
             owned = owned_uids() if pods else ()
-            await each(
+            await run_concurrently(
                 PodCalls(api, meta["namespace"]).remove(meta["name"], meta["uid"])
                 for meta in pods
                 if meta["labels"][names.JOB_UID_LABEL] not in owned
-                and names.TICKET_ANNOTATION in meta.get("annotations", {})
+                and names.TRY_ANNOTATION in meta.get("annotations", {})
             )
 
-    await each(map(remove_from, namespaces or [""]))
+    await run_concurrently(map(remove_from, namespaces or [""]))
 
 
 async def remove_finalizers(api: KubeApi, namespaces: Sequence[str]) -> None:
@@ -34,10 +34,10 @@ async def remove_finalizers(api: KubeApi, namespaces: Sequence[str]) -> None:
     async def remove_from(namespace: str) -> None:
         async for page in pages(api, pods_path(namespace), {"labelSelector": OURS}, METADATA_LIST):
             pods = [item["metadata"] for item in page["items"] or ()]
-            await each(
+            await run_concurrently(
                 PodCalls(api, meta["namespace"]).remove_finalizer(meta["name"], meta["uid"])
                 for meta in pods
                 if names.FINALIZER in meta.get("finalizers", ())
             )
 
-    await each(map(remove_from, namespaces or [""]))
+    await run_concurrently(map(remove_from, namespaces or [""]))

@@ -17,13 +17,13 @@ from poolkeeper.backends.kubernetes.disruptions import Disruption, EndedBy
 from poolkeeper.backends.kubernetes.pods import Pod, Stage
 from poolkeeper.backends.kubernetes.recall import Stalled, is_stalled
 from poolkeeper.backends.kubernetes.results import place_of, result_of
-from poolkeeper.backends.kubernetes.ticket import Ticket
+from poolkeeper.backends.kubernetes.try_spec import TrySpec
 from poolkeeper.backends.kubernetes.watch import PodWatch
 from poolkeeper.backends.protocol import Host
 from poolkeeper.clock import Clock
-from poolkeeper.jobs.facts import Ended, Requeued, Returned, Started
-from poolkeeper.jobs.offer import JobRef, Offer
 from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.snapshot import JobRef, JobSnapshot
+from poolkeeper.jobs.task_events import Ended, Requeued, Returned, Started
 
 # A kubelet that finds a pod gone gives its task the usual 30 s to stop.
 _VANISHED_MAY_RUN = 35.0
@@ -38,10 +38,10 @@ class _Since(NamedTuple):
 
 class PodFollower:
     def __init__(
-        self, pool: Pool, host: Host, clock: Clock, watch: PodWatch, tickets: dict[JobRef, dict[int, Ticket]]
+        self, pool: Pool, host: Host, clock: Clock, watch: PodWatch, try_specs: dict[JobRef, dict[int, TrySpec]]
     ) -> None:
-        """`tickets` are the tries whose pods are still to be made."""
-        self._pool, self._host, self._clock, self._watch, self._tickets = pool, host, clock, watch, tickets
+        """`try_specs` are the tries whose pods are still to be made."""
+        self._pool, self._host, self._clock, self._watch, self._try_specs = pool, host, clock, watch, try_specs
         # As they were at the last look, by job and task.
         self._pods: dict[JobRef, dict[int, Pod]] = {}
         # Pods whose job has gone, or whose task is no longer this pool's to run.
@@ -51,23 +51,23 @@ class PodFollower:
         self._vanished: dict[Pod, float] = {}
         self._backoff = StartBackoff()
 
-    def take_in(self, offers: Iterable[Offer]) -> None:
+    def take_in(self, snapshots: Iterable[JobSnapshot]) -> None:
         now, by_job = self._clock.steady(), defaultdict[JobRef, dict[int, Pod]](dict)
         pods = [*self._vanished_pods(now), *self._watch.of_pool(self._pool.name)]
         for pod in pods:
-            by_job[pod.ticket.job][pod.ticket.task] = pod
+            by_job[pod.try_spec.job][pod.try_spec.task] = pod
         self._since = {pod.uid: self._since_of(pod, now) for pod in pods}
-        self._pods, self.strays, tickets = {}, [], dict(self._tickets)
-        self._tickets.clear()
+        self._pods, self.strays, try_specs = {}, [], dict(self._try_specs)
+        self._try_specs.clear()
         self._backoff.keep_only(self._has_tasks_to_start)
-        for offer in offers:
-            if offer.submitted or offer.job in by_job:
-                self._follow(offer, by_job.pop(offer.job, {}), tickets.get(offer.job, {}))
+        for snapshot in snapshots:
+            if snapshot.submitted or snapshot.job in by_job:
+                self._follow(snapshot, by_job.pop(snapshot.job, {}), try_specs.get(snapshot.job, {}))
         self.strays += [pod for rest in by_job.values() for pod in rest.values() if pod.name in self._watch.by_name]
 
     def _has_tasks_to_start(self, job: JobRef) -> bool:
-        offer = self._host.offer(job)
-        return offer is not None and offer.slots > len(offer.running)
+        snapshot = self._host.snapshot(job)
+        return snapshot is not None and snapshot.slots > len(snapshot.running)
 
     def _vanished_pods(self, now: float) -> Iterator[Pod]:
         for pod in self._watch.vanished.pop(self._pool.name, ()):
@@ -78,50 +78,54 @@ class PodFollower:
                 yield replace(pod, deadline=math.inf)
                 continue
             del self._vanished[pod]
-            offer = self._host.offer(pod.ticket.job)
+            snapshot = self._host.snapshot(pod.try_spec.job)
             # Our own removal can show up here too, and by then the task may have a new pod.
-            is_replaced = pod.name in self._watch.by_name or pod.ticket.task in self._tickets.get(pod.ticket.job, ())
-            if offer and pod.ticket.task in offer.submitted and not is_replaced:
+            is_replaced = pod.name in self._watch.by_name or pod.try_spec.task in self._try_specs.get(
+                pod.try_spec.job, ()
+            )
+            if snapshot and pod.try_spec.task in snapshot.submitted and not is_replaced:
                 deleted = replace(pod, disruption=_DELETED_BY_FORCE, deadline=0.0)
-                self._host.report(offer.job, result_of(pod if pod.stage is Stage.ENDED else deleted, now))
+                self._host.report(snapshot.job, result_of(pod if pod.stage is Stage.ENDED else deleted, now))
 
     def _since_of(self, pod: Pod, now: float) -> _Since:
         state = (pod.stage, pod.trouble.reason if pod.trouble else None, pod.gates)
         known = self._since.get(pod.uid)
         return known if known and known.state == state else _Since(state, now)
 
-    def _follow(self, offer: Offer, pods: dict[int, Pod], tickets: dict[int, Ticket]) -> None:
-        job, now = offer.job, self._clock.now()
+    def _follow(self, snapshot: JobSnapshot, pods: dict[int, Pod], try_specs: dict[int, TrySpec]) -> None:
+        job, now = snapshot.job, self._clock.now()
         if pods:
             self._pods[job] = pods
-        if to_make := {task: each for task, each in tickets.items() if task in offer.submitted and task not in pods}:
-            self._tickets[job] = to_make
-        if lacking := offer.submitted - BitMap([*pods, *to_make]):
+        if to_make := {
+            task: each for task, each in try_specs.items() if task in snapshot.submitted and task not in pods
+        }:
+            self._try_specs[job] = to_make
+        if lacking := snapshot.submitted - BitMap([*pods, *to_make]):
             self._host.report(job, Returned(lacking))
         for task, pod in pods.items():
-            if task not in offer.submitted:
+            if task not in snapshot.submitted:
                 self.strays += [pod] if pod.stage is not Stage.ENDED else []
             elif pod.stage is Stage.ENDED:
-                self._report_end(offer, pod)
+                self._report_end(snapshot, pod)
             elif setbacks.is_lost(pod, now):
                 self._host.report(job, Requeued(BitMap([task])))
-            elif pod.stage is Stage.RUNNING and task not in offer.running:
+            elif pod.stage is Stage.RUNNING and task not in snapshot.running:
                 self._backoff.record_start(job)
                 self._host.report(job, Started(task, pod.started or now, place_of(pod)))
 
-    def _report_end(self, offer: Offer, pod: Pod) -> None:
-        task, result = pod.ticket.task, result_of(pod, self._clock.now())
+    def _report_end(self, snapshot: JobSnapshot, pod: Pod) -> None:
+        task, result = pod.try_spec.task, result_of(pod, self._clock.now())
         if cause := setbacks.of_failed_start(pod):
-            self._backoff.record_failure(offer.job, cause, self._clock.steady())
-        elif pod.started and task not in offer.running:
-            self._backoff.record_start(offer.job)
+            self._backoff.record_failure(snapshot.job, cause, self._clock.steady())
+        elif pod.started and task not in snapshot.running:
+            self._backoff.record_start(snapshot.job)
         if pod.started or isinstance(result, Ended):
-            self._host.report(offer.job, Started(task, pod.started or pod.created, place_of(pod)))
+            self._host.report(snapshot.job, Started(task, pod.started or pod.created, place_of(pod)))
         # In a job that was stopped, we ended the try ourselves.
-        self._host.report(offer.job, Returned(BitMap([task])) if offer.over and pod.disruption else result)
+        self._host.report(snapshot.job, Returned(BitMap([task])) if snapshot.over and pod.disruption else result)
 
-    def offers_with_pods(self) -> list[Offer]:
-        return [offer for job in self._pods if (offer := self._host.offer(job))]
+    def snapshots_with_pods(self) -> list[JobSnapshot]:
+        return [snapshot for job in self._pods if (snapshot := self._host.snapshot(job))]
 
     def _present(self, job: JobRef) -> Iterator[Pod]:
         """Without those that we have removed since the last look."""
@@ -132,8 +136,8 @@ class PodFollower:
 
     def tasks_with_pods(self, job: JobRef) -> BitMap:
         """A pod of another run of the job has the same name, so it counts too."""
-        leaving = [pod for pod in self.strays if pod.ticket.job.uid == job.uid and pod.name in self._watch.by_name]
-        return BitMap(pod.ticket.task for pod in (*self._present(job), *leaving))
+        leaving = [pod for pod in self.strays if pod.try_spec.job.uid == job.uid and pod.name in self._watch.by_name]
+        return BitMap(pod.try_spec.task for pod in (*self._present(job), *leaving))
 
     def ended_of(self, job: JobRef) -> list[Pod]:
         return [pod for pod in self._present(job) if pod.stage is Stage.ENDED]
@@ -153,7 +157,7 @@ class PodFollower:
         if not self._backoff:
             return None
         starting = sum(pod.stage in (Stage.UNSCHEDULED, Stage.STARTING) for pod in self._present(job))
-        return self._backoff.new_pods_allowed(job, starting + len(self._tickets.get(job, ())), self._clock.steady())
+        return self._backoff.new_pods_allowed(job, starting + len(self._try_specs.get(job, ())), self._clock.steady())
 
     def stalled_of(self, job: JobRef) -> list[Stalled]:
         now, pods = self._clock.steady(), filter(is_stalled, self._present(job))
@@ -162,15 +166,15 @@ class PodFollower:
     def _all(self) -> Iterator[Pod]:
         return (pod for job in self._pods for pod in self._present(job))
 
-    def held(self, offers: Mapping[JobRef, Offer]) -> list[Held]:
-        with_pods = (Held(pod.ticket, pod) for pod in self._all() if pod.stage is not Stage.ENDED)
-        without = (Held(ticket, None) for tickets in self._tickets.values() for ticket in tickets.values())
-        return [each for each in (*with_pods, *without) if each.ticket.job in offers]
+    def held(self, snapshots: Mapping[JobRef, JobSnapshot]) -> list[Held]:
+        with_pods = (Held(pod.try_spec, pod) for pod in self._all() if pod.stage is not Stage.ENDED)
+        without = (Held(try_spec, None) for try_specs in self._try_specs.values() for try_spec in try_specs.values())
+        return [each for each in (*with_pods, *without) if each.try_spec.job in snapshots]
 
     @property
     def is_waiting(self) -> bool:
         """Whether time alone may change what is said of a pod."""
-        if self._vanished or self._backoff or any(self._tickets.values()):
+        if self._vanished or self._backoff or any(self._try_specs.values()):
             return True
         return any(pod.stage is not Stage.RUNNING or pod.deleting for pod in self._all())
 
@@ -178,8 +182,8 @@ class PodFollower:
         """With the seconds that are left. A start is rounded down to a whole second, so one is added."""
         now = self._clock.now()
         for pod in self._all():
-            if pod.ticket.timeout and pod.started and not (pod.exit or pod.deleting or pod.stage is Stage.ENDED):
-                yield pod, pod.started + 1 + pod.ticket.timeout - now
+            if pod.try_spec.timeout and pod.started and not (pod.exit or pod.deleting or pod.stage is Stage.ENDED):
+                yield pod, pod.started + 1 + pod.try_spec.timeout - now
 
     def until_next_timeout(self) -> float:
         return min((left for _, left in self._timeouts()), default=math.inf)
@@ -188,7 +192,7 @@ class PodFollower:
         by_job = defaultdict(list)
         for pod, left in self._timeouts():
             if left <= 0:
-                by_job[pod.ticket.job].append(pod)
+                by_job[pod.try_spec.job].append(pod)
         return by_job
 
     def counts(self) -> PodCounts:

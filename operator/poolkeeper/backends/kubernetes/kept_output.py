@@ -82,14 +82,14 @@ class KeptOutput:
             pages.append(_Page(int(serial) if serial.isdecimal() else number, body.get("binaryData", {})))
         return sorted(pages, key=lambda page: page.serial)
 
-    async def add(self, owner: Json, endings: Mapping[TryAddress, bytes], failed: bool) -> None:
+    async def add(self, owner: Json, log_tails: Mapping[TryAddress, bytes], failed: bool) -> None:
         async with self._writing:
-            await self._add(owner, endings, failed)
+            await self._add(owner, log_tails, failed)
 
-    async def _add(self, owner: Json, endings: Mapping[TryAddress, bytes], failed: bool) -> None:
+    async def _add(self, owner: Json, log_tails: Mapping[TryAddress, bytes], failed: bool) -> None:
         if failed not in self._latest:
             self._latest[failed] = [_Page(0), *await self._read_ring(failed)][-1]
-        for address, ending in endings.items():
+        for address, ending in log_tails.items():
             key = _key(address)
             packed = base64.b64encode(zlib.compress(ending)).decode()
             if not (page := self._latest[failed]).has_room_for(key, packed):

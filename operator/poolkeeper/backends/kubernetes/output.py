@@ -8,9 +8,9 @@ from poolkeeper.backends.history import RunId, run_meant
 from poolkeeper.backends.kube_api import BAD_REQUEST, FORBIDDEN, NOT_FOUND, ApiRefusal, KubeApi, read_if_there
 from poolkeeper.backends.kubernetes.kept_output import CUT, KeptByRun, KeptOutput, stamped_lines, unpacked
 from poolkeeper.backends.kubernetes.pods import CONTAINER, Pod, Stage, pods_path, read_pod
-from poolkeeper.backends.kubernetes.ticket import pod_name
+from poolkeeper.backends.kubernetes.try_spec import pod_name
 from poolkeeper.backends.output import Chunk, TryAddress
-from poolkeeper.jobs.offer import JobRef
+from poolkeeper.jobs.snapshot import JobRef
 
 _SECOND = len("2027-01-01T00:00:00")
 _NOTE_OF_CUT = b"poolkeeper: the pod has gone, and only the end of its output was kept\n"
@@ -53,7 +53,7 @@ class PodOutput:
                 raise
         # By now the name may be the next try's.
         present = await reader.begun_pod(job, self.address.task)
-        return log if present and present.ticket.attempt == self.address.attempt else None
+        return log if present and present.try_spec.attempt == self.address.attempt else None
 
 
 class PodOutputReader:
@@ -68,7 +68,7 @@ class PodOutputReader:
         pod = read_pod(body) if body else None
         if pod is None or not (pod.started or pod.stage is Stage.RUNNING):
             return None
-        run = RunId.of(pod.ticket.job)
+        run = RunId.of(pod.try_spec.job)
         return pod if run == run_meant(job, [run]) else None
 
     async def _all_kept(self, job: JobRef, read_again: bool) -> dict[tuple[int, int], str]:
@@ -86,8 +86,8 @@ class PodOutputReader:
         self._asked.add((job.rerun, task))
         try:
             pod = await self.begun_pod(job, task)
-            if pod and attempt in (None, pod.ticket.attempt):
-                return PodOutput(self, TryAddress(job, task, pod.ticket.attempt), pod)
+            if pod and attempt in (None, pod.try_spec.attempt):
+                return PodOutput(self, TryAddress(job, task, pod.try_spec.attempt), pod)
             kept = await self._all_kept(job, read_again=is_asked_again)
         except ApiRefusal as refusal:
             if refusal.status != FORBIDDEN:

@@ -11,10 +11,10 @@ from poolkeeper.api.storage import OWN_FOLDER
 from poolkeeper.backends.kube_api import Json
 from poolkeeper.backends.kubernetes.access import TASK_ACCOUNT
 from poolkeeper.backends.kubernetes.pods import CONTAINER
-from poolkeeper.backends.kubernetes.ticket import Capacity, Ticket
+from poolkeeper.backends.kubernetes.try_spec import Capacity, TrySpec
 from poolkeeper.jobs import launcher
-from poolkeeper.jobs.offer import JobRef, Offer
 from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.snapshot import JobRef, JobSnapshot
 from poolkeeper.jobs.task import TaskSpec
 
 STORAGE_PATH = "/mnt/storage"
@@ -40,22 +40,22 @@ def files_map_name(job: JobRef) -> str:
     return f"poolkeeper-{job.uid}-launch-{job.rerun}"
 
 
-def pod_body(pool: Pool, offer: Offer, ticket: Ticket, owner: Json, limit_cpu: bool) -> Json:
-    task = offer.task
+def pod_body(pool: Pool, snapshot: JobSnapshot, try_spec: TrySpec, owner: Json, limit_cpu: bool) -> Json:
+    task = snapshot.task
     settings = pool.spec.kubernetes
     assert settings
     labels = {
         _MANAGED_BY: "poolkeeper",
-        names.JOB_UID_LABEL: ticket.job.uid,
-        names.JOB_LABEL: _as_label(ticket.job.name),
+        names.JOB_UID_LABEL: try_spec.job.uid,
+        names.JOB_LABEL: _as_label(try_spec.job.name),
         names.POOL_LABEL: _as_label(pool.name),
-        names.INDEX_LABEL: str(ticket.task),
+        names.INDEX_LABEL: str(try_spec.task),
     }
-    annotations = _default_annotations(ticket.capacity) | settings.annotations_on(ticket.capacity == "Spot")
+    annotations = _default_annotations(try_spec.capacity) | settings.annotations_on(try_spec.capacity == "Spot")
     metadata = {
-        "name": ticket.pod_name,
+        "name": try_spec.pod_name,
         "labels": settings.labels | labels,
-        "annotations": annotations | {names.TICKET_ANNOTATION: ticket.model_dump_json()},
+        "annotations": annotations | {names.TRY_ANNOTATION: try_spec.model_dump_json()},
         # Keeps it readable until its result is recorded, whoever deletes it.
         "finalizers": [names.FINALIZER],
         # `kubectl drain` refuses to evict a pod that has no controller.
@@ -65,11 +65,11 @@ def pod_body(pool: Pool, offer: Offer, ticket: Ticket, owner: Json, limit_cpu: b
         "name": CONTAINER,
         "image": task.image,
         "command": [_unexpanded(word) for word in _command(task)],
-        "env": _variables(pool, offer, ticket),
-        "envFrom": [{"configMapRef": {"name": files_map_name(ticket.job)}}] if task.has_files else [],
-        "resources": _resources(pool.spec, task, ticket, limit_cpu),
+        "env": _variables(pool, snapshot, try_spec),
+        "envFrom": [{"configMapRef": {"name": files_map_name(try_spec.job)}}] if task.has_files else [],
+        "resources": _resources(pool.spec, task, try_spec, limit_cpu),
     }
-    spec = plain_pod_spec(pool.spec, ticket.capacity, container)
+    spec = plain_pod_spec(pool.spec, try_spec.capacity, container)
     if task.needs_launcher:
         spec["volumes"].append({"name": "scratch", "emptyDir": {}})
         spec["containers"][0]["volumeMounts"].append({"name": "scratch", "mountPath": _SCRATCH_PATH})
@@ -77,8 +77,8 @@ def pod_body(pool: Pool, offer: Offer, ticket: Ticket, owner: Json, limit_cpu: b
         in_memory = {"medium": "Memory", "sizeLimit": str(settings.shared_memory)}
         spec["volumes"].append({"name": "shared-memory", "emptyDir": in_memory})
         spec["containers"][0]["volumeMounts"].append({"name": "shared-memory", "mountPath": "/dev/shm"})
-    if ticket.timeout:
-        spec["activeDeadlineSeconds"] = min(math.ceil(ticket.timeout) + _PULL_ALLOWANCE, _LONGEST_DEADLINE)
+    if try_spec.timeout:
+        spec["activeDeadlineSeconds"] = min(math.ceil(try_spec.timeout) + _PULL_ALLOWANCE, _LONGEST_DEADLINE)
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 
 
@@ -90,9 +90,7 @@ def without_pool_metadata(body: Json, capacity: Capacity) -> Json:
     """The pod as it would be if its pool had no labels or annotations."""
     meta = body["metadata"]
     labels = {key: value for key, value in meta["labels"].items() if key.startswith((f"{names.GROUP}/", _MANAGED_BY))}
-    annotations = _default_annotations(capacity) | {
-        names.TICKET_ANNOTATION: meta["annotations"][names.TICKET_ANNOTATION]
-    }
+    annotations = _default_annotations(capacity) | {names.TRY_ANNOTATION: meta["annotations"][names.TRY_ANNOTATION]}
     return body | {"metadata": meta | {"labels": labels, "annotations": annotations}}
 
 
@@ -140,37 +138,37 @@ def _unexpanded(text: str) -> str:
 
 
 def _command(task: TaskSpec) -> list[str]:
-    in_shell = ["/bin/sh", "-c", launcher.ending(task), "poolkeeper"] if task.needs_launcher else []
+    in_shell = ["/bin/sh", "-c", launcher.shell_text(task), "poolkeeper"] if task.needs_launcher else []
     return [*in_shell, *task.command]
 
 
-def _storage_proof(pool: Pool, offer: Offer) -> str:
+def _storage_proof(pool: Pool, snapshot: JobSnapshot) -> str:
     """A claim that shows no bucket has no marker. But it has our folder, once this job has published there."""
     if pool.storage_proof:
         return pool.storage_proof
-    return OWN_FOLDER if offer.succeeded and offer.task.outputs is not None else ""
+    return OWN_FOLDER if snapshot.succeeded and snapshot.task.outputs is not None else ""
 
 
-def _variables(pool: Pool, offer: Offer, ticket: Ticket) -> list[Json]:
-    task = offer.task
+def _variables(pool: Pool, snapshot: JobSnapshot, try_spec: TrySpec) -> list[Json]:
+    task = snapshot.task
     assert task.inputs
     secret_keys = task.inputs.secret_keys
     values = {name: value for name, value in task.inputs.env.items() if name not in secret_keys}
-    values |= task.shared_variables(ticket.attempt, ticket.request) | task.own_variables(ticket.task)
+    values |= task.shared_variables(try_spec.attempt, try_spec.request) | task.own_variables(try_spec.task)
     if pool.spec.storage:
-        values |= launcher.storage_variables(task, STORAGE_PATH, _storage_proof(pool, offer))
+        values |= launcher.storage_variables(task, STORAGE_PATH, _storage_proof(pool, snapshot))
     if task.needs_launcher:
         values[launcher.SCRATCH] = _SCRATCH_PATH
     if not task.has_files:
-        values |= launcher.job_variables(task, ticket.job.uid)
+        values |= launcher.job_variables(task, try_spec.job.uid)
     return [
         *({"name": name, "value": _unexpanded(value)} for name, value in values.items()),
         *({"name": name, "valueFrom": {"secretKeyRef": key.wire()}} for name, key in secret_keys.items()),
     ]
 
 
-def _resources(spec: PoolSpec, task: TaskSpec, ticket: Ticket, limit_cpu: bool) -> Json:
-    request = ticket.request
+def _resources(spec: PoolSpec, task: TaskSpec, try_spec: TrySpec, limit_cpu: bool) -> Json:
+    request = try_spec.request
     amounts = {"memory": request.memory, _GPU: request.gpu, "ephemeral-storage": task.disk}
     requests = {"cpu": f"{request.cpu}m"} | {name: str(amount) for name, amount in amounts.items() if amount}
     is_limited = {"cpu": limit_cpu, "memory": spec.limit_memory is not False, _GPU: True}

@@ -11,7 +11,7 @@ from poolkeeper.api import names
 from poolkeeper.api.conditions import Cause, Reason
 from poolkeeper.backends.kube_api import Json
 from poolkeeper.backends.kubernetes.disruptions import Disruption, disruption_of
-from poolkeeper.backends.kubernetes.ticket import Ticket
+from poolkeeper.backends.kubernetes.try_spec import TrySpec
 
 CONTAINER = "task"
 # Selects the pods of every task.
@@ -42,7 +42,7 @@ class Pod:
     name: str
     uid: str
     version: int
-    ticket: Ticket
+    try_spec: TrySpec
     created: float
     node: str | None
     stage: Stage
@@ -82,10 +82,10 @@ def read_pod(body: Json) -> Pod | None:
     meta, status = body["metadata"], body.get("status", {})
     annotations = meta.get("annotations", {})
     try:
-        ticket = Ticket.model_validate_json(annotations.get(names.TICKET_ANNOTATION, ""))
+        try_spec = TrySpec.model_validate_json(annotations.get(names.TRY_ANNOTATION, ""))
     except ValidationError:
         return None
-    if ticket.pod_name != meta["name"]:
+    if try_spec.pod_name != meta["name"]:
         return None
     state = _container_state(status)
     ended = state.get("terminated")
@@ -93,7 +93,7 @@ def read_pod(body: Json) -> Pod | None:
         name=meta["name"],
         uid=meta["uid"],
         version=int(meta["resourceVersion"]),
-        ticket=ticket,
+        try_spec=try_spec,
         created=_epoch(meta["creationTimestamp"]) or 0.0,
         node=body["spec"].get("nodeName"),
         stage=_stage(body, state),

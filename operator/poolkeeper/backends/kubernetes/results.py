@@ -5,23 +5,23 @@ from pyroaring import BitMap
 from poolkeeper.api.units import format_duration
 from poolkeeper.backends.kubernetes.disruptions import Disruption, EndedBy
 from poolkeeper.backends.kubernetes.pods import Pod
-from poolkeeper.jobs.facts import Ended, Interrupted, Outcome, Place, Returned
+from poolkeeper.jobs.task_events import Ended, Interrupted, Outcome, Place, Returned
 
 _START_FAILURES = ("StartError", "ContainerCannotRun")
 
 
 def place_of(pod: Pod) -> Place:
     started = pod.started or (pod.exit.at if pod.exit else None)
-    return Place(pod.node, pod.ticket.capacity, pod.ticket.request, started)
+    return Place(pod.node, pod.try_spec.capacity, pod.try_spec.request, started)
 
 
 def result_of(pod: Pod, now: float = 0.0) -> Ended | Interrupted | Returned:
     """A try that was told to stop has not finished, even if it then exited with 0. `now` times one on a lost node."""
-    ticket, ending = pod.ticket, pod.exit
+    try_spec, ending = pod.try_spec, pod.exit
     seconds = max(0.0, ending.at - pod.started) if ending and ending.at and pod.started else None
-    ended = Ended(ticket.task, ticket.attempt, Outcome.ERROR, seconds, place=place_of(pod))
+    ended = Ended(try_spec.task, try_spec.attempt, Outcome.ERROR, seconds, place=place_of(pod))
     if pod.timed_out and pod.started:
-        message = f"ran past taskTimeout of {format_duration(ticket.timeout or 0)}"
+        message = f"ran past taskTimeout of {format_duration(try_spec.timeout or 0)}"
         return ended._replace(outcome=Outcome.TIMEOUT, message=message)
     if pod.disruption or ending is None:
         return _disrupted(pod, pod.disruption or Disruption(EndedBy.CLUSTER, ""), ended, now)

@@ -7,8 +7,7 @@ from pyroaring import BitMap
 
 from poolkeeper.api.conditions import Cause, Problem, Reason
 from poolkeeper.backends import kube_api
-from poolkeeper.backends.accounts import CALLS_AT_ONCE, each
-from poolkeeper.backends.kind import Ports
+from poolkeeper.backends.accounts import CALLS_AT_ONCE, run_concurrently
 from poolkeeper.backends.kube_api import ApiRefusal, Json, KubeApi
 from poolkeeper.backends.kubernetes import setbacks
 from poolkeeper.backends.kubernetes.access import Permits
@@ -17,13 +16,14 @@ from poolkeeper.backends.kubernetes.injection import Reference, references_of
 from poolkeeper.backends.kubernetes.pod_body import files_map_name, pod_body, terms_of, without_pool_metadata
 from poolkeeper.backends.kubernetes.pods import has_our_labels, pods_path
 from poolkeeper.backends.kubernetes.refusals import PodRefusal, Refusals
-from poolkeeper.backends.kubernetes.ticket import Capacity, Ticket
+from poolkeeper.backends.kubernetes.try_spec import Capacity, TrySpec
 from poolkeeper.backends.kubernetes.watch import PodWatch
 from poolkeeper.backends.protocol import Host
+from poolkeeper.backends.provider import Context
 from poolkeeper.jobs import launcher
-from poolkeeper.jobs.facts import Returned
-from poolkeeper.jobs.offer import JobRef, Offer
 from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.snapshot import JobRef, JobSnapshot
+from poolkeeper.jobs.task_events import Returned
 
 # Of one job, so that a pass stays short.
 _PODS_A_PASS = 128
@@ -42,11 +42,13 @@ def _is_passing(refusal: ApiRefusal) -> bool:
 
 
 class Starter:
-    def __init__(self, pool: Pool, host: Host, ports: Ports, api: KubeApi, watch: PodWatch, permits: Permits) -> None:
-        self._pool, self._host, self._clock, self._api, self._watch = pool, host, ports.clock, api, watch
+    def __init__(
+        self, pool: Pool, host: Host, context: Context, api: KubeApi, watch: PodWatch, permits: Permits
+    ) -> None:
+        self._pool, self._host, self._clock, self._api, self._watch = pool, host, context.clock, api, watch
         self._permits, self._calls = permits, PodCalls(api, pool.namespace)
         # Tries that are claimed, and whose pod is not known to exist, by job and task.
-        self.tickets: dict[JobRef, dict[int, Ticket]] = {}
+        self.try_specs: dict[JobRef, dict[int, TrySpec]] = {}
         self._refusals = Refusals()
         # The jobs whose files are in their ConfigMap.
         self.with_files: set[JobRef] = set()
@@ -55,82 +57,84 @@ class Starter:
         # What webhooks add to a job's pods for the pool's labels and annotations, by the pods' terms and capacity.
         self._injected: dict[JobRef, dict[tuple[str, Capacity], frozenset[Reference]]] = {}
 
-    def refusal_of(self, offer: Offer) -> Cause | None:
-        return self._refusals.cause_of(offer)
+    def refusal_of(self, snapshot: JobSnapshot) -> Cause | None:
+        return self._refusals.cause_of(snapshot)
 
     def expect_room(self) -> None:
         self._refusals.expect_room(self._clock.steady())
 
-    async def test_refusals(self, offers: Sequence[Offer]) -> None:
+    async def test_refusals(self, snapshots: Sequence[JobSnapshot]) -> None:
         """With a dry run, which takes no place in the budget and no write to a job."""
         if not self._refusals:
             return
-        waiting = {offer.job: offer for offer in offers if offer.startable}
+        waiting = {snapshot.job: snapshot for snapshot in snapshots if snapshot.free_slots}
         self._refusals.drop_outdated(waiting, self._pool.spec)
         due = self._refusals.due(self._clock.steady())
-        await each(self._test(waiting[refusal.ticket.job], refusal) for refusal in due[:CALLS_AT_ONCE])
+        await run_concurrently(self._test(waiting[refusal.try_spec.job], refusal) for refusal in due[:CALLS_AT_ONCE])
 
-    async def _test(self, offer: Offer, refusal: PodRefusal) -> None:
+    async def _test(self, snapshot: JobSnapshot, refusal: PodRefusal) -> None:
         try:
-            cause = await self._create(offer, refusal.ticket, dry_run=True)
+            cause = await self._create(snapshot, refusal.try_spec, dry_run=True)
         except _NameInUse:
             cause = None
-        self._refusals.record_test(offer, refusal, cause, self._clock.steady())
+        self._refusals.record_test(snapshot, refusal, cause, self._clock.steady())
 
-    async def start(self, offer: Offer) -> None:
+    async def start(self, snapshot: JobSnapshot) -> None:
         """One pod goes ahead, so that a job which is refused doesn't send hundreds."""
-        await self._host.secure(offer.job)
-        tickets = list(self.tickets.get(offer.job, {}).values())
-        await each(self._start_one(offer, ticket) for ticket in tickets[:1])
-        await each(self._start_one(offer, ticket) for ticket in tickets[1:_PODS_A_PASS])
-        if len(tickets) > _PODS_A_PASS:
+        await self._host.persist(snapshot.job)
+        try_specs = list(self.try_specs.get(snapshot.job, {}).values())
+        await run_concurrently(self._start_one(snapshot, try_spec) for try_spec in try_specs[:1])
+        await run_concurrently(self._start_one(snapshot, try_spec) for try_spec in try_specs[1:_PODS_A_PASS])
+        if len(try_specs) > _PODS_A_PASS:
             self._host.wake()
 
-    async def _start_one(self, offer: Offer, ticket: Ticket) -> None:
+    async def _start_one(self, snapshot: JobSnapshot, try_spec: TrySpec) -> None:
         """The ticket stays after a call with no clear answer, since the pod may exist, and while its name is in use."""
-        if offer.held or ticket.terms != terms_of(self._pool.spec, offer.task):
-            await self._hand_back(ticket)
-        elif self.refusal_of(offer):
-            self._host.report(offer.job, Returned(BitMap([ticket.task])))
+        if snapshot.held or try_spec.terms != terms_of(self._pool.spec, snapshot.task):
+            await self._hand_back(try_spec)
+        elif self.refusal_of(snapshot):
+            self._host.report(snapshot.job, Returned(BitMap([try_spec.task])))
         else:
             try:
-                cause = await self._create(offer, ticket)
+                cause = await self._create(snapshot, try_spec)
             except _NameInUse:
                 return
             if cause:
-                self._refusals.record(offer, ticket, cause, self._clock.steady())
-                self._host.report(offer.job, Returned(BitMap([ticket.task])))
-        self.tickets.get(offer.job, {}).pop(ticket.task, None)
+                self._refusals.record(snapshot, try_spec, cause, self._clock.steady())
+                self._host.report(snapshot.job, Returned(BitMap([try_spec.task])))
+        self.try_specs.get(snapshot.job, {}).pop(try_spec.task, None)
 
-    async def _hand_back(self, ticket: Ticket) -> None:
+    async def _hand_back(self, try_spec: TrySpec) -> None:
         """For a try from before an edit, as of the pool's storage. An earlier call may have made its pod."""
-        if body := await kube_api.read_if_there(self._api, pods_path(self._pool.namespace, ticket.pod_name)):
-            self._watch.note(body)
+        if body := await kube_api.read_if_there(self._api, pods_path(self._pool.namespace, try_spec.pod_name)):
+            self._watch.record(body)
         else:
-            self._host.report(ticket.job, Returned(BitMap([ticket.task])))
+            self._host.report(try_spec.job, Returned(BitMap([try_spec.task])))
         self._host.wake()
 
-    async def _create(self, offer: Offer, ticket: Ticket, dry_run: bool = False) -> Cause | None:
+    async def _create(self, snapshot: JobSnapshot, try_spec: TrySpec, dry_run: bool = False) -> Cause | None:
         """Returns why it was refused, if it was."""
-        owner = kube_api.job_as_owner(offer.job.name, self._host.resource_uid(offer.job))
+        owner = kube_api.job_as_owner(snapshot.job.name, self._host.resource_uid(snapshot.job))
         # The pool may be edited while the calls below are out.
-        bodies = [pod_body(self._pool, offer, ticket, owner, each) for each in self._cpu_limits_to_try(offer.job)]
+        bodies = [
+            pod_body(self._pool, snapshot, try_spec, owner, each) for each in self._cpu_limits_to_try(snapshot.job)
+        ]
         try:
-            await self._permits.secret_values(offer.task)
-            await self._provide_files(offer, owner)
-            created = await self._send_either(ticket, bodies, dry_run)
+            await self._permits.secret_values(snapshot.task)
+            await self._provide_files(snapshot, owner)
+            created = await self._send_either(try_spec, bodies, dry_run)
         except ApiRefusal as refusal:
             if _is_passing(refusal):
                 raise
             if refusal.status == kube_api.CONFLICT:
-                return await self._adopt(ticket)
-            return setbacks.of_refusal(offer.task.redact(refusal.said))
+                return await self._adopt(try_spec)
+            return setbacks.of_refusal(snapshot.task.redact(refusal.said))
         except Problem as problem:
             if problem.cause.reason is Reason.KUBERNETES_UNAVAILABLE:
                 raise
             return problem.cause
         if not dry_run:
-            self._watch.note(created)
+            self._watch.record(created)
         return None
 
     def _cpu_limits_to_try(self, job: JobRef) -> tuple[bool, ...]:
@@ -140,22 +144,22 @@ class Starter:
             return (stated,)
         return (True,) if job in self._needs_cpu_limit else (False, True)
 
-    async def _send_either(self, ticket: Ticket, bodies: Sequence[Json], dry_run: bool) -> Json:
+    async def _send_either(self, try_spec: TrySpec, bodies: Sequence[Json], dry_run: bool) -> Json:
         """A second body is the same pod with a CPU limit."""
         try:
-            return await self._send(ticket, bodies[0], dry_run)
+            return await self._send(try_spec, bodies[0], dry_run)
         except ApiRefusal as refusal:
             if len(bodies) == 1 or not setbacks.asks_for_cpu_limit(refusal.said):
                 raise
-        created = await self._send(ticket, bodies[1], dry_run)
-        self._needs_cpu_limit.add(ticket.job)
+        created = await self._send(try_spec, bodies[1], dry_run)
+        self._needs_cpu_limit.add(try_spec.job)
         return created
 
-    async def _send(self, ticket: Ticket, body: Json, dry_run: bool) -> Json:
-        known = self._injected.setdefault(ticket.job, {})
-        key = (ticket.terms, ticket.capacity)
+    async def _send(self, try_spec: TrySpec, body: Json, dry_run: bool) -> Json:
+        known = self._injected.setdefault(try_spec.job, {})
+        key = (try_spec.terms, try_spec.capacity)
         if dry_run or key not in known:
-            known[key] = await self._find_injected(body, ticket.capacity)
+            known[key] = await self._find_injected(body, try_spec.capacity)
         await self._permits.require_injected(known[key])
         return await self._calls.create(body, dry_run)
 
@@ -175,13 +179,13 @@ class Starter:
             # A policy may require the pool's labels. Then nothing shows that they aren't the cause.
             return added
 
-    async def _adopt(self, ticket: Ticket) -> Cause | None:
+    async def _adopt(self, try_spec: TrySpec) -> Cause | None:
         """The name is taken: by this try if an answer was lost, or by the one before, which is still leaving."""
-        body = await kube_api.read_if_there(self._api, pods_path(self._pool.namespace, ticket.pod_name))
+        body = await kube_api.read_if_there(self._api, pods_path(self._pool.namespace, try_spec.pod_name))
         if body is None:
             raise _NameInUse
-        self._watch.note(body)
-        if pod := self._watch.by_name.get(ticket.pod_name):
+        self._watch.record(body)
+        if pod := self._watch.by_name.get(try_spec.pod_name):
             if not has_our_labels(body):
                 await self._calls.put_labels_back(pod)
             return None
@@ -189,17 +193,19 @@ class Starter:
         if deadline and self._clock.now() < datetime.fromisoformat(deadline).timestamp() + _SLOW_TO_LEAVE:
             raise _NameInUse
         advice = "if it stays, see what holds it with kubectl describe pod"
-        return Cause(Reason.POD_REFUSED, f"an earlier pod {ticket.pod_name} is still there; {advice}")
+        return Cause(Reason.POD_REFUSED, f"an earlier pod {try_spec.pod_name} is still there; {advice}")
 
-    async def _provide_files(self, offer: Offer, owner: Json) -> None:
-        if offer.task.has_files and offer.job not in self.with_files:
-            content = {"data": launcher.job_variables(offer.task, offer.job.uid)}
-            await kube_api.write_config_map(self._api, self._pool.namespace, files_map_name(offer.job), owner, content)
-            self.with_files.add(offer.job)
+    async def _provide_files(self, snapshot: JobSnapshot, owner: Json) -> None:
+        if snapshot.task.has_files and snapshot.job not in self.with_files:
+            content = {"data": launcher.job_variables(snapshot.task, snapshot.job.uid)}
+            await kube_api.write_config_map(
+                self._api, self._pool.namespace, files_map_name(snapshot.job), owner, content
+            )
+            self.with_files.add(snapshot.job)
 
-    async def end(self, offer: Offer) -> None:
-        self.with_files.discard(offer.job)
-        self._needs_cpu_limit.discard(offer.job)
-        self._injected.pop(offer.job, None)
-        if offer.task.has_files:
-            await kube_api.delete_config_map(self._api, self._pool.namespace, files_map_name(offer.job))
+    async def end(self, snapshot: JobSnapshot) -> None:
+        self.with_files.discard(snapshot.job)
+        self._needs_cpu_limit.discard(snapshot.job)
+        self._injected.pop(snapshot.job, None)
+        if snapshot.task.has_files:
+            await kube_api.delete_config_map(self._api, self._pool.namespace, files_map_name(snapshot.job))

@@ -47,9 +47,9 @@ class PodWatch:
             raise Problem(*self._problem.cause)
 
     def of_pool(self, name: str) -> list[Pod]:
-        return [pod for pod in self.by_name.values() if pod.ticket.pool == name]
+        return [pod for pod in self.by_name.values() if pod.try_spec.pool == name]
 
-    def note(self, body: Json) -> None:
+    def record(self, body: Json) -> None:
         """From the watch, or from the answer to a write, in any order."""
         pod, known = read_pod(body), self.by_name.get(body["metadata"]["name"])
         if known and known.version >= int(body["metadata"]["resourceVersion"]):
@@ -72,18 +72,18 @@ class PodWatch:
     async def _take_back_or_lose(self, pod: Pod) -> None:
         """A pod that loses our labels leaves the watch as if it had been deleted, and runs on."""
         if body := await PodCalls(self._api, self._namespace).put_labels_back(pod):
-            self.note(body)
+            self.record(body)
         elif (known := self.by_name.get(pod.name)) and known.uid == pod.uid:
             self._lose(known)
 
     def _lose(self, pod: Pod) -> None:
         del self.by_name[pod.name]
-        if pod.ticket.pool in self.listeners:
-            self.vanished[pod.ticket.pool].append(pod)
+        if pod.try_spec.pool in self.listeners:
+            self.vanished[pod.try_spec.pool].append(pod)
         self._tell(pod)
 
     def _tell(self, pod: Pod) -> None:
-        if listener := self.listeners.get(pod.ticket.pool):
+        if listener := self.listeners.get(pod.try_spec.pool):
             listener()
 
     async def _follow_forever(self) -> None:
@@ -138,7 +138,7 @@ class PodWatch:
             version = page["metadata"]["resourceVersion"]
             for body in page["items"]:
                 listed.add(body["metadata"]["uid"])
-                self.note(body)
+                self.record(body)
         # One that we made after the list began is not missing.
         for pod in [each for each in self.by_name.values() if each.uid not in listed and each.version <= int(version)]:
             await self._take_back_or_lose(pod)
@@ -159,7 +159,7 @@ class PodWatch:
             meta = event["object"]["metadata"]
             version = meta["resourceVersion"]
             if event["type"] != "BOOKMARK":
-                self.note(event["object"])
+                self.record(event["object"])
             if event["type"] == "DELETED":
                 self._removed.discard(meta["uid"])
                 if (known := self.by_name.get(meta["name"])) and known.uid == meta["uid"]:

@@ -12,7 +12,6 @@ from pyroaring import BitMap
 from poolkeeper.api.conditions import Cause, ConditionType, Problem, Reason
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.history import RunHistory
-from poolkeeper.backends.kind import Ports
 from poolkeeper.backends.local import machine, processes
 from poolkeeper.backends.local.folder import JobFolder
 from poolkeeper.backends.local.recovery import Recovery
@@ -21,12 +20,13 @@ from poolkeeper.backends.local.state_dir import StateDir
 from poolkeeper.backends.local.storage import provide_storage
 from poolkeeper.backends.local.task import ProcessTry
 from poolkeeper.backends.protocol import Applied, Host
+from poolkeeper.backends.provider import Context
 from poolkeeper.jobs import launcher
-from poolkeeper.jobs.endings import ENDING_BYTES
-from poolkeeper.jobs.facts import Ended, EndedTry, Outcome, Returned
-from poolkeeper.jobs.offer import Claim, JobRef, Offer
+from poolkeeper.jobs.log_tails import LOG_TAIL_BYTES
 from poolkeeper.jobs.pool import Pool, stated_node
+from poolkeeper.jobs.snapshot import Assignment, JobRef, JobSnapshot
 from poolkeeper.jobs.task import TaskSpec
+from poolkeeper.jobs.task_events import Ended, EndedTry, Outcome, Returned
 from poolkeeper.planning.autoscaling import Target
 from poolkeeper.planning.observation import Observation
 from poolkeeper.planning.placement import place
@@ -38,10 +38,10 @@ _DISK_FULL = (errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 class LocalBackend:
-    def __init__(self, pool: Pool, host: Host, ports: Ports, state_dir: StateDir) -> None:
+    def __init__(self, pool: Pool, host: Host, context: Context, state_dir: StateDir) -> None:
         """`state_dir` is held in the name of the pool's uid."""
         self._pool, self._host, self._state_dir = pool, host, state_dir
-        self._clock, self._accounts = ports.clock, ports.accounts
+        self._clock, self._accounts = context.clock, context.accounts
         self.conditions: Mapping[ConditionType, Cause] = {}
         self._recovery = Recovery(state_dir, host)
         self._tries: dict[ProcessTry, asyncio.Task[None]] = {}
@@ -72,29 +72,31 @@ class LocalBackend:
         """A restart ends the processes of every unfinished job anyway."""
         return ()
 
-    async def check_history(self, offer: Offer, first_run: int, earlier_pools: Sequence[str] = ()) -> RunHistory:
+    async def check_history(
+        self, snapshot: JobSnapshot, first_run: int, earlier_pools: Sequence[str] = ()
+    ) -> RunHistory:
         self._state_dir.hold()
-        return await self._recovery.check_history(offer.job)
+        return await self._recovery.check_history(snapshot.job)
 
-    async def observe(self, offers: Sequence[Offer]) -> Observation:
+    async def observe(self, snapshots: Sequence[JobSnapshot]) -> Observation:
         try:
             self._state_dir.hold()
-            self._drop_all_but({offer.job: offer for offer in offers})
-            await self._recovery.take_in(offers)
+            self._drop_all_but({snapshot.job: snapshot for snapshot in snapshots})
+            await self._recovery.take_in(snapshots)
             self._check_host()
         except Problem:
             self._starts_tasks = False
             raise
-        return self._slices.observe(self._host.offers())
+        return self._slices.observe(self._host.snapshots())
 
-    def _drop_all_but(self, offers: Mapping[JobRef, Offer]) -> None:
+    def _drop_all_but(self, snapshots: Mapping[JobRef, JobSnapshot]) -> None:
         """A job can go without being withdrawn, as when it is abandoned."""
         for running in self._tries:
-            if offer := offers.get(running.booking.offer.job):
-                running.booking.offer = offer
+            if snapshot := snapshots.get(running.booking.snapshot.job):
+                running.booking.snapshot = snapshot
             else:
                 running.stop()
-        self._recovery.keep_only(offers)
+        self._recovery.keep_only(snapshots)
 
     def _check_host(self) -> None:
         wanted_gpus = self._pool.node.gpu * self._pool.spec.node_limit
@@ -121,11 +123,13 @@ class LocalBackend:
             self._trouble = problem
             raise
 
-    def plan(self, offers: Sequence[Offer], target: Target) -> list[Claim]:
+    def plan(self, snapshots: Sequence[JobSnapshot], target: Target) -> list[Assignment]:
         """Tasks are claimed as they are placed, since that also happens between passes."""
         return []
 
-    async def converge(self, offers: Sequence[Offer], claims: Sequence[Claim], target: Target) -> Applied:
+    async def converge(
+        self, snapshots: Sequence[JobSnapshot], assignments: Sequence[Assignment], target: Target
+    ) -> Applied:
         if self._pool.spec.scaling.mode != "Observe" and target.nodes != len(self._slices.open):
             self._slices.resize(target.nodes)
             self._host.wake()
@@ -138,10 +142,10 @@ class LocalBackend:
         if self._trouble or not self._starts_tasks:
             return
         folders = self._recovery.folders
-        offers = (offer for offer in self._host.offers() if offer.job in folders)
-        for claim, bookings in place(offers, self._slices.open, self._clock.now()):
-            self._host.grant(claim)
-            folder, report = folders[claim.job], partial(self._host.report, claim.job)
+        snapshots = (snapshot for snapshot in self._host.snapshots() if snapshot.job in folders)
+        for assignment, bookings in place(snapshots, self._slices.open, self._clock.now()):
+            self._host.assign(assignment)
+            folder, report = folders[assignment.job], partial(self._host.report, assignment.job)
             for booking in bookings:
                 running = ProcessTry(booking, folder, self._clock, report)
                 self._tries[running] = asyncio.create_task(self._run(running, folder))
@@ -159,13 +163,13 @@ class LocalBackend:
 
     async def _run(self, running: ProcessTry, folder: JobFolder) -> None:
         booking = running.booking
-        job, recorded = booking.offer.job, False
+        job, recorded = booking.snapshot.job, False
         try:
-            await self._host.secure(job)
-            if (offer := self._host.offer(job)) is None or offer.held:
+            await self._host.persist(job)
+            if (snapshot := self._host.snapshot(job)) is None or snapshot.held:
                 # The pool's storage, for one, may have been edited while the job was saved.
                 return
-            if not booking.offer.running:
+            if not booking.snapshot.running:
                 self._host.wake()
             result = await running.run(await self._variables(running, folder), self._waiters)
             if result and result.exit_code == launcher.STORAGE_MISSING_EXIT_CODE:
@@ -177,7 +181,7 @@ class LocalBackend:
                 # Memory first: the result still reaches the job's status if the disk is full.
                 self._host.report(job, result)
                 recorded = True
-                folder.note_result(result)
+                folder.record_result(result)
             if running.task.needs_launcher:
                 # The launcher removes its own files, unless it was killed.
                 await asyncio.to_thread(folder.drop_scratch, booking.index, booking.attempt)
@@ -197,7 +201,7 @@ class LocalBackend:
     async def _after_failure(self, running: ProcessTry, result: Ended) -> None:
         """Looking through all processes takes longer than a short task, so it is done only if the task goes again."""
         is_full = self._state_dir.is_full()
-        if is_full or running.booking.offer.has_retries_left(result.task, result.attempt):
+        if is_full or running.booking.snapshot.has_retries_left(result.task, result.attempt):
             await running.end_strays()
         if is_full:
             # A task that couldn't write its output has not failed by its own fault.
@@ -217,10 +221,10 @@ class LocalBackend:
             **task.shared_variables(booking.attempt, booking.request),
             **task.own_variables(booking.index),
             **launcher.storage_variables(task, storage.path, storage.marker or ""),
-            processes.MARKER: booking.offer.job.uid,
+            processes.MARKER: booking.snapshot.job.uid,
         }
         if task.needs_launcher:
-            variables |= launcher.job_variables(task, booking.offer.job.uid)
+            variables |= launcher.job_variables(task, booking.snapshot.job.uid)
             variables[launcher.SUPERVISED] = "1"
             variables[launcher.SCRATCH] = await asyncio.to_thread(folder.new_scratch, booking.index, booking.attempt)
         if node.gpu:
@@ -229,26 +233,28 @@ class LocalBackend:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(ids[n] if ids else str(n) for n in devices)
         return variables
 
-    async def read_endings(self, offer: Offer, tries: Sequence[EndedTry]) -> Mapping[EndedTry, Sequence[bytes] | None]:
-        folder = JobFolder(self._state_dir.path, offer.job.uid, offer.job.rerun)
+    async def read_log_tails(
+        self, snapshot: JobSnapshot, tries: Sequence[EndedTry]
+    ) -> Mapping[EndedTry, Sequence[bytes] | None]:
+        folder = JobFolder(self._state_dir.path, snapshot.job.uid, snapshot.job.rerun)
 
         def read(tried: EndedTry) -> list[bytes] | None:
-            ending = folder.read_ending(tried.task, tried.attempt, ENDING_BYTES)
+            ending = folder.read_log_tail(tried.task, tried.attempt, LOG_TAIL_BYTES)
             return None if ending is None else [ending]
 
         return await asyncio.to_thread(lambda: {tried: read(tried) for tried in tries})
 
-    async def withdraw(self, offer: Offer, erase: bool) -> bool:
-        tries = [running for running in self._tries if running.booking.offer.job == offer.job]
+    async def withdraw(self, snapshot: JobSnapshot, erase: bool) -> bool:
+        tries = [running for running in self._tries if running.booking.snapshot.job == snapshot.job]
         for running in tries:
             running.stop()
         if tries:
             return False
-        may_have_leftovers = not self._recovery.is_watched(offer.job) and bool(offer.submitted)
-        self._recovery.forget(offer.job)
+        may_have_leftovers = not self._recovery.is_watched(snapshot.job) and bool(snapshot.submitted)
+        self._recovery.forget(snapshot.job)
         if erase or may_have_leftovers:
             self._state_dir.hold()
-            folder = JobFolder(self._state_dir.path, offer.job.uid)
+            folder = JobFolder(self._state_dir.path, snapshot.job.uid)
             await asyncio.to_thread(folder.erase if erase else folder.end_leftovers)
         return True
 

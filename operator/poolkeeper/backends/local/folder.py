@@ -21,7 +21,7 @@ from pyroaring import BitMap
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.history import RunId, tasks_by_run
 from poolkeeper.backends.local import processes
-from poolkeeper.jobs.facts import Ended, Outcome, Place
+from poolkeeper.jobs.task_events import Ended, Outcome, Place
 
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 _PER_FOLDER = 1000
@@ -70,7 +70,7 @@ class JobFolder:
     def output_file(self, index: int, attempt: int) -> str:
         return f"{self.path}/{output_pattern(self._rerun, index, attempt)}"
 
-    def read_ending(self, index: int, attempt: int, size: int) -> bytes | None:
+    def read_log_tail(self, index: int, attempt: int, size: int) -> bytes | None:
         try:
             # A task can put anything in the file's place, such as a pipe that would never end.
             with open(os.open(self.output_file(index, attempt), os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
@@ -104,10 +104,10 @@ class JobFolder:
         # The journal may have gone with them.
         self.close()
 
-    def note_start(self, index: int, pid: int, now: float) -> None:
+    def record_start(self, index: int, pid: int, now: float) -> None:
         self._append(["started", index, pid, now, self._run])
 
-    def note_result(self, result: Ended) -> None:
+    def record_result(self, result: Ended) -> None:
         details = (result.outcome, result.seconds, result.exit_code, result.message)
         place = result.place
         measures = (result.peak_memory, place.node, place.request, place.started)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from poolkeeper.backends.local.folder import output_pattern
 from poolkeeper.backends.output import Chunk, OperatorShell, TryAddress
-from poolkeeper.jobs.offer import JobRef
+from poolkeeper.jobs.snapshot import JobRef
 
 _CHUNK_BYTES = 2**18
 

@@ -10,8 +10,8 @@ from poolkeeper.backends.history import RunHistory
 from poolkeeper.backends.local.folder import JobFolder
 from poolkeeper.backends.local.state_dir import StateDir
 from poolkeeper.backends.protocol import Host
-from poolkeeper.jobs.facts import Returned
-from poolkeeper.jobs.offer import JobRef, Offer
+from poolkeeper.jobs.snapshot import JobRef, JobSnapshot
+from poolkeeper.jobs.task_events import Returned
 
 _RESULTS_A_TURN = 10_000
 
@@ -25,15 +25,15 @@ class Recovery:
         # Jobs whose processes have been ended, but whose results wait until their sheet says how many tasks there are.
         self._uncounted: set[JobRef] = set()
 
-    async def take_in(self, offers: Sequence[Offer]) -> None:
+    async def take_in(self, snapshots: Sequence[JobSnapshot]) -> None:
         with_a_past = []
-        for offer in offers:
-            if offer.job not in self.folders and (offer.task.count or offer.job not in self._uncounted):
-                folder = self._folder_of(offer.job)
-                if offer.submitted or os.path.exists(folder.path):
-                    with_a_past.append(offer)
+        for snapshot in snapshots:
+            if snapshot.job not in self.folders and (snapshot.task.count or snapshot.job not in self._uncounted):
+                folder = self._folder_of(snapshot.job)
+                if snapshot.submitted or os.path.exists(folder.path):
+                    with_a_past.append(snapshot)
                 else:
-                    self._watch(offer.job, folder)
+                    self._watch(snapshot.job, folder)
         if with_a_past:
             await self._host.follow(with_a_past, self._recover)
 
@@ -50,12 +50,12 @@ class Recovery:
         except OSError as error:
             raise _unreadable(folder, error) from None
 
-    async def _recover(self, offer: Offer) -> None:
-        job, folder = offer.job, self._folder_of(offer.job)
+    async def _recover(self, snapshot: JobSnapshot) -> None:
+        job, folder = snapshot.job, self._folder_of(snapshot.job)
         try:
             if not self.is_watched(job):
                 await self._end_leftovers(job, folder)
-            if not offer.task.count:
+            if not snapshot.task.count:
                 self._uncounted.add(job)
                 return
             await self._drop_lost_output(job, folder)
@@ -65,7 +65,7 @@ class Recovery:
                     await asyncio.sleep(0)
         except OSError as error:
             raise _unreadable(folder, error) from None
-        self._host.report(job, Returned(offer.submitted))
+        self._host.report(job, Returned(snapshot.submitted))
         self._watch(job, folder)
 
     async def _end_leftovers(self, job: JobRef, folder: JobFolder) -> None:

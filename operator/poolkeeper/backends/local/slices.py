@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from poolkeeper.api.pool_status import NodeCounts, PoolNodes
 from poolkeeper.api.units import Resources
-from poolkeeper.jobs.offer import Offer
 from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.planning.observation import Observation
 from poolkeeper.planning.packing import Packing
 from poolkeeper.planning.placement import is_fragmented
@@ -30,7 +30,7 @@ class Slices:
         self.open = sorted(ranked[:count], key=lambda each: each.number)
         self._all = {each.number: each for each in [*self.open, *(each for each in ranked if each.bookings)]}
 
-    def observe(self, offers: Iterable[Offer]) -> Observation:
+    def observe(self, snapshots: Iterable[JobSnapshot]) -> Observation:
         """Also gives each slice the pool's present node size, and drops those that have drained."""
         booked = Resources()
         for each in self._all.values():
@@ -39,5 +39,5 @@ class Slices:
         self.resize(len(self.open))
         counts = NodeCounts(usable=len(self.open), draining=len(self._all) - len(self.open))
         nodes = PoolNodes(dedicated=counts)
-        fragmented = is_fragmented(offers, self.open, self._pool.spec.node_limit)
+        fragmented = is_fragmented(snapshots, self.open, self._pool.spec.node_limit)
         return Observation(Packing(self._pool.node), nodes, counts.draining, booked, fragmented)

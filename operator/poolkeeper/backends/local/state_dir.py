@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from pathlib import Path
 
 from poolkeeper.api.conditions import Problem, Reason
-from poolkeeper.backends.kind import Ports
+from poolkeeper.backends.provider import Context
 
 _MIN_FREE_BYTES = 2**16
 _NO_LOCKS_HERE = (errno.ENOLCK, errno.ENOTSUP)
@@ -28,19 +28,19 @@ class StateDir:
         """Take the lock, or check that it is still ours. The system frees it when the operator ends in any way."""
         if self._lock is not None and self._is_in_place(self._lock):
             return
-        self._let_go()
+        self._remove_finalizer()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             # Tasks must not inherit it, because they can outlive the operator.
             self._lock = os.open(self._lock_file, os.O_RDWR | os.O_CREAT | os.O_CLOEXEC, 0o600)
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            self._let_go()
+            self._remove_finalizer()
             message = f"another operator is using {self.path}; stop it, or give each its own --state-dir"
             raise Problem(Reason.STATE_DIR_IN_USE, message) from None
         except OSError as error:
             if error.errno not in _NO_LOCKS_HERE:
-                self._let_go()
+                self._remove_finalizer()
                 raise self.unwritable(error) from None
 
     def _is_in_place(self, lock: int) -> bool:
@@ -50,7 +50,7 @@ class StateDir:
         except OSError:
             return False
 
-    def _let_go(self) -> None:
+    def _remove_finalizer(self) -> None:
         if self._lock is not None:
             os.close(self._lock)
         self._lock = None
@@ -66,16 +66,16 @@ class StateDir:
         return Problem(Reason.STATE_DIR_UNWRITABLE, message)
 
     async def close(self) -> None:
-        self._let_go()
+        self._remove_finalizer()
 
 
-async def hold_state_dir(user: Hashable, ports: Ports) -> StateDir:
-    """All users in one operator share the lock. Each gives it up with `ports.accounts.leave`."""
-    path = ports.settings.state_dir.expanduser()
-    state_dir = await ports.accounts.use(user, path, lambda: StateDir(path))
+async def hold_state_dir(user: Hashable, context: Context) -> StateDir:
+    """All users in one operator share the lock. Each gives it up with `context.accounts.leave`."""
+    path = context.settings.state_dir.expanduser()
+    state_dir = await context.accounts.use(user, path, lambda: StateDir(path))
     try:
         state_dir.hold()
     except Problem:
-        await ports.accounts.leave(user)
+        await context.accounts.leave(user)
         raise
     return state_dir

@@ -15,7 +15,7 @@ from poolkeeper.backends.local import memory, processes
 from poolkeeper.backends.local.folder import JobFolder
 from poolkeeper.clock import Clock
 from poolkeeper.jobs import launcher
-from poolkeeper.jobs.facts import Ended, Outcome, Place, Started
+from poolkeeper.jobs.task_events import Ended, Outcome, Place, Started
 from poolkeeper.planning.slices import Booking
 
 # Between SIGTERM and SIGKILL.
@@ -38,7 +38,7 @@ class ProcessTry:
         self._timed_out = False
         self._peak_memory = 0
         # As it was when the try was booked. An edit holds for later tries.
-        self.task = booking.offer.task
+        self.task = booking.snapshot.task
         self._ended_by_us = False
         self._timers: list[asyncio.TimerHandle] = []
         self._grace_ends = -math.inf
@@ -58,7 +58,7 @@ class ProcessTry:
         if task.timeout:
             self._timers.append(loop.call_later(task.timeout, self._time_out))
         try:
-            self._folder.note_start(index, process.pid, started)
+            self._folder.record_start(index, process.pid, started)
         except OSError:
             self.stop()
             raise
@@ -104,7 +104,7 @@ class ProcessTry:
 
     def _spawn_once(self, env: Mapping[str, str]) -> "subprocess.Popen[bytes] | Ended":
         task, index, attempt = self.task, self.booking.index, self.booking.attempt
-        in_shell = [_SHELL, "-c", launcher.ending(task), "poolkeeper"] if task.needs_launcher else []
+        in_shell = [_SHELL, "-c", launcher.shell_text(task), "poolkeeper"] if task.needs_launcher else []
         command = [*in_shell, *task.command]
         output = self._folder.open_output(index, attempt)
         try:
@@ -142,7 +142,7 @@ class ProcessTry:
         booking, session, self._session = self.booking, self._session, None
         if session is not None:
             output = self._folder.output_file(booking.index, booking.attempt)
-            await asyncio.to_thread(processes.end_try, booking.offer.job.uid, booking.index, session, output)
+            await asyncio.to_thread(processes.end_try, booking.snapshot.job.uid, booking.index, session, output)
 
     def _time_out(self) -> None:
         self._timed_out = not self._ended_by_us

@@ -9,14 +9,14 @@ from azure.core import MatchConditions
 
 from poolkeeper.api.azure import AzureSpec
 from poolkeeper.api.pool_status import PoolNodes
-from poolkeeper.backends.accounts import each
+from poolkeeper.backends.accounts import run_concurrently
 from poolkeeper.backends.azure import ids, pool_state
 from poolkeeper.backends.azure.client import Amount, AzureClient, JobSummary, Login, Refusal, Snapshot, TaskCounts
 from poolkeeper.backends.azure.sdk import identity
 from poolkeeper.backends.azure.sdk.connection import BatchConnection, SdkCalls
 from poolkeeper.backends.azure.task_state import Block, TaskState
 from poolkeeper.backends.azure.wire import Json, metadata
-from poolkeeper.backends.kind import Ports
+from poolkeeper.backends.provider import Context
 
 _NODE_COUNTS_PAGE = 10
 _JOB_FIELDS = ["id", "state", "priority", "poolInfo", "usesTaskDependencies", "metadata"]
@@ -27,16 +27,16 @@ _GONE_OR_BUSY = (404, 409)
 
 
 @contextlib.asynccontextmanager
-async def connect(login: Login, ports: Ports) -> AsyncIterator[AzureClient]:
+async def connect(login: Login, context: Context) -> AsyncIterator[AzureClient]:
     def create() -> BatchConnection:
-        return BatchConnection(login.azure.host, login.secret, ports.settings, ports.pace)
+        return BatchConnection(login.azure.host, login.secret, context.settings, context.pace)
 
     user = object()
-    connection = await ports.accounts.use(user, (BatchConnection, login.key), create)
+    connection = await context.accounts.use(user, (BatchConnection, login.key), create)
     try:
         yield AzureSdkClient(SdkCalls(connection, login))
     finally:
-        await ports.accounts.leave(user)
+        await context.accounts.leave(user)
 
 
 def _in_states(states: Sequence[str]) -> str:
@@ -72,7 +72,7 @@ class AzureSdkClient:
             nodes.update({counts["poolId"].lower(): pool_state.nodes(counts) for counts in found})
 
         in_use = [f"poolId eq '{pool['id']}'" for pool in pools if not pool_state.is_empty(pool)]
-        await each(map(read, in_use if len(in_use) * _NODE_COUNTS_PAGE <= len(pools) else [None]))
+        await run_concurrently(map(read, in_use if len(in_use) * _NODE_COUNTS_PAGE <= len(pools) else [None]))
         return nodes
 
     async def get_pool(self, pool_id: str) -> Json | None:

@@ -29,7 +29,7 @@ from poolkeeper.backends.google.states import (
     TaskHistory,
     TaskPage,
 )
-from poolkeeper.backends.kind import Ports
+from poolkeeper.backends.provider import Context
 from poolkeeper.jobs.pool import Pool
 
 # Google has refused a second page unless every request names the same size.
@@ -44,12 +44,14 @@ _PASSING = (
 )
 
 
-async def connect(pool: Pool, secret: dict[str, str] | None, ports: Ports) -> "SdkClient":
+async def connect(pool: Pool, secret: dict[str, str] | None, context: Context) -> "SdkClient":
     login, credentials, user = GoogleLogin.of(pool, secret), await load_credentials(secret), object()
-    project = await ports.accounts.use(
-        user, (Project, login), lambda: Project(login.project, login.region, credentials, ports.settings, ports.pace)
+    project = await context.accounts.use(
+        user,
+        (Project, login),
+        lambda: Project(login.project, login.region, credentials, context.settings, context.pace),
     )
-    return SdkClient(project, pool, lambda: ports.accounts.leave(user))
+    return SdkClient(project, pool, lambda: context.accounts.leave(user))
 
 
 class SdkClient:

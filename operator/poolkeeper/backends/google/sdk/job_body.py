@@ -11,8 +11,8 @@ from poolkeeper.api.google import GoogleSpec
 from poolkeeper.api.units import UNLIMITED
 from poolkeeper.backends.extras import with_extras
 from poolkeeper.backends.google import disks, extra_fields, launcher, mounts, names
-from poolkeeper.backends.google.note import Wave
 from poolkeeper.backends.google.order import WaveOrder
+from poolkeeper.backends.google.provider_state import Wave
 from poolkeeper.backends.google.sdk import network, runnables, sent_waves
 from poolkeeper.backends.google.states import NEVER_THE_TASKS_FAULT
 from poolkeeper.jobs.launcher import cloud_time_limit, job_variables, time_variables

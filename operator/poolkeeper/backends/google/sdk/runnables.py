@@ -41,9 +41,11 @@ def command(spec: TaskSpec, packing: Packing, lookup: str, has_storage: bool) ->
     prelude = lookup + (gpus.claim(spec, node, "${TMPDIR:-/tmp}") if _competes_for_gpus(spec, packing) else "")
     shell = gpus.shell(spec, node)
     if spec.image is None:
-        ending = launcher.ending(spec, proves_storage=has_storage)
+        ending = launcher.shell_text(spec, proves_storage=has_storage)
         return {"script": {"text": f"#!{shell}\n{prelude}set -- {shlex.join(spec.command)}\n{ending}\n"}}
-    in_shell = [shell, "-c", prelude + launcher.ending(spec), "poolkeeper"] if prelude or spec.needs_launcher else []
+    in_shell = (
+        [shell, "-c", prelude + launcher.shell_text(spec), "poolkeeper"] if prelude or spec.needs_launcher else []
+    )
     program, *arguments = [*in_shell, *spec.command]
     container: Json = {"imageUri": spec.image, "entrypoint": program, "commands": arguments}
     if spec.volumes:

@@ -24,7 +24,7 @@ SecretReader = Callable[[str], Awaitable[dict[str, str]]]
 
 
 @dataclass
-class Ports:
+class Context:
     """What all pools of one operator share."""
 
     settings: Settings
@@ -38,7 +38,7 @@ class Ports:
 
 
 @dataclass(frozen=True)
-class Holding:
+class CloudObject:
     """A cloud object that this installation made, and that may cost money or quota."""
 
     # Such as "Azure Batch pool", and its id there.
@@ -65,18 +65,18 @@ class Inventory(Protocol):
     def account(self) -> Hashable:
         """The same for pools that see the same objects. As text, it names the account."""
 
-    async def holdings(self) -> list[Holding]:
+    async def cloud_objects(self) -> list[CloudObject]:
         """Only those that carry this installation's mark."""
 
     def pool_marks(self, pool: PoolName) -> tuple[str, ...]:
         """How the objects that the pool makes for its jobs name it."""
 
-    async def remove(self, holding: Holding) -> None: ...
+    async def remove(self, cloud_object: CloudObject) -> None: ...
 
     async def close(self) -> None: ...
 
 
-class Kind(ABC):
+class Provider(ABC):
     @abstractmethod
     def traits(self, spec: PoolSpec) -> Traits: ...
 
@@ -85,24 +85,24 @@ class Kind(ABC):
         """The size of a node, without asking a service."""
 
     @abstractmethod
-    async def open(self, pool: Pool, host: Host, ports: Ports) -> Backend: ...
+    async def open(self, pool: Pool, host: Host, context: Context) -> Backend: ...
 
     @abstractmethod
-    async def open_output(self, pool: Pool, secret: SecretReader, ports: Ports) -> OutputReader:
+    async def open_output(self, pool: Pool, secret: SecretReader, context: Context) -> OutputReader:
         """For `poolkeeper logs`, whose user may not be allowed to read the pool's Secret. Raises `Problem`."""
 
     def open_kept_output(self, logs: str, access: ClusterAccess) -> OutputReader | None:
         """For output that needs no pool. None unless `logs`, from a job's status, is this kind's."""
         return None
 
-    async def open_inventory(self, pool: Pool, secret: SecretReader, ports: Ports) -> Inventory | None:
+    async def open_inventory(self, pool: Pool, secret: SecretReader, context: Context) -> Inventory | None:
         """None if it leaves nothing behind that costs money."""
         return None
 
-    async def erase_kept(self, job_uid: str, ports: Ports) -> bool:
+    async def erase_kept(self, job_uid: str, context: Context) -> bool:
         """Remove what it keeps of a deleted job even when its pool has gone. False if it had nothing."""
         return False
 
-    async def tidy(self, owned_uids: Callable[[], Collection[str]], ports: Ports) -> None:
+    async def tidy(self, owned_uids: Callable[[], Collection[str]], context: Context) -> None:
         """Remove what must not outlast its job, even one that was abandoned."""
         return

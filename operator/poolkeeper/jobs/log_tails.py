@@ -9,7 +9,7 @@ from poolkeeper.jobs import launcher
 from poolkeeper.jobs.task import redact
 
 # How much of each stream a backend should read.
-ENDING_BYTES = 8192
+LOG_TAIL_BYTES = 8192
 _LINES, _CHARACTERS = 12, 1024
 # A shorter part of a Secret's value, such as a lone brace, would mask too much else.
 _SHORTEST_PART = 6
@@ -23,7 +23,7 @@ class LastOutput(NamedTuple):
     staging_cause: str | None
 
 
-def read_ending(streams: Iterable[bytes], secrets: tuple[str, ...]) -> LastOutput:
+def read_log_tail(streams: Iterable[bytes], secrets: tuple[str, ...]) -> LastOutput:
     """`streams` are the ends of standard output and then of standard error, or of both as one."""
     texts = [_masked(_COLOURS.sub("", stream.decode(errors="replace")), secrets) for stream in streams]
     text = "\n".join(texts)

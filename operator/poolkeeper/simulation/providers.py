@@ -5,16 +5,16 @@ from dataclasses import replace
 
 from poolkeeper.api.pool import PoolSpec
 from poolkeeper.api.units import Resources
-from poolkeeper.backends.kind import Kind, Ports, SecretReader
 from poolkeeper.backends.output import OutputReader
 from poolkeeper.backends.protocol import Backend, Host
-from poolkeeper.backends.registry import KINDS
+from poolkeeper.backends.provider import Context, Provider, SecretReader
+from poolkeeper.backends.registry import PROVIDERS
 from poolkeeper.jobs.pool import Billing, Pool, Traits
 from poolkeeper.simulation.cloud import Cloud
 from poolkeeper.simulation.manifests import OWN_MACHINES
 
 
-class KindByPool(Kind):
+class ProviderByPool(Provider):
     def __init__(self, clouds: Mapping[str, Cloud]) -> None:
         """By the pool's name."""
         self._clouds = clouds
@@ -22,14 +22,14 @@ class KindByPool(Kind):
     def traits(self, spec: PoolSpec) -> Traits:
         """Simulated tasks keep their checkpoints in memory, so every pool has storage enough."""
         is_own = spec.azure is not None and spec.azure.vm_size == OWN_MACHINES
-        traits = replace(KINDS[spec.backend].traits(spec), brings_storage=True)
+        traits = replace(PROVIDERS[spec.backend].traits(spec), brings_storage=True)
         return replace(traits, boots=False, billing=Billing.TRIES) if is_own else traits
 
     def named_node(self, spec: PoolSpec) -> Resources:
-        return KINDS[spec.backend].named_node(spec)
+        return PROVIDERS[spec.backend].named_node(spec)
 
-    async def open(self, pool: Pool, host: Host, ports: Ports) -> Backend:
-        return await self._clouds[pool.name].kind().open(pool, host, ports)
+    async def open(self, pool: Pool, host: Host, context: Context) -> Backend:
+        return await self._clouds[pool.name].kind().open(pool, host, context)
 
-    async def open_output(self, pool: Pool, secret: SecretReader, ports: Ports) -> OutputReader:
-        return await self._clouds[pool.name].kind().open_output(pool, secret, ports)
+    async def open_output(self, pool: Pool, secret: SecretReader, context: Context) -> OutputReader:
+        return await self._clouds[pool.name].kind().open_output(pool, secret, context)

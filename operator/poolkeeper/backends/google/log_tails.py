@@ -4,15 +4,15 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from poolkeeper.api.conditions import Problem, Reason
-from poolkeeper.backends.accounts import each
+from poolkeeper.backends.accounts import run_concurrently
 from poolkeeper.backends.google import log_files, traces
 from poolkeeper.backends.google.connection import GoogleConnection
 from poolkeeper.backends.google.states import LogEntry, LogQuery, TaskLog
-from poolkeeper.backends.kind import Ports
-from poolkeeper.jobs.endings import ENDING_BYTES
-from poolkeeper.jobs.facts import EndedTry
+from poolkeeper.backends.provider import Context
+from poolkeeper.jobs.log_tails import LOG_TAIL_BYTES
+from poolkeeper.jobs.task_events import EndedTry
 
-Endings = dict[EndedTry, Sequence[bytes] | None]
+LogTails = dict[EndedTry, Sequence[bytes] | None]
 
 # More than are shown, since some are blank or the launcher's.
 _LINES = 20
@@ -38,27 +38,27 @@ class _Tail:
 
     @property
     def is_full(self) -> bool:
-        return len(self.lines) >= (_LINES if self.tried.failed else 1) or sum(map(len, self.lines)) >= ENDING_BYTES
+        return len(self.lines) >= (_LINES if self.tried.failed else 1) or sum(map(len, self.lines)) >= LOG_TAIL_BYTES
 
     def add(self, entry: LogEntry) -> None:
-        line = entry.text.encode(errors="replace")[-ENDING_BYTES:] + b"\n"
+        line = entry.text.encode(errors="replace")[-LOG_TAIL_BYTES:] + b"\n"
         if not (self.is_full or _PULL_LINE.match(line)):
             self.lines.append(line)
 
     @property
     def streams(self) -> list[bytes]:
-        return [b"".join(reversed(self.lines))[-ENDING_BYTES:]]
+        return [b"".join(reversed(self.lines))[-LOG_TAIL_BYTES:]]
 
 
-class EndingReader:
-    def __init__(self, connection: GoogleConnection, ports: Ports) -> None:
-        self._connection, self._clock, self._pace = connection, ports.clock, ports.pace
+class LogTailReader:
+    def __init__(self, connection: GoogleConnection, context: Context) -> None:
+        self._connection, self._clock, self._pace = connection, context.clock, context.pace
         # After Cloud Logging has refused the credentials, it isn't asked until then.
         self._refused_until = 0.0
 
-    async def read(self, tries: Sequence[EndedTry]) -> Endings:
+    async def read(self, tries: Sequence[EndedTry]) -> LogTails:
         """A try that shows no line yet is left out, since its lines may be on their way."""
-        found: Endings = {}
+        found: LogTails = {}
         on_storage: dict[EndedTry, TaskLog] = {}
         in_logging: list[_Tail] = []
         now = self._clock.now()
@@ -79,21 +79,21 @@ class EndingReader:
             await self._read_logging(in_logging, found)
         return found
 
-    async def _read_files(self, logs: Mapping[EndedTry, TaskLog], found: Endings) -> None:
+    async def _read_files(self, logs: Mapping[EndedTry, TaskLog], found: LogTails) -> None:
         try:
             async with self._connection.store() as store:
 
                 async def read(tried: EndedTry) -> None:
                     if paths := await log_files.find_files(store, logs[tried]):
                         tails = [await log_files.read_tail(store, path) for path in paths[-2:]]
-                        found[tried] = [_PULL_LINE.sub(b"", tail)[-ENDING_BYTES:] for tail in tails]
+                        found[tried] = [_PULL_LINE.sub(b"", tail)[-LOG_TAIL_BYTES:] for tail in tails]
 
-                await each(map(read, logs))
+                await run_concurrently(map(read, logs))
         except Problem as problem:
             if problem.cause.reason is not Reason.CLOUD_UNAVAILABLE:
                 found |= dict.fromkeys(logs.keys() - found.keys())
 
-    async def _read_logging(self, tails: list[_Tail], found: Endings) -> None:
+    async def _read_logging(self, tails: list[_Tail], found: LogTails) -> None:
         try:
             await self._search(tails, found)
         except Problem as problem:
@@ -101,7 +101,7 @@ class EndingReader:
                 self._refused_until = self._clock.now() + self._pace.boot
                 found |= dict.fromkeys(tail.tried for tail in tails if tail.tried not in found)
 
-    async def _search(self, tails: list[_Tail], found: Endings) -> None:
+    async def _search(self, tails: list[_Tail], found: LogTails) -> None:
         """One query serves all. A try with many lines would fill every page, so the rest are then asked for anew."""
         client, token = await self._connection.client(), ""
         while tails and await self._connection.log_quota.take(is_urgent=any(tail.tried.failed for tail in tails)):

@@ -10,7 +10,7 @@ from poolkeeper.jobs.job import Job
 from poolkeeper.jobs.pool import Pool
 
 
-class Roster:
+class PoolQueue:
     def __init__(self, name: str, no_pool: Cause) -> None:
         self.name, self.no_pool = name, no_pool
         # These three are by the uid in a job's ledger, and hold only jobs whose ledger has been read.
@@ -37,12 +37,12 @@ class Roster:
         """The unfinished jobs in rank order. A list that was handed out never changes."""
         if self._needs_ranking:
             name, self._needs_ranking = self.name, False
-            self._ranked = sorted(self._live.values(), key=lambda job: job.seats[name].rank)
+            self._ranked = sorted(self._live.values(), key=lambda job: job.pool_states[name].rank)
             # Sorting is quick when the jobs are nearly in order already.
             self._live = {job.ref.uid: job for job in self._ranked}
         return self._ranked
 
-    def meet(self, pool: Pool) -> None:
+    def attach_pool(self, pool: Pool) -> None:
         self.pool = pool
         for tracked in self.all.values():
             if tracked.job:
@@ -56,13 +56,13 @@ class Roster:
         if abandoned.pool_uids(job.ledger, self.name) and not is_asked:
             self.suspect_restore(job)
 
-    def part(self, pool: Pool) -> None:
+    def detach_pool(self, pool: Pool) -> None:
         """The pool has gone for good."""
         self.pool = None
         for tracked in self.all.values():
             if job := tracked.job:
                 job.abandon_work(pool)
-                job.seats[pool.name].pool = None
+                job.pool_states[pool.name].pool = None
 
     def rank_again(self) -> None:
         self._needs_ranking = True

@@ -4,18 +4,18 @@ import math
 from dataclasses import dataclass
 
 from poolkeeper.api.conditions import Cause
-from poolkeeper.jobs.offer import Offer, PlannedSlots, Rank
 from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.snapshot import JobSnapshot, PlannedSlots, Rank
 
 
 @dataclass(slots=True, eq=False)
-class Seat:
+class JobPoolState:
     name: str
     rank: Rank
     # None while no usable pool has this name.
     pool: Pool | None = None
     # Kept until something in it changes.
-    offer: Offer | None = None
+    snapshot: JobSnapshot | None = None
     deadlines_first: bool = False
     # What keeps it from starting tasks here, and the terms on which that was decided.
     hold: Cause | None = None
@@ -36,5 +36,5 @@ class Seat:
         return self.refusal or self.hold
 
     def reset(self) -> None:
-        self.hold = self.screened_for = self.refusal = self.backend_wait = self.offer = self.planned = None
+        self.hold = self.screened_for = self.refusal = self.backend_wait = self.snapshot = self.planned = None
         self.stale = self.is_withdrawn = False

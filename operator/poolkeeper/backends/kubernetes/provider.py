@@ -5,45 +5,45 @@ from collections.abc import Callable, Collection
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.api.pool import PoolSpec
 from poolkeeper.api.units import Resources
-from poolkeeper.backends.kind import Kind, Ports, SecretReader
 from poolkeeper.backends.kubernetes.backend import LOGS, PodBackend, budget_node
 from poolkeeper.backends.kubernetes.finalizers import remove_unowned_pods
 from poolkeeper.backends.kubernetes.output import PodOutputReader
 from poolkeeper.backends.kubernetes.watch import PodWatch
 from poolkeeper.backends.output import ClusterAccess, OutputReader
 from poolkeeper.backends.protocol import Backend, Host
+from poolkeeper.backends.provider import Context, Provider, SecretReader
 from poolkeeper.jobs.pool import Billing, Pool, Traits
 
 _TRAITS = Traits(Billing.TRIES, polled=False, boots=False, keeps_output=True)
 
 
-class KubernetesKind(Kind):
+class KubernetesProvider(Provider):
     def traits(self, spec: PoolSpec) -> Traits:
         return _TRAITS
 
     def named_node(self, spec: PoolSpec) -> Resources:
         return budget_node(spec)
 
-    async def open(self, pool: Pool, host: Host, ports: Ports) -> Backend:
-        settings, api = ports.settings, ports.api
+    async def open(self, pool: Pool, host: Host, context: Context) -> Backend:
+        settings, api = context.settings, context.api
         if not (settings.allow_kubernetes and api):
             advice = "set the chart's kubernetesPools.enabled, or start the operator with --allow-kubernetes"
             raise Problem(Reason.PODS_NOT_ALLOWED, f"kubernetes pools are off; {advice}")
         if settings.kubernetes_namespaces and pool.namespace not in settings.kubernetes_namespaces:
             raise Problem(Reason.PODS_NOT_ALLOWED, "this namespace is not in the chart's kubernetesPools.namespaces")
-        watch = await ports.accounts.use(pool.uid, (PodWatch, pool.namespace), lambda: PodWatch(api, pool.namespace))
-        return PodBackend(pool, host, ports, api, watch)
+        watch = await context.accounts.use(pool.uid, (PodWatch, pool.namespace), lambda: PodWatch(api, pool.namespace))
+        return PodBackend(pool, host, context, api, watch)
 
-    async def open_output(self, pool: Pool, secret: SecretReader, ports: Ports) -> OutputReader:
+    async def open_output(self, pool: Pool, secret: SecretReader, context: Context) -> OutputReader:
         """A job that has run here says so in its status, and is read without the pool."""
         raise Problem(Reason.INPUT_NOT_FOUND, f"no task of the job has run in pool {pool.name}")
 
     def open_kept_output(self, logs: str, access: ClusterAccess) -> OutputReader | None:
         return PodOutputReader(access.connection) if logs.startswith(LOGS) else None
 
-    async def tidy(self, owned_uids: Callable[[], Collection[str]], ports: Ports) -> None:
+    async def tidy(self, owned_uids: Callable[[], Collection[str]], context: Context) -> None:
         """Our finalizer would keep the pods of a job that went unseen for good, and their namespace with them."""
-        settings, api = ports.settings, ports.api
+        settings, api = context.settings, context.api
         if not (settings.allow_kubernetes and api):
             return
         await remove_unowned_pods(api, [*settings.kubernetes_namespaces] or [*settings.namespaces], owned_uids)

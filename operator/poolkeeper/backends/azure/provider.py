@@ -12,25 +12,25 @@ from poolkeeper.backends.azure.account import AccountAccess
 from poolkeeper.backends.azure.backend import AzureBackend
 from poolkeeper.backends.azure.client import AzureClient, Connect, Login
 from poolkeeper.backends.azure.inventory import AzureInventory
-from poolkeeper.backends.kind import Inventory, Kind, Ports, SecretReader
 from poolkeeper.backends.output import OutputReader
 from poolkeeper.backends.protocol import Backend, Host
+from poolkeeper.backends.provider import Context, Inventory, Provider, SecretReader
 from poolkeeper.backends.storage_files import WriteFile, write_if_missing
 from poolkeeper.backends.vms import node_size
 from poolkeeper.jobs.pool import Billing, Pool, Traits
 
 
 @contextlib.asynccontextmanager
-async def _connect_with_sdk(login: Login, ports: Ports) -> AsyncIterator[AzureClient]:
+async def _connect_with_sdk(login: Login, context: Context) -> AsyncIterator[AzureClient]:
     # The SDK takes a second to import, which other pools shouldn't wait for.
     await asyncio.to_thread(importlib.import_module, "poolkeeper.backends.azure.sdk.client")
     from poolkeeper.backends.azure.sdk.client import connect
 
-    async with connect(login, ports) as client:
+    async with connect(login, context) as client:
         yield client
 
 
-class AzureKind(Kind):
+class AzureProvider(Provider):
     def __init__(self, connect: Connect = _connect_with_sdk, write: WriteFile = write_if_missing) -> None:
         self._connect = connect
         self._write = write
@@ -41,13 +41,13 @@ class AzureKind(Kind):
     def named_node(self, spec: PoolSpec) -> Resources:
         return node_size(spec, sizes.named((spec.azure and spec.azure.vm_size) or ""))
 
-    async def open(self, pool: Pool, host: Host, ports: Ports) -> Backend:
-        return AzureBackend(pool, host, ports, AccountAccess(pool, host.secret, self._connect, ports), self._write)
+    async def open(self, pool: Pool, host: Host, context: Context) -> Backend:
+        return AzureBackend(pool, host, context, AccountAccess(pool, host.secret, self._connect, context), self._write)
 
-    async def open_output(self, pool: Pool, secret: SecretReader, ports: Ports) -> OutputReader:
-        return await output.open_reader(pool, secret, self._connect, ports)
+    async def open_output(self, pool: Pool, secret: SecretReader, context: Context) -> OutputReader:
+        return await output.open_reader(pool, secret, self._connect, context)
 
-    async def open_inventory(self, pool: Pool, secret: SecretReader, ports: Ports) -> Inventory:
+    async def open_inventory(self, pool: Pool, secret: SecretReader, context: Context) -> Inventory:
         assert pool.spec.azure
-        access = AccountAccess(pool, secret, self._connect, ports)
-        return AzureInventory(pool.spec.azure.host, access, ports.installation)
+        access = AccountAccess(pool, secret, self._connect, context)
+        return AzureInventory(pool.spec.azure.host, access, context.installation)

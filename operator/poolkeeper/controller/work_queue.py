@@ -18,7 +18,7 @@ class Step(IntEnum):
     CHECK_HISTORY = auto()
     FOLLOW = auto()
     CARRY_OUT = auto()
-    READ_ENDINGS = auto()
+    READ_LOG_TAILS = auto()
     WITHDRAW = auto()
 
 
@@ -41,7 +41,7 @@ class _Round:
     late: bool = False
 
 
-class Errands:
+class WorkQueue:
     """Jobs are named by their uids."""
 
     def __init__(self, clock: Clock, patience: float, wake: Callable[[], None], about: str) -> None:
@@ -70,41 +70,43 @@ class Errands:
             await self._wait_for(_Round(step, run, queue, self._clock.steady()))
         return {uid: troubles[uid].cause for uid in wanted if uid in troubles} if troubles else {}
 
-    async def _wait_for(self, errands: _Round) -> None:
-        hired = self._hire(errands)
+    async def _wait_for(self, work_queue: _Round) -> None:
+        hired = self._spawn_workers(work_queue)
         # Steps that have nothing to ask of the cloud are over after one turn, and need no timer.
         await asyncio.sleep(0)
         pending = {worker for worker in hired if not worker.done()}
-        while pending and (wait := errands.progress_at + self._patience - self._clock.steady()) > 0:
+        while pending and (wait := work_queue.progress_at + self._patience - self._clock.steady()) > 0:
             _, pending = await asyncio.wait(pending, timeout=wait)
         if pending:
-            errands.late = True
+            work_queue.late = True
             # The first workers are stuck, so others take the rest of the queue.
-            self._hire(errands)
+            self._spawn_workers(work_queue)
 
-    def _hire(self, errands: _Round) -> set[asyncio.Task[None]]:
-        workers = {asyncio.create_task(self._work(errands)) for _ in range(min(CALLS_AT_ONCE, len(errands.queue)))}
+    def _spawn_workers(self, work_queue: _Round) -> set[asyncio.Task[None]]:
+        workers = {
+            asyncio.create_task(self._work(work_queue)) for _ in range(min(CALLS_AT_ONCE, len(work_queue.queue)))
+        }
         self._workers = {worker for worker in self._workers if not worker.done()} | workers
         return workers
 
-    async def _work(self, errands: _Round) -> None:
-        troubles = self.troubles[errands.step]
-        while errands.queue:
-            uid = errands.queue.popleft()
-            if cause := await self._attempt(errands, uid):
+    async def _work(self, work_queue: _Round) -> None:
+        troubles = self.troubles[work_queue.step]
+        while work_queue.queue:
+            uid = work_queue.queue.popleft()
+            if cause := await self._attempt(work_queue, uid):
                 troubles[uid] = Trouble(cause, troubles[uid].times + 1 if uid in troubles else 1)
             else:
                 troubles.pop(uid, None)
             self._busy.discard(uid)
-            errands.progress_at = self._clock.steady()
-            if errands.late:
-                if errands.step is Step.FOLLOW:
+            work_queue.progress_at = self._clock.steady()
+            if work_queue.late:
+                if work_queue.step is Step.FOLLOW:
                     self._just_read.add(uid)
                 self._wake()
 
-    async def _attempt(self, errands: _Round, uid: str) -> Cause | None:
+    async def _attempt(self, work_queue: _Round, uid: str) -> Cause | None:
         try:
-            await errands.run(uid)
+            await work_queue.run(uid)
         except Problem as problem:
             # An object that went meanwhile is no trouble.
             return None if problem.cause.reason is Reason.DELETING else problem.cause

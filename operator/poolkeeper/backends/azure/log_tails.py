@@ -4,18 +4,18 @@ import contextlib
 from collections.abc import Sequence
 
 from poolkeeper.api.conditions import Problem
-from poolkeeper.backends.accounts import each
+from poolkeeper.backends.accounts import run_concurrently
 from poolkeeper.backends.azure import ids
 from poolkeeper.backends.azure.account import Api
 from poolkeeper.backends.azure.archive_reader import ArchiveReader
 from poolkeeper.backends.azure.client import AzureClient
 from poolkeeper.backends.azure.uploads import STDERR, STREAMS
-from poolkeeper.backends.kind import SecretReader
 from poolkeeper.backends.output import TryAddress
-from poolkeeper.jobs.endings import ENDING_BYTES
-from poolkeeper.jobs.facts import EndedTry
-from poolkeeper.jobs.offer import JobRef
+from poolkeeper.backends.provider import SecretReader
+from poolkeeper.jobs.log_tails import LOG_TAIL_BYTES
 from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.snapshot import JobRef
+from poolkeeper.jobs.task_events import EndedTry
 from poolkeeper.settings import Settings
 
 
@@ -40,7 +40,7 @@ async def read(
 
     async with contextlib.aclosing(kept):
         with contextlib.suppress(Problem):
-            await each(map(read_one, tries))
+            await run_concurrently(map(read_one, tries))
     return found
 
 
@@ -48,8 +48,8 @@ async def _from_node(client: AzureClient, job_id: str, task_id: str, streams: Se
     sizes, ends = await client.measure_task_files(job_id, task_id), []
     for stream in streams:
         if stream in sizes:
-            span = range(max(0, sizes[stream] - ENDING_BYTES), sizes[stream])
-            ends.append((await client.read_task_file(job_id, task_id, stream, span))[-ENDING_BYTES:] if span else b"")
+            span = range(max(0, sizes[stream] - LOG_TAIL_BYTES), sizes[stream])
+            ends.append((await client.read_task_file(job_id, task_id, stream, span))[-LOG_TAIL_BYTES:] if span else b"")
     return ends
 
 
@@ -59,7 +59,7 @@ async def _from_archives(kept: ArchiveReader, tried: TryAddress, streams: Sequen
         if file := await kept.find(tried, stream):
             # Tasks can write to the storage, so the file may have grown since it was measured.
             end = b""
-            async for chunk in file.read(max(0, file.size - ENDING_BYTES)):
-                end = (end + chunk)[-ENDING_BYTES:]
+            async for chunk in file.read(max(0, file.size - LOG_TAIL_BYTES)):
+                end = (end + chunk)[-LOG_TAIL_BYTES:]
             ends.append(end)
     return ends

@@ -10,7 +10,7 @@ from pydantic import PositiveInt, TypeAdapter
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.api.units import Resources
 from poolkeeper.jobs.indexes import Indexes, Tally
-from poolkeeper.jobs.ledger import Note
+from poolkeeper.jobs.ledger import ProviderState
 from poolkeeper.jobs.task import TaskSpec
 
 VERSION = 1
@@ -78,7 +78,7 @@ class Wave:
 
 
 @dataclass(frozen=True)
-class WaveNote:
+class StoredWaves:
     waves: list[Wave] = field(default_factory=list)
     # How many times in a row a wave failed before any of its tasks ran. Waves that were open together count once.
     failed_starts: int = 0
@@ -86,23 +86,23 @@ class WaveNote:
     silences: Tally = field(default_factory=Tally)
 
 
-_WAVE, _TALLY, _NOTE = TypeAdapter(Wave), TypeAdapter(Tally), TypeAdapter(WaveNote)
+_WAVE, _TALLY, _NOTE = TypeAdapter(Wave), TypeAdapter(Tally), TypeAdapter(StoredWaves)
 
 
-def encode(note: WaveNote) -> Note:
+def encode(provider_state: StoredWaves) -> ProviderState:
     fields: dict[str, Any] = {}
-    if note.waves:
-        fields["waves"] = [wave.stored for wave in note.waves]
-    if note.failed_starts:
-        fields["failed_starts"] = note.failed_starts
-    if note.silences.by_count:
-        fields["silences"] = _TALLY.dump_python(note.silences, mode="json")
+    if provider_state.waves:
+        fields["waves"] = [wave.stored for wave in provider_state.waves]
+    if provider_state.failed_starts:
+        fields["failed_starts"] = provider_state.failed_starts
+    if provider_state.silences.by_count:
+        fields["silences"] = _TALLY.dump_python(provider_state.silences, mode="json")
     return {"version": VERSION, **fields} if fields else {}
 
 
-def decode(stored: Note) -> WaveNote:
+def decode(stored: ProviderState) -> StoredWaves:
     if not stored:
-        return WaveNote()
+        return StoredWaves()
     if stored.get("version") != VERSION:
         raise Problem(Reason.LEDGER_UNREADABLE, "a later release recorded this job's waves; run that release again")
     try:

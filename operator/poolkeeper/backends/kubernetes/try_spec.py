@@ -6,12 +6,12 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from poolkeeper.api.units import Resources
-from poolkeeper.jobs.offer import JobRef
+from poolkeeper.jobs.snapshot import JobRef
 
 Capacity = Literal["Spot", "Dedicated"]
 
 
-class Ticket(BaseModel):
+class TrySpec(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     format: Literal[1] = 1

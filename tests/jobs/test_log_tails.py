@@ -1,20 +1,20 @@
 import pytest
 
-from poolkeeper.jobs.endings import ENDING_BYTES, read_ending
+from poolkeeper.jobs.log_tails import LOG_TAIL_BYTES, read_log_tail
 
 KEY = "-----BEGIN KEY-----\n" + "\n".join(f"{number:04}-secret-line-of-the-key" for number in range(400)) + "\n}"
 TOKEN = "".join(f"{number:05}" for number in range(3000))
 
 
 def shown(text, *secrets):
-    return read_ending([text.encode()[-ENDING_BYTES:]], secrets).last_lines
+    return read_log_tail([text.encode()[-LOG_TAIL_BYTES:]], secrets).last_lines
 
 
 def test_it_is_the_last_lines_as_a_terminal_shows_them():
     text = "".join(f"line {number}\r\n" for number in range(5000)) + "10%\r\x1b[31m99%\x1b[0m\n\n\0\x1b]0;title\a\n"
     assert shown(text).split("\n") == [*(f"line {number}" for number in range(4990, 5000)), "99%", "??]0;title?"]
     assert len(shown("x" * 100_000)) == 1024
-    assert read_ending([b"out \xff\n", b"error"], ()).last_lines == "out \ufffd\nerror"
+    assert read_log_tail([b"out \xff\n", b"error"], ()).last_lines == "out \ufffd\nerror"
 
 
 @pytest.mark.parametrize(
@@ -34,7 +34,7 @@ def test_secrets_are_masked(text, secret, expected):
 
 
 def test_the_launchers_lines_are_read_and_not_shown():
-    ending = read_ending(
+    ending = read_log_tail(
         [b"", b"no newlinepoolkeeper: peak memory 3 KiB\n\npoolkeeper: staging failed: can't a/b\n"], ()
     )
     assert ending == ("no newline", 3072, "can't a/b")

@@ -5,8 +5,8 @@ import logging
 from collections.abc import Iterator
 
 from poolkeeper.api import names
-from poolkeeper.backends.kind import PoolName, Ports
-from poolkeeper.backends.registry import Kinds
+from poolkeeper.backends.provider import Context, PoolName
+from poolkeeper.backends.registry import Providers
 from poolkeeper.controller import waiting_metrics
 from poolkeeper.controller.cluster import Body, Cluster
 from poolkeeper.controller.job_table import JobTable
@@ -29,15 +29,19 @@ _STUCK_AFTER = 900.0
 _FLUSH_TIMEOUT = 5.0
 
 
-class Fleet:
-    def __init__(self, cluster: Cluster, ports: Ports, kinds: Kinds, limits: WriteLimits | None = None) -> None:
+class Manager:
+    def __init__(
+        self, cluster: Cluster, context: Context, providers: Providers, limits: WriteLimits | None = None
+    ) -> None:
         # The objects in the cluster, by their own uids.
         self.known: dict[str, TrackedPool | TrackedJob] = {}
         owners = Owners(self.known)
-        self._table = JobTable(ports, kinds, owners)
-        secrets = Secrets(cluster, 2 * ports.pace.poll)
-        self._services = Services(ports, kinds, self._table, owners, secrets, Rests(), Plans(self._table, ports))
-        self._surroundings = Surroundings(cluster, ports.clock, limits or WriteLimits(), self._attend, self._replace)
+        self._table = JobTable(context, providers, owners)
+        secrets = Secrets(cluster, 2 * context.pace.poll)
+        self._services = Services(
+            context, providers, self._table, owners, secrets, Rests(), Plans(self._table, context)
+        )
+        self._surroundings = Surroundings(cluster, context.clock, limits or WriteLimits(), self._attend, self._replace)
         self._loops: dict[tuple[str, str], PoolLoop] = {}
         self._running: dict[PoolLoop, asyncio.Task[None]] = {}
         self._starting: asyncio.Task[None] | None = None
@@ -73,7 +77,7 @@ class Fleet:
         """`last` is the object as it was when it went, if that is known."""
         if tracked := self.known.pop(uid, None):
             if last:
-                tracked.take_wishes(last)
+                tracked.read_spec(last)
             tracked.vanish()
 
     def _add(self, kind: str, body: Body) -> None:
@@ -84,7 +88,7 @@ class Fleet:
             tracked = TrackedPool(body, self._surroundings)
             key = (tracked.ref.namespace, tracked.ref.name)
             if key not in self._loops:
-                self._table.note_pool(*key, exists=True)
+                self._table.record_pool(*key, exists=True)
                 self._loops[key] = PoolLoop(tracked.ref.namespace, tracked.ref.name, self._services)
             if (namesake := self._loops[key].latest) and not namesake.gone:
                 if namesake.version > tracked.version:
@@ -114,7 +118,7 @@ class Fleet:
     async def _run(self, loop: PoolLoop) -> None:
         await loop.run()
         del self._running[loop], self._loops[loop.namespace, loop.name]
-        self._table.note_pool(loop.namespace, loop.name, exists=False)
+        self._table.record_pool(loop.namespace, loop.name, exists=False)
 
     def pools(self) -> list[Pool]:
         """Those whose spec and status can be used."""
@@ -140,7 +144,7 @@ class Fleet:
         waiting_metrics.export(self.known.values())
 
     def stuck_pools(self) -> Iterator[str]:
-        now = self._services.ports.clock.steady()
+        now = self._services.context.clock.steady()
         for loop, task in self._running.items():
             if task.done() or now - (loop.pass_began or now) > _STUCK_AFTER:
                 yield f"{loop.namespace}/{loop.name}"
@@ -153,4 +157,4 @@ class Fleet:
         await asyncio.gather(self._table.stop(), *tasks, return_exceptions=True)
         if flushes := [asyncio.create_task(tracked.flush()) for tracked in self.known.values()]:
             await asyncio.wait(flushes, timeout=_FLUSH_TIMEOUT)
-        await self._services.ports.accounts.close()
+        await self._services.context.accounts.close()

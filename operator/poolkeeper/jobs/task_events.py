@@ -10,7 +10,7 @@ from pyroaring import AbstractBitMap
 
 from poolkeeper.api.conditions import Cause
 from poolkeeper.api.units import Resources
-from poolkeeper.jobs.ledger import Note
+from poolkeeper.jobs.ledger import ProviderState
 
 
 class Outcome(StrEnum):
@@ -104,7 +104,7 @@ class CutShort(NamedTuple):
 class Billed(NamedTuple):
     """How long the nodes of one of the job's cloud objects have lived so far, where whole nodes belong to one job."""
 
-    # As in `Claim.serials`.
+    # As in `Assignment.serials`.
     serial: int
     node_seconds: float
     on_spot: bool
@@ -124,10 +124,10 @@ class Returned(NamedTuple):
     tasks: AbstractBitMap
 
 
-class Noted(NamedTuple):
+class ProviderStateChanged(NamedTuple):
     """Replaces the note in the pool's share of the job."""
 
-    note: Note
+    provider_state: ProviderState
 
 
 class Waiting(NamedTuple):
@@ -142,4 +142,6 @@ class Refused(NamedTuple):
     cause: Cause
 
 
-Fact = Started | Ended | Interrupted | CutShort | Billed | Requeued | Returned | Noted | Waiting | Refused
+TaskEvent = (
+    Started | Ended | Interrupted | CutShort | Billed | Requeued | Returned | ProviderStateChanged | Waiting | Refused
+)

@@ -12,23 +12,23 @@ from poolkeeper.backends.google.connection import read_secret
 from poolkeeper.backends.google.inventory import GoogleInventory
 from poolkeeper.backends.google.order import google_of
 from poolkeeper.backends.google.output import GoogleOutput
-from poolkeeper.backends.kind import Inventory, Kind, Ports, SecretReader
 from poolkeeper.backends.output import OutputReader
 from poolkeeper.backends.protocol import Backend, Host
+from poolkeeper.backends.provider import Context, Inventory, Provider, SecretReader
 from poolkeeper.backends.storage_files import WriteFile, write_if_missing
 from poolkeeper.backends.vms import node_size
 from poolkeeper.jobs.pool import Billing, Pool, Traits
 
 
-async def connect_sdk(pool: Pool, secret: dict[str, str] | None, ports: Ports) -> GoogleClient:
+async def connect_sdk(pool: Pool, secret: dict[str, str] | None, context: Context) -> GoogleClient:
     # The SDK takes a second to import, which the other pools shouldn't wait for.
     await asyncio.to_thread(importlib.import_module, "poolkeeper.backends.google.sdk.client")
     from poolkeeper.backends.google.sdk.client import connect
 
-    return await connect(pool, secret, ports)
+    return await connect(pool, secret, context)
 
 
-class GoogleKind(Kind):
+class GoogleProvider(Provider):
     def __init__(self, connect: ConnectGoogle = connect_sdk, write: WriteFile = write_if_missing) -> None:
         self._connect = connect
         self._write = write
@@ -40,13 +40,13 @@ class GoogleKind(Kind):
         machine = machines.named(google_of(spec).machine_type)
         return node_size(spec, machine and machines.with_attached_gpus(machine, spec))
 
-    async def open(self, pool: Pool, host: Host, ports: Ports) -> Backend:
-        return GoogleBackend(pool, host, ports, self._connect, self._write)
+    async def open(self, pool: Pool, host: Host, context: Context) -> Backend:
+        return GoogleBackend(pool, host, context, self._connect, self._write)
 
-    async def open_output(self, pool: Pool, secret: SecretReader, ports: Ports) -> OutputReader:
-        return GoogleOutput(pool, secret, ports, self._connect)
+    async def open_output(self, pool: Pool, secret: SecretReader, context: Context) -> OutputReader:
+        return GoogleOutput(pool, secret, context, self._connect)
 
-    async def open_inventory(self, pool: Pool, secret: SecretReader, ports: Ports) -> Inventory:
+    async def open_inventory(self, pool: Pool, secret: SecretReader, context: Context) -> Inventory:
         google = google_of(pool.spec)
-        client = await self._connect(pool, await read_secret(pool, secret, ports), ports)
-        return GoogleInventory(client, google.project, google.region, ports.installation)
+        client = await self._connect(pool, await read_secret(pool, secret, context), context)
+        return GoogleInventory(client, google.project, google.region, context.installation)

@@ -14,7 +14,7 @@ _AT_ONCE = 16
 _RETRY_AFTER = 2.0
 
 
-class Chores:
+class JobWorkQueue:
     def __init__(self, clock: Clock, look_again: Callable[[TrackedJob], None]) -> None:
         self._clock, self._look_again = clock, look_again
         self._turns = asyncio.Semaphore(_AT_ONCE)

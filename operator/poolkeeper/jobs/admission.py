@@ -8,7 +8,7 @@ from poolkeeper.api.conditions import Cause, Reason
 from poolkeeper.jobs import mistakes
 from poolkeeper.jobs.job import Job
 from poolkeeper.jobs.pool import Pool
-from poolkeeper.jobs.seat import Seat
+from poolkeeper.jobs.pool_state import JobPoolState
 from poolkeeper.jobs.task import TaskSpec
 
 # What the backend doesn't support of a task, or None if it can't tell yet.
@@ -26,12 +26,12 @@ class Screening:
 
 def is_under_way(job: Job, pool_name: str) -> bool:
     """Whether a pool that is being deleted waits for it. A job that has other pools goes on in those."""
-    hold = job.seats[pool_name].hold
+    hold = job.pool_states[pool_name].hold
     can_go_on = not (job.spec.suspend or job.spec.is_spread) and (hold is None or hold is UNCHECKED)
     return bool(job.held_in(pool_name)) or (job.ledger.started_at is not None and can_go_on)
 
 
-class Allotter:
+class Admission:
     """Looks at a job again only after it or the pool has changed."""
 
     def __init__(self) -> None:
@@ -44,32 +44,36 @@ class Allotter:
             self._terms = terms
         result = Screening()
         for job in jobs:
-            seat = job.seats[pool.name]
-            if seat.screened_for is not self._terms or pool.deleting or len(job.seats) > 1:
-                hold = self._screen(job, seat, pool, check, result)
-                if pool.deleting and (closing or job.spec.is_spread or not _goes_on(job, seat, hold)):
+            pool_state = job.pool_states[pool.name]
+            if pool_state.screened_for is not self._terms or pool.deleting or len(job.pool_states) > 1:
+                hold = self._screen(job, pool_state, pool, check, result)
+                if pool.deleting and (closing or job.spec.is_spread or not _goes_on(job, pool_state, hold)):
                     hold = Cause(Reason.POOL_DELETING, f"pool {pool.name} is being deleted")
-                _set_hold(seat, hold or _why_storage_differs(job))
+                _set_hold(pool_state, hold or _why_storage_differs(job))
         return result
 
-    def _screen(self, job: Job, seat: Seat, pool: Pool, check: Check, result: Screening) -> Cause | None:
+    def _screen(self, job: Job, pool_state: JobPoolState, pool: Pool, check: Check, result: Screening) -> Cause | None:
         """Returns what holds the job back there."""
-        if seat.screened_for is self._terms:
-            return None if seat.hold is None or seat.hold.reason in _DECIDED_EACH_PASS else seat.hold
-        result.ranks_changed |= job.rank_by_deadline(seat, pool.spec.spot.fallback == "ForDeadlines")
+        if pool_state.screened_for is self._terms:
+            return None if pool_state.hold is None or pool_state.hold.reason in _DECIDED_EACH_PASS else pool_state.hold
+        result.ranks_changed |= job.rank_by_deadline(pool_state, pool.spec.spot.fallback == "ForDeadlines")
         findings = () if pool.only_watches or job.task.inputs is None else check(job.task)
-        seat.screened_for, seat.refusal, seat.offer = None if findings is None else self._terms, None, None
+        pool_state.screened_for, pool_state.refusal, pool_state.snapshot = (
+            None if findings is None else self._terms,
+            None,
+            None,
+        )
         refusals = [cause for cause in findings or () if cause.reason is not Reason.FIELD_IGNORED]
         unfit = mistakes.in_sizes(job.spec) or _why_too_large(job, pool) or _why_no_storage(job, pool)
         if refusal := unfit or next(iter(refusals), None):
             if job.submitted or job.ledger.started_at is not None:
                 # It could run when it began, so the cause may be an edit, which can be undone.
                 return Cause(refusal.reason, f"{refusal.message}; no more tasks start until that is changed")
-            job.refuse(seat, refusal)
+            job.refuse(pool_state, refusal)
             return None
         if changed := _why_storage_changed(job, pool) or _why_inputs_moved(job, pool):
             # It may go on as soon as its tries have ended without a result.
-            seat.screened_for = None
+            pool_state.screened_for = None
             return changed
         if findings is None:
             return UNCHECKED
@@ -79,20 +83,20 @@ class Allotter:
         if unpriced:
             findings = [*findings, Cause(Reason.FIELD_IGNORED, "the pool has no prices, so maxCost counts it as free")]
         if job.task.inputs:
-            job.note_pool_notices(pool.name, findings)
+            job.record_pool_notices(pool.name, findings)
         if findings:
             result.warnings[job] = list(findings)
         return None
 
 
-def _set_hold(seat: Seat, cause: Cause | None) -> None:
-    if cause != seat.hold:
-        seat.hold, seat.offer = cause, None
+def _set_hold(pool_state: JobPoolState, cause: Cause | None) -> None:
+    if cause != pool_state.hold:
+        pool_state.hold, pool_state.snapshot = cause, None
 
 
-def _goes_on(job: Job, seat: Seat, hold: Cause | None) -> bool:
-    _set_hold(seat, hold)
-    return is_under_way(job, seat.name)
+def _goes_on(job: Job, pool_state: JobPoolState, hold: Cause | None) -> bool:
+    _set_hold(pool_state, hold)
+    return is_under_way(job, pool_state.name)
 
 
 def _why_too_large(job: Job, pool: Pool) -> Cause | None:
@@ -136,9 +140,13 @@ def _why_inputs_moved(job: Job, pool: Pool) -> Cause | None:
 
 
 def _why_storage_differs(job: Job) -> Cause | None:
-    if len(job.seats) == 1 or not job.task.needs_storage:
+    if len(job.pool_states) == 1 or not job.task.needs_storage:
         return None
-    pools = [seat.pool for seat in job.seats.values() if seat.pool and seat.pool.has_storage and not seat.pool.deleting]
+    pools = [
+        pool_state.pool
+        for pool_state in job.pool_states.values()
+        if pool_state.pool and pool_state.pool.has_storage and not pool_state.pool.deleting
+    ]
     for one, other in itertools.combinations(pools, 2):
         if set(one.storage_names).isdisjoint(other.storage_names):
             advice = "outputs and checkpoints need the same storage.url in all of a job's pools"

@@ -8,7 +8,7 @@ from pyroaring import AbstractBitMap, FrozenBitMap
 from poolkeeper.api.job import JobSpec
 from poolkeeper.api.units import Resources
 from poolkeeper.jobs.indexes import NO_COUNTS, NO_INDEXES, Counts
-from poolkeeper.jobs.ledger import Durations, Note
+from poolkeeper.jobs.ledger import Durations, ProviderState
 from poolkeeper.jobs.task import TaskSpec
 
 
@@ -75,7 +75,7 @@ class RunTimes(NamedTuple):
     sampled: Mapping[int, float]
 
 
-class Offer(NamedTuple):
+class JobSnapshot(NamedTuple):
     """What one pool may run of a job, at one moment. A new one replaces it when anything in it changes."""
 
     job: JobRef
@@ -87,9 +87,9 @@ class Offer(NamedTuple):
     ready: FrozenBitMap
     # How many tasks may run at once just now, and how many of them may still be claimed.
     slots: int
-    startable: int
+    free_slots: int
     # The most tasks that the pool should hold, even if it once was given more.
-    width: float
+    max_running: float
     # It has ended, or will as soon as the pool has withdrawn it.
     over: bool
     # Something outside the job keeps it from starting tasks.
@@ -97,14 +97,14 @@ class Offer(NamedTuple):
     # A call about it is still out, or its last read failed. It gets no claim until that is over.
     stale: bool
     # Its failures could stop it, and outnumber its successes, or it has neither. Claim little beyond what runs.
-    on_trial: bool
+    may_hit_failure_limit: bool
 
     # Whether the pool was ever granted a claim, and so may hold something of the job.
     has_share: bool
     submitted: FrozenBitMap
     # Start times, by index.
     running: Mapping[int, float]
-    note: Note
+    provider_state: ProviderState
     next_serial: int
 
     has_started: bool
@@ -157,13 +157,13 @@ class Offer(NamedTuple):
         yield from left
 
 
-class Claim(NamedTuple):
+class Assignment(NamedTuple):
     """What a backend is about to do for a job. Without tasks, it only asks that the ledger be saved first."""
 
     job: JobRef
     # Some of the offer's `ready`.
     tasks: AbstractBitMap = NO_INDEXES
     # None keeps the note as it is.
-    note: Note | None = None
+    provider_state: ProviderState | None = None
     # How many numbers it takes, from the offer's `next_serial` on.
     serials: int = 0
