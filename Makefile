@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install programs azurite libfuse demo test test-long test-snakemake-versions test-switches test-cluster test-live lint generate kind-up chaos bench bench-long-lists bench-pods bench-cost
+.PHONY: install programs azurite libfuse demo dist test test-long test-snakemake-versions test-switches test-cluster test-live lint generate kind-up chaos bench bench-long-lists bench-pods bench-cost
 
 install: $(INSTALLED)
 
@@ -23,6 +23,12 @@ azurite: install
 demo: install
 	$(BIN)/python -m poolkeeper.cli.demo examples/
 
+# The wheel is built from the source package, which shows that the latter is whole.
+dist: install
+	rm -rf dist
+	$(BIN)/python -m build --quiet --outdir dist
+	$(BIN)/python -m tools.package_chart dist
+
 test: programs azurite
 	$(BIN)/pytest --numprocesses 3 --dist loadfile -m "not long" $(ARGS)
 
@@ -31,7 +37,7 @@ libfuse:
 	@[ "$$(id -u)" != 0 ] || ! command -v apt-get >/dev/null || ldconfig -p | grep -q libfuse3 || \
 		{ apt-get update --quiet=2 && apt-get install --quiet=2 --no-install-recommends libfuse3-3; }
 
-test-long: programs azurite libfuse
+test-long: programs azurite libfuse dist
 	$(BIN)/python -m tools.promtool
 	$(BIN)/pytest --numprocesses 3 --dist loadfile -m long $(ARGS)
 
@@ -69,6 +75,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m tools.lint_workflows
 
 generate: install
 	$(BIN)/python -m tools.generate

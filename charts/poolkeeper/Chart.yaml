@@ -2,7 +2,8 @@ apiVersion: v2
 name: poolkeeper
 description: Finishes array jobs on preemptible Azure Batch, Google Batch and local compute
 type: application
-version: 0.1.0
-appVersion: 0.1.0
+# `make generate` copies both versions from pyproject.toml.
+version: 0.2.0
+appVersion: 0.2.0
 kubeVersion: ">=1.30.0-0"
 keywords: [batch, spot, autoscaling, azure, google]
