@@ -10,7 +10,8 @@
 # TRY is when its inputs were read, a dash, and a random word.
 # Paths start with ./, and are relative to the storage.
 
-# _pk_is_rival CLAIM: sets _pk_rival to its task. The earlier claims of a task that this run redoes don't count.
+# _pk_is_rival CLAIM: whether another task of this job holds the claim. Sets _pk_rival to that task's index.
+# The earlier claims of a task that this run redoes don't count.
 _pk_is_rival() {
   case $1 in *".$_pk_job") [ -e "$1" ] || return;; *) return 1;; esac
   _pk_rest=${1##*/@}
@@ -36,16 +37,17 @@ _pk_conflict() {
   _pk_fail "tasks $_pk_rival and $TASK_INDEX both write ${1#./}, with different bytes" 214
 }
 
-# These claims are removed once the publish is finished.
+# _pk_supersede CLAIMS...: lists claims that are to be removed once the publish is finished.
 _pk_supersede() { printf '%s\n' "$@" >>"$_pk_dir/superseded"; }
 
-# _pk_check_claims PATH: fails the try if another task has other bytes there. Sets _pk_mine if any has the same.
+# _pk_check_claims PATH: fails the try if another task has other bytes there.
+# Sets _pk_mine to the digest of this try's file, if another task shares the path.
 _pk_check_claims() {
   _pk_claims=$_pk_published/claims/$1 _pk_mine= _pk_is_shared=
   for _pk_other in "$_pk_claims"/@*; do
     case ${_pk_other##*/} in
       @removing.*)
-        # A task that was killed leaves its mark.
+        # Wait at most a minute, since a task that was killed leaves its mark behind.
         _pk_n=0
         while [ -e "$_pk_other" ] && [ "$_pk_n" -lt 60 ]; do sleep 1; _pk_n=$((_pk_n + 1)); done;;
       "@same.$_pk_job") _pk_is_shared=1;;
@@ -63,7 +65,7 @@ _pk_check_claims() {
       *) _pk_supersede "$1/${_pk_other##*/}" || return;;
     esac
   done
-  # A claim may have moved there since it was listed.
+  # A claim may have moved into the @same folder since the claims were listed.
   [ -n "$_pk_is_shared" ] && [ -d "$_pk_claims/@same.$_pk_job" ] || return 0
   _pk_mine=${_pk_mine:-$(_pk_digest "$_pk_try/new/$1")}
   [ "$(_pk_digest "$_pk_storage/$1")" != "$_pk_mine" ] || return 0
@@ -82,8 +84,8 @@ _pk_mark_if_unclaimed() {
   _pk_has_rival "$1" || printf '%s\n' "$1"
 }
 
-# _pk_unless_claimed PATHS COMMAND...: runs it on those that no other task has a claim on. A task that comes meanwhile
-# sees the mark, and waits.
+# _pk_unless_claimed PATHS COMMAND...: runs the command on the paths that no other task has a claim on. A task that
+# comes meanwhile sees the @removing mark, and waits.
 _pk_unless_claimed() { [ -z "$1" ] || (_pk_remove_unclaimed "$@"); }
 _pk_remove_unclaimed() {
   _pk_wanted=$1

@@ -1,5 +1,5 @@
 # Keeps what a failed try wrote, in place of what the task's earlier tries did. The smallest files go first, since
-# logs are small. A try that clashed with another task is kept whole.
+# logs are small. The files of a try that conflicted with another task are all kept.
 
 _pk_if_plain() { [ -L "$1" ] || [ ! -f "$1" ] || printf '%s\n' "$1"; }
 

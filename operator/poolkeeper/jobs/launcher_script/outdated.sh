@@ -19,14 +19,14 @@ _pk_require_latest_run() {
 
 _pk_fail_as_replaced() { _pk_fail "a later try of this task has begun, so this one publishes nothing"; }
 
-# _pk_check_order CLAIM
+# _pk_check_order CLAIM: fails this try if the claim belongs to a later one.
 _pk_check_order() {
   _pk_rest=${1##*/}
   _pk_rest=${_pk_rest#*.*.}
   ! _pk_is_later "${_pk_rest%%-*}" || _pk_fail_as_replaced
 }
 
-# For the start of a try. A try that begins afterwards removes this one's file `latest`.
+# Called at the start of a try. A try that begins afterwards shows itself by removing this try's file `latest`.
 _pk_require_no_later_try() {
   for _pk_other in "$_pk_staging-$TASK_INDEX"/@*; do _pk_check_order "$_pk_other"; done
   [ -f "$_pk_published/$_pk_job/$TASK_INDEX" ] || return 0

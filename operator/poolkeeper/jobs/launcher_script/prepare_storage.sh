@@ -1,4 +1,4 @@
-# The storage is tried before the command, so that a task doesn't run for hours only to find it closed.
+# Writes to the storage before the command runs, so that a task doesn't run for hours only to find that it can't.
 
 if [ -n "${POOLKEEPER_OUTPUTS-}${POOLKEEPER_CHECKPOINTS-}" ]; then
   [ -d "$_pk_storage" ] || _pk_fail "the storage is not mounted at $_pk_storage"
@@ -17,7 +17,7 @@ if [ -n "${POOLKEEPER_CHECKPOINTS-}" ]; then
 fi
 
 if [ -n "${POOLKEEPER_OUTPUTS-}" ]; then
-  # In one pass, so that an item which holds a placeholder stays as it is.
+  # Replace the placeholders in one pass, so that an item which itself holds a placeholder stays as it is.
   _pk_rest=$POOLKEEPER_OUTPUTS
   while [ -n "$_pk_rest" ]; do
     case $_pk_rest in
@@ -57,7 +57,7 @@ if [ -n "${POOLKEEPER_OUTPUTS-}" ]; then
   _pk_do "write to the storage, for $_pk_outputs" \
     mkdir -p "$_pk_try/new/$_pk_outputs" "$_pk_try/old" "$_pk_published/$_pk_job" "$_pk_published/claims" \
     "$_pk_names/$_pk_read_at.$_pk_run.$_pk_job" "$_pk_output"
-  # The task's next try removes this, as it undoes the earlier ones.
+  # The task's next try removes this file, when it undoes the earlier tries.
   true >"$_pk_try/latest" || _pk_fail "can't write to the storage, for $_pk_outputs"
 fi
 _pk_own_output=${POOLKEEPER_OWN_OUTPUT-}

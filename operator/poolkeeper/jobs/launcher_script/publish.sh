@@ -54,7 +54,7 @@ for _pk_index in $_pk_owned; do
   [ ! -f "$_pk_list" ] || _pk_do "remove the earlier results of task $_pk_index" _pk_drop_earlier "$_pk_list"
 done
 
-# A hard link leaves the file in its place. Buckets have none.
+# A hard link saves a file while leaving it in its place. Buckets have no hard links, so there the file is moved.
 _pk_save() {
   cp -lP --parents "$@" "$_pk_try/old" 2>/dev/null && return
   for _pk_name; do

@@ -11,14 +11,14 @@ _pk_fail() {
   exit "${2:-213}"
 }
 
-# _pk_do WHAT COMMAND...: runs it in a subshell, and leaves its output in _pk_said.
+# _pk_do WHAT COMMAND...: runs the command in a subshell, leaves its output in _pk_said, and fails the try on an error.
 _pk_do() {
   _pk_what=$1
   shift
   _pk_said=$("$@" 2>&1) || _pk_fail "can't $_pk_what: ${_pk_said%%"$_pk_newline"*}"
 }
 
-# _pk_among INDEX RANGES, with ranges such as 0-5,9.
+# _pk_among INDEX RANGES: whether the index is in ranges such as 0-5,9.
 _pk_among() {
   _pk_rest=${2:+$2,}
   while [ -n "$_pk_rest" ]; do
@@ -29,7 +29,7 @@ _pk_among() {
   return 1
 }
 
-# _pk_each PATHS FUNCTION: calls it with each line.
+# _pk_each PATHS FUNCTION: calls the function with each line of PATHS.
 _pk_each() {
   IFS=$_pk_newline
   set -f
@@ -40,7 +40,7 @@ _pk_each() {
   set +f
 }
 
-# _pk_batches all|by-folder PATHS COMMAND...: as xargs, which some images lack.
+# _pk_batches all|by-folder PATHS COMMAND...: runs the command on batches of paths, like xargs, which some images lack.
 _pk_batches() {
   _pk_by=$1 _pk_lines=$2 _pk_batch= _pk_n=0
   shift 2
@@ -58,14 +58,15 @@ _pk_batches() {
   set +f
 }
 
-# _pk_each_line FILE FUNCTION: calls it with each path in the file. Any task can write there, so none may climb out.
+# _pk_each_line FILE FUNCTION: calls the function with each path in the file.
+# Any task can write to the file, so paths that climb out of the storage are skipped.
 _pk_each_line() {
   while IFS= read -r _pk_path; do
     case $_pk_path/ in */../*) ;; ./*) "$2" "$_pk_path" || return;; esac
   done <"$1"
 }
 
-# _pk_list FOLDER: prints its files, then what its folders hold, and then itself with a slash at the end.
+# _pk_list FOLDER: prints the folder's files, then what its subfolders hold, and then the folder with a final slash.
 # The other arguments are the folders above it, so that a link to one of them is not followed.
 _pk_list() {
   set +f

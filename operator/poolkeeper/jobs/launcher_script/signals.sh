@@ -1,6 +1,6 @@
-# A signal goes on to the command, and TERM to its descendants too.
-# Before and after it, one that asks us to stop does so.
-# Most shells make a command in the background ignore INT and QUIT for good, so those two go on as TERM.
+# Forwards signals to the command, and TERM to the command's descendants too.
+# Before the command starts and after it ends, TERM, INT, QUIT and HUP end the launcher.
+# Most shells make a command in the background ignore INT and QUIT for good, so those two are forwarded as TERM.
 
 _pk_warned=
 
@@ -9,13 +9,14 @@ _pk_list_tree() {
   for _pk_pid in $(cat /proc/"$1"/task/*/children); do _pk_list_tree "$_pk_pid"; done
 } 2>/dev/null
 
-# _pk_is_alive PID: leaves its parent, its group and more in _pk_line.
+# _pk_is_alive PID: also leaves the process's parent, its group and the rest of its stat line in _pk_line.
 _pk_is_alive() {
   read -r _pk_line <"/proc/$1/stat" || return
   _pk_line=${_pk_line##*) }
   [ "${_pk_line%% *}" != Z ] && _pk_line=${_pk_line#* }
 } 2>/dev/null
 
+# Waits up to 4 s for the processes that were sent TERM.
 # A shell around the real program ends at once on TERM, while the program may still be saving its work.
 _pk_await_warned() {
   for _pk_pid in ${_pk_supervised:+/proc/[0-9]*}; do

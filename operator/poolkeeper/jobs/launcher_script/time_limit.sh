@@ -12,7 +12,8 @@ _pk_keep_time() {
   kill -s KILL $(_pk_list_tree "$_pk_child")
 }
 
-# Not with TERM, which a subshell that has only just started can miss. STOP keeps it from starting another sleep.
+# Ends the timer with KILL, since a subshell that has only just started can miss TERM.
+# STOP first keeps the timer from starting another sleep.
 _pk_end_timer() {
   kill -s STOP "$_pk_timer"
   kill -s KILL $(_pk_list_tree "$_pk_timer")

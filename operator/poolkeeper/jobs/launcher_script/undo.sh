@@ -1,4 +1,4 @@
-# Takes back a publish that did not finish. It can itself be cut off, and then be run again.
+# Undoes a publish that did not finish. An undo can itself be cut off, and then be run again.
 #
 #   staging/JOB-INDEX/CLAIM/latest      there until a later try of the task begins
 #   staging/JOB-INDEX/CLAIM/new/PATH    a result that has not been moved into place yet
@@ -6,7 +6,7 @@
 #   staging/JOB-INDEX/CLAIM/added       the paths that were not on the storage before
 #   staging/JOB-INDEX/CLAIM/plan        the try's claim and paths. The publish is finished once this has been moved away
 
-# _pk_into FOLDER COMMAND FILES...: the files are all in one folder, and go to the one of that path under FOLDER.
+# _pk_into FOLDER COMMAND FILES...: copies or moves files, which are all in one folder, to the same path under FOLDER.
 _pk_into() {
   _pk_to=$1/${3%/*} _pk_tool=$2
   shift 2
@@ -14,7 +14,7 @@ _pk_into() {
   "$_pk_tool" -f "$@" "$_pk_to/"
 }
 
-# _pk_release PLAN: removes the claims of the try that wrote it.
+# _pk_release PLAN: removes the claims of the try that wrote the plan.
 _pk_release() {
   IFS= read -r _pk_name <"$1" || return 0
   _pk_name=${_pk_name##*/}

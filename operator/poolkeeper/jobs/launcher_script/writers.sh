@@ -14,7 +14,7 @@ _pk_choose_mark() {
 }
 
 # To look through all processes takes longer than a very short command. In under a second, process ids don't wrap
-# around, so the few that were given out since its own are enough.
+# around, so it is enough to look at the few ids that were given out since the command's own.
 _pk_list_suspects() {
   _pk_suspects= _pk_pid=$_pk_command
   _pk_read_clock
@@ -43,8 +43,8 @@ _pk_find_leftovers() {
 
 _pk_is_other_file() { [ ! "$1" -ef "$_pk_fd" ]; }
 
-# Prints what a leftover process is doing to the results. One that is busy, and works in or was told of their folder,
-# may not have opened its file yet.
+# Prints what a leftover process is doing to the results. A busy process counts too if it works in the results' folder
+# or has that folder in its arguments, since it may not have opened its file yet.
 _pk_find_writer() {
   cd "$_pk_output" || return
   _pk_names=$(_pk_list .)
@@ -72,8 +72,8 @@ _pk_is_quiet() {
   [ -z "$_pk_writer" ] && [ "$_pk_listing" = "$_pk_before" ]
 }
 
-# Returns once no process is left, or the results have been quiet for 3 s. The job's time limit ends the wait, and 10
-# minutes do if it has none.
+# Returns once no process is left, or the results have been quiet for 3 s. The wait ends at the job's time limit, or
+# after 10 minutes if the job has none.
 _pk_await_writers() {
   _pk_find_leftovers || return 0
   _pk_read_clock
