@@ -1,4 +1,4 @@
-"""What each task of a job is given. It never changes, so jobs can share it."""
+"""The item that each task of a job is given. Items never change, so jobs can share them."""
 
 import math
 from array import array
@@ -14,7 +14,7 @@ from poolkeeper.jobs.sheet_checks import Ambiguity
 
 
 class _Cells:
-    """Texts end to end in one buffer. As separate objects, short ones would take over ten times the room."""
+    """Stores texts end to end in one buffer. As separate objects, short ones would take over ten times the memory."""
 
     def __init__(self, texts: Iterable[str]) -> None:
         self._buffer = bytearray()
@@ -31,10 +31,11 @@ class _Cells:
 
 
 class _Texts(Sequence[str]):
-    """Each is made when it is asked for."""
+    """A sequence of texts that makes each one only when it is asked for."""
 
     def __init__(self, numbers: range, text: Callable[[int], str]) -> None:
-        self._numbers, self._text = numbers, text
+        self._numbers = numbers
+        self._text = text
 
     def __len__(self) -> int:
         return len(self._numbers)
@@ -50,6 +51,8 @@ class _Texts(Sequence[str]):
 
 
 class Items:
+    """Holds a table with one row for each task, from a sheet or a list, and gives each task its variables."""
+
     def __init__(
         self, cells: Iterable[str], columns: Sequence[str] = (), rows: BitMap | None = None, item_column: int = 0
     ) -> None:
@@ -57,19 +60,21 @@ class Items:
 
         `rows` holds the numbers of the sheet's rows that are tasks, once `cells` has been read.
         """
-        self._cells, self.columns, self._rows = _Cells(cells), tuple(columns), rows
+        self._cells = _Cells(cells)
+        self.columns = tuple(columns)
+        self._rows = rows
         self.item_column = item_column
         # Whole lines, or one cell of each row.
         self.items: Sequence[str] = _Texts(range(item_column, len(self._cells), len(columns) or 1), self._cells.text)
-        # What was skipped or is doubtful in its sheet.
+        # What was skipped or is doubtful in the sheet.
         self.notices: Sequence[Cause] = ()
         # Nobody has said that the sheet has a header, and nothing in it shows that.
         self.header_is_assumed = False
-        # Why its sheet could be meant another way.
+        # Why the sheet could be meant another way.
         self.ambiguities: Sequence[Ambiguity] = ()
 
     def row_number(self, index: int) -> int:
-        """As a spreadsheet shows it."""
+        """The number of the task's row, as a spreadsheet shows it."""
         return self._rows[index] if self._rows else index + 1
 
     def cells(self, index: int) -> tuple[str, ...]:
@@ -84,7 +89,7 @@ class Items:
 
 
 class PackedItems(_Texts):
-    """Stands in for the list `spec.items`, in a sixth of the room."""
+    """Stands in for the list `spec.items`, in a sixth of the memory."""
 
     def __init__(self, texts: Iterable[str]) -> None:
         self.table = Items(texts)
@@ -95,11 +100,12 @@ class PackedItems(_Texts):
 
 
 class Combinations(Items):
-    """Those of a matrix. An item is a whole combination, such as lr=0.1,seed=2."""
+    """Holds the items of a matrix. An item is a whole combination, such as lr=0.1,seed=2."""
 
     def __init__(self, matrix: Mapping[str, Sequence[str]]) -> None:
         super().__init__(())
-        self._matrix, self._variables = matrix, {name: str(variable_for(name)) for name in matrix}
+        self._matrix = matrix
+        self._variables = {name: str(variable_for(name)) for name in matrix}
         self.items = _Texts(range(math.prod(map(len, matrix.values()))), self._item)
 
     def _chosen(self, index: int) -> dict[str, str]:
@@ -118,7 +124,7 @@ class Combinations(Items):
 
 
 def listed_items(spec: JobSpec) -> Items | None:
-    """Those that the spec itself holds."""
+    """The items that the spec itself holds, in `matrix` or `items`."""
     if spec.matrix:
         return Combinations(spec.matrix)
     if isinstance(spec.items, PackedItems):

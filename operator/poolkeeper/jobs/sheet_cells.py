@@ -13,7 +13,7 @@ _ITEM_TITLE = re.compile(
     r"|(sample|run|gene|subject|patient|library|accession|file|path|url|item)(s|id|name)?",
     re.IGNORECASE,
 )
-# No title is spelled like these, though Na and Missing are titles.
+# These always mark a missing value, and are never titles. Other spellings, such as Na and Missing, can be titles.
 _LEFT_BLANK = ("NA", "N/A", "n/a", "NaN", "none", "None", "null", "NULL", "-", ".")
 _SEQUENCE = re.compile(r"[ACGTUN]{6,}|[A-Z]{20,}")
 _LAST_PART = re.compile(r"[_-][A-Za-z]+[0-9]+$")
@@ -34,7 +34,7 @@ def file_ending(cell: str) -> str | None:
 
 
 def is_item_title(cell: str) -> bool:
-    """Whether it is one of the usual titles of a first column, such as sample or Run ID."""
+    """Whether the cell is one of the usual titles of a first column, such as sample or Run ID."""
     return _ITEM_TITLE.fullmatch(cell) is not None
 
 
@@ -43,37 +43,37 @@ def _digits(cell: str) -> int:
 
 
 def _is_like(cell: str, below: Sequence[str]) -> bool:
-    """Whether it is a number among numbers, a file among files, an id among ids, or comes again."""
+    """Whether the cell is a number among numbers, a file among files or an id among ids, or comes again below."""
     if is_number(cell):
         return 2 * sum(map(is_number, below)) >= len(below)
     if cell in below:
         return True
     if file_ending(cell) and file_ending(cell) in map(file_ending, below):
         return True
-    if any(all(mark in each for each in (cell, *below)) for mark in "/@"):
+    if any(all(mark in value for value in (cell, *below)) for mark in "/@"):
         return True
     if all(map(_SEQUENCE.fullmatch, (cell, *below))):
         return True
-    if (last := _LAST_PART.search(cell)) and any(each.endswith(last[0]) for each in below):
+    if (last := _LAST_PART.search(cell)) and any(value.endswith(last[0]) for value in below):
         return True
     pattern = _SERIAL_NUMBER.sub("0", cell)
-    if pattern != cell and any(pattern == _SERIAL_NUMBER.sub("0", each) for each in below):
+    if pattern != cell and any(pattern == _SERIAL_NUMBER.sub("0", value) for value in below):
         return True
-    ids_below = all(_digits(each) and not is_number(each) and not file_ending(each) for each in below)
+    ids_below = all(_digits(value) and not is_number(value) and not file_ending(value) for value in below)
     if ids_below and (_digits(cell) >= 2 or cell[0].isdigit()):
         return True
     # Such as mouseA above mouseB and mouseC.
-    is_named_alike = all(len(each) == len(cell) > 4 and each[:4] == cell[:4] for each in below)
+    is_named_alike = all(len(value) == len(cell) > 4 and value[:4] == cell[:4] for value in below)
     return is_named_alike and bool(_digits(cell)) == ids_below
 
 
 def _are_values(cells: Sequence[str]) -> bool:
-    """Words alone could be titles too."""
+    """Whether every cell has a digit or looks like a path. Plain words could be titles too."""
     return all(_digits(cell) or file_ending(cell) or "/" in cell for cell in cells)
 
 
 def _are_years(numbers: Sequence[str]) -> bool:
-    return bool(numbers) and all(int(each) in _YEARS for each in numbers)
+    return bool(numbers) and all(int(number) in _YEARS for number in numbers)
 
 
 def _count_up(numbers: Sequence[str]) -> bool:
@@ -86,11 +86,11 @@ def _are_long_ids(numbers: Sequence[str]) -> bool:
 
 
 def _has_numbers_as_titles(first: Sequence[str], rows: Sequence[Sequence[str]]) -> bool:
-    """Years, 1 2 3, or ids of one length, unless the rows below have such numbers too."""
+    """Whether the first row's numbers are years, 1 2 3, or ids of one length, unlike those of most rows below."""
     columns = [position for position, cell in enumerate(first) if is_number(cell)]
     for rule in (_are_years, _count_up, _are_long_ids):
-        numbers = ([cell for position, cell in enumerate(row) if position in columns] for row in (first, *rows))
-        holds, *holds_below = (all(map(_is_whole_number, each)) and rule(each) for each in numbers)
+        by_row = ([cell for position, cell in enumerate(row) if position in columns] for row in (first, *rows))
+        holds, *holds_below = (all(map(_is_whole_number, numbers)) and rule(numbers) for numbers in by_row)
         if holds and 2 * sum(holds_below) < len(rows):
             return True
     return False
@@ -103,7 +103,8 @@ def _is_whole_number(cell: str) -> bool:
 def _compare(first: Sequence[str], rows: Sequence[Sequence[str]]) -> tuple[int, int]:
     """How many cells of `first` are like the values below them, and how many stand out from them."""
     numbers_are_titles = _has_numbers_as_titles(first, rows)
-    alike = unlike = 0
+    alike = 0
+    unlike = 0
     for position, cell in enumerate(first):
         below = [row[position] for row in rows if position < len(row) and not has_no_value(row[position])]
         if cell in _LEFT_BLANK or (position == 0 and any(cell in row[1:] for row in rows)):
@@ -125,7 +126,7 @@ def _names_a_file(first: Sequence[str], rows: Sequence[Sequence[str]]) -> bool:
 
 
 def looks_like_data(first: Sequence[str], rows: Sequence[Sequence[str]]) -> bool:
-    """`rows` are some of those below it. False too if nothing tells, as in a table of plain words."""
+    """Whether the first row looks like the `rows` below it. False if nothing tells, as in a table of plain words."""
     if not first[0] or (is_item_title(first[0]) and not _names_a_file(first, rows)):
         return False
     alike, unlike = _compare(first, rows)
@@ -133,12 +134,12 @@ def looks_like_data(first: Sequence[str], rows: Sequence[Sequence[str]]) -> bool
 
 
 def stands_above_ids(first: str, below: Sequence[str]) -> bool:
-    """Whether it is a word above paths or long ids."""
-    are_ids = all(_digits(each) >= 3 or "/" in each for each in below)
+    """Whether `first` is a word above paths or long ids."""
+    are_ids = all(_digits(value) >= 3 or "/" in value for value in below)
     return len(below) > 1 and are_ids and re.fullmatch("[A-Za-z_]+", first) is not None
 
 
 def looks_like_a_header(first: Sequence[str], rows: Sequence[Sequence[str]]) -> bool:
-    """As `looks_like_data`, it is false if nothing tells."""
+    """Whether the first row stands out from the `rows` below it. False if nothing tells."""
     alike, unlike = _compare(first, rows)
     return is_item_title(first[0]) or (len(first) > 1 and unlike > alike)

@@ -14,20 +14,22 @@ _MOST_ADVISED_CHARACTERS = 200
 
 
 class SheetChanges(NamedTuple):
-    """By index."""
+    """Lists the tasks whose rows differ between two sheets, by index."""
 
     changed: BitMap
     added: range
     removed: range
-    # Those of `changed` that have another item.
+    # The changed tasks whose item is different too.
     renamed: AbstractBitMap = NO_INDEXES
 
 
 class PinnedSheet(NamedTuple):
+    """Describes the copy of a sheet that a job keeps, and how it differs from the job's previous sheet."""
+
     total: int
     digest: str
     notices: Sequence[Cause] = ()
-    # The tasks whose rows differ from those of the sheet that it replaces, and those of them that have another item.
+    # As in `SheetChanges`, compared with the sheet that this one replaces.
     changed: AbstractBitMap = NO_INDEXES
     renamed: AbstractBitMap = NO_INDEXES
 
@@ -36,14 +38,15 @@ class PinnedSheet(NamedTuple):
 
 
 def compare(old: Items, new: Items) -> SheetChanges:
-    before, after = len(old.items), len(new.items)
+    before = len(old.items)
+    after = len(new.items)
     changed = BitMap(index for index in range(min(before, after)) if old.variables(index) != new.variables(index))
     renamed = BitMap(index for index in changed if old.items[index] != new.items[index])
     return SheetChanges(changed, range(before, after), range(after, before), renamed)
 
 
 def describe(changes: SheetChanges, old: Items, new: Items) -> str:
-    """Empty if every task would get what it got."""
+    """Describes the changes for the user. Empty if every task would get what it got."""
     parts = {
         "changed": _rows(new, changes.changed),
         "added": _rows(new, changes.added),
@@ -53,16 +56,23 @@ def describe(changes: SheetChanges, old: Items, new: Items) -> str:
 
 
 def require_successes_kept(changes: SheetChanges, old: Items, new: Items, succeeded: AbstractBitMap) -> None:
-    """Their results would no longer be those of their rows."""
+    """Raises `Problem` if a row that succeeded is changed or removed, since its results would no longer match."""
     spoiled = SheetChanges(changes.changed & succeeded, range(0), range(0))
     removed = _rows(old, BitMap(changes.removed) & succeeded)
-    if faults := "; ".join(filter(None, [describe(spoiled, old, new), removed and f"{removed} removed"])):
-        redo = "redo every task with --all"
-        if not removed:
-            indexes = format_indexes(changes.changed | BitMap(changes.added), _MOST_ADVISED_CHARACTERS)
-            redo = redo if indexes.endswith("...") else f"redo those tasks with --indexes {indexes}, or all with --all"
-        advice = f"put them back and add new rows at the end, or {redo}"
-        raise Problem(Reason.SUCCEEDED_ROW_CHANGED, f"rows that succeeded differ: {faults}. To go on, {advice}")
+    faults = []
+    if changed := describe(spoiled, old, new):
+        faults.append(changed)
+    if removed:
+        faults.append(f"{removed} removed")
+    if not faults:
+        return
+    redo = "redo every task with --all"
+    if not removed:
+        indexes = format_indexes(changes.changed | BitMap(changes.added), _MOST_ADVISED_CHARACTERS)
+        if not indexes.endswith("..."):
+            redo = f"redo those tasks with --indexes {indexes}, or all with --all"
+    advice = f"put them back and add new rows at the end, or {redo}"
+    raise Problem(Reason.SUCCEEDED_ROW_CHANGED, f"rows that succeeded differ: {'; '.join(faults)}. To go on, {advice}")
 
 
 def _rows(items: Items, indexes: Sequence[int] | AbstractBitMap) -> str:

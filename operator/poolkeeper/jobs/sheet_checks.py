@@ -20,14 +20,16 @@ _DELIMITER_NAMES = {"\t": "tabs", ",": "commas", ";": "semicolons", "|": "bars",
 
 
 class Ambiguity(NamedTuple):
-    # It names the row, and the way out.
+    """Describes one thing in a sheet that could be meant another way."""
+
+    # The message names the row, and what to do about it.
     message: str
     # The text that is in doubt, by which a reload knows an ambiguity that the job has had all along.
     about: Sequence[str]
 
 
 def _split(lines: Sequence[str], delimiter: str) -> list[list[str]] | None:
-    """None unless the delimiter makes a table of them. The header may be one cell short, as R writes it."""
+    """The lines as a table, or None if the delimiter makes none. The header may be one cell short, as R writes it."""
     try:
         header, *rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     except csv.Error:
@@ -35,12 +37,13 @@ def _split(lines: Sequence[str], delimiter: str) -> list[list[str]] | None:
     as_wide = [row for row in rows if 1 < len(row) <= len(header) + 1]
     if len(header) == 1 and delimiter != "\t":
         return None
-    is_a_table = 2 * len(as_wide) > len(rows) if rows else delimiter == "\t" and len(header) > 1
-    return [header, *rows] if is_a_table else None
+    if not rows:
+        return [header] if delimiter == "\t" and len(header) > 1 else None
+    return [header, *rows] if 2 * len(as_wide) > len(rows) else None
 
 
 def _table_delimiter(lines: Sequence[str]) -> str | None:
-    """Commas and spaces are also found in ordinary lines, so there a header must show."""
+    """The name of the delimiter that makes a table. Ordinary lines hold commas and spaces too, so those need titles."""
     for delimiter, name in _DELIMITER_NAMES.items():
         if (table := _split(lines, delimiter)) is None:
             continue
@@ -54,13 +57,19 @@ def _table_delimiter(lines: Sequence[str]) -> str | None:
 
 
 def in_lines(lines: Iterable[str]) -> Iterator[Ambiguity]:
-    """For a sheet that is read as lines only because nothing says otherwise."""
+    """Finds ambiguities in a sheet that is read as lines only because nothing says otherwise."""
     head = list(islice(lines, 2 * SAMPLE_ROWS))
     plain = [line for line in head if not line.startswith("#")]
     advice = "pass --format CSV (itemsFrom.format) to read columns, or --format Lines to run every line"
-    # A title may stand above the table, and a header may start with #.
-    for some in filter(None, (plain, plain[1:] if len(plain) > 2 else [], head[-2:] if len(plain) == 1 else [])):
-        if delimiter := _table_delimiter(some):
+    candidates = [plain]
+    if len(plain) > 2:
+        # A title may stand above the table.
+        candidates.append(plain[1:])
+    elif len(plain) == 1:
+        # The header may start with #.
+        candidates.append(head[-2:])
+    for candidate in filter(None, candidates):
+        if delimiter := _table_delimiter(candidate):
             yield Ambiguity(f"the sheet looks like a table with {delimiter}; {advice}", head[:1])
             return
     if len(plain) < 2:
@@ -73,13 +82,15 @@ def in_lines(lines: Iterable[str]) -> Iterator[Ambiguity]:
 
 
 def in_one_column(first: Row, below: Sequence[Row]) -> Iterator[Ambiguity]:
-    """For a table that has one column, with the delimiter that was expected."""
+    """Finds signs of another delimiter in a table that has only one column with the expected delimiter."""
     lines = [row.cells[0] for row in (first, *below)]
     if is_item_title(lines[0]) and lines[0].count(" ") == 1 and "," not in lines[0]:
         return
     word_counts = {len(line.split()) for line in lines}
     has_columns_of_words = len(lines) > 1 and len(word_counts) == 1 and min(word_counts) > 2
-    delimiter = _table_delimiter(lines) or ("spaces" if has_columns_of_words else None)
+    delimiter = _table_delimiter(lines)
+    if not delimiter and has_columns_of_words:
+        delimiter = "spaces"
     if delimiter in ("commas", "semicolons"):
         advice = "pass --format CSV (itemsFrom.format)"
     elif delimiter:
@@ -91,7 +102,8 @@ def in_one_column(first: Row, below: Sequence[Row]) -> Iterator[Ambiguity]:
 
 
 def in_header(header: Row, below: Sequence[Row]) -> Iterator[Ambiguity]:
-    titles, rows = [header.cells[0].lstrip("# "), *header.cells[1:]], [row.cells for row in below]
+    titles = [header.cells[0].lstrip("# "), *header.cells[1:]]
+    rows = [row.cells for row in below]
     if header.is_comment and len(rows) > 1 and looks_like_a_header(rows[0], rows[1:]):
         cause = f"row {header.number} starts with #, and both it and row {below[0].number} look like the header"
         yield Ambiguity(f"{cause}; start a comment with ##, or pass {HEADER} for the first", header.cells)
@@ -101,7 +113,7 @@ def in_header(header: Row, below: Sequence[Row]) -> Iterator[Ambiguity]:
 
 
 def in_quotes(text: str, delimiter: str) -> Iterator[Ambiguity]:
-    """Two ditto marks make one cell of all that lies between them."""
+    """Finds a ditto mark in a TSV sheet. A parser makes one cell of all that lies between two such quotes."""
     if delimiter == "\t" and (ditto := re.search(r'\t"(\t|\r?\n)', text)):
         line = text.count("\n", 0, ditto.start()) + 1
         message = f"line {line} has a lone quote for a cell, which takes in what follows; write the value out"

@@ -13,8 +13,10 @@ from poolkeeper.jobs.sheet_rows import HEAD_ROWS, SAMPLE_ROWS, Row, Rows, name_r
 
 
 class Table(NamedTuple):
+    """Says where in a sheet its table starts and ends."""
+
     header: Row
-    # The number of the first row that is no longer part of it.
+    # The number of the first row that is no longer part of the table.
     end: float = math.inf
     # Set if the header could also have been a comment.
     is_doubtful: bool = False
@@ -45,7 +47,7 @@ def _section(row: Row) -> str | None:
 
 
 def _data_section(rows: Rows) -> Table | None:
-    """As Illumina writes them: [Data], or in later versions one such as [BCLConvert_Data]."""
+    """Finds the table in an Illumina sheet: under [Data], or in later versions a section such as [BCLConvert_Data]."""
     starts = {row.number: name for row in rows if (name := _section(row))}
     data = [number for number, name in starts.items() if name == "data" or name.endswith("_data")]
     if not data:
@@ -53,11 +55,11 @@ def _data_section(rows: Rows) -> Table | None:
     start = next((number for number in data if starts[number] in ("data", "bclconvert_data")), data[0])
     end = min((number for number in starts if number > start), default=math.inf)
     header = next((row for row in rows if start < row.number < end and not row.is_comment), None)
-    return header and Table(header, end)
+    return Table(header, end) if header else None
 
 
 def _is_header(comment: Row, width: int, first_plain: Row) -> bool:
-    """As QIIME and VCF write one: as wide as the table, and made of names, not of prose."""
+    """Whether a comment is a header as QIIME and VCF write one: as wide as the table, and made of names, not prose."""
     first, *others = comment.cells[: comment.width]
     names = [first[1:].strip(), *others]
     if first.startswith(("##", "#q2:")) or len(names) < width or names[0] == first_plain.cells[0]:
@@ -69,15 +71,15 @@ def _is_header(comment: Row, width: int, first_plain: Row) -> bool:
 
 
 def _are_titles(titles: Sequence[Row], header: Row) -> bool:
-    """A lone word right above wider rows may be a header that lacks names."""
+    """Whether one-cell rows are titles above the table. A lone word right above wider rows may be a short header."""
     return header.number > titles[-1].number + 1 or all(" " in row.cells[0] for row in titles)
 
 
 def _refuse_rows_above(plain: Sequence[Row]) -> None:
-    """Narrow rows, a gap and a wider table: the first could be notes, or a table of their own."""
+    """Raises `Problem` for narrow rows above a gap and a wider table. They could be notes, or a table of their own."""
     for position, row in enumerate(plain[1:SAMPLE_ROWS], 1):
         above = plain[:position]
-        if row.number > above[-1].number + 1 and row.width > max(each.width for each in above):
-            rows = name_rows(BitMap(each.number for each in above))
+        if row.number > above[-1].number + 1 and row.width > max(row_above.width for row_above in above):
+            rows = name_rows(BitMap(row_above.number for row_above in above))
             advice = "delete them, or start each with #"
             raise Problem(Reason.INVALID_ITEMS, f"{rows} seem to stand above the header in row {row.number}; {advice}")

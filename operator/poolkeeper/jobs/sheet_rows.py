@@ -17,22 +17,24 @@ _DELIMITERS = ",;\t"
 _MOST_NAMED = 10
 # How far into a sheet its header is looked for.
 HEAD_ROWS = 500
-# So many rows below a header show what its table is like.
+# How many rows below a header are looked at to see what its table is like.
 SAMPLE_ROWS = 20
 # Zero-width spaces, marks of direction and the like, which come along with pasted text.
 _INVISIBLE = r"\u00ad\u034f\u061c\u180e\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff"
 _AT_THE_START = re.compile(rf"[\s{_INVISIBLE}]*")
-# As R's write.table writes a header by default.
+# Matches quoted words with spaces between them, which is how R's write.table writes a header by default.
 _QUOTED_WORDS = re.compile(r'"[^"\r\n]*"(( "[^"\r\n]*")+[\r\n]|\r?\n"[^"\r\n]*" \S)')
 
 
 class Row(NamedTuple):
+    """Holds the cells of one row, with its number as a spreadsheet shows it."""
+
     number: int
     cells: list[str]
 
     @property
     def width(self) -> int:
-        """Up to its last cell that isn't empty."""
+        """The number of cells up to the last one that isn't empty."""
         return max(position for position, cell in enumerate(self.cells, 1) if cell)
 
     @property
@@ -41,7 +43,7 @@ class Row(NamedTuple):
 
 
 def trim(text: str) -> str:
-    """Without the spaces around it, whether they can be seen or not."""
+    """Strips the spaces around the text, including invisible characters."""
     if text.isascii():
         return text.strip()
     for _ in ("start", "end"):
@@ -61,33 +63,40 @@ def check_text(row: int, text: str, limit: int) -> None:
 
 
 def name_rows(numbers: BitMap) -> str:
-    """Such as "rows 1-2, 7"."""
+    """Names rows in a message, as in "rows 1-2, 7"."""
     spans = list(islice(runs(numbers), _MOST_NAMED))
     more = len(numbers) - sum(last - first + 1 for first, last in spans)
     named = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in spans)
-    return f"row{'s' * (len(numbers) > 1)} {named}" + (f" and {more} more" if more else "")
+    noun = "rows" if len(numbers) > 1 else "row"
+    if more:
+        return f"{noun} {named} and {more} more"
+    return f"{noun} {named}"
 
 
 class Rows:
-    """Those that aren't blank. They are parsed anew each time, since a list of them would be large."""
+    """Iterates over a sheet's rows that aren't blank. It parses them anew each time, since a list would be large."""
 
     def __init__(self, text: str, sheet_format: str, header_is_first: bool, trim_cell: Callable[[str], str]) -> None:
         # Excel reads, and some exporters write, a first line that names the delimiter.
         if hint := re.match(r"sep=(?P<delimiter>[,;\t|])\r?\n", text):
-            self.delimiter, text = hint["delimiter"], text[hint.end() :]
+            self.delimiter = hint["delimiter"]
+            text = text[hint.end() :]
         elif _QUOTED_WORDS.match(text):
             self.delimiter = " "
+        elif sheet_format == "TSV":
+            self.delimiter = "\t"
         else:
-            self.delimiter = "\t" if sheet_format == "TSV" else _delimiter(text, header_is_first)
-        self.text, self._format, self._trim_cell = text, sheet_format, trim_cell
+            self.delimiter = _delimiter(text, header_is_first)
+        self.text = text
+        self._format = sheet_format
+        self._trim_cell = trim_cell
 
     def __iter__(self) -> Iterator[Row]:
         lines = io.StringIO(self.text, newline=None)
         number = 0
         try:
-            for number, raw in enumerate(
-                csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=True), 1
-            ):
+            reader = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True, strict=True)
+            for number, raw in enumerate(reader, 1):
                 cells = list(map(self._trim_cell, raw))
                 if any(cells):
                     check_text(number, "".join(cells), MAX_ROW_LENGTH)
@@ -121,16 +130,22 @@ def _delimiter(text: str, header_is_first: bool) -> str:
 
 
 def _likely_header(lines: list[str]) -> str:
-    """Or any line that has the table's delimiter and no other. Comments and titles are prose, and may have any."""
+    """The header, or any line with only the table's delimiter. Comments and titles are prose, and may hold any."""
     comments = []
     for position, line in enumerate(lines):
-        found, following = _delimiters_in(line), lines[position + 1 : position + 3]
+        found = _delimiters_in(line)
+        following = lines[position + 1 : position + 3]
         stands_apart = following and _is_blank(following[0])
         heads_a_table = " " in line.strip() and len(following) == 2 and all(map(_delimiters_in, following))
         if line.lstrip(' "').startswith("#"):
             comments.append(line)
         elif not _is_blank(line) and (found or not (stands_apart or heads_a_table or line.startswith("["))):
+            if len(found) <= 1:
+                return line
             # Below a header that starts with #, this is a row of data, whose cells may hold another delimiter.
-            narrower = (each for each in comments if len(own := _delimiters_in(each)) == 1 and own[0] in found)
-            return next(narrower, line) if len(found) > 1 else line
+            for comment in comments:
+                in_comment = _delimiters_in(comment)
+                if len(in_comment) == 1 and in_comment[0] in found:
+                    return comment
+            return line
     return lines[0]

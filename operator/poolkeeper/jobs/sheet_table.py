@@ -1,4 +1,4 @@
-"""From the rows of a CSV or TSV sheet to its columns and tasks."""
+"""Turns the rows of a CSV or TSV sheet into columns and tasks."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -25,7 +25,7 @@ _MOST_AMBIGUITIES = 100
 
 class _Notice(NamedTuple):
     reason: Reason
-    # With a place for the rows.
+    # A format string, whose {} is replaced by the rows' numbers.
     text: str
 
 
@@ -39,10 +39,12 @@ _NO_ITEM = _Notice(Reason.DOUBTFUL_ROWS, "an empty first cell in {}, so TASK_ITE
 
 
 class _Body:
-    """The rows of a table that are tasks. Going through them notes those that are skipped."""
+    """Iterates over the rows of a table that are tasks, and records in `notices` the rows that it skips."""
 
     def __init__(self, rows: Rows, table: Table, keep_all_rows: bool) -> None:
-        self._rows, self._table, self._keep_all_rows = rows, table, keep_all_rows
+        self._rows = rows
+        self._table = table
+        self._keep_all_rows = keep_all_rows
         self.notices: defaultdict[_Notice, BitMap] = defaultdict(BitMap)
 
     def __iter__(self) -> Iterator[Row]:
@@ -59,11 +61,12 @@ class _Body:
 
 
 def read_table(rows: Rows, keep_all_rows: bool, has_header: bool | None, is_of_earlier_release: bool) -> Items:
-    """`has_header` is None if nobody has said."""
+    """`has_header` is None if the user has not said whether the sheet has a header."""
     table = _table_in(rows, keep_all_rows, has_header)
     if table is None:
         return Items(())
-    header, body = table.header, _Body(rows, table, keep_all_rows)
+    header = table.header
+    body = _Body(rows, table, keep_all_rows)
     head = list(islice(body, SAMPLE_ROWS))
     if has_header is not False and _lacks_a_title_for_row_names(header, body, rows):
         header = header._replace(cells=["", *header.cells])
@@ -71,7 +74,7 @@ def read_table(rows: Rows, keep_all_rows: bool, has_header: bool | None, is_of_e
     try:
         items = _items_of(header, body, _item_column(header, body, is_of_earlier_release), bool(has_header))
     except Problem:
-        # The first fault may well be the cause of the second.
+        # A doubtful header may well be the cause of this error, so report the header.
         if ambiguities:
             raise Problem(Reason.INVALID_ITEMS, ambiguities[0].message) from None
         raise
@@ -81,7 +84,9 @@ def read_table(rows: Rows, keep_all_rows: bool, has_header: bool | None, is_of_e
         ambiguities += islice(find_stray_rows(own_header, body.__iter__, items.item_column), _MOST_AMBIGUITIES)
     if table.is_doubtful:
         body.notices[_HASH_HEADER].add(header.number)
-    items.notices = [Cause(each.reason, each.text.format(name_rows(found))) for each, found in body.notices.items()]
+    items.notices = [
+        Cause(notice.reason, notice.text.format(name_rows(numbers))) for notice, numbers in body.notices.items()
+    ]
     items.ambiguities = ambiguities
     shows_a_header = (
         not header.cells[0] or header.is_comment or looks_like_a_header(header.cells, [row.cells for row in head])
@@ -94,7 +99,9 @@ def _table_in(rows: Rows, keep_all_rows: bool, has_header: bool | None) -> Table
     if has_header is False:
         width = max((row.width for row in rows if keep_all_rows or not row.is_comment), default=1)
         return Table(Row(0, [str(number) for number in range(1, width + 1)]))
-    return next(map(Table, rows), None) if keep_all_rows else find_table(rows)
+    if keep_all_rows:
+        return next(map(Table, rows), None)
+    return find_table(rows)
 
 
 def _about_the_header(header: Row, head: Sequence[Row], has_header: bool | None) -> list[Ambiguity]:
@@ -108,7 +115,8 @@ def _about_the_header(header: Row, head: Sequence[Row], has_header: bool | None)
 
 def _lacks_a_title_for_row_names(header: Row, body: _Body, rows: Rows) -> bool:
     """R's write.table starts each row with its name, and leaves the header one cell short."""
-    head, width = list(islice(body, SAMPLE_ROWS)), len(header.cells) + 1
+    head = list(islice(body, SAMPLE_ROWS))
+    width = len(header.cells) + 1
     if not any(row.width == width for row in head) or not all(len(row.cells) == width for row in body):
         return False
     names = [row.cells[0] for row in head]
@@ -132,13 +140,16 @@ def _item_column(header: Row, body: _Body, is_of_earlier_release: bool) -> int:
         return 0
     head = list(islice(body, SAMPLE_ROWS))
     counts_from_the_start = any(row.cells[0] in ("0", "1") for row in head)
-    # Such as genes' ids beside their counts.
+    # Numbers under no title can be items too, such as genes' ids beside their counts.
     are_names = not counts_from_the_start and all(any(map(is_number, row.cells[1:2])) for row in head)
-    return 0 if are_names and not is_of_earlier_release else 1
+    if are_names and not is_of_earlier_release:
+        return 0
+    return 1
 
 
 def _items_of(header: Row, body: _Body, item_column: int, header_is_stated: bool) -> Items:
-    columns, numbers = _columns(header, body, header_is_stated), BitMap()
+    columns = _columns(header, body, header_is_stated)
+    numbers = BitMap()
     width = len(columns)
 
     def misfit(row: Row) -> Problem:
@@ -178,7 +189,7 @@ def _columns(header: Row, body: _Body, header_is_stated: bool) -> list[str]:
             variables.append(variable)
         elif position == 0 and title in ("", "#"):
             variables.append(_ROW_NAMES)
-        elif header_is_stated or (has_latin_titles if title else position not in filled):
+        elif header_is_stated or (title and has_latin_titles) or (not title and position not in filled):
             variables.append(f"TASK_ITEM_{position + 1}")
         else:
             cause = f"is the header, and column {position + 1} has no name with a Latin letter or digit"
@@ -187,11 +198,12 @@ def _columns(header: Row, body: _Body, header_is_stated: bool) -> list[str]:
 
 
 def _numbered(variables: Sequence[str], titles: Sequence[str]) -> list[str]:
-    """The second column of a name gets _2, unless another column is called that.
+    """Makes the variables' names unique. The second column of a name gets _2, unless another column is called that.
 
     A title that loses no letter goes first, so that Ct keeps TASK_ITEM_CT beside ΔCt.
     """
-    columns, taken = list(variables), set[str]()
+    columns = list(variables)
+    taken: set[str] = set()
     own_names = set(variables)
     for position in sorted(range(len(titles)), key=lambda position: not titles[position].isascii()):
         if columns[position] in taken:

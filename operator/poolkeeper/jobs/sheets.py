@@ -30,12 +30,13 @@ def format_by_name(name: str) -> SheetFormat | None:
 
 
 class SheetOptions(NamedTuple):
-    """How a sheet is read. None stands for what nobody has stated."""
+    """Says how a sheet is read. None stands for an option that the user has not set."""
 
     format: SheetFormat | None = None
     keep_all_rows: bool = False
     header: bool | None = None
-    # Its rows must not change, so zero-width spaces stay in them, and numbers under no title are never items.
+    # The job was created by an earlier release, and its rows must not change. So zero-width spaces stay in them, and
+    # numbers under no title are never items.
     is_of_earlier_release: bool = False
 
     @classmethod
@@ -48,16 +49,20 @@ _in_use: WeakValueDictionary[tuple[bytes, SheetOptions], Items] = WeakValueDicti
 
 
 def read_sheet(content: bytes, options: SheetOptions) -> Items:
-    """Equal sheets give the same object, for as long as anyone holds it."""
+    """Parses a sheet. Equal sheets give the same object, for as long as anything holds a reference to it."""
     key = (hashlib.sha256(content).digest(), options)
     return _in_use.get(key) or _in_use.setdefault(key, _parse(content, options))
 
 
 def refuse_ambiguity(items: Items, pinned: Items | None = None, is_reload: bool = False) -> None:
-    """For a sheet that a job is about to take. What is also in the sheet that it has `pinned` is let through."""
-    known = [each.about for each in pinned.ambiguities] if pinned else []
-    if new := next((each for each in items.ambiguities if each.about not in known), None):
-        raise Problem(Reason.INVALID_ITEMS, new.message + ". Only a new job can take such a flag" * is_reload)
+    """Raises `Problem` if a sheet that a job is about to take has an ambiguity that its `pinned` sheet doesn't."""
+    known = [ambiguity.about for ambiguity in pinned.ambiguities] if pinned else []
+    for ambiguity in items.ambiguities:
+        if ambiguity.about not in known:
+            message = ambiguity.message
+            if is_reload:
+                message += ". Only a new job can take such a flag"
+            raise Problem(Reason.INVALID_ITEMS, message)
 
 
 def _parse(content: bytes, options: SheetOptions) -> Items:

@@ -20,7 +20,7 @@ _TOTAL = re.compile(
     r"(grand |sub-? ?)?(total[est]?|totaal|gesamt(ergebnis)?|summe|итого|合计|合計)( ?\(.*\)| [a-z]{4,}s)?:?",
     re.IGNORECASE,
 )
-# These are also names of methods and groups, so the numbers must bear them out.
+# These words are also names of methods and groups, so such a row is a total only if its numbers add up.
 _MAYBE_A_TOTAL = re.compile(r"(sum|suma|somme|all|overall|mean|average|avg|median|sd|std|stdev):?|", re.IGNORECASE)
 _UNIT = re.compile(
     r"[^0-9]*[/%°µ$€^\[(].*|1/.*|[kmgtcdnpu]?(m|g|l|s|b|bp|hz|pa|j|w|wh|v|mol|da)[23]?|[xhdkc]|ppm|rpm|usd|eur|fold"
@@ -32,7 +32,7 @@ _IN_BRACKETS = re.compile(r"\[.*\]|\(.*\)")
 
 
 def find_stray_rows(header: Row | None, rows: Callable[[], Iterator[Row]], item_column: int) -> Iterator[Ambiguity]:
-    """The rows that look like no task. `rows` gives the tasks' rows anew each time."""
+    """Yields the rows that look like no task. Each call of `rows` starts again from the first task's row."""
     head = list(islice(rows(), SAMPLE_ROWS))
     widest = max((row.width for row in head), default=0)
     previous = header
@@ -74,16 +74,16 @@ def _cell(row: Row, column: int) -> str:
 
 
 def _are_units(row: Row, below: Sequence[Row], item_column: int) -> bool:
-    """In brackets, or units above numbers, or with no item where all other rows have one."""
+    """Whether the row holds units: all in brackets, words above numbers, or no item where all other rows have one."""
     if not below:
         return False
     cells = list(filter(None, row.cells))
     if all(map(_IN_BRACKETS.fullmatch, cells)):
-        return not any(_IN_BRACKETS.fullmatch(cell) for each in below for cell in each.cells)
+        return not any(_IN_BRACKETS.fullmatch(cell) for other in below for cell in other.cells)
     if any(is_number(cell) or file_ending(cell) for cell in cells):
         return False
     if not _cell(row, item_column):
-        return all(_cell(each, item_column) for each in below)
+        return all(_cell(other, item_column) for other in below)
     words = [cell for column, cell in enumerate(row.cells) if _holds_numbers(below, column) and not has_no_value(cell)]
     has_units = len(words) > 2 or any(map(_UNIT.fullmatch, words))
     return has_units and len(row.cells) > 1
@@ -122,7 +122,7 @@ def _could_be_a_total(row: Row, item_column: int) -> bool:
 
 
 def _adds_up(total: Row, rows: Iterator[Row]) -> bool:
-    """Whether one of its numbers is the sum, mean, median or deviation of those above it."""
+    """Whether one of the row's numbers is the sum, mean, median or standard deviation of the numbers above it."""
     above: dict[int, list[float]] = {column: [] for column, cell in enumerate(total.cells) if is_number(cell)}
     for row in rows:
         if row.number >= total.number:
