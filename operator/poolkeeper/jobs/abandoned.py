@@ -6,13 +6,13 @@ from poolkeeper.jobs.indexes import including
 from poolkeeper.jobs.ledger import AbandonedWork, Ledger
 
 
-def record_pool_went(ledger: Ledger, pool_name: str, pool_uid: str) -> None:
+def record_pool_gone(ledger: Ledger, pool_name: str, pool_uid: str) -> None:
     work = AbandonedWork(pool_name, ledger.run, BitMap(ledger.shares[pool_uid].submitted))
     ledger.abandoned = (ledger.abandoned or {}) | {pool_uid: work}
 
 
 def pool_uids(ledger: Ledger, pool_name: str) -> list[str]:
-    """Of the earlier pools of this name whose work has yet to be ended."""
+    """The uids of the earlier pools of this name whose tries have yet to be ended."""
     return [uid for uid, work in (ledger.abandoned or {}).items() if work.pool == pool_name]
 
 
@@ -22,9 +22,10 @@ def record_work_ended(ledger: Ledger, pool_uid: str) -> None:
 
 
 def record_success(ledger: Ledger, index: int) -> None:
-    """An abandoned try of the present run has the same inputs, so only one of an earlier run can do harm.
+    """Marks a task that succeeded while an abandoned try of an earlier run could still replace its results.
 
-    A task is marked once. Its next redo comes after the user has been told to end that try.
+    An abandoned try of the present run has the same inputs, so it can do no harm. A task is marked only once, since
+    its next redo comes after the user has been told to end the abandoned try.
     """
     for work in (ledger.abandoned or {}).values():
         if work.run != ledger.run and index in work.tasks:

@@ -11,96 +11,112 @@ from poolkeeper.jobs.pool import Pool
 from poolkeeper.jobs.pool_state import JobPoolState
 from poolkeeper.jobs.task import TaskSpec
 
-# What the backend doesn't support of a task, or None if it can't tell yet.
+# Returns what the backend doesn't support of a task, or None if the backend can't tell yet.
 Check = Callable[[TaskSpec], Sequence[Cause] | None]
 
 UNCHECKED = Cause(Reason.POOL_NOT_READY, "the pool has not looked at this job yet")
-_DECIDED_EACH_PASS = (Reason.POOL_DELETING, Reason.STORAGE_DIFFERS)
+_REASONS_DECIDED_EACH_PASS = (Reason.POOL_DELETING, Reason.STORAGE_DIFFERS)
 
 
 @dataclass
 class Screening:
+    """What one pass of admission found: whether the queue's order changed, and the warnings for each job."""
+
     ranks_changed: bool = False
     warnings: dict[Job, list[Cause]] = field(default_factory=dict)
 
 
 def is_under_way(job: Job, pool_name: str) -> bool:
-    """Whether a pool that is being deleted waits for it. A job that has other pools goes on in those."""
-    hold = job.pool_states[pool_name].hold
-    can_go_on = not (job.spec.suspend or job.spec.is_spread) and (hold is None or hold is UNCHECKED)
-    return bool(job.held_in(pool_name)) or (job.ledger.started_at is not None and can_go_on)
+    """Whether a pool that is being deleted waits for this job. A job with several pools continues in the others."""
+    cause = job.pool_states[pool_name].hold
+    is_admitted = cause is None or cause is UNCHECKED
+    can_continue = is_admitted and not (job.spec.suspend or job.spec.is_spread)
+    return bool(job.held_in(pool_name)) or (job.ledger.started_at is not None and can_continue)
 
 
 class Admission:
-    """Looks at a job again only after it or the pool has changed."""
+    """Decides which jobs one pool admits. A job is checked again only after the job or the pool has changed."""
 
     def __init__(self) -> None:
-        self._terms: object = None
+        # The pool's spec and node sizes. Replaced only when they change, so that it can be compared by identity.
+        self._pool_version: object = None
 
     def screen(self, jobs: Iterable[Job], pool: Pool, check: Check, closing: bool) -> Screening:
-        """`closing`: even jobs that are under way must stop."""
-        terms = (pool.spec, pool.node, pool.next_node)
-        if terms != self._terms:
-            self._terms = terms
+        """Sets why each job waits in this pool, if it does. With `closing`, even jobs that are under way must stop."""
+        version = (pool.spec, pool.node, pool.next_node)
+        if version != self._pool_version:
+            self._pool_version = version
         result = Screening()
         for job in jobs:
             pool_state = job.pool_states[pool.name]
-            if pool_state.screened_for is not self._terms or pool.deleting or len(job.pool_states) > 1:
-                hold = self._screen(job, pool_state, pool, check, result)
-                if pool.deleting and (closing or job.spec.is_spread or not _goes_on(job, pool_state, hold)):
-                    hold = Cause(Reason.POOL_DELETING, f"pool {pool.name} is being deleted")
-                _set_hold(pool_state, hold or _why_storage_differs(job))
+            if pool_state.screened_for is not self._pool_version or pool.deleting or len(job.pool_states) > 1:
+                cause = self._screen(job, pool_state, pool, check, result)
+                if pool.deleting and (closing or job.spec.is_spread or not _keeps_running(job, pool_state, cause)):
+                    cause = Cause(Reason.POOL_DELETING, f"pool {pool.name} is being deleted")
+                _set_hold(pool_state, cause or _why_storage_differs(job))
         return result
 
     def _screen(self, job: Job, pool_state: JobPoolState, pool: Pool, check: Check, result: Screening) -> Cause | None:
-        """Returns what holds the job back there."""
-        if pool_state.screened_for is self._terms:
-            return None if pool_state.hold is None or pool_state.hold.reason in _DECIDED_EACH_PASS else pool_state.hold
+        """Returns why the job must wait in this pool, if it must."""
+        if pool_state.screened_for is self._pool_version:
+            if pool_state.hold and pool_state.hold.reason in _REASONS_DECIDED_EACH_PASS:
+                return None
+            return pool_state.hold
         result.ranks_changed |= job.rank_by_deadline(pool_state, pool.spec.spot.fallback == "ForDeadlines")
-        findings = () if pool.only_watches or job.task.inputs is None else check(job.task)
-        pool_state.screened_for, pool_state.refusal, pool_state.snapshot = (
-            None if findings is None else self._terms,
-            None,
-            None,
-        )
-        refusals = [cause for cause in findings or () if cause.reason is not Reason.FIELD_IGNORED]
-        unfit = mistakes.in_sizes(job.spec) or _why_too_large(job, pool) or _why_no_storage(job, pool)
-        if refusal := unfit or next(iter(refusals), None):
+        findings: Sequence[Cause] | None = ()
+        if not pool.only_watches and job.task.inputs is not None:
+            findings = check(job.task)
+        pool_state.screened_for = None if findings is None else self._pool_version
+        pool_state.refusal = None
+        pool_state.snapshot = None
+        if cause := _why_never_runs(job, pool, findings or ()):
             if job.submitted or job.ledger.started_at is not None:
-                # It could run when it began, so the cause may be an edit, which can be undone.
-                return Cause(refusal.reason, f"{refusal.message}; no more tasks start until that is changed")
-            job.refuse(pool_state, refusal)
+                # The job could run when it began, so the cause may be an edit, which can be undone.
+                return Cause(cause.reason, f"{cause.message}; no more tasks start until that is changed")
+            job.refuse(pool_state, cause)
             return None
         if changed := _why_storage_changed(job, pool) or _why_inputs_moved(job, pool):
-            # It may go on as soon as its tries have ended without a result.
+            # Check again in each pass: the job may continue as soon as its tries have ended without a result.
             pool_state.screened_for = None
             return changed
         if findings is None:
             return UNCHECKED
-        unpriced = job.spec.max_cost is not None and pool.spec.prices is None
-        if unpriced and pool.traits.boots:
+        return _admit(job, pool, findings, result)
+
+
+def _admit(job: Job, pool: Pool, warnings: Sequence[Cause], result: Screening) -> Cause | None:
+    """Records the job's warnings, unless its `maxCost` needs prices that the pool lacks. Then it returns that cause."""
+    if job.spec.max_cost is not None and pool.spec.prices is None:
+        if pool.traits.boots:
             return Cause(Reason.PRICES_MISSING, f"maxCost can't be kept in pool {pool.name}; give the pool prices")
-        if unpriced:
-            findings = [*findings, Cause(Reason.FIELD_IGNORED, "the pool has no prices, so maxCost counts it as free")]
-        if job.task.inputs:
-            job.record_pool_notices(pool.name, findings)
-        if findings:
-            result.warnings[job] = list(findings)
-        return None
+        warnings = [*warnings, Cause(Reason.FIELD_IGNORED, "the pool has no prices, so maxCost counts it as free")]
+    if job.task.inputs:
+        job.record_pool_notices(pool.name, warnings)
+    if warnings:
+        result.warnings[job] = list(warnings)
+    return None
 
 
 def _set_hold(pool_state: JobPoolState, cause: Cause | None) -> None:
     if cause != pool_state.hold:
-        pool_state.hold, pool_state.snapshot = cause, None
+        pool_state.hold = cause
+        pool_state.snapshot = None
 
 
-def _goes_on(job: Job, pool_state: JobPoolState, hold: Cause | None) -> bool:
-    _set_hold(pool_state, hold)
+def _keeps_running(job: Job, pool_state: JobPoolState, cause: Cause | None) -> bool:
+    """Sets why the job waits, and returns whether it keeps running in a pool that is being deleted."""
+    _set_hold(pool_state, cause)
     return is_under_way(job, pool_state.name)
 
 
+def _why_never_runs(job: Job, pool: Pool, findings: Sequence[Cause]) -> Cause | None:
+    unsupported = next((cause for cause in findings if cause.reason is not Reason.FIELD_IGNORED), None)
+    return mistakes.in_sizes(job.spec) or _why_too_large(job, pool) or _why_no_storage(job, pool) or unsupported
+
+
 def _why_too_large(job: Job, pool: Pool) -> Cause | None:
-    request, node = job.task.base_request, pool.next_node or pool.node
+    request = job.task.base_request
+    node = pool.next_node or pool.node
     if request.fits(pool.node) or request.fits(node):
         return None
     return Cause(Reason.EXCEEDS_NODE_SIZE, f"a task can never fit in pool {pool.name}: {request.excess_over(node)}")
@@ -114,7 +130,7 @@ def _why_no_storage(job: Job, pool: Pool) -> Cause | None:
 
 
 def _why_storage_changed(job: Job, pool: Pool) -> Cause | None:
-    """A job with `outputs` or checkpoints has one storage in all of its pools."""
+    """A job keeps to the storage that it began with. With `outputs` or checkpoints, that holds across its pools."""
     known = job.ledger.storage or {}
     earlier = (names for name, names in known.items() if name == pool.name or job.task.needs_storage)
     old = next((names for names in earlier if set(names).isdisjoint(pool.storage_names)), None)

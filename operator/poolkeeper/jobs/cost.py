@@ -17,19 +17,22 @@ from poolkeeper.jobs.pool import Billing, Pool
 from poolkeeper.jobs.task_events import Billed, Place
 
 _HOUR = 3600
-# Divides what no job can be shown to have caused, such as a late report of a try, without moving real idle time.
+# A tiny weight divides a cost that no job can be shown to have caused, such as a late report of a try, among the busy
+# jobs. It is too small to shift the cost of real idle time.
 _WEIGHT_OF_BUSY_NODES = 1e-6
 
 
 class NodeTime(NamedTuple):
-    """In node-seconds."""
+    """An amount of time on spot nodes and on dedicated nodes, in node-seconds."""
 
     spot: float = 0.0
     dedicated: float = 0.0
 
     @classmethod
     def of(cls, seconds: float, on_spot: bool) -> "NodeTime":
-        return cls(seconds, 0.0) if on_spot else cls(0.0, seconds)
+        if on_spot:
+            return cls(spot=seconds)
+        return cls(dedicated=seconds)
 
     @property
     def total(self) -> float:
@@ -47,9 +50,10 @@ def cost_of(spec: PoolSpec, time: NodeTime) -> float:
 
 
 def time_for(spec: PoolSpec, amount: float) -> NodeTime:
-    """What the amount pays for, on the pool's usual nodes."""
-    second = cost_of(spec, NodeTime.of(1, spec.on_spot))
-    return NodeTime.of(amount / second if second else 0.0, spec.on_spot)
+    """The node time that `amount` pays for, on the pool's usual capacity."""
+    price_per_second = cost_of(spec, NodeTime.of(1, spec.on_spot))
+    seconds = amount / price_per_second if price_per_second else 0.0
+    return NodeTime.of(seconds, spec.on_spot)
 
 
 def saving_of(spec: PoolSpec, time: NodeTime) -> float:
@@ -64,14 +68,14 @@ def share_of_node(request: Resources, node: Resources) -> float:
 
 
 def hourly_price(pool: Pool, request: Resources, on_spot: bool) -> float | None:
-    """Of the share of a node that the request books."""
+    """The hourly price of the fraction of a node that `request` books."""
     if pool.spec.prices is None or not pool.node.cpu:
         return None
     return cost_of(pool.spec, NodeTime.of(_HOUR * share_of_node(request, pool.node), on_spot))
 
 
 class NodeUse(NamedTuple):
-    """When a node is known to have run tries."""
+    """The span of time in which a node is known to have run tries."""
 
     first: float
     last: float
@@ -106,14 +110,14 @@ class _RunningTry:
 
 
 class JobAccount:
-    """The sums are in the job's ledger, so each is saved with the results that it belongs to."""
+    """Charges one job for its tries and nodes. The sums are in the ledger, so they are saved with their results."""
 
     __slots__ = ("_charged_before", "_charges", "_running", "_usage")
 
     def __init__(self, usage: Usage) -> None:
         self._usage = usage
         # By pool: tries that ran when the ledger was saved have been charged up to this time.
-        self._charged_before = {name: part.charged_until for name, part in usage.parts.items()}
+        self._charged_before = {name: pool_usage.charged_until for name, pool_usage in usage.parts.items()}
         self._running: dict[int, _RunningTry] = {}
         self._charges: dict[str, Charges] = {}
 
@@ -126,7 +130,7 @@ class JobAccount:
         self._running[index] = _RunningTry(share, _is_on_spot(pool, place), place.node, started, charged_until)
 
     def charge_running_tries(self, pool: Pool, indexes: Mapping[int, float], now: float) -> None:
-        """Call it only once the pool has said that these still run."""
+        """Call this only once the pool has confirmed that the tries of `indexes` still run."""
         for index in indexes:
             running = self._running.get(index)
             if running and now > running.charged_until:
@@ -134,16 +138,18 @@ class JobAccount:
                 self._record_use(pool, running.node, NodeUse(running.started, now, running.on_spot))
                 running.charged_until = now
         if indexes:
-            self._part(pool).charged_until = now
+            self._usage_in(pool).charged_until = now
 
     def end_try(
         self, pool: Pool, index: int, request: Resources, place: Place, seconds: float | None, was_preempted: bool
     ) -> None:
-        """However it ended. `seconds` takes the place of what was charged while it ran, unless it is unknown."""
+        """Charges for a try, however it ended. `seconds`, if known, replaces what was charged while the try ran."""
         running = self._running.pop(index, None)
         if pool.traits.billing is Billing.OWN_NODES or seconds is None:
             return
-        on_spot = running.on_spot if running and not place.capacity else _is_on_spot(pool, place)
+        on_spot = _is_on_spot(pool, place)
+        if running and not place.capacity:
+            on_spot = running.on_spot
         unpaid = seconds
         if running:
             self._charge(pool, -running.share * (running.charged_until - running.started), running.on_spot)
@@ -157,19 +163,19 @@ class JobAccount:
         self._charges_in(pool).preemptions.append(at)
 
     def charge_own_nodes(self, pool: Pool, billed: Billed, now: float) -> None:
-        """Until the last such fact, a figure only rises: after a restart, the backend knows less than it did."""
+        """Until the final `Billed` event, a bill only rises, since a backend knows less after a restart."""
         open_bills = self._usage.open_bills
         before = open_bills.pop(billed.serial, 0.0)
         if before is None:
             before = billed.node_seconds
         seconds = billed.node_seconds if billed.is_final else max(before, billed.node_seconds)
         self._charge(pool, seconds - before, billed.on_spot)
-        self._part(pool).charged_until = now
+        self._usage_in(pool).charged_until = now
         if not billed.is_final:
             open_bills[billed.serial] = seconds
 
     def charge_overhead(self, pool: Pool, amount: float) -> None:
-        """For boots and idle time. It can be negative, where tries were charged more than their nodes cost."""
+        """Charges for boots and idle time. `amount` is negative if tries were charged more than their nodes cost."""
         spend = self._usage.spend
         spend[pool.name] = max(0.0, spend.get(pool.name, 0.0) + amount)
 
@@ -177,15 +183,17 @@ class JobAccount:
         return self._charges.pop(pool_name, None) or Charges()
 
     def close(self) -> None:
-        """The run has ended."""
+        """Forgets the running tries and open bills, when the run has ended."""
         self._running.clear()
         self._usage.open_bills.clear()
 
-    def _part(self, pool: Pool) -> PoolUsage:
+    def _usage_in(self, pool: Pool) -> PoolUsage:
         return self._usage.parts.setdefault(pool.name, PoolUsage())
 
     def _charges_in(self, pool: Pool) -> Charges:
-        return self._charges.get(pool.name) or self._charges.setdefault(pool.name, Charges())
+        if pool.name not in self._charges:
+            self._charges[pool.name] = Charges()
+        return self._charges[pool.name]
 
     def _charge(self, pool: Pool, node_seconds: float, on_spot: bool) -> None:
         charges = self._charges_in(pool)
@@ -211,24 +219,27 @@ def add_use(uses: dict[str, NodeUse], node: str, use: NodeUse) -> None:
 
 
 def _is_on_spot(pool: Pool, place: Place) -> bool:
-    """A try on a node of unknown capacity counts as on the dearest that the pool has or has asked for."""
+    """A try on a node of unknown capacity is charged at the dearest capacity that the pool has or has asked for."""
     if place.capacity:
         return place.capacity == "Spot"
     status = pool.status
-    return pool.spec.on_spot and not (status.target_dedicated_nodes or (status.nodes and status.nodes.dedicated.billed))
+    has_dedicated = status.target_dedicated_nodes or (status.nodes and status.nodes.dedicated.billed)
+    return pool.spec.on_spot and not has_dedicated
 
 
 class NodesOfJob(NamedTuple):
-    """One job's part in a pool's nodes, over some time."""
+    """How many of a pool's nodes one job used and wanted, over some time."""
 
-    # Those that its tries filled, and those that it wants now.
+    # The nodes that the job's tries filled, and the nodes that it wants now.
     busy: float
     wanted: float
-    # Those that it was charged for before, busy or not.
+    # The nodes that the job was charged for before, busy or not.
     held: float
 
 
 class NodeSplit(NamedTuple):
+    """How a pool's nodes, and the cost of their idle time, are divided between the pool and its jobs."""
+
     # The nodes that each job is charged for.
     held: list[float]
     # The shares of the pool and of each job in whatever the nodes cost beyond the tries.
@@ -239,8 +250,9 @@ class NodeSplit(NamedTuple):
 def split_nodes(nodes: float, min_nodes: int, foreign_nodes: float, jobs: Sequence[NodesOfJob]) -> NodeSplit:
     """Says who caused the nodes that ran no try of ours. `jobs` are in queue order.
 
-    Other clients' work and `minNodes` are the pool's. Next come the jobs that wait for nodes, and then those that have
-    just stopped using theirs. What is still left, such as the unfilled part of a node, goes by what each job holds.
+    Other clients' work and `minNodes` are charged to the pool. Next come the jobs that wait for nodes, and then the
+    jobs that have just stopped using theirs. The rest, such as the unfilled part of a node, is divided in proportion
+    to the nodes that each job holds.
     """
     busy = sum(job.busy for job in jobs)
     left = max(0.0, nodes - busy)

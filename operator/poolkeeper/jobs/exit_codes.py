@@ -11,12 +11,12 @@ from poolkeeper.jobs.launcher import (
 from poolkeeper.jobs.task import TaskSpec
 from poolkeeper.jobs.task_events import Ended, Outcome
 
-# A cloud may note the start of a try late.
+# A try that lasted this fraction of its time limit may have reached it, since a cloud may record its start late.
 _CLOCK_SLACK = 0.9
 
 
 def has_run_to_its_end(task: TaskSpec, exit_code: int | None) -> bool:
-    """The command succeeded, and the code is only about its files. So its node works, and nothing cut it short."""
+    """Whether the command succeeded, and the exit code is only about its files. Then the node works too."""
     return task.outputs is not None and exit_code in (NOTHING_PUBLISHED_EXIT_CODE, CONFLICT_EXIT_CODE)
 
 
@@ -25,7 +25,7 @@ def had_nothing_to_publish(task: TaskSpec, exit_code: int | None) -> bool:
 
 
 def read_exit_code(ended: Ended, task: TaskSpec, pool_has_storage: bool) -> tuple[Ended, bool]:
-    """The try as it was, given the launcher's own exit codes, and whether it succeeded with nothing to publish."""
+    """Interprets the launcher's exit codes. Returns the corrected event, and whether the try had nothing to publish."""
     if not ended.exit_code:
         return ended, False
     if ended.exit_code == STORAGE_MISSING_EXIT_CODE and (task.needs_launcher or pool_has_storage):
@@ -48,7 +48,7 @@ def read_exit_code(ended: Ended, task: TaskSpec, pool_has_storage: bool) -> tupl
 
 
 def _may_have_run_out_of_time(ended: Ended, task: TaskSpec) -> bool:
-    """Otherwise the exit code is the command's own."""
+    """If the try can't have reached its time limit, the exit code is the command's own."""
     if not (task.timeout and task.needs_storage):
         return False
     return ended.seconds is None or ended.seconds >= task.timeout * _CLOCK_SLACK

@@ -1,4 +1,4 @@
-"""A job's `files`: what the keys of a ConfigMap stand for."""
+"""Reads a job's `files` from the keys of a ConfigMap."""
 
 import codecs
 import gzip
@@ -11,7 +11,7 @@ from pathlib import PurePosixPath
 
 from poolkeeper.api.conditions import Problem, Reason
 
-# They travel in a cloud's definition of the job, which holds 1 MB.
+# The files travel in a cloud's definition of the job, which holds 1 MB.
 MAX_FILES_BYTES = 512 * 1024
 MAX_FILES = 256
 ARCHIVE_KEY = "files.tar.gz"
@@ -29,10 +29,10 @@ def digest_of(values: Mapping[str, bytes]) -> str:
 
 
 def read_files(values: Mapping[str, bytes]) -> dict[str, bytes]:
-    """By path, from a ConfigMap's keys. Raises `Problem`."""
+    """Returns the files' contents by path, from a ConfigMap's keys and values. Raises `Problem`."""
     files: dict[str, bytes] = {}
     for key, value in sorted(values.items()):
-        for name, content in _unpack(value) if key == ARCHIVE_KEY else [(key.replace("..", "/"), value)]:
+        for name, content in _files_in(key, value):
             if (path := _checked_path(name)) in files:
                 raise _invalid(f"file {path} is there twice")
             files[path] = _as_unix_script(path, content)
@@ -44,6 +44,14 @@ def read_files(values: Mapping[str, bytes]) -> dict[str, bytes]:
     if sum(map(len, files.values())) > MAX_FILES_BYTES:
         raise _invalid(_TOO_LARGE)
     return files
+
+
+def _files_in(key: str, value: bytes) -> Iterator[tuple[str, bytes]]:
+    if key == ARCHIVE_KEY:
+        yield from _unpack(value)
+    else:
+        # A ConfigMap's key can't hold a slash, so two dots stand for one.
+        yield key.replace("..", "/"), value
 
 
 def _invalid(message: str) -> Problem:
@@ -64,7 +72,7 @@ def _unpack(packed: bytes) -> Iterator[tuple[str, bytes]]:
                 if not member.isfile():
                     advice = "pack it with tar --dereference --hard-dereference"
                     raise _invalid(f"{member.name!r} in {ARCHIVE_KEY} is a link or a device; {advice}")
-                # macOS adds one such file of attributes for each real one.
+                # For each real file, macOS adds a file of attributes whose name starts with "._".
                 if not PurePosixPath(member.name).name.startswith("._") and (file := archive.extractfile(member)):
                     yield member.name, file.read()
     except (OSError, EOFError, zlib.error, tarfile.TarError) as error:
@@ -81,9 +89,12 @@ def _checked_path(name: str) -> str:
 
 
 def _as_unix_script(path: str, content: bytes) -> bytes:
-    """A script as Windows saves it can't run at all. Any other file stays as it is, byte for byte."""
+    """Removes the byte order mark and CRLF line ends with which a script can't run. Other files stay as they are."""
     text = content.removeprefix(codecs.BOM_UTF8)
-    if not (text.startswith(b"#!") or path.endswith((".sh", ".bash"))) or b"\0" in text:
+    is_script = text.startswith(b"#!") or path.endswith((".sh", ".bash"))
+    if not is_script or b"\0" in text:
         return content
     first_line, _, _ = text.partition(b"\n")
-    return text.replace(b"\r\n", b"\n") if first_line.endswith(b"\r") else text
+    if first_line.endswith(b"\r"):
+        return text.replace(b"\r\n", b"\n")
+    return text

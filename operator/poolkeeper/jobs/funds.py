@@ -1,11 +1,13 @@
-"""What a job's `maxCost` still allows. `planning/cap.py` works it out in each plan, and each claim lowers it."""
+"""What a job's `maxCost` still allows. `planning/cap.py` works it out in each plan, and each assignment lowers it."""
 
 import math
 from typing import NamedTuple
 
 
 class Funds(NamedTuple):
-    # Less than nothing if the tasks that pools hold are expected to pass the cap.
+    """The money that a job may still commit to tasks, and the limits that follow from it."""
+
+    # Negative if the tasks that pools hold are expected to pass the cap.
     left: float = 0.0
     # How many tasks can go on dedicated nodes, and leave enough to run all the others on spot.
     dedicated_tasks: float = 0.0
@@ -17,13 +19,13 @@ class Funds(NamedTuple):
     most_slots: float = math.inf
 
     def tasks_at(self, cost: float) -> float:
-        """Negative if so many should be handed back."""
+        """How many more tasks of this cost the job can afford. Negative if that many should be handed back."""
         if cost == 0:
             return math.inf
         return math.floor(min(self.left / cost, 1e12) + 1e-9)
 
     def in_tasks(self, cost: float) -> "Funds":
-        """With `left` as a number of tasks, so that a change too small to matter compares equal."""
+        """A copy with `left` as a number of tasks, so that a change too small to matter compares equal."""
         return self._replace(left=self.tasks_at(cost))
 
     def less(self, amount: float) -> "Funds":

@@ -29,20 +29,20 @@ def frozen(indexes: AbstractBitMap) -> FrozenBitMap:
 
 
 def united(indexes: AbstractBitMap | None, more: AbstractBitMap) -> BitMap | None:
-    """For a set that is stored as None while it is empty."""
+    """The union of two sets, or None if it is empty. The ledger stores an empty set as None."""
     return BitMap().union(indexes or NO_INDEXES, more) or None
 
 
 def including(indexes: BitMap | None, index: int) -> BitMap:
-    """Likewise, for one index. It changes the set in place, since it runs for each task."""
+    """Adds an index to a set that may be None. It changes the set in place, since it runs for each task."""
     indexes = indexes or BitMap()
     indexes.add(index)
     return indexes
 
 
 def within(indexes: AbstractBitMap | None, among: AbstractBitMap) -> BitMap | None:
-    """As `united`, for the indexes that are in both."""
-    return BitMap(indexes or NO_INDEXES) & among or None
+    """The intersection of two sets, or None if it is empty."""
+    return (BitMap(indexes or NO_INDEXES) & among) or None
 
 
 def first(indexes: AbstractBitMap, count: int) -> BitMap:
@@ -57,7 +57,7 @@ def runs(indexes: AbstractBitMap) -> Iterator[tuple[int, int]]:
 
 
 def format_indexes(indexes: AbstractBitMap, limit: int) -> str:
-    """Such as `0-77,79`, ending in `...` if it would pass `limit` characters."""
+    """Writes indexes as in `0-77,79`. The text ends in `...` if it would pass `limit` characters."""
     parts: list[str] = []
     length = 0
     for start, end in runs(indexes):
@@ -70,12 +70,13 @@ def format_indexes(indexes: AbstractBitMap, limit: int) -> str:
 
 
 def name_tasks(indexes: AbstractBitMap) -> str:
-    """For a message, such as `tasks 0-77,79`."""
-    return f"task{'s' * (len(indexes) > 1)} {format_indexes(indexes, _SHOWN_CHARACTERS)}"
+    """Names tasks in a message, as in `tasks 0-77,79`."""
+    noun = "tasks" if len(indexes) > 1 else "task"
+    return f"{noun} {format_indexes(indexes, _SHOWN_CHARACTERS)}"
 
 
 def parse_indexes(text: str) -> BitMap:
-    """As `format_indexes` writes them. A range may be written either way round."""
+    """Reads what `format_indexes` writes. A range may be written either way round."""
     indexes = BitMap()
     for part in text.split(","):
         if part not in ("", "..."):
@@ -86,12 +87,12 @@ def parse_indexes(text: str) -> BitMap:
 
 @dataclass(slots=True)
 class Counts:
-    """A small count for each index, kept as one set for each count."""
+    """Holds a small count for each task, such as its failures, as one set of indexes for each count."""
 
     by_count: Mapping[int, AbstractBitMap]
 
     def get(self, index: int) -> int:
-        # This is asked ten times for each try, and most jobs have no counts.
+        # This method is called ten times for each try, and most jobs have no counts.
         if not self.by_count:
             return 0
         for count, indexes in self.by_count.items():
@@ -114,7 +115,7 @@ NO_COUNTS = Counts({})
 
 @dataclass(slots=True)
 class Tally(Counts):
-    """Counts that can be changed and stored."""
+    """Holds counts by task that can be changed, and stored in the ledger."""
 
     by_count: dict[int, Indexes] = field(default_factory=dict)
 

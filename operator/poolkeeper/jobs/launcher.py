@@ -1,4 +1,4 @@
-"""The shell script around a job's command, which lays its `files`, provides its checkpoint and publishes its `outputs`.
+"""The shell script around a job's command. It writes `files`, provides the checkpoint and publishes `outputs`.
 
 It is the same text on every backend. All that differs reaches it in variables, so no text of a
 user's is ever read as shell.
@@ -27,21 +27,21 @@ _STAGING_WORDS = "poolkeeper: staging failed:"
 PEAK_LINE = re.compile(rf"{PEAK_WORDS} (?:(?P<kib>[0-9]{{1,12}}) KiB|unknown)\n?")
 STAGING_LINE = re.compile(rf"^{_STAGING_WORDS} (?P<cause>.*)\n?", re.MULTILINE)
 
-# Variables that a backend may set. A folder for the try's scratch files, in place of /tmp:
+# Backends may set the next two variables. The first names a folder for the try's scratch files, in place of /tmp.
 SCRATCH = "POOLKEEPER_SCRATCH"
-# Not empty if the try is a process group that the backend signals and measures by itself.
+# This variable is not empty if the try is a process group that the backend signals and measures by itself.
 SUPERVISED = "POOLKEEPER_SUPERVISED"
 
-# A storage's proof, where it has no marker.
+# The value of `Pool.storage_proof` for a storage that has no marker file: any FUSE mount counts as the storage.
 ANY_FUSE_MOUNT = "FUSE"
 MARKER_PREFIX = f"{OWN_FOLDER}/marker-"
 MARKER_IN_CONTAINER = "/.poolkeeper-marker"
 MARKER_TEXT = b"By this file, poolkeeper's tasks know that this storage is mounted.\n"
-# After the time limit, for the command to end and the launcher to keep what it wrote.
+# The grace period after the time limit, for the command to end and the launcher to keep what the command wrote.
 _SECONDS_TO_END = 30
 
-# Docker reads no longer variable from a file than 64 KiB.
-_BYTES_A_VARIABLE = 24_000
+# Docker reads no variable longer than 64 KiB from a file.
+_BYTES_PER_VARIABLE = 24_000
 # A folder's name holds 255 bytes.
 _LONGEST_NAME = 200
 
@@ -51,7 +51,7 @@ _STEPS = ("signals", "lay_files", "prepare_storage", "time_limit", "run", "finis
 
 
 def _read_script(*parts: str) -> str:
-    """Without comments and indentation, since it is sent with every task."""
+    """Joins the script's files without comments and indentation, since the script is sent with every task."""
     folder = resources.files("poolkeeper.jobs") / "launcher_script"
     lines = (line.strip() for part in parts for line in (folder / f"{part}.sh").read_text().splitlines())
     return "".join(f"{line}\n" for line in lines if line and not line.startswith("#"))
@@ -68,17 +68,20 @@ def shell_text(task: TaskSpec, proves_storage: bool = False) -> str:
     `proves_storage` is for a task on a VM's host, which has a shell even if the task needs no launcher.
     """
     if not task.needs_launcher:
-        return (_PROOF_ALONE if proves_storage else "") + 'exec "$@"'
-    return _SCRIPT_WITHOUT_OUTPUTS if task.outputs is None else SCRIPT
+        proof = _PROOF_ALONE if proves_storage else ""
+        return proof + 'exec "$@"'
+    if task.outputs is None:
+        return _SCRIPT_WITHOUT_OUTPUTS
+    return SCRIPT
 
 
 def file_variables(task: TaskSpec) -> dict[str, str]:
-    """With large `files`, they come to 700 kB."""
+    """The variables that carry the job's `files`, in pieces. They can come to 700 kB."""
     assert task.inputs
     pieces = [
-        (path, content[start : start + _BYTES_A_VARIABLE])
+        (path, content[start : start + _BYTES_PER_VARIABLE])
         for path, content in task.inputs.files.items()
-        for start in range(0, max(1, len(content)), _BYTES_A_VARIABLE)
+        for start in range(0, max(1, len(content)), _BYTES_PER_VARIABLE)
     ]
     variables = {}
     for number, (path, piece) in enumerate(pieces):
@@ -88,7 +91,7 @@ def file_variables(task: TaskSpec) -> dict[str, str]:
 
 
 def job_variables(task: TaskSpec, job_uid: str, with_files: bool = True) -> dict[str, str]:
-    """The same for every task of one run of a job."""
+    """The launcher's variables that are the same for every task of one run of a job."""
     variables = file_variables(task) if with_files else {}
     if task.outputs is not None:
         variables |= _output_variables(task, task.outputs, job_uid)
@@ -100,7 +103,8 @@ def job_variables(task: TaskSpec, job_uid: str, with_files: bool = True) -> dict
 
 
 def _output_variables(task: TaskSpec, outputs: str, job_uid: str) -> dict[str, str]:
-    folder, run = str(PurePosixPath(outputs)), task.run
+    folder = str(PurePosixPath(outputs))
+    run = task.run
     variables = {
         "POOLKEEPER_OUTPUTS": folder,
         "POOLKEEPER_STAGE": f"{job_uid}-{_digest(folder, 8)}",
@@ -125,13 +129,15 @@ def failed_folder(job_name: str, job_uid: str) -> str:
 
 
 def marker_path(url: str) -> str:
-    """Each storage has a name of its own for it, so that another one in its place doesn't pass."""
+    """The marker file's path. It differs by storage, so that another storage mounted in its place fails the check."""
     return MARKER_PREFIX + _digest(url.rstrip("/"), 8)
 
 
 def storage_variables(task: TaskSpec, mount_path: str, proof: str = "", on_host: bool = False) -> dict[str, str]:
-    """For every try in a pool that has storage, with or without a launcher. `proof` is as in `Pool`."""
-    variables = {} if "TASK_STORAGE" in task.variable_names else {"TASK_STORAGE": mount_path}
+    """The variables for every try in a pool with storage, with or without a launcher. See `Pool.storage_proof`."""
+    variables = {}
+    if "TASK_STORAGE" not in task.variable_names:
+        variables["TASK_STORAGE"] = mount_path
     if task.needs_launcher or on_host:
         variables["POOLKEEPER_STORAGE"] = mount_path
         if proof:
@@ -142,18 +148,24 @@ def storage_variables(task: TaskSpec, mount_path: str, proof: str = "", on_host:
 
 
 def marker_to_bind(task: TaskSpec, proof: str) -> str:
-    """For a container with no launcher, whose image may have no shell. Empty if there is no marker to bind.
+    """The marker to bind into a container that has no launcher, and perhaps no shell. Empty if there is none.
 
     Docker starts no container if the source of a `--mount` is missing, whereas `--volume` would make it.
     """
-    return "" if task.needs_launcher or proof == ANY_FUSE_MOUNT else proof
+    if task.needs_launcher or proof == ANY_FUSE_MOUNT:
+        return ""
+    return proof
 
 
 def time_variables(task: TaskSpec) -> dict[str, str]:
-    """For a cloud. They have the launcher keep the time of a task that has something to save."""
-    return {"POOLKEEPER_LIMIT": str(math.ceil(task.timeout))} if task.timeout and task.needs_storage else {}
+    """The variables with which the launcher, on a cloud, enforces the time limit of a task with something to save."""
+    if task.timeout and task.needs_storage:
+        return {"POOLKEEPER_LIMIT": str(math.ceil(task.timeout))}
+    return {}
 
 
 def cloud_time_limit(task: TaskSpec) -> float | None:
     """When the cloud is to end a try that has `time_variables`."""
-    return task.timeout and task.timeout + (_SECONDS_TO_END if task.needs_storage else 0)
+    if task.timeout and task.needs_storage:
+        return task.timeout + _SECONDS_TO_END
+    return task.timeout

@@ -10,14 +10,14 @@ from pyroaring import AbstractBitMap, BitMap
 
 from poolkeeper.jobs.indexes import Indexes, Tally
 
-# A backend's own record of a job, as JSON with a "version". Empty at first, and again once the job has ended.
+# A backend's own record of a job, as JSON with a "version". It is empty at first, and again once the job has ended.
 ProviderState = Mapping[str, Any]
-# It becomes part of paths and filters, and whoever may write a status can set it.
+# A ledger's uid is validated, since it becomes part of paths and filters, and whoever may write a status can set it.
 UID_PATTERN = r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 
 
 class Durations(NamedTuple):
-    """Run times of the tasks that succeeded."""
+    """Sums up the run times of the tasks that succeeded, for their mean and standard deviation."""
 
     tasks: int = 0
     total: float = 0.0
@@ -37,6 +37,8 @@ class Durations(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class FailedTry:
+    """Describes one of a job's latest failed tries, for the job's status."""
+
     index: int
     attempt: int
     reason: str
@@ -44,10 +46,10 @@ class FailedTry:
     item: str | None = None
     exit_code: int | None = None
     output: str | None = None
-    # Its output is still to be read, with the backend's pointer to it.
+    # Whether the try's log tail has yet to be read, and the backend's pointer to that log.
     unread: bool = False
     trace: str = ""
-    # Where it ran. Empty from an earlier release, whose jobs have one pool.
+    # The pool where the try ran. Empty in a ledger from an earlier release, whose jobs have one pool.
     pool: str = ""
 
 
@@ -61,12 +63,16 @@ class StoredCause:
 
 @dataclass(frozen=True, slots=True)
 class RefusedRerun:
+    """Records a value of `spec.rerun` that could not be carried out, and why."""
+
     rerun: int
     why: StoredCause
 
 
 @dataclass(frozen=True, slots=True)
 class PinnedFiles:
+    """Identifies the copy of its `files` that a job keeps, so that later edits to the ConfigMap don't reach it."""
+
     config_map: str
     digest: str
     # The rerun that made the copy, which is part of its name.
@@ -75,7 +81,7 @@ class PinnedFiles:
 
 @dataclass(frozen=True, slots=True)
 class Redo:
-    """A moment at which a job's results began to change. Later jobs compare these with the ones that they have seen."""
+    """Marks a moment at which a job's results began to change. Downstream jobs compare redos with those they saw."""
 
     # In milliseconds.
     at: int
@@ -86,7 +92,7 @@ class Redo:
 
 
 class RowVersions(NamedTuple):
-    """Of a job and one that it follows task by task: the digest of a sheet, or a word for items that never change."""
+    """Identifies the items of two jobs that are paired by EachTask. Each is a sheet's digest, or "listed"."""
 
     own: str
     upstream: str
@@ -99,33 +105,34 @@ class Pairing:
     of: RowVersions
     # Names the first index that would pair different items, if the two have their items in different orders.
     disorder: str = ""
-    # Where both read one sheet: the tasks whose rows differ.
+    # If both jobs read the same sheet: the tasks whose rows differ.
     other_rows: Indexes | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class Gate:
-    """What is known of one job in `after`. It is kept here, so that it outlasts that job."""
+    """Records what a job knows of one upstream job. It is in the waiting job's ledger, to outlast the upstream job."""
 
-    # It lets every task go.
+    # The upstream job has released every task.
     is_open: bool = False
-    # For EachTask: the tasks that it lets go, how many it has, and whether this job ever had as many.
+    # For EachTask: the released tasks, the upstream job's number of tasks, and whether this job ever had that number.
     passed: Indexes | None = None
     total: int = 0
     has_matched: bool = False
-    # The tasks that it will hold back unless it is rerun.
+    # The tasks that are skipped unless the upstream job is rerun.
     failed: Indexes | None = None
-    # Tells it from another job of its name. Empty until it has been seen by a release that notes this.
+    # Tells the upstream job from another of its name. Empty until a release that stores this has seen that job.
     identity: str = ""
     redos: tuple[Redo, ...] = ()
-    # For EachTask between jobs that have items. No task goes until `pairing` is of these versions.
+    # For EachTask between jobs that have items. No task is released until `pairing` has compared these versions.
     rows: RowVersions | None = None
     pairing: Pairing | None = None
-    # The tasks that were not redone when its results changed, and whether that was because a namesake took its place.
+    # The tasks that were not redone when the upstream results changed, and whether that was because another job of the
+    # same name took the upstream job's place.
     stale: Indexes | None = None
     was_replaced: bool = False
     upstream_is_stale: bool = False
-    # Its `Ledger.storage`, if it has `outputs`.
+    # The upstream job's `Ledger.storage`, if that job has `outputs`.
     storage: dict[str, tuple[str, ...]] | None = None
 
     @property
@@ -140,31 +147,31 @@ class Gate:
 class Recipe(NamedTuple):
     """What a run's results are made with, besides its rows and files."""
 
-    # Of the image, command, variables and volumes.
+    # The digest of the image, command, variables and volumes.
     digest: str
     outputs: str | None
 
 
 @dataclass(slots=True)
 class PoolUsage:
-    """What a job has done in one pool."""
+    """Sums up what a job has done in one pool."""
 
     succeeded: int = 0
     failed: int = 0
     preemptions: int = 0
-    # Task-seconds on spot nodes that were of use and that were lost, and how many tries lost them.
+    # Task-seconds on spot nodes that were of use and that were lost, and the number of tries that were lost.
     spot_kept: float = 0.0
     spot_lost: float = 0.0
     spot_losses: int = 0
-    # The tasks that `failed` counts. An earlier release only counted them.
+    # The tasks that `failed` counts. A ledger from an earlier release has only the count.
     failed_tasks: Indexes | None = None
-    # What ran when the ledger was saved has been charged up to this time.
+    # The tries that were running when the ledger was saved have been charged up to this time.
     charged_until: float = 0.0
 
 
 @dataclass(slots=True)
 class Usage:
-    """Sums over all of a job's tries, which stay exact when old records are dropped."""
+    """Holds sums over all of a job's tries, which stay exact when old records are dropped."""
 
     # How many tries succeeded after each number of seconds, to two digits.
     seconds: dict[float, int] = field(default_factory=dict)
@@ -174,10 +181,10 @@ class Usage:
     measured: int = 0
     # The most memory that a try of this run had booked when it was killed.
     killed_with: int | None = None
-    # By the pool's name, for those that have prices.
+    # The job's cost by the pool's name, for the pools that have prices.
     spend: dict[str, float] = field(default_factory=dict)
-    # The node-seconds that are in `spend` of each cloud object that is still billed, by its serial number.
-    # None if an earlier release has charged for its time so far.
+    # For each cloud object that is still billed, by serial number: the node-seconds that `spend` already includes.
+    # None if an earlier release has charged for the object's time so far.
     open_bills: dict[int, float | None] = field(default_factory=dict)
     # By the pool's name.
     parts: dict[str, PoolUsage] = field(default_factory=dict)
@@ -189,12 +196,13 @@ class Usage:
 
 @dataclass(slots=True)
 class PoolShare:
-    """One job in one pool. From the first claim on, the pool's backend may hold something of the job."""
+    """Stores a job's state in one pool. From the first assignment on, the backend may hold something of the job."""
 
-    # Empty in a share that was read from format 1 and hasn't met its pool yet.
+    # Empty in a share that was read from format 1, until the job is attached to its pool.
     backend: str
-    # Handed to the backend, and not yet reported ended.
+    # The tasks that were handed to the backend, and not yet reported ended.
     submitted: Indexes = field(default_factory=BitMap)
+    # The provider state. The field's name is part of the stored format.
     note: dict[str, Any] = field(default_factory=dict)
     # The pool's name, in a job that has several.
     pool: str = ""
@@ -202,7 +210,7 @@ class PoolShare:
 
 @dataclass(slots=True)
 class AbandonedWork:
-    """What a pool held of a job when the pool went without ending it. Those tries may still run in its cloud."""
+    """Records the tasks that a pool held when it went away without ending them. They may still run in its cloud."""
 
     pool: str
     run: int
@@ -211,6 +219,8 @@ class AbandonedWork:
 
 @dataclass(slots=True)
 class Ledger:
+    """Stores a job's progress, so that the operator can carry on after a restart without running a task twice."""
+
     format: Literal[2]
     # The uid that names the job's cloud objects, and when the job was created. A restored copy keeps both.
     uid: Annotated[str, Field(pattern=f"^{UID_PATTERN}$")]
@@ -229,10 +239,10 @@ class Ledger:
     sheet_goes_downstream: bool = True
     # Whether the sheet's comments and titles are skipped. An earlier release skipped none; its jobs keep their rows.
     sheet_skips_rows: bool = False
-    # The version of the other rules that it is read by. See `SheetOptions`.
+    # The version of the other rules by which the sheet is read. See `SheetOptions`.
     sheet_rules: Literal[1, 2] = 1
     files: PinnedFiles | None = None
-    # What was noticed in the sheet, and by the pool.
+    # The warnings about the sheet, and the warnings from the job's pools.
     sheet_notices: tuple[StoredCause, ...] = ()
     pool_notices: tuple[StoredCause, ...] = ()
     # One for each entry of `after`, once any has been looked at.
@@ -246,7 +256,7 @@ class Ledger:
     run_began: int = 0
     # Tasks that succeeded, and then ran again in a run that was lost with a restore from an older backup.
     overwritten: Indexes | None = None
-    # By the uid of the pool that went, until a new pool of its name has ended that work.
+    # By the uid of the pool that went away. An entry stays until a new pool of that name has ended the work.
     abandoned: dict[str, AbandonedWork] | None = None
     # Tasks that were redone while an abandoned try of an earlier run could still replace their results.
     redone_beside_abandoned: Indexes | None = None
@@ -255,32 +265,32 @@ class Ledger:
     left_out: Indexes | None = None
     succeeded: Indexes = field(default_factory=BitMap)
     failed: Indexes = field(default_factory=BitMap)
-    # Tasks whose inputs changed during this run. No result of theirs counts, and they go again in the next run.
+    # Tasks whose inputs changed during this run. Their results don't count, and they run again in the next run.
     outdated: Indexes | None = None
     # The tasks that had succeeded when this run began.
     kept: Indexes | None = None
     redos: tuple[Redo, ...] = ()
-    # The tasks that last gave up their checkpoints at each time, in milliseconds.
+    # By time in milliseconds: the tasks whose checkpoints were last dropped then.
     fresh_checkpoints: dict[int, Indexes] | None = None
     # None until the job first ends.
     recipe: Recipe | None = None
-    # Of the values that its variables last took from ConfigMaps.
+    # The digest of the values that the job's variables last took from ConfigMaps.
     variables_digest: str = ""
-    # Tasks that ran with an earlier recipe, earlier files or earlier such values.
+    # Tasks that ran with an earlier recipe, earlier files or earlier values from ConfigMaps.
     of_earlier_recipe: Indexes | None = None
     # Tasks that succeeded without a file to publish.
     published_nothing: Indexes | None = None
     # Tasks that may have files on the storage, though they don't count as succeeded.
     may_have_results: Indexes | None = None
-    # The highest such index whose row has been removed, until task 0 has cleared up after them.
+    # The highest index that may have files though its row was removed. 0 once task 0 has deleted those files.
     last_removed: int = 0
     # The highest that `last_removed` has ever been.
     highest_removed: int = 0
-    # How far task 0 clears up in this run.
+    # Task 0 deletes the files of removed rows up to this index in this run.
     clears_up_to: int = 0
     # Tasks that may have swapped items. Until all have been redone, one's old files can lie among another's new ones.
     intermixed: Indexes | None = None
-    # Tasks that failed since another has other bytes under one of their paths, and what the launcher said of one.
+    # Tasks that failed since another task wrote other bytes to one of their paths, and the launcher's first message.
     conflicts: Indexes | None = None
     first_conflict: str = ""
     # By the pool's name: the names of the storage that it had when the job began there.
@@ -289,20 +299,22 @@ class Ledger:
     shares: dict[str, PoolShare] = field(default_factory=dict)
     # A backend that makes several cloud objects for a job numbers them from here, so no two pools share a number.
     next_serial: int = 0
+    # The failed tries of each unfinished task.
     failures: Tally = field(default_factory=Tally)
-    # In a job with `retryMemoryFactor`: those of `failures` that memory can't explain.
+    # In a job with `retryMemoryFactor`: the part of `failures` that lack of memory can't explain.
     other_failures: Tally = field(default_factory=Tally)
-    # Those of `failures` that found no storage, and so spend no retry.
+    # The part of `failures` that found the storage not mounted, and so uses up no retry.
     storage_faults: Tally = field(default_factory=Tally)
     interruptions: Tally = field(default_factory=Tally)
     preemptions: int = 0
     recent_failures: list[FailedTry] = field(default_factory=list)
     durations: Durations = field(default=Durations())
     usage: Usage | None = None
+    # Why the job was stopped, or has failed.
     verdict: StoredCause | None = None
     started_at: float | None = None
     finished_at: float | None = None
-    # When it last went on after it had ended. Its deadline counts from then.
+    # When the job was last reopened after it had ended. Its deadline counts from then.
     reopened_at: float | None = None
 
     @property
@@ -316,7 +328,7 @@ class Ledger:
         return BitMap().union(*(share.submitted for share in self.shares.values()))
 
     def forget_failures(self, tasks: AbstractBitMap) -> None:
-        """Their tries are counted afresh."""
+        """Resets the failure counts of these tasks, so that they have all their retries again."""
         for tally in (self.failures, self.other_failures, self.storage_faults):
             tally.discard(tasks)
 

@@ -9,7 +9,8 @@ from poolkeeper.jobs.ledger import Ledger
 from poolkeeper.jobs.task_events import Ended, Outcome
 
 # SIGKILL, which the kernel sends when memory runs out, and SIGABRT, with which C++ and Rust end if they get none.
-KILLED, ABORTED = 137, 134
+KILLED = 137
+ABORTED = 134
 # A try that used this much of what it booked may have met a limit of its own, such as Java's -Xmx.
 _NEARLY_ALL = 0.9
 
@@ -28,11 +29,13 @@ def memory_failures_of(ledger: Ledger, index: int) -> int:
 
 
 def memory_failures(ledger: Ledger) -> Counts:
-    """For all tasks at once."""
+    """The result of `memory_failures_of` for all tasks at once."""
     others = ledger.other_failures
     by_count: defaultdict[int, BitMap] = defaultdict(BitMap)
     for failures, indexes in ledger.failures.by_count.items():
         for other in (0, *others.by_count):
             if other < failures and (found := others.having(other, indexes)):
                 by_count[failures - other] |= found
-    return Counts({count: frozen(indexes) for count, indexes in by_count.items()}) if by_count else NO_COUNTS
+    if not by_count:
+        return NO_COUNTS
+    return Counts({count: frozen(indexes) for count, indexes in by_count.items()})

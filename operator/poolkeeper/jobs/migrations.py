@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from poolkeeper.jobs.ledger import Ledger, Usage
 
 _CODEC = TypeAdapter(Ledger)
-# Format 1 kept Google's records in the ledger itself. They are version 1 of that backend's note.
+# Format 1 kept Google's records in the ledger itself. They are version 1 of that backend's provider state.
 _GOOGLE_FIELDS = ("waves", "failed_starts", "silences")
 
 
@@ -18,7 +18,7 @@ def encode(ledger: Ledger) -> bytes:
 
 
 def decode(stored: bytes, uid: str, created: float) -> Ledger:
-    """`uid` and `created` serve for format 1, which lacks them. Raises ValueError if it is damaged or too new."""
+    """Raises ValueError if the ledger is damaged or too new. `uid` and `created` are for format 1, which lacks them."""
     try:
         fields = json.loads(zlib.decompress(stored))
         if fields["format"] == 1:
@@ -33,7 +33,7 @@ def decode(stored: bytes, uid: str, created: float) -> Ledger:
 
 
 def _keep_longest_interrupted(ledger: Ledger, seconds: float) -> None:
-    """Earlier releases kept one such time for the whole job. It goes to a task that was interrupted."""
+    """Earlier releases stored one longest interrupted run for the whole job. Give it to one interrupted task."""
     if interrupted := next(iter(ledger.interruptions.by_count.values()), None):
         ledger.usage = ledger.usage or Usage()
         ledger.usage.earlier[interrupted.min()] = seconds
@@ -42,7 +42,7 @@ def _keep_longest_interrupted(ledger: Ledger, seconds: float) -> None:
 def _open_bills_of_running_waves(ledger: Ledger) -> None:
     """Earlier releases charged for Google's VMs poll by poll, and didn't record how much of that was for which wave."""
     usage = ledger.usage
-    if not usage or not usage.spend or any(part.charged_until for part in usage.parts.values()):
+    if not usage or not usage.spend or any(pool_usage.charged_until for pool_usage in usage.parts.values()):
         return
     for share in ledger.shares.values():
         if share.backend == "google":
@@ -56,12 +56,14 @@ def _from_format_1(old: dict[str, Any]) -> dict[str, Any]:
         share: dict[str, Any] = {"backend": "google" if new["next_serial"] else ""}
         if "submitted" in old:
             share["submitted"] = old["submitted"]
-        if note := {name: old[name] for name in _GOOGLE_FIELDS if name in old}:
-            share["note"] = {"version": 1, **note}
+        if provider_state := {name: old[name] for name in _GOOGLE_FIELDS if name in old}:
+            share["note"] = {"version": 1, **provider_state}
         new["shares"] = {pool_uid: share}
     if verdict := old.get("verdict"):
         new["verdict"] = dict(zip(("reason", "message"), verdict, strict=True))
     durations = old.get("durations", {})
     new["durations"] = [durations.get(name, 0) for name in ("count", "total", "squares")]
-    new["recent_failures"] = [each | {"exit_code": each.get("exitCode")} for each in old.get("recent_failures", [])]
+    new["recent_failures"] = [
+        failure | {"exit_code": failure.get("exitCode")} for failure in old.get("recent_failures", [])
+    ]
     return new

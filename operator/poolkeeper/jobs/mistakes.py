@@ -1,4 +1,4 @@
-"""What the API server accepts in a job's spec, and nobody can have meant. Each stops the job before a task runs."""
+"""Finds values in a spec that the API server accepts but nobody can have meant. They stop a job before a task runs."""
 
 import re
 from collections import Counter
@@ -9,8 +9,8 @@ from poolkeeper.api.matrix import NumberValue, TruthValue
 from poolkeeper.api.storage import ON_POOL
 
 _MIB = 2**20
-_NO_PLACEHOLDER = re.compile(r"\$[{(]?TASK_\w+[})]?|\{(?!item\}|index\})\w+\}")
-_QUOTE_THEM = "YAML reads y, n, yes, no, on and off as truth values"
+_UNKNOWN_PLACEHOLDER = re.compile(r"\$[{(]?TASK_\w+[})]?|\{(?!item\}|index\})\w+\}")
+_YAML_BOOLEANS = "YAML reads y, n, yes, no, on and off as truth values"
 
 
 def size_in_bytes(field: str, size: int | None) -> Cause | None:
@@ -28,10 +28,10 @@ def check_matrix(spec: JobSpec) -> None:
     for name, values in (spec.matrix or {}).items():
         if name.lower() in ("true", "false"):
             advice = 'quote the name, as in "n": [1, 2]'
-            raise Problem(Reason.INVALID_ITEMS, f"a name in matrix arrived as {name}, since {_QUOTE_THEM}; {advice}")
+            raise Problem(Reason.INVALID_ITEMS, f"a name in matrix arrived as {name}, since {_YAML_BOOLEANS}; {advice}")
         truths = [value for value in values if isinstance(value, TruthValue)]
         if truths and len(truths) < len(values):
-            cause = f"matrix.{name} has {truths[0]} among other values, and {_QUOTE_THEM}"
+            cause = f"matrix.{name} has {truths[0]} among other values, and {_YAML_BOOLEANS}"
             raise Problem(Reason.INVALID_ITEMS, f'{cause}; quote each of them, as in ["x", "y"]')
         numbers = Counter(value for value in values if isinstance(value, NumberValue))
         if twice := next((number for number, count in numbers.items() if count > 1), None):
@@ -40,7 +40,7 @@ def check_matrix(spec: JobSpec) -> None:
 
 
 def is_an_address(outputs: str) -> bool:
-    """Whether it is a URL, POOL:path or a path from a home folder, and so no folder's name."""
+    """Whether `outputs` is a URL, POOL:path or a path from a home folder, and so not the name of a folder."""
     return bool(ON_POOL.fullmatch(outputs) or re.match("[A-Za-z][A-Za-z0-9+]*://|~(/|$)", outputs))
 
 
@@ -48,6 +48,6 @@ def check_outputs(spec: JobSpec) -> None:
     if spec.outputs and is_an_address(spec.outputs):
         cause = f"outputs is {spec.outputs!r}, but it takes a folder inside the pool's storage, such as results"
         raise Problem(Reason.INVALID_SPEC, f"{cause}; write ./ before a name that is meant as it stands")
-    if unknown := _NO_PLACEHOLDER.search(spec.outputs or ""):
+    if unknown := _UNKNOWN_PLACEHOLDER.search(spec.outputs or ""):
         advice = f"only {ITEM_PLACEHOLDER} and {INDEX_PLACEHOLDER} give each task a folder"
         raise Problem(Reason.INVALID_SPEC, f"outputs holds {unknown[0]}, which nothing replaces; {advice}")

@@ -1,4 +1,4 @@
-"""What is valid in a spec, and is seldom what was meant."""
+"""Warns of values in a job's or a pool's spec that are valid, but seldom what was meant."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,10 @@ from poolkeeper.jobs.sheets import format_by_name
 
 def of_job(spec: JobSpec) -> Iterator[Cause]:
     source = spec.items_from
-    if source and source.format == "Lines" and (by_name := format_by_name(key := source.config_map_key_ref.key)):
+    if not source or source.format != "Lines":
+        return
+    key = source.config_map_key_ref.key
+    if by_name := format_by_name(key):
         advice = f"for columns, create the job with itemsFrom.format: {by_name}"
         yield Cause(Reason.TABLE_READ_AS_LINES, f"{key} is read as Lines, so its header runs as a task too; {advice}")
 

@@ -24,34 +24,36 @@ class Traits:
     """What a backend declares of itself, so that no other code needs to know which one it is."""
 
     billing: Billing
-    # It learns of changes only by asking.
+    # The backend learns of changes only by polling.
     polled: bool
-    # Its nodes take minutes to start, and are billed meanwhile.
+    # Nodes take minutes to start, and are billed meanwhile.
     boots: bool
-    # It records starts and results itself, so only a finalizer has to be in place before it acts.
+    # The backend records starts and results itself, so only a finalizer has to be in place before it acts.
     keeps_journal: bool = False
-    # Its jobs' output stays when the pool is deleted, until the job is.
+    # A job's output stays when the pool is deleted, until the job is deleted too.
     keeps_output: bool = False
-    # In Observe mode, it still runs tasks on the nodes that it has.
+    # In Observe mode, the backend still runs tasks on the nodes that it has.
     runs_while_observing: bool = False
     # A task that is handed back after more interruptions than this fails.
     max_interruptions: int = 25
-    # It measures each try's memory itself. Otherwise the launcher does, in the jobs that have one.
+    # The backend measures each try's memory itself. Otherwise the launcher does, in the jobs that have one.
     measures_memory: bool = False
-    # Its pools have storage even if they name none.
+    # A pool has storage even if its spec names none.
     brings_storage: bool = False
 
 
 @dataclass
 class Pool:
+    """Holds a pool's spec and status, with what its backend has said about it."""
+
     namespace: str
     name: str
-    # The uid that names its cloud objects. After a restore, that is not the resource's own.
+    # The uid that names the pool's cloud objects. After a restore, that is not the resource's own.
     uid: str
     spec: PoolSpec
-    # Empty until the backend has said.
+    # What tasks may use of one node. All zero until the backend has reported it.
     node: Resources
-    # Also the pool's memory: it is read back after a restart.
+    # The status is also the pool's stored state: it is read back after a restart.
     status: PoolStatus
     traits: Traits
     deleting: bool = False
@@ -66,12 +68,16 @@ class Pool:
 
     @property
     def storage_names(self) -> tuple[str, ...]:
-        """Two pools have the same storage if they share a name. A claim also goes by the bucket that it shows."""
+        """Two pools have the same storage if they share one of these names: a URL, or a PersistentVolumeClaim's."""
         storage = self.spec.storage
         if storage is None:
             return ("the default folder",) if self.traits.brings_storage else ()
-        url, claim = storage.url, storage.persistent_volume_claim
-        return tuple(filter(None, (url and url.rstrip("/"), claim and f"claim {claim}")))
+        names = []
+        if storage.url and (url := storage.url.rstrip("/")):
+            names.append(url)
+        if storage.persistent_volume_claim:
+            names.append(f"claim {storage.persistent_volume_claim}")
+        return tuple(names)
 
     @property
     def has_storage(self) -> bool:

@@ -1,4 +1,4 @@
-"""How a job stands in one of its pools. None of this is stored."""
+"""A job's in-memory state in one of its pools. None of this is stored."""
 
 import math
 from dataclasses import dataclass
@@ -10,25 +10,31 @@ from poolkeeper.jobs.snapshot import JobSnapshot, PlannedSlots, Rank
 
 @dataclass(slots=True, eq=False)
 class JobPoolState:
+    """Holds what admission, the planner and the backend have decided about one job in one pool."""
+
+    # The pool's name.
     name: str
     rank: Rank
     # None while no usable pool has this name.
     pool: Pool | None = None
-    # Kept until something in it changes.
+    # Cached until something in the snapshot changes.
     snapshot: JobSnapshot | None = None
     deadlines_first: bool = False
-    # What keeps it from starting tasks here, and the terms on which that was decided.
+    # Why admission keeps the job from starting tasks here.
     hold: Cause | None = None
+    # The version of the pool that admission last checked the job against. None makes it check again.
     screened_for: object = None
-    # Why it can never run here, until it or the pool is edited.
+    # Why the job can never run here, until the job or the pool is edited.
     refusal: Cause | None = None
+    # Why the backend starts no more of the job's tasks.
     backend_wait: Cause | None = None
+    # As `JobSnapshot.stale`.
     stale: bool = False
-    # In a job that is over or deleted: nothing of it runs here any more, and nothing of it is left.
+    # For a job that is over or deleted: whether its tries here have been ended, and whether its objects are gone.
     is_withdrawn: bool = False
     is_erased: bool = False
     planned: PlannedSlots | None = None
-    # What a task is expected to cost here, in a job with `maxCost`. Until that is known, none starts.
+    # What a task is expected to cost here, in a job with `maxCost`. No task starts until that is known.
     task_cost: float = math.inf
 
     @property
@@ -36,5 +42,11 @@ class JobPoolState:
         return self.refusal or self.hold
 
     def reset(self) -> None:
-        self.hold = self.screened_for = self.refusal = self.backend_wait = self.snapshot = self.planned = None
-        self.stale = self.is_withdrawn = False
+        self.hold = None
+        self.screened_for = None
+        self.refusal = None
+        self.backend_wait = None
+        self.snapshot = None
+        self.planned = None
+        self.stale = False
+        self.is_withdrawn = False

@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 
 from poolkeeper.api.job_status import RecordPages
 
-_ROWS_A_PAGE = 500
-_ITEM_CHARACTERS_A_PAGE = 16 * 1024
+_ROWS_PER_PAGE = 500
+_ITEM_CHARACTERS_PER_PAGE = 16 * 1024
 _FORMAT = 1
-# These change by little from row to row, so their differences pack far better.
+# These columns change little from row to row, so their differences compress far better than their values.
 _AS_DIFFERENCES = ("task", "started")
 
 
 class TryRecord(NamedTuple):
+    """Describes one try: where and when it ran, what it used, and how it ended."""
+
     rerun: int
     task: int
     attempt: int
@@ -30,18 +32,19 @@ class TryRecord(NamedTuple):
     pool: str | None = None
     node: str | None = None
     capacity: str | None = None
-    # What its share of the node costs.
+    # The hourly price of the try's share of the node.
     price_an_hour: float | None = None
-    # Only from a sheet, which a reader of the job may not be allowed to see, and which a reload may change.
+    # Stored only for a sheet's item, since a reader of the job may not be allowed to see the sheet, and a reload may
+    # change it.
     item: str | None = None
 
 
 def pack(rows: Iterable[TryRecord]) -> str:
-    """Column by column, as JSON, compressed."""
+    """Packs records into a page: column by column, as JSON, compressed."""
     columns: dict[str, Any] = dict(zip(TryRecord._fields, zip(*rows, strict=True), strict=True))
     for name in _AS_DIFFERENCES:
         columns[name] = [value - before for before, value in itertools.pairwise((0, *columns[name]))]
-    # Azure's are long and random.
+    # Each node's name is stored once, since Azure's names are long and random.
     numbers = {name: number for number, name in enumerate(dict.fromkeys(columns["node"]))}
     columns["node"] = [numbers[name] for name in columns["node"]]
     stated = {name: values for name, values in columns.items() if values.count(None) < len(values)}
@@ -50,7 +53,7 @@ def pack(rows: Iterable[TryRecord]) -> str:
 
 
 def unpack(page: str) -> list[TryRecord]:
-    """Raises ValueError if it is damaged or too new."""
+    """Raises ValueError if the page is damaged or too new."""
     try:
         columns = json.loads(zlib.decompress(base64.b64decode(page)))
         if columns["format"] != _FORMAT:
@@ -65,19 +68,23 @@ def unpack(page: str) -> list[TryRecord]:
 
 
 class Records:
+    """Collects a job's records of tries: the packed pages that are not archived yet, and the page being filled."""
+
     __slots__ = ("_item_characters", "_open", "_packed_open", "archives", "first_page", "pages", "tries")
 
     def __init__(self, stored: RecordPages | None = None) -> None:
         stored = stored or RecordPages()
-        self.tries, self.first_page = stored.tries, stored.first_page
-        self.pages, self.archives = list(stored.pages), list(stored.archives)
+        self.tries = stored.tries
+        self.first_page = stored.first_page
+        self.pages = list(stored.pages)
+        self.archives = list(stored.archives)
         # The rows of the page that is being filled, which can still be amended.
         self._open: list[TryRecord] = []
         self._packed_open: str | None = None
         self._item_characters = 0
 
     def add(self, row: TryRecord) -> None:
-        if len(self._open) >= _ROWS_A_PAGE or self._item_characters >= _ITEM_CHARACTERS_A_PAGE:
+        if len(self._open) >= _ROWS_PER_PAGE or self._item_characters >= _ITEM_CHARACTERS_PER_PAGE:
             self.close_page()
         self._open.append(row)
         self._packed_open = None
@@ -108,15 +115,19 @@ class Records:
     def close_page(self) -> None:
         if self._open:
             self.pages.append(self._packed_open or pack(self._open))
-            self._open, self._packed_open, self._item_characters = [], None, 0
+            self._open = []
+            self._packed_open = None
+            self._item_characters = 0
 
     def take_oldest(self, count: int) -> None:
-        """They have been archived, or are given up."""
+        """Drops the oldest pages, which have been archived or are given up."""
         del self.pages[:count]
         self.first_page += count
 
     def stored(self) -> RecordPages:
         if self._open and self._packed_open is None:
             self._packed_open = pack(self._open)
-        pages = [*self.pages, self._packed_open] if self._packed_open else list(self.pages)
+        pages = list(self.pages)
+        if self._packed_open:
+            pages.append(self._packed_open)
         return RecordPages(tries=self.tries, pages=pages, first_page=self.first_page, archives=list(self.archives))

@@ -19,9 +19,11 @@ from poolkeeper.jobs.task import RunTerms
 
 
 class RerunPlan(NamedTuple):
-    # None for all that have not succeeded.
+    """Says which tasks a rerun runs, and with which new sheet or files."""
+
+    # None stands for all tasks that have not succeeded.
     chosen: AbstractBitMap | None = None
-    # What was read anew.
+    # The sheet and the files, if they were read anew.
     sheet: PinnedSheet | None = None
     files: PinnedFiles | None = None
     drops_checkpoints: bool = False
@@ -29,7 +31,7 @@ class RerunPlan(NamedTuple):
 
 
 def sheet_options(ledger: Ledger, source: ItemsFrom) -> SheetOptions:
-    """A job reads its sheet one way for good, or a restart or a reload could give an index another row."""
+    """A job always reads its sheet by the same rules. Otherwise a restart or reload could give an index another row."""
     options = SheetOptions.of(source)
     if not ledger.sheet_digest:
         return options
@@ -37,7 +39,9 @@ def sheet_options(ledger: Ledger, source: ItemsFrom) -> SheetOptions:
 
 
 def choose(indexes: str | None, total: int) -> BitMap | None:
-    chosen = None if indexes is None else parse_indexes(indexes)
+    if indexes is None:
+        return None
+    chosen = parse_indexes(indexes)
     if chosen and chosen.max() >= total:
         raise Problem(Reason.NO_SUCH_TASK, f"there is no task {chosen.max()}; the job has {total}, numbered from 0")
     return chosen
@@ -53,7 +57,7 @@ def recipe_of(spec: JobSpec) -> Recipe:
 
 
 def has_no_results(ledger: Ledger, spec: JobSpec) -> bool:
-    """Whether its next run must redo every task, since none has a file where `outputs` says."""
+    """Whether the job's next run must redo every task, since none has a file where `outputs` says."""
     has_moved = spec.outputs is not None and ledger.recipe is not None and ledger.recipe.outputs != spec.outputs
     return has_moved or (ledger.verdict is not None and ledger.verdict.reason == Reason.NO_RESULTS)
 
@@ -72,9 +76,10 @@ def run_terms(ledger: Ledger, namespace: str, job_name: str) -> RunTerms:
 
 
 def record_variables(ledger: Ledger, values: Mapping[str, str]) -> bool:
-    """For those from ConfigMaps, which are read again after a restart and in each run. True if the ledger changes."""
+    """Records the values from ConfigMaps, which are read after a restart and in each run. True if they changed."""
     digest = _digest(values) if values else ""
-    earlier, ledger.variables_digest = ledger.variables_digest, digest
+    earlier = ledger.variables_digest
+    ledger.variables_digest = digest
     if earlier not in ("", digest):
         begun = ledger.succeeded | ledger.held
         ledger.of_earlier_recipe = united(ledger.of_earlier_recipe, begun)
@@ -82,7 +87,7 @@ def record_variables(ledger: Ledger, values: Mapping[str, str]) -> bool:
 
 
 def reopen(ledger: Ledger, spec: JobSpec, plan: RerunPlan, added: AbstractBitMap, now: float) -> None:
-    """Decides what a rerun runs. Retries count afresh. `added` are the tasks of rows that it appends."""
+    """Decides what a rerun runs, and resets the retries. `added` are the tasks of the rows that the rerun appends."""
     everything = BitMap(range(ledger.total))
     chosen = everything if has_no_results(ledger, spec) else plan.chosen
     to_run = everything - ledger.succeeded if chosen is None else chosen
@@ -91,21 +96,23 @@ def reopen(ledger: Ledger, spec: JobSpec, plan: RerunPlan, added: AbstractBitMap
     redone = ledger.succeeded & to_run
     redos.forget_results(ledger, to_run)
     ledger.left_out = everything.difference(ledger.succeeded, to_run) or None
-    ledger.recent_failures = [each for each in ledger.recent_failures if each.index in ledger.failed]
+    ledger.recent_failures = [failure for failure in ledger.recent_failures if failure.index in ledger.failed]
     ledger.forget_failures(everything)
     ledger.interruptions = Tally()
     if to_run or added or not ledger.total:
-        # An added row may have the index of a removed one, whose success later jobs remember.
+        # An added row may have the index of a removed one, whose success downstream jobs remember.
         redos.record_redo(ledger, redone | added, now, plan.redoes_downstream)
     changed_rows = plan.sheet.changed if plan.sheet else NO_INDEXES
     starts_over = chosen == everything and _has_new_recipe(ledger, spec, plan)
-    redos.drop_checkpoints(ledger, (to_run if plan.drops_checkpoints or starts_over else redone) | changed_rows, now)
+    start_afresh = to_run if plan.drops_checkpoints or starts_over else redone
+    redos.drop_checkpoints(ledger, start_afresh | changed_rows, now)
     if chosen == everything:
-        # An upstream job that still exists says so again.
+        # An upstream job that still exists, and is still stale, sets this again.
         ledger.gates = tuple(replace(gate, upstream_is_stale=False) for gate in ledger.gates)
     if plan.files:
         pin_files(ledger, plan.files)
-    ledger.rerun, ledger.refused_rerun = spec.rerun, None
+    ledger.rerun = spec.rerun
+    ledger.refused_rerun = None
 
 
 def _has_new_recipe(ledger: Ledger, spec: JobSpec, plan: RerunPlan) -> bool:
@@ -132,8 +139,11 @@ def begin_run(ledger: Ledger, spec: JobSpec, least_number: int, now: float) -> N
     if ledger.recipe and ledger.recipe.digest != recipe.digest:
         ledger.of_earlier_recipe = united(ledger.of_earlier_recipe, ledger.succeeded)
     ledger.recipe = recipe
-    ledger.verdict = ledger.finished_at = ledger.started_at = None
+    ledger.verdict = None
+    ledger.finished_at = None
+    ledger.started_at = None
     if ledger.usage:
-        ledger.usage.killed_with, ledger.usage.earlier = None, {}
+        ledger.usage.killed_with = None
+        ledger.usage.earlier = {}
     for share in ledger.shares.values():
         share.note = {}

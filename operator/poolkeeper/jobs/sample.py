@@ -1,13 +1,13 @@
 """The tasks that go first in a job whose deadline is planned for.
 
-Tasks are often sorted by size, so the first few say little of the rest. These are spread evenly from first to last.
+Tasks are often sorted by size, so the first few say little of the rest. The sample is spaced evenly from first to last.
 """
 
 import functools
 
 from pyroaring import FrozenBitMap
 
-# From so many tasks on, the range is cut into so many gaps.
+# Pairs of a least number of tasks, and the number of gaps that the sample cuts such a job's range into.
 _GAPS = ((128, 32), (48, 16), (18, 8))
 
 

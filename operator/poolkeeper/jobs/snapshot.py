@@ -13,11 +13,11 @@ from poolkeeper.jobs.task import TaskSpec
 
 
 class JobRef(NamedTuple):
-    """One run of a job."""
+    """Identifies one run of a job."""
 
     namespace: str
     name: str
-    # The uid that names its cloud objects. After a restore, that is not the resource's own.
+    # The uid that names the job's cloud objects. After a restore, that is not the resource's own.
     uid: str
     rerun: int
     # When the run began, in milliseconds, or 0. After a restore from an older backup, two runs can have one number.
@@ -25,30 +25,34 @@ class JobRef(NamedTuple):
 
 
 class Urgency(NamedTuple):
+    """Orders jobs by priority, and then by deadline. Lower goes first."""
+
     negated_priority: int
     # The deadline in a pool that goes by deadlines, else infinity.
     due: float
 
 
 class Age(NamedTuple):
+    """Orders jobs of equal urgency, oldest first."""
+
     created: float
     arrival: int
     uid: str
 
 
 class Rank(NamedTuple):
-    """Lower goes first."""
+    """Gives a job's place in a pool's queue. Lower goes first."""
 
     urgency: Urgency
     age: Age
 
 
 class PlannedSlots(NamedTuple):
-    """What one of a job's several pools is to do. A slot is room for one task at a time."""
+    """Says how many slots the planner gives a job in one of its several pools. A slot runs one task at a time."""
 
     # The most tasks at once.
     total: int = 0
-    # The slots that it should have nodes for. A pool that has no spot counts them all as dedicated.
+    # The slots that the pool should have nodes for. A pool that has no spot counts them all as dedicated.
     spot: int = 0
     dedicated: int = 0
     # How many tasks the job has left for each of its slots in all pools. A longer queue here would leave others idle.
@@ -56,27 +60,27 @@ class PlannedSlots(NamedTuple):
 
 
 class TryCounts(NamedTuple):
-    """Of the unfinished tasks, by index."""
+    """Counts the failures and interruptions of each unfinished task."""
 
     failures: Counts = NO_COUNTS
     interruptions: Counts = NO_COUNTS
-    # Those of `failures` that make a retry book more memory, and those that spend no retry.
+    # The part of `failures` that makes a retry book more memory, and the part that uses up no retry.
     memory_failures: Counts = NO_COUNTS
     storage_faults: Counts = NO_COUNTS
 
 
 class RunTimes(NamedTuple):
-    """What `planning/run_times.py` estimates from. The mappings are live: don't keep them across an await."""
+    """Holds what `planning/run_times.py` estimates from. The mappings are live: don't keep them across an await."""
 
     finished: Durations
-    # As in `Usage`.
+    # These three are the fields of `Usage` with the same names.
     longest: float
     earlier: Mapping[int, float]
     sampled: Mapping[int, float]
 
 
 class JobSnapshot(NamedTuple):
-    """What one pool may run of a job, at one moment. A new one replaces it when anything in it changes."""
+    """Says what one pool may run of a job, at one moment. A new snapshot replaces it when anything in it changes."""
 
     job: JobRef
     rank: Rank
@@ -85,21 +89,22 @@ class JobSnapshot(NamedTuple):
     spec: JobSpec
     # Tasks that no pool holds.
     ready: FrozenBitMap
-    # How many tasks may run at once just now, and how many of them may still be claimed.
+    # How many tasks may run at once just now, and how many more may be assigned.
     slots: int
     free_slots: int
     # The most tasks that the pool should hold, even if it once was given more.
     max_running: float
-    # It has ended, or will as soon as the pool has withdrawn it.
+    # The job has ended, or will as soon as the pool has withdrawn it.
     over: bool
     # Something outside the job keeps it from starting tasks.
     held: bool
-    # A call about it is still out, or its last read failed. It gets no claim until that is over.
+    # A call about the job is still in flight, or its last read failed. No tasks are assigned until that is over.
     stale: bool
-    # Its failures could stop it, and outnumber its successes, or it has neither. Claim little beyond what runs.
+    # The job may still hit `maxFailedTasks`, and has no more successes than failures. Submit small batches, so that a
+    # broken script is found early.
     may_hit_failure_limit: bool
 
-    # Whether the pool was ever granted a claim, and so may hold something of the job.
+    # Whether the pool ever had an assignment, and so may hold something of the job.
     has_share: bool
     submitted: FrozenBitMap
     # Start times, by index.
@@ -118,10 +123,11 @@ class JobSnapshot(NamedTuple):
     awaits_more_tasks: bool
     # None in a job that has one pool.
     planned: PlannedSlots | None
-    # How many more tasks `maxCost` lets it claim, and whether all of that has been spent.
+    # How many more tasks `maxCost` allows to be assigned.
     affordable: float
-    # How many of its unfinished tasks the cap lets a deadline put on dedicated nodes.
+    # How many of the unfinished tasks may go on dedicated nodes for a deadline, within `maxCost`.
     affordable_dedicated: float
+    # The job's cost has reached `maxCost`.
     is_at_cap: bool
 
     @property
@@ -130,14 +136,14 @@ class JobSnapshot(NamedTuple):
 
     @property
     def has_run_time(self) -> bool:
-        """A task has finished, or the job gives a guess."""
+        """Whether a task has finished, or the spec gives `expectedTaskDuration`."""
         return bool(self.run_times.finished.tasks or self.spec.expected_task_duration)
 
     def attempt(self, index: int) -> int:
         return self.tries.failures.get(index) + 1
 
     def has_retries_left(self, index: int, attempt: int) -> bool:
-        """Whether the task goes again if this attempt fails."""
+        """Whether the task is retried if this attempt fails."""
         return attempt - self.tries.storage_faults.get(index) <= self.spec.retries
 
     def request(self, index: int, node: Resources) -> Resources:
@@ -145,25 +151,25 @@ class JobSnapshot(NamedTuple):
         return self.task.request(self.tries.memory_failures.get(index), node)
 
     def next_due(self, tasks: AbstractBitMap) -> AbstractBitMap:
-        """Those of `tasks` that go first, lowest index first."""
-        return next((due for each in self.sample if (due := tasks & each)), tasks)
+        """The part of `tasks` that goes first: those in the earliest round of the sample, or else all."""
+        return next((due for sample_round in self.sample if (due := tasks & sample_round)), tasks)
 
     def in_turn(self) -> Iterator[int]:
-        """All that are ready."""
+        """Yields all ready tasks in the order in which they should start."""
         left = self.ready
-        for each in self.sample:
-            yield from left & each
-            left -= each
+        for sample_round in self.sample:
+            yield from left & sample_round
+            left -= sample_round
         yield from left
 
 
 class Assignment(NamedTuple):
-    """What a backend is about to do for a job. Without tasks, it only asks that the ledger be saved first."""
+    """Says what a backend is about to do for a job. Without tasks, it only asks that the ledger be saved first."""
 
     job: JobRef
-    # Some of the offer's `ready`.
+    # A subset of the snapshot's `ready`.
     tasks: AbstractBitMap = NO_INDEXES
-    # None keeps the note as it is.
+    # None keeps the provider state as it is.
     provider_state: ProviderState | None = None
-    # How many numbers it takes, from the offer's `next_serial` on.
+    # How many serial numbers the assignment takes, from the snapshot's `next_serial` on.
     serials: int = 0

@@ -1,58 +1,34 @@
-"""What a job offers one of its pools."""
+"""Builds the snapshot of a job that one of its pools sees."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from types import MappingProxyType
-from typing import Any, Protocol
+from typing import Any
 
-from pyroaring import AbstractBitMap, FrozenBitMap
+from pyroaring import FrozenBitMap
 
 from poolkeeper.api.job import JobSpec
-from poolkeeper.jobs.funds import Funds
 from poolkeeper.jobs.indexes import NO_COUNTS, NO_INDEXES, frozen
+from poolkeeper.jobs.job_state import JobState
 from poolkeeper.jobs.ledger import Durations, Ledger, PoolShare
 from poolkeeper.jobs.memory_retries import memory_failures
 from poolkeeper.jobs.pool_state import JobPoolState
 from poolkeeper.jobs.sample import sample_rounds
-from poolkeeper.jobs.snapshot import JobRef, JobSnapshot, PlannedSlots, RunTimes, TryCounts
-from poolkeeper.jobs.task import TaskSpec
+from poolkeeper.jobs.snapshot import JobSnapshot, PlannedSlots, RunTimes, TryCounts
 
-_NOTHING: MappingProxyType[Any, Any] = MappingProxyType({})
+_EMPTY_MAPPING: MappingProxyType[Any, Any] = MappingProxyType({})
 _NO_TRIES = TryCounts()
-_NO_RUN_TIMES = RunTimes(Durations(), 0.0, _NOTHING, _NOTHING)
+_NO_RUN_TIMES = RunTimes(Durations(), 0.0, _EMPTY_MAPPING, _EMPTY_MAPPING)
 
 
-class SnapshotSource(Protocol):
-    """What an offer is made from."""
-
-    ref: JobRef
-    spec: JobSpec
-    task: TaskSpec
-    ledger: Ledger
-    pool_states: dict[str, JobPoolState]
-    ready: FrozenBitMap
-    waiting: AbstractBitMap
-    running: dict[int, float]
-    funds: Funds
-    dismissed: bool
-    sample_slots: int
-
-    @property
-    def over(self) -> bool: ...
-
-    @property
-    def failed_in_this_run(self) -> int: ...
-
-    def running_in(self, pool_name: str) -> Mapping[int, float]: ...
-
-
-def whole_snapshot(job: SnapshotSource) -> JobSnapshot:
-    """As if one pool had it all, and no cap held its tasks back."""
-    ledger, spec = job.ledger, job.spec
+def whole_snapshot(job: JobState) -> JobSnapshot:
+    """The job's snapshot as if one pool had the whole job, and `maxCost` held no task back."""
+    ledger = job.ledger
+    spec = job.spec
     submitted = frozen(ledger.held) if ledger.shares else NO_INDEXES
     unfinished = len(job.ready) + len(submitted)
     failed = job.failed_in_this_run
-    max_running = min(_most_at_once(spec), job.sample_slots or math.inf)
+    max_running = min(_parallelism(spec), job.sample_slots or math.inf)
     slots = int(min(max_running, unfinished)) if _may_start(job) else 0
     could_stop = spec.max_failed_tasks is not None and spec.max_failed_tasks < failed + unfinished - 1
     return JobSnapshot(
@@ -70,8 +46,8 @@ def whole_snapshot(job: SnapshotSource) -> JobSnapshot:
         may_hit_failure_limit=could_stop and len(ledger.succeeded) <= failed + ledger.failures.total,
         has_share=bool(ledger.shares),
         submitted=submitted,
-        running=dict(job.running) if job.running else _NOTHING,
-        provider_state=_NOTHING,
+        running=dict(job.running) if job.running else _EMPTY_MAPPING,
+        provider_state=_EMPTY_MAPPING,
         next_serial=ledger.next_serial,
         has_started=ledger.started_at is not None,
         succeeded=len(ledger.succeeded),
@@ -86,19 +62,20 @@ def whole_snapshot(job: SnapshotSource) -> JobSnapshot:
     )
 
 
-def snapshot_in(
-    job: SnapshotSource, whole: JobSnapshot, pool_state: JobPoolState, share: PoolShare | None
-) -> JobSnapshot:
-    """The part of `whole` that is for one pool."""
+def snapshot_in(job: JobState, whole: JobSnapshot, pool_state: JobPoolState, share: PoolShare | None) -> JobSnapshot:
+    """Narrows the snapshot of the whole job to one pool."""
     spec = job.spec
-    submitted, running, max_running = whole.submitted, whole.running, whole.max_running
+    submitted = whole.submitted
+    running = whole.running
+    max_running = whole.max_running
     is_held = whole.held or bool(pool_state.obstacle)
     may_start = whole.slots > 0 and not is_held
-    planned, affordable = None, math.inf
+    planned = None
+    affordable = math.inf
     if spec.is_spread or share is None:
         submitted = frozen(share.submitted) if share else NO_INDEXES
     if spec.is_spread:
-        running = dict(job.running_in(pool_state.name)) or _NOTHING
+        running = dict(job.running_in(pool_state.name)) or _EMPTY_MAPPING
         planned = pool_state.planned or PlannedSlots()
         if pool_state.planned is None:
             # Until it has been planned for, a pool keeps what it holds and takes no more.
@@ -107,15 +84,19 @@ def snapshot_in(
             max_running = min(max_running, 0 if is_held else planned.total)
     if spec.max_cost is not None:
         affordable = job.funds.tasks_at(pool_state.task_cost)
-        max_running = min(max_running, max(len(running), min(job.funds.most_slots, len(submitted) + affordable)))
-    slots = int(min(max_running, len(whole.ready) + len(submitted))) if may_start else 0
-    free_slots = 0 if pool_state.stale else int(max(0, min(slots - len(submitted), affordable)))
-    provider_state = share.note if share else _NOTHING
+        within_cap = min(job.funds.most_slots, len(submitted) + affordable)
+        # The cap never stops a task that is already running.
+        max_running = min(max_running, max(len(running), within_cap))
+    slots = 0
+    if may_start:
+        slots = int(min(max_running, len(whole.ready) + len(submitted)))
+    free_slots = 0
+    if not pool_state.stale:
+        free_slots = int(max(0, min(slots - len(submitted), affordable)))
+    provider_state = share.note if share else _EMPTY_MAPPING
     if (slots, free_slots, max_running, is_held) == (whole.slots, whole.free_slots, whole.max_running, whole.held):
-        is_plain = not (spec.is_rationed or provider_state or pool_state.stale) and whole.has_share == (
-            share is not None
-        )
-        if is_plain:
+        has_pool_details = spec.is_rationed or provider_state or pool_state.stale
+        if not has_pool_details and whole.has_share == (share is not None):
             return whole
     return whole._replace(
         rank=pool_state.rank,
@@ -135,13 +116,15 @@ def snapshot_in(
     )
 
 
-def _most_at_once(spec: JobSpec) -> float:
+def _parallelism(spec: JobSpec) -> float:
     if spec.suspend:
         return 0
-    return 1 if spec.in_order else spec.parallelism or math.inf
+    if spec.in_order:
+        return 1
+    return spec.parallelism or math.inf
 
 
-def _may_start(job: SnapshotSource) -> bool:
+def _may_start(job: JobState) -> bool:
     ledger = job.ledger
     if job.dismissed or job.task.inputs is None or ledger.verdict is not None:
         return False
@@ -160,12 +143,15 @@ def _try_counts(ledger: Ledger, spec: JobSpec) -> TryCounts:
 def _run_times(ledger: Ledger) -> RunTimes:
     if usage := ledger.usage:
         return RunTimes(ledger.durations, usage.longest, usage.earlier, usage.sampled)
-    return _NO_RUN_TIMES._replace(finished=ledger.durations) if ledger.durations.tasks else _NO_RUN_TIMES
+    if ledger.durations.tasks:
+        return _NO_RUN_TIMES._replace(finished=ledger.durations)
+    return _NO_RUN_TIMES
 
 
-def _sample(job: SnapshotSource) -> Sequence[FrozenBitMap]:
-    """Only where a deadline can buy something is it worth a change of order."""
+def _sample(job: JobState) -> Sequence[FrozenBitMap]:
+    """The tasks to run first. Changing the order pays only where a deadline can affect which nodes the job gets."""
     if job.spec.finish_within is None or job.spec.in_order:
         return ()
-    may_buy = job.spec.is_spread or any(pool_state.deadlines_first for pool_state in job.pool_states.values())
-    return sample_rounds(job.ledger.total) if may_buy else ()
+    if job.spec.is_spread or any(pool_state.deadlines_first for pool_state in job.pool_states.values()):
+        return sample_rounds(job.ledger.total)
+    return ()

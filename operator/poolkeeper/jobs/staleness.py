@@ -16,28 +16,28 @@ def why_stale(name: str, spec: JobSpec, ledger: Ledger) -> Cause | None:
 
 
 def of_inputs(name: str, spec: JobSpec, ledger: Ledger) -> Cause | None:
-    """What makes the jobs after it stale too."""
+    """Why the job's results are stale through its inputs. Only these causes make downstream jobs stale too."""
     if not ledger.succeeded:
         return None
     if ledger.overwritten:
         what = f"the job was restored from a backup, and a later run had redone {name_tasks(ledger.overwritten)}"
-        return Cause(Reason.RESULTS_OVERWRITTEN, f"{what}; {_redo(name, ledger.overwritten, ledger)}")
+        return Cause(Reason.RESULTS_OVERWRITTEN, f"{what}; {_rerun_advice(name, ledger.overwritten, ledger)}")
     if tasks := ledger.redone_beside_abandoned:
         what = f"an abandoned pool may still run {name_tasks(tasks)} with earlier inputs, and replace the results"
-        advice = f"end that with poolkeeper orphans --remove, and then {_redo(name, tasks, ledger)}"
+        advice = f"end that with poolkeeper orphans --remove, and then {_rerun_advice(name, tasks, ledger)}"
         return Cause(Reason.RESULTS_OVERWRITTEN, f"{what}; {advice}")
     if ledger.last_removed and 0 in ledger.succeeded:
         what = "the job was restored from a backup, and the results of rows that were added later remain"
         return Cause(Reason.RESULTS_OVERWRITTEN, f"{what}; to remove them, run: poolkeeper rerun {name} --indexes 0")
-    causes = (
-        _of_gate(name, spec, each.job, gate, ledger) for gate, each in zip(ledger.gates, spec.after, strict=False)
-    )
-    return next(filter(None, causes), None)
+    for gate, dependency in zip(ledger.gates, spec.after, strict=False):
+        if cause := _of_gate(name, spec, dependency.job, gate, ledger):
+            return cause
+    return None
 
 
 def _of_gate(name: str, spec: JobSpec, upstream: str, gate: Gate, ledger: Ledger) -> Cause | None:
     pairing = gate.present_pairing
-    other_rows = pairing and within(pairing.other_rows, ledger.succeeded)
+    other_rows = within(pairing.other_rows, ledger.succeeded) if pairing else None
     if disorder := gates.disorder(gate):
         return Cause(Reason.ITEMS_OUT_OF_ORDER, disorder)
     if gate.total not in (0, ledger.total) and not gate.awaits_pairing:
@@ -48,14 +48,15 @@ def _of_gate(name: str, spec: JobSpec, upstream: str, gate: Gate, ledger: Ledger
         return Cause(reason, f"job {upstream} has {gate.total} tasks, and this one {ledger.total}; {advice}")
     if other_rows:
         tasks = other_rows | (gate.stale or NO_INDEXES)
-        advice = f"rerun the job that has the old rows with --reload {_choice(tasks, ledger)}"
+        advice = f"rerun the job that has the old rows with --reload {_rerun_flags(tasks, ledger)}"
         reason = Reason.UPSTREAM_REPLACED if gate.was_replaced else Reason.ROWS_DIFFER
         return Cause(reason, f"job {upstream} has another row for {name_tasks(other_rows)}; {advice}")
     if stale := within(gate.stale, ledger.succeeded):
-        used, redo = name_tasks(stale), _redo(name, stale, ledger)
+        used = name_tasks(stale)
+        advice = _rerun_advice(name, stale, ledger)
         if gate.was_replaced:
-            return Cause(Reason.UPSTREAM_REPLACED, f"{used} ran after an earlier job named {upstream}; {redo}")
-        return Cause(Reason.UPSTREAM_CHANGED, f"job {upstream} was rerun after {used} had used it; {redo}")
+            return Cause(Reason.UPSTREAM_REPLACED, f"{used} ran after an earlier job named {upstream}; {advice}")
+        return Cause(Reason.UPSTREAM_CHANGED, f"job {upstream} was rerun after {used} had used it; {advice}")
     if gate.upstream_is_stale:
         what = f"job {upstream} is stale, or still has the old results of a task that it failed to redo"
         return Cause(Reason.UPSTREAM_STALE, f"{what}; when that is mended, this job is redone")
@@ -70,13 +71,15 @@ def _of_recipe(name: str, spec: JobSpec, ledger: Ledger) -> Cause | None:
     if not tasks:
         return None
     what = f"{name_tasks(tasks)} succeeded with an earlier command, image, env or files"
-    return Cause(Reason.COMMAND_CHANGED, f"{what}; if that matters, {_redo(name, tasks, ledger)}")
+    return Cause(Reason.COMMAND_CHANGED, f"{what}; if that matters, {_rerun_advice(name, tasks, ledger)}")
 
 
-def _choice(tasks: AbstractBitMap, ledger: Ledger) -> str:
+def _rerun_flags(tasks: AbstractBitMap, ledger: Ledger) -> str:
     indexes = format_indexes(tasks, _SHOWN_CHARACTERS)
-    return "--all" if len(tasks) == ledger.total or indexes.endswith("...") else f"--indexes {indexes}"
+    if len(tasks) == ledger.total or indexes.endswith("..."):
+        return "--all"
+    return f"--indexes {indexes}"
 
 
-def _redo(name: str, tasks: AbstractBitMap, ledger: Ledger) -> str:
-    return f"run: poolkeeper rerun {name} {_choice(tasks, ledger)}"
+def _rerun_advice(name: str, tasks: AbstractBitMap, ledger: Ledger) -> str:
+    return f"run: poolkeeper rerun {name} {_rerun_flags(tasks, ledger)}"

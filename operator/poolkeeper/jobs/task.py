@@ -11,29 +11,29 @@ from poolkeeper.jobs.items import Items
 
 @dataclass(frozen=True, slots=True)
 class Inputs:
-    """What a job reads from other objects."""
+    """Holds what a job has read from other objects: variables, items and files."""
 
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     items: Items | None = None
     # Values that must not be shown.
     hidden: tuple[str, ...] = field(default=(), repr=False)
-    # Those of them that come from Secrets, and so are masked in the tasks' own output too.
+    # The hidden values that come from Secrets, and so are masked in the tasks' own output too.
     secrets: tuple[str, ...] = field(default=(), repr=False)
     # Where the variables that come from Secrets were found, by name.
     secret_keys: Mapping[str, OptionalKeyRef] = field(default_factory=dict)
     # The job's `files`, by path.
     files: Mapping[str, bytes] = field(default_factory=dict, repr=False)
-    # When they were read, in milliseconds. The launcher tells by this which of two tries is the later.
+    # When the inputs were read, in milliseconds. The launcher tells by this which of two tries is the later.
     read_at: int = 0
 
 
 class RunTerms(NamedTuple):
-    """What the launcher must know of the job's present run."""
+    """Holds what the launcher must know of the job's present run."""
 
     job_name: str = ""
-    # In milliseconds, or 0 for the first run.
+    # When the run began, in milliseconds, or 0 for the first run.
     began: int = 0
-    # Those that had not succeeded when it began, such as 0-5,9.
+    # The tasks that had not succeeded when the run began, such as 0-5,9.
     tasks: str = ""
     # When tasks last gave up their checkpoints, such as "1700000000000:0-5 1700000900000:9".
     fresh_checkpoints: str = ""
@@ -46,14 +46,14 @@ NO_RUN_TERMS = RunTerms()
 
 
 def redact(text: str, secrets: tuple[str, ...]) -> str:
-    """Clouds quote the request in their errors."""
+    """Masks each of `secrets` in the text. Clouds quote the request, with its variables, in their errors."""
     for secret in sorted(filter(None, secrets), key=len, reverse=True):
         text = text.replace(secret, "[hidden]")
     return text
 
 
 def _uses_storage_in_shell(spec: JobSpec) -> bool:
-    """Then the launcher can prove that the storage is mounted. Another command's image may have no shell."""
+    """Whether a shell command uses TASK_STORAGE. Only then is there surely a shell to check the mount with."""
     if not any("TASK_STORAGE" in word for word in spec.command):
         return False
     has_shell = any(word.rpartition("/")[2] in ("sh", "bash") for word in spec.command)
@@ -62,10 +62,12 @@ def _uses_storage_in_shell(spec: JobSpec) -> bool:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class TaskSpec:
+    """Describes what every task of a job runs and requests, in terms that hold on every backend."""
+
     count: int
     image: str | None
     command: Sequence[str]
-    # None until they have been read. No task starts before that.
+    # None until the inputs have been read. No task starts before that.
     inputs: Inputs | None
     # Every variable that the job sets itself, and the Secret Manager paths of those that a VM must fetch.
     variable_names: Sequence[str]
@@ -83,7 +85,11 @@ class TaskSpec:
 
     @classmethod
     def of(cls, spec: JobSpec, count: int, inputs: Inputs | None, run: RunTerms = NO_RUN_TERMS) -> "TaskSpec":
-        paths = {each.name: path for each in spec.env if (path := each.value_from and each.value_from.secret_manager)}
+        paths = {
+            variable.name: variable.value_from.secret_manager
+            for variable in spec.env
+            if variable.value_from and variable.value_from.secret_manager
+        }
         return cls(
             count=count,
             image=spec.image,
@@ -112,7 +118,7 @@ class TaskSpec:
         return self.has_files or self.needs_storage or self.uses_storage_in_shell
 
     def request(self, memory_failures: int, node: Resources) -> Resources:
-        """For a task that has failed so often in a way that memory could explain."""
+        """What a try books, after this many failures of its task that lack of memory could explain."""
         if not memory_failures:
             return self.base_request
         grown = self.base_request.memory * self.retry_memory_factor**memory_failures
@@ -125,9 +131,11 @@ class TaskSpec:
         return variables
 
     def own_variables(self, index: int) -> dict[str, str]:
-        items = self.inputs and self.inputs.items
-        return {"TASK_INDEX": str(index), **(items.variables(index) if items else {})}
+        variables = {"TASK_INDEX": str(index)}
+        if self.inputs and self.inputs.items:
+            variables |= self.inputs.items.variables(index)
+        return variables
 
     def redact(self, text: str) -> str:
-        """For whatever a cloud says about these tasks."""
+        """Masks the job's hidden values. Use it on whatever a cloud says about these tasks."""
         return redact(text, self.inputs.hidden) if self.inputs else text

@@ -1,6 +1,6 @@
-"""What a backend can report about a job. What each fact means for the job is decided in `job.py`.
+"""What a backend can report about a job. What each task event means for the job is decided in `job.py`.
 
-Only `Interrupted` adds up. Any other fact may be reported again, and changes nothing the second time.
+Only `Interrupted` adds up. Any other event may be reported again, and changes nothing the second time.
 """
 
 from enum import StrEnum
@@ -14,13 +14,15 @@ from poolkeeper.jobs.ledger import ProviderState
 
 
 class Outcome(StrEnum):
+    """Says how a try ended."""
+
     SUCCEEDED = "Succeeded"
     ERROR = "Error"
     TIMEOUT = "Timeout"
     OOM_KILLED = "OOMKilled"
     START_FAILED = "StartFailed"
     TOO_MANY_INTERRUPTIONS = "TooManyInterruptions"
-    # A backend reports none of these. They follow from other facts.
+    # A backend reports none of the outcomes below. They follow from exit codes and other task events.
     STAGING_FAILED = "StagingFailed"
     STORAGE_MISSING = "StorageMissing"
     OUTPUT_CONFLICT = "OutputConflict"
@@ -29,27 +31,29 @@ class Outcome(StrEnum):
 
 
 class Place(NamedTuple):
-    """Where a try ran. What a backend doesn't know is None, never a guess."""
+    """Says where a try ran. What a backend doesn't know is None, never a guess."""
 
     node: str | None = None
     capacity: Literal["Spot", "Dedicated"] | None = None
-    # What it booked. None if that is what the job asks for now.
+    # What the try booked. None if that is what the job asks for now.
     request: Resources | None = None
     started: float | None = None
 
 
 class EndedTry(NamedTuple):
-    """A try whose last output is wanted. Of one that succeeded, only the launcher's line is."""
+    """Names a try whose log tail is to be read. Of a try that succeeded, only the launcher's line is wanted."""
 
     task: int
     attempt: int
     failed: bool
-    # As its `Ended` gave it.
+    # The `trace` of the try's `Ended` event.
     trace: str = ""
     pool: str = ""
 
 
 class Started(NamedTuple):
+    """A try of the task began to run."""
+
     task: int
     at: float
     place: Place = Place()
@@ -68,7 +72,7 @@ class Ended(NamedTuple):
     peak_memory: int | None = None
     # The backend's own pointer to the try's output, if the index and attempt won't do.
     trace: str = ""
-    # Its node stopped answering each time that the task ran there.
+    # The node stopped answering each time that the task ran there.
     brought_down_node: bool = False
 
 
@@ -77,7 +81,7 @@ class Interrupted(NamedTuple):
 
     task: int
     times: int = 1
-    # How long the longest of them had run.
+    # How long the longest of the lost tries had run.
     ran_for: float = 0.0
     # False if the backend runs the task again by itself.
     handed_back: bool = False
@@ -85,16 +89,16 @@ class Interrupted(NamedTuple):
     place: Place = Place()
     # Whether `ran_for` is the service's own figure, and not a bound from when we looked.
     is_timed: bool = False
-    # It comes long after the event, whose time a `CutShort` has given.
+    # This report comes long after the interruption, whose time a `CutShort` event has already given.
     is_late: bool = False
-    # A scheduler gave its place to other work. That says nothing of the task or of spot, and has no limit.
+    # A scheduler gave the try's place to other work. That says nothing of the task or of spot, and has no limit.
     made_room: bool = False
-    # When the last of them was lost, if the service says that and not where it ran.
+    # When the last of the tries was lost, if the service says when but not where.
     lost_at: float | None = None
 
 
 class CutShort(NamedTuple):
-    """These stopped running just now, and it will be long before the backend can say why."""
+    """These tasks stopped running just now, and it will be long before the backend can say why."""
 
     tasks: AbstractBitMap
     at: float
@@ -102,9 +106,9 @@ class CutShort(NamedTuple):
 
 
 class Billed(NamedTuple):
-    """How long the nodes of one of the job's cloud objects have lived so far, where whole nodes belong to one job."""
+    """Reports the node time so far of one of the job's cloud objects, where whole nodes belong to one job."""
 
-    # As in `Assignment.serials`.
+    # The object's serial number. See `Assignment.serials`.
     serial: int
     node_seconds: float
     on_spot: bool
@@ -113,25 +117,25 @@ class Billed(NamedTuple):
 
 
 class Requeued(NamedTuple):
-    """These don't run just now, but the backend still holds them."""
+    """These tasks are not running just now, but the backend still holds them."""
 
     tasks: AbstractBitMap
 
 
 class Returned(NamedTuple):
-    """The backend no longer holds these, and has no result for them. They go again for free."""
+    """The backend no longer holds these tasks, and has no result for them. They run again without using a retry."""
 
     tasks: AbstractBitMap
 
 
 class ProviderStateChanged(NamedTuple):
-    """Replaces the note in the pool's share of the job."""
+    """The backend has a new provider state, which replaces the one in the pool's share of the job."""
 
     provider_state: ProviderState
 
 
 class Waiting(NamedTuple):
-    """The backend's own reason for starting no more of the job's tasks, or None if it no longer has one."""
+    """Gives the backend's own reason for starting no more of the job's tasks, or None if it no longer has one."""
 
     cause: Cause | None
 

@@ -23,7 +23,7 @@ from poolkeeper.jobs.task_events import Ended, EndedTry, Interrupted, Outcome, P
 RECENT_FAILURES = 10
 # To read a try's memory from its output takes a call to the cloud, so only the latest few wait for that.
 _MOST_UNMEASURED = 32
-# The earlier runs of so many unfinished tasks are remembered.
+# The most unfinished tasks whose earlier, interrupted tries are remembered.
 _MOST_CUT_SHORT = 2048
 _SHOWN_CHARACTERS = 256
 _STAGING_CHARACTERS = 1024
@@ -38,19 +38,24 @@ _WITH_OUTPUT = (
 
 
 class Tries:
+    """Turns each ended try into a record, a charge and sums in the ledger, and tracks which log tails to read."""
+
     __slots__ = ("_ledger", "_unmeasured", "_usage", "account", "records")
 
     def __init__(self, ledger: Ledger, records: Records) -> None:
-        self._ledger, self.records = ledger, records
-        self._usage = ledger.usage = ledger.usage or Usage()
+        self._ledger = ledger
+        self.records = records
+        ledger.usage = ledger.usage or Usage()
+        self._usage = ledger.usage
+        # Tries that succeeded, whose peak memory has yet to be read from their logs.
         self._unmeasured: deque[EndedTry] | None = None
         self.account = JobAccount(self._usage)
 
     def record_end(self, pool: Pool, task: TaskSpec, ended: Ended, item: str | None, started: float | None) -> None:
-        """`item` is given for a sheet's."""
+        """`item` is the task's item, unless the spec lists it."""
         usage = self._usage
         request = self.booked(pool, task, ended)
-        self._add(pool, request, ended, item, started)
+        self._add_record(pool, request, ended, item, started)
         self._charge(pool, request, ended, ended.seconds)
         if ended.peak_memory:
             self._record_peak(ended.peak_memory, succeeded=ended.outcome is Outcome.SUCCEEDED)
@@ -68,79 +73,105 @@ class Tries:
     def record_interruption(
         self, pool: Pool, task: TaskSpec, task_event: Interrupted, item: str | None, times: int
     ) -> None:
-        attempt, is_alone = self._ledger.failures.get(task_event.task) + 1, task_event.times == 1
-        seconds, place = task_event.ran_for if task_event.is_timed and is_alone else None, task_event.place
-        if not is_alone:
+        """Adds a record for each of `times` lost tries."""
+        attempt = self._ledger.failures.get(task_event.task) + 1
+        seconds = None
+        place = task_event.place
+        if task_event.times == 1 and task_event.is_timed:
+            seconds = task_event.ran_for
+        if task_event.times != 1:
+            # One time and one node can't stand for several tries.
             place = place._replace(node=None, started=None)
         lost = Ended(task_event.task, attempt, Outcome.INTERRUPTED, seconds, place=place)
-        self._part(pool).preemptions += task_event.times
+        self._usage_in(pool).preemptions += task_event.times
         if task_event.lost_at:
             self.account.record_preemption(pool, task_event.lost_at)
         request = self.booked(pool, task, lost)
         for _ in range(times):
-            self._add(pool, request, lost, item, None)
+            self._add_record(pool, request, lost, item, None)
         if times:
             self._charge(pool, request, lost, task_event.ran_for or None)
 
-    def _part(self, pool: Pool) -> PoolUsage:
+    def _usage_in(self, pool: Pool) -> PoolUsage:
         parts = self._usage.parts
-        return parts.get(pool.name) or parts.setdefault(pool.name, PoolUsage())
+        if pool.name not in parts:
+            parts[pool.name] = PoolUsage()
+        return parts[pool.name]
 
-    def record_cut(self, pool: Pool, spec: JobSpec, index: int, seconds: float, on_spot: bool) -> None:
-        """A try was interrupted after this long."""
-        earlier, every, seconds = self._usage.earlier, spec.checkpoint_every, max(0.0, seconds)
-        saved = seconds // every * every if every else 0.0
+    def record_cut_short(self, pool: Pool, spec: JobSpec, index: int, seconds: float, on_spot: bool) -> None:
+        """Records how much work was kept and lost when a try was interrupted after `seconds`."""
+        earlier = self._usage.earlier
+        interval = spec.checkpoint_every
+        seconds = max(0.0, seconds)
+        saved = seconds // interval * interval if interval else 0.0
         if index in earlier or len(earlier) < _MOST_CUT_SHORT:
             before = earlier.get(index, 0.0)
-            earlier[index] = round(before + saved if every else max(before, seconds), 1)
+            if interval:
+                earlier[index] = round(before + saved, 1)
+            else:
+                earlier[index] = round(max(before, seconds), 1)
         if on_spot:
-            part = self._part(pool)
-            part.spot_kept, part.spot_lost = part.spot_kept + saved, part.spot_lost + seconds - saved
-            part.spot_losses += 1
+            pool_usage = self._usage_in(pool)
+            pool_usage.spot_kept += saved
+            pool_usage.spot_lost = pool_usage.spot_lost + seconds - saved
+            pool_usage.spot_losses += 1
 
     def record_success(self, pool: Pool, spec: JobSpec, ended: Ended, was_interrupted: bool) -> None:
-        """Learns how long the task took, with what its checkpoints held."""
-        ledger, part, earlier = self._ledger, self._part(pool), self._usage.earlier.pop(ended.task, None)
-        part.succeeded += 1
+        """Records how long the task took, including the time that its checkpoints held."""
+        ledger = self._ledger
+        pool_usage = self._usage_in(pool)
+        earlier = self._usage.earlier.pop(ended.task, None)
+        pool_usage.succeeded += 1
         if ended.seconds is None:
             return
         if is_on_spot(pool, ended.place):
-            part.spot_kept += ended.seconds
-        if spec.checkpoint_every and was_interrupted and earlier is None:
-            return
-        seconds = ended.seconds + ((earlier or 0.0) if spec.checkpoint_every else 0.0)
+            pool_usage.spot_kept += ended.seconds
+        seconds = ended.seconds
+        if spec.checkpoint_every:
+            if was_interrupted and earlier is None:
+                # How much the checkpoints held is unknown, so this try's time says nothing of the whole task.
+                return
+            seconds += earlier or 0.0
         ledger.durations = ledger.durations.plus(seconds)
-        if spec.finish_within and any(ended.task in each for each in sample_rounds(ledger.total)):
+        if spec.finish_within and any(ended.task in sample_round for sample_round in sample_rounds(ledger.total)):
             self._usage.sampled[ended.task] = round(seconds, 3)
 
-    def record_lost_task(self, pool: Pool, index: int) -> None:
-        """It has failed for good."""
-        part = self._part(pool)
-        part.failed += 1
-        part.failed_tasks = including(part.failed_tasks, index)
+    def record_final_failure(self, pool: Pool, index: int) -> None:
+        """Counts a task that has failed for good."""
+        pool_usage = self._usage_in(pool)
+        pool_usage.failed += 1
+        pool_usage.failed_tasks = including(pool_usage.failed_tasks, index)
         self._usage.earlier.pop(index, None)
 
     def record_stop(
         self, pool_state: JobPoolState, task: TaskSpec, index: int, item: str | None, started: float, now: float | None
     ) -> None:
-        """For a try that ended with no result, as when its job was stopped. It has cost all the same."""
+        """Records a try that ended with no result, as when its job was stopped. The try is still charged for."""
         stopped = Ended(index, self._ledger.failures.get(index) + 1, Outcome.STOPPED)
         # A pool that bills whole nodes reports a try long after it has stopped.
         if (pool := pool_state.pool) and now is not None and pool.traits.billing is not Billing.OWN_NODES:
             stopped = stopped._replace(seconds=max(0.0, now - started))
             request = self.booked(pool, task, stopped)
-            self._add(pool, request, stopped, item, started)
+            self._add_record(pool, request, stopped, item, started)
             self._charge(pool, request, stopped, stopped.seconds)
         else:
             row = TryRecord(self._ledger.run, index, stopped.attempt, Outcome.STOPPED, started=int(started))
             self.records.add(row._replace(pool=pool_state.name, item=item and item[:_SHOWN_CHARACTERS]))
 
     def booked(self, pool: Pool, task: TaskSpec, ended: Ended) -> Resources:
-        """Only until the try's result is in the ledger."""
+        """What the try booked. Call it before the try's result is in the ledger, since a failure can raise that."""
         return ended.place.request or task.request(memory_failures_of(self._ledger, ended.task), pool.node)
 
-    def _add(self, pool: Pool, request: Resources, ended: Ended, item: str | None, started: float | None) -> None:
-        place, seconds = ended.place, ended.seconds
+    def _add_record(
+        self, pool: Pool, request: Resources, ended: Ended, item: str | None, started: float | None
+    ) -> None:
+        place = ended.place
+        seconds = ended.seconds
+        if seconds:
+            seconds = round(seconds, 3 if seconds < 10 else 1)
+        price = None
+        if place.capacity:
+            price = hourly_price(pool, request, place.capacity == "Spot")
         row = TryRecord(
             rerun=self._ledger.run,
             task=ended.task,
@@ -148,13 +179,13 @@ class Tries:
             outcome=ended.outcome,
             exit_code=ended.exit_code,
             started=int(place.started or started or 0),
-            seconds=seconds and round(seconds, 3 if seconds < 10 else 1),
+            seconds=seconds,
             peak_mib=ended.peak_memory and _in_mib(ended.peak_memory),
             booked_memory=request.memory or None,
             pool=pool.name,
             node=place.node,
             capacity=place.capacity,
-            price_an_hour=place.capacity and hourly_price(pool, request, place.capacity == "Spot"),
+            price_an_hour=price,
             item=item and item[:_SHOWN_CHARACTERS],
         )
         self.records.add(row)
@@ -168,7 +199,8 @@ class Tries:
         self._usage.measured += succeeded
 
     def _record_failure(self, pool: Pool, task: TaskSpec, ended: Ended, booked: int) -> None:
-        ledger, item = self._ledger, task.own_variables(ended.task).get("TASK_ITEM")
+        ledger = self._ledger
+        item = task.own_variables(ended.task).get("TASK_ITEM")
         message = ended.message or f"exited with code {ended.exit_code}"
         is_certain = ended.outcome is Outcome.OOM_KILLED
         if is_certain or (ended.exit_code == KILLED and ended.outcome is Outcome.ERROR):
@@ -192,28 +224,33 @@ class Tries:
 
     @property
     def unread(self) -> list[EndedTry]:
-        """The tries whose last output is wanted."""
-        failures = [each for each in self._ledger.recent_failures if each.unread]
-        failed = (EndedTry(each.index, each.attempt, True, each.trace, each.pool) for each in failures)
+        """The tries whose log tails have yet to be read."""
+        failed = (
+            EndedTry(failure.index, failure.attempt, True, failure.trace, failure.pool)
+            for failure in self._ledger.recent_failures
+            if failure.unread
+        )
         return [*failed, *(self._unmeasured or ())]
 
     def record_log_tail(self, pool: Pool, task: TaskSpec, tried: EndedTry, streams: Sequence[bytes] | None) -> None:
-        """`streams` is None if they can't be had."""
+        """`streams` is None if the try's output can't be had."""
         ledger = self._ledger
-        ending = None if streams is None or task.inputs is None else read_log_tail(streams, task.inputs.secrets)
-        if ending and ending.peak_memory and task.needs_launcher and not pool.traits.measures_memory:
-            self._record_peak(ending.peak_memory, succeeded=not tried.failed)
-            self.records.amend(ledger.run, tried.task, tried.attempt, peak_mib=_in_mib(ending.peak_memory))
+        log_tail = None
+        if streams is not None and task.inputs is not None:
+            log_tail = read_log_tail(streams, task.inputs.secrets)
+        if log_tail and log_tail.peak_memory and task.needs_launcher and not pool.traits.measures_memory:
+            self._record_peak(log_tail.peak_memory, succeeded=not tried.failed)
+            self.records.amend(ledger.run, tried.task, tried.attempt, peak_mib=_in_mib(log_tail.peak_memory))
         if self._unmeasured and tried in self._unmeasured:
             self._unmeasured.remove(tried)
         for position, failure in enumerate(ledger.recent_failures):
             if failure.unread and (failure.index, failure.attempt) == (tried.task, tried.attempt):
-                output = ending.last_lines if ending and _may_show_output(pool, task) else None
+                output = log_tail.last_lines if log_tail and _may_show_output(pool, task) else None
                 failure = replace(failure, output=output or None, unread=False, trace="")
-                if ending and failure.reason == Outcome.STAGING_FAILED:
-                    failure = self._confirm_staging(failure, ending.staging_cause)
-                elif ending and ending.staging_cause and failure.reason == Outcome.OUTPUT_CONFLICT:
-                    failure = replace(failure, message=ending.staging_cause[:_STAGING_CHARACTERS])
+                if log_tail and failure.reason == Outcome.STAGING_FAILED:
+                    failure = self._confirm_staging(failure, log_tail.staging_cause)
+                elif log_tail and log_tail.staging_cause and failure.reason == Outcome.OUTPUT_CONFLICT:
+                    failure = replace(failure, message=log_tail.staging_cause[:_STAGING_CHARACTERS])
                     ledger.first_conflict = ledger.first_conflict or failure.message
                 ledger.recent_failures[position] = failure
 
@@ -226,11 +263,13 @@ class Tries:
         return replace(failure, reason=str(Outcome.ERROR), exit_code=code, message=f"exited with code {code}")
 
     def close(self) -> None:
-        """The job has ended, and nothing more is read."""
+        """Stops waiting for log tails and closes the account, when the run has ended."""
         self._unmeasured = None
         self.account.close()
         self.records.close_page()
-        self._ledger.recent_failures = [replace(each, unread=False, trace="") for each in self._ledger.recent_failures]
+        self._ledger.recent_failures = [
+            replace(failure, unread=False, trace="") for failure in self._ledger.recent_failures
+        ]
 
 
 def _in_mib(size: int) -> int:

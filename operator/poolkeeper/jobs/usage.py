@@ -8,8 +8,9 @@ from poolkeeper.jobs.ledger import Usage
 
 _MIB = 2**20
 _HEADROOM = 1.25
-# Tasks differ, so a few must have been measured before less is advised. Below the least request it saves nothing.
+# Tasks differ, so this many must have been measured before a smaller request is advised.
 _ENOUGH_MEASURED = 5
+# A request below this saves nothing.
 _LEAST_REQUEST = 256 * _MIB
 
 
@@ -37,23 +38,27 @@ def _median(usage: Usage) -> float | None:
 
 
 def _advice(usage: Usage, booked: int, tasks: int) -> str | None:
-    peak, killed_with = usage.peak_memory, usage.killed_with
+    peak = usage.peak_memory
+    killed_with = usage.killed_with
     if killed_with and booked <= killed_with:
-        more = _request(max(2 * killed_with, peak * _HEADROOM))
+        more = _rounded_request(max(2 * killed_with, peak * _HEADROOM))
         return f"a try was killed with {format_bytes(killed_with)} booked; ask for memory: {format_bytes(more)}"
-    better, used = _request(peak * _HEADROOM), f"a try used {format_size(peak)}"
-    if peak > max(booked, 0 if booked else _LEAST_REQUEST):
+    better = _rounded_request(peak * _HEADROOM)
+    used = f"a try used {format_size(peak)}"
+    if peak > (booked or _LEAST_REQUEST):
         return f"{used}, which is more than it booked; ask for memory: {format_bytes(better)}"
     if killed_with is None and usage.measured >= min(tasks, _ENOUGH_MEASURED) and 0 < 2 * better <= booked:
         return f"no try used more than {format_size(peak)}; memory: {format_bytes(better)} would fit more on a node"
     return None
 
 
-def _request(size: float) -> int:
+def _rounded_request(size: float) -> int:
     step = 1024 * _MIB if size > 1024 * _MIB else _LEAST_REQUEST
     return math.ceil(size / step) * step
 
 
 def format_size(size: int) -> str:
-    """A measured size, which is seldom round."""
-    return f"{size / 2**30:.1f}Gi" if size >= 2**30 else f"{max(1, round(size / _MIB))}Mi"
+    """Formats a measured size, which is seldom a round number."""
+    if size >= 2**30:
+        return f"{size / 2**30:.1f}Gi"
+    return f"{max(1, round(size / _MIB))}Mi"

@@ -1,4 +1,4 @@
-"""Why a job that has run out of tasks has failed, and which failures it may go on from by itself."""
+"""Why a job that has run out of tasks has failed, and after which failures it may resume by itself."""
 
 from collections.abc import Sequence
 
@@ -11,29 +11,29 @@ from poolkeeper.jobs.indexes import NO_INDEXES
 from poolkeeper.jobs.ledger import Gate, Ledger, StoredCause
 from poolkeeper.jobs.snapshot import JobRef
 
-_BY_ITS_TASKS = (Reason.UPSTREAM_FAILED, Reason.TASKS_FAILED, Reason.OUTPUT_CONFLICT, Reason.NO_RESULTS)
+_TASK_REASONS = (Reason.UPSTREAM_FAILED, Reason.TASKS_FAILED, Reason.OUTPUT_CONFLICT, Reason.NO_RESULTS)
 
 
-def is_by_its_tasks(verdict: StoredCause | None) -> bool:
+def ended_by_its_tasks(cause: StoredCause | None) -> bool:
     """Whether the job ended as its tasks did, and was not stopped."""
-    return verdict is None or verdict.reason in _BY_ITS_TASKS
+    return cause is None or cause.reason in _TASK_REASONS
 
 
-def lets_it_go_on(verdict: StoredCause | None, spec: JobSpec, failed: int, known: Sequence[Gate]) -> bool:
-    """Whether a job with this verdict takes up tasks that an upstream job lets go, or has outdated."""
+def may_resume(cause: StoredCause | None, spec: JobSpec, failed: int, known: Sequence[Gate]) -> bool:
+    """Whether a job that ended with this cause runs the tasks that an upstream job releases, or has outdated."""
     if spec.cancel:
         return False
-    if verdict and verdict.reason == Reason.MAX_FAILED_TASKS_EXCEEDED:
+    if cause and cause.reason == Reason.MAX_FAILED_TASKS_EXCEEDED:
         return spec.max_failed_tasks is None or failed <= spec.max_failed_tasks
-    if verdict and verdict.reason == Reason.ITEMS_OUT_OF_ORDER:
+    if cause and cause.reason == Reason.ITEMS_OUT_OF_ORDER:
         return not any(gate.awaits_pairing or gates.disorder(gate) for gate in known)
-    return is_by_its_tasks(verdict)
+    return ended_by_its_tasks(cause)
 
 
 def why_failed(
     job: JobRef, spec: JobSpec, ledger: Ledger, skipped: AbstractBitMap, is_unfinished: bool
 ) -> Cause | None:
-    """`is_unfinished`: it has tasks that could run, and only `cancel` keeps them from it."""
+    """`is_unfinished` means that the job has tasks that could run, and only `cancel` keeps them from running."""
     if is_unfinished:
         return Cause(Reason.CANCELLED, "the job has cancel set, so the tasks whose inputs changed were not run")
     if ledger.conflicts:
@@ -47,9 +47,8 @@ def why_failed(
     if skipped:
         parts.append(gates.why_skipped(ledger.gates, spec.after, skipped))
     if parts:
-        return Cause(
-            Reason.TASKS_FAILED if ledger.failed or never_run else Reason.UPSTREAM_FAILED, ", and ".join(parts)
-        )
+        reason = Reason.TASKS_FAILED if ledger.failed or never_run else Reason.UPSTREAM_FAILED
+        return Cause(reason, ", and ".join(parts))
     if spec.outputs is not None and len(ledger.published_nothing or ()) == ledger.total:
         advice = 'TASK_OUTPUT is a folder, so write to a path such as "$TASK_OUTPUT/result.tsv"'
         return Cause(Reason.NO_RESULTS, f"no task left a file to publish to {spec.outputs}. {advice}")
