@@ -15,6 +15,8 @@ CALLS_AT_ONCE = 8
 
 
 class Closable(Protocol):
+    """An object that `Accounts` can share, and close once nobody uses it."""
+
     async def close(self) -> None: ...
 
 
@@ -23,17 +25,19 @@ C = TypeVar("C", bound=Closable)
 
 
 class Accounts:
-    """Objects shared by key, each closed when its last user moves on."""
+    """Shares objects by key. An object is closed when its last user leaves, or switches to another key."""
 
     def __init__(self) -> None:
         self._shared: dict[Hashable, Any] = {}
+        # The key that each user currently uses.
         self._keys: dict[Hashable, Hashable] = {}
 
     async def use(self, user: Hashable, key: Hashable, create: Callable[[], C]) -> C:
         if key not in self._shared:
             self._shared[key] = create()
         shared: C = self._shared[key]
-        previous, self._keys[user] = self._keys.get(user), key
+        previous = self._keys.get(user)
+        self._keys[user] = key
         if previous not in (None, key):
             await self._close_unused(previous)
         return shared
@@ -52,11 +56,11 @@ class Accounts:
 
 
 class SharedRead(Generic[T]):
-    """One read at a time, whose answer or failure serves every caller until it is too old."""
+    """Runs one read at a time, and gives its answer or error to every caller until the read is too old."""
 
     def __init__(self) -> None:
         self._read: asyncio.Future[T] | None = None
-        # By the steady clock.
+        # When the latest read began, by the steady clock.
         self.started = 0.0
 
     async def get(self, read: Callable[[], Awaitable[T]], max_age: float, keep_failure: float | None = None) -> T:
@@ -64,13 +68,19 @@ class SharedRead(Generic[T]):
         if keep_failure is not None and self._failed():
             max_age = min(max_age, keep_failure)
         if self._read is None or (self._read.done() and now - self.started >= max_age):
-            self._read, self.started = asyncio.ensure_future(read()), now
+            self._read = asyncio.ensure_future(read())
+            self.started = now
             # Marks a failure as seen, in case every caller has been cancelled.
-            self._read.add_done_callback(lambda done: done.cancelled() or done.exception())
+            self._read.add_done_callback(_retrieve_exception)
         return await asyncio.shield(self._read)
 
     def _failed(self) -> bool:
         return self._read is not None and self._read.done() and self._read.exception() is not None
+
+
+def _retrieve_exception(read: asyncio.Future[Any]) -> None:
+    if not read.cancelled():
+        read.exception()
 
 
 def require_identity_grant(settings: Settings, pool: Pool, account: str) -> None:
@@ -84,6 +94,7 @@ def require_identity_grant(settings: Settings, pool: Pool, account: str) -> None
 
 @contextlib.contextmanager
 def measured(pool: Pool, call: str) -> Iterator[None]:
+    """Record the duration of a cloud call, and any `Problem` that it raises, in the pool's metrics."""
     labels = (pool.namespace, pool.name, pool.spec.backend)
     errors = metrics.CLOUD_ERRORS.labels(*labels)
     with metrics.CLOUD_CALLS.labels(*labels, call).time(), errors.count_exceptions(Problem):
@@ -91,32 +102,32 @@ def measured(pool: Pool, call: str) -> Iterator[None]:
 
 
 async def run_concurrently(steps: Iterable[Awaitable[object]]) -> None:
-    """Run all of them, a few at a time, and only then raise the first failure."""
+    """Run all the steps, a few at a time, and only then raise the first failure."""
     queue = deque(enumerate(steps))
     failures: dict[int, Exception] = {}
-    helpers: list[asyncio.Task[None]] = []
+    workers: list[asyncio.Task[None]] = []
 
     async def work() -> None:
         while queue:
-            place, step = queue.popleft()
+            position, step = queue.popleft()
             try:
                 await step
             except Exception as error:
-                failures[place] = error
+                failures[position] = error
 
-    def hire() -> None:
-        helpers.extend(asyncio.create_task(work()) for _ in range(min(CALLS_AT_ONCE - 1, len(queue))))
+    def spawn_workers() -> None:
+        workers.extend(asyncio.create_task(work()) for _ in range(min(CALLS_AT_ONCE - 1, len(queue))))
 
-    # Tasks are made only once a step has to wait. Many steps never do, and a task costs more than they.
-    hiring = asyncio.get_running_loop().call_soon(hire)
+    # Workers are spawned only once a step has to wait. Many steps never wait, and cost less than an asyncio task.
+    spawning = asyncio.get_running_loop().call_soon(spawn_workers)
     try:
         await work()
-        if helpers:
-            await asyncio.gather(*helpers)
+        if workers:
+            await asyncio.gather(*workers)
     finally:
-        hiring.cancel()
-        for helper in helpers:
-            helper.cancel()
+        spawning.cancel()
+        for worker in workers:
+            worker.cancel()
         for _, unstarted in queue:
             asyncio.ensure_future(unstarted).cancel()
     if failures:

@@ -6,7 +6,7 @@ from poolkeeper.api.conditions import Problem, Reason
 
 
 def with_extras(ours: Any, extras: Any, path: str, appendable: tuple[str, ...] = ()) -> Any:
-    """Objects merge by key, and lists by position unless their key is `appendable`."""
+    """Merge `extras` into `ours`: objects by key, and lists by position unless their key is `appendable`."""
     if isinstance(ours, dict) and isinstance(extras, dict):
         merged = dict(ours)
         by_plain_key = {plain(key): key for key in ours}
@@ -21,14 +21,16 @@ def with_extras(ours: Any, extras: Any, path: str, appendable: tuple[str, ...] =
         return merged
     if isinstance(ours, list) and isinstance(extras, list) and len(extras) <= len(ours):
         pairs = enumerate(zip(ours, extras, strict=False))
-        return [with_extras(a, b, f"{path}[{n}]", appendable) for n, (a, b) in pairs] + ours[len(extras) :]
+        merged_items = [with_extras(item, extra, f"{path}[{n}]", appendable) for n, (item, extra) in pairs]
+        return merged_items + ours[len(extras) :]
     raise owned(path)
 
 
 def plain(key: str) -> str:
-    """Services take several spellings of one field."""
+    """Normalise a field's name, since services accept several spellings of one field."""
     return key.replace("_", "").lower()
 
 
 def owned(path: str) -> Problem:
+    """The error for a pass-through field that would replace one that the operator sets."""
     return Problem(Reason.INVALID_SPEC, f"{path} is set by poolkeeper; remove it, or use the field that stands for it")

@@ -13,8 +13,8 @@ _ON_HOST = "/tmp/poolkeeper-gpus"
 _IN_CONTAINER = "/run/poolkeeper-gpus"
 _FIRST_DESCRIPTOR = 3
 # A POSIX shell need not open a descriptor above 9, and each lock takes one.
-_MOST_FOR_SH = 7
-# The task before may still be exiting.
+_MOST_GPUS_FOR_SH = 7
+# The previous task on a GPU may still be exiting.
 _WAIT_SECONDS = 120
 
 
@@ -23,8 +23,10 @@ def _is_ours_to_set(task: TaskSpec, node: Resources) -> bool:
 
 
 def variables(task: TaskSpec, node: Resources) -> dict[str, str]:
-    """A task that booked no GPU sees none."""
-    return {_VARIABLE: ""} if _is_ours_to_set(task, node) and not task.base_request.gpu else {}
+    """The environment variables that hide all GPUs from a task that booked none."""
+    if _is_ours_to_set(task, node) and not task.base_request.gpu:
+        return {_VARIABLE: ""}
+    return {}
 
 
 def must_claim(task: TaskSpec, node: Resources) -> bool:
@@ -32,17 +34,19 @@ def must_claim(task: TaskSpec, node: Resources) -> bool:
 
 
 def shell(task: TaskSpec, node: Resources) -> str:
-    return "/bin/bash" if must_claim(task, node) and task.base_request.gpu > _MOST_FOR_SH else "/bin/sh"
+    if must_claim(task, node) and task.base_request.gpu > _MOST_GPUS_FOR_SH:
+        return "/bin/bash"
+    return "/bin/sh"
 
 
 def volumes(task: TaskSpec, node: Resources) -> list[str]:
-    """For a container, as `docker run --volume` takes them. Docker makes the folders, so any user can lock them."""
+    """The lock folders, as `docker run --volume` takes them. Docker makes the folders, so any user can lock them."""
     count = node.gpu if must_claim(task, node) else 0
     return [f"{_ON_HOST}/{gpu}:{_IN_CONTAINER}/{gpu}:ro" for gpu in range(count)]
 
 
 def claim(task: TaskSpec, node: Resources, shared_folder: str) -> str:
-    """Shell lines to run before the command, if it needs any.
+    """Shell lines that claim the task's GPUs before its command runs. Empty if no claim is needed.
 
     Outside a container the locks go in `shared_folder`, a shell expression for a folder that a VM's tasks share.
     """

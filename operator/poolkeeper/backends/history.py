@@ -1,4 +1,4 @@
-"""What a pool holds of a job's runs. After a restore from an older backup, that is more than the ledger knows."""
+"""What a pool holds of a job's runs. After a restore from an older backup, a pool holds more than the ledger knows."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -10,10 +10,10 @@ from poolkeeper.jobs.snapshot import JobRef
 
 
 class RunId(NamedTuple):
-    """A restore can use a number again, so it takes both to name a run."""
+    """Identifies one run of a job. A restore can reuse a run's number, so the start time is part of the id."""
 
     number: int
-    # In milliseconds. 0 for a first run, and for a run of an earlier release.
+    # When the run began, in milliseconds. 0 for a first run, and for a run of an earlier release.
     began: int = 0
 
     @classmethod
@@ -23,9 +23,11 @@ class RunId(NamedTuple):
 
 @dataclass(frozen=True)
 class RunHistory:
-    # The tasks that each run held. Those of the present run and of earlier ones may be left out.
+    """What `Backend.check_history` found of a job in one pool."""
+
+    # The tasks that each run held. The present run and earlier runs may be left out.
     runs: Mapping[RunId, AbstractBitMap] = field(default_factory=dict)
-    # Something that the ledger doesn't know has been told to end, and may still run.
+    # True if work that the ledger doesn't know has been told to end, and may still be running.
     is_ending: bool = False
 
 
@@ -37,7 +39,7 @@ def tasks_by_run(held: Iterable[tuple[RunId, Iterable[int]]]) -> dict[RunId, Bit
 
 
 def run_meant(job: JobRef, known: Iterable[RunId]) -> RunId:
-    """A user names a run by its number alone, and means the latest that had it."""
+    """The run that a user means. A user gives only a number, and means the latest run with that number."""
     if job.began:
         return RunId.of(job)
     return max((run for run in known if run.number == job.rerun), default=RunId.of(job))

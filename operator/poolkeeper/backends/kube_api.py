@@ -11,18 +11,24 @@ Json = dict[str, Any]
 JSON = "application/json"
 METADATA = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1"
 METADATA_LIST = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
-BAD_REQUEST, FORBIDDEN, NOT_FOUND, CONFLICT = 400, 403, 404, 409
-_PAGE = "500"
+BAD_REQUEST = 400
+FORBIDDEN = 403
+NOT_FOUND = 404
+CONFLICT = 409
+_PAGE_SIZE = "500"
 
 
 class ApiRefusal(Problem):
+    """The Kubernetes API server answered a request with an error status."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(Reason.KUBERNETES_UNAVAILABLE, f"the Kubernetes API answered {status}: {message}")
-        self.status, self.said = status, message
+        self.status = status
+        self.said = message
 
 
 class KubeApi(Protocol):
-    """Calls raise `ApiRefusal`, or another `Problem` if the server can't be reached."""
+    """A client of the Kubernetes API. Calls raise `ApiRefusal`, or another `Problem` if the server can't be reached."""
 
     async def request(
         self,
@@ -38,23 +44,24 @@ class KubeApi(Protocol):
     async def read_bytes(self, path: str, query: dict[str, str]) -> bytes: ...
 
     def watch(self, path: str, query: dict[str, str]) -> AsyncIterator[Json]:
-        """Events, until the server ends the watch after a while."""
+        """Yield watch events until the server ends the watch, which it does after a while."""
 
 
 async def read_if_there(api: KubeApi, path: str, accept: str = JSON) -> Json | None:
     try:
         body: Json = await api.request("GET", path, accept=accept)
-    except ApiRefusal as refusal:
-        if refusal.status == NOT_FOUND:
+    except ApiRefusal as error:
+        if error.status == NOT_FOUND:
             return None
         raise
     return body
 
 
 async def pages(api: KubeApi, path: str, query: dict[str, str], accept: str = JSON) -> AsyncIterator[Json]:
-    query = {"limit": _PAGE} | query
+    query = {"limit": _PAGE_SIZE} | query
     while True:
-        yield (page := await api.request("GET", path, query=query, accept=accept))
+        page = await api.request("GET", path, query=query, accept=accept)
+        yield page
         if not page["metadata"].get("continue"):
             return
         query["continue"] = page["metadata"]["continue"]
@@ -74,12 +81,12 @@ def job_config_map(name: str, owner: Json, content: Json) -> Json:
 
 
 async def write_config_map(api: KubeApi, namespace: str, name: str, owner: Json, content: Json) -> Json:
-    """Creates or replaces one that belongs to a job, and returns its metadata. `content` is its data or binaryData."""
+    """Create or replace a job's ConfigMap, and return its metadata. `content` holds its data or binaryData."""
     body = job_config_map(name, owner, content)
     try:
         written = await api.request("PUT", config_map_path(namespace, name), body, accept=METADATA)
-    except ApiRefusal as refusal:
-        if refusal.status != NOT_FOUND:
+    except ApiRefusal as error:
+        if error.status != NOT_FOUND:
             raise
         written = await api.request("POST", config_map_path(namespace), body, accept=METADATA)
     stored: Json = written["metadata"]
@@ -87,7 +94,7 @@ async def write_config_map(api: KubeApi, namespace: str, name: str, owner: Json,
 
 
 async def delete_config_map(api: KubeApi, namespace: str, name: str) -> bool:
-    """False if there was none, or it may not be deleted."""
+    """Return False if the ConfigMap doesn't exist, or may not be deleted."""
     try:
         await api.request("DELETE", config_map_path(namespace, name))
     except ApiRefusal:

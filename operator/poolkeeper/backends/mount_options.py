@@ -1,11 +1,11 @@
-"""Joins our options for a bucket's mount with a user's."""
+"""Merges the default options for mounting a bucket with a user's options."""
 
 import re
 from collections.abc import Sequence
 
 
 def merged(defaults: Sequence[str], own: Sequence[str]) -> list[str]:
-    """An option of the user's replaces the default of the same name, and leaves the others."""
+    """Each of the user's `own` options replaces the default of the same name. The other defaults stay."""
     replaced = set(map(_name, own))
     return [*(option for option in defaults if _name(option) not in replaced), *own]
 

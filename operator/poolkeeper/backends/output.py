@@ -13,7 +13,7 @@ OperatorShell = Callable[[Sequence[str]], AsyncIterator[bytes]]
 
 
 class ClusterAccess(Protocol):
-    """With the user's own rights."""
+    """Reaches the cluster and the operator's pod with the rights of the user who runs the command."""
 
     @property
     def connection(self) -> "KubeApi": ...
@@ -22,19 +22,25 @@ class ClusterAccess(Protocol):
 
 
 class TryAddress(NamedTuple):
-    # Its `rerun` is the run that the try belongs to.
+    """Identifies one try of one task, in one run of a job."""
+
+    # `job.rerun` is the run that the try belongs to.
     job: "JobRef"
     task: int
     attempt: int
 
 
 class Chunk(NamedTuple):
+    """A piece of a try's output."""
+
     content: bytes
-    # False also where the two streams are kept as one.
+    # Always False where standard output and standard error are kept as one stream.
     is_stderr: bool = False
 
 
 class TryOutput(Protocol):
+    """Reads the output of one try incrementally, so that a user can follow it."""
+
     @property
     def address(self) -> TryAddress: ...
 
@@ -43,11 +49,13 @@ class TryOutput(Protocol):
         """False if, though the try has ended, the last `read_new` may have missed lines that are still on their way."""
 
     def read_new(self) -> AsyncIterator[Chunk]:
-        """What has been written since the last call. Raises `Problem`, with what to do, if it can't be had."""
+        """Yield the output written since the last call. If that fails, raise a `Problem` that says what to do."""
 
 
 class OutputReader(Protocol):
+    """Finds the output of a job's tries for `poolkeeper logs`."""
+
     async def find(self, job: "JobRef", task: int, attempt: int | None) -> TryOutput | None:
-        """A try of the run `job.rerun`: the latest that has begun, unless `attempt` names one. None if none has."""
+        """Find the task's latest try in the run `job.rerun`, or the try `attempt`. None if no such try has begun."""
 
     async def close(self) -> None: ...

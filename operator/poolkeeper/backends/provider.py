@@ -1,6 +1,6 @@
-"""A kind of backend: what the operator and the commands need of it besides a running pool.
+"""`Provider`: what the operator and the commands need of a type of backend, apart from a running pool.
 
-Each is a module `kind` in its backend's package. That module must be quick to import, so it loads its SDK late.
+Each backend's package has a module `provider`. That module must be quick to import, so it loads its SDK late.
 """
 
 from abc import ABC, abstractmethod
@@ -25,7 +25,7 @@ SecretReader = Callable[[str], Awaitable[dict[str, str]]]
 
 @dataclass
 class Context:
-    """What all pools of one operator share."""
+    """The settings and services that all pools of one operator share."""
 
     settings: Settings
     pace: Pace = field(default_factory=Pace)
@@ -41,35 +41,37 @@ class Context:
 class CloudObject:
     """A cloud object that this installation made, and that may cost money or quota."""
 
-    # Such as "Azure Batch pool", and its id there.
+    # The type of object, such as "Azure Batch pool", and the object's id in the cloud.
     what: str
     id: str
-    # The namespace of the ElasticPool or ArrayJob that it was made for, and the uid that names it.
+    # The namespace of the ElasticPool or ArrayJob that the object was made for, and the uid in the object's name.
     namespace: str
     owner_uid: str
-    # For a job's: how it names its pool, one of `Inventory.pool_marks`.
+    # Set if the object belongs to a job: how the object names its pool. One of `Inventory.pool_marks`.
     pool_mark: str = ""
 
 
 class PoolName(NamedTuple):
+    """The identifiers from which the names and labels of a pool's cloud objects derive."""
+
     namespace: str
     name: str
-    # The uid that names its cloud objects.
+    # The uid that names the pool's cloud objects.
     uid: str
 
 
 class Inventory(Protocol):
-    """What an installation has in one account."""
+    """Lists and removes the cloud objects that an installation has in one account."""
 
     @property
     def account(self) -> Hashable:
-        """The same for pools that see the same objects. As text, it names the account."""
+        """A key that is equal for pools that see the same objects. As text, it names the account."""
 
     async def cloud_objects(self) -> list[CloudObject]:
-        """Only those that carry this installation's mark."""
+        """The account's objects that carry this installation's mark."""
 
     def pool_marks(self, pool: PoolName) -> tuple[str, ...]:
-        """How the objects that the pool makes for its jobs name it."""
+        """The values by which the cloud objects of the pool's jobs refer to the pool."""
 
     async def remove(self, cloud_object: CloudObject) -> None: ...
 
@@ -77,6 +79,8 @@ class Inventory(Protocol):
 
 
 class Provider(ABC):
+    """One type of backend, such as Azure or Google. It opens backends, output readers and inventories for pools."""
+
     @abstractmethod
     def traits(self, spec: PoolSpec) -> Traits: ...
 
@@ -89,20 +93,20 @@ class Provider(ABC):
 
     @abstractmethod
     async def open_output(self, pool: Pool, secret: SecretReader, context: Context) -> OutputReader:
-        """For `poolkeeper logs`, whose user may not be allowed to read the pool's Secret. Raises `Problem`."""
+        """Open a reader for `poolkeeper logs`, whose user may not be allowed to read the Secret. Raises `Problem`."""
 
     def open_kept_output(self, logs: str, access: ClusterAccess) -> OutputReader | None:
-        """For output that needs no pool. None unless `logs`, from a job's status, is this kind's."""
+        """Open output that can be read without a pool. None unless `logs`, from a job's status, is this provider's."""
         return None
 
     async def open_inventory(self, pool: Pool, secret: SecretReader, context: Context) -> Inventory | None:
-        """None if it leaves nothing behind that costs money."""
+        """None if this provider leaves nothing behind that costs money."""
         return None
 
     async def erase_kept(self, job_uid: str, context: Context) -> bool:
-        """Remove what it keeps of a deleted job even when its pool has gone. False if it had nothing."""
+        """Remove what this provider keeps of a deleted job, even if the pool has gone. False if nothing was kept."""
         return False
 
     async def tidy(self, owned_uids: Callable[[], Collection[str]], context: Context) -> None:
-        """Remove what must not outlast its job, even one that was abandoned."""
+        """Remove what must not outlast its job, even if the job was abandoned."""
         return

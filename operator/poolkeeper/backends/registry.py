@@ -1,4 +1,4 @@
-"""Every kind of backend, by its field in a pool's spec."""
+"""Every provider, by the name of its field in a pool's spec."""
 
 from collections.abc import Mapping
 

@@ -14,7 +14,7 @@ from poolkeeper.storage import Store
 WriteFile = Callable[[AbstractAsyncContextManager[Store], str, bytes], Awaitable[None]]
 OpenStore = Callable[[], AbstractAsyncContextManager[Store]]
 
-# A storage that has refused is left alone for so many polls.
+# After the storage has refused a write, the next write waits for this many polls.
 _POLLS_AFTER_REFUSAL = 30
 
 
@@ -25,14 +25,16 @@ async def write_if_missing(opening: AbstractAsyncContextManager[Store], path: st
 
 
 async def write_nowhere(opening: AbstractAsyncContextManager[Store], path: str, content: bytes) -> None:
-    """For a simulated cloud, which has no storage."""
+    """A `WriteFile` for a simulated cloud, which has no storage."""
 
 
 class StorageFiles:
+    """Writes the operator's files to a pool's storage, including the marker by which tasks verify their mount."""
+
     def __init__(
         self, pool: Pool, host: Host, context: Context, write: WriteFile, weaker_proof: str = launcher.ANY_FUSE_MOUNT
     ) -> None:
-        """`weaker_proof` is for a storage that the marker can't be written to."""
+        """`weaker_proof` becomes the pool's `storage_proof` if the marker can't be written."""
         self._weaker_proof = weaker_proof
         self._pool = pool
         self._host = host
@@ -42,7 +44,7 @@ class StorageFiles:
         self._next_check = 0.0
 
     async def keep(self, open_store: OpenStore, path: str, content: bytes) -> None:
-        """Raises `Problem`."""
+        """Make sure that the storage has this file. Raises `Problem`."""
         try:
             async with asyncio.timeout(self._context.pace.call_timeout):
                 await self._write(open_store(), path, content)
@@ -50,7 +52,10 @@ class StorageFiles:
             raise Problem(Reason.CLOUD_UNAVAILABLE, f"the storage gave no answer for {path}") from None
 
     async def mark(self, open_store: OpenStore) -> None:
-        """Sets the pool's `storage_proof`. Call it while the pool has tasks, since anyone may delete the marker."""
+        """Write the marker, and set the pool's `storage_proof`.
+
+        Call this repeatedly while the pool has tasks, since anyone may delete the marker.
+        """
         pool = self._pool
         now = self._context.clock.steady()
         marker = launcher.marker_path(pool.spec.storage.url or "") if pool.spec.storage else ""

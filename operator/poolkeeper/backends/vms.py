@@ -15,7 +15,7 @@ def needs_machine(spec: PoolSpec) -> bool:
 
 
 def node_size(spec: PoolSpec, machine: Resources | None = None) -> Resources:
-    """`machine` is the whole VM, if its size is known."""
+    """The resources of one node that tasks may use. `machine` is the whole VM, if its size is known."""
     if not needs_machine(spec):
         return stated_node(spec, Resources(0, UNLIMITED, 0))
     if machine is None:
@@ -25,7 +25,7 @@ def node_size(spec: PoolSpec, machine: Resources | None = None) -> Resources:
 
 
 def overbooking(node: Resources, machine: Resources | None, machine_name: str) -> Cause | None:
-    """Only a warning, since tasks that mostly wait can share cores on purpose."""
+    """Warn if `node` is larger than the VM. That is no error, since tasks that mostly wait can share cores."""
     booked = node._replace(memory=0) if node.memory == UNLIMITED else node
     if machine is None or booked.fits(machine):
         return None
