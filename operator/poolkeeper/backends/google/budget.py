@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 from poolkeeper.api.pool_status import NodeCounts, PoolNodes
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.google import waves
-from poolkeeper.backends.google.job_waves import Gathered, JobWaves
+from poolkeeper.backends.google.job_waves import JobWaves, WaveSize
 from poolkeeper.backends.google.order import google_of
 from poolkeeper.backends.google.provider_state import VmClass, Wave
 from poolkeeper.backends.google.shortages import Shortages
@@ -23,25 +23,29 @@ from poolkeeper.planning.run_times import TaskDuration, estimate
 
 # Towards the end waves get shorter, so that VMs finish together, but not so short that they mostly boot.
 _SHORTEST_WAVE_BOOTS = 2
-_IDLE_SHARE = 0.05
-# Released tasks are gathered until they would keep a VM busy for so many boot times, or for this share of a wave.
+# The fraction of a wave for which its VMs may idle while they wait for the slowest task.
+_MAX_IDLE_FRACTION = 0.05
+# Tasks that an upstream job releases accumulate until they would keep a VM busy for this many boot times, or until they
+# have waited for this fraction of the longest wave.
 _BOOTS_WORTH_A_VM = 4
-_SHARE_OF_A_WAVE_TO_GATHER = 0.5
+_MAX_ACCUMULATION_WAVES = 0.5
 # Each Batch job takes one instance group of the region's quota.
 _MOST_WAVES = 32
 
 VmCounts = dict[VmClass, int]
 
 
-class Allowance(Protocol):
+class QuotaLimiter(Protocol):
+    """What the budget needs of the project's quota. `PoolQuota` implements it."""
+
     def allowed(self, snapshot: JobSnapshot, vm_class: VmClass, now: float) -> int:
         """How many VMs the quota lets the job's next wave have."""
 
     def reserve(self, snapshot: JobSnapshot, wave: Wave) -> None: ...
 
 
-class _Turn(NamedTuple):
-    """Lower goes first: the older job, unless another as urgent has waited out a whole wave."""
+class _QueuePosition(NamedTuple):
+    """A sort key for jobs that want a wave. The older job goes first, unless one as urgent has waited a whole wave."""
 
     urgency: Urgency
     served_lately: bool
@@ -49,7 +53,7 @@ class _Turn(NamedTuple):
 
 
 @dataclass(slots=True)
-class _Vms:
+class _VmTally:
     usable: int = 0
     booting: int = 0
     idle: int = 0
@@ -66,10 +70,14 @@ def packing_of(pool: Pool) -> Packing:
 
 
 class Budget:
-    def __init__(self, pool: Pool, pace: Pace, quota: Allowance) -> None:
-        self._pool, self._pace, self._quota = pool, pace, quota
+    """Decides which jobs get a new wave and which waves are cancelled, within the pool's target of nodes. No I/O."""
+
+    def __init__(self, pool: Pool, pace: Pace, quota: QuotaLimiter) -> None:
+        self._pool = pool
+        self._pace = pace
+        self._quota = quota
         self.shortages = Shortages(pace)
-        # As last described. They are kept until a count changes.
+        # The node counts of the last observation. The object is reused until a count changes.
         self._nodes = PoolNodes()
 
     @property
@@ -77,26 +85,30 @@ class Budget:
         return google_of(self._pool.spec).wave_duration or self._pace.wave
 
     def describe(self, jobs: Sequence[JobWaves], now: float) -> Observation:
-        seen = Observation(packing_of(self._pool), self._nodes, wave_seconds=self._longest_wave)
-        spot, dedicated = _Vms(), _Vms()
+        """Count the pool's VMs, and what each job holds and wants, for the autoscaler."""
+        observation = Observation(packing_of(self._pool), self._nodes, wave_seconds=self._longest_wave)
+        spot = _VmTally()
+        dedicated = _VmTally()
         for job in jobs:
-            self._gather(job, seen.packing, now)
+            self._accumulate_tasks(job, observation.packing, now)
             if job.states:
-                self._describe_job(seen, spot, dedicated, job, now)
+                self._describe_job(observation, spot, dedicated, job, now)
         if ceiling := self.shortages.ceilings.get(VmClass.SPOT):
-            seen.spot_missing += self._pool.status.target_nodes >= ceiling.nodes
+            observation.spot_missing += self._pool.status.target_nodes >= ceiling.nodes
         if not (spot.matches(self._nodes.spot) and dedicated.matches(self._nodes.dedicated)):
-            seen.nodes = self._nodes = PoolNodes(spot=spot.counts(), dedicated=dedicated.counts())
-        return seen
+            self._nodes = PoolNodes(spot=spot.counts(), dedicated=dedicated.counts())
+            observation.nodes = self._nodes
+        return observation
 
-    def _gather(self, job: JobWaves, packing: Packing, now: float) -> None:
-        """Tasks that an upstream job releases one by one wait until they are worth a VM's boot, or have waited long."""
+    def _accumulate_tasks(self, job: JobWaves, packing: Packing, now: float) -> None:
+        """Hold back tasks that an upstream job releases one by one, until they justify a boot or have waited long."""
         snapshot = job.snapshot
         if not (snapshot.awaits_more_tasks and snapshot.ready) or snapshot.spec.in_order:
-            job.gathering_since = job.gathered = None
+            job.accumulating_since = None
+            job.worthwhile_wave = None
             return
-        if job.gathering_since is None:
-            job.gathering_since = now
+        if job.accumulating_since is None:
+            job.accumulating_since = now
         duration = estimate(snapshot, now)
         slots_a_vm = max(1, min(packing.per_node(snapshot.task.base_request), snapshot.slots))
         rounds = 1
@@ -104,38 +116,44 @@ class Budget:
             worthwhile = min(_BOOTS_WORTH_A_VM * self._pace.boot_in(self._pool.status), self._longest_wave)
             rounds = math.ceil(worthwhile / duration.mean)
         vms = len(snapshot.ready) // (slots_a_vm * rounds)
-        if now - job.gathering_since >= _SHARE_OF_A_WAVE_TO_GATHER * self._longest_wave:
+        if now - job.accumulating_since >= _MAX_ACCUMULATION_WAVES * self._longest_wave:
             vms = max(1, vms)
-        job.gathered = Gathered(vms * slots_a_vm, math.ceil(len(snapshot.ready) / max(1, vms * slots_a_vm)))
+        slots = vms * slots_a_vm
+        job.worthwhile_wave = WaveSize(slots, math.ceil(len(snapshot.ready) / max(1, slots)))
 
-    def _describe_job(self, seen: Observation, spot: _Vms, dedicated: _Vms, job: JobWaves, now: float) -> None:
-        task, packing, held = job.snapshot.task, seen.packing, 0
+    def _describe_job(
+        self, observation: Observation, spot: _VmTally, dedicated: _VmTally, job: JobWaves, now: float
+    ) -> None:
+        task = job.snapshot.task
+        packing = observation.packing
+        held = 0
         busy_by_request: dict[Resources, int] = {}
         for state in job.states.values():
-            wave, request = state.wave, state.terms.request
-            booting = state.nodes_missing if state.nodes_missing and self._gets_its_vms(job, state, now) else 0
+            wave = state.wave
+            request = state.terms.request
             counts = dedicated if wave.dedicated else spot
             counts.usable += state.nodes_up
-            if booting:
-                counts.booting += booting
+            if state.nodes_missing and self._expects_vms(job, state, now):
+                counts.booting += state.nodes_missing
             elif not wave.dedicated:
-                seen.spot_missing += state.nodes_missing
+                observation.spot_missing += state.nodes_missing
             if state.nodes_idle:
                 counts.idle += state.nodes_idle
             busy_by_request[request] = busy_by_request.get(request, 0) + state.busy_tasks
             held += wave.nodes
         for request, busy in busy_by_request.items():
-            seen.booked = seen.booked.plus(request, busy)
-        seen.slots_by_job[job.snapshot.job.uid] = job.slots_in_use
+            observation.booked = observation.booked.plus(request, busy)
+        observation.slots_by_job[job.snapshot.job.uid] = job.slots_in_use
         # A wave's VMs take no other tasks, however idle they are.
-        seen.nodes_by_job[job.snapshot.job.uid] = held + packing.nodes_for(task.base_request, job.slots_wanted)
+        observation.nodes_by_job[job.snapshot.job.uid] = held + packing.nodes_for(task.base_request, job.slots_wanted)
 
-    def _gets_its_vms(self, job: JobWaves, state: WaveState, now: float) -> bool:
-        """A spot VM that is asked for during a shortage doesn't count as booting."""
+    def _expects_vms(self, job: JobWaves, state: WaveState, now: float) -> bool:
+        """Whether the wave's missing VMs count as booting. A spot VM requested during a shortage doesn't."""
         if state.wave.dedicated and state.shortage is None:
             return True
         is_short = state.vm_class is VmClass.SPOT and VmClass.SPOT in self.shortages.ceilings
-        # A job with several pools would give up a VM that doesn't count, so there a wave goes by its own reports.
+        # A job with several pools would give up a VM that doesn't count as booting. So each of its waves is judged by
+        # its own reports of a shortage, not by the pool's.
         if job.snapshot.planned and state.shortage is None and now - state.queued_at >= self._pace.reaction:
             is_short = False
         return not (is_short or self.shortages.is_starved(state, now))
@@ -145,51 +163,85 @@ class Budget:
         self.shortages.update(jobs, now)
         held = held_nodes(jobs)
         has_room = any(self._room(vm_class, held, target) > 0 for vm_class in held)
-        if has_room and (hungry := [job for job in jobs if job.slots_wanted and not job.snapshot.stale]):
-            self._plan_waves(hungry, held, target, now)
-        self._make_way(jobs, held, target, now)
+        if has_room:
+            pending = [job for job in jobs if job.slots_wanted and not job.snapshot.stale]
+            if pending:
+                self._plan_waves(pending, held, target, now)
+        self._cancel_blocking_waves(jobs, held, target, now)
         for job in jobs:
             if job.has_waves:
                 job.served_at = now
 
-    def _plan_waves(self, hungry: list[JobWaves], held: VmCounts, target: Target, now: float) -> None:
-        packing, longest = packing_of(self._pool), self._longest_wave
-        durations = {job: duration for job in hungry if (duration := estimate(job.snapshot, now))}
-        seconds = self._wave_seconds(hungry, durations, max(1, target.nodes))
-        hungry.sort(
-            key=lambda job: _Turn(job.snapshot.rank.urgency, now - job.served_at <= longest, job.snapshot.rank.age)
-        )
-        with_plans = [job for job in hungry if job.snapshot.planned]
-        # While dedicated nodes stand in, a spot wave may wait for long. That falls to the least urgent job.
-        spot_order = hungry[::-1] if target.dedicated and VmClass.SPOT in self.shortages.ceilings else hungry
-        for vm_class, order in ((VmClass.DEDICATED, hungry), (VmClass.SPOT, spot_order)):
+    def _plan_waves(self, pending: list[JobWaves], held: VmCounts, target: Target, now: float) -> None:
+        """Plan waves for the jobs that want more slots, on dedicated VMs first, and add the VMs to `held`."""
+        packing = packing_of(self._pool)
+        longest = self._longest_wave
+        durations = {job: duration for job in pending if (duration := estimate(job.snapshot, now))}
+        seconds = self._wave_seconds(pending, durations, max(1, target.nodes))
+
+        def queue_position(job: JobWaves) -> _QueuePosition:
+            rank = job.snapshot.rank
+            return _QueuePosition(rank.urgency, now - job.served_at <= longest, rank.age)
+
+        pending.sort(key=queue_position)
+        multi_pool_jobs = [job for job in pending if job.snapshot.planned]
+        spot_order = pending
+        if target.dedicated and VmClass.SPOT in self.shortages.ceilings:
+            # While dedicated nodes stand in for spot, a spot wave may wait long. So the least urgent job gets it.
+            spot_order = pending[::-1]
+        for vm_class, order in ((VmClass.DEDICATED, pending), (VmClass.SPOT, spot_order)):
             for job in order:
-                others = () if job.snapshot.planned else with_plans
-                reserved = sum(max(0, _planned_room(each, vm_class, packing, 0)) for each in others)
+                # A job with one pool leaves the VMs that the planner meant for jobs with several pools.
+                reserved = 0
+                if not job.snapshot.planned:
+                    reserved = sum(max(0, _planned_room(other, vm_class, packing, 0)) for other in multi_pool_jobs)
                 while job.slots_wanted and (room := self._room(vm_class, held, target)) > 0:
-                    if (nodes := min(room, self._quota.allowed(job.snapshot, vm_class, now))) < 1:
+                    nodes = min(room, self._quota.allowed(job.snapshot, vm_class, now))
+                    if nodes < 1:
                         break
-                    if (nodes := min(nodes, _planned_room(job, vm_class, packing, room - reserved))) < 1:
+                    nodes = min(nodes, _planned_room(job, vm_class, packing, room - reserved))
+                    if nodes < 1:
                         break
-                    if job.snapshot.planned:
-                        # A wave that has lost only some VMs can't hand their tasks to another pool.
-                        nodes = min(nodes, math.ceil(target.nodes / _MOST_WAVES))
-                    limits = self._wave_limits(nodes, vm_class, seconds, durations.get(job), target)
-                    if job.snapshot.planned and limits.rounds:
-                        limits = replace(limits, rounds=max(1, min(limits.rounds, job.snapshot.planned.rounds)))
-                    limits = replace(limits, max_tasks=int(min(limits.max_tasks, self._affordable(job, vm_class))))
-                    if limits.max_tasks < 1:
+                    limits = self._limits_for_job(job, nodes, vm_class, seconds, durations.get(job), target)
+                    if limits is None:
                         break
-                    if job.gathered and job in durations:
-                        limits = replace(limits, rounds=min(job.gathered.rounds, durations[job].rounds_in(longest)))
                     wave = waves.next_wave(job, packing, limits, now)
-                    job.gathering_since = None
+                    job.accumulating_since = None
                     job.add_to_plan(wave)
                     self._quota.reserve(job.snapshot, wave)
                     held[vm_class] += wave.nodes
 
+    def _limits_for_job(
+        self,
+        job: JobWaves,
+        nodes: int,
+        vm_class: VmClass,
+        seconds: float,
+        duration: TaskDuration | None,
+        target: Target,
+    ) -> waves.WaveLimits | None:
+        """The limits of the job's next wave, on at most `nodes` VMs. None if the job can't afford a task."""
+        planned = job.snapshot.planned
+        if planned:
+            # Keep the waves small, since a wave that has lost only some VMs can't hand their tasks to another pool.
+            nodes = min(nodes, math.ceil(target.nodes / _MOST_WAVES))
+        limits = self._wave_limits(nodes, vm_class, seconds, duration, target)
+        if planned and limits.rounds:
+            limits = replace(limits, rounds=max(1, min(limits.rounds, planned.rounds)))
+        max_tasks = int(min(limits.max_tasks, self._affordable(job, vm_class)))
+        if max_tasks < 1:
+            return None
+        limits = replace(limits, max_tasks=max_tasks)
+        if job.worthwhile_wave and duration is not None:
+            rounds = min(job.worthwhile_wave.rounds, duration.rounds_in(self._longest_wave))
+            limits = replace(limits, rounds=rounds)
+        return limits
+
     def _affordable(self, job: JobWaves, vm_class: VmClass) -> float:
-        """A wave takes several tasks for each slot, so the number of dedicated VMs alone doesn't keep the cap."""
+        """How many more tasks `maxCost` lets the job put on VMs of this class.
+
+        A wave takes several tasks for each slot, so limiting the number of dedicated VMs is not enough to keep the cap.
+        """
         if vm_class is VmClass.SPOT or self._pool.spec.spot.fallback != "ForDeadlines":
             return math.inf
         held = sum(len(wave.unreported) for wave in job.open_and_planned if wave.dedicated)
@@ -200,57 +252,63 @@ class Budget:
         tasks_a_vm = min(packing_of(self._pool).per_node(job.snapshot.task.base_request), job.snapshot.slots)
         return tasks - tasks % max(1, tasks_a_vm)
 
-    def _make_way(self, jobs: Sequence[JobWaves], held: VmCounts, target: Target, now: float) -> None:
+    def _cancel_blocking_waves(self, jobs: Sequence[JobWaves], held: VmCounts, target: Target, now: float) -> None:
         """Give up the waves that stand in the way of an edit or a fallback, where little or no work is lost."""
         dedicated_unused = target.dedicated > held[VmClass.DEDICATED]
-        hungry = (job.snapshot.rank for job in reversed(jobs) if job.slots_wanted)
-        last_hungry = next(hungry, None) if target.dedicated else None
+        last_pending_rank = None
+        if target.dedicated:
+            last_pending_rank = next((job.snapshot.rank for job in reversed(jobs) if job.slots_wanted), None)
         for job in jobs:
             snapshot = job.snapshot
             if snapshot.stale or not job.was_read:
-                # Its waves may have begun to run since they were last read.
+                # The job's waves may have begun to run since they were last read.
                 continue
             if snapshot.is_at_cap:
-                _stop_queues(job)
+                _cancel_waves_with_queued_tasks(job)
             if snapshot.spec.is_rationed:
-                self._hand_back(job, now)
+                self._cancel_excess_waves(job, now)
             if snapshot.planned and not snapshot.held:
                 continue
-            wants_dedicated = dedicated_unused or (last_hungry is not None and snapshot.rank < last_hungry)
+            outranks_a_pending_job = last_pending_rank is not None and snapshot.rank < last_pending_rank
+            wants_dedicated = dedicated_unused or outranks_a_pending_job
             if not (wants_dedicated or snapshot.held or job.slots_in_use > snapshot.max_running):
                 continue
             for state in job.states.values():
                 wave = state.wave
-                too_wide = job.slots_in_use > snapshot.max_running and not (state.busy_tasks or wave.has_reported)
-                short = self.shortages.is_starved(state, now) and not self.shortages.is_booting(state, now)
-                starved = short and not wave.dedicated and state.nodes_up <= state.nodes_missing
-                if too_wide or (wants_dedicated and starved) or (snapshot.held and not wave.seen):
+                has_begun = state.busy_tasks or wave.has_reported
+                exceeds_max_running = job.slots_in_use > snapshot.max_running and not has_begun
+                lacks_vms = self.shortages.is_starved(state, now) and not self.shortages.is_booting(state, now)
+                lacks_half_its_spot = lacks_vms and not wave.dedicated and state.nodes_up <= state.nodes_missing
+                held_before_creation = snapshot.held and not wave.seen
+                if exceeds_max_running or (wants_dedicated and lacks_half_its_spot) or held_before_creation:
                     job.give_up(state)
 
-    def _hand_back(self, job: JobWaves, now: float) -> None:
-        """Give up waves that run nothing, as far as the job has more of them than it may have here."""
-        snapshot, per_node = job.snapshot, packing_of(self._pool).per_node(job.snapshot.task.base_request)
+    def _cancel_excess_waves(self, job: JobWaves, now: float) -> None:
+        """Give up waves that run no task, newest first, while the job holds more than it may have in this pool."""
+        snapshot = job.snapshot
+        per_node = packing_of(self._pool).per_node(snapshot.task.base_request)
         states = [state for state in job.states.values() if not state.wave.cancelled]
         slots = sum(state.wave.slots_in_use for state in states)
-        over_cap = (
-            sum(len(state.wave.unreported) for state in states) - snapshot.max_running if not snapshot.planned else 0
-        )
-        spot_slots = sum(state.wave.slots_in_use for state in states if not state.wave.dedicated)
-        spot_excess = spot_slots - snapshot.planned.spot - per_node + 1 if snapshot.planned else 0
+        if snapshot.planned:
+            spot_slots = sum(state.wave.slots_in_use for state in states if not state.wave.dedicated)
+            spot_excess = spot_slots - snapshot.planned.spot - per_node + 1
+            is_over_cap = False
+        else:
+            spot_excess = 0
+            unreported = sum(len(state.wave.unreported) for state in states)
+            is_over_cap = unreported > snapshot.max_running and not snapshot.affordable
         for state in reversed(states):
-            wave, is_starved = state.wave, self.shortages.is_starved(state, now)
+            wave = state.wave
+            is_starved = self.shortages.is_starved(state, now)
             is_unwanted = slots > snapshot.max_running or (spot_excess > 0 and not wave.dedicated)
             is_idle = not state.busy_tasks and (is_starved or not wave.has_reported or state.nodes_missing)
-            # With no word of a shortage its VMs are only slow to boot, and the next wave's would be as slow.
+            # Unless Google reports a shortage, the VMs are only slow to boot, and the next wave's would be as slow.
             has_no_vms = is_starved and (state.queued or state.shortage is not None)
-            if (
-                is_idle
-                and wave.unreported
-                and (is_unwanted or (over_cap > 0 and not snapshot.affordable and has_no_vms))
-            ):
+            if is_idle and wave.unreported and (is_unwanted or (is_over_cap and has_no_vms)):
                 job.give_up(state)
                 slots -= wave.slots_in_use
-                spot_excess -= 0 if wave.dedicated else wave.slots_in_use
+                if not wave.dedicated:
+                    spot_excess -= wave.slots_in_use
 
     def _wave_limits(
         self, nodes: int, vm_class: VmClass, seconds: float, duration: TaskDuration | None, target: Target
@@ -260,18 +318,21 @@ class Budget:
             return waves.WaveLimits(nodes, vm_class, None, max_tasks)
         rounds = duration.rounds_in(seconds)
         # A wave holds every VM until its slowest task ends. Where that would waste much, VMs go in separate waves.
-        if duration.straggling(rounds) > max(_IDLE_SHARE * rounds * duration.mean, self._pace.reaction):
+        if duration.straggling(rounds) > max(_MAX_IDLE_FRACTION * rounds * duration.mean, self._pace.reaction):
             nodes = min(nodes, math.ceil(target.nodes / _MOST_WAVES))
         return waves.WaveLimits(nodes, vm_class, rounds, max_tasks)
 
     def _room(self, vm_class: VmClass, held: VmCounts, target: Target) -> int:
+        """How many more VMs of this class the pool may request."""
         limit = target.dedicated if vm_class is VmClass.DEDICATED else target.spot
         if ceiling := self.shortages.ceilings.get(vm_class):
             limit = min(limit, ceiling.nodes)
         return min(limit - held[vm_class], target.nodes - sum(held.values()))
 
     def _wave_seconds(self, jobs: Sequence[JobWaves], durations: dict[JobWaves, TaskDuration], nodes: int) -> float:
-        packing, longest = packing_of(self._pool), self._longest_wave
+        """How long new waves should last: the remaining work divided among the nodes, within bounds."""
+        packing = packing_of(self._pool)
+        longest = self._longest_wave
         work = sum(
             job.snapshot.unfinished
             * (durations[job].mean if job in durations else longest)
@@ -282,7 +343,7 @@ class Budget:
 
 
 def _planned_room(job: JobWaves, vm_class: VmClass, packing: Packing, unplanned_room: int) -> int:
-    """How many more VMs of this class a job may have. One with several pools gets those that were planned for it."""
+    """How many more VMs of this class a job may have. A job with several pools gets the VMs planned for it."""
     if (planned := job.snapshot.planned) is None:
         return unplanned_room
     if not job.slots_wanted:
@@ -292,15 +353,15 @@ def _planned_room(job: JobWaves, vm_class: VmClass, packing: Packing, unplanned_
     return int(packing.nodes_for(job.snapshot.task.base_request, slots)) - held
 
 
-def _stop_queues(job: JobWaves) -> None:
-    """A wave's queue can't be shortened, so a wave that would start more tasks is ended with those that it runs."""
+def _cancel_waves_with_queued_tasks(job: JobWaves) -> None:
+    """A wave's queue can't be shortened, so a wave that would start more tasks is cancelled with its running tasks."""
     for state in job.states.values():
         if len(state.wave.unreported) > state.busy_tasks + state.undecided_tasks:
             job.give_up(state)
 
 
 def held_nodes(jobs: Sequence[JobWaves]) -> VmCounts:
-    """An open wave holds all its VMs until it ends, since Google may keep them that long."""
+    """Count the VMs of the open waves. A wave holds all its VMs until it ends, since Google may keep them that long."""
     held = {VmClass.DEDICATED: 0, VmClass.SPOT: 0}
     for job in jobs:
         for state in job.states.values():

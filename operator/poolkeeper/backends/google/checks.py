@@ -18,16 +18,18 @@ from poolkeeper.jobs.task import Inputs, TaskSpec
 
 # The most that a protobuf duration holds.
 _LONGEST_SECONDS = 315_576_000_000
-_SHOWS_LESS = re.compile(r"-o ro|(--|-o )only[-_]dir.*")
+# Options that make the mount read-only, or show only one of its folders.
+_RESTRICTING_MOUNT_OPTION = re.compile(r"-o ro|(--|-o )only[-_]dir.*")
 
 
 def check_pool(pool: Pool, check_order: Callable[[WaveOrder], None]) -> list[Cause]:
     """Raises `Problem` if the pool can't work, and returns warnings."""
     google = google_of(pool.spec)
     extra_fields.refuse_owned(google.extra_job_fields)
-    if pool.spec.storage and any(map(_SHOWS_LESS.fullmatch, pool.spec.storage.mount_options)):
+    if pool.spec.storage and any(map(_RESTRICTING_MOUNT_OPTION.fullmatch, pool.spec.storage.mount_options)):
         raise Problem(Reason.INVALID_SPEC, "storage.mountOptions must leave the whole folder there, and writable")
-    if pool.node.cores > (cores := machines.cores(google.machine_type, pool.node)):
+    cores = machines.cores(google.machine_type, pool.node)
+    if pool.node.cores > cores:
         message = f"node.cpu is {pool.node.cores:g}, but {google.machine_type} has {cores} cores"
         raise Problem(Reason.INVALID_SPEC, message)
     for zone in google.zones:
@@ -38,10 +40,10 @@ def check_pool(pool: Pool, check_order: Callable[[WaveOrder], None]) -> list[Cau
         disks.check(google)
     # Extra fields may suit only jobs with an image, or only those without. The pool is at fault if they suit neither.
     try:
-        check_order(_plain_order(pool, "image"))
+        check_order(_sample_order(pool, "image"))
     except Problem as problem:
         try:
-            check_order(_plain_order(pool, None))
+            check_order(_sample_order(pool, None))
         except Problem:
             raise problem from None
     if google.gpu_type and not pool.node.gpu:
@@ -50,15 +52,18 @@ def check_pool(pool: Pool, check_order: Callable[[WaveOrder], None]) -> list[Cau
     return []
 
 
-def _plain_order(pool: Pool, image: str | None) -> WaveOrder:
+def _sample_order(pool: Pool, image: str | None) -> WaveOrder:
     task = TaskSpec.of(JobSpec(pool="pool", count=1, command=["true"], image=image), 1, Inputs())
     wave = Wave(0, BitMap([0]), BitMap([0]), attempt=1, parallelism=1, nodes=1, dedicated=False, created=0)
     return WaveOrder(pool, packing_of(pool), JobRef(pool.namespace, "job", pool.uid, 0), task, wave)
 
 
 def check_task(pool: Pool, task: TaskSpec) -> list[Cause]:
-    if refusal := _unsupported(task) or (pool.spec.storage and mounts.clash(task)):
-        return [Cause(Reason.UNSUPPORTED_BY_BACKEND, refusal)]
+    unsupported = _unsupported(task)
+    if not unsupported and pool.spec.storage:
+        unsupported = mounts.clash(task)
+    if unsupported:
+        return [Cause(Reason.UNSUPPORTED_BY_BACKEND, unsupported)]
     return [Cause(Reason.FIELD_IGNORED, message) for message in _ignored(pool, task)]
 
 
@@ -81,6 +86,7 @@ def _ignored(pool: Pool, task: TaskSpec) -> Iterator[str]:
     elif pool.spec.limit_memory and extra_fields.streams_images(google.extra_job_fields):
         yield "the pool's limitMemory has no effect with image streaming, which takes no container options"
     scratch = (task.disk or 0) * packing_of(pool).per_node(task.base_request)
-    needed, size = disks.needed_gb(scratch), disks.size_gb(google, scratch)
+    needed = disks.needed_gb(scratch)
+    size = disks.size_gb(google, scratch)
     if needed > size and not google.instance_template:
         yield f"resources.disk needs a boot disk of {needed} GB on a full VM, but the pool's bootDisk.sizeGb is {size}"

@@ -1,4 +1,4 @@
-"""What the backend asks of Google. The SDK answers in `sdk/`, and a model of the service in simulations."""
+"""The calls that the backend makes to Google. `sdk/` implements them, and so does the simulation."""
 
 from collections.abc import Awaitable, Callable
 from typing import Protocol
@@ -23,15 +23,15 @@ from poolkeeper.jobs.pool import Pool
 
 
 class GoogleClient(Protocol):
-    """For one project and region. Every call is safe to repeat, ends in bounded time, and fails with `Problem`."""
+    """A client for one project and region. Every call is safe to repeat, has a time limit, and raises `Problem`."""
 
     def check_order(self, order: WaveOrder) -> None:
-        """Raises InvalidSpec if the order can't be put into a request. It calls nothing."""
+        """Raise InvalidSpec if the order can't be put into a request. This makes no call to Google."""
 
     async def create_job(self, order: WaveOrder) -> BatchJob:
-        """Returns the job that has the order's id, which may be an earlier one with other tasks.
+        """Return the Batch job that has the order's id, which may be an earlier Batch job with other tasks.
 
-        Raises as `check_order` does, or CloudRejected if Google refuses it.
+        Raises as `check_order` does, or CloudRejected if Google refuses the order.
         """
 
     async def cancel_job(self, job_id: str) -> None:
@@ -40,24 +40,27 @@ class GoogleClient(Protocol):
     async def get_job(self, job_id: str) -> BatchJob | None: ...
 
     async def list_jobs(self, label: Label, since: float) -> dict[str, BatchJob]:
-        """Those with the label that were created at `since` or later, by id."""
+        """The Batch jobs with the label that were created at `since` or later, by id."""
 
     async def list_waves(self, job_uid: str) -> list[SentWave]:
-        """All that Google remembers of one ArrayJob."""
+        """Every wave of one ArrayJob that Google still remembers."""
 
     async def list_tasks(self, job_id: str, state: BatchTaskState, known: AbstractBitMap, token: str) -> TaskPage:
-        """One page, which is the first if `token` is empty. `known` are positions whose history isn't wanted."""
+        """One page of tasks, the first if `token` is empty. Histories are left out for the positions in `known`."""
 
     async def get_task(self, job_id: str, position: int) -> TaskHistory | None: ...
 
     async def list_log_entries(self, query: LogQuery, token: str) -> LogPage:
-        """One page. Raises InvalidCredentials without the role, and QuotaExceeded if the minute's calls are used up."""
+        """One page of entries from Cloud Logging.
+
+        Raises InvalidCredentials without the role to read logs, and QuotaExceeded if the minute's calls are used up.
+        """
 
     async def read_quotas(self) -> dict[str, QuotaReading]:
-        """By metric. What is missing is unknown, and without the permissions all of it is."""
+        """The quotas by metric. A missing metric is unknown. Without the permissions, every metric is missing."""
 
     async def read_machine(self, machine_type: str) -> Resources:
-        """The whole VM with its built-in GPUs."""
+        """The size of the whole VM, with its built-in GPUs."""
 
     async def close(self) -> None: ...
 

@@ -1,4 +1,4 @@
-"""A pool's client, which follows its Secret, and the reads that it shares with other pools."""
+"""A pool's connection to Google, and the reads that the pool shares with other pools."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -18,7 +18,7 @@ from poolkeeper.storage import Store, open_store
 
 
 class GoogleLogin(NamedTuple):
-    """Pools with the same one see the same things."""
+    """The project, region and key that a pool signs in with. Pools with equal logins see the same objects."""
 
     project: str
     region: str
@@ -28,11 +28,12 @@ class GoogleLogin(NamedTuple):
     @classmethod
     def of(cls, pool: Pool, secret: dict[str, str] | None) -> "GoogleLogin":
         google = google_of(pool.spec)
-        return cls(google.project, google.region, None if secret is None else secret.get("key.json", ""))
+        key = None if secret is None else secret.get("key.json", "")
+        return cls(google.project, google.region, key)
 
 
 async def read_secret(pool: Pool, secret: SecretReader, context: Context) -> dict[str, str] | None:
-    """None if the pool uses the operator's identity, and may."""
+    """The pool's credentials Secret, or None if the pool uses the operator's identity and is allowed to."""
     google = google_of(pool.spec)
     if google.credentials_secret is None:
         require_identity_grant(context.settings, pool, google.project)
@@ -41,6 +42,8 @@ async def read_secret(pool: Pool, secret: SecretReader, context: Context) -> dic
 
 
 class RegionReads:
+    """The reads that all pools with one login share, so that more pools don't mean more calls."""
+
     def __init__(self) -> None:
         self.jobs: SharedRead[dict[str, BatchJob]] = SharedRead()
         # The uids of the ArrayJobs that have a wave which has not ended.
@@ -52,16 +55,24 @@ class RegionReads:
 
 
 class GoogleConnection:
+    """Holds a pool's client, and replaces the client when the pool's login changes."""
+
     def __init__(
         self, pool: Pool, secret: SecretReader, context: Context, connect: ConnectGoogle, quota: PoolQuota
     ) -> None:
-        self._pool, self._secret, self._context, self._connect, self._quota = pool, secret, context, connect, quota
-        self.reads, self.log_quota = RegionReads(), LogQuota(context.pace)
+        self._pool = pool
+        self._secret = secret
+        self._context = context
+        self._connect = connect
+        self._quota = quota
+        self.reads = RegionReads()
+        self.log_quota = LogQuota(context.pace)
         self._client: GoogleClient | None = None
         self._login: GoogleLogin | None = None
 
     async def client(self) -> GoogleClient:
-        pool, accounts = self._pool, self._context.accounts
+        pool = self._pool
+        accounts = self._context.accounts
         secret = await read_secret(pool, self._secret, self._context)
         login = GoogleLogin.of(pool, secret)
         if self._client and login == self._login:
@@ -73,21 +84,27 @@ class GoogleConnection:
             (self, LogQuota), (LogQuota, login.project), lambda: LogQuota(self._context.pace)
         )
         if self._client and login == self._login:
-            # Several jobs are withdrawn at once, and another has connected meanwhile.
+            # Several jobs are withdrawn at once, and the call for another job has connected meanwhile.
             await client.close()
             return self._client
-        previous, self._client, self._login = self._client, client, login
+        previous = self._client
+        self._client = client
+        self._login = login
         if previous:
             await previous.close()
         return client
 
     @contextlib.asynccontextmanager
     async def store(self) -> AsyncIterator[Store]:
-        pool, storage = self._pool, self._pool.spec.storage
+        pool = self._pool
+        storage = self._pool.spec.storage
         if storage is None:
             raise Problem(Reason.INPUT_NOT_FOUND, f"pool {pool.name} no longer has the storage that the output is on")
-        name = storage.credentials_secret
-        secret = await (self._secret(name) if name else read_secret(pool, self._secret, self._context))
+        secret: dict[str, str] | None
+        if storage.credentials_secret:
+            secret = await self._secret(storage.credentials_secret)
+        else:
+            secret = await read_secret(pool, self._secret, self._context)
         async with open_store(storage.address, secret, self._context.settings) as store:
             yield store
 

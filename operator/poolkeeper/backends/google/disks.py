@@ -1,4 +1,4 @@
-"""A VM's boot disk."""
+"""The type and size of a VM's boot disk."""
 
 import math
 
@@ -7,8 +7,10 @@ from poolkeeper.api.google import GoogleSpec
 from poolkeeper.backends.google import machines
 
 LARGEST_GB = 65536
-_SMALLEST_GB, _SYSTEM_GB = 30, 10
-_PERSISTENT, _HYPERDISK = "pd-balanced", "hyperdisk-balanced"
+_SMALLEST_GB = 30
+_SYSTEM_GB = 10
+_PERSISTENT = "pd-balanced"
+_HYPERDISK = "hyperdisk-balanced"
 # This generation of machines takes both kinds of disk. Later ones take only Hyperdisk, and earlier ones never do.
 _MIXED_GENERATION = 3
 
@@ -19,12 +21,15 @@ def _generation(google: GoogleSpec) -> int:
 
 def kind(google: GoogleSpec) -> str:
     stated = google.boot_disk.type or _PERSISTENT
-    # Stored pools may say pd-balanced though their users never did: an older CRD wrote it into them.
-    return _HYPERDISK if stated == _PERSISTENT and _generation(google) > _MIXED_GENERATION else stated
+    # A stored pool may say pd-balanced though its user never did, since an older CRD had that default.
+    if stated == _PERSISTENT and _generation(google) > _MIXED_GENERATION:
+        return _HYPERDISK
+    return stated
 
 
 def check(google: GoogleSpec) -> None:
-    generation, is_hyperdisk = _generation(google), kind(google) == _HYPERDISK
+    generation = _generation(google)
+    is_hyperdisk = kind(google) == _HYPERDISK
     if generation != _MIXED_GENERATION and is_hyperdisk != (generation > _MIXED_GENERATION):
         takes = f"{google.machine_type} takes {'no' if is_hyperdisk else 'only'} Hyperdisk"
         raise Problem(Reason.INVALID_SPEC, f"bootDisk.type is {kind(google)}, but {takes}; omit it")

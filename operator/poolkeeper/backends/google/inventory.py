@@ -7,12 +7,15 @@ from poolkeeper.backends.provider import CloudObject, PoolName
 
 
 class GoogleInventory:
+    """The `Inventory` of one project and region: lists and cancels the Batch jobs with this installation's label."""
+
     def __init__(self, client: GoogleClient, project: str, region: str, installation: str) -> None:
-        self._client, self._installation = client, installation
+        self._client = client
+        self._installation = installation
         self.account = f"google/{project}/{region}"
 
     async def cloud_objects(self) -> list[CloudObject]:
-        """A job that has ended costs nothing."""
+        """The Batch jobs that have not ended. An ended Batch job costs nothing."""
         if not self._installation:
             return []
         jobs = await self._client.list_jobs(names.installation_label(self._installation), 0)

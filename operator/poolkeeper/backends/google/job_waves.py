@@ -1,4 +1,4 @@
-"""One job's open waves and setbacks. It is the job's note, parsed, and what has yet to be reported with it."""
+"""One job's open waves in memory: its parsed provider state, and the task events that have yet to be reported."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,7 +16,8 @@ from poolkeeper.jobs.ledger import ProviderState
 from poolkeeper.jobs.snapshot import Assignment, JobSnapshot
 from poolkeeper.jobs.task_events import ProviderStateChanged, Refused, Returned, TaskEvent
 
-_STARTS_OF_A_PROVEN_JOB = 3
+# A job that has run a task fails after this many failed starts in a row. Any other job fails after one.
+_MAX_FAILED_STARTS = 3
 
 
 class _AssignedState(NamedTuple):
@@ -24,62 +25,81 @@ class _AssignedState(NamedTuple):
     stored: ProviderState
 
 
-class Gathered(NamedTuple):
+class WaveSize(NamedTuple):
+    """The size of a wave: how many tasks run at once, and how many run one after another."""
+
     slots: int
     # Tasks for each slot.
     rounds: int
 
 
 class JobWaves:
+    """The open and planned waves of one job in one pool. Every change to the job's provider state goes through here."""
+
     def __init__(self, snapshot: JobSnapshot) -> None:
         self.snapshot = snapshot
         # By the wave's number.
         self.states: dict[int, WaveState] = {}
-        self.failed_starts, self.silences = 0, Tally()
+        # These two are stored in the provider state. See `StoredWaves`.
+        self.failed_starts = 0
+        self.vm_timeouts = Tally()
         self.has_started = snapshot.has_started
-        # When it was last seen with a wave.
+        # When the job was last seen with a wave.
         self.served_at = snapshot.rank.age.created
-        # Waves of the plan that is being made, and the tasks that they leave. They open once the claim is granted.
+        # The waves of the plan that is being made, and the ready tasks that are in none of them. Planned waves open
+        # once their tasks are assigned.
         self.planned: list[Wave] = []
         self.ready: AbstractBitMap = snapshot.ready
-        # Of the open and the planned waves.
+        # The slots of the open and the planned waves.
         self.slots_in_use = 0
         # Google has Batch jobs with the numbers below this. A restored ledger's `next_serial` may be lower.
         self.first_free_number = 0
-        # While its tasks are released one by one: when it began to gather them, and the wave that they are worth.
-        self.gathering_since: float | None = None
-        self.gathered: Gathered | None = None
-        # False while it has waves from before a restart that Google has not been asked about.
+        # Set while an upstream job releases this job's tasks one by one: since when ready tasks have accumulated, and
+        # the size of the wave that they justify so far.
+        self.accumulating_since: float | None = None
+        self.worthwhile_wave: WaveSize | None = None
+        # False while the job has waves from before a restart that Google has not been asked about.
         self.was_read = not snapshot.submitted
         self.task_events: list[TaskEvent] = []
         self._provider_state: ProviderState = {}
         self._changed = False
-        # The note of the last claim. It comes back with the next offer, and then needs no parsing.
+        # The provider state of the last assignment. It comes back in the next snapshot, and then needs no parsing.
         self._assigned: _AssignedState | None = None
 
     def take_snapshot(self, snapshot: JobSnapshot) -> None:
-        """Also forgets the last plan."""
+        """Switch to a newer snapshot of the job, and forget the last plan."""
         for wave in self.planned:
             self.slots_in_use -= wave.slots_in_use
-        self.snapshot, self.ready, self.planned = snapshot, snapshot.ready, []
+        self.snapshot = snapshot
+        self.ready = snapshot.ready
+        self.planned = []
         self.has_started |= snapshot.has_started
 
     def load(self, stored: ProviderState, node: Resources, now: float) -> None:
-        """Raises `Problem` if the note can't be read."""
+        """Take the open waves from the stored provider state. Raises `Problem` if that can't be read."""
         if stored == self._provider_state:
             return
-        assigned, known = self._assigned, self.states
-        read = assigned.parsed if assigned and assigned.stored == stored else provider_state.decode(stored)
+        if self._assigned and self._assigned.stored == stored:
+            parsed = self._assigned.parsed
+        else:
+            parsed = provider_state.decode(stored)
         self._assigned = None
+        known = self.states
         self.states = {}
-        for wave in read.waves:
+        for wave in parsed.waves:
             terms = wave.terms or Terms.of(self.snapshot.task, wave.attempt - 1, node)
-            state = self.states[wave.number] = known.get(wave.number) or WaveState(wave, terms, now)
-            state.wave = wave if wave.terms else replace(wave, terms=state.terms)
-            self._changed |= wave.terms is None
+            state = known.get(wave.number) or WaveState(wave, terms, now)
+            self.states[wave.number] = state
+            if wave.terms is None:
+                state.wave = replace(wave, terms=state.terms)
+                self._changed = True
+            else:
+                state.wave = wave
             state.count_nodes()
-        self.failed_starts, self.silences, self._provider_state = read.failed_starts, read.silences, stored
-        self.slots_in_use = sum(wave.slots_in_use for wave in (*read.waves, *self.planned))
+        self.failed_starts = parsed.failed_starts
+        self.vm_timeouts = parsed.silences
+        self._provider_state = stored
+        self.slots_in_use = sum(wave.slots_in_use for wave in (*parsed.waves, *self.planned))
 
     @property
     def has_waves(self) -> bool:
@@ -94,19 +114,21 @@ class JobWaves:
         if self.has_waves and (self.snapshot.spec.in_order or self._cannot_start):
             return 0
         wanted = min(self.snapshot.slots - self.slots_in_use, len(self.ready), self.affordable)
-        if self.gathered:
-            wanted = min(wanted, self.gathered.slots - sum(wave.parallelism for wave in self.planned))
+        if self.worthwhile_wave:
+            wanted = min(wanted, self.worthwhile_wave.slots - sum(wave.parallelism for wave in self.planned))
         return int(max(0, wanted))
 
     @property
     def affordable(self) -> float:
-        """How many more tasks the plan may take."""
+        """How many more tasks `maxCost` lets the current plan take."""
         return self.snapshot.affordable - (len(self.snapshot.ready) - len(self.ready))
 
     @property
     def _cannot_start(self) -> bool:
-        """Until a task has run, the likely cause of a failed start is the job itself."""
-        return self.failed_starts >= (_STARTS_OF_A_PROVEN_JOB if self.has_started or self.snapshot.succeeded else 1)
+        if self.has_started or self.snapshot.succeeded:
+            return self.failed_starts >= _MAX_FAILED_STARTS
+        # Until a task has run, the likely cause of a failed start is the job itself.
+        return self.failed_starts >= 1
 
     @property
     def next_number(self) -> int:
@@ -129,30 +151,33 @@ class JobWaves:
         return [state for state in self.states.values() if state.wave.cancelled and not state.stopping]
 
     def assignment(self) -> Assignment | None:
-        """A wave is claimed again until Google has made or cancelled it."""
+        """The assignment for this pass. One is made on every pass until Google has created or cancelled each wave."""
         if not (self.planned or self._changed or self.to_create() or self.to_cancel()):
             return None
-        parsed = self._record_with(self.planned)
+        parsed = self._stored_waves_with(self.planned)
         self._assigned = _AssignedState(parsed, provider_state.encode(parsed))
         serials = self.next_number - self.snapshot.next_serial
         return Assignment(self.snapshot.job, self.snapshot.ready - self.ready, self._assigned.stored, serials)
 
-    def _record_with(self, planned: list[Wave]) -> StoredWaves:
+    def _stored_waves_with(self, planned: list[Wave]) -> StoredWaves:
         return StoredWaves(
-            [*(state.wave for state in self.states.values()), *planned], self.failed_starts, self.silences
+            [*(state.wave for state in self.states.values()), *planned], self.failed_starts, self.vm_timeouts
         )
 
     def take_task_events(self) -> list[TaskEvent]:
-        """For one report, so that no saved ledger has a result without its note."""
-        task_events, self.task_events = self.task_events, []
+        """Take the pending events for one report, so that a result is never saved without its provider state."""
+        task_events = self.task_events
+        self.task_events = []
         if self._changed:
-            self._provider_state, self._changed = provider_state.encode(self._record_with([])), False
+            self._provider_state = provider_state.encode(self._stored_waves_with([]))
+            self._changed = False
             task_events.append(ProviderStateChanged(self._provider_state))
         return task_events
 
     def _change(self, state: WaveState, wave: Wave) -> None:
         self.slots_in_use += wave.slots_in_use - state.wave.slots_in_use
-        state.wave, self._changed = wave, True
+        state.wave = wave
+        self._changed = True
         state.count_nodes()
 
     def mark_seen(self, state: WaveState) -> None:
@@ -160,6 +185,7 @@ class JobWaves:
             self._change(state, replace(state.wave, seen=True))
 
     def give_up(self, state: WaveState) -> None:
+        """Mark the wave as cancelled. `JobRunner` then cancels its Batch job."""
         if not state.wave.cancelled:
             self._change(state, replace(state.wave, cancelled=True))
 
@@ -167,12 +193,12 @@ class JobWaves:
         if indexes:
             self._change(state, replace(state.wave, unreported=state.wave.unreported - indexes))
 
-    def count_silences(self, index: int, times: int) -> int:
+    def count_vm_timeouts(self, index: int, times: int) -> int:
         self._changed = True
-        return self.silences.add(index, times)
+        return self.vm_timeouts.add(index, times)
 
     def close(self, state: WaveState) -> None:
-        """What the wave didn't report goes again for free."""
+        """Forget a wave. Its unreported tasks return to the job without spending a retry."""
         wave = self.states.pop(state.wave.number).wave
         self.slots_in_use -= wave.slots_in_use
         self._changed = True
@@ -182,9 +208,10 @@ class JobWaves:
             self.failed_starts = 0
 
     def close_unstarted(self, state: WaveState, cause: Cause) -> bool:
-        """True if that fails the job, which it never does while another wave may yet run."""
+        """Close a wave that ran no task. True if that fails the job, which can't happen while another wave is open."""
         self.close(state)
         self.failed_starts = max(self.failed_starts, state.wave.after_failed_starts + 1)
-        if is_hopeless := self._cannot_start and not self.states:
+        fails_job = self._cannot_start and not self.states
+        if fails_job:
             self.task_events.append(Refused(cause))
-        return is_hopeless
+        return fails_job

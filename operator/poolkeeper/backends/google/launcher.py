@@ -1,7 +1,7 @@
 """Tells each task of a wave its own index and item.
 
 Google numbers a job's tasks from 0 and takes variables for at most 200 of them. A larger wave carries a shell
-script instead, which looks them up and then becomes the command.
+script instead, which looks up the task's index and item and then becomes the command.
 """
 
 import re
@@ -22,7 +22,7 @@ _DEFINITION_BYTES = 1_000_000
 _RESERVED_BYTES = 50_000
 _ENVIRONMENT_BYTES = 700_000
 _SCRIPT_BYTES = 100_000
-_BYTES_A_RUN = 16
+_BYTES_A_RANGE = 16
 _BYTES_A_VARIABLE = 12
 _ENCODED_FILE = re.compile(r"[A-Za-z0-9+/]{100,}=*")
 
@@ -35,14 +35,14 @@ def _case(task: TaskSpec, index: int) -> str:
 
 
 def room_for_tasks(task: TaskSpec) -> int:
-    """The bytes of a job definition that are left once it has what all its tasks share."""
+    """The bytes of a job definition that are left after the variables and the command that all its tasks share."""
     variables = {**task.inputs.env, **job_variables(task, "")} if task.inputs else {}
     shared = sum(len(name) + len(value.encode()) + _BYTES_A_VARIABLE for name, value in variables.items())
     return _DEFINITION_BYTES - _RESERVED_BYTES - shared - len(shlex.join(task.command).encode())
 
 
 def redact(task: TaskSpec, text: str) -> str:
-    """For what Google says of a job, which may quote its files as they were sent, whole or in part."""
+    """Hide secrets and files in a message from Google, which may quote the encoded files, whole or in part."""
     if task.inputs and task.inputs.files:
         sent = (value for name, value in job_variables(task, "").items() if name.startswith("POOLKEEPER_DATA_"))
         text = _ENCODED_FILE.sub("[hidden]", hide(text, tuple(sent)))
@@ -52,13 +52,16 @@ def redact(task: TaskSpec, text: str) -> str:
 def fitting(task: TaskSpec, indexes: BitMap) -> int:
     """How many of these tasks, from the first, one job definition can hold."""
     room = room_for_tasks(task)
-    for_environments, for_script = min(room, _ENVIRONMENT_BYTES), min(room, _SCRIPT_BYTES)
+    for_environments = min(room, _ENVIRONMENT_BYTES)
+    for_script = min(room, _SCRIPT_BYTES)
     if not (task.inputs and task.inputs.items):
-        return sum(last - start + 1 for start, last in islice(runs(indexes), max(1, for_script // _BYTES_A_RUN)))
+        max_ranges = max(1, for_script // _BYTES_A_RANGE)
+        return sum(last - start + 1 for start, last in islice(runs(indexes), max_ranges))
     size = 0
     for count, index in enumerate(indexes):
-        size += len(_case(task, index).encode()) + _BYTES_A_RUN
-        if size > (for_environments if count < MAX_TASK_ENVIRONMENTS else for_script):
+        size += len(_case(task, index).encode()) + _BYTES_A_RANGE
+        limit = for_environments if count < MAX_TASK_ENVIRONMENTS else for_script
+        if size > limit:
             return max(1, count)
     return len(indexes)
 

@@ -17,21 +17,23 @@ _PREFIX = re.compile(
     rb"(?:\[task_id:[^\]\n]*\] ?)?"
     rb"(?:Task \S+ (?P<stream>STDOUT|STDERR): ?)?"
 )
-# A line that is still open is held back until it has this much, which is enough for any prefix.
+# An unfinished line is held back until it has this many bytes, which is enough for any prefix.
 _PREFIX_BYTES = 1024
-# The agent's last lines and the prefixes take room too.
+# More is read than is shown, since the Batch agent's last lines and the prefixes take room too.
 _TAIL_BYTES = 64 * 1024
 # A large wave has three files for each of 100,000 tasks.
 _MOST_LISTED = 30_000
 
 
 class LineParser:
-    """Takes a file in pieces, and gives the task's own output."""
+    """Takes a log file in pieces, and yields the task's own output, without Batch's prefixes and the agent's lines."""
 
     def __init__(self, is_stderr: bool) -> None:
-        self._held, self._in_line = b"", False
-        # A line with no prefix goes on from the one before.
-        self._is_stderr, self._is_agents = is_stderr, False
+        self._held = b""
+        self._in_line = False
+        # A line with no prefix has the stream and the source of the line before it.
+        self._is_stderr = is_stderr
+        self._is_from_agent = False
 
     def feed(self, content: bytes) -> Iterator[Chunk]:
         *lines, self._held = (self._held + content).split(b"\n")
@@ -41,44 +43,50 @@ class LineParser:
             yield from self.flush()
 
     def flush(self) -> Iterator[Chunk]:
-        held, self._held = self._held, b""
+        held = self._held
+        self._held = b""
         return self._take(held) if held else iter(())
 
     def _take(self, piece: bytes) -> Iterator[Chunk]:
         prefix = None if self._in_line else _PREFIX.match(piece)
         self._in_line = not piece.endswith(b"\n")
         if prefix:
-            self._is_agents, piece = prefix["source"] == b"agent", piece[prefix.end() :]
-            if said := prefix["stream"] or prefix["severity"]:
-                self._is_stderr = said in (b"STDERR", b"ERROR")
+            self._is_from_agent = prefix["source"] == b"agent"
+            piece = piece[prefix.end() :]
+            if stream := prefix["stream"] or prefix["severity"]:
+                self._is_stderr = stream in (b"STDERR", b"ERROR")
         # The agent's lines quote the container's command line, with its variables.
-        if not self._is_agents:
+        if not self._is_from_agent:
             yield Chunk(piece, self._is_stderr)
 
 
 async def find_files(store: Store, log: TaskLog) -> list[str]:
-    """The one with both streams, or else one for each. Empty if there is none yet."""
+    """The task's file with both streams, or else one file for each stream. Empty if there is no file yet."""
     usual = f"{log.wave.folder}/output-{log.wave.batch_uid}-group0-{log.position}.log"
     if await store.size(usual) is not None:
         return [usual]
     of_task = re.compile(rf"group0-{log.position}(?:[-_./]\d+){{0,3}}(?:\.[a-z]+)?$")
-    found, listed = [], 0
+    found = []
+    listed = 0
     async with contextlib.aclosing(store.list(log.wave.folder)) as entries:
         async for entry in entries:
             if of_task.search(entry.path):
                 found.append(entry.path)
-            if (listed := listed + 1) >= _MOST_LISTED:
+            listed += 1
+            if listed >= _MOST_LISTED:
                 break
-    combined = [path for path in found if not (_is_of(path, "stdout") or _is_of(path, "stderr"))]
-    return sorted(combined or found, key=lambda path: (_is_of(path, "stderr"), path))
+    combined = [path for path in found if not (_is_stream_file(path, "stdout") or _is_stream_file(path, "stderr"))]
+    return sorted(combined or found, key=lambda path: (_is_stream_file(path, "stderr"), path))
 
 
-def _is_of(path: str, stream: str) -> bool:
+def _is_stream_file(path: str, stream: str) -> bool:
     return path.rpartition("/")[2].startswith(stream)
 
 
 async def read_tail(store: Store, path: str) -> bytes:
-    start, content = max(0, (await store.size(path) or 0) - _TAIL_BYTES), b""
+    size = await store.size(path) or 0
+    start = max(0, size - _TAIL_BYTES)
+    content = b""
     async for piece in store.read(path, start):
         content = (content + piece)[-_TAIL_BYTES:]
     if start:
@@ -90,10 +98,11 @@ async def read_tail(store: Store, path: str) -> bytes:
 
 
 class FileLines:
-    """Follows one task's files."""
+    """Follows one task's log files on the storage, and remembers how far each has been read."""
 
     def __init__(self, store: Store, log: TaskLog) -> None:
-        self._store, self._log = store, log
+        self._store = store
+        self._log = log
         self._parsers: dict[str, LineParser] = {}
         self._offsets: dict[str, int] = {}
 
@@ -104,11 +113,12 @@ class FileLines:
     async def read_new(self, has_ended: bool) -> AsyncIterator[Chunk]:
         if not self._parsers:
             paths = await find_files(self._store, self._log)
-            self._parsers = {path: LineParser(_is_of(path, "stderr")) for path in paths}
+            self._parsers = {path: LineParser(_is_stream_file(path, "stderr")) for path in paths}
         for path, parser in self._parsers.items():
             async for content in self._store.read(path, self._offsets.setdefault(path, 0)):
                 self._offsets[path] += len(content)
                 for chunk in parser.feed(content):
                     yield chunk
-            for chunk in parser.flush() if has_ended else ():
-                yield chunk
+            if has_ended:
+                for chunk in parser.flush():
+                    yield chunk

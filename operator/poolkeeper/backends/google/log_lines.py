@@ -9,30 +9,37 @@ from poolkeeper.backends.google.states import LogPage, LogQuery, TaskLog
 from poolkeeper.backends.output import Chunk
 from poolkeeper.planning.pace import Pace
 
-# How many polls a read waits when it fails for these reasons. The quota is by the minute, and the whole project's.
-_PATIENCE = {Reason.QUOTA_EXCEEDED: 30, Reason.CLOUD_UNAVAILABLE: 1}
+# For how many polls a failed read is retried, by reason. The quota is per minute, for the whole project.
+_RETRY_POLLS = {Reason.QUOTA_EXCEEDED: 30, Reason.CLOUD_UNAVAILABLE: 1}
 
 
 class LoggedLines:
+    """Reads one task's entries in Cloud Logging, and yields each line once across repeated reads."""
+
     def __init__(self, client: GoogleClient, log: TaskLog, pace: Pace) -> None:
-        self._client, self._log, self._pace = client, log, pace
-        # The next read starts from when Google last received a line, since one that lags keeps its earlier time.
+        self._client = client
+        self._log = log
+        self._pace = pace
+        # The next read starts from when Google last received a line, since a late line keeps its earlier timestamp.
         self._received_ns = 0
-        self._received_then: set[str] = set()
+        self._ids_received_last: set[str] = set()
 
     async def read_new(self) -> AsyncIterator[Chunk]:
-        query, token = LogQuery([self._log], received_from_ns=self._received_ns), ""
-        known = frozenset(self._received_then)
+        query = LogQuery([self._log], received_from_ns=self._received_ns)
+        token = ""
+        known = frozenset(self._ids_received_last)
         while True:
             page = await self._page(query, token)
             for entry in page.entries:
                 if entry.received_ns > self._received_ns:
-                    self._received_ns, self._received_then = entry.received_ns, set()
+                    self._received_ns = entry.received_ns
+                    self._ids_received_last = set()
                 if entry.received_ns == self._received_ns:
-                    self._received_then.add(entry.id)
+                    self._ids_received_last.add(entry.id)
                 if entry.id not in known:
                     yield Chunk(entry.text.encode(errors="replace") + b"\n", entry.is_stderr)
-            if not (token := page.next_token):
+            token = page.next_token
+            if not token:
                 return
 
     async def _page(self, query: LogQuery, token: str) -> LogPage:
@@ -41,6 +48,7 @@ class LoggedLines:
             try:
                 return await self._client.list_log_entries(query, token)
             except Problem as problem:
-                if (waits := waits + 1) > _PATIENCE.get(problem.cause.reason, 0):
+                waits += 1
+                if waits > _RETRY_POLLS.get(problem.cause.reason, 0):
                     raise
             await asyncio.sleep(self._pace.poll)

@@ -14,12 +14,12 @@ from poolkeeper.jobs.task_events import EndedTry
 
 LogTails = dict[EndedTry, Sequence[bytes] | None]
 
-# More than are shown, since some are blank or the launcher's.
+# More lines are read than are shown, since some are blank or the launcher's.
 _LINES = 20
-# An entry may hold 256 KiB.
-_PAGE = 100
-# Docker's progress lands among the task's lines, and only its wording tells it apart. Its errors are kept, except that
-# the runnable that only pulls found no `true`.
+# Pages are small, since one entry may hold 256 KiB.
+_PAGE_SIZE = 100
+# Docker's progress lands among the task's lines, and only its wording tells it apart. Docker's errors are kept, except
+# the error that the image has no `true`, which comes from the runnable that only pulls the image.
 _PULL_LINE = re.compile(
     rb"^(?:Unable to find image '\S+' locally|\S+: Pulling from \S+|Digest: sha256:[0-9a-f]{64}"
     rb"|[0-9a-f]{12}: (?:Pulling fs layer|Waiting|Verifying Checksum|Download complete|Pull complete|Already exists)"
@@ -33,12 +33,14 @@ class _Tail:
     """One try's lines, newest first."""
 
     def __init__(self, tried: EndedTry, log: TaskLog) -> None:
-        self.tried, self.log = tried, log
+        self.tried = tried
+        self.log = log
         self.lines: list[bytes] = []
 
     @property
     def is_full(self) -> bool:
-        return len(self.lines) >= (_LINES if self.tried.failed else 1) or sum(map(len, self.lines)) >= LOG_TAIL_BYTES
+        wanted_lines = _LINES if self.tried.failed else 1
+        return len(self.lines) >= wanted_lines or sum(map(len, self.lines)) >= LOG_TAIL_BYTES
 
     def add(self, entry: LogEntry) -> None:
         line = entry.text.encode(errors="replace")[-LOG_TAIL_BYTES:] + b"\n"
@@ -51,13 +53,17 @@ class _Tail:
 
 
 class LogTailReader:
+    """Implements `Backend.read_log_tails` for a Google pool, within the operator's quota of Cloud Logging."""
+
     def __init__(self, connection: GoogleConnection, context: Context) -> None:
-        self._connection, self._clock, self._pace = connection, context.clock, context.pace
-        # After Cloud Logging has refused the credentials, it isn't asked until then.
+        self._connection = connection
+        self._clock = context.clock
+        self._pace = context.pace
+        # After Cloud Logging has refused the credentials, it isn't asked again until this time.
         self._refused_until = 0.0
 
     async def read(self, tries: Sequence[EndedTry]) -> LogTails:
-        """A try that shows no line yet is left out, since its lines may be on their way."""
+        """Read the tries' log tails. A try that shows no line yet is left out, since its lines may be on their way."""
         found: LogTails = {}
         on_storage: dict[EndedTry, TaskLog] = {}
         in_logging: list[_Tail] = []
@@ -67,7 +73,7 @@ class LogTailReader:
             if trace is None or (now < self._refused_until and not trace.log.wave.folder):
                 found[tried] = None
             elif now - trace.ended < self._pace.poll:
-                # Lines lag, and an earlier one would pass for the last.
+                # Too soon: lines arrive late, and an earlier line would pass for the last.
                 continue
             elif trace.log.wave.folder:
                 on_storage[tried] = trace.log
@@ -102,26 +108,32 @@ class LogTailReader:
                 found |= dict.fromkeys(tail.tried for tail in tails if tail.tried not in found)
 
     async def _search(self, tails: list[_Tail], found: LogTails) -> None:
-        """One query serves all. A try with many lines would fill every page, so the rest are then asked for anew."""
-        client, token = await self._connection.client(), ""
+        """Read the tails of all the tries with one query.
+
+        A try with many lines would fill every page. So once a tail is full, the query starts again without that try.
+        """
+        client = await self._connection.client()
+        token = ""
         while tails and await self._connection.log_quota.take(is_urgent=any(tail.tried.failed for tail in tails)):
             page = await client.list_log_entries(_query(tails), token)
-            _share_out(page.entries, tails)
-            is_last, token = not page.next_token, page.next_token
+            _add_to_tails(page.entries, tails)
+            is_last = not page.next_token
+            token = page.next_token
             found |= {tail.tried: tail.streams for tail in tails if tail.is_full or (is_last and tail.lines)}
             if is_last:
                 return
             if any(tail.is_full for tail in tails):
-                tails, token = [_Tail(tail.tried, tail.log) for tail in tails if not tail.is_full], ""
+                tails = [_Tail(tail.tried, tail.log) for tail in tails if not tail.is_full]
+                token = ""
 
 
 def _query(tails: Sequence[_Tail]) -> LogQuery:
     failed = [tail.log for tail in tails if tail.tried.failed]
     succeeded = [tail.log for tail in tails if not tail.tried.failed]
-    return LogQuery(whole=failed, peak_only=succeeded, newest_first=True, page_size=_PAGE)
+    return LogQuery(whole=failed, peak_only=succeeded, newest_first=True, page_size=_PAGE_SIZE)
 
 
-def _share_out(entries: Iterable[LogEntry], tails: Sequence[_Tail]) -> None:
+def _add_to_tails(entries: Iterable[LogEntry], tails: Sequence[_Tail]) -> None:
     by_task = {(tail.log.wave.batch_uid, tail.log.position): tail for tail in tails}
     for entry in entries:
         if tail := by_task.get((entry.batch_uid, entry.position)):

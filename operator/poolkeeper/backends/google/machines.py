@@ -7,23 +7,23 @@ from poolkeeper.api.pool import PoolSpec
 from poolkeeper.api.units import Resources
 
 _MIB = 2**20
-_USUAL: dict[str, float] = {"standard": 4, "highmem": 8, "highcpu": 1}
-_NEWER = _USUAL | {"highcpu": 2}
+_USUAL_GIB_A_CORE: dict[str, float] = {"standard": 4, "highmem": 8, "highcpu": 1}
+_NEWER_GIB_A_CORE = _USUAL_GIB_A_CORE | {"highcpu": 2}
 # By family: GiB a core for each kind, and the numbers of cores for which that holds. Compute is asked about the rest.
 _FAMILIES: dict[str, tuple[dict[str, float], tuple[int, ...]]] = {
     "n1": ({"standard": 3.75, "highmem": 6.5, "highcpu": 0.9}, (2, 4, 8, 16, 32, 64, 96)),
-    "e2": (_USUAL, (2, 4, 8, 16)),
-    "n2": (_USUAL, (2, 4, 8, 16, 32, 48, 64, 80, 96)),
-    "n2d": (_USUAL, (2, 4, 8, 16, 32, 48, 64, 80, 96)),
-    "n4": (_NEWER, (2, 4, 8, 16, 32, 48, 64, 80)),
+    "e2": (_USUAL_GIB_A_CORE, (2, 4, 8, 16)),
+    "n2": (_USUAL_GIB_A_CORE, (2, 4, 8, 16, 32, 48, 64, 80, 96)),
+    "n2d": (_USUAL_GIB_A_CORE, (2, 4, 8, 16, 32, 48, 64, 80, 96)),
+    "n4": (_NEWER_GIB_A_CORE, (2, 4, 8, 16, 32, 48, 64, 80)),
     "t2d": ({"standard": 4}, (1, 2, 4, 8, 16, 32, 48, 60)),
     "t2a": ({"standard": 4}, (1, 2, 4, 8, 16, 32, 48)),
     "c2": ({"standard": 4}, (4, 8, 16, 30, 60)),
-    "c2d": (_NEWER, (2, 4, 8, 16, 32, 56, 112)),
-    "c3": (_NEWER, (4, 8, 22, 44, 88, 176)),
-    "c3d": (_NEWER, (4, 8, 16)),
+    "c2d": (_NEWER_GIB_A_CORE, (2, 4, 8, 16, 32, 56, 112)),
+    "c3": (_NEWER_GIB_A_CORE, (4, 8, 22, 44, 88, 176)),
+    "c3d": (_NEWER_GIB_A_CORE, (4, 8, 16)),
     "c4": ({"standard": 3.75, "highcpu": 2}, (2, 4, 8, 16, 32, 48, 96)),
-    "c4a": (_NEWER, (2, 4, 8, 16, 32, 48, 64)),
+    "c4a": (_NEWER_GIB_A_CORE, (2, 4, 8, 16, 32, 48, 64)),
 }
 # Cores and GiB for each GPU.
 _GPU_SERIES = {"a2-highgpu": (12, 85), "a2-ultragpu": (12, 170), "a3-highgpu": (26, 234)}
@@ -55,34 +55,40 @@ _KNOWN = {
 
 
 def named(machine_type: str) -> Resources | None:
-    """The whole VM with its built-in GPUs, if the name tells for sure."""
+    """The size of the whole VM with its built-in GPUs. None if the name doesn't tell for sure."""
     if custom := re.fullmatch(r"(?:([a-z0-9]+)-)?custom-([1-9]\d*)-([1-9]\d*)(?:-ext)?", machine_type):
-        family, cores, mib = custom[1], int(custom[2]), int(custom[3])
+        family = custom[1]
+        cores = int(custom[2])
+        mib = int(custom[3])
         gpus = _G2_GPUS.get(cores) if family == "g2" else 0
-        return None if gpus is None else Resources(cores * 1000, mib * _MIB, gpus)
+        if gpus is None:
+            return None
+        return Resources(cores * 1000, mib * _MIB, gpus)
     return _KNOWN.get(machine_type)
 
 
 def with_attached_gpus(machine: Resources, spec: PoolSpec) -> Resources:
-    """`gpuType` attaches `node.gpu` GPUs, or else one. An instance template may attach some too."""
+    """Add the attached GPUs. `gpuType` attaches `node.gpu` GPUs, or else one. An instance template may attach some."""
     assert spec.google
     stated = spec.node.gpu if spec.node else None
     if machine.gpu or not (spec.google.gpu_type or spec.google.instance_template):
         return machine
-    return machine._replace(gpu=int(bool(spec.google.gpu_type)) if stated is None else stated)
+    if stated is not None:
+        return machine._replace(gpu=stated)
+    return machine._replace(gpu=1 if spec.google.gpu_type else 0)
 
 
 def cores(machine_type: str, node: Resources) -> int:
-    """From the name where it says, else from what tasks may use."""
+    """The machine's cores, from its name if the name says, or else from what tasks may use of a node."""
     stated = re.search(r"(?:standard|highmem|highcpu|megamem|ultramem|hypermem|custom)-(\d+)", machine_type)
     return int(stated[1]) if stated else math.ceil(node.cores)
 
 
 def generation(machine_type: str) -> int | None:
-    """The digit in its family's name."""
+    """The machine's generation, which is the digit in its family's name."""
     if machine_type.startswith("custom-"):
         return 1
-    # Named with the third generation, but built like the fourth.
+    # This machine is named with the third generation, but built like the fourth.
     if machine_type.startswith("a3-ultragpu"):
         return 4
     digit = re.match(r"[a-z](\d)[a-z]*-", machine_type)

@@ -16,12 +16,12 @@ def storage_path(task: TaskSpec) -> str:
 
 
 def logs_folder(job_uid: str) -> str:
-    """On the storage. Each wave has a folder in it."""
+    """The job's folder of logs on the storage. Each wave has a folder in it."""
     return f"{OWN_FOLDER}/logs/{job_uid}"
 
 
 def clash(task: TaskSpec) -> str | None:
-    """Why the job's own volumes leave no room for the storage."""
+    """A message if one of the job's own volumes overlaps a mount of the pool's storage, or else None."""
     taken = [STORAGE_IN_CONTAINER] if task.image else [STORAGE_ON_VM, LOGS_ON_VM]
     for volume in task.volumes:
         own = PurePosixPath(volume.mount_path)

@@ -1,4 +1,4 @@
-"""The ids and labels of our Batch jobs. Running jobs carry them, so they never change."""
+"""The ids and labels of our Batch jobs. Running Batch jobs carry them, so their forms must never change."""
 
 import hashlib
 import json
@@ -17,6 +17,8 @@ _LONGEST_LABEL = 63
 
 
 class Label(NamedTuple):
+    """One label of a Google Cloud resource, by which Batch jobs can be listed."""
+
     key: str
     value: str
 
@@ -31,21 +33,24 @@ DIGEST_KEY = "poolkeeper-wave"
 
 
 def job_id(name: str, uid: str, wave_number: int) -> str:
-    return f"pk-{re.sub(r'[^a-z0-9]', '-', name)[:16]}-{uid.replace('-', '')}-{wave_number}"
+    short_name = re.sub(r"[^a-z0-9]", "-", name)[:16]
+    return f"pk-{short_name}-{uid.replace('-', '')}-{wave_number}"
 
 
 def wave_digest(run: RunId, attempt: int, indexes: AbstractBitMap) -> str:
-    """Says which tries a Batch job holds. Its id doesn't, since a restore can use a wave's number again."""
+    """A digest of the tries that a Batch job holds. The id can't tell, since a restore can reuse a wave's number."""
     held = json.dumps([*run, attempt, *runs(indexes)])
     return hashlib.sha256(held.encode()).hexdigest()[:32]
 
 
 def logs_query(job_uid: str, name: str) -> str:
-    return f'log_id("batch_task_logs") AND labels.task_group_name:"/jobs/{job_id(name, job_uid, 0).removesuffix("0")}"'
+    """A Cloud Logging filter for the output of all the job's waves."""
+    id_prefix = job_id(name, job_uid, 0).removesuffix("0")
+    return f'log_id("batch_task_logs") AND labels.task_group_name:"/jobs/{id_prefix}"'
 
 
 def tasks_query(logs: Sequence[TaskLog]) -> str:
-    """A task's id has been seen with more after its position, and without."""
+    """A Cloud Logging filter for these tasks. A task's id has been seen with and without text after its position."""
     positions: dict[str, list[str]] = {}
     for log in logs:
         positions.setdefault(log.wave.batch_uid, []).append(str(log.position))
@@ -61,7 +66,9 @@ def label_value(text: str) -> str:
 
 def label_key(text: str) -> str:
     key = label_value(text)
-    return key if re.match(r"(?!batch-|goog-|google-)[a-z]", key) else f"x-{key}"[:_LONGEST_LABEL]
+    if re.match(r"(?!batch-|goog-|google-)[a-z]", key):
+        return key
+    return f"x-{key}"[:_LONGEST_LABEL]
 
 
 def owner_labels(job: JobRef, pool_name: str) -> dict[str, str]:
@@ -74,12 +81,12 @@ def pool_digest(pool_name: str) -> str:
 
 
 def pool_marks(pool_name: str) -> tuple[str, str]:
-    """A wave that has no digest of its pool goes by the name."""
+    """The values by which a wave can name its pool: the digest, or the name if the wave has no digest label."""
     return pool_digest(pool_name), label_value(pool_name)
 
 
 def installation_label(installation: str) -> Label:
-    """A mark that is no valid value is hashed, since cutting it could make two installations one."""
+    """A mark that is no valid label value is hashed, since cutting it could give two installations one label."""
     is_valid = label_value(installation) == installation
     value = installation if is_valid else hashlib.sha256(installation.encode()).hexdigest()[:_LONGEST_LABEL]
     return Label("poolkeeper-installation", value)

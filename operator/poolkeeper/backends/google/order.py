@@ -1,4 +1,4 @@
-"""All that it takes to make a wave's Batch job."""
+"""The input from which a wave's Batch job is built."""
 
 from dataclasses import dataclass
 
@@ -25,15 +25,19 @@ def google_of(spec: PoolSpec) -> GoogleSpec:
 
 
 def tasks_a_vm(packing: Packing, request: Resources, wave: Wave) -> int:
-    return 1 if wave.alone else min(packing.per_node(request), wave.parallelism)
+    if wave.alone:
+        return 1
+    return min(packing.per_node(request), wave.parallelism)
 
 
 @dataclass(frozen=True)
 class WaveOrder:
+    """A request to create one wave's Batch job, with the pool, job and task that the request is built from."""
+
     pool: Pool
     packing: Packing
     job: JobRef
-    # With the wave's own request, disk and timeout.
+    # The job's task, with the wave's own request, disk and timeout.
     task: TaskSpec
     wave: Wave
     in_order: bool = False
@@ -64,11 +68,11 @@ class WaveOrder:
 
     @property
     def labels(self) -> dict[str, str]:
-        """For the job and its VMs."""
+        """The labels of the Batch job and of its VMs."""
         own = {names.label_key(key): names.label_value(value) for key, value in self.google.labels.items()}
         return own | names.owner_labels(self.job, self.pool.name)
 
     @property
     def installation_label(self) -> names.Label | None:
-        """For the job alone, since a VM has room for fewer labels."""
+        """A label for the Batch job only, since a VM has room for fewer labels."""
         return names.installation_label(self.installation) if self.installation else None

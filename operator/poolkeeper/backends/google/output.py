@@ -22,7 +22,7 @@ from poolkeeper.storage import Store, open_store
 
 # One list of the waves serves the tasks that are looked for within this many seconds.
 _LIST_SECONDS = 1.0
-# Lines have arrived this many polls after their try ended.
+# All of a try's lines are taken to have arrived this many polls after the try ended.
 _LAG_POLLS = 3
 
 
@@ -30,14 +30,19 @@ class _Sources:
     """Opens Google and the storage when they are first needed, with the Secrets that the user may read."""
 
     def __init__(self, pool: Pool, secret: SecretReader, context: Context, connect: ConnectGoogle) -> None:
-        self._pool, self._secret, self._context, self._connect = pool, secret, context, connect
-        self.clock, self.pace = context.clock, Pace().faster(context.settings.cloud_speedup)
+        self._pool = pool
+        self._secret = secret
+        self._context = context
+        self._connect = connect
+        self.clock = context.clock
+        self.pace = Pace().faster(context.settings.cloud_speedup)
         self.opened = contextlib.AsyncExitStack()
         self._client: GoogleClient | None = None
         self._store: Store | None = None
 
     async def _key(self, name: str | None = None) -> dict[str, str]:
-        if not (name := name or google_of(self._pool.spec).credentials_secret):
+        name = name or google_of(self._pool.spec).credentials_secret
+        if not name:
             raise Problem(Reason.INVALID_CREDENTIALS, "the pool uses the operator's identity, which is not yours")
         return await self._secret(name)
 
@@ -56,17 +61,22 @@ class _Sources:
         return self._store
 
     def with_advice(self, problem: Problem, job: JobRef, log: TaskLog | None = None) -> Problem:
-        """Adds the command that reads the output with the user's own login."""
-        google, storage = google_of(self._pool.spec), self._pool.spec.storage
-        if not (log.wave.folder if log else not google.cloud_logging):
-            query = names.logs_query(job.uid, job.name)
-            query = f'log_id("batch_task_logs") AND {names.tasks_query([log])}' if log else query
+        """Add to the problem a command that reads the output with the user's own login."""
+        google = google_of(self._pool.spec)
+        storage = self._pool.spec.storage
+        is_in_cloud_logging = (not log.wave.folder) if log else google.cloud_logging
+        if is_in_cloud_logging:
+            if log:
+                query = f'log_id("batch_task_logs") AND {names.tasks_query([log])}'
+            else:
+                query = names.logs_query(job.uid, job.name)
             options = ["--project", google.project, "--freshness", "30d", "--format", "value(textPayload,jsonPayload)"]
             command = shlex.join(["gcloud", "logging", "read", query, *options]) + " | tac"
         elif storage:
-            files = (
-                f"{log.wave.folder}/output-*-{log.position}.log" if log else f"{mounts.logs_folder(job.uid)}/*/output-*"
-            )
+            if log:
+                files = f"{log.wave.folder}/output-*-{log.position}.log"
+            else:
+                files = f"{mounts.logs_folder(job.uid)}/*/output-*"
             command = shlex.join(["gcloud", "storage", "cat", storage.url_of(files)])
         else:
             return problem
@@ -78,7 +88,9 @@ class _WaveOutput:
     """What a task wrote in one wave."""
 
     def __init__(self, sources: _Sources, job: JobRef, log: TaskLog | None) -> None:
-        self._sources, self._job, self._log = sources, job, log
+        self._sources = sources
+        self._job = job
+        self._log = log
         self._lines: LoggedLines | FileLines | None = None
         self.ended: float | None = None
         self.is_complete = False
@@ -98,17 +110,24 @@ class _WaveOutput:
 
     async def _read(self, log: TaskLog, is_settled: bool) -> AsyncIterator[Chunk]:
         sources = self._sources
-        if self._lines is None and log.wave.folder:
-            self._lines = FileLines(await sources.store(), log)
-        lines = self._lines = self._lines or LoggedLines(await sources.client(), log, sources.pace)
-        async for chunk in lines.read_new(self.ended is not None) if isinstance(lines, FileLines) else lines.read_new():
+        if self._lines is None:
+            if log.wave.folder:
+                self._lines = FileLines(await sources.store(), log)
+            else:
+                self._lines = LoggedLines(await sources.client(), log, sources.pace)
+        lines = self._lines
+        if isinstance(lines, LoggedLines):
+            async for chunk in lines.read_new():
+                yield chunk
+            return
+        async for chunk in lines.read_new(has_ended=self.ended is not None):
             yield chunk
-        if is_settled and isinstance(lines, FileLines) and not lines.were_found:
+        if is_settled and not lines.were_found:
             raise Problem(Reason.INPUT_NOT_FOUND, "the try left no log on the storage; its VM may have gone first")
 
 
 class _TryOutput:
-    """A try that loses its VM may go on in a later wave."""
+    """The output of one try across waves, since a try that loses its VM may go on in a later wave."""
 
     def __init__(self, address: TryAddress) -> None:
         self.address = address
@@ -129,6 +148,8 @@ class _TryOutput:
 
 
 class GoogleOutput:
+    """The `OutputReader` of a Google pool. It finds a try by listing the job's Batch jobs."""
+
     def __init__(self, pool: Pool, secret: SecretReader, context: Context, connect: ConnectGoogle) -> None:
         self._sources = _Sources(pool, secret, context, connect)
         self._waves: dict[str, SharedRead[list[SentWave]]] = {}
@@ -151,11 +172,12 @@ class GoogleOutput:
         return None
 
     def _output(self, address: TryAddress, wave: SentWave, position: int, history: TaskHistory) -> _TryOutput:
-        """The same object for the same try, so that whoever follows it learns of its end and of its next wave."""
+        """Return one object for one try, so that a caller who follows the try learns of its end and its next wave."""
         if self._latest is None or self._latest.address != address:
             self._latest = _TryOutput(address)
-        output = _WaveOutput(self._sources, address.job, wave.job.log and TaskLog(wave.job.log, position))
-        self._latest.by_wave.setdefault(wave.number, output).ended = history.ended
+        log = TaskLog(wave.job.log, position) if wave.job.log else None
+        output = self._latest.by_wave.setdefault(wave.number, _WaveOutput(self._sources, address.job, log))
+        output.ended = history.ended
         return self._latest
 
     async def close(self) -> None:

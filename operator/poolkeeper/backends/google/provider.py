@@ -1,4 +1,4 @@
-"""Google Batch, for the registry."""
+"""The registry's entry for Google Batch."""
 
 import asyncio
 import importlib
@@ -29,6 +29,8 @@ async def connect_sdk(pool: Pool, secret: dict[str, str] | None, context: Contex
 
 
 class GoogleProvider(Provider):
+    """Opens Google pools. A simulation passes its own `connect` and `write` in place of the real services."""
+
     def __init__(self, connect: ConnectGoogle = connect_sdk, write: WriteFile = write_if_missing) -> None:
         self._connect = connect
         self._write = write
@@ -38,7 +40,9 @@ class GoogleProvider(Provider):
 
     def named_node(self, spec: PoolSpec) -> Resources:
         machine = machines.named(google_of(spec).machine_type)
-        return node_size(spec, machine and machines.with_attached_gpus(machine, spec))
+        if machine is not None:
+            machine = machines.with_attached_gpus(machine, spec)
+        return node_size(spec, machine)
 
     async def open(self, pool: Pool, host: Host, context: Context) -> Backend:
         return GoogleBackend(pool, host, context, self._connect, self._write)

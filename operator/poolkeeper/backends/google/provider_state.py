@@ -1,4 +1,4 @@
-"""What this backend stores about a job, in the note of the pool's share."""
+"""What this backend stores about a job: the provider state in the job's `PoolShare`. Field names are stored."""
 
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
@@ -17,13 +17,15 @@ VERSION = 1
 
 
 class VmClass(StrEnum):
+    """Whether a VM can be preempted. Google calls a dedicated VM "standard"."""
+
     SPOT = "spot"
     DEDICATED = "dedicated"
 
 
 @dataclass(frozen=True)
 class Terms:
-    """What a wave's tasks have of the fields that may be edited while it runs."""
+    """The request, disk and timeout that a wave was created with. The job's own may be edited while the wave runs."""
 
     request: Resources
     disk: int | None = None
@@ -43,20 +45,21 @@ class Wave:
 
     number: int
     indexes: Indexes
+    # The tasks whose results have not been reported to the job yet.
     unreported: Indexes
     attempt: PositiveInt
     parallelism: PositiveInt
     nodes: PositiveInt
     dedicated: bool
     created: float
-    # Google has shown its Batch job. So if that is missing now, someone deleted it.
+    # Google has shown the wave's Batch job. So if the Batch job is missing now, someone deleted it.
     seen: bool = False
     cancelled: bool = False
-    # Each of its tasks has a VM to itself.
+    # Each of the wave's tasks has a VM to itself.
     alone: bool = False
-    # The note's `failed_starts` when it opened.
+    # The value of `StoredWaves.failed_starts` when the wave opened.
     after_failed_starts: int = 0
-    # None in a note from before these could be edited.
+    # None if an earlier release stored the wave.
     terms: Terms | None = None
 
     @property
@@ -79,14 +82,18 @@ class Wave:
 
 @dataclass(frozen=True)
 class StoredWaves:
+    """A job's provider state, parsed: its open waves, and its counts of failures."""
+
     waves: list[Wave] = field(default_factory=list)
     # How many times in a row a wave failed before any of its tasks ran. Waves that were open together count once.
     failed_starts: int = 0
-    # How often each task's VM stopped reporting while it ran.
+    # How many VM timeouts each task has had: times that its VM stopped reporting while the task ran.
     silences: Tally = field(default_factory=Tally)
 
 
-_WAVE, _TALLY, _NOTE = TypeAdapter(Wave), TypeAdapter(Tally), TypeAdapter(StoredWaves)
+_WAVE = TypeAdapter(Wave)
+_TALLY = TypeAdapter(Tally)
+_STORED_WAVES = TypeAdapter(StoredWaves)
 
 
 def encode(provider_state: StoredWaves) -> ProviderState:
@@ -106,6 +113,6 @@ def decode(stored: ProviderState) -> StoredWaves:
     if stored.get("version") != VERSION:
         raise Problem(Reason.LEDGER_UNREADABLE, "a later release recorded this job's waves; run that release again")
     try:
-        return _NOTE.validate_python(dict(stored))
+        return _STORED_WAVES.validate_python(dict(stored))
     except (ValueError, TypeError, IndexError):
         raise Problem(Reason.LEDGER_UNREADABLE, "the record of this job's waves is damaged") from None

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from poolkeeper.api.conditions import Cause, Reason
-from poolkeeper.backends.google.costs import PER_JOB, PROJECT_WIDE, spot_twin
+from poolkeeper.backends.google.costs import PER_JOB, PROJECT_WIDE, spot_metric_of
 from poolkeeper.backends.google.states import QuotaReading
 from poolkeeper.jobs.snapshot import Rank
 
@@ -15,113 +15,132 @@ Amounts = Mapping[str, float]
 
 
 class Headroom(NamedTuple):
+    """How many more VMs fit within the quotas."""
+
     nodes: float
-    # The metric that decides.
+    # The metric that allows the fewest VMs.
     metric: str
 
 
-class _Learned(NamedTuple):
+class _LearnedLimit(NamedTuple):
     limit: float
     until: float
 
 
 @dataclass(eq=False)
-class QuotaShare:
-    """One pool's part."""
+class PoolQuotaUsage:
+    """What one pool takes of its project's quotas, and which quotas its jobs wait for."""
 
     region: str
-    # Of all its waves, and of the VMs that are known to exist.
+    # By metric: the quota that all the pool's waves need, and the quota of the VMs that are known to exist.
     reserved: Counter[str] = field(default_factory=Counter)
     in_use: Counter[str] = field(default_factory=Counter)
     waves: int = 0
     oldest_wave: float = math.inf
-    # The rank of its first job that waits for a quota, by metric, and when it last said so.
+    # By metric, the rank of the pool's first job that waits for the quota, as of the plan at `planned_at`.
     first_in_line: dict[str, Rank] = field(default_factory=dict)
     planned_at: float = 0.0
 
 
 class ProjectQuota:
+    """The quota usage of every pool in one project. The pools share this object."""
+
     def __init__(self) -> None:
-        self.shares: list[QuotaShare] = []
+        self.usages: list[PoolQuotaUsage] = []
         self._regions: dict[str, RegionQuota] = {}
 
     def region(self, name: str) -> "RegionQuota":
-        return self._regions.setdefault(name, RegionQuota(name, self.shares))
+        return self._regions.setdefault(name, RegionQuota(name, self.usages))
 
     async def close(self) -> None:
         pass
 
 
 class RegionQuota:
-    """As one region sees it. A few metrics are shared with the project's other regions."""
+    """A project's quotas as they apply in one region. A few metrics are shared with the project's other regions."""
 
-    def __init__(self, region: str, shares: list[QuotaShare]) -> None:
-        self._region, self.shares = region, shares
+    def __init__(self, region: str, usages: list[PoolQuotaUsage]) -> None:
+        self._region = region
+        self.usages = usages
         self.limits: dict[str, float] = {}
-        self._others: dict[str, float] = {}
-        # Limits that Compute doesn't report but an event gave away, and until when to believe them.
-        self._learned: dict[str, _Learned] = {}
+        # By metric, an estimate of the usage that is not ours.
+        self._used_by_others: dict[str, float] = {}
+        # Limits that Compute doesn't report but a Batch job's event revealed, and until when to believe them.
+        self._learned: dict[str, _LearnedLimit] = {}
 
     @property
-    def regional_shares(self) -> list[QuotaShare]:
-        return [share for share in self.shares if share.region == self._region]
+    def regional_usages(self) -> list[PoolQuotaUsage]:
+        return [pool_usage for pool_usage in self.usages if pool_usage.region == self._region]
 
-    def _competes(self, share: QuotaShare, metric: str) -> bool:
-        return share.region == self._region or metric in PROJECT_WIDE
+    def _competes(self, pool_usage: PoolQuotaUsage, metric: str) -> bool:
+        return pool_usage.region == self._region or metric in PROJECT_WIDE
 
     def _total(self, metric: str, in_use: bool = False) -> float:
-        shares = (share for share in self.shares if self._competes(share, metric))
-        return sum((share.in_use if in_use else share.reserved)[metric] for share in shares)
+        usages = (pool_usage for pool_usage in self.usages if self._competes(pool_usage, metric))
+        return sum((pool_usage.in_use if in_use else pool_usage.reserved)[metric] for pool_usage in usages)
 
     def record_reading(self, reading: Mapping[str, QuotaReading]) -> None:
-        """Usage includes those of our VMs that exist by now, which for booting ones isn't known.
+        """Take the limits from a reading, and estimate how much of each quota others use.
 
-        So what others use lies in a range, and the last estimate stands as long as it is inside.
+        The reading's usage includes our VMs that exist by now, and we can't tell whether a booting VM does. So the
+        usage by others lies in a range, and the last estimate stands as long as it is inside that range.
         """
         self.limits = {metric: limit for metric, (limit, _) in reading.items()}
         for metric, (_, usage) in reading.items():
-            least, most = usage - self._total(metric), usage - self._total(metric, in_use=True)
-            self._others[metric] = max(0.0, least, min(most, self._others.get(metric, most)))
+            least = usage - self._total(metric)
+            most = usage - self._total(metric, in_use=True)
+            self._used_by_others[metric] = max(0.0, least, min(most, self._used_by_others.get(metric, most)))
 
     def learn(self, metric: str, limit: float, until: float) -> None:
-        self._learned[metric] = _Learned(limit, until)
+        self._learned[metric] = _LearnedLimit(limit, until)
 
-    def _limit(self, metric: str, given: Amounts, now: float) -> float:
-        learned, until = self._learned.get(metric, (math.inf, 0.0))
-        return min(self.limits.get(metric, learned if now < until else math.inf), given.get(metric, math.inf))
+    def _limit(self, metric: str, configured: Amounts, now: float) -> float:
+        """The limit that Google reports or an event revealed, or the pool's `quotaLimits` if that is lower."""
+        limit = math.inf
+        if metric in self.limits:
+            limit = self.limits[metric]
+        elif metric in self._learned and now < self._learned[metric].until:
+            limit = self._learned[metric].limit
+        return min(limit, configured.get(metric, math.inf))
 
-    def charged(self, cost: Amounts, spot: bool, given: Amounts) -> dict[str, float]:
+    def charged(self, cost: Amounts, spot: bool, configured: Amounts) -> dict[str, float]:
+        """A VM's cost by the metrics that Google charges. A spot VM takes spot quota where the project has any."""
+
         def metric_for(metric: str) -> str:
-            twin = spot_twin(metric) if spot else None
-            return twin if twin and (self.limits.get(twin) or given.get(twin)) else metric
+            spot_metric = spot_metric_of(metric) if spot else None
+            if spot_metric and (self.limits.get(spot_metric) or configured.get(spot_metric)):
+                return spot_metric
+            return metric
 
         return {metric_for(metric): amount for metric, amount in cost.items()}
 
-    def allowance(self, cost: Amounts, given: Amounts, now: float) -> Headroom:
-        """How many VMs of this cost one more job may have."""
+    def headroom(self, cost: Amounts, configured: Amounts, now: float) -> Headroom:
+        """How many VMs of this cost one more Batch job may have."""
 
         def free(metric: str) -> float:
-            others = self._others.get(metric, 0.0) if metric in self.limits else 0.0
-            return max(0.0, self._limit(metric, given, now) - others - self._total(metric))
+            others = self._used_by_others.get(metric, 0.0) if metric in self.limits else 0.0
+            return max(0.0, self._limit(metric, configured, now) - others - self._total(metric))
 
         if free(PER_JOB) < 1:
             return Headroom(0, PER_JOB)
         return min(Headroom(free(metric) / amount, metric) for metric, amount in cost.items())
 
-    def why_waiting(self, metric: str, cost: Amounts, given: Amounts, now: float) -> Cause:
+    def why_waiting(self, metric: str, cost: Amounts, configured: Amounts, now: float) -> Cause:
         needs = {**cost, PER_JOB: 1}
         for name, amount in needs.items():
-            if amount > (limit := self._limit(name, given, now)):
+            if amount > (limit := self._limit(name, configured, now)):
                 short = f"one VM needs {amount:g} of quota {name}, whose limit is {limit:g}: {amount - limit:g} too few"
                 return Cause(Reason.EXCEEDS_QUOTA, f"{short}; raise the quota or use a smaller machineType")
-        limit = self._limit(metric, given, now)
+        limit = self._limit(metric, configured, now)
         return Cause(Reason.WAITING_FOR_QUOTA, f"waiting for {needs[metric]:g} of quota {metric} (limit {limit:g})")
 
-    def is_promised(self, own: QuotaShare, rank: Rank, cost: Amounts, since: float) -> str | None:
-        """A metric for which another pool has a job ahead of this one."""
-        for share in self.shares:
-            if share is not own and share.planned_at >= since:
-                for metric, other in share.first_in_line.items():
-                    if (metric in cost or metric == PER_JOB) and self._competes(share, metric) and other < rank:
-                        return metric
+    def metric_awaited_by_other_pool(self, own: PoolQuotaUsage, rank: Rank, cost: Amounts, since: float) -> str | None:
+        """A metric that this job needs, and for which a higher-ranked job of another pool is waiting."""
+        for pool_usage in self.usages:
+            if pool_usage is own or pool_usage.planned_at < since:
+                continue
+            for metric, other_rank in pool_usage.first_in_line.items():
+                is_needed = metric in cost or metric == PER_JOB
+                if is_needed and self._competes(pool_usage, metric) and other_rank < rank:
+                    return metric
         return None

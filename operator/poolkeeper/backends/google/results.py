@@ -1,4 +1,4 @@
-"""What the histories of a wave's tasks mean for its job."""
+"""Turns the histories of a wave's tasks into task events for the job."""
 
 from collections.abc import Mapping
 
@@ -22,20 +22,23 @@ from poolkeeper.backends.google.states import (
     WaveLog,
 )
 from poolkeeper.backends.google.wave_state import WaveState
-from poolkeeper.backends.google.waves import FREE_SILENCES
+from poolkeeper.backends.google.waves import FREE_VM_TIMEOUTS
 from poolkeeper.jobs.exit_codes import has_run_to_its_end
 from poolkeeper.jobs.pool import Pool
 from poolkeeper.jobs.task_events import CutShort, Ended, Interrupted, Outcome, Place, Started
 
-# By position in the wave.
+# Task histories, by position in the wave.
 Histories = Mapping[int, TaskHistory]
 
 
 class WaveResults:
+    """Decides for each task of one wave whether it succeeded, failed or was interrupted, and queues the events."""
+
     def __init__(self, job: JobWaves, state: WaveState, pool: Pool) -> None:
-        self._job, self._state = job, state
+        self._job = job
+        self._state = state
         self.id = names.job_id(job.snapshot.job.name, job.snapshot.job.uid, state.wave.number)
-        # Failures that Google may still retry, or that may turn out to be a sibling's doing. By position.
+        # Failures that Google may still retry, or that another task of the wave may have caused. By position.
         self.undecided: dict[int, TaskHistory] = {}
         self._has_own_failure = False
         self.log: WaveLog | None = None
@@ -45,7 +48,7 @@ class WaveResults:
             self._place = self._place._replace(capacity="Dedicated" if state.wave.dedicated else "Spot")
 
     def _unreported(self, histories: Histories) -> list[tuple[int, int, TaskHistory]]:
-        """Each with its position and its index in the job."""
+        """The position, the index in the job and the history of each task that has no reported result yet."""
         wave = self._state.wave
         found = ((position, wave.indexes[position], history) for position, history in histories.items())
         return [(position, index, history) for position, index, history in found if index in wave.unreported]
@@ -68,7 +71,8 @@ class WaveResults:
         self._job.mark_reported(self._state, ended)
 
     def take_failures(self, histories: Histories, now: float) -> None:
-        state, ended = self._state, BitMap()
+        state = self._state
+        ended = BitMap()
         for position, index, history in self._unreported(histories):
             # A cancel can end a task with any code but those that the launcher gives a finished try.
             may_be_cancelled = state.wave.cancelled or state.stopping
@@ -76,29 +80,33 @@ class WaveResults:
             if not _is_own_failure(history) or (may_be_cancelled and not has_finished):
                 self.undecided[position] = history
             else:
-                self._end(index, history, Outcome.TIMEOUT if history.exit_code == TIMED_OUT else Outcome.ERROR, now)
+                outcome = Outcome.TIMEOUT if history.exit_code == TIMED_OUT else Outcome.ERROR
+                self._end(index, history, outcome, now)
                 ended.add(index)
         self._has_own_failure |= any(_is_own_failure(history) for history in histories.values())
         self._job.mark_reported(state, ended)
 
     def take_losses(self, histories: Histories) -> None:
-        """Of tasks that had neither succeeded nor failed when their wave ended."""
+        """Report the lost VMs of tasks that had neither succeeded nor failed when their wave ended."""
         for _, index, history in self._unreported(histories):
             if history.vm_faults:
                 self._interrupt(index, history, handed_back=True, cause=_describe_fault(history.exit_code))
 
     def conclude(self, found: BatchJob, now: float) -> Cause | None:
-        """For a wave that has ended. Returns why it failed, if that was before any of its tasks ran."""
-        state, undecided = self._state, self.undecided.values()
+        """Settle the undecided tasks of an ended wave. Returns why the wave failed, if it did before any task ran."""
+        state = self._state
+        undecided = self.undecided.values()
         cause = launcher.redact(self._job.snapshot.task, found.why_failed)
         ran = state.wave.has_reported or any(history.started or history.vm_faults for history in undecided)
         if found.state is BatchJobState.FAILED and not ran:
-            return None if state.shortage else Cause(Reason.CLOUD_REJECTED, f"Batch job {self.id} failed: {cause}")
-        faulted = any(history.exit_code in VM_FAULTS for history in undecided)
-        innocent = found.state is BatchJobState.CANCELLED or faulted or self._has_own_failure
+            if state.shortage:
+                return None
+            return Cause(Reason.CLOUD_REJECTED, f"Batch job {self.id} failed: {cause}")
+        had_vm_fault = any(history.exit_code in VM_FAULTS for history in undecided)
+        were_interrupted = found.state is BatchJobState.CANCELLED or had_vm_fault or self._has_own_failure
         ended = BitMap()
         for _, index, history in self._unreported(self.undecided):
-            if not innocent:
+            if not were_interrupted:
                 self._end(index, history, Outcome.START_FAILED, now, f"failed on Google's side: {cause}")
                 ended.add(index)
             elif self._settle_interruption(index, history, now):
@@ -107,10 +115,14 @@ class WaveResults:
         return None
 
     def _settle_interruption(self, index: int, history: TaskHistory, now: float) -> bool:
-        """The task goes again for free, unless it is the likely cause. True if it is."""
-        silences = self._job.count_silences(index, history.silences) if history.silences else 0
-        if history.exit_code == VM_SILENT and silences > FREE_SILENCES and self._state.per_node == 1:
-            message = f"its VM stopped reporting {silences} times, at last with no other task; it may need more memory"
+        """Return True if the task likely brought its VM down, and so fails. Otherwise it reruns, spending no retry."""
+        vm_timeouts = 0
+        if history.vm_timeouts:
+            vm_timeouts = self._job.count_vm_timeouts(index, history.vm_timeouts)
+        if history.exit_code == VM_SILENT and vm_timeouts > FREE_VM_TIMEOUTS and self._state.per_node == 1:
+            message = (
+                f"its VM stopped reporting {vm_timeouts} times, at last with no other task; it may need more memory"
+            )
             self._end(index, history._replace(vm_faults=history.vm_faults - 1), Outcome.ERROR, now, message)
             return True
         if history.vm_faults:
@@ -118,7 +130,8 @@ class WaveResults:
         return False
 
     def _interrupt(self, index: int, history: TaskHistory, handed_back: bool = False, cause: str = "") -> None:
-        lost, longest = history.first_lost, history.longest_interrupted
+        lost = history.first_lost
+        longest = history.longest_interrupted
         place = self._place._replace(node=lost.node, started=lost.started)
         task_event = Interrupted(index, history.vm_faults, longest, handed_back, cause, place, lost.seconds == longest)
         self._job.task_events.append(task_event._replace(is_late=True))
@@ -128,14 +141,17 @@ class WaveResults:
         self._job.task_events.append(Started(index, history.started or now))
 
     def _end(self, index: int, history: TaskHistory, outcome: Outcome, now: float, message: str = "") -> None:
-        job, code = self._job, 0 if outcome is Outcome.SUCCEEDED else history.exit_code
+        job = self._job
+        code = 0 if outcome is Outcome.SUCCEEDED else history.exit_code
         if history.vm_faults:
             self._interrupt(index, history)
         if not job.has_started:
             self._start(index, history, now)
         if outcome is Outcome.TIMEOUT:
-            code, message = None, f"ran past taskTimeout of {format_duration(self._state.terms.timeout or 0)}"
-        wave, trace = self._state.wave, ""
+            code = None
+            message = f"ran past taskTimeout of {format_duration(self._state.terms.timeout or 0)}"
+        wave = self._state.wave
+        trace = ""
         place = Place(history.node, self._place.capacity, self._place.request, history.started)
         if self.log and (outcome is not Outcome.SUCCEEDED or job.snapshot.task.needs_launcher):
             log = TaskLog(self.log, wave.indexes.rank(index) - 1)
@@ -151,4 +167,6 @@ def _is_own_failure(history: TaskHistory) -> bool:
 def _describe_fault(exit_code: int | None) -> str:
     if exit_code == PREEMPTED:
         return "its spot VM was preempted"
-    return f"its VM failed with code {exit_code}" if exit_code in VM_FAULTS else ""
+    if exit_code in VM_FAULTS:
+        return f"its VM failed with code {exit_code}"
+    return ""

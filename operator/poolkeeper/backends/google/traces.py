@@ -8,6 +8,8 @@ from poolkeeper.backends.google.states import TaskLog
 
 
 class OutputTrace(NamedTuple):
+    """Where a try's output is, and when the try ended. It is stored with the try's result, as a JSON array."""
+
     log: TaskLog
     ended: float
 

@@ -1,4 +1,4 @@
-"""One pool's calls through the SDK: limited, timed, and with errors that can be shown."""
+"""One pool's calls through the SDK, with rate limits, timeouts, metrics, and errors that a user can be shown."""
 
 import asyncio
 import uuid
@@ -33,9 +33,9 @@ from poolkeeper.backends.provider import Context
 from poolkeeper.jobs.pool import Pool
 
 # Google has refused a second page unless every request names the same size.
-_PAGE = 500
-_TRIES = 3
-_PASSING = (
+_PAGE_SIZE = 500
+_CALL_ATTEMPTS = 3
+_TRANSIENT_ERRORS = (
     exceptions.ServerError,
     exceptions.TooManyRequests,
     exceptions.Aborted,
@@ -45,7 +45,9 @@ _PASSING = (
 
 
 async def connect(pool: Pool, secret: dict[str, str] | None, context: Context) -> "SdkClient":
-    login, credentials, user = GoogleLogin.of(pool, secret), await load_credentials(secret), object()
+    login = GoogleLogin.of(pool, secret)
+    credentials = await load_credentials(secret)
+    user = object()
     project = await context.accounts.use(
         user,
         (Project, login),
@@ -55,15 +57,23 @@ async def connect(pool: Pool, secret: dict[str, str] | None, context: Context) -
 
 
 class SdkClient:
+    """The `GoogleClient` for the real service. Each pool has its own, on a `Project` connection that pools share."""
+
     def __init__(self, project: Project, pool: Pool, leave: Callable[[], Awaitable[None]]) -> None:
-        self._project, self._pool, self._leave = project, pool, leave
-        self._compute, self._timeout = Compute(project, pool), project.pace.call_timeout
+        self._project = project
+        self._pool = pool
+        self._leave = leave
+        self._compute = Compute(project, pool)
+        self._timeout = project.pace.call_timeout
 
     async def _call(self, name: str, request: Any, *, unless: tuple[type[Exception], ...] = ()) -> Any:
-        """None if it fails in one of the ways in `unless`. Every call here is safe to repeat."""
+        """Call the SDK's method `name`, and return None if it raises one of `unless`.
+
+        Transient errors are retried, which is safe for every call here.
+        """
         limiter = self._project.reads if name.startswith(("get", "list")) else self._project.mutations
         with measured(self._pool, name):
-            for tries_left in reversed(range(_TRIES)):
+            for attempts_left in reversed(range(_CALL_ATTEMPTS)):
                 await limiter.acquire()
                 try:
                     return await getattr(self._project.client, name)(request, retry=None, timeout=self._timeout)
@@ -71,9 +81,9 @@ class SdkClient:
                     return None
                 except exceptions.GoogleAPICallError as error:
                     hung = isinstance(error, exceptions.DeadlineExceeded)
-                    if hung or not tries_left or not isinstance(error, _PASSING):
+                    if hung or not attempts_left or not isinstance(error, _TRANSIENT_ERRORS):
                         raise _problem(name, error) from None
-                await asyncio.sleep(self._project.pace.poll / 10 * (_TRIES - tries_left))
+                await asyncio.sleep(self._project.pace.poll / 10 * (_CALL_ATTEMPTS - attempts_left))
         raise AssertionError("the last try returns or raises")
 
     def _name(self, job_id: str) -> str:
@@ -103,18 +113,22 @@ class SdkClient:
         await self._call("cancel_job", {"name": self._name(job_id)}, unless=too_late)
 
     async def _page(self, name: str, request: dict[str, str], token: str, response: Any) -> Message:
-        paging = {"page_size": _PAGE, "page_token": token}
+        paging = {"page_size": _PAGE_SIZE, "page_token": token}
         pager = await self._call(name, request | paging, unless=(exceptions.NotFound,))
-        return response.pb(response() if pager is None else await anext(pager.pages))
+        if pager is None:
+            return response.pb(response())
+        return response.pb(await anext(pager.pages))
 
     async def _jobs(self, label: Label, since: float) -> AsyncIterator[Message]:
         wanted = f'labels."{label.key}" = "{label.value}" AND create_time >= "{timestamp(since)}"'
-        request, token = {"parent": self._project.parent, "filter": wanted}, ""
+        request = {"parent": self._project.parent, "filter": wanted}
+        token = ""
         while True:
             page = await self._page("list_jobs", request, token, batch_v1.ListJobsResponse)
             for job in page.jobs:
                 yield job
-            if not (token := page.next_page_token):
+            token = page.next_page_token
+            if not token:
                 return
 
     async def list_jobs(self, label: Label, since: float) -> dict[str, BatchJob]:
@@ -125,7 +139,8 @@ class SdkClient:
         return [wave async for job in jobs if (wave := sent_waves.sent_wave(job))]
 
     async def list_tasks(self, job_id: str, state: BatchTaskState, known: AbstractBitMap, token: str) -> TaskPage:
-        request = {"parent": f"{self._name(job_id)}/taskGroups/group0", "filter": state and f"State={state}"}
+        state_filter = f"State={state}" if state else state
+        request = {"parent": f"{self._name(job_id)}/taskGroups/group0", "filter": state_filter}
         page = await self._page("list_tasks", request, token, batch_v1.ListTasksResponse)
         tasks = {int(_last_part(task.name)): task for task in page.tasks}
         positions = BitMap(tasks)
@@ -160,6 +175,6 @@ def _problem(name: str, error: exceptions.GoogleAPICallError) -> Problem:
         return Problem(
             Reason.INVALID_CREDENTIALS, f"Google refused {name}: {error.message}; check the key and its roles"
         )
-    if isinstance(error, _PASSING):
+    if isinstance(error, _TRANSIENT_ERRORS):
         return Problem(Reason.CLOUD_UNAVAILABLE, f"{name} failed ({type(error).__name__})")
     return Problem(Reason.CLOUD_REJECTED, f"{name} failed: {error.message}")

@@ -19,11 +19,14 @@ Json = dict[str, Any]
 
 
 class Compute:
+    """A small REST client for Compute Engine, whose calls are counted in one pool's metrics."""
+
     def __init__(self, project: Project, pool: Pool) -> None:
-        self._project, self._pool = project, pool
+        self._project = project
+        self._pool = pool
 
     async def _get(self, name: str, path: str, query: dict[str, str]) -> Json | None:
-        """None without the permission."""
+        """Get a path under the project. None if the permission is missing or the path is not found."""
         project = self._project
         url = project.compute_url + path
         with measured(self._pool, name):
@@ -42,7 +45,8 @@ class Compute:
                 raise Problem(Reason.CLOUD_UNAVAILABLE, f"{name} failed ({type(error).__name__})") from None
 
     async def _quotas(self, name: str, path: str) -> dict[str, QuotaReading]:
-        quotas = (await self._get(name, path, {"fields": "quotas"}) or {}).get("quotas", [])
+        answer = await self._get(name, path, {"fields": "quotas"}) or {}
+        quotas = answer.get("quotas", [])
         return {
             quota["metric"]: QuotaReading(quota["limit"], quota.get("usage", 0)) for quota in quotas if "limit" in quota
         }
@@ -54,9 +58,9 @@ class Compute:
         return regional | {metric: of_project[metric] for metric in PROJECT_WIDE if metric in of_project}
 
     async def machine(self, machine_type: str) -> Resources:
-        """A type has one size, so any zone's answer will do."""
+        """The size of a machine type. The size is the same in every zone, so the first answer will do."""
         async for found in self._machine_types(machine_type):
-            gpus = sum(each["guestAcceleratorCount"] for each in found.get("accelerators", []))
+            gpus = sum(accelerator["guestAcceleratorCount"] for accelerator in found.get("accelerators", []))
             return Resources(found["guestCpus"] * 1000, found["memoryMb"] * 2**20, gpus)
         raise Problem(Reason.INVALID_SPEC, f"Compute lists no machine type {machine_type}; mend it, or set node.cpu")
 

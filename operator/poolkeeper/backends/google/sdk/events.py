@@ -31,7 +31,9 @@ _JOB_STATES = {
     _State.FAILED: BatchJobState.FAILED,
     _State.CANCELLED: BatchJobState.CANCELLED,
 }
-_TASK_RUNNING, _TASK_FAILED, _TASK_SUCCEEDED = 3, 4, 5
+_TASK_RUNNING = 3
+_TASK_FAILED = 4
+_TASK_SUCCEEDED = 5
 _NUMBER = r"(\d+(?:\.\d+)?)"
 _QUOTA_BEFORE_START = re.compile(rf"Quota: (\w+), limit: {_NUMBER}, usage: {_NUMBER}, wanted: {_NUMBER}")
 _QUOTA_AT_CREATION = re.compile(rf"Quota '?(\w+)'? exceeded\.\s*Limit: {_NUMBER}")
@@ -44,7 +46,8 @@ def _when(event: Message) -> float:
 
 
 def batch_job(job: Message, digest: str) -> BatchJob:
-    state, groups = _JOB_STATES.get(job.status.state, BatchJobState.ACTIVE), job.status.task_groups
+    state = _JOB_STATES.get(job.status.state, BatchJobState.ACTIVE)
+    groups = job.status.task_groups
     counts = groups["group0"].counts if "group0" in groups else {}
     return BatchJob(
         state=state,
@@ -67,11 +70,14 @@ def _scheduled_at(job: Message) -> float | None:
 
 
 def wave_log(job: Message) -> WaveLog | None:
-    policy, log = job.logs_policy, WaveLog(job.uid, job.create_time.seconds)
+    policy = job.logs_policy
+    log = WaveLog(job.uid, job.create_time.seconds)
     if policy.destination == _Destination.PATH and policy.logs_path.startswith(mounts.LOGS_ON_VM):
         _, _, number = job.name.rpartition("-")
         return log._replace(folder=f"{mounts.logs_folder(job.labels.get(names.JOB_UID_KEY, ''))}/{number}")
-    return log if policy.destination == _Destination.CLOUD_LOGGING else None
+    if policy.destination == _Destination.CLOUD_LOGGING:
+        return log
+    return None
 
 
 def _latest_shortage(job: Message) -> Shortage | None:
@@ -95,34 +101,53 @@ def _shortage(event: Message) -> Shortage | None:
 
 def _why_failed(job: Message) -> str:
     events = sorted(job.status.status_events, key=_when)
-    telling = [
+    informative = [
         event
         for event in events
         if not re.fullmatch(r"Job state is set from \S+ to \S+ for job \S+", event.description)
     ]
-    return str((telling or events)[-1].description) if events else "Google gives no cause"
+    if not events:
+        return "Google gives no cause"
+    return str((informative or events)[-1].description)
 
 
 def task_history(task: Message) -> TaskHistory:
-    started = seconds = exit_code = node = None
+    """Replay a task's status events in the order of their times."""
+    started: float | None = None
+    seconds: float | None = None
+    exit_code: int | None = None
+    node: str | None = None
     lost = []
-    faults, silences, longest, running = 0, 0, 0.0, False
+    vm_timeouts = 0
+    longest_lost = 0.0
+    running = False
     for event in sorted(task.status.status_events, key=_when):
         code = event.task_execution.exit_code
         if code or event.task_state in (_TASK_FAILED, _TASK_SUCCEEDED):
-            started, node = (started, _node(event) or node) if running else (None, _node(event))
+            if running:
+                node = _node(event) or node
+                if code == VM_SILENT:
+                    vm_timeouts += 1
+            else:
+                # No event showed this try running, so its start is unknown.
+                started = None
+                node = _node(event)
             seconds = _when(event) - started if started else None
-            silences += running and code == VM_SILENT
-            exit_code, running = code or None, False
+            exit_code = code or None
+            running = False
             if code in VM_FAULTS:
-                faults, longest = faults + 1, max(longest, seconds or 0.0)
+                longest_lost = max(longest_lost, seconds or 0.0)
                 lost.append(LostTry(node, started, seconds))
         elif event.task_state == _TASK_RUNNING:
-            started, seconds, running, exit_code, node = _when(event), None, True, None, _node(event)
-    return TaskHistory(started, seconds, exit_code, faults, longest, silences, node, tuple(lost))
+            started = _when(event)
+            seconds = None
+            exit_code = None
+            node = _node(event)
+            running = True
+    return TaskHistory(started, seconds, exit_code, len(lost), longest_lost, vm_timeouts, node, tuple(lost))
 
 
 def _node(event: Message) -> str | None:
-    """Only an event's wording names the VM."""
+    """The instance id of the event's VM, which only the event's description gives."""
     match = _INSTANCE.search(event.description)
     return match[1] if match else None

@@ -28,7 +28,10 @@ _MOST_JOB_LABELS = 63
 
 
 def build(order: WaveOrder) -> batch_v1.Job:
-    google, packing, spec, labels = order.google, order.packing, order.task, order.labels
+    google = order.google
+    packing = order.packing
+    spec = order.task
+    labels = order.labels
     body: Json = {
         "taskGroups": [_task_group(order)],
         # Only these labels reach the VMs, and so the bill.
@@ -53,12 +56,18 @@ def build(order: WaveOrder) -> batch_v1.Job:
         runnables.limit_time(task, seconds)
     for interface in message.allocation_policy.network.network_interfaces:
         network.complete(interface, google)
-    pool_mark = names.Label(names.POOL_DIGEST_KEY, names.pool_digest(order.pool.name))
-    for mark in filter(None, [order.installation_label, names.Label(names.DIGEST_KEY, order.digest), pool_mark]):
-        if mark.key in message.labels or len(message.labels) < _MOST_JOB_LABELS:
-            message.labels[mark.key] = mark.value
+    _add_optional_labels(message, order)
     definition: batch_v1.Job = batch_v1.Job.wrap(message)
     return definition
+
+
+def _add_optional_labels(message: Message, order: WaveOrder) -> None:
+    """Add the labels that only the Batch job carries, as far as there is room for them."""
+    pool_label = names.Label(names.POOL_DIGEST_KEY, names.pool_digest(order.pool.name))
+    digest_label = names.Label(names.DIGEST_KEY, order.digest)
+    for label in filter(None, [order.installation_label, digest_label, pool_label]):
+        if label.key in message.labels or len(message.labels) < _MOST_JOB_LABELS:
+            message.labels[label.key] = label.value
 
 
 def _parse(body: Json) -> Message:
@@ -69,12 +78,18 @@ def _parse(body: Json) -> Message:
 
 
 def _task_group(order: WaveOrder) -> Json:
-    spec, packing, wave = order.task, order.packing, order.wave
-    node, count = packing.node, len(wave.indexes)
+    spec = order.task
+    packing = order.packing
+    wave = order.wave
+    node = packing.node
+    count = len(wave.indexes)
     assert spec.inputs
     request = spec.base_request
-    unstated = _UNSTATED_MEMORY_MIB if node.memory == UNLIMITED else node.memory // packing.per_node(request) // _MIB
-    compute = {"cpuMilli": request.cpu, "memoryMib": math.ceil(request.memory / _MIB) or max(1, unstated)}
+    default_mib = _UNSTATED_MEMORY_MIB
+    if node.memory != UNLIMITED:
+        default_mib = node.memory // packing.per_node(request) // _MIB
+    memory_mib = math.ceil(request.memory / _MIB) or max(1, default_mib)
+    compute = {"cpuMilli": request.cpu, "memoryMib": memory_mib}
     if spec.disk:
         compute["bootDiskMib"] = math.ceil(spec.disk / _MIB)
     scripted = count > launcher.MAX_TASK_ENVIRONMENTS

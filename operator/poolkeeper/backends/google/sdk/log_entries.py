@@ -19,7 +19,7 @@ Json = dict[str, Any]
 
 _POSITION = re.compile(r"-group0-(\d+)(?:$|/)")
 # Entries are stamped by the VM's clock.
-_CLOCK_SKEW = 60
+_CLOCK_SKEW_SECONDS = 60
 
 
 async def list_page(project: Project, query: LogQuery, token: str) -> LogPage:
@@ -51,11 +51,11 @@ def _check(status: int) -> None:
 
 
 def _filter(project_id: str, query: LogQuery) -> str:
-    """The log's name and a time make the search faster."""
+    """The Cloud Logging filter for a query. Naming the log and a start time makes the search faster."""
     wanted = [names.tasks_query(query.whole)] if query.whole else []
     if query.peak_only:
         wanted.append(f'(textPayload:"{PEAK_WORDS}" AND ({names.tasks_query(query.peak_only)}))')
-    since = min(log.wave.created for log in (*query.whole, *query.peak_only)) - _CLOCK_SKEW
+    since = min(log.wave.created for log in (*query.whole, *query.peak_only)) - _CLOCK_SKEW_SECONDS
     terms = [f'logName="projects/{project_id}/logs/batch_task_logs"', f'timestamp>="{timestamp(since)}"']
     if query.received_from_ns:
         received = Timestamp()
@@ -66,21 +66,26 @@ def _filter(project_id: str, query: LogQuery) -> str:
 
 def _page(content: bytes) -> LogPage:
     page = json.loads(content)
-    return LogPage(list(filter(None, map(_entry, page.get("entries", [])))), page.get("nextPageToken", ""))
+    entries = [entry for entry in map(_entry, page.get("entries", [])) if entry]
+    return LogPage(entries, page.get("nextPageToken", ""))
 
 
 def _entry(entry: Json) -> LogEntry | None:
-    labels, received = entry.get("labels", {}), Timestamp()
+    labels = entry.get("labels", {})
+    received = Timestamp()
     if (position := _POSITION.search(labels.get("task_id", ""))) is None:
         return None
     received.FromJsonString(entry.get("receiveTimestamp", ""))
-    # Of a line that is a JSON object, Google keeps the value and not the text.
-    text = json.dumps(entry["jsonPayload"], ensure_ascii=False) if "jsonPayload" in entry else entry.get("textPayload")
+    # If a line is a JSON object, Google keeps the parsed value and not the text.
+    if "jsonPayload" in entry:
+        text = json.dumps(entry["jsonPayload"], ensure_ascii=False)
+    else:
+        text = entry.get("textPayload") or ""
     return LogEntry(
         id=entry.get("insertId", ""),
         batch_uid=labels.get("job_uid", ""),
         position=int(position[1]),
-        text=(text or "").removesuffix("\n"),
+        text=text.removesuffix("\n"),
         is_stderr=entry.get("severity") == "ERROR",
         received_ns=received.ToNanoseconds(),
     )

@@ -10,12 +10,15 @@ Message = Any
 
 _PROJECT = re.compile(r"(?:^|/)projects/([^/]+)/")
 _NAME = r"[a-z]([a-z0-9-]*[a-z0-9])?"
-# Google makes it with a subnetwork of the same name in every region.
+# Google makes the default network with a subnetwork of the same name in every region.
 _DEFAULT = "default"
 
 
 def complete(interface: Message, google: GoogleSpec) -> None:
-    """A network and its subnetwork are in one project, which for a shared network is not the pool's."""
+    """Expand the interface's network and subnetwork to full paths.
+
+    A network and its subnetwork are in one project, which for a shared network is not the pool's project.
+    """
     stated = _PROJECT.search(interface.network) or _PROJECT.search(interface.subnetwork)
     project = stated[1] if stated else google.project
     if interface.no_external_ip_address and not interface.subnetwork:

@@ -18,8 +18,9 @@ from poolkeeper.google_key import SCOPE, key_credentials
 from poolkeeper.planning.pace import Pace
 from poolkeeper.settings import Settings
 
-# Four fifths of what Google allows a project in a region, a second.
-_READS, _MUTATIONS = 200, 80
+# Calls a second: four fifths of what Google allows a project in a region.
+_READS_A_SECOND = 200
+_MUTATIONS_A_SECOND = 80
 
 
 async def load_credentials(secret: dict[str, str] | None) -> Credentials:
@@ -40,10 +41,16 @@ async def load_credentials(secret: dict[str, str] | None) -> Credentials:
 
 
 class Project:
+    """The gRPC client, HTTP session and rate limiters for one project and region, with one set of credentials."""
+
     def __init__(self, project: str, region: str, credentials: Credentials, settings: Settings, pace: Pace) -> None:
-        self.parent, self.pace, self.credentials = f"projects/{project}/locations/{region}", pace, credentials
-        self.region, self.compute_url = region, f"{settings.google_compute_endpoint}/compute/v1/projects/{project}"
-        self.id, self.logging_url = project, f"{settings.google_logging_endpoint}/v2/entries:list"
+        self.parent = f"projects/{project}/locations/{region}"
+        self.pace = pace
+        self.credentials = credentials
+        self.region = region
+        self.compute_url = f"{settings.google_compute_endpoint}/compute/v1/projects/{project}"
+        self.id = project
+        self.logging_url = f"{settings.google_logging_endpoint}/v2/entries:list"
         ca_file = settings.cloud_ca_file
         transport = BatchServiceGrpcAsyncIOTransport(
             host=settings.google_batch_endpoint,
@@ -54,10 +61,11 @@ class Project:
         self.session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(ssl=ssl.create_default_context(cafile=ca_file)), trust_env=True
         )
-        self.reads, self.mutations = AsyncLimiter(_READS, 1), AsyncLimiter(_MUTATIONS, 1)
+        self.reads = AsyncLimiter(_READS_A_SECOND, 1)
+        self.mutations = AsyncLimiter(_MUTATIONS_A_SECOND, 1)
 
     async def sign(self, method: str, url: str) -> dict[str, str]:
-        """The headers of a plain request."""
+        """The headers that authorise a request made without the SDK."""
         headers: dict[str, str] = {}
         await asyncio.to_thread(self.credentials.before_request, Request(), method, url, headers)
         return headers

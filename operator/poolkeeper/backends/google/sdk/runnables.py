@@ -36,16 +36,18 @@ _MEMORY_OPTION = re.compile(r"(^|\s)(-m|--memory(-swap)?[\s=])")
 
 
 def command(spec: TaskSpec, packing: Packing, lookup: str, has_storage: bool) -> Json:
-    """`lookup` is shell text that finds the task's variables, if Batch doesn't bring them."""
+    """The runnable for the task's command. `lookup` is shell text that finds the task's variables, if Batch can't."""
     node = packing.node
-    prelude = lookup + (gpus.claim(spec, node, "${TMPDIR:-/tmp}") if _competes_for_gpus(spec, packing) else "")
+    prelude = lookup
+    if _competes_for_gpus(spec, packing):
+        prelude += gpus.claim(spec, node, "${TMPDIR:-/tmp}")
     shell = gpus.shell(spec, node)
     if spec.image is None:
-        ending = launcher.shell_text(spec, proves_storage=has_storage)
-        return {"script": {"text": f"#!{shell}\n{prelude}set -- {shlex.join(spec.command)}\n{ending}\n"}}
-    in_shell = (
-        [shell, "-c", prelude + launcher.shell_text(spec), "poolkeeper"] if prelude or spec.needs_launcher else []
-    )
+        launch = launcher.shell_text(spec, proves_storage=has_storage)
+        return {"script": {"text": f"#!{shell}\n{prelude}set -- {shlex.join(spec.command)}\n{launch}\n"}}
+    in_shell = []
+    if prelude or spec.needs_launcher:
+        in_shell = [shell, "-c", prelude + launcher.shell_text(spec), "poolkeeper"]
     program, *arguments = [*in_shell, *spec.command]
     container: Json = {"imageUri": spec.image, "entrypoint": program, "commands": arguments}
     if spec.volumes:
@@ -57,7 +59,7 @@ def command(spec: TaskSpec, packing: Packing, lookup: str, has_storage: bool) ->
 
 
 def _host_path(number: int) -> str:
-    # The container image's root file system is read-only elsewhere.
+    # On a VM for containers, the root file system is read-only outside /mnt/disks.
     return f"/mnt/disks/volume-{number}"
 
 
@@ -91,7 +93,7 @@ def mount_storage(task: Message, spec: TaskSpec, storage: Storage, proof: str) -
 
 
 def mount_logs(task: Message, address: StorageAddress, folder: str) -> None:
-    """With a mount of its own, the folder is there whether or not Batch would make it."""
+    """Mount the wave's folder of logs, so that the folder exists whether or not Batch would make it."""
     _mount_folder(task, address.bucket, address.key(folder), mounts.LOGS_ON_VM)
 
 
@@ -130,7 +132,7 @@ def _default_bind(volume: Message) -> str:
 
 
 def limit_memory(task: Message, request: Resources) -> None:
-    """A limit among the pool's own options stands."""
+    """Limit the container to the task's memory, unless the pool's own container options set a limit."""
     runnable = task.runnables[0]
     if request.memory and runnable.HasField("container") and not _MEMORY_OPTION.search(runnable.container.options):
         options = [*memory.limit_options(request.memory), runnable.container.options]
@@ -139,14 +141,16 @@ def limit_memory(task: Message, request: Resources) -> None:
 
 def limit_time(task: Message, seconds: float) -> None:
     """Batch's timeouts include the image's pull. So an untimed runnable pulls it, and only the command is timed."""
-    runnable, milliseconds = task.runnables[0], max(1, round(seconds * 1000))
+    runnable = task.runnables[0]
+    milliseconds = max(1, round(seconds * 1000))
     if not runnable.HasField("container"):
         task.max_run_duration.FromMilliseconds(milliseconds)
         return
     task.max_run_duration.FromMilliseconds(milliseconds + PULL_SECONDS * 1000)
     runnable.timeout.FromMilliseconds(min(milliseconds, runnable.timeout.ToMilliseconds() or milliseconds))
-    # An image with no `true` has been pulled all the same. The copy keeps the registry's login.
+    # If the image has no `true`, this runnable fails after the pull. Copying the container keeps the registry's login.
     pull = type(runnable)(display_name="pull", container=runnable.container, ignore_exit_status=True)
-    pull.container.entrypoint, pull.container.options = "true", ""
+    pull.container.entrypoint = "true"
+    pull.container.options = ""
     del pull.container.commands[:]
     task.runnables.insert(0, pull)

@@ -9,11 +9,15 @@ from poolkeeper.backends.google.states import BatchJob, SentWave
 from poolkeeper.backends.history import RunId
 
 # Variables that tell the runs of a job apart. Each is left out where it is 0.
-RERUN, RUN_BEGAN = "POOLKEEPER_RERUN", "POOLKEEPER_RUN_BEGAN"
+RERUN = "POOLKEEPER_RERUN"
+RUN_BEGAN = "POOLKEEPER_RUN_BEGAN"
 
 
 def batch_job(job: Message) -> BatchJob:
-    """An earlier release set no label, and a job's own labels may leave no room for it."""
+    """Read a Batch job, and compute its digest if it has no digest label.
+
+    An earlier release set no such label, and a job's own labels may leave no room for it.
+    """
     digest = job.labels.get(names.DIGEST_KEY, "")
     if not digest and (tries := _tries_of(job)):
         digest = names.wave_digest(*tries)
@@ -22,13 +26,16 @@ def batch_job(job: Message) -> BatchJob:
 
 def sent_wave(job: Message) -> SentWave | None:
     _, _, number = job.name.rpartition("-")
-    if not number.isdecimal() or (tries := _tries_of(job)) is None:
+    if not number.isdecimal():
+        return None
+    tries = _tries_of(job)
+    if tries is None:
         return None
     return SentWave(int(number), *tries, batch_job(job))
 
 
 def _tries_of(job: Message) -> tuple[RunId, int, BitMap] | None:
-    """The run, the attempt and the tasks. None for a job that only has our labels, such as a copy."""
+    """The run, the attempt and the tasks. None for a Batch job that only has our labels, such as a user's copy."""
     try:
         [group] = job.task_groups
         variables = group.task_spec.environment.variables

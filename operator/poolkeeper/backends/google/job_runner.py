@@ -1,4 +1,4 @@
-"""The series of Batch jobs that one ArrayJob runs as: makes, follows and cancels them."""
+"""Creates, follows and cancels the Batch jobs that follower ArrayJob runs as."""
 
 from collections.abc import Mapping
 
@@ -23,14 +23,18 @@ from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.jobs.task_events import Returned
 
 
-class Series:
+class JobRunner:
+    """Makes the calls to Google for one job's waves, and reports the resulting task events to the host."""
+
     def __init__(self, snapshot: JobSnapshot, pool: Pool, host: Host, context: Context) -> None:
         self.job = JobWaves(snapshot)
-        # Set if its note can't be read. Nothing is done for the job then.
+        # Set if the job's provider state can't be read. Nothing is done for the job then.
         self.unreadable: Cause | None = None
-        # A wave has ended, so its quota is free. Whoever reads the quota clears this.
+        # A wave has ended, so its quota is free. `GoogleBackend` clears this once it has read the quotas.
         self.freed_quota = False
-        self._pool, self._host, self._context = pool, host, context
+        self._pool = pool
+        self._host = host
+        self._context = context
         self._followers: dict[WaveState, Follower] = {}
         self._loaded_state: ProviderState | None = None
         self._was_read = False
@@ -39,8 +43,9 @@ class Series:
         self.job.take_snapshot(snapshot)
         if snapshot.provider_state is self._loaded_state:
             return
-        # A call that went on in the background may have reported since this offer was made.
-        self._loaded_state = (self._host.snapshot(snapshot.job) or snapshot).provider_state
+        # A call that went on in the background may have reported since this snapshot was made.
+        latest = self._host.snapshot(snapshot.job) or snapshot
+        self._loaded_state = latest.provider_state
         try:
             self.job.load(self._loaded_state, self._pool.node, self._context.clock.now())
             self.unreadable = None
@@ -65,17 +70,22 @@ class Series:
         self.freed_quota = True
         if failed_start is None:
             self.job.close(state)
-        elif not self.job.close_unstarted(state, failed_start) and not state.wave.cancelled:
+            return
+        fails_job = self.job.close_unstarted(state, failed_start)
+        if not fails_job and not state.wave.cancelled:
             message = f"a wave did not start, and goes again: {failed_start.message}"
             self._host.event(Cause(failed_start.reason, message), self.job.snapshot.job)
 
-    def close_taken(self, state: WaveState) -> None:
-        """Nothing in that Batch job counts. A restored ledger has used its number again, and may lack others too."""
+    def close_conflicting(self, state: WaveState) -> None:
+        """Close a wave whose id belongs to a Batch job with other tasks. Nothing in that Batch job counts.
+
+        A restored ledger has reused the wave's number, and may lack other waves too.
+        """
         self.close(state)
         self._host.suspect_restore(self.job.snapshot.job)
 
     async def check_history(self, client: GoogleClient) -> RunHistory:
-        """Cancel the pool's waves that the note doesn't have. Their tasks run again."""
+        """Cancel the pool's waves of this job that the provider state doesn't have. Their tasks run again."""
         if self.unreadable:
             raise Problem(*self.unreadable)
         job = self.job.snapshot.job
@@ -83,36 +93,43 @@ class Series:
         self.job.first_free_number = max((wave.number + 1 for wave in sent), default=0)
         # The job's other pools may be in the same region.
         own = [wave for wave in sent if wave.job.pool in names.pool_marks(self._pool.name)]
-        lost = [wave for wave in own if wave.job.state not in ENDED and not self._is_in_note(wave)]
-        running = [wave for wave in lost if wave.job.state is not BatchJobState.STOPPING]
+        unknown = [wave for wave in own if wave.job.state not in ENDED and not self._is_known(wave)]
+        running = [wave for wave in unknown if wave.job.state is not BatchJobState.STOPPING]
         await run_concurrently([client.cancel_job(names.job_id(job.name, job.uid, wave.number)) for wave in running])
-        return RunHistory(tasks_by_run((wave.run, wave.indexes) for wave in own), is_ending=bool(lost))
+        return RunHistory(tasks_by_run((wave.run, wave.indexes) for wave in own), is_ending=bool(unknown))
 
-    def _is_in_note(self, sent: SentWave) -> bool:
+    def _is_known(self, sent: SentWave) -> bool:
         state = self.job.states.get(sent.number)
         return state is not None and self.job.digest_of(state.wave) == sent.job.digest
 
     async def read(self, client: GoogleClient, listed: Mapping[str, BatchJob]) -> None:
-        """`listed` holds Batch jobs that need no read of their own."""
+        """Read the job's open waves. The Batch jobs in `listed` need no read of their own."""
         if self.unreadable:
             raise Problem(*self.unreadable)
-        job, now = self.job, self._context.clock.now()
+        job = self.job
+        now = self._context.clock.now()
         if not job.states and job.snapshot.submitted:
             job.task_events.append(Returned(job.snapshot.submitted))
         followers = map(self._follower, job.states.values())
-        changed = [one for one in followers if not one.is_unchanged(listed.get(one.id), now)]
+        changed = [follower for follower in followers if not follower.is_unchanged(listed.get(follower.id), now)]
         try:
-            await run_concurrently([one.read(client, listed.get(one.id)) for one in changed])
+            await run_concurrently([follower.read(client, listed.get(follower.id)) for follower in changed])
         finally:
             self.report()
-        self._was_read = job.was_read = True
+        self._was_read = True
+        job.was_read = True
 
     async def carry_out(self, client: GoogleClient, planned_for: PoolSpec) -> None:
-        """Make Google agree with the note. After an edit of the pool, the next plan decides which waves still go."""
+        """Cancel and create Batch jobs until Google agrees with the provider state.
+
+        If the pool has been edited since the plan, stop creating: the next plan decides which waves still go.
+        """
         try:
             await self._cancel(client)
             for state in self.job.to_create():
-                if self._pool.spec is not planned_for or not await self._create(client, state):
+                if self._pool.spec is not planned_for:
+                    break
+                if not await self._create(client, state):
                     break
         finally:
             self.report()
@@ -121,14 +138,17 @@ class Series:
         await run_concurrently([client.cancel_job(self._follower(state).id) for state in self.job.to_cancel()])
 
     async def _create(self, client: GoogleClient, state: WaveState) -> bool:
-        """False if its id was taken."""
-        snapshot, pool, installation = self.job.snapshot, self._pool, self._context.installation
+        """Create the wave's Batch job. False if its id belongs to a Batch job with other tasks."""
+        snapshot = self.job.snapshot
+        pool = self._pool
+        installation = self._context.installation
         task = state.terms.applied_to(snapshot.task)
         order = WaveOrder(pool, packing_of(pool), snapshot.job, task, state.wave, snapshot.spec.in_order, installation)
         try:
             created = await client.create_job(order)
         except Problem as problem:
-            reason, message = problem.cause.reason, redact(task, problem.cause.message)
+            reason = problem.cause.reason
+            message = redact(task, problem.cause.message)
             if reason is Reason.INVALID_SPEC:
                 self.close(state, Cause(Reason.UNSUPPORTED_BY_BACKEND, message))
             elif reason is Reason.CLOUD_REJECTED:
@@ -137,20 +157,20 @@ class Series:
                 raise Problem(reason, message) from None
             return True
         if created.digest != order.digest:
-            self.close_taken(state)
+            self.close_conflicting(state)
             return False
         self.job.mark_seen(state)
         state.full_at = self._context.clock.now()
         return True
 
     async def withdraw(self, client: GoogleClient) -> None:
-        """Cancel what has tasks left. The waves close as Google shows them to have ended."""
+        """Cancel the waves that have tasks left. Each wave closes once Google shows that it has ended."""
         for state in self.job.states.values():
             if state.wave.unreported:
                 self.job.give_up(state)
         try:
             await self._cancel(client)
-            # A pass can fail before it reads the waves, and a job must be able to go all the same.
+            # A pass can fail before it reads the waves, and the job must still be able to end.
             if not self._was_read:
                 await self.read(client, {})
         finally:
