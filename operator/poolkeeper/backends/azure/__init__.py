@@ -1,1 +1,1 @@
-"""Azure Batch."""
+"""The backend that runs pools and jobs on Azure Batch."""

@@ -19,7 +19,7 @@ from poolkeeper.storage import Store, open_store
 async def storage_credentials(
     field: str, secret_name: str | None, secret: SecretReader, batch_secret: Mapping[str, str] | None
 ) -> dict[str, str] | None:
-    """For the storage that a field of the pool names. None to act as this process's identity."""
+    """Return the credentials for the storage that the pool's `field` names, or None to use this process's identity."""
     if secret_name:
         return await secret(secret_name)
     if batch_secret is None:
@@ -30,7 +30,9 @@ async def storage_credentials(
     raise Problem(Reason.INVALID_CREDENTIALS, f"{field} has no credentialsSecret to read it with")
 
 
-class KeptFile(NamedTuple):
+class ArchivedFile(NamedTuple):
+    """A try's standard output or standard error, as uploaded to Blob Storage."""
+
     store: Store
     path: str
     size: int
@@ -43,16 +45,22 @@ class KeptFile(NamedTuple):
 
 
 class ArchiveReader:
-    """Opens each archive when it is first needed. One that fails is raised only if no other has the answer."""
+    """Finds uploaded output in a pool's archives, each of which is opened at first use.
+
+    An error from one archive is raised only if no other archive has the answer.
+    """
 
     def __init__(
         self, pool: Pool, secret: SecretReader, batch_secret: Mapping[str, str] | None, settings: Settings
     ) -> None:
-        """`batch_secret` is the pool's own, or None to act as this process's identity."""
+        """`batch_secret` is the pool's credentials Secret, or None to use this process's identity."""
         self.archives = uploads.archives(pool.spec)
-        self._secret, self._batch_secret, self._settings = secret, batch_secret, settings
+        self._secret = secret
+        self._batch_secret = batch_secret
+        self._settings = settings
         self._stores: dict[Archive, Store] = {}
-        self._exits, self._opening = contextlib.AsyncExitStack(), asyncio.Lock()
+        self._exits = contextlib.AsyncExitStack()
+        self._opening = asyncio.Lock()
 
     async def aclose(self) -> None:
         await self._exits.aclose()
@@ -67,13 +75,14 @@ class ArchiveReader:
                 self._stores[archive] = await self._exits.enter_async_context(opening)
         return self._stores[archive]
 
-    async def find(self, tried: TryAddress, stream: str) -> KeptFile | None:
+    async def find(self, tried: TryAddress, stream: str) -> ArchivedFile | None:
         failure = None
         for archive in self.archives:
             try:
-                store, path = await self._store(archive), archive.path(tried, stream)
+                store = await self._store(archive)
+                path = archive.path(tried, stream)
                 if (size := await store.size(path)) is not None:
-                    return KeptFile(store, path, size)
+                    return ArchivedFile(store, path, size)
             except Problem as problem:
                 failure = failure or problem
         if failure:
@@ -88,7 +97,8 @@ class ArchiveReader:
             try:
                 async for entry in (await self._store(archive)).list(folder):
                     attempt, _, _ = entry.path.removeprefix(f"{folder}/").partition("/")
-                    found.update([int(attempt)] if attempt.isdecimal() else [])
+                    if attempt.isdecimal():
+                        found.add(int(attempt))
             except Problem as problem:
                 failure = failure or problem
         if failure and not found:

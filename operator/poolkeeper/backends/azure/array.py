@@ -1,4 +1,4 @@
-"""One Batch job of an ArrayJob's run, and the tasks in it. Its methods take its own `part` of the job's offer.
+"""One Batch job of an ArrayJob's run, and the tasks in it.
 
 Azure has no limit on a job's parallel tasks, so only as many are submitted as may run.
 """
@@ -17,7 +17,7 @@ from poolkeeper.backends.azure.account import Api
 from poolkeeper.backends.azure.batch_job import ABSENT, UNKNOWN, BatchJobHandle
 from poolkeeper.backends.azure.client import Refusal, TaskCounts
 from poolkeeper.backends.azure.managed_pool import ManagedPool
-from poolkeeper.backends.azure.node_judge import NodeTry, Ruling, TaskKey
+from poolkeeper.backends.azure.node_judge import FailureAction, NodeTry, TaskKey
 from poolkeeper.backends.azure.task_body import TaskBuilder
 from poolkeeper.backends.azure.task_state import TaskState
 from poolkeeper.backends.azure.task_watch import TaskWatch, result_of_failure
@@ -29,26 +29,33 @@ from poolkeeper.jobs.snapshot import JobRef, JobSnapshot
 from poolkeeper.jobs.task import redact
 from poolkeeper.jobs.task_events import Interrupted, Place, Refused, Returned, TaskEvent
 
-# The least time between two reads of a job, in polls. The long one is for a job that has no node, or is being filled.
-_LEAST_REST, _LONG_REST = 0.5, 30
-# Counts can lag, and can stay the same while tasks change.
+# The least time between two reads of a Batch job, in poll intervals.
+_READ_INTERVAL = 0.5
+# The interval for a Batch job that has no node to run on, or is still being filled with tasks.
+_SLOW_READ_INTERVAL = 30
+# Azure's task counts can lag, and can stay the same while tasks change, so the tasks are listed this often regardless.
 _LIST_EVERY_READS = 6
-# To list a job of this size costs no more than to count it.
+# Listing this many tasks costs no more than counting them.
 _FEW_TASKS = 10
 _BLOCKS_A_CALL = 20
 _DELETIONS_A_PASS = 500
 
 
-class Wish(NamedTuple):
-    """How a Batch job should be."""
+class DesiredJob(NamedTuple):
+    """The settings that a Batch job is reconciled towards."""
 
     priority: int
     marks: Mapping[str, str]
-    # The most tasks that it should hold.
+    # The most unfinished tasks that the Batch job should hold.
     max_running: float
 
 
 class Array:
+    """Submits tasks to one Batch job, and reports what becomes of them.
+
+    Its methods take the job's snapshot as narrowed by `own_snapshot`.
+    """
+
     def __init__(
         self,
         job: JobRef,
@@ -58,11 +65,16 @@ class Array:
         host: Host,
         context: Context,
     ) -> None:
-        self.job, self.generation, self.batch_job = job, generation, batch_job
-        self._managed, self._judge = managed, managed.quarantine.judge
-        # Leads from a try's record back to this Batch job.
+        self.job = job
+        self.generation = generation
+        self.batch_job = batch_job
+        self._managed = managed
+        self._judge = managed.quarantine.judge
+        # Stored in each try's record, to find this Batch job again.
         self._trace = str(generation or "")
-        self._host, self._clock, self._poll = host, context.clock, context.pace.poll
+        self._host = host
+        self._clock = context.clock
+        self._poll = context.pace.poll
         self._watch = TaskWatch(self._trace)
         self._counts: TaskCounts | None = None
         self._reads_since_listing = 0
@@ -70,9 +82,9 @@ class Array:
         self._is_being_read = False
         # The Batch job's state when its tasks were last listed.
         self._listed_while = UNKNOWN
-        # The time of day when the tasks were last known to be as the watch has them.
+        # The wall-clock time when `_watch` was last known to match Azure.
         self._confirmed_at = 0.0
-        # Failed tries that don't count, with the cause. Their tasks are deleted, to be added again.
+        # The causes of failed tries that don't count, by index. Their tasks are deleted, to be added again.
         self._excused: dict[int, str] = {}
         # How many tasks ended between the last two listings.
         self.just_ended = 0
@@ -80,18 +92,20 @@ class Array:
         self._has_warned_of_uploads = False
         self._has_suspected_restore = False
 
-    def part(self, snapshot: JobSnapshot) -> JobSnapshot:
-        return provider_state.part(snapshot, self.generation)
+    def own_snapshot(self, snapshot: JobSnapshot) -> JobSnapshot:
+        """Narrow the job's snapshot to the tasks that were submitted to this Batch job."""
+        return provider_state.for_generation(snapshot, self.generation)
 
     def report_if_taken(self) -> None:
-        """Before that Batch job is replaced, since only it says what the lost run did."""
+        """Report a lost run's Batch job before it is replaced, since it is the only record of what that run did."""
         if self.batch_job.is_taken and not self._has_suspected_restore:
             self._has_suspected_restore = True
             self._host.suspect_restore(self.job)
 
     def needs_reading(self, snapshot: JobSnapshot, pool_has_nodes: bool, is_being_filled: bool, steady: float) -> bool:
-        """`is_being_filled`: more tasks are due at once, and a listing between each two lots would slow that."""
-        state, submitted = self.batch_job.state, snapshot.submitted
+        """`is_being_filled`: more tasks are about to be added, and a listing after each batch would slow that."""
+        state = self.batch_job.state
+        submitted = snapshot.submitted
         if state == UNKNOWN or snapshot.stale:
             return True
         if not submitted:
@@ -99,9 +113,8 @@ class Array:
         if state != "active" or not submitted <= self._watch.present:
             return True
         may_change = pool_has_nodes or not submitted <= self._watch.queued
-        return steady - self._read_at >= self._poll * (
-            _LEAST_REST if may_change and not is_being_filled else _LONG_REST
-        )
+        interval = _READ_INTERVAL if may_change and not is_being_filled else _SLOW_READ_INTERVAL
+        return steady - self._read_at >= self._poll * interval
 
     async def read(self, api: Api, snapshot: JobSnapshot) -> None:
         self._is_being_read = True
@@ -111,31 +124,43 @@ class Array:
             self._is_being_read = False
 
     async def _read(self, api: Api, snapshot: JobSnapshot) -> None:
-        began, began_at = self._clock.steady(), self._clock.now()
+        began = self._clock.steady()
+        began_at = self._clock.now()
         if self.batch_job.state == UNKNOWN:
             await self.batch_job.read(api)
         if self.batch_job.state == ABSENT or self.batch_job.is_taken:
             self._watch = TaskWatch(self._trace)
             self._give_back(snapshot.submitted)
         elif snapshot.submitted:
-            is_small = snapshot.task.count <= _FEW_TASKS or self.batch_job.state != "active"
-            counts = None if is_small else await api.client.count_tasks(self.batch_job.id)
-            self._reads_since_listing += 1
-            unchanged = counts and counts == self._counts and snapshot.submitted <= self._watch.present
-            is_overdue = began - self._listed_at > _LIST_EVERY_READS * self._poll and bool(snapshot.running)
-            if not unchanged or is_overdue or self._reads_since_listing >= _LIST_EVERY_READS:
-                await self._list_tasks(api, snapshot)
-                self._counts = counts
-                self._listed_at = began
-        self._read_at, self._confirmed_at = began, began_at
+            await self._list_tasks_if_changed(api, snapshot, began)
+        self._read_at = began
+        self._confirmed_at = began_at
+
+    async def _list_tasks_if_changed(self, api: Api, snapshot: JobSnapshot, began: float) -> None:
+        """Counting is cheaper than listing, so a large Batch job is counted first."""
+        counts = None
+        if snapshot.task.count > _FEW_TASKS and self.batch_job.state == "active":
+            counts = await api.client.count_tasks(self.batch_job.id)
+        self._reads_since_listing += 1
+        unchanged = counts and counts == self._counts and snapshot.submitted <= self._watch.present
+        is_overdue = began - self._listed_at > _LIST_EVERY_READS * self._poll and bool(snapshot.running)
+        if not unchanged or is_overdue or self._reads_since_listing >= _LIST_EVERY_READS:
+            await self._list_tasks(api, snapshot)
+            self._counts = counts
+            self._listed_at = began
 
     async def _list_tasks(self, api: Api, snapshot: JobSnapshot) -> None:
-        batch_job, watch, blocks = self.batch_job, self._watch, ids.blocks_of(snapshot.submitted)
-        state, missing, ended = batch_job.state, BitMap(snapshot.submitted), 0
+        batch_job = self.batch_job
+        watch = self._watch
+        blocks = ids.blocks_of(snapshot.submitted)
+        state = batch_job.state
+        missing = BitMap(snapshot.submitted)
+        ended = 0
         watch.keep_only(blocks)
         for start in range(0, len(blocks), _BLOCKS_A_CALL):
-            some = blocks[start : start + _BLOCKS_A_CALL]
-            changes = watch.compare(snapshot, some, await api.client.list_tasks(batch_job.id, some))
+            batch = blocks[start : start + _BLOCKS_A_CALL]
+            listed = await api.client.list_tasks(batch_job.id, batch)
+            changes = watch.compare(snapshot, batch, listed)
             if not batch_job.has_ended and any(task.was_killed for task in changes.tasks if task.failure is not None):
                 await batch_job.read(api)
             if provider_state.was_sent_with_storage(snapshot, self.generation):
@@ -143,23 +168,26 @@ class Array:
                 changes = changes._replace(tasks=[task.apart_from_uploads() for task in changes.tasks])
             await self._managed.capacities.learn(api, changes.tasks)
             locate = partial(self._place, snapshot)
-            findings = watch.take_in(snapshot, changes, batch_job.has_ended, locate, self._clock.now())
-            self._host.report(self.job, *findings.task_events)
+            result = watch.apply(snapshot, changes, batch_job.has_ended, locate, self._clock.now())
+            self._host.report(self.job, *result.task_events)
             missing -= BitMap([task.task for task in changes.tasks])
-            ended += len(findings.ended)
-            for task in findings.ended:
+            ended += len(result.ended)
+            for task in result.ended:
                 if task.failure is None or has_run_to_its_end(snapshot.task, task.exit_code):
                     self._judge.record_success(self.job, task)
         self._give_back(missing - watch.present)
-        self.just_ended, self._reads_since_listing, self._listed_while = ended, 0, state
+        self.just_ended = ended
+        self._reads_since_listing = 0
+        self._listed_while = state
         for task in self._unsettled():
             if snapshot.over or not _may_be_the_nodes_fault(task, snapshot):
-                self.settle(api, snapshot, task.task, Ruling.COUNT)
+                self.settle(api, snapshot, task.task, FailureAction.COUNT)
 
     def _warn_of_uploads(self, api: Api, snapshot: JobSnapshot, tasks: list[TaskState]) -> None:
         task = next((task for task in tasks if task.failed_to_upload), None)
         if task and not self._has_warned_of_uploads:
-            self._has_warned_of_uploads, cause = True, self._quote(api, snapshot, task.failure or {})
+            self._has_warned_of_uploads = True
+            cause = self._quote(api, snapshot, task.failure or {})
             message = f"the logs of task {task.task} could not be uploaded, and will go with its node: {cause}"
             self._host.event(Cause(Reason.STORAGE_UNUSABLE, message), self.job)
 
@@ -171,25 +199,29 @@ class Array:
         return [task for index, task in self._watch.failed.items() if index not in self._excused]
 
     def failed_tries(self, snapshot: JobSnapshot) -> list[NodeTry]:
-        """Those that wait for a ruling. None while a slow call is out, which works from the offer as it was."""
+        """Return the failed tries that `NodeJudge` has yet to decide on.
+
+        Empty while a slow call is in flight, since that call works from an older snapshot.
+        """
         if self._is_being_read or snapshot.stale:
             return []
-        return [
-            self._on_node(
-                task, task.seconds or 0.0, task.is_node_fault or snapshot.has_retries_left(task.task, task.attempt)
-            )
-            for task in self._unsettled()
-        ]
+        tries = []
+        for task in self._unsettled():
+            has_retries_left = task.is_node_fault or snapshot.has_retries_left(task.task, task.attempt)
+            tries.append(self._on_node(task, task.seconds or 0.0, has_retries_left))
+        return tries
 
     def running_tries(self) -> list[NodeTry]:
-        confirmed_at, running = self._confirmed_at, self._watch.running.values()
+        confirmed_at = self._confirmed_at
+        running = self._watch.running.values()
         return [self._on_node(task, confirmed_at - task.started) for task in running if task.node and task.started]
 
     def _on_node(self, task: TaskState, seconds: float, has_retries_left: bool = False) -> NodeTry:
         started = task.started or task.ended or 0.0
         return NodeTry(TaskKey(self.job, task.task), task.node or "", started, seconds, has_retries_left)
 
-    def settle(self, api: Api, snapshot: JobSnapshot, index: int, ruling: Ruling) -> None:
+    def settle(self, api: Api, snapshot: JobSnapshot, index: int, action: FailureAction) -> None:
+        """Report a failed try, excuse it as its node's fault, or leave it for a later pass."""
         task = self._watch.failed[index]
         # Most failures are plain exits, whose text is never shown.
         is_plain = (task.failure or {}).get("code") == "FailureExitCode" and not task.is_node_fault
@@ -198,26 +230,31 @@ class Array:
             self._drop(BitMap([index]), result_of_failure(task, None, "", self._place(snapshot, task), self._trace))
         elif task.is_node_fault and not task.ran_past(snapshot.task.timeout):
             self._excused[index] = cause
-        elif ruling is Ruling.GIVE_BACK:
+        elif action is FailureAction.GIVE_BACK:
             self._excused[index] = f"node {task.node} was failing every task"
-        elif ruling is Ruling.COUNT:
+        elif action is FailureAction.COUNT:
             result = result_of_failure(task, snapshot.task.timeout, cause, self._place(snapshot, task), self._trace)
             self._drop(BitMap([index]), result)
 
     def _drop(self, indexes: AbstractBitMap, task_event: TaskEvent) -> None:
         self._watch.forget(indexes)
-        for index in [index for index in indexes if index in self._excused] if self._excused else ():
-            del self._excused[index]
+        if self._excused:
+            for index in indexes:
+                self._excused.pop(index, None)
         self._host.report(self.job, task_event)
 
     def _give_back(self, indexes: AbstractBitMap) -> None:
         if indexes:
             self._drop(indexes, Returned(indexes))
 
-    async def create(self, api: Api, snapshot: JobSnapshot, pool_id: str, wish: Wish, has_storage: bool) -> None:
+    async def create(
+        self, api: Api, snapshot: JobSnapshot, pool_id: str, desired: DesiredJob, has_storage: bool
+    ) -> None:
         self.creation_failed = True
         try:
-            body = task_body.job_body(snapshot, self.batch_job.id, pool_id, wish.priority, wish.marks, has_storage)
+            body = task_body.job_body(
+                snapshot, self.batch_job.id, pool_id, desired.priority, desired.marks, has_storage
+            )
             await self.batch_job.create(api, body)
         except Problem as problem:
             reason, message = problem.cause
@@ -227,7 +264,7 @@ class Array:
         self.creation_failed = self.batch_job.state != "active"
 
     def _fail(self, snapshot: JobSnapshot, problem: Problem) -> None:
-        """Stops the job if Azure will never take it, and otherwise raises."""
+        """Fail the job if Azure will never accept the request. Raise any other error, to be retried."""
         cause = Cause(problem.cause.reason, _hide(snapshot, problem.cause.message))
         if cause.reason is not Reason.CLOUD_REJECTED:
             raise Problem(*cause) from None
@@ -248,7 +285,8 @@ class Array:
             except Refusal as refusal:
                 self._fail(snapshot, refusal)
                 return
-            self._watch.record_added(sent, BitMap([index for index, body in batch.items() if body["id"] not in errors]))
+            added = BitMap([index for index, body in batch.items() if body["id"] not in errors])
+            self._watch.record_added(sent, added)
             for task_id, error in errors.items():
                 if error["status"] == "clienterror" and error.get("code") != "TaskExists":
                     message = f"Azure refused task {task_id}: {self._quote(api, snapshot, error)}"
@@ -258,27 +296,30 @@ class Array:
             self._read_at = self._clock.steady()
 
     def _quote(self, api: Api, snapshot: JobSnapshot, error: Json) -> str:
+        """Describe Azure's error, with the pool's and the job's secrets masked."""
         return _hide(snapshot, api.login.redact(describe(error)))
 
-    def needs_adjusting(self, api: Api, snapshot: JobSnapshot, wish: Wish) -> bool:
-        resumes = self.batch_job.state == "disabled" and wish.max_running > 0
-        busy = resumes or self.holds_too_many(snapshot, wish.max_running) or self._wastes_quota(api, snapshot)
-        return busy or bool(self._excused) or self.batch_job.lacks(wish.priority, wish.marks)
+    def needs_adjusting(self, api: Api, snapshot: JobSnapshot, desired: DesiredJob) -> bool:
+        if self.batch_job.state == "disabled" and desired.max_running > 0:
+            return True
+        if self.holds_too_many(snapshot, desired.max_running) or self._wastes_quota(api, snapshot):
+            return True
+        return bool(self._excused) or self.batch_job.lacks(desired.priority, desired.marks)
 
-    async def adjust(self, api: Api, snapshot: JobSnapshot, wish: Wish) -> None:
+    async def adjust(self, api: Api, snapshot: JobSnapshot, desired: DesiredJob) -> None:
         batch_job = self.batch_job
-        if self.holds_too_many(snapshot, wish.max_running):
-            await self._narrow(api, snapshot, wish.max_running)
-        elif batch_job.state == "disabled" and wish.max_running:
+        if self.holds_too_many(snapshot, desired.max_running):
+            await self._shrink_queue(api, snapshot, desired.max_running)
+        elif batch_job.state == "disabled" and desired.max_running:
             await batch_job.enable(api)
         elif self._wastes_quota(api, snapshot):
             await batch_job.terminate(api)
-        if batch_job.lacks(wish.priority, wish.marks):
-            await batch_job.update(api, wish.priority, wish.marks)
+        if batch_job.lacks(desired.priority, desired.marks):
+            await batch_job.update(api, desired.priority, desired.marks)
         await self._hand_back_excused(api, snapshot)
 
     async def wind_down(self, api: Api, snapshot: JobSnapshot) -> bool:
-        """For a superseded Batch job. Running tries go on, and the rest are given back. True once it has ended."""
+        """Let a superseded Batch job finish its running tries, and give back its other tasks. True once it ends."""
         batch_job = self.batch_job
         if not snapshot.submitted:
             if batch_job.state != UNKNOWN and not batch_job.has_ended:
@@ -288,7 +329,7 @@ class Array:
             if await self.stop(api, snapshot):
                 self._give_back(BitMap(snapshot.submitted) - BitMap(self._watch.failed))
         elif batch_job.state == "active" or self._watch.queued:
-            await self._narrow(api, snapshot, 0)
+            await self._shrink_queue(api, snapshot, 0)
         await self._hand_back_excused(api, snapshot)
         return False
 
@@ -309,8 +350,8 @@ class Array:
         idle = snapshot.spec.suspend and not snapshot.submitted and self.batch_job.state in ("active", "disabled")
         return idle and api.job_quota.is_full(self._clock.now())
 
-    async def _narrow(self, api: Api, snapshot: JobSnapshot, max_running: float) -> None:
-        """The job is disabled first, so that a task can't start just as it is deleted."""
+    async def _shrink_queue(self, api: Api, snapshot: JobSnapshot, max_running: float) -> None:
+        """Delete queued tasks beyond `max_running`. The Batch job is disabled first, so that none starts meanwhile."""
         if self.batch_job.state == "active":
             await self.batch_job.disable(api)
             self._host.wake()
@@ -318,13 +359,14 @@ class Array:
             await self._delete_queued(api, snapshot, int(len(snapshot.submitted) - max_running))
 
     async def _delete_queued(self, api: Api, snapshot: JobSnapshot, count: int) -> None:
-        """The last ones first. Each takes a call, so the rest wait for the next pass."""
+        """Delete the highest indexes first. Each deletion takes a call, so a pass does only so many."""
 
         async def delete(index: int) -> None:
             await api.client.delete_task(self.batch_job.id, ids.task_id(index, snapshot.attempt(index)))
             self._give_back(BitMap([index]))
 
-        await run_concurrently(map(delete, list(self._watch.queued)[::-1][: min(count, _DELETIONS_A_PASS)]))
+        last_first = list(self._watch.queued)[::-1]
+        await run_concurrently(map(delete, last_first[: min(count, _DELETIONS_A_PASS)]))
         self._host.wake()
 
     async def _excuse(self, api: Api, snapshot: JobSnapshot, task: TaskState) -> None:
@@ -335,7 +377,10 @@ class Array:
         self._drop(BitMap([task.task]), lost._replace(ran_for=task.seconds or 0.0, is_timed=task.seconds is not None))
 
     async def stop(self, api: Api, snapshot: JobSnapshot) -> bool:
-        """An account may have only so many active jobs, so finished ones are terminated too."""
+        """Take one step towards ending the Batch job. True once it has ended.
+
+        An account may have only so many active Batch jobs, so those of finished ArrayJobs are terminated too.
+        """
         batch_job = self.batch_job
         if batch_job.state == UNKNOWN:
             await batch_job.read(api)
@@ -358,8 +403,8 @@ class Array:
 def _may_be_the_nodes_fault(task: TaskState, snapshot: JobSnapshot) -> bool:
     if has_run_to_its_end(snapshot.task, task.exit_code):
         return False
-    is_hopeless = task.exit_code in snapshot.spec.no_retry_exit_codes
-    return task.node is not None and not is_hopeless and not task.ran_past(snapshot.task.timeout)
+    is_final = task.exit_code in snapshot.spec.no_retry_exit_codes
+    return task.node is not None and not is_final and not task.ran_past(snapshot.task.timeout)
 
 
 def _hide(snapshot: JobSnapshot, text: str) -> str:

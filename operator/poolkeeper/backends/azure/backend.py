@@ -46,13 +46,18 @@ from poolkeeper.storage import Store, open_store
 
 
 class AzureBackend:
+    """Implements `Backend` for one pool, with a `ManagedPool` for its nodes and `Arrays` for its jobs."""
+
     def __init__(self, pool: Pool, host: Host, context: Context, access: AccountAccess, write: WriteFile) -> None:
-        self._pool, self._host, self._context, self._access = pool, host, context, access
+        self._pool = pool
+        self._host = host
+        self._context = context
+        self._access = access
         self._managed = ManagedPool(pool, host, context)
         self._arrays = Arrays(pool, self._managed, host, context)
         self._storage_files = StorageFiles(pool, host, context, write)
-        self._others_read: SharedRead[OtherWork] = SharedRead()
-        self._others = OtherWork()
+        self._other_work_read: SharedRead[OtherWork] = SharedRead()
+        self._other_work = OtherWork()
         # False while the pool's storage or uploads can't be given to a task.
         self._can_build_tasks = True
 
@@ -73,7 +78,8 @@ class AzureBackend:
         return secrets
 
     async def node_size(self) -> Resources:
-        pool, managed = self._pool, self._managed
+        pool = self._pool
+        managed = self._managed
         if managed.azure.pool_id and needs_machine(pool.spec) and managed.actual is None:
             # Only Azure knows the VM size of an adopted pool.
             await managed.observe(await self._access.api())
@@ -83,16 +89,19 @@ class AzureBackend:
     def check(self, task: TaskSpec) -> Sequence[Cause] | None:
         managed = self._managed
         actual = managed.actual if managed.azure.pool_id or managed.is_set_up else None
-        if refusal := storage.why_not_in_adopted_pool(self._pool.spec, actual):
-            return [refusal]
+        if cause := storage.why_not_in_adopted_pool(self._pool.spec, actual):
+            return [cause]
         equipment = support.Equipment.of(self._pool.spec, actual)
-        if refusal := support.refusal(task, equipment):
-            # Until the pool exists, extraPoolFields may yet give it what the task needs.
-            return [refusal] if actual or not managed.azure.extra_pool_fields else None
+        if cause := support.refusal(task, equipment):
+            if not actual and managed.azure.extra_pool_fields:
+                # Until the pool exists, extraPoolFields may yet give it what the task needs.
+                return None
+            return [cause]
         return support.warnings(task, equipment, bool(self._pool.spec.limit_memory))
 
     async def active_jobs(self) -> Collection[str]:
-        listing = await (await self._access.api()).jobs(USUAL_AGE)
+        api = await self._access.api()
+        listing = await api.jobs(USUAL_AGE)
         return set(filter(None, map(ids.job_uid, listing.by_id)))
 
     async def check_history(
@@ -102,78 +111,97 @@ class AzureBackend:
         return await history.check(api.client, self._pool, self._host, snapshot, first_run, earlier_pools)
 
     async def observe(self, snapshots: Sequence[JobSnapshot]) -> Observation:
-        api, managed = await self._access.api(), self._managed
+        api = await self._access.api()
+        managed = self._managed
         if managed.nodes.unusable or any(snapshot.submitted for snapshot in snapshots):
             # The login must know these Secrets, to hide them in what Azure says of nodes and tasks.
             await self._node_secrets(api)
         await managed.observe(api)
-        theirs = await self._arrays.observe(api, snapshots)
-        others = self._others = await self._read_others(api, theirs)
-        booked = others.booked
-        for snapshot in self._host.snapshots():
-            parts = provider_state.parts(snapshot) if snapshot.running else []
-            for part in parts:
-                running = snapshot.running.keys() & part.submitted if len(parts) > 1 else snapshot.running
-                booked = booked.plus(part.task.base_request, len(running))
+        other_jobs = await self._arrays.observe(api, snapshots)
+        other_work = self._other_work = await self._read_other_work(api, other_jobs)
+        booked = self._with_running_tasks(other_work.booked)
         return Observation(
             self._packing,
             managed.nodes,
             booked=booked,
             spot_missing=managed.spot_missing,
-            foreign_nodes=others.needed_nodes,
-            foreign_queued_cores=others.queued_cores,
+            foreign_nodes=other_work.needed_nodes,
+            foreign_queued_cores=other_work.queued_cores,
             blocked=self._arrays.blocked,
             steady_since=managed.steady_since,
             kept_until=advice_expiry(managed.status.formula or ""),
         )
 
-    async def _read_others(self, api: Api, jobs: Sequence[JobSummary]) -> OtherWork:
+    def _with_running_tasks(self, booked: Resources) -> Resources:
+        """Add the requests of our running tasks, as they were when each task was submitted."""
+        for snapshot in self._host.snapshots():
+            if not snapshot.running:
+                continue
+            generations = provider_state.split_by_generation(snapshot)
+            for generation in generations:
+                if len(generations) > 1:
+                    running = len(snapshot.running.keys() & generation.submitted)
+                else:
+                    running = len(snapshot.running)
+                booked = booked.plus(generation.task.base_request, running)
+        return booked
+
+    async def _read_other_work(self, api: Api, jobs: Sequence[JobSummary]) -> OtherWork:
         if not jobs:
             return OtherWork()
         read = partial(read_other_work, api, jobs, self._pool.node, self._managed.slots)
-        return await self._others_read.get(read, USUAL_AGE * self._context.pace.poll)
+        return await self._other_work_read.get(read, USUAL_AGE * self._context.pace.poll)
 
     def plan(self, snapshots: Sequence[JobSnapshot], target: Target) -> list[Assignment]:
-        return [] if self._pool.only_watches else self._arrays.plan(snapshots, self._packing, self._can_build_tasks)
+        if self._pool.only_watches:
+            return []
+        return self._arrays.plan(snapshots, self._packing, self._can_build_tasks)
 
     async def converge(
         self, snapshots: Sequence[JobSnapshot], assignments: Sequence[Assignment], target: Target
     ) -> Applied:
-        api, managed, arrays = await self._access.api(), self._managed, self._arrays
-        secrets, blocked, took_tasks = await self._node_secrets(api), arrays.blocked, managed.takes_tasks
+        api = await self._access.api()
+        managed = self._managed
+        arrays = self._arrays
+        secrets = await self._node_secrets(api)
+        blocked = arrays.blocked
+        took_tasks = managed.takes_tasks
         problem = await arrays.create_jobs(api, snapshots, assignments)
         try:
-            # Before any task is added, so that no retry lands on a node that is about to be closed.
+            # This comes before any task is added, so that no retry lands on a node that is about to be closed.
             await managed.quarantine.enforce(api)
         except Problem as failure:
             problem = failure.cause
         if arrays.blocked - blocked:
-            # The target counts work that Azure has just refused. The next one won't.
+            # The target counts jobs that Azure has just refused. The next pass's target won't.
             self._host.wake()
         else:
             try:
                 await managed.scale(api, secrets, target, self._queue(snapshots, assignments))
             except Problem as failure:
                 problem = failure.cause
-        if not self._pool.only_watches:
-            if snapshots and not took_tasks and managed.takes_tasks:
-                self._host.wake()
-            if any(snapshot.submitted for snapshot in snapshots):
-                await self._storage_files.mark(partial(self._open_store, api))
-            builder, could_build = None, self._can_build_tasks
-            try:
-                builder = self._task_builder(api, secrets)
-            except Problem as failure:
-                problem = problem or failure.cause
-            self._can_build_tasks = builder is not None
-            if snapshots and builder and not could_build:
-                self._host.wake()
-            await arrays.feed(api, snapshots, assignments, builder)
+        if self._pool.only_watches:
+            return Applied(managed.asked_nodes, problem)
+        if snapshots and not took_tasks and managed.takes_tasks:
+            self._host.wake()
+        if any(snapshot.submitted for snapshot in snapshots):
+            await self._storage_files.mark(partial(self._open_store, api))
+        builder = None
+        could_build = self._can_build_tasks
+        try:
+            builder = self._task_builder(api, secrets)
+        except Problem as failure:
+            problem = problem or failure.cause
+        self._can_build_tasks = builder is not None
+        if snapshots and builder and not could_build:
+            self._host.wake()
+        await arrays.feed(api, snapshots, assignments, builder)
         return Applied(managed.asked_nodes, problem)
 
     def _task_builder(self, api: Api, secrets: pool_body.Secrets) -> TaskBuilder | None:
-        """None while the nodes lack the storage."""
-        spec, actual = self._pool.spec, self._managed.actual or {}
+        """Return None while the pool's nodes don't mount its storage."""
+        spec = self._pool.spec
+        actual = self._managed.actual or {}
         if cause := storage.why_not_in_adopted_pool(spec, actual) or storage.why_stale_in_adopted_pool(spec, actual):
             raise Problem(*cause)
         mounted = storage.on_nodes(spec, actual)
@@ -194,10 +222,11 @@ class AzureBackend:
             yield store
 
     def _queue(self, snapshots: Sequence[JobSnapshot], assignments: Sequence[Assignment]) -> Queue:
-        others, blocked = self._others, self._arrays.blocked
-        ours = sum(len(snapshot.submitted) for snapshot in snapshots) - sum(
-            len(assignment.tasks) for assignment in assignments
-        )
+        others = self._other_work
+        blocked = self._arrays.blocked
+        submitted = sum(len(snapshot.submitted) for snapshot in snapshots)
+        # The snapshots count this pass's assignments as submitted, but Azure doesn't have those tasks yet.
+        ours = submitted - sum(len(assignment.tasks) for assignment in assignments)
         unblocked = [snapshot for snapshot in snapshots if snapshot.job.uid not in blocked] if blocked else snapshots
         return Queue(
             runnable=ours + others.tasks,
@@ -218,7 +247,9 @@ class AzureBackend:
     async def withdraw(self, snapshot: JobSnapshot, erase: bool) -> bool:
         api = await self._access.api()
         prefix = history.prefix_of(snapshot, self._pool)
-        return await (array.erase(api, prefix) if erase else self._arrays.stop(api, snapshot))
+        if erase:
+            return await array.erase(api, prefix)
+        return await self._arrays.stop(api, snapshot)
 
     async def release(self) -> bool:
         return await release(await self._access.api(), self._pool, self._managed)

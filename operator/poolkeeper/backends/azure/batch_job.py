@@ -1,4 +1,4 @@
-"""The state of one Batch job, and the calls that change it. The account's listing tells most of it for free."""
+"""The state of one Batch job, and the calls that change it."""
 
 import math
 from collections.abc import Awaitable, Mapping
@@ -10,21 +10,27 @@ from poolkeeper.backends.azure.client import JobSummary, Refusal
 from poolkeeper.backends.azure.wire import Json, metadata, metadata_items
 from poolkeeper.clock import Clock
 
-# Beside Azure's own states.
-ABSENT, UNKNOWN = "absent", "unknown"
-# What a job is, if it was in this state and is no longer listed.
+# Two states of our own, in addition to Azure's.
+ABSENT = "absent"
+UNKNOWN = "unknown"
+# The state of a Batch job that has left the listing of live jobs, by its previous state.
 _ONCE_UNLISTED = {"terminating": "completed", "completed": "completed", "deleting": ABSENT, ABSENT: ABSENT}
 
 
 class BatchJobHandle:
+    """Tracks one Batch job's state. The account's shared listing usually supplies that, at no extra call."""
+
     def __init__(self, job_id: str, run_began: int, state: str, clock: Clock) -> None:
-        self.id, self.state, self._clock = job_id, state, clock
+        self.id = job_id
+        self.state = state
+        self._clock = clock
         self._run_began = run_began
-        # The id is that of a lost run's Batch job. It counts as a completed one without tasks, and so is replaced.
+        # True if a run that was lost in a restore has a Batch job with this id. That Batch job is treated as completed
+        # and without tasks, and so is replaced.
         self.is_taken = False
         self._priority: int | None = None
         self._metadata: Mapping[str, str] = {}
-        # A listing that was asked for before this is older than what we know.
+        # A listing that was requested before this time is older than `state`.
         self._known_at = -math.inf
 
     @property
@@ -38,29 +44,31 @@ class BatchJobHandle:
     def record_listing(self, api: Api, listing: JobListing) -> None:
         if listing.asked_at > self._known_at:
             self._known_at = listing.asked_at
-            self._provider_state(api, listing.by_id.get(self.id), _ONCE_UNLISTED.get(self.state, UNKNOWN))
+            self._record_state(api, listing.by_id.get(self.id), _ONCE_UNLISTED.get(self.state, UNKNOWN))
 
     async def read(self, api: Api) -> None:
         found = await api.client.get_job(self.id)
         self._known_at = self._clock.steady()
-        self._provider_state(api, found, ABSENT)
+        self._record_state(api, found, ABSENT)
 
-    def _provider_state(self, api: Api, found: JobSummary | None, otherwise: str) -> None:
-        known, self.state = self.state, found.state if found else otherwise
+    def _record_state(self, api: Api, found: JobSummary | None, state_if_missing: str) -> None:
+        previous = self.state
         if found:
             self.is_taken = marks.run_began(found.metadata) != self._run_began
-        elif self.state == ABSENT:
-            self.is_taken = False
-        if found and self.is_taken and found.state != "deleting":
-            self.state = "completed"
-        if known != self.state and self.state in (ABSENT, "completed"):
-            api.job_quota.freed()
-        if found:
-            self._priority, self._metadata = found.priority, found.metadata
+            self.state = "completed" if self.is_taken and found.state != "deleting" else found.state
+            self._priority = found.priority
+            self._metadata = found.metadata
+        else:
+            self.state = state_if_missing
+            if self.state == ABSENT:
+                self.is_taken = False
+        if previous != self.state and self.state in (ABSENT, "completed"):
+            api.job_quota.record_job_ended()
 
     async def _change(self, call: Awaitable[None], state: str) -> None:
-        """A call that fails may have been applied all the same."""
-        self.state, self._known_at = UNKNOWN, math.inf
+        """A call that fails may still have been applied, so a failure leaves the state unknown."""
+        self.state = UNKNOWN
+        self._known_at = math.inf
         try:
             await call
             self.state = state
@@ -68,10 +76,11 @@ class BatchJobHandle:
             self._known_at = self._clock.steady()
 
     async def create(self, api: Api, body: Json) -> None:
-        """It stays absent only if the account has no room for it."""
+        """The state is `ABSENT` afterwards only if the account's job quota refused the request."""
         try:
             await self._change(api.client.create_job(body), "active")
-            self._priority, self._metadata = body["priority"], metadata(body)
+            self._priority = body["priority"]
+            self._metadata = metadata(body)
         except Refusal as refusal:
             if refusal.cause.reason is Reason.QUOTA_EXCEEDED:
                 self.state = ABSENT
@@ -86,10 +95,11 @@ class BatchJobHandle:
         if (merged := {**self._metadata, **wanted}) != self._metadata:
             fields["metadata"] = metadata_items(merged)
         await self._change(api.client.update_job(self.id, fields), "active")
-        self._priority, self._metadata = priority, merged
+        self._priority = priority
+        self._metadata = merged
 
     async def disable(self, api: Api) -> None:
-        # Queued tasks are deleted on the strength of this state, so it has to be read.
+        # Queued tasks are deleted once the state is "disabled", so that state must be read from Azure, not assumed.
         await self._change(api.client.disable_job(self.id), UNKNOWN)
 
     async def enable(self, api: Api) -> None:

@@ -12,7 +12,10 @@ _TRIAL_BOOTS = 4
 
 
 class BootFailures:
-    """Once broken nodes are removed, one node is tried. Each time that fails too, a longer pause comes first."""
+    """Limits a pool's size after broken nodes are removed.
+
+    One trial node is allowed at a time. Each time the trial node breaks too, a longer pause comes before the next.
+    """
 
     def __init__(self, pace: Pace) -> None:
         self._pace = pace
@@ -23,17 +26,22 @@ class BootFailures:
     def record(self, spec: PoolSpec, nodes: PoolNodes, now: float) -> None:
         # An edit may have mended the cause.
         if nodes.usable > self._usable or spec != self._spec:
-            self._rounds, self._paused_until = 0, -math.inf
-        self._spec, self._usable = spec, nodes.usable
+            self._rounds = 0
+            self._paused_until = -math.inf
+        self._spec = spec
+        self._usable = nodes.usable
         if nodes.booting or nodes.unusable:
             self._trial_seen_at = now
 
     def removed(self, now: float) -> None:
         self._rounds += 1
-        boots = 0 if self._rounds == 1 else min(2 ** (self._rounds - 2), _LONGEST_PAUSE_BOOTS)
+        boots = 0
+        if self._rounds > 1:
+            boots = min(2 ** (self._rounds - 2), _LONGEST_PAUSE_BOOTS)
         self._paused_until = now + boots * self._pace.boot
 
     def most_nodes(self, now: float) -> int | None:
+        """Return the most nodes that the pool may have now, or None for no limit."""
         # One broken node beside working ones is no pattern yet.
         if self._rounds == 0 or (self._rounds == 1 and self._usable):
             return None

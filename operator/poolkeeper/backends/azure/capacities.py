@@ -19,19 +19,21 @@ _MOST_DEPARTED_NODES = 2000
 
 
 class Capacities:
-    """Nodes are listed only when a try ran while the pool may have had both kinds."""
+    """Remembers which nodes are spot. Nodes are listed only if a try ran while the pool may have had both types."""
 
     def __init__(self, pool_id: str, pace: Pace) -> None:
-        self._pool_id, self._longest_gap = pool_id, pace.boot
-        # The pool has had no node of this kind since then.
+        self._pool_id = pool_id
+        self._longest_gap = pace.boot
+        # For each capacity type, the time since which the pool has had no such node.
         self._none_since = dict.fromkeys(_AZURES_NAMES, math.inf)
         self._looked_at = -math.inf
-        # None for a node that had gone before it was listed.
+        # The value is None for a node that had gone before it was listed.
         self._by_node: dict[str, Capacity | None] = {}
         self._listing = asyncio.Lock()
 
     def record_pool(self, actual: Json, now: float) -> None:
-        may_have_missed_nodes, self._looked_at = now - self._looked_at > self._longest_gap, now
+        may_have_missed_nodes = now - self._looked_at > self._longest_gap
+        self._looked_at = now
         for capacity, name in _AZURES_NAMES.items():
             if actual.get(f"current{name}Nodes") or actual.get(f"target{name}Nodes"):
                 self._none_since[capacity] = math.inf
@@ -44,11 +46,14 @@ class Capacities:
         if listed := self._by_node.get(task.node):
             return listed
         was_there_at = task.ended or task.started or 0.0
-        no_spot, no_dedicated = self._none_since["Spot"] < was_there_at, self._none_since["Dedicated"] < was_there_at
-        return None if no_spot == no_dedicated else "Spot" if no_dedicated else "Dedicated"
+        no_spot = self._none_since["Spot"] < was_there_at
+        no_dedicated = self._none_since["Dedicated"] < was_there_at
+        if no_spot == no_dedicated:
+            return None
+        return "Spot" if no_dedicated else "Dedicated"
 
     async def learn(self, api: Api, tasks: Iterable[TaskState]) -> None:
-        """A listing that fails leaves a gap in the records, and mustn't hold up results."""
+        """List the nodes if a task's is unknown. A failure only leaves a gap in the records, and delays no result."""
         unknown = {task.node for task in tasks if task.node and task.node not in self._by_node and not self.of(task)}
         if unknown:
             async with self._listing:

@@ -20,21 +20,26 @@ from poolkeeper.jobs.task import redact
 
 
 class Refusal(Problem):
+    """Azure answered a call with an error, whose HTTP status and error code are kept."""
+
     def __init__(self, reason: Reason, message: str, status: int, code: str) -> None:
         super().__init__(reason, message)
-        self.status, self.code = status, code
+        self.status = status
+        self.code = code
 
 
 class Snapshot(NamedTuple):
-    """By lower-case pool id. A pool without nodes may have no counts."""
+    """The account's pools and their node counts, by lower-case pool id. A pool without nodes may have no counts."""
 
     pools: Mapping[str, Json]
     nodes: Mapping[str, PoolNodes]
 
 
 class JobSummary(NamedTuple):
+    """The fields of a Batch job that the backend reads."""
+
     id: str
-    # These two are in lower case.
+    # `pool_id` and `state` are in lower case.
     pool_id: str
     state: str
     priority: int
@@ -43,42 +48,48 @@ class JobSummary(NamedTuple):
 
 
 class Amount(NamedTuple):
+    """A number of tasks, and the task slots that they need in total."""
+
     tasks: int
     slots: int
 
 
 class TaskCounts(NamedTuple):
+    """Azure's count of one Batch job's tasks by state."""
+
     queued: Amount
     running: Amount
     completed: int
 
 
 class AzureClient(Protocol):
+    """Makes calls to one Batch account on behalf of one pool."""
+
     async def snapshot(self) -> Snapshot:
-        """Every pool of the account."""
+        """List every pool of the account."""
 
     async def get_pool(self, pool_id: str) -> Json | None: ...
 
     async def create_pool(self, body: Json) -> bool:
-        """False if it exists."""
+        """Return False if the pool exists already."""
 
     async def create_pool_with_identity(self, azure: AzureSpec, body: Json) -> bool:
-        """The same through Resource Manager. Of `body`, only the VM size, image and metadata arrive."""
+        """As `create_pool`, but through Resource Manager. Only the VM size, image and metadata of `body` are sent."""
 
     async def update_pool(self, pool_id: str, fields: Json, etag: str | None = None) -> bool:
-        """False if the pool no longer has that eTag."""
+        """Return False if the pool no longer has that eTag."""
 
     async def replace_pool_properties(self, pool_id: str, fields: Json) -> None: ...
 
     async def delete_pool(self, pool_id: str) -> None: ...
 
     async def enable_autoscale(self, pool_id: str, formula: str, interval: str) -> bool:
-        """False if Azure takes no formula just now."""
+        """Return False if Azure accepts no formula at the moment."""
 
     async def disable_autoscale(self, pool_id: str) -> None: ...
 
     async def evaluate_autoscale(self, pool_id: str, formula: str) -> Json | None:
-        """Azure evaluates without applying, but only for a pool that has autoscale on."""
+        """Evaluate the formula without applying it. Azure does so only for a pool that has autoscale on."""
 
     async def resize_pool(self, pool_id: str, options: Json) -> None:
         """Does nothing to a pool that is being resized."""
@@ -86,13 +97,13 @@ class AzureClient(Protocol):
     async def stop_resize(self, pool_id: str) -> None: ...
 
     async def list_nodes(self, pool_id: str, states: Sequence[str]) -> list[Json]:
-        """With no `states`, all of them."""
+        """List the nodes in these states, or all nodes if `states` is empty."""
 
     async def remove_nodes(self, pool_id: str, node_ids: Sequence[str]) -> None:
-        """Their tasks are requeued."""
+        """The tasks on the nodes are requeued."""
 
     async def close_node(self, pool_id: str, node_id: str) -> None:
-        """It finishes its tasks and gets no more. Does nothing to a node that is closed, dead or gone."""
+        """Cordon a node: it finishes its tasks and gets no more. Does nothing if the node is closed, dead or gone."""
 
     async def open_node(self, pool_id: str, node_id: str) -> None: ...
 
@@ -100,17 +111,17 @@ class AzureClient(Protocol):
         """The account's jobs in any state but completed, by id."""
 
     async def find_jobs(self, prefix: str) -> list[JobSummary]:
-        """Those whose id starts so, in any state."""
+        """List the Batch jobs whose id starts with `prefix`, in any state."""
 
     async def get_job(self, job_id: str) -> JobSummary | None: ...
 
     async def create_job(self, body: Json) -> None: ...
 
     async def update_job(self, job_id: str, fields: Json) -> None:
-        """This and the next four do nothing to a job that is gone, or whose state doesn't allow it."""
+        """Updating, disabling, enabling, terminating and deleting do nothing if the job is gone or in a wrong state."""
 
     async def disable_job(self, job_id: str) -> None:
-        """Its running tasks go on."""
+        """The Batch job's running tasks go on."""
 
     async def enable_job(self, job_id: str) -> None: ...
 
@@ -119,7 +130,7 @@ class AzureClient(Protocol):
     async def delete_job(self, job_id: str) -> None: ...
 
     async def add_tasks(self, job_id: str, bodies: Sequence[Json]) -> Mapping[str, Json]:
-        """The errors of those that were not added, by task id. Each has a `status`: clienterror or servererror."""
+        """Return the errors of tasks that were not added, by task id. Each `status` is clienterror or servererror."""
 
     async def count_tasks(self, job_id: str) -> TaskCounts | None: ...
 
@@ -127,10 +138,10 @@ class AzureClient(Protocol):
         """Our tasks in these blocks. A block without tasks may be left out."""
 
     async def find_tasks(self, job_id: str, states: Sequence[str]) -> list[TaskState]:
-        """Our tasks in any block. With no `states`, all of them."""
+        """List our tasks in these states, or all our tasks if `states` is empty."""
 
     async def list_queued_slots(self, job_id: str) -> list[int]:
-        """The size of each queued task."""
+        """Return the number of slots that each queued task needs."""
 
     async def delete_task(self, job_id: str, task_id: str) -> None: ...
 
@@ -143,12 +154,12 @@ class AzureClient(Protocol):
 
 @dataclass(repr=False)
 class Login:
-    """On whose behalf a client calls."""
+    """The pool on whose behalf a client calls, with its credentials and the secrets to mask in Azure's messages."""
 
     pool: Pool
     # The content of the pool's Secret. None for the operator's own identity.
     secret: Mapping[str, str] | None
-    # What the pool hands to its nodes.
+    # The secret values that the pool hands to its nodes.
     node_secrets: set[str] = field(default_factory=set)
 
     @property
@@ -158,7 +169,7 @@ class Login:
 
     @property
     def key(self) -> tuple[str, frozenset[tuple[str, str]] | None]:
-        """The same for pools that may share a connection."""
+        """Pools with equal keys may share a connection."""
         return self.azure.host, None if self.secret is None else frozenset(self.secret.items())
 
     def redact(self, text: str) -> str:

@@ -19,18 +19,21 @@ _MOUNTS = "$AZ_BATCH_NODE_SHARED_DIR/../fsmounts"
 
 
 class Mounts(NamedTuple):
-    """What a container gets of its node's mounts."""
+    """Says which of a node's mounts a task's container gets, and how."""
 
     # Whether the whole folder of mounts is attached.
     all_attached: bool = False
-    # For `--volume`, quoted.
+    # The values of `--volume` options, quoted for the shell.
     volumes: Sequence[str] = ()
     # A file of the storage without which the container must not start, quoted. Empty for none.
     marker: str = ""
 
     @classmethod
     def of(cls, actual_pool: Json, task: TaskSpec, storage: NodeStorage | None, proof: str = "") -> "Mounts":
-        volumes = [_on_node(f"{each.pool_mount}:{each.mount_path}{':ro' * each.read_only}") for each in task.volumes]
+        volumes = []
+        for volume in task.volumes:
+            mode = ":ro" if volume.read_only else ""
+            volumes.append(_on_node(f"{volume.pool_mount}:{volume.mount_path}{mode}"))
         marker = ""
         if storage:
             volumes.append(_on_node(f"{storage.path}:{IN_CONTAINER}"))
@@ -38,7 +41,7 @@ class Mounts(NamedTuple):
                 marker = _on_node(f"{storage.path}/{path}")
         # A mount stays writable below a read-only folder, so the folder of mounts would undo a read-only volume.
         names = [] if any(volume.read_only for volume in task.volumes) else mount_names(actual_pool)
-        # The storage's mount shows its whole container, so the others are then attached one by one.
+        # The storage's mount shows its whole blob container, so if there is one, other mounts are attached singly.
         others = [name for name in names if name != MOUNT_NAME and not (storage and name == storage.mount_name)]
         if others == names:
             return cls(bool(names), volumes, marker)
@@ -59,7 +62,7 @@ def settings(containers: Containers, actual_pool: Json, task: TaskSpec, run_opti
 
 
 def _attached(actual_pool: Json, mounts: Mounts) -> list[str]:
-    """The parts of the node's Batch folder that the task sees. Without a list it gets all, and may write to all."""
+    """List the parts of the node's Batch folder that the task sees. Without a list, a task could write to all parts."""
     parts = {
         "Task": True,
         "Shared": True,
@@ -86,7 +89,10 @@ def run_options(
 
 
 def _spaced(options: Sequence[str]) -> Iterator[str]:
-    """The node reads these before Docker does, and may not know --name=value. A switch has no other form."""
+    """Split --name=value in two: the node parses options before Docker does, and may not know that form.
+
+    --name=false is kept, since a switch can't be turned off in any other way.
+    """
     for option in options:
         joined = re.fullmatch(r"(?P<name>--[a-z-]+)=(?P<value>.*)", option, re.DOTALL)
         if joined and joined["value"] == "true":

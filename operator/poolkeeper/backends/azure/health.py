@@ -14,31 +14,35 @@ _NOT_EMPTY = Cause(
 
 
 class Health:
+    """Keeps a pool's conditions, such as QuotaBlocked, up to date from each reading of the Batch pool."""
+
     def __init__(self, status: AzureStatus, context: Context) -> None:
-        self._status, self._pace, self._clock = status, context.pace, context.clock
+        self._status = status
+        self._pace = context.pace
+        self._clock = context.clock
         self._asked_why_at = float("-inf")
         self._last_run: Json | None = None
         self.conditions: dict[ConditionType, Cause] = {}
 
-    def set(self, kind: ConditionType, cause: Cause | None) -> None:
+    def set(self, condition: ConditionType, cause: Cause | None) -> None:
         if cause:
-            self.conditions[kind] = cause
+            self.conditions[condition] = cause
         else:
-            self.conditions.pop(kind, None)
+            self.conditions.pop(condition, None)
 
     def forget_pool(self) -> None:
         self.conditions.clear()
         self._last_run = None
 
     def record_resize(self, actual: Json) -> None:
-        # Azure clears resize errors with each new try, though the shortage goes on.
+        # Azure clears resize errors with each new resize, though the shortage goes on.
         stopped = any(error.get("code", "").lower() == "resizestopped" for error in actual.get("resizeErrors") or [])
-        # It also keeps them until the next, though the pool may want no nodes any more.
+        # Azure also keeps the errors until the next resize, though the pool may want no nodes any more.
         wants_nothing = pool_state.is_empty(actual)
         if pool_state.is_steady(actual) and (wants_nothing or not stopped) and not self._status.removing_nodes:
             self.forget_resize()
         if not wants_nothing:
-            self.conditions |= pool_state.resize_trouble(actual)
+            self.conditions |= pool_state.resize_conditions(actual)
 
     def forget_resize(self) -> None:
         self.set(ConditionType.QUOTA_BLOCKED, None)
@@ -46,7 +50,7 @@ class Health:
 
     async def record_nodes(self, api: Api, pool_id: str, nodes: PoolNodes, wanted: int, held_back: bool) -> None:
         if not nodes.unusable:
-            # Until a replacement works, the cause may still be there.
+            # Until a replacement node works, whatever broke the last one may still be there.
             if not held_back and (nodes.usable or not wanted):
                 self.set(ConditionType.NODES_UNHEALTHY, None)
         elif self._clock.steady() - self._asked_why_at > self._pace.reaction:
@@ -60,8 +64,9 @@ class Health:
         if run == self._last_run:
             return
         self._last_run = run
-        new, old = pool_state.evaluation(run), self._status.evaluation
-        # The same answer again isn't worth a write.
+        new = pool_state.evaluation(run)
+        old = self._status.evaluation
+        # An evaluation with the same result as the last isn't worth a status write.
         if old is None or (new.results, new.error) != (old.results, old.error):
             self._status.evaluation = new
         self.set(ConditionType.FORMULA_FAILING, Cause(Reason.EVALUATION_FAILED, new.error) if new.error else None)

@@ -1,4 +1,4 @@
-"""Ends or adopts what an account has of a job beyond its ledger, and reads what the job's other runs held."""
+"""After a restore, ends or adopts a job's work in Azure that its ledger doesn't know, and reads its other runs."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,7 @@ _DELETIONS_A_PASS = 500
 
 
 def prefix_of(snapshot: JobSnapshot, pool: Pool) -> str:
-    """Of the ids of the job's Batch jobs that are this pool's to end. Its other pools may be in the same account."""
+    """Return the id prefix of the job's Batch jobs that this pool may end. Its other pools may share the account."""
     return ids.job_prefix(snapshot.job.uid, pool.uid if snapshot.spec.is_spread else "")
 
 
@@ -40,30 +40,28 @@ async def check(
         return RunHistory(is_ending=True)
     held = []
     for job_id, run in runs.items():
-        is_wanted = run.number >= first_run and run != RunId.of(snapshot.job)
-        tasks = await client.find_tasks(job_id, states=()) if is_wanted else []
+        tasks = []
+        if run.number >= first_run and run != RunId.of(snapshot.job):
+            tasks = await client.find_tasks(job_id, states=())
         held.append((run, [task.task for task in tasks]))
     return RunHistory(tasks_by_run(held))
 
 
 def _generation_in_use(pool: Pool, snapshot: JobSnapshot, batch_job: JobSummary) -> int | None:
-    """None unless the ledger knows the Batch job, or would give its next task to it."""
+    """Return the Batch job's generation if the ledger knows the Batch job, or would give it the next task."""
     job = snapshot.job
     if marks.run_began(batch_job.metadata) != job.began or (snapshot.over and not snapshot.submitted):
         return None
     generation = ids.generation(batch_job.id, ids.job_id(job.uid, pool.uid, job.rerun))
-    return (
-        generation
-        if generation
-        in (provider_state.generation(snapshot.provider_state), *provider_state.superseded(snapshot.provider_state))
-        else None
-    )
+    state = snapshot.provider_state
+    in_use = (provider_state.generation(state), *provider_state.superseded(state))
+    return generation if generation in in_use else None
 
 
 async def _end_unknown(
     client: AzureClient, pool: Pool, host: Host, snapshot: JobSnapshot, batch_job: JobSummary
 ) -> bool:
-    """True if something that the ledger doesn't know may still run."""
+    """End the Batch job, or those of its tasks, that the ledger doesn't know. True if any of that may still run."""
     if batch_job.state == "completed":
         return False
     if batch_job.state in _ENDING:
@@ -77,7 +75,7 @@ async def _end_unknown(
     if generation == provider_state.generation(snapshot.provider_state):
         _adopt(pool, host, snapshot, tasks)
         snapshot = host.snapshot(snapshot.job) or snapshot
-    known = provider_state.part(snapshot, generation).submitted
+    known = provider_state.for_generation(snapshot, generation).submitted
     unknown = [task for task in tasks if task.task not in known or task.attempt != snapshot.attempt(task.task)]
     task_ids = [ids.task_id(task.task, task.attempt) for task in unknown[:_DELETIONS_A_PASS]]
     await run_concurrently(client.delete_task(batch_job.id, task_id) for task_id in task_ids)
@@ -85,7 +83,10 @@ async def _end_unknown(
 
 
 def _adopt(pool: Pool, host: Host, snapshot: JobSnapshot, tasks: list[TaskState]) -> None:
-    """Tries that the job would send anyway keep their progress. A rationed job's must be planned and paid for first."""
+    """Assign the tries that the job would submit anyway, so that they keep their progress.
+
+    A rationed job adopts nothing, since its tries must first be planned and paid for.
+    """
     storage = pool.spec.storage
     if snapshot.over or snapshot.spec.is_rationed or provider_state.after_edit(snapshot, storage):
         return

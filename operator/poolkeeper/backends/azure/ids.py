@@ -6,9 +6,9 @@ from pyroaring import AbstractBitMap
 
 from poolkeeper.jobs.ledger import UID_PATTERN
 
-# The ids of this many tasks share a prefix, by which a poll lists only what is in flight.
+# A block is this many tasks whose ids share a prefix. A poll lists only the blocks that have tasks in flight.
 BLOCK = 100
-# A Batch job's id has this much of its pool's uid.
+# How many characters of the pool's uid a Batch job's id holds.
 POOL_CHARACTERS = 8
 
 
@@ -17,11 +17,12 @@ def job_prefix(job_uid: str, pool_uid: str = "") -> str:
 
 
 def job_id(job_uid: str, pool_uid: str, rerun: int, generation: int = 0) -> str:
-    return f"{job_prefix(job_uid, pool_uid)}-{rerun}" + (f"-{generation}" if generation else "")
+    suffix = f"-{generation}" if generation else ""
+    return f"{job_prefix(job_uid, pool_uid)}-{rerun}{suffix}"
 
 
 def generation(batch_job_id: str, first_id: str) -> int | None:
-    """None unless the Batch job is `first_id`, or one that followed it in the same run."""
+    """Return the Batch job's generation, or None unless it is `first_id` or a later Batch job of the same run."""
     found = re.fullmatch(rf"{re.escape(first_id)}(-(?P<generation>[0-9]+))?", batch_job_id)
     return int(found["generation"] or 0) if found else None
 
@@ -46,7 +47,7 @@ def task_id(index: int, attempt: int) -> str:
 
 
 def parse_task_id(text: str) -> tuple[int, int] | None:
-    """The index and the attempt."""
+    """Return the index and the attempt, or None if the id is not one of ours."""
     index, _, attempt = text.partition("-")
     return (int(index), int(attempt)) if index.isdecimal() and attempt.isdecimal() else None
 
@@ -56,7 +57,8 @@ def block_prefix(block: int) -> str:
 
 
 def blocks_of(indexes: AbstractBitMap) -> list[int]:
-    blocks, start = [], 0
+    blocks = []
+    start = 0
     last = indexes.max() if indexes else -1
     while start <= last:
         block = indexes.next_set_bit(start) // BLOCK

@@ -1,7 +1,7 @@
 """What a task runs: the job's command, after a few shell lines where it needs them.
 
-A node may replace $NAME in the value of a variable, and no way to prevent that is documented. So such a value travels
-escaped under another name, and the lines restore it.
+A node may replace $NAME in the value of a variable, and no way to prevent that is documented. So such a value is sent
+escaped under another name, and the shell lines restore it.
 """
 
 import re
@@ -18,7 +18,7 @@ from poolkeeper.jobs.task import TaskSpec
 _ESCAPED = "POOLKEEPER_ESCAPED_"
 # /tmp is on the small system disk, in a container too.
 _CHOOSE_SCRATCH = f'[ ! -w "$AZ_BATCH_TASK_WORKING_DIR" ] || {launcher.SCRATCH}=$AZ_BATCH_TASK_WORKING_DIR\n'
-# A Batch job that was made while the pool had storage doesn't hold them.
+# A Batch job that was created while the pool had storage doesn't hold the job's large files.
 _REQUIRE_FILES = (
     '[ -n "$POOLKEEPER_PATH_0" ] || { echo "poolkeeper: staging failed: its files are on a storage that the pool '
     f'no longer has; rerun the job" >&2; exit {launcher.STAGING_EXIT_CODE}; }}\n'
@@ -34,11 +34,12 @@ def escaped_names(variables: Mapping[str, str]) -> tuple[str, ...]:
 
 
 def escape(value: str) -> str:
-    """As `printf %b` reads it."""
+    """Escape backslashes and dollar signs in the form that `printf %b` reads."""
     return value.replace("\\", "\\\\").replace("$", "\\0044")
 
 
 def settings(variables: Mapping[str, str]) -> list[dict[str, str]]:
+    """Return the variables as Azure's environment settings, escaping those that a node might expand."""
     return [
         {"name": _ESCAPED + name, "value": escape(value)} if may_be_expanded(value) else {"name": name, "value": value}
         for name, value in variables.items()
@@ -51,12 +52,12 @@ def _job_variables(task: TaskSpec, job_uid: str, with_files: bool = True) -> dic
 
 
 def job_settings(task: TaskSpec, job_uid: str, has_storage: bool = False) -> list[dict[str, str]]:
-    """Sent once, with the Batch job. Large files go through the storage instead."""
+    """Return the variables that are sent once, with the Batch job. Large files go through the storage instead."""
     return settings(_job_variables(task, job_uid, with_files=not (has_storage and has_large_files(task))))
 
 
 def hidden_values(task: TaskSpec) -> tuple[str, ...]:
-    """What mustn't be shown if Azure quotes a request, in the forms in which it is sent."""
+    """Return the values to mask if Azure quotes a request, in each form in which they are sent."""
     if task.inputs is None:
         return ()
     contents = [value for name, value in launcher.job_variables(task, "").items() if "_DATA_" in name]
@@ -64,7 +65,7 @@ def hidden_values(task: TaskSpec) -> tuple[str, ...]:
 
 
 def _restore(name: str) -> str:
-    # The dot keeps line breaks at the end. A Batch job from an earlier release has no escaped values.
+    # The dot keeps a value's trailing line breaks. A Batch job from an earlier release has no escaped values.
     escaped = _ESCAPED + name
     return (
         f'[ -z "${escaped}" ] || {{ _pk=$(printf %b. "${escaped}"); export {name}="${{_pk%.}}"; unset {escaped}; }}\n'
@@ -72,7 +73,7 @@ def _restore(name: str) -> str:
 
 
 def _storage_on_host(task: TaskSpec, storage: NodeStorage, proof: str) -> str:
-    """Outside a container, only the node knows its paths."""
+    """Return shell lines that set the storage's variables. Outside a container, only the node knows those paths."""
     mount = f'"$AZ_BATCH_NODE_MOUNTS_DIR"/{shlex.quote(storage.mount_name)}'
     folder = f'"$AZ_BATCH_NODE_MOUNTS_DIR"/{shlex.quote(storage.path)}'
     lines = f"[ -d {folder} ] || [ ! -d {mount} ] || mkdir -p {folder}\n"
@@ -100,6 +101,6 @@ def arguments(
     program, *_ = task.command
     # A container's program is named in its run options, which the node expands too.
     if lines or task.needs_launcher or (in_container and may_be_expanded(program)):
-        ending = stored.loader if stored else launcher.shell_text(task, bool(storage) and not in_container)
-        return [gpus.shell(task, node), "-c", lines + ending, "poolkeeper", *task.command]
+        script = stored.loader if stored else launcher.shell_text(task, bool(storage) and not in_container)
+        return [gpus.shell(task, node), "-c", lines + script, "poolkeeper", *task.command]
     return list(task.command)

@@ -1,4 +1,4 @@
-"""Reads the end of tries' output: from the node while it has it, and else from where it was uploaded."""
+"""Reads the log tails of tries: from the node while it has them, and otherwise from the uploaded output."""
 
 import contextlib
 from collections.abc import Sequence
@@ -24,42 +24,51 @@ async def read(
 ) -> dict[EndedTry, list[bytes] | None]:
     """A try is left out if a call failed that might have had its output."""
     found: dict[EndedTry, list[bytes] | None] = {}
-    kept = ArchiveReader(pool, secret, api.login.secret, settings)
+    archive_reader = ArchiveReader(pool, secret, api.login.secret, settings)
 
     async def read_one(tried: EndedTry) -> None:
-        job_id = ids.job_id(job.uid, pool.uid, job.rerun, int(tried.trace) if tried.trace.isdecimal() else 0)
-        # The launcher's line is the last of standard error.
+        generation = int(tried.trace) if tried.trace.isdecimal() else 0
+        job_id = ids.job_id(job.uid, pool.uid, job.rerun, generation)
+        # Only the launcher's line is needed of a try that succeeded, and that is the last line of standard error.
         streams = STREAMS if tried.failed else (STDERR,)
-        ends, node_answered = None, False
+        tails = None
+        node_answered = False
         with contextlib.suppress(Problem):
-            ends = await _from_node(api.client, job_id, ids.task_id(tried.task, tried.attempt), streams)
+            tails = await _from_node(api.client, job_id, ids.task_id(tried.task, tried.attempt), streams)
             node_answered = True
-        ends = ends or await _from_archives(kept, TryAddress(job, tried.task, tried.attempt), streams)
-        if ends or node_answered:
-            found[tried] = [api.login.redact(end.decode(errors="replace")).encode() for end in ends] if ends else None
+        if not tails:
+            tails = await _from_archives(archive_reader, TryAddress(job, tried.task, tried.attempt), streams)
+        if tails:
+            found[tried] = [api.login.redact(tail.decode(errors="replace")).encode() for tail in tails]
+        elif node_answered:
+            found[tried] = None
 
-    async with contextlib.aclosing(kept):
+    async with contextlib.aclosing(archive_reader):
         with contextlib.suppress(Problem):
             await run_concurrently(map(read_one, tries))
     return found
 
 
 async def _from_node(client: AzureClient, job_id: str, task_id: str, streams: Sequence[str]) -> list[bytes]:
-    sizes, ends = await client.measure_task_files(job_id, task_id), []
+    sizes = await client.measure_task_files(job_id, task_id)
+    tails = []
     for stream in streams:
-        if stream in sizes:
-            span = range(max(0, sizes[stream] - LOG_TAIL_BYTES), sizes[stream])
-            ends.append((await client.read_task_file(job_id, task_id, stream, span))[-LOG_TAIL_BYTES:] if span else b"")
-    return ends
+        if stream not in sizes:
+            continue
+        content = b""
+        if span := range(max(0, sizes[stream] - LOG_TAIL_BYTES), sizes[stream]):
+            content = await client.read_task_file(job_id, task_id, stream, span)
+        tails.append(content[-LOG_TAIL_BYTES:])
+    return tails
 
 
-async def _from_archives(kept: ArchiveReader, tried: TryAddress, streams: Sequence[str]) -> list[bytes]:
-    ends = []
+async def _from_archives(archive_reader: ArchiveReader, tried: TryAddress, streams: Sequence[str]) -> list[bytes]:
+    tails = []
     for stream in streams:
-        if file := await kept.find(tried, stream):
+        if file := await archive_reader.find(tried, stream):
             # Tasks can write to the storage, so the file may have grown since it was measured.
-            end = b""
+            tail = b""
             async for chunk in file.read(max(0, file.size - LOG_TAIL_BYTES)):
-                end = (end + chunk)[-LOG_TAIL_BYTES:]
-            ends.append(end)
-    return ends
+                tail = (tail + chunk)[-LOG_TAIL_BYTES:]
+            tails.append(tail)
+    return tails

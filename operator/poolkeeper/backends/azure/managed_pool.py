@@ -1,4 +1,4 @@
-"""The Batch pool behind one ElasticPool: reads it, and chooses the one change that it needs next."""
+"""Reconciles the Batch pool behind one ElasticPool."""
 
 import math
 
@@ -8,15 +8,15 @@ from poolkeeper.api.pool_status import AzureStatus, PoolNodes
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.azure import ownership, pool_body, pool_state, provisioning, sizing, storage
 from poolkeeper.backends.azure.account import Api
-from poolkeeper.backends.azure.autoscale import Adviser, DeadNodes, Proposal, formula_fault
+from poolkeeper.backends.azure.autoscale import Adviser, DeadNodes, DesiredFormula, formula_fault
 from poolkeeper.backends.azure.boot_failures import BootFailures
 from poolkeeper.backends.azure.capacities import Capacities
 from poolkeeper.backends.azure.health import Health
 from poolkeeper.backends.azure.pool_body import Secrets
+from poolkeeper.backends.azure.provisioning import PoolProvisioner
 from poolkeeper.backends.azure.quarantine import Quarantine
 from poolkeeper.backends.azure.queue import Queue
-from poolkeeper.backends.azure.steering import Steering
-from poolkeeper.backends.azure.upkeep import Upkeep
+from poolkeeper.backends.azure.scaler import PoolScaler
 from poolkeeper.backends.azure.watchdog import Watchdog
 from poolkeeper.backends.azure.wire import Json
 from poolkeeper.backends.protocol import Host
@@ -27,24 +27,34 @@ from poolkeeper.planning.autoscaling import Target
 
 
 class ManagedPool:
+    """Reads a Batch pool in each pass, and chooses the one change that the pool needs next."""
+
     def __init__(self, pool: Pool, host: Host, context: Context) -> None:
         pace = context.pace
-        self._pool, self._host, self._pace, self._clock = pool, host, pace, context.clock
+        self._pool = pool
+        self._host = host
+        self._pace = pace
+        self._clock = context.clock
         self.id = pool_body.pool_id(pool, self.azure)
         self.status = pool.status.azure = pool.status.azure or AzureStatus()
-        self.steering = Steering(self.id, self.status, host, context)
-        self.upkeep = Upkeep(pool, self.status, self.steering, host, context)
+        self.scaler = PoolScaler(self.id, self.status, host, context)
+        self.provisioner = PoolProvisioner(pool, self.status, self.scaler, host, context)
         self.quarantine = Quarantine(pool, self.id, self.status, host, context)
         self.capacities = Capacities(self.id, pace)
-        self._adviser, self._dead = Adviser(pace), DeadNodes(pace)
-        self._has_steered = False
-        self._previewed, self._previewed_at = "", float("-inf")
+        self._adviser = Adviser(pace)
+        self._dead = DeadNodes(pace)
+        self._has_sent_formula = False
+        # In Observe mode, the last formula that Azure evaluated without applying it.
+        self._previewed = ""
+        self._previewed_at = float("-inf")
+        # The Batch pool as it was last read. None if it doesn't exist.
         self.actual: Json | None = None
         self._read_at = 0.0
         self.nodes = PoolNodes()
         self.health = Health(self.status, context)
-        self._watchdog, self._boot_failures = Watchdog(self.steering, self.health, host, pace), BootFailures(pace)
-        # Set while the pool is emptied for a change of its nodes' settings. That is done only if no node is of use.
+        self._watchdog = Watchdog(self.scaler, self.health, host, pace)
+        self._boot_failures = BootFailures(pace)
+        # True while the pool is being emptied to change its nodes' settings, which is done only if no node is of use.
         self.is_emptying = False
 
     @property
@@ -54,8 +64,9 @@ class ManagedPool:
 
     @property
     def conditions(self) -> dict[ConditionType, Cause]:
-        closed = self.quarantine.cause
-        return {ConditionType.NODES_UNHEALTHY: closed} | self.health.conditions if closed else self.health.conditions
+        if cause := self.quarantine.cause:
+            return {ConditionType.NODES_UNHEALTHY: cause} | self.health.conditions
+        return self.health.conditions
 
     @property
     def node(self) -> Resources:
@@ -109,9 +120,10 @@ class ManagedPool:
         listing = await api.pools()
         actual = self.actual = listing.snapshot.pools.get(self.id.lower())
         self._read_at = listing.asked_at_time
-        if actual is None or listing.asked_at <= self.steering.changed_at:
+        if actual is None or listing.asked_at <= self.scaler.changed_at:
             actual = await self.fetch(api)
-        self.nodes = (actual and listing.snapshot.nodes.get(self.id.lower())) or PoolNodes()
+        counts = listing.snapshot.nodes.get(self.id.lower()) if actual else None
+        self.nodes = counts or PoolNodes()
         self.capacities.record_pool(actual or {}, self._clock.now())
         if actual is None:
             self.health.forget_pool()
@@ -124,7 +136,8 @@ class ManagedPool:
         self.health.set(ConditionType.OVERBOOKED, sizing.why_overbooked(self._pool, self.status))
         if actual is None:
             return
-        watching, now = self._pool.spec.scaling.mode == "Observe", self._clock.now()
+        watching = self._pool.spec.scaling.mode == "Observe"
+        now = self._clock.now()
         if not watching:
             ownership.refuse_if_taken(actual, self._pool)
         if actual["state"].lower() == "deleting" and not self._pool.deleting:
@@ -139,72 +152,83 @@ class ManagedPool:
         await self.quarantine.observe(api, self.nodes, pool_state.is_steady(actual))
 
     async def scale(self, api: Api, secrets: Secrets, target: Target, queue: Queue) -> None:
-        spec, status, actual, now = self._pool.spec, self.status, self.actual, self._clock.now()
-        if spec.scaling.mode == "Active" and actual and self._has_steered:
+        spec = self._pool.spec
+        status = self.status
+        actual = self.actual
+        now = self._clock.now()
+        if spec.scaling.mode == "Active" and actual and self._has_sent_formula:
             await self._watchdog.watch(api, actual, queue, self._read_at)
         else:
             self.health.set(ConditionType.AUTOSCALE_STALLED, None)
             self.health.set(ConditionType.UNRUNNABLE_TASKS, None)
-        wanted = self.upkeep.wanted(secrets)
+        wanted = self.provisioner.wanted(secrets)
         # No job starts without the storage, so nodes that lack it would idle for ever under minNodes.
-        works = queue.running or ((self.nodes.usable or self.nodes.booting) and not self.lacks_storage)
-        self.is_emptying = bool(wanted and actual and not works and self._nodes_differ(wanted, actual))
+        is_of_use = queue.running or ((self.nodes.usable or self.nodes.booting) and not self.lacks_storage)
+        self.is_emptying = bool(wanted and actual and not is_of_use and self._nodes_differ(wanted, actual))
         self._adviser.unrunnable_tasks = max(queue.too_large, self._watchdog.miscounted_tasks)
         self._adviser.most_nodes = 0 if self.is_emptying else self._boot_failures.most_nodes(now)
-        proposal = self._adviser.propose(spec, self.slots, target, queue.slots_per_task, now)
-        fault = formula_fault(proposal.formula) if spec.scaling.formula else None
+        desired = self._adviser.propose(spec, self.slots, target, queue.slots_per_task, now)
+        fault = formula_fault(desired.formula) if spec.scaling.formula else None
         if actual and status.removing_nodes and status.formula and (fault or spec.scaling.mode == "Observe"):
-            await self.steering.send(api, actual, status.formula)
+            # Autoscale was switched off to remove nodes, and no new formula will switch it on, so resend the last one.
+            await self.scaler.send(api, actual, status.formula)
         elif fault:
             raise Problem(Reason.INVALID_FORMULA, fault)
         elif spec.scaling.mode == "Observe":
-            await self._preview(api, proposal)
+            await self._preview(api, desired)
         elif actual is None:
-            await self._create(api, wanted, proposal)
-        elif await self._settle(api, actual, wanted, queue) and not await self._repair(api, actual, proposal, queue):
-            await self._steer(api, actual, proposal)
-            await self.upkeep.mark_installation(api, actual)
+            await self._create(api, wanted, desired)
+        elif await self._reconcile_settings(api, actual, wanted, queue):
+            must_wait = await self._repair(api, actual, desired, queue)
+            if not must_wait:
+                await self._send_formula(api, actual, desired)
+                await self.provisioner.mark_installation(api, actual)
 
     def _nodes_differ(self, wanted: Json, actual: Json) -> bool:
         return provisioning.node_settings_differ(wanted, actual) or self.lacks_storage
 
-    async def _preview(self, api: Api, proposal: Proposal) -> None:
-        self.status.formula, self._adviser.applied = proposal.formula, proposal.advice
-        rest = self._pace.boot if self._previewed == proposal.formula else self._pace.formula_spacing
-        if self._clock.steady() - self._previewed_at > rest and self.actual and self.actual.get("enableAutoScale"):
-            self._previewed, self._previewed_at = proposal.formula, self._clock.steady()
-            if run := await api.client.evaluate_autoscale(self.id, proposal.formula):
+    async def _preview(self, api: Api, desired: DesiredFormula) -> None:
+        self.status.formula = desired.formula
+        self._adviser.applied = desired.advice
+        interval = self._pace.boot if self._previewed == desired.formula else self._pace.formula_spacing
+        if self._clock.steady() - self._previewed_at > interval and self.actual and self.actual.get("enableAutoScale"):
+            self._previewed = desired.formula
+            self._previewed_at = self._clock.steady()
+            if run := await api.client.evaluate_autoscale(self.id, desired.formula):
                 self.health.record_evaluation(run)
 
-    async def _create(self, api: Api, wanted: Json, proposal: Proposal) -> None:
-        await self.upkeep.create(api, wanted, proposal.formula)
+    async def _create(self, api: Api, wanted: Json, desired: DesiredFormula) -> None:
+        await self.provisioner.create(api, wanted, desired.formula)
         if not self.azure.identity:
-            self.status.formula, self._adviser.applied = proposal.formula, proposal.advice
+            self.status.formula = desired.formula
+            self._adviser.applied = desired.advice
 
-    async def _settle(self, api: Api, actual: Json, wanted: Json, queue: Queue) -> bool:
-        """Own the pool, and put its settings right. False if it was changed, and must be read again."""
+    async def _reconcile_settings(self, api: Api, actual: Json, wanted: Json, queue: Queue) -> bool:
+        """Adopt the Batch pool, or update its settings. False if that changed the pool, which must be read again."""
         if self.azure.pool_id:
             if ownership.owner(actual):
                 return True
-            await self.upkeep.adopt(api, actual)
+            await self.provisioner.adopt(api, actual)
             return False
         nodes_differ = self._nodes_differ(wanted, actual)
-        # Queued tasks were measured in the old slots.
+        # Our queued tasks were sized for the present slots, so they must be gone too.
         empty = pool_state.is_empty(actual) and not queue.ours
         self.health.record_update_pending(nodes_differ and not empty)
         if nodes_differ and empty:
             self.is_emptying = True
-            await self.upkeep.update_node_settings(api, wanted, actual)
+            await self.provisioner.update_node_settings(api, wanted, actual)
         elif provisioning.live_settings_differ(wanted, actual) and not self.status.removing_nodes:
-            await self.upkeep.update_live_settings(api, wanted, actual)
+            await self.provisioner.update_live_settings(api, wanted, actual)
         else:
             return True
         return False
 
-    async def _repair(self, api: Api, actual: Json, proposal: Proposal, queue: Queue) -> bool:
+    async def _repair(self, api: Api, actual: Json, desired: DesiredFormula, queue: Queue) -> bool:
         """Remove dead and sick nodes, or restart autoscale. True if the formula has to wait for that."""
-        spec, now, in_force = self._pool.spec, self._clock.now(), pool_state.formula(actual)
-        formula_waits = not pool_state.same_formula(in_force, proposal.formula)
+        spec = self._pool.spec
+        now = self._clock.now()
+        in_force = pool_state.formula(actual)
+        formula_waits = not pool_state.same_formula(in_force, desired.formula)
         at_quota = ConditionType.QUOTA_BLOCKED in self.health.conditions
         dead_due = self._dead.are_due(self.nodes, now, formula_waits, at_quota)
         if spec.scaling.mode != "Active":
@@ -213,25 +237,28 @@ class ManagedPool:
             # A user's formula can't be told to buy nothing, so autoscale stays off while the pool has no nodes.
             return bool(spec.scaling.formula) and self._boot_failures.most_nodes(now) == 0
         if not dead_due and (sick := self.quarantine.removable):
-            if await self.steering.remove_sick_nodes(api, actual, sick):
+            if await self.scaler.remove_sick_nodes(api, actual, sick):
                 self.quarantine.record_removed(sick)
             return True
         if not dead_due:
-            return self._has_steered and await self._watchdog.repair(api, actual, queue, now)
-        if (states := await self.steering.remove_dead_nodes(api, actual)) is not None:
+            return self._has_sent_formula and await self._watchdog.repair(api, actual, queue, now)
+        if (states := await self.scaler.remove_dead_nodes(api, actual)) is not None:
             self._dead.removed()
             self._adviser.nodes_removed(now)
             if states - {"preempted"}:
                 self._boot_failures.removed(now)
         return True
 
-    async def _steer(self, api: Api, actual: Json, proposal: Proposal) -> None:
-        status, in_force = self.status, pool_state.formula(actual)
-        sent = (status.formula, proposal.formula)
-        ours = any(pool_state.same_formula(in_force, each) for each in sent) or (in_force or "").startswith(SIGNATURE)
-        drifted = self._has_steered and not ours and not status.removing_nodes
-        if await self.steering.send(api, actual, proposal.formula):
-            status.formula, self._adviser.applied = proposal.formula, proposal.advice
-            self._has_steered = True
+    async def _send_formula(self, api: Api, actual: Json, desired: DesiredFormula) -> None:
+        status = self.status
+        in_force = pool_state.formula(actual)
+        sent = (status.formula, desired.formula)
+        was_sent = any(pool_state.same_formula(in_force, formula) for formula in sent)
+        ours = was_sent or (in_force or "").startswith(SIGNATURE)
+        drifted = self._has_sent_formula and not ours and not status.removing_nodes
+        if await self.scaler.send(api, actual, desired.formula):
+            status.formula = desired.formula
+            self._adviser.applied = desired.advice
+            self._has_sent_formula = True
             if drifted:
                 self._host.event(Cause(Reason.DRIFT_REPAIRED, "someone changed the pool's autoscaling; put it back"))

@@ -7,15 +7,15 @@ from poolkeeper.jobs.snapshot import JobRef
 
 OWNER = "poolkeeper-owner"
 OWNER_NAME = "poolkeeper-owner-name"
-# Only on what we made, so never on an adopted pool.
+# INSTALLATION and NAMESPACE are only on what we created, so never on an adopted pool.
 INSTALLATION = "poolkeeper-installation"
 NAMESPACE = "poolkeeper-namespace"
 LIVE_DIGEST = "poolkeeper-settings"
 NODE_DIGEST = "poolkeeper-node-settings"
 # On a Batch job: when its run began. Its id has only the run's number, which a restore can use again.
 RUN_BEGAN = "poolkeeper-run-began"
-# What a pool loses when it is handed back.
-OF_POSSESSION = (OWNER, OWNER_NAME, INSTALLATION, NAMESPACE)
+# The marks that are removed from a pool when it is handed back.
+OF_OWNERSHIP = (OWNER, OWNER_NAME, INSTALLATION, NAMESPACE)
 
 
 def of_owner(pool: Pool) -> dict[str, str]:

@@ -16,81 +16,99 @@ from poolkeeper.jobs.snapshot import JobRef
 from poolkeeper.planning.pace import Pace
 
 _LEAST_FAILED_TASKS = 3
-# A job whose tasks fail now and then needs a longer run of failures: one that is less likely than this.
-_LUCK = 1e-4
+# A job whose tasks fail now and then needs a longer run of failures: one whose probability is below this.
+_MAX_PROBABILITY = 1e-4
 _MOST_REMEMBERED = 100
-# So many of a suspect's tasks must succeed elsewhere to prove it sick, or fail there to clear it.
+# This many of a suspect's tasks must succeed elsewhere to prove it sick, or fail elsewhere to clear it.
 _VOTES = 2
-# A try has got past a failure when it has run this many times as long, and at least these seconds more.
-_OUTLASTS, _LEAST_LEAD = 3, 2.0
+# A running try counts as going well once it has lasted this many times as long as the longest failed try,
+# plus a poll interval or `_LEAST_LEAD_SECONDS`, whichever is longer.
+_OUTLAST_FACTOR = 3
+_LEAST_LEAD_SECONDS = 2.0
 _FORGET_AFTER = 24 * 3600
 
 
-class Ruling(Enum):
+class FailureAction(Enum):
+    """What to do with a failed try."""
+
+    # The try counts against the task's retries.
     COUNT = auto()
-    # It is too early to tell whose fault it was.
+    # It is too early to tell whether the task or the node was at fault.
     WAIT = auto()
+    # The node may be at fault, so the task runs again without using a retry.
     GIVE_BACK = auto()
 
 
 class TaskKey(NamedTuple):
+    """Identifies a task among those of all jobs."""
+
     job: JobRef
     task: int
 
 
 class NodeTry(NamedTuple):
+    """A running or failed try, with the node that it ran on."""
+
     key: TaskKey
     node: str
     started: float
-    # So far, if it still runs.
+    # The run time, or the run time so far if the try is still running.
     seconds: float
     has_retries_left: bool = False
 
 
 @dataclass
 class _NodeRecord:
+    """The recent successes and failures of one node."""
+
     # The latest start of a try that went well.
     worked_at: float = -math.inf
-    # The latest failed try of each task that it has started since, and how many tries those tasks had here.
+    # The latest failed try of each task that the node started after `worked_at`, and how many tries of them failed.
     failures: dict[TaskKey, NodeTry] = field(default_factory=dict)
     failed_tries: int = 0
-    # What it was running when its failures first looked bad. It is not suspected until those tries have ended.
+    # The tasks that the node was running when its failures first looked bad. It is not suspected until they end.
     last_chances: set[TaskKey] | None = None
     seen_at: float = 0.0
 
 
 @dataclass
 class _JobRecord:
+    """How one job's tasks fare, as the baseline against which nodes are judged."""
+
     succeeded_on: set[str] = field(default_factory=set)
     successes: int = 0
     # Failed tries on nodes that turned out to work.
     own_failures: int = 0
-    # Where an unfinished task first failed. None once the task itself is to blame.
+    # The node on which each unfinished task first failed. None once the task itself is to blame.
     failed_on: dict[int, str | None] = field(default_factory=dict)
 
 
 @dataclass
-class _Suspicion:
+class _Suspect:
+    """A node that is closed to tasks, and how the tasks that it failed have done on other nodes."""
+
     # The tasks whose next result on another node is awaited.
     awaited: set[TaskKey] = field(default_factory=set)
-    # If not, the node has failed too few tasks to be judged, and is closed only so that their retries run elsewhere.
+    # False if the node has failed too few tasks to be judged, and is closed only so that their retries run elsewhere.
     gives_back: bool = True
     successes: int = 0
     failures: int = 0
 
 
 class NodeJudge:
+    """Decides, for the nodes of one pool, which are suspect or sick and whether their failed tries count."""
+
     def __init__(self, pace: Pace, sick: Collection[str] = ()) -> None:
         self._pace = pace
         self.sick = set(sick)
-        self._suspicions: dict[str, _Suspicion] = {}
+        self._suspects: dict[str, _Suspect] = {}
         self._nodes: dict[str, _NodeRecord] = defaultdict(_NodeRecord)
         self._jobs: dict[JobRef, _JobRecord] = defaultdict(_JobRecord)
         self._tidied_at = -math.inf
 
     @property
     def suspects(self) -> Collection[str]:
-        return self._suspicions.keys()
+        return self._suspects.keys()
 
     def record_success(self, job: JobRef, task: TaskState) -> None:
         if task.node is None or task.started is None:
@@ -100,16 +118,18 @@ class NodeJudge:
         record.succeeded_on.add(task.node)
         record.failed_on.pop(task.task, None)
         self._record_work(task.node, task.started)
-        if self._suspicions:
+        if self._suspects:
             self._vote(TaskKey(job, task.task), task.node, succeeded=True)
 
     def _record_work(self, node: str, started: float) -> None:
         record = self._nodes[node]
-        record.worked_at, record.seen_at = max(record.worked_at, started), max(record.seen_at, started)
-        for failure in [each for each in record.failures.values() if self._worked_since(record, each)]:
+        record.worked_at = max(record.worked_at, started)
+        record.seen_at = max(record.seen_at, started)
+        for failure in [failure for failure in record.failures.values() if self._worked_since(record, failure)]:
             del record.failures[failure.key]
             self._blame_task(failure.key)
-            record.failed_tries, record.last_chances = len(record.failures), None
+            record.failed_tries = len(record.failures)
+            record.last_chances = None
 
     def _worked_since(self, record: _NodeRecord, failure: NodeTry) -> bool:
         # Tasks that are started together get slightly different times.
@@ -122,8 +142,9 @@ class NodeJudge:
                 job.failed_on[key.task] = None
 
     def _record_failure(self, failure: NodeTry) -> None:
-        """A try that waits for its ruling is noted again at every pass."""
-        key, record = failure.key, self._nodes[failure.node]
+        """A try that waits for a decision comes here again in every pass."""
+        key = failure.key
+        record = self._nodes[failure.node]
         record.seen_at = max(record.seen_at, failure.started)
         if self._jobs[key.job].failed_on.setdefault(key.task, failure.node) != failure.node:
             return
@@ -135,8 +156,10 @@ class NodeJudge:
             if len(record.failures) > _MOST_REMEMBERED:
                 del record.failures[next(iter(record.failures))]
 
-    def rule(self, failed: Sequence[NodeTry], running: Sequence[NodeTry], booting: bool, now: float) -> list[Ruling]:
-        """One ruling for each failed try that is not reported yet. `booting`: more nodes are about to come."""
+    def decide(
+        self, failed: Sequence[NodeTry], running: Sequence[NodeTry], booting: bool, now: float
+    ) -> list[FailureAction]:
+        """Return an action for each failed try that is not reported yet. `booting`: more nodes are about to come."""
         by_node: dict[str, list[NodeTry]] = defaultdict(list)
         for failure in failed:
             self._record_failure(failure)
@@ -148,26 +171,27 @@ class NodeJudge:
             self._credit_long_runs(node, runs_by_node[node])
         # Only a node without failures of its own shows that the tasks can do better.
         others = [run for run in running if not self._has_failures(run.node)]
-        alone = sum(bool(record.failures) for record in self._nodes.values()) == 1
-        on_nodes = {
-            node: self._rule_on_node(node, tries, runs_by_node[node], others, booting and alone, now)
+        only_one_node_fails = sum(bool(record.failures) for record in self._nodes.values()) == 1
+        others_to_come = booting and only_one_node_fails
+        actions = {
+            node: self._decide_for_node(node, tries, runs_by_node[node], others, others_to_come, now)
             for node, tries in by_node.items()
         }
-        return [self._rule_on_try(failure, on_nodes[failure.node]) for failure in failed]
+        return [self._record_action(failure, actions[failure.node]) for failure in failed]
 
     def _has_failures(self, node: str) -> bool:
         return node in self._nodes and bool(self._nodes[node].failures)
 
     def _long_enough(self, record: _NodeRecord) -> float:
         longest = max((failure.seconds for failure in record.failures.values()), default=0.0)
-        return _OUTLASTS * longest + max(self._pace.poll, _LEAST_LEAD)
+        return _OUTLAST_FACTOR * longest + max(self._pace.poll, _LEAST_LEAD_SECONDS)
 
     def _credit_long_runs(self, node: str, runs: Sequence[NodeTry]) -> None:
         long_enough = self._long_enough(self._nodes[node])
         if starts := [run.started for run in runs if run.seconds > long_enough]:
             self._record_work(node, max(starts))
 
-    def _rule_on_node(
+    def _decide_for_node(
         self,
         node: str,
         failed: Sequence[NodeTry],
@@ -175,70 +199,79 @@ class NodeJudge:
         other_runs: Sequence[NodeTry],
         others_to_come: bool,
         now: float,
-    ) -> Ruling:
-        record, suspicion = self._nodes[node], self._suspicions.get(node)
-        if node in self.sick or (suspicion and suspicion.gives_back):
-            return Ruling.GIVE_BACK
+    ) -> FailureAction:
+        record = self._nodes[node]
+        suspect = self._suspects.get(node)
+        if node in self.sick or (suspect and suspect.gives_back):
+            return FailureAction.GIVE_BACK
         jobs = {key.job for key in record.failures}
-        # Failures of many jobs can't be put down to one script, so then any job's tasks will do for comparison.
-        peers = jobs if len(jobs) < _LEAST_FAILED_TASKS else {*self._jobs, *(run.key.job for run in other_runs)}
+        peers = jobs
+        if len(jobs) >= _LEAST_FAILED_TASKS:
+            # Failures of many jobs can't be put down to one script, so any job's tasks will do for comparison.
+            peers = {*self._jobs, *(run.key.job for run in other_runs)}
         if not self._fails_too_many(record, jobs):
             retried = {failure.key for failure in failed if failure.has_retries_left} & record.failures.keys()
             never_worked = record.worked_at == -math.inf and record.failed_tries > len(record.failures)
             if retried and never_worked and not own_runs and self._others_do_better(record, peers, other_runs):
-                self._suspicions[node] = _Suspicion(retried, gives_back=False)
-            return Ruling.COUNT
+                self._suspects[node] = _Suspect(retried, gives_back=False)
+            return FailureAction.COUNT
         if not self._others_do_better(record, peers, other_runs):
             recent = any(now - failure.started < self._pace.boot for failure in failed)
-            may_yet = (others_to_come and recent) or any(run.key.job in peers for run in other_runs)
-            return Ruling.WAIT if may_yet else Ruling.COUNT
+            may_yet_do_better = (others_to_come and recent) or any(run.key.job in peers for run in other_runs)
+            return FailureAction.WAIT if may_yet_do_better else FailureAction.COUNT
         running = {run.key for run in own_runs}
-        record.last_chances = running if record.last_chances is None else record.last_chances & running
+        if record.last_chances is None:
+            record.last_chances = running
+        else:
+            record.last_chances = record.last_chances & running
         if record.last_chances:
-            return Ruling.WAIT
-        self._suspicions[node] = _Suspicion()
-        return Ruling.GIVE_BACK
+            return FailureAction.WAIT
+        self._suspects[node] = _Suspect()
+        return FailureAction.GIVE_BACK
 
     def _fails_too_many(self, record: _NodeRecord, jobs: Collection[JobRef]) -> bool:
         known = [self._jobs[job] for job in jobs if job in self._jobs]
-        failures, successes = sum(job.own_failures for job in known), sum(job.successes for job in known)
-        usual_rate, count = failures / (failures + successes + 1), len(record.failures)
-        return count >= _LEAST_FAILED_TASKS and usual_rate**count < _LUCK
+        failures = sum(job.own_failures for job in known)
+        successes = sum(job.successes for job in known)
+        usual_rate = failures / (failures + successes + 1)
+        count = len(record.failures)
+        return count >= _LEAST_FAILED_TASKS and usual_rate**count < _MAX_PROBABILITY
 
     def _others_do_better(self, record: _NodeRecord, jobs: Collection[JobRef], runs: Sequence[NodeTry]) -> bool:
         long_enough = self._long_enough(record)
         succeeded_on = (node for job in jobs if job in self._jobs for node in self._jobs[job].succeeded_on)
-        return any(not self._has_failures(node) for node in succeeded_on) or any(
-            run.key.job in jobs and run.seconds > long_enough for run in runs
-        )
+        if any(not self._has_failures(node) for node in succeeded_on):
+            return True
+        return any(run.key.job in jobs and run.seconds > long_enough for run in runs)
 
-    def _rule_on_try(self, failure: NodeTry, on_its_node: Ruling) -> Ruling:
-        key, failed_on = failure.key, self._jobs[failure.key.job].failed_on
-        if on_its_node is Ruling.GIVE_BACK and (suspicion := self._suspicions.get(failure.node)):
-            suspicion.awaited.add(key)
-        elif on_its_node is Ruling.COUNT:
+    def _record_action(self, failure: NodeTry, action: FailureAction) -> FailureAction:
+        key = failure.key
+        failed_on = self._jobs[key.job].failed_on
+        if action is FailureAction.GIVE_BACK and (suspect := self._suspects.get(failure.node)):
+            suspect.awaited.add(key)
+        elif action is FailureAction.COUNT:
             self._vote(key, failure.node, succeeded=False)
             if not failure.has_retries_left:
                 failed_on.pop(key.task, None)
-        return on_its_node
+        return action
 
     def _vote(self, key: TaskKey, ran_on: str, succeeded: bool) -> None:
-        for node, suspicion in list(self._suspicions.items()):
-            if node == ran_on or key not in suspicion.awaited:
+        for node, suspect in list(self._suspects.items()):
+            if node == ran_on or key not in suspect.awaited:
                 continue
-            suspicion.awaited.remove(key)
-            suspicion.successes += succeeded
-            suspicion.failures += not succeeded
-            if suspicion.gives_back and suspicion.successes >= _VOTES:
+            suspect.awaited.remove(key)
+            suspect.successes += succeeded
+            suspect.failures += not succeeded
+            if suspect.gives_back and suspect.successes >= _VOTES:
                 self.condemn(node)
-            elif suspicion.failures >= _VOTES or not (suspicion.awaited or succeeded):
+            elif suspect.failures >= _VOTES or not (suspect.awaited or succeeded):
                 self.clear(node)
-            elif not suspicion.awaited:
-                # Nothing is proved, so its failures stay on record.
-                del self._suspicions[node]
+            elif not suspect.awaited:
+                # Nothing is proved, so the node's failures stay on record.
+                del self._suspects[node]
 
     def condemn(self, node: str) -> None:
-        self._suspicions.pop(node, None)
+        self._suspects.pop(node, None)
         self.sick.add(node)
 
     def clear(self, node: str) -> None:
@@ -247,21 +280,21 @@ class NodeJudge:
         self.forget(node)
 
     def forget(self, node: str) -> None:
-        self._suspicions.pop(node, None)
+        self._suspects.pop(node, None)
         self._nodes.pop(node, None)
         self.sick.discard(node)
         for job in self._jobs.values():
             job.succeeded_on.discard(node)
 
     def keep_only(self, jobs: Collection[JobRef], now: float) -> None:
-        """`jobs` are those that can still run tasks. A suspect is let go if none of them can settle its case."""
+        """Forget all jobs but these, which can still run tasks. A suspect that awaits none of them is reopened."""
         for job in self._jobs.keys() - jobs:
             del self._jobs[job]
-        for node, suspicion in list(self._suspicions.items()):
-            if not any(key.job in jobs for key in suspicion.awaited):
-                del self._suspicions[node]
+        for node, suspect in list(self._suspects.items()):
+            if not any(key.job in jobs for key in suspect.awaited):
+                del self._suspects[node]
         if now - self._tidied_at > _FORGET_AFTER:
             self._tidied_at = now
             unseen = {node for node, record in self._nodes.items() if now - record.seen_at > _FORGET_AFTER}
-            for node in unseen - self.sick - self._suspicions.keys():
+            for node in unseen - self.sick - self._suspects.keys():
                 self.forget(node)

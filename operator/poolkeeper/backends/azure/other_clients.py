@@ -12,11 +12,13 @@ from poolkeeper.backends.azure.client import Amount, JobSummary
 
 @dataclass
 class OtherWork:
-    # Their unfinished tasks that fit a node, and the nodes that these would fill.
+    """Sums up the demand that other clients' Batch jobs put on a pool."""
+
+    # The unfinished tasks that fit a node, and the nodes that those tasks would fill.
     tasks: int = 0
     nodes: float = 0.0
     running: int = 0
-    # What is known to be able to run now.
+    # The nodes for the tasks that are known to be able to run now.
     needed_nodes: float = 0.0
     queued_cores: float = 0.0
     booked: Resources = field(default_factory=Resources)
@@ -33,9 +35,10 @@ class OtherWork:
         self.nodes += pending / per_node
         # Azure counts a task that waits for another as active, perhaps for ever. Only the formula can tell them apart.
         self.needed_nodes += (running.tasks if has_dependencies else pending) / per_node
-        self.queued_cores += 0 if has_dependencies else queued.slots / slots * node.cores
-        share = (0 if whole == UNLIMITED else math.ceil(whole * running.slots / slots) for whole in node)
-        self.booked = self.booked.plus(Resources(*share))
+        if not has_dependencies:
+            self.queued_cores += queued.slots / slots * node.cores
+        used = (0 if whole == UNLIMITED else math.ceil(whole * running.slots / slots) for whole in node)
+        self.booked = self.booked.plus(Resources(*used))
 
 
 async def read_other_work(api: Api, jobs: Sequence[JobSummary], node: Resources, slots: int) -> OtherWork:

@@ -22,6 +22,8 @@ _NODE_GONE = "the task's node is gone, or keepTaskFiles has passed"
 
 
 class _BatchTask(NamedTuple):
+    """A try that a Batch job still has, with the client to read its files."""
+
     client: AzureClient
     job_id: str
     state: TaskState
@@ -33,7 +35,8 @@ class _BatchTask(NamedTuple):
 
 async def open_reader(pool: Pool, secret: SecretReader, connect: Connect, context: Context) -> "AzureOutputReader":
     assert pool.spec.azure
-    name, exits = pool.spec.azure.credentials_secret, contextlib.AsyncExitStack()
+    name = pool.spec.azure.credentials_secret
+    exits = contextlib.AsyncExitStack()
     credentials = None
     batch: AzureClient | Problem
     try:
@@ -45,43 +48,50 @@ async def open_reader(pool: Pool, secret: SecretReader, connect: Connect, contex
         batch = problem
     # Uploads are read with the user's own login, unless the pool has a service principal.
     principal = credentials if credentials and "clientSecret" in credentials else None
-    kept = await exits.enter_async_context(
+    archive_reader = await exits.enter_async_context(
         contextlib.aclosing(ArchiveReader(pool, secret, principal, context.settings))
     )
-    return AzureOutputReader(pool, batch, kept, exits)
+    return AzureOutputReader(pool, batch, archive_reader, exits)
 
 
 class AzureOutputReader:
+    """Finds a try for `poolkeeper logs`, in its Batch job or else in the uploaded output."""
+
     def __init__(
-        self, pool: Pool, batch: AzureClient | Problem, kept: ArchiveReader, exits: contextlib.AsyncExitStack
+        self, pool: Pool, batch: AzureClient | Problem, archive_reader: ArchiveReader, exits: contextlib.AsyncExitStack
     ) -> None:
-        """`batch` is the way into the Batch account, or why there is none."""
-        self._pool, self._batch, self._kept, self._exits = pool, batch, kept, exits
+        """`batch` is the client for the Batch account, or the error that kept it from connecting."""
+        self._pool = pool
+        self._batch = batch
+        self._archive_reader = archive_reader
+        self._exits = exits
 
     async def close(self) -> None:
         await self._exits.aclose()
 
     async def find(self, job: JobRef, task: int, attempt: int | None) -> "AzureTryOutput | None":
-        first_id, obstacle = ids.job_id(job.uid, self._pool.uid, job.rerun), None
+        first_id = ids.job_id(job.uid, self._pool.uid, job.rerun)
+        batch_error = None
         try:
             if found := await self._find_in_batch(first_id, task, attempt):
-                return AzureTryOutput(TryAddress(job, task, found.state.attempt), found, self._kept)
+                return AzureTryOutput(TryAddress(job, task, found.state.attempt), found, self._archive_reader)
         except Problem as problem:
-            obstacle = problem
-        # Its Batch job may have been deleted.
+            batch_error = problem
+        # The try's Batch job may have been deleted.
         has_looked = False
         with contextlib.suppress(Problem):
-            if attempts := [each for each in await self._kept.attempts(job, task) if attempt in (None, each)]:
-                return AzureTryOutput(TryAddress(job, task, max(attempts)), None, self._kept)
-            has_looked = bool(self._kept.archives)
-        # An earlier run may yet have uploaded it.
-        if obstacle is None or (has_looked and job.rerun):
+            uploaded = await self._archive_reader.attempts(job, task)
+            if attempts := [number for number in uploaded if attempt in (None, number)]:
+                return AzureTryOutput(TryAddress(job, task, max(attempts)), None, self._archive_reader)
+            has_looked = bool(self._archive_reader.archives)
+        # An earlier run may have uploaded the task's output, so let the caller look there.
+        if batch_error is None or (has_looked and job.rerun):
             return None
         assert self._pool.spec.azure
         tried = TryAddress(job, task, attempt or 1)
         commands = [_node_command(self._pool.spec.azure, first_id, tried)]
-        commands += [_blob_command(archive, tried) for archive in self._kept.archives[:1]]
-        raise _with_commands(obstacle, *commands)
+        commands += [_blob_command(archive, tried) for archive in self._archive_reader.archives[:1]]
+        raise _with_commands(batch_error, *commands)
 
     async def _find_in_batch(self, first_id: str, task: int, attempt: int | None) -> _BatchTask | None:
         if isinstance(client := self._batch, Problem):
@@ -91,29 +101,35 @@ class AzureOutputReader:
         # Later tries are in later Batch jobs.
         for _, job_id in sorted(of_this_run.items(), reverse=True):
             tries = await _list_tries(client, job_id, task)
-            if begun := [each for each in tries if each.state != "active" and attempt in (None, each.attempt)]:
-                return _BatchTask(client, job_id, max(begun, key=lambda each: each.attempt))
+            if begun := [tried for tried in tries if tried.state != "active" and attempt in (None, tried.attempt)]:
+                return _BatchTask(client, job_id, max(begun, key=lambda tried: tried.attempt))
         return None
 
 
 async def _list_tries(client: AzureClient, job_id: str, task: int) -> list[TaskState]:
     block = task // ids.BLOCK
-    return [each for each in (await client.list_tasks(job_id, [block])).get(block, {}).values() if each.task == task]
+    blocks = await client.list_tasks(job_id, [block])
+    return [tried for tried in blocks.get(block, {}).values() if tried.task == task]
 
 
 class AzureTryOutput:
+    """Streams one try's output, going on at each call from where the last call stopped."""
+
     # A task ends only after its output is written and uploaded.
     is_complete = True
 
-    def __init__(self, address: TryAddress, task: _BatchTask | None, kept: ArchiveReader) -> None:
-        self.address, self._task, self._kept = address, task, kept
+    def __init__(self, address: TryAddress, task: _BatchTask | None, archive_reader: ArchiveReader) -> None:
+        self.address = address
+        self._task = task
+        self._archive_reader = archive_reader
         self._bytes_read = dict.fromkeys(STREAMS, 0)
         self._is_fresh = True
 
     async def read_new(self) -> AsyncIterator[Chunk]:
         if not self._is_fresh:
             await self._look_again()
-        self._is_fresh, failure = False, None
+        self._is_fresh = False
+        failure = None
         unread = list(STREAMS)
         try:
             if task := self._task:
@@ -135,11 +151,11 @@ class AzureTryOutput:
     async def _look_again(self) -> None:
         if task := self._task:
             tries = await _list_tries(task.client, task.job_id, self.address.task)
-            state = next((each for each in tries if each.attempt == self.address.attempt), None)
+            state = next((tried for tried in tries if tried.attempt == self.address.attempt), None)
             if state is None or state.started != task.state.started:
-                # It was interrupted, and its output starts again.
+                # The try was interrupted, and its output starts again.
                 self._bytes_read = dict.fromkeys(STREAMS, 0)
-            self._task = state and task._replace(state=state)
+            self._task = task._replace(state=state) if state else None
 
     def _chunk(self, stream: str, content: bytes) -> Chunk:
         self._bytes_read[stream] += len(content)
@@ -151,10 +167,11 @@ class AzureTryOutput:
             yield await task.client.read_task_file(task.job_id, task.id, stream, span)
 
     async def _from_archives(self, streams: list[str], node_failure: Problem | None) -> AsyncIterator[Chunk]:
-        archives, missing = self._kept.archives, []
+        archives = self._archive_reader.archives
+        missing = []
         try:
             for stream in streams:
-                if file := await self._kept.find(self.address, stream):
+                if file := await self._archive_reader.find(self.address, stream):
                     async for content in file.read(self._bytes_read[stream]):
                         yield self._chunk(stream, content)
                 else:
@@ -170,7 +187,7 @@ class AzureTryOutput:
     def _why_missing(self) -> str:
         if self._task and self._task.state.exit_code is None:
             return "that try's command never started, so it has no output; poolkeeper status says why"
-        if archives := self._kept.archives:
+        if archives := self._archive_reader.archives:
             return f"{_NODE_GONE}, and nothing of that try was uploaded to {archives[0].field}"
         return f"{_NODE_GONE}; give the pool a spec.storage to keep output"
 

@@ -31,6 +31,6 @@ def original_scaling(actual: Json) -> OriginalScaling:
 
 
 async def mark(api: Api, actual: Json, ours: Mapping[str, str]) -> bool:
-    """Replaces our marks of possession. Only if the pool is still as it was read, so that of two claims one loses."""
-    kept = {name: value for name, value in metadata(actual).items() if name not in marks.OF_POSSESSION}
+    """Replace our ownership marks, if the pool is still as it was read. Of two adopters at once, one then loses."""
+    kept = {name: value for name, value in metadata(actual).items() if name not in marks.OF_OWNERSHIP}
     return await api.client.update_pool(actual["id"], {"metadata": metadata_items({**kept, **ours})}, actual["eTag"])

@@ -18,7 +18,7 @@ from poolkeeper.jobs.pool import Pool
 
 Secrets = Mapping[str, Mapping[str, str]]
 
-# What Azure changes at any time, and what only on a pool without nodes.
+# Azure changes LIVE_FIELDS at any time, and NODE_FIELDS only on a pool without nodes.
 LIVE_FIELDS = ("startTask", "applicationPackageReferences", "metadata")
 NODE_FIELDS = (
     "displayName",
@@ -61,7 +61,7 @@ def secret_value(secrets: Secrets, name: str, key: str) -> str:
 
 
 def account_key(secrets: Secrets, name: str) -> str:
-    """Of a Secret for Blob Storage that has no sasToken."""
+    """Return the account key from a Secret for Blob Storage that has no sasToken."""
     if not secrets[name].get("accountKey"):
         raise Problem(Reason.INVALID_CREDENTIALS, f"Secret {name} has no key accountKey or sasToken")
     return secrets[name]["accountKey"]
@@ -74,7 +74,7 @@ def identity_reference(azure: AzureSpec, user: str) -> Json:
 
 
 def build(pool: Pool, azure: AzureSpec, secrets: Secrets) -> Json:
-    """Everything but how it scales."""
+    """Return the request body that creates the pool, without its autoscale settings."""
     body: Json = {
         "id": pool_id(pool, azure),
         "vmSize": azure.vm_size,
@@ -87,7 +87,10 @@ def build(pool: Pool, azure: AzureSpec, secrets: Secrets) -> Json:
         body["startTask"] = {"commandLine": command, "waitForSuccess": True, "userIdentity": {"autoUser": user}}
     if azure.subnet_id:
         body["networkConfiguration"] = {"subnetId": azure.subnet_id}
-    if mounts := [*azure.mounts, *([storage.as_mount(pool.spec.storage)] if pool.spec.storage else [])]:
+    mounts = list(azure.mounts)
+    if pool.spec.storage:
+        mounts.append(storage.as_mount(pool.spec.storage))
+    if mounts:
         body["mountConfiguration"] = [_mount(azure, mount, secrets) for mount in mounts]
     body = _with_extra_fields(body, azure.extra_pool_fields or {})
     if pool.spec.storage and len(body["mountConfiguration"]) > _MAX_MOUNTS:
@@ -114,7 +117,7 @@ def _refuse_what_cannot_boot(azure: AzureSpec, body: Json) -> None:
 
 
 def has_default_image(body: Json) -> bool:
-    """By the request, since `extraPoolFields` can name an image too."""
+    """This reads the request body and not the spec, since `extraPoolFields` can name an image too."""
     image = body["virtualMachineConfiguration"]["imageReference"]
     default = NodeImage()
     return all(image.get(key) == getattr(default, key) for key in ("publisher", "offer", "sku"))
@@ -149,7 +152,8 @@ def _digest(body: Json, fields: tuple[str, ...]) -> str:
 
 
 def _machine(azure: AzureSpec, secrets: Secrets) -> Json:
-    image, containers = azure.image, azure.containers
+    image = azure.image
+    containers = azure.containers
     marketplace = {"publisher": image.publisher, "offer": image.offer, "sku": image.sku, "version": image.version}
     machine: Json = {
         "imageReference": {"virtualMachineImageId": image.id} if image.id else marketplace,
@@ -176,10 +180,12 @@ def _registry(azure: AzureSpec, registry: Registry, secrets: Secrets) -> Json:
 
 
 def _mount_options(mount: Mount) -> str | None:
-    """Root makes the mounts, and an image may run as any user."""
+    """Root makes the mounts, and an image may run as any user, so the defaults let every user in."""
     if mount.blob:
         return storage.blobfuse_options(mount.options)
-    return mount.options or ("-o dir_mode=0777,file_mode=0777" if mount.file_share else None)
+    if mount.options:
+        return mount.options
+    return "-o dir_mode=0777,file_mode=0777" if mount.file_share else None
 
 
 def _mount(azure: AzureSpec, mount: Mount, secrets: Secrets) -> Json:
@@ -188,9 +194,8 @@ def _mount(azure: AzureSpec, mount: Mount, secrets: Secrets) -> Json:
         common["blobfuseOptions" if mount.blob else "mountOptions"] = options
     if blob := mount.blob:
         if blob.credentials_secret is None:
-            access = identity_reference(
-                azure, "spec.storage" if mount.name == storage.MOUNT_NAME else f"mount {mount.name}"
-            )
+            user = "spec.storage" if mount.name == storage.MOUNT_NAME else f"mount {mount.name}"
+            access = identity_reference(azure, user)
         elif token := secrets[blob.credentials_secret].get("sasToken"):
             access = {"sasKey": token}
         else:

@@ -62,9 +62,9 @@ def scales_by(pool: Json, wanted: str, interval: str) -> bool:
 
 
 def has_stalled(pool: Json, since: float) -> bool:
-    """Whether in all that time the formula hasn't run, or nothing has been done to reach its targets."""
+    """Whether, from `since` until now, the formula hasn't run or Azure has done nothing to reach its targets."""
     run = pool.get("autoScaleRun") or {}
-    short = any(pool.get(f"current{kind}Nodes", 0) < pool.get(f"target{kind}Nodes", 0) for kind in _CAPACITIES)
+    short = any(pool.get(f"current{name}Nodes", 0) < pool.get(f"target{name}Nodes", 0) for name in _CAPACITIES)
     neglected = (epoch(run.get("timestamp")) or 0.0) < since or (short and not run.get("error"))
     return is_steady(pool) and allocation_changed_at(pool) < since and neglected
 
@@ -81,17 +81,17 @@ def evaluation(run: Json) -> LastEvaluation:
     )
 
 
-def resize_trouble(pool: Json) -> dict[ConditionType, Cause]:
-    trouble = {}
+def resize_conditions(pool: Json) -> dict[ConditionType, Cause]:
+    conditions = {}
     for error in pool.get("resizeErrors") or []:
         code = error.get("code", "").lower()
         if "quota" in code:
             message = f"{describe(error)} Raise the account's quota, or lower maxNodes."
-            trouble[ConditionType.QUOTA_BLOCKED] = Cause(Reason.QUOTA_EXCEEDED, message)
+            conditions[ConditionType.QUOTA_BLOCKED] = Cause(Reason.QUOTA_EXCEEDED, message)
         elif code != "resizestopped":
             message = f"{describe(error)} Try another vmSize, or a spot fallback."
-            trouble[ConditionType.CAPACITY_SHORT] = Cause(Reason.ALLOCATION_FAILED, message)
-    return trouble
+            conditions[ConditionType.CAPACITY_SHORT] = Cause(Reason.ALLOCATION_FAILED, message)
+    return conditions
 
 
 def name_nodes(node_ids: Collection[str]) -> str:

@@ -1,4 +1,4 @@
-"""Azure Batch, for the registry."""
+"""The entry for Azure Batch in the registry of backends."""
 
 import asyncio
 import contextlib
@@ -31,6 +31,8 @@ async def _connect_with_sdk(login: Login, context: Context) -> AsyncIterator[Azu
 
 
 class AzureProvider(Provider):
+    """Opens the backend, output reader and inventory of an Azure pool. The simulation passes its own `connect`."""
+
     def __init__(self, connect: Connect = _connect_with_sdk, write: WriteFile = write_if_missing) -> None:
         self._connect = connect
         self._write = write
@@ -39,7 +41,8 @@ class AzureProvider(Provider):
         return Traits(Billing.SHARED_NODES, polled=True, boots=True)
 
     def named_node(self, spec: PoolSpec) -> Resources:
-        return node_size(spec, sizes.named((spec.azure and spec.azure.vm_size) or ""))
+        vm_size = spec.azure.vm_size if spec.azure else None
+        return node_size(spec, sizes.named(vm_size or ""))
 
     async def open(self, pool: Pool, host: Host, context: Context) -> Backend:
         return AzureBackend(pool, host, context, AccountAccess(pool, host.secret, self._connect, context), self._write)

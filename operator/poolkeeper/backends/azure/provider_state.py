@@ -1,13 +1,16 @@
-"""The Azure backend's note in a job's ledger.
+"""The state that the Azure backend keeps in a job's ledger.
 
-Azure counts a task's requeues from 0 each time that the task is added. The ledger goes on counting, so the note says
-how many interruptions a task already had when it was last added. A task that it doesn't name had none.
+Azure counts a task's requeues from 0 each time that the task is added. The ledger goes on counting, so the provider
+state says how many interruptions a task already had when it was last added. A task that it doesn't name had none.
 
-The note also says on which terms the submitted tasks were sent. Queued tasks can be taken back safely only from a
-disabled Batch job, which can't be enabled until its running tasks have ended. So when the terms change, the Batch job
-is superseded by one of the next generation, and keeps only the tries that it is running.
+The provider state also holds the terms (resources, timeout and storage) with which the submitted tasks were sent.
+Queued tasks can be taken back safely only from a disabled Batch job, which can't be enabled until its running tasks
+have ended. So when the terms change, the Batch job is superseded by one of the next generation, and keeps only the
+tries that it is running.
 """
 
+import functools
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,48 +25,48 @@ from poolkeeper.jobs.ledger import ProviderState
 from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.jobs.task import TaskSpec
 
-# What may be edited while a job runs, and is part of each task that was sent. It leaves out what is unset.
+# The settings that are sent with each task and may be edited while the job runs. Unset ones are left out.
 Terms = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Superseded:
+    """The terms and the tasks of a Batch job that gets no new tasks."""
+
     terms: dict[str, Any]
     tasks: Indexes
 
 
-_INTERRUPTIONS, _TERMS, _GENERATION, _SUPERSEDED = "earlier_interruptions", "terms", "generation", "superseded"
+_INTERRUPTIONS = "earlier_interruptions"
+_TERMS = "terms"
+_GENERATION = "generation"
+_SUPERSEDED = "superseded"
 _COUNTS_CODEC = TypeAdapter(dict[int, Indexes])
 _SUPERSEDED_CODEC = TypeAdapter(dict[int, Superseded])
-# A note never changes, and is read many times a pass. Each entry keeps what it was parsed from, so no id is used twice.
-_parsed: dict[int, tuple[object, dict[int, Superseded]]] = {}
-_MOST_PARSED = 1024
 
 
 def earlier_interruptions(provider_state: ProviderState) -> Counts:
-    return (
-        Counts(_COUNTS_CODEC.validate_python(provider_state[_INTERRUPTIONS]))
-        if _INTERRUPTIONS in provider_state
-        else NO_COUNTS
-    )
+    if _INTERRUPTIONS not in provider_state:
+        return NO_COUNTS
+    return Counts(_COUNTS_CODEC.validate_python(provider_state[_INTERRUPTIONS]))
 
 
 def generation(provider_state: ProviderState) -> int:
-    """That of the Batch job that gets new tasks."""
+    """Return the generation of the Batch job that gets new tasks."""
     return int(provider_state.get(_GENERATION, 0))
 
 
 def superseded(provider_state: ProviderState) -> dict[int, Superseded]:
-    """By generation."""
+    """Return the superseded Batch jobs by generation, in a dict that the caller may change."""
     if _SUPERSEDED not in provider_state:
         return {}
-    stored = provider_state[_SUPERSEDED]
-    known = _parsed.get(id(stored))
-    if known is None:
-        if len(_parsed) >= _MOST_PARSED:
-            _parsed.clear()
-        known = _parsed[id(stored)] = (stored, _SUPERSEDED_CODEC.validate_python(stored))
-    return dict(known[1])
+    return dict(_parse_superseded(json.dumps(provider_state[_SUPERSEDED])))
+
+
+@functools.lru_cache(maxsize=1024)
+def _parse_superseded(text: str) -> dict[int, Superseded]:
+    """This is cached because a job's provider state is read many times in each pass."""
+    return _SUPERSEDED_CODEC.validate_python(json.loads(text))
 
 
 def _terms(task: TaskSpec, storage: Storage | None) -> Terms:
@@ -72,7 +75,7 @@ def _terms(task: TaskSpec, storage: Storage | None) -> Terms:
 
 
 def _sent_on(snapshot: JobSnapshot, of_generation: int) -> Terms:
-    """An earlier release noted no terms. It knew no storage, and allowed no edits."""
+    """Return a Batch job's terms. An earlier release stored none: it knew no storage, and allowed no edits."""
     if old := superseded(snapshot.provider_state).get(of_generation):
         return old.terms
     return snapshot.provider_state.get(_TERMS) or _terms(snapshot.task, None)
@@ -82,11 +85,13 @@ def was_sent_with_storage(snapshot: JobSnapshot, of_generation: int) -> bool:
     return "storage" in _sent_on(snapshot, of_generation)
 
 
-def part(snapshot: JobSnapshot, of_generation: int) -> JobSnapshot:
-    """The offer with only the submitted tasks of one Batch job, as they were sent."""
+def for_generation(snapshot: JobSnapshot, of_generation: int) -> JobSnapshot:
+    """Narrow the job's snapshot to the submitted tasks of one Batch job, with the terms that they were sent with."""
     if not snapshot.submitted:
         return snapshot
-    old, terms, task = superseded(snapshot.provider_state), _sent_on(snapshot, of_generation), snapshot.task
+    old = superseded(snapshot.provider_state)
+    terms = _sent_on(snapshot, of_generation)
+    task = snapshot.task
     request = Resources(terms.get("cpu", 0), terms.get("memory", 0), terms.get("gpu", 0))
     if request != task.base_request or terms.get("timeout") != task.timeout:
         snapshot = snapshot._replace(task=replace(task, base_request=request, timeout=terms.get("timeout")))
@@ -94,19 +99,18 @@ def part(snapshot: JobSnapshot, of_generation: int) -> JobSnapshot:
         tasks = old[of_generation].tasks if of_generation in old else NO_INDEXES
         return snapshot._replace(submitted=frozen(BitMap(snapshot.submitted) & tasks))
     if old:
-        return snapshot._replace(
-            submitted=frozen(BitMap(snapshot.submitted).difference(*(o.tasks for o in old.values())))
-        )
+        current_tasks = BitMap(snapshot.submitted).difference(*(batch_job.tasks for batch_job in old.values()))
+        return snapshot._replace(submitted=frozen(current_tasks))
     return snapshot
 
 
-def parts(snapshot: JobSnapshot) -> list[JobSnapshot]:
-    return [
-        part(snapshot, each) for each in (*superseded(snapshot.provider_state), generation(snapshot.provider_state))
-    ]
+def split_by_generation(snapshot: JobSnapshot) -> list[JobSnapshot]:
+    numbers = (*superseded(snapshot.provider_state), generation(snapshot.provider_state))
+    return [for_generation(snapshot, number) for number in numbers]
 
 
 def after_adding(snapshot: JobSnapshot, tasks: AbstractBitMap, storage: Storage | None) -> ProviderState:
+    """Return the provider state to store with an assignment of these tasks."""
     kept = earlier_interruptions(snapshot.provider_state)
     by_count = {}
     for count in sorted({*kept.by_count, *snapshot.tries.interruptions.by_count}):
@@ -114,20 +118,23 @@ def after_adding(snapshot: JobSnapshot, tasks: AbstractBitMap, storage: Storage 
             by_count[count] = BitMap(indexes)
     counts = _COUNTS_CODEC.dump_python(by_count, mode="json") if by_count else None
     old = {
-        number: replace(each, tasks=each.tasks & snapshot.submitted)
-        for number, each in superseded(snapshot.provider_state).items()
+        number: replace(batch_job, tasks=batch_job.tasks & snapshot.submitted)
+        for number, batch_job in superseded(snapshot.provider_state).items()
     }
     return _changed(snapshot.provider_state, old, {_INTERRUPTIONS: counts, _TERMS: _terms(snapshot.task, storage)})
 
 
 def after_edit(snapshot: JobSnapshot, storage: Storage | None, sheds_queue: bool = False) -> ProviderState | None:
-    """None unless the note must change before more tasks are added."""
+    """Return the new provider state if it must change before more tasks are added, and otherwise None."""
     if not snapshot.submitted:
         return None
-    if snapshot.provider_state.get(_TERMS) == (wanted := _terms(snapshot.task, storage)) and not sheds_queue:
+    wanted = _terms(snapshot.task, storage)
+    if snapshot.provider_state.get(_TERMS) == wanted and not sheds_queue:
         return None
-    current, old = generation(snapshot.provider_state), superseded(snapshot.provider_state)
-    sent_on, tasks = _sent_on(snapshot, current), part(snapshot, current).submitted
+    current = generation(snapshot.provider_state)
+    old = superseded(snapshot.provider_state)
+    sent_on = _sent_on(snapshot, current)
+    tasks = for_generation(snapshot, current).submitted
     if tasks and (sent_on != wanted or sheds_queue):
         old[current] = Superseded(dict(sent_on), BitMap(tasks))
         current += 1
@@ -135,16 +142,13 @@ def after_edit(snapshot: JobSnapshot, storage: Storage | None, sheds_queue: bool
 
 
 def without(provider_state: ProviderState, of_generation: int) -> ProviderState:
-    """Once a superseded Batch job has ended."""
-    return _changed(
-        provider_state,
-        {number: each for number, each in superseded(provider_state).items() if number != of_generation},
-        {},
-    )
+    """Return the provider state without a superseded Batch job that has ended."""
+    remaining = superseded(provider_state)
+    remaining.pop(of_generation, None)
+    return _changed(provider_state, remaining, {})
 
 
 def _changed(provider_state: ProviderState, old: dict[int, Superseded], fields: ProviderState) -> ProviderState:
     stored = _SUPERSEDED_CODEC.dump_python(old, mode="json") if old else None
-    return {
-        name: value for name, value in {**provider_state, **fields, _SUPERSEDED: stored, "version": 1}.items() if value
-    }
+    merged = {**provider_state, **fields, _SUPERSEDED: stored, "version": 1}
+    return {name: value for name, value in merged.items() if value}

@@ -1,4 +1,4 @@
-"""Keeps tasks off the nodes that `NodeJudge` distrusts, and names every node that is closed to tasks."""
+"""Keeps tasks off the nodes that `NodeJudge` finds suspect or sick, and reports every node that is closed to tasks."""
 
 import math
 from collections.abc import Collection
@@ -8,17 +8,23 @@ from poolkeeper.api.pool_status import AzureStatus, PoolNodes
 from poolkeeper.backends.azure.account import Api
 from poolkeeper.backends.azure.node_judge import NodeJudge
 from poolkeeper.backends.azure.pool_state import name_nodes
-from poolkeeper.backends.azure.steering import NODES_A_REMOVAL
+from poolkeeper.backends.azure.scaler import NODES_A_REMOVAL
 from poolkeeper.backends.protocol import Host
 from poolkeeper.backends.provider import Context
 from poolkeeper.jobs.pool import Pool
 
 
 class Quarantine:
+    """Closes (cordons) a pool's suspect and sick nodes, and opens them again once they are cleared."""
+
     def __init__(self, pool: Pool, pool_id: str, status: AzureStatus, host: Host, context: Context) -> None:
-        self._pool, self._id, self._status, self._host = pool, pool_id, status, host
-        self._pace, self._clock = context.pace, context.clock
-        # The case against a suspect is lost in a restart, so it is opened and judged afresh.
+        self._pool = pool
+        self._id = pool_id
+        self._status = status
+        self._host = host
+        self._pace = context.pace
+        self._clock = context.clock
+        # The evidence against a suspect is lost in a restart, so such a node is opened and judged afresh.
         self.judge = NodeJudge(context.pace, status.sick_nodes or ())
         self._closed: set[str] = set()
         self._announced = set(self.judge.sick)
@@ -33,12 +39,13 @@ class Quarantine:
 
     @property
     def removable(self) -> set[str]:
-        """A sick node may still run a task that started while it was well."""
+        """The sick nodes that are idle. A sick node may still run a task that started while the node was well."""
         return set(sorted(self.judge.sick & self._idle)[:NODES_A_REMOVAL])
 
     @property
     def cause(self) -> Cause | None:
-        judge, mode = self.judge, self._pool.spec.scaling.mode
+        judge = self.judge
+        mode = self._pool.spec.scaling.mode
         if judge.sick:
             action = "they get no more, and will be removed" if mode == "Active" else f"in {mode} mode they stay"
             message = f"these nodes fail tasks that succeed on others: {name_nodes(judge.sick)}; {action}"
@@ -52,7 +59,7 @@ class Quarantine:
         return None
 
     def record_removed(self, nodes: Collection[str]) -> None:
-        """They stay on record until a listing lacks them, so that their last failures are given back too."""
+        """The nodes stay on record until a listing lacks them, so that their last failures are given back too."""
         self._idle.difference_update(nodes)
 
     def forget_nodes(self) -> None:
@@ -61,13 +68,15 @@ class Quarantine:
         self._closed_by_others.clear()
 
     async def observe(self, api: Api, nodes: PoolNodes, is_steady: bool) -> None:
-        distrusted, ours = self._distrusted, self._status.closed_nodes or ()
+        distrusted = self._distrusted
+        ours = self._status.closed_nodes or ()
         # Offline nodes are counted as draining, and in a steady pool no others are.
         if not distrusted and not (is_steady and (nodes.spot.draining or nodes.dedicated.draining)):
             self._closed_by_others.clear()
         elif self._clock.steady() - self._listed_at >= self._pace.reaction:
             listed = await api.client.list_nodes(self._id, ("idle", "running", "offline"))
-            self._listed_at, states = self._clock.steady(), {node["id"]: node["state"].lower() for node in listed}
+            self._listed_at = self._clock.steady()
+            states = {node["id"]: node["state"].lower() for node in listed}
             self._idle = {node for node, state in states.items() if state != "running"}
             self._closed_by_others = {node for node, state in states.items() if state == "offline"}.difference(ours)
             for node in distrusted - states.keys():
@@ -84,13 +93,16 @@ class Quarantine:
                 self.judge.clear(node)
 
     async def enforce(self, api: Api) -> None:
-        status, sick = self._status, self.judge.sick
+        status = self._status
+        sick = self.judge.sick
         if not (sick or self.judge.suspects or status.closed_nodes or status.sick_nodes):
             return
-        if news := sick - self._announced:
-            message = f"these nodes failed tasks while others did not: {name_nodes(news)}; the tries were given back"
+        if newly_sick := sick - self._announced:
+            names = name_nodes(newly_sick)
+            message = f"these nodes failed tasks while others did not: {names}; the tries were given back"
             self._host.event(Cause(Reason.NODES_FAIL_TASKS, message))
-        self._announced, status.sick_nodes = set(sick), sorted(sick) or None
+        self._announced = set(sick)
+        status.sick_nodes = sorted(sick) or None
         await self._close_only(api, set() if self._pool.only_watches else self._distrusted)
 
     async def lift(self, api: Api) -> None:
@@ -99,7 +111,7 @@ class Quarantine:
     async def _close_only(self, api: Api, wanted: set[str]) -> None:
         status = self._status
         if closing := wanted - self._closed:
-            # Saved first, so that no restart leaves a node closed for good.
+            # The status is saved first, so that no restart leaves a node closed for good.
             status.closed_nodes = sorted(closing.union(status.closed_nodes or ()))
             await self._host.save_pool()
         for node in sorted(closing):

@@ -11,23 +11,27 @@ from poolkeeper.jobs.pool import Pool
 
 
 async def release(api: Api, pool: Pool, managed: ManagedPool) -> bool:
-    """Takes one step towards deleting it or handing it back. True once that is done."""
-    spec, is_adopted, actual = pool.spec, bool(managed.azure.pool_id), await managed.fetch(api)
+    """Take one step towards deleting the Batch pool or handing it back. True once that is done."""
+    spec = pool.spec
+    is_adopted = bool(managed.azure.pool_id)
+    actual = await managed.fetch(api)
     owner = ownership.owner(actual)
     # A pool that we made is ours by its id, even if someone took the mark off.
     if actual is None or not (owner == pool.uid or (owner is None and not is_adopted)):
         return True
-    if (spec.deletion_policy or ("Retain" if is_adopted else "Delete")) == "Delete":
+    default_policy = "Retain" if is_adopted else "Delete"
+    if (spec.deletion_policy or default_policy) == "Delete":
         if actual["state"].lower() != "deleting":
             await api.client.delete_pool(managed.id)
         return False
     await managed.quarantine.lift(api)
-    if metadata(actual).keys().isdisjoint(marks.OF_POSSESSION):
+    if metadata(actual).keys().isdisjoint(marks.OF_OWNERSHIP):
         return True
     # A pool that we made keeps a formula that needs no operator.
     formula = spec.scaling.formula
-    formula = formula if formula and not formula_fault(formula) else generate(spec, managed.slots)
+    if not formula or formula_fault(formula):
+        formula = generate(spec, managed.slots)
     original = managed.status.original or OriginalScaling(formula=formula)
-    if await managed.steering.restore(api, actual, original) and (actual := await managed.fetch(api)):
-        await managed.upkeep.mark(api, actual, {})
+    if await managed.scaler.restore(api, actual, original) and (actual := await managed.fetch(api)):
+        await managed.provisioner.mark(api, actual, {})
     return False

@@ -6,24 +6,29 @@ from typing import NamedTuple
 
 from poolkeeper.planning.pace import Pace
 
-# Azure evaluates this without applying it.
+# A formula that reads Azure's samples. It is only evaluated, never applied.
 PROBE = """\
 coverage = $PendingTasks.GetSamplePercent(TimeInterval_Minute * 5);
 tasks = max(0, $PendingTasks.GetSample(1));
 """
 
 
-class _Sighting(NamedTuple):
+class _TaskCount(NamedTuple):
+    """The number of runnable tasks that the operator saw at one time."""
+
     at: float
     runnable_tasks: int
 
 
 class Sampling:
-    """One odd reading can be a delay or a short task, so only two in a row count."""
+    """Detects that Azure has stopped sampling a pool's tasks, or counts tasks that don't exist.
+
+    One odd reading can be a delay or a short task, so only two in a row count.
+    """
 
     def __init__(self, pace: Pace) -> None:
         self._pace = pace
-        self._seen: deque[_Sighting] = deque()
+        self._seen: deque[_TaskCount] = deque()
         self._read_at = -math.inf
         self._empty_readings = self._last_excess = 0
         self.stopped = False
@@ -31,8 +36,8 @@ class Sampling:
         self.excess = 0
 
     def record_tasks(self, count: int, now: float) -> None:
-        self._seen.append(_Sighting(now, count))
-        # As far back as the newest sample may have been taken.
+        self._seen.append(_TaskCount(now, count))
+        # Keep the counts as far back as Azure's newest sample may have been taken.
         while self._seen[0].at < now - self._pace.evaluation - self._pace.sample_lag:
             self._seen.popleft()
 
@@ -40,15 +45,17 @@ class Sampling:
         return now - self._read_at >= self._pace.evaluation
 
     def record_reading(self, results: str, now: float) -> None:
-        """`results` are those of PROBE."""
+        """`results` is what Azure returned for evaluating `PROBE`."""
         self._read_at = now
         values = {name: value for name, _, value in (pair.partition("=") for pair in results.split(";"))}
         if "tasks" not in values:
             return
         if float(values["coverage"]):
             excess = max(0, round(float(values["tasks"])) - max(seen.runnable_tasks for seen in self._seen))
-            self.excess, self._last_excess = min(excess, self._last_excess), excess
-            self._empty_readings, self.stopped = 0, False
+            self.excess = min(excess, self._last_excess)
+            self._last_excess = excess
+            self._empty_readings = 0
+            self.stopped = False
         else:
             self._empty_readings += 1
             self.stopped = self.stopped or self.needs_restart
@@ -58,8 +65,9 @@ class Sampling:
         return self._empty_readings >= 2
 
     def formula_sent(self) -> None:
-        """That may have emptied the history."""
+        """A new formula may have emptied Azure's history of samples."""
         self._empty_readings = 0
 
     def nothing_to_sample(self) -> None:
-        self._empty_readings, self.stopped = 0, False
+        self._empty_readings = 0
+        self.stopped = False

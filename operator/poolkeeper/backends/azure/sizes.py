@@ -5,11 +5,11 @@ import re
 
 from poolkeeper.api.units import Resources
 
-# Such as D8lds_v5, or E8-4ds_v5, which has the memory of eight cores and four to run on.
+# Matches sizes such as D8lds_v5, or E8-4ds_v5, which has the memory of eight cores and four to run on.
 _NAME = re.compile(r"(?P<family>[a-z]+)(?P<cores>\d+)(-(?P<active>\d+))?(?P<features>[a-z]*)_v(?P<version>\d+)")
-# Av2, Dv2, Dv3, Ev3 and F, but not their variants with premium storage.
+# Matches Av2, Dv2, Dv3, Ev3 and F, but not their variants with premium storage.
 _GENERATION_1 = re.compile(r"a\d+m?_v2|d\d+_v[23]|e\d+i?_v3|f\d+")
-# Cores, GiB and GPUs.
+# The cores, GiB and GPUs of sizes whose names don't tell them.
 _LISTED = {
     "nc4as_t4_v3": (4, 28, 1),
     "nc8as_t4_v3": (8, 56, 1),
@@ -41,7 +41,7 @@ def named(vm_size: str) -> Resources | None:
 
 
 def image_needed(vm_size: str) -> str | None:
-    """What kind, if an x64 image for Generation 2 VMs won't boot."""
+    """Describe the image that this size needs, or return None if an x64 image for Generation 2 VMs will boot."""
     name = vm_size.lower().removeprefix("standard_")
     size = _NAME.fullmatch(name)
     if size and "p" in size["features"]:
@@ -54,12 +54,14 @@ def needs_grid_driver(vm_size: str) -> bool:
 
 
 def _gib_a_core(family: str, cores: int, features: str, version: int) -> int | None:
-    """The largest sizes of a series have less than their share, and old series follow no rule."""
+    """Return None for old series, which follow no rule, and for a series' largest sizes, which have less per core."""
     is_arm = "p" in features
     if family == "d" and 3 <= version <= 7 and cores <= (48 if is_arm else 96):
         return 2 if "l" in features else 4
     if family == "e" and 3 <= version <= 7 and cores <= (20 if is_arm else 48):
         return 8
     if family == "f" and version in (6, 7):
-        return 2 if "l" in features else 8 if "m" in features else 4
+        if "l" in features:
+            return 2
+        return 8 if "m" in features else 4
     return {("f", 2): 2, ("l", 2): 8, ("l", 3): 8}.get((family, version))

@@ -1,4 +1,4 @@
-"""How large a pool's nodes are. Azure changes the VM size only on an empty pool, so that can trail the spec."""
+"""How large a pool's nodes are. Azure changes the VM size only on an empty pool, so the size can trail the spec."""
 
 from poolkeeper.api.conditions import Cause, Reason
 from poolkeeper.api.pool_status import AzureStatus, NodeSize
@@ -12,14 +12,17 @@ def size_nodes(pool: Pool, status: AzureStatus) -> None:
     """Set the pool's `node` and `next_node` from its spec, and from the VMs that it was last seen with."""
     wanted = _wanted_node(pool, status)
     if status.node and (status.vm_size or "").lower() != _wanted_vm_size(pool, status).lower():
-        pool.node, pool.next_node = status.node.resources, wanted
+        pool.node = status.node.resources
+        pool.next_node = wanted
     else:
-        pool.node, pool.next_node = wanted, None
+        pool.node = wanted
+        pool.next_node = None
 
 
 def record_vm_size(pool: Pool, status: AzureStatus, actual: str | None) -> None:
     """`actual` is None if there is no Batch pool."""
-    known, status.vm_size = status.vm_size, actual
+    known = status.vm_size
+    status.vm_size = actual
     if actual is None:
         status.node = None
     elif actual.lower() == _wanted_vm_size(pool, status).lower():
@@ -27,7 +30,7 @@ def record_vm_size(pool: Pool, status: AzureStatus, actual: str | None) -> None:
         if status.node is None or status.node.resources != wanted:
             status.node = NodeSize.of(wanted)
     elif actual != known:
-        # No record says what tasks might use of these VMs. It was no more than they have.
+        # No record says how much of these VMs tasks were allowed to use, but it was no more than the VMs have.
         wanted = _wanted_node(pool, status)
         status.node = NodeSize.of(Resources(*map(min, wanted, sizes.named(actual) or wanted)))
     size_nodes(pool, status)
@@ -49,7 +52,9 @@ def why_nextflow_refuses(vm_size: str, slots: int) -> Cause | None:
 def _wanted_vm_size(pool: Pool, status: AzureStatus) -> str:
     azure = pool.spec.azure
     assert azure
-    return (status.vm_size or azure.vm_size if azure.pool_id else azure.vm_size) or ""
+    if azure.pool_id and status.vm_size:
+        return status.vm_size
+    return azure.vm_size or ""
 
 
 def _wanted_node(pool: Pool, status: AzureStatus) -> Resources:

@@ -30,10 +30,10 @@ _NO_CACHE = (
 
 
 class NodeStorage(NamedTuple):
-    """The storage, as the nodes of a Batch pool have it."""
+    """The pool's storage, and the mount through which the nodes of its Batch pool reach it."""
 
     address: StorageAddress
-    # The blobfuse settings of the mount that shows its container.
+    # The blobfuse settings of the mount that shows the storage's blob container.
     mount: Json
 
     @property
@@ -42,12 +42,12 @@ class NodeStorage(NamedTuple):
 
     @property
     def path(self) -> str:
-        """Below the node's folder of mounts."""
+        """The storage's path, relative to the node's folder of mounts."""
         return f"{self.mount_name}/{self.address.folder}".rstrip("/")
 
 
 def as_mount(storage: Storage) -> Mount:
-    """The whole container, so that a change of folder needs no new nodes."""
+    """Mount the whole blob container, so that a change of folder needs no new nodes."""
     address = storage.address
     blob = StorageMount.model_construct(
         account=address.account, name=address.bucket, credentials_secret=storage.credentials_secret
@@ -59,7 +59,7 @@ def as_mount(storage: Storage) -> Mount:
 
 
 def blobfuse_options(own: str | None) -> str:
-    """Root makes the mounts, and an image may run as any user. A user's own options replace those of the same name."""
+    """Merge a user's own options over the defaults, which turn caches off and let in whichever user an image has."""
     listed = re.findall(r"-o\s*\S+|\S+(?:\s+[^-\s]\S*)*", own or "")
     # With direct_io, blobfuse turns all of its caches off, whatever their own options say.
     kernel_cache = "--disable-kernel-cache" if re.search("cache|timeout", own or "") else "-o direct_io"
@@ -90,7 +90,9 @@ def on_nodes(spec: PoolSpec, actual_pool: Json) -> NodeStorage | None:
     if not spec.storage.mount_options:
         mounts = list(filter(_shows_every_change, mounts))
     open_to_all = [mount for mount in mounts if admits_any_user(mount.get("blobfuseOptions"))]
-    return next((NodeStorage(address, mount) for mount in open_to_all or mounts), None)
+    if not mounts:
+        return None
+    return NodeStorage(address, (open_to_all or mounts)[0])
 
 
 def admits_any_user(blobfuse_options: str | None) -> bool:
@@ -119,7 +121,7 @@ def why_not_in_adopted_pool(spec: PoolSpec, actual_pool: Json | None) -> Cause |
 
 
 def why_stale_in_adopted_pool(spec: PoolSpec, actual_pool: Json) -> Cause | None:
-    """For a pool that mounts the storage."""
+    """Say if an adopted pool's mount of the storage caches files. Ask `why_not_in_adopted_pool` first."""
     if not (spec.storage and spec.azure and spec.azure.pool_id and actual_pool) or on_nodes(spec, actual_pool):
         return None
     message = (

@@ -12,29 +12,31 @@ from poolkeeper.jobs import launcher
 from poolkeeper.jobs.task import TaskSpec
 
 LONGEST_COMMAND_LINE = 32_768
-# The rest is for `env`, and for a backend's own lines.
+# These leave room under that limit for `env`, and for the backend's own shell lines.
 _MOST_FILE_CHARACTERS = 24_000
 _MOST_SCRIPT_CHARACTERS = 30_000
-# For the names of a file's two variables.
+# An allowance for the names of the two variables that carry each file.
 _NAME_CHARACTERS = 40
 
 
 class StoredScript(NamedTuple):
+    """A launcher script that is written to the storage, with the short shell text that loads it."""
+
     path: str
     content: bytes
-    # Shell text that takes the launcher's place. Any task can write to the storage, so it checks what it reads.
+    # Runs in the launcher's place. Any task can write to the storage, so the loader checks the script's digest.
     loader: str
 
 
 def has_large_files(task: TaskSpec) -> bool:
-    """By their sizes, since this is asked for every request."""
+    """This estimates from the files' sizes and encodes nothing, since it is called for every request."""
     files = task.inputs.files if task.inputs else {}
     in_base64 = (_NAME_CHARACTERS + len(path) + len(content) * 4 // 3 for path, content in files.items())
     return sum(in_base64) > _MOST_FILE_CHARACTERS
 
 
 def script_for(task: TaskSpec) -> StoredScript | None:
-    """None if the requests can hold it all."""
+    """Return the script to store, or None if the launcher and the files fit in the requests."""
     if not task.needs_launcher:
         return None
     text = launcher.shell_text(task)

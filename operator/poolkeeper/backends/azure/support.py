@@ -13,20 +13,23 @@ from poolkeeper.backends.azure.stored_script import LONGEST_COMMAND_LINE, script
 from poolkeeper.backends.azure.wire import Json
 from poolkeeper.jobs.task import TaskSpec
 
-# A request must be under 1 MB, and a Batch job's holds a little more than its variables.
+# A request must be under 1 MB, and the request for a Batch job holds a little more than its variables.
 _MOST_VARIABLE_BYTES = 990_000
 
 
 class Equipment(NamedTuple):
+    """The features of a pool that a job may depend on: containers, named mounts and storage."""
+
     containers: bool
     mounts: frozenset[str]
     has_storage: bool
 
     @classmethod
     def of(cls, spec: PoolSpec, actual: Json | None) -> "Equipment":
-        """By the spec alone if `actual` is None."""
+        """Read the features from the Batch pool, or from the spec alone if `actual` is None."""
         assert spec.azure
-        mounts, has_storage = frozenset(mount.name for mount in spec.azure.mounts), spec.storage is not None
+        mounts = frozenset(mount.name for mount in spec.azure.mounts)
+        has_storage = spec.storage is not None
         if actual is None:
             return cls(spec.azure.containers.enabled, mounts, has_storage)
         containers = bool(actual.get("virtualMachineConfiguration", {}).get("containerConfiguration"))
@@ -34,11 +37,11 @@ class Equipment(NamedTuple):
 
 
 def refusal(task: TaskSpec, equipment: Equipment) -> Cause | None:
-    message = next(_obstacles(task, equipment), None)
+    message = next(_unsupported(task, equipment), None)
     return Cause(Reason.UNSUPPORTED_BY_BACKEND, message) if message else None
 
 
-def _obstacles(task: TaskSpec, equipment: Equipment) -> Iterator[str]:
+def _unsupported(task: TaskSpec, equipment: Equipment) -> Iterator[str]:
     if task.secret_paths:
         yield "env from secretManager needs a Google pool"
     if not equipment.containers and (task.image or task.volumes):
@@ -63,7 +66,7 @@ def _obstacles(task: TaskSpec, equipment: Equipment) -> Iterator[str]:
 
 
 def _command_length(task: TaskSpec, equipment: Equipment) -> int:
-    """Without the few lines that depend on the node or the item."""
+    """Measure the command line, without the few shell lines that depend on the node or the item."""
     stored = script_for(task) if equipment.has_storage else None
     program, *rest = launcher.arguments(task, task.base_request, {}, equipment.containers, stored=stored)
     return len(shlex.join(rest if equipment.containers else [program, *rest]))

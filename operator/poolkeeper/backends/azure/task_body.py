@@ -24,8 +24,9 @@ from poolkeeper.planning.packing import Packing
 
 _TASKS_A_CALL = 100
 _BYTES_A_CALL = 900_000
-# Azure's own week fills a busy node's disk.
-_KEEP_OUTPUT_SECONDS, _KEEP_WORK_SECONDS = 24 * 3600, 3600
+# How long a node keeps a task's folder. Azure's default of a week fills a busy node's disk.
+_KEEP_OUTPUT_SECONDS = 24 * 3600
+_KEEP_WORK_SECONDS = 3600
 
 
 def job_body(
@@ -38,7 +39,9 @@ def job_body(
         "priority": priority,
         "commonEnvironmentSettings": launcher.job_settings(snapshot.task, snapshot.job.uid, has_storage),
     }
-    return body | {"metadata": metadata_items(marks)} if marks else body
+    if marks:
+        return body | {"metadata": metadata_items(marks)}
+    return body
 
 
 @dataclass(frozen=True)
@@ -52,9 +55,11 @@ class _Common:
 
 @dataclass(frozen=True)
 class TaskBuilder:
+    """Builds the request bodies that add a job's tasks to its Batch job, for one pool as it is now."""
+
     spec: PoolSpec
     packing: Packing
-    # The pool as Azure has it, which for an adopted pool the spec doesn't say.
+    # The pool as Azure has it. The spec doesn't describe an adopted pool.
     actual_pool: Json
     storage: NodeStorage | None
     uploads: Sequence[Upload]
@@ -72,28 +77,31 @@ class TaskBuilder:
         return Equipment.of(self.spec, self.actual_pool)
 
     async def store_script(self, task: TaskSpec) -> StoredScript | None:
-        """None if the requests are to hold it all."""
+        """Write the task's script to the storage if it is too large. None if the requests are to hold the script."""
         script = stored_script.script_for(task) if self.storage else None
+        if script is None:
+            return None
         try:
-            if script:
-                await self.keep_file(script.path, script.content)
+            await self.keep_file(script.path, script.content)
         except Problem as problem:
             if problem.cause.reason is Reason.CLOUD_UNAVAILABLE:
                 raise
-            # Only the nodes may write to the storage. Azure may well take the requests.
+            # Perhaps only the nodes may write to the storage. Azure may still accept the large requests.
             return None
         return script
 
     def batches(
         self, snapshot: JobSnapshot, indexes: Iterable[int], stored: StoredScript | None
     ) -> Iterator[dict[int, Json]]:
-        """The bodies for one call at a time, by index."""
-        task, gpu_variables = snapshot.task, gpus.variables(snapshot.task, self.packing.node)
+        """Yield the tasks' bodies by index, as many at a time as one call can add."""
+        task = snapshot.task
+        gpu_variables = gpus.variables(snapshot.task, self.packing.node)
         commons: dict[tuple[int, Resources, tuple[str, ...]], _Common] = {}
         batch: dict[int, Json] = {}
         size = 0
         for index in indexes:
-            attempt, variables = snapshot.attempt(index), task.own_variables(index)
+            attempt = snapshot.attempt(index)
+            variables = task.own_variables(index)
             request = snapshot.request(index, self.packing.node)
             key = (attempt, request, launcher.escaped_names(variables))
             if (common := commons.get(key)) is None:
@@ -106,7 +114,8 @@ class TaskBuilder:
             own_size = common.size + len(json.dumps(own))
             if batch and (len(batch) == _TASKS_A_CALL or size + own_size > _BYTES_A_CALL):
                 yield batch
-                batch, size = {}, 0
+                batch = {}
+                size = 0
             batch[index] = common.body | own
             size += own_size
         if batch:
@@ -120,8 +129,10 @@ class TaskBuilder:
         own_variables: Mapping[str, str],
         stored: StoredScript | None,
     ) -> _Common:
-        """Of `own_variables`, it only matters which must be escaped."""
-        node, containers, in_container = self.packing.node, self.azure.containers, self.equipment.containers
+        """`own_variables` are one task's, and are used only to tell which names must be escaped."""
+        node = self.packing.node
+        containers = self.azure.containers
+        in_container = self.equipment.containers
         runs_as_image = in_container and containers.run_as == "Image"
         arguments = launcher.arguments(
             task, node, own_variables, in_container, self.storage, self.storage_proof, stored
@@ -143,9 +154,10 @@ class TaskBuilder:
             memory_limit = request.memory if self.spec.limit_memory else 0
             options = container.run_options(containers, task, node, program, memory_limit, mounts)
             body["containerSettings"] = container.settings(containers, self.actual_pool, task, options, mounts)
-            variables |= storage_variables(task, IN_CONTAINER, self.storage_proof) if self.storage else {}
+            if self.storage:
+                variables |= storage_variables(task, IN_CONTAINER, self.storage_proof)
         if runs_as_image:
-            # For anyone else, Batch puts its own user in place of the image's.
+            # Unless the task runs as an admin, Batch puts its own user in place of the image's.
             body["userIdentity"] = {"autoUser": {"scope": "pool", "elevationLevel": "admin"}}
         if seconds := cloud_time_limit(task):
             body["constraints"]["maxWallClockTime"] = f"PT{seconds:.3f}S"

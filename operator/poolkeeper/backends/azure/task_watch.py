@@ -1,4 +1,4 @@
-"""Turns listings of a Batch job's tasks into facts. Only what differs from the last listing is looked at. No I/O."""
+"""Turns listings of a Batch job's tasks into task events. No I/O."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -14,29 +14,36 @@ from poolkeeper.jobs.indexes import Counts
 from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.jobs.task_events import Ended, Interrupted, Outcome, Place, Requeued, Started, TaskEvent
 
-# Where a try of the job ran.
+# Says where a try ran.
 Locate = Callable[[TaskState], Place]
 
 
 class Changes(NamedTuple):
-    # The current tries of submitted tasks.
+    """How a listing of tasks differs from the previous listing."""
+
+    # The tries that differ, if they are the current tries of submitted tasks.
     tasks: list[TaskState]
     blocks: dict[int, Block]
-    # Blocks that are new, or have lost tasks. Every task in them is among `tasks`.
-    anew: list[int]
+    # The blocks that are new, or have gained or lost tasks. All their current tries are in `tasks`.
+    rebuilt: list[int]
 
 
-class TaskNews(NamedTuple):
+class ListingResult(NamedTuple):
+    """What `TaskWatch.apply` found in a listing's changes."""
+
     task_events: list[TaskEvent]
     # The tries that have just been seen to end with a result.
     ended: list[TaskState]
 
 
 class TaskWatch:
+    """Remembers the last listing of one Batch job's tasks, so that only the differences have to be looked at."""
+
     def __init__(self, trace: str) -> None:
         self._trace = trace
-        # The submitted tasks that Azure is known to have, and those of them that wait.
-        self.present, self.queued = BitMap(), BitMap()
+        # The submitted tasks that Azure is known to have, and those of them that are queued.
+        self.present = BitMap()
+        self.queued = BitMap()
         self.running: dict[int, TaskState] = {}
         # Failed tries that are not reported yet.
         self.failed: dict[int, TaskState] = {}
@@ -63,29 +70,36 @@ class TaskWatch:
         changes = Changes([], {}, [])
         differing: list[TaskState] = []
         for block in blocks:
-            old, new = self._blocks.get(block), listed.get(block, {})
+            old = self._blocks.get(block)
+            new = listed.get(block, {})
             if old == new:
                 continue
             changes.blocks[block] = new
             if old is None or old.keys() != new.keys():
-                changes.anew.append(block)
+                changes.rebuilt.append(block)
                 differing += new.values()
             else:
                 differing += [task for name, task in new.items() if task is not old[name] and task != old[name]]
-        submitted, failures = snapshot.submitted, snapshot.tries.failures.get
-        changes.tasks.extend([t for t in differing if t.task in submitted and t.attempt == failures(t.task) + 1])
+        submitted = snapshot.submitted
+        failures = snapshot.tries.failures.get
+        for task in differing:
+            if task.task in submitted and task.attempt == failures(task.task) + 1:
+                changes.tasks.append(task)
         return changes
 
-    def take_in(
+    def apply(
         self, snapshot: JobSnapshot, changes: Changes, job_has_ended: bool, locate: Locate, now: float
-    ) -> TaskNews:
+    ) -> ListingResult:
         self._blocks |= changes.blocks
-        for block in changes.anew:
+        for block in changes.rebuilt:
             self.present.remove_range(block * BLOCK, (block + 1) * BLOCK)
         task_events: list[TaskEvent] = []
-        ended, stopped, earlier = [], BitMap(), provider_state.earlier_interruptions(snapshot.provider_state)
+        ended = []
+        stopped = BitMap()
+        earlier = provider_state.earlier_interruptions(snapshot.provider_state)
         for task in changes.tasks:
-            index, run = task.task, self.running.pop(task.task, None)
+            index = task.task
+            run = self.running.pop(task.task, None)
             if (run or task.restarts) and (interruption := _interruption(snapshot, earlier, task, run, locate, now)):
                 task_events.append(interruption)
             self.present.add(index)
@@ -94,25 +108,30 @@ class TaskWatch:
                 stopped.add(index)
                 continue
             self.queued.discard(index)
-            if (since := task.started or snapshot.running.get(index) or now) != snapshot.running.get(index):
+            known_start = snapshot.running.get(index)
+            since = task.started or known_start or now
+            if since != known_start:
                 task_events.append(Started(index, since, locate(task)))
             if task.state != "completed":
                 self.running[index] = task
             elif task.failure is None:
                 self.present.discard(index)
-                place, trace = locate(task), self._trace
+                place = locate(task)
+                trace = self._trace
                 task_events.append(
                     Ended(index, task.attempt, Outcome.SUCCEEDED, task.seconds, 0, place=place, trace=trace)
                 )
                 ended.append(task)
             else:
                 stopped.add(index)
-                # A try that went with its Batch job goes again once that job has been replaced.
+                # A try that was killed along with its Batch job runs again once that Batch job has been replaced.
                 went_with_job = job_has_ended and task.was_killed and not task.ran_past(snapshot.task.timeout)
                 if not went_with_job and index not in self.failed:
                     self.failed[index] = task
                     ended.append(task)
-        return TaskNews([*task_events, Requeued(stopped)] if stopped else task_events, ended)
+        if stopped:
+            task_events.append(Requeued(stopped))
+        return ListingResult(task_events, ended)
 
 
 def _interruption(
@@ -126,14 +145,14 @@ def _interruption(
     if lost is None or lost.started is None:
         place = locate(task._replace(node=None, started=None))
         return Interrupted(task.task, times, place=place, lost_at=task.requeued_at)
-    # If Azure didn't count this interruption, its time is that of an earlier one.
+    # If Azure didn't count this interruption, `requeued_at` is the time of an earlier one.
     requeued_at = task.requeued_at if task.requeued_at and task.requeued_at >= lost.started else None
     ran_for = max(0.0, (requeued_at or now) - lost.started)
     return Interrupted(task.task, times, ran_for, place=locate(lost), is_timed=requeued_at is not None)
 
 
 def result_of_failure(task: TaskState, timeout: float | None, cause: str, place: Place, trace: str) -> Ended:
-    """`cause` is Azure's own account of it."""
+    """`cause` is Azure's own description of the failure."""
     ended = Ended(task.task, task.attempt, Outcome.ERROR, task.seconds, place=place, trace=trace)
     if timeout and task.ran_past(timeout):
         return ended._replace(outcome=Outcome.TIMEOUT, message=f"ran past taskTimeout of {format_duration(timeout)}")

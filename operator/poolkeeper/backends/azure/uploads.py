@@ -1,4 +1,4 @@
-"""Where nodes upload the output of tries, so that it outlives them."""
+"""Where nodes upload the output of tries, so that the output outlives the nodes."""
 
 import base64
 from collections.abc import Callable
@@ -22,7 +22,7 @@ STDOUT, STDERR = STREAMS = ("stdout.txt", "stderr.txt")
 class Archive(NamedTuple):
     """A place in Blob Storage that keeps output."""
 
-    # The field of the pool that names it.
+    # The field of the pool's spec that names this archive.
     field: str
     address: StorageAddress
     credentials_secret: str | None
@@ -44,7 +44,8 @@ def _on_storage(job: JobRef) -> str:
 
 
 def _in_outputs(job: JobRef) -> str:
-    return f"{job.namespace}/{job.name}-{job.uid[:8]}" + (f"/rerun-{job.rerun}" if job.rerun else "")
+    folder = f"{job.namespace}/{job.name}-{job.uid[:8]}"
+    return f"{folder}/rerun-{job.rerun}" if job.rerun else folder
 
 
 def archives(spec: PoolSpec) -> list[Archive]:
@@ -58,8 +59,10 @@ def archives(spec: PoolSpec) -> list[Archive]:
 
 
 class Upload(NamedTuple):
+    """An archive, and the credentials with which nodes write to it."""
+
     archive: Archive
-    # How a node gets into its container: a URL with a SAS, or a plain one and an identity.
+    # Either a container URL with a SAS, or a plain URL and a managed identity.
     access: Json
 
     def output_files(self, tried: TryAddress) -> list[Json]:
@@ -75,7 +78,7 @@ class Upload(NamedTuple):
 
     @property
     def signatures(self) -> list[str]:
-        """The secret part of its SAS, as Azure might quote it."""
+        """The secret part of the upload's SAS, in each form in which Azure might quote it."""
         _, _, token = self.access["containerUrl"].partition("?")
         return [form for signature in parse_qs(token).get("sig", ()) for form in (signature, quote_plus(signature))]
 
@@ -83,11 +86,14 @@ class Upload(NamedTuple):
 def prepare(spec: PoolSpec, storage: NodeStorage | None, secrets: Secrets, now: float) -> list[Upload]:
     assert spec.azure
     # A node may stop at the first upload that fails, and `outputs` is the one that the user asked for by name.
-    return [Upload(each, _access(each, spec.azure, storage, secrets, now)) for each in reversed(archives(spec))]
+    return [
+        Upload(archive, _access(archive, spec.azure, storage, secrets, now)) for archive in reversed(archives(spec))
+    ]
 
 
 def _access(archive: Archive, azure: AzureSpec, storage: NodeStorage | None, secrets: Secrets, now: float) -> Json:
-    url, name = archive.container_url, archive.credentials_secret
+    url = archive.container_url
+    name = archive.credentials_secret
     if name:
         return {"containerUrl": f"{url}?{_token(archive.address, secrets, name, now)}"}
     if storage and storage.address == archive.address and (identity := storage.mount.get("identityReference")):

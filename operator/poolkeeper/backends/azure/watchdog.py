@@ -1,4 +1,4 @@
-"""Notices when Azure's autoscale has gone wrong by itself, says so, and sets it going again."""
+"""Notices when Azure's autoscale has gone wrong by itself, reports that, and restarts autoscale."""
 
 import math
 
@@ -8,7 +8,7 @@ from poolkeeper.backends.azure.account import Api
 from poolkeeper.backends.azure.health import Health
 from poolkeeper.backends.azure.queue import Queue
 from poolkeeper.backends.azure.sampling import PROBE, Sampling
-from poolkeeper.backends.azure.steering import Steering
+from poolkeeper.backends.azure.scaler import PoolScaler
 from poolkeeper.backends.azure.wire import Json
 from poolkeeper.backends.protocol import Host
 from poolkeeper.planning.pace import Pace
@@ -28,8 +28,12 @@ _ERRORS_REMAIN = Cause(
 
 
 class Watchdog:
-    def __init__(self, steering: Steering, health: Health, host: Host, pace: Pace) -> None:
-        self._steering, self._health, self._host = steering, health, host
+    """Checks that Azure still evaluates one pool's formula, samples its tasks and clears its resize errors."""
+
+    def __init__(self, scaler: PoolScaler, health: Health, host: Host, pace: Pace) -> None:
+        self._scaler = scaler
+        self._health = health
+        self._host = host
         self._patience = _MISSED_EVALUATIONS * pace.evaluation
         self._sampling = Sampling(pace)
         self._stalled = False
@@ -44,8 +48,8 @@ class Watchdog:
         """`now` is when the pool was read, so that a slow pass is not taken for a stall."""
         sampling = self._sampling
         sampling.record_tasks(queue.runnable, now)
-        if self._formula_sent_at != self._steering.sent_at:
-            self._formula_sent_at = self._steering.sent_at
+        if self._formula_sent_at != self._scaler.sent_at:
+            self._formula_sent_at = self._scaler.sent_at
             sampling.formula_sent()
         if formula := pool_state.formula(actual):
             self._stalled = pool_state.has_stalled(actual, now - self._patience)
@@ -54,17 +58,22 @@ class Watchdog:
                 sampling.nothing_to_sample()
             elif sampling.is_due(now):
                 sampling.record_reading(await self._probe(api, actual["id"]), now)
-        stall = _EVALUATIONS_STOPPED if self._stalled else _SAMPLES_STOPPED if sampling.stopped else None
+        stall = None
+        if self._stalled:
+            stall = _EVALUATIONS_STOPPED
+        elif sampling.stopped:
+            stall = _SAMPLES_STOPPED
         self._health.set(ConditionType.AUTOSCALE_STALLED, stall)
         self._health.set(ConditionType.UNRUNNABLE_TASKS, self._why_unrunnable(queue))
         if self._stalled:
-            # Azure isn't asking for nodes, so whatever refused them last time is not the cause now.
+            # Azure isn't asking for nodes, so the last resize error is not why the pool lacks them.
             self._health.forget_resize()
 
     async def _probe(self, api: Api, pool_id: str) -> str:
-        """A check that fails mustn't keep the pool from scaling."""
+        """A probe that fails mustn't keep the pool from scaling."""
         try:
-            return str((await api.client.evaluate_autoscale(pool_id, PROBE) or {}).get("results", ""))
+            run = await api.client.evaluate_autoscale(pool_id, PROBE) or {}
+            return str(run.get("results", ""))
         except Problem:
             return ""
 
@@ -83,22 +92,22 @@ class Watchdog:
         """True if autoscale was switched off. The next formula switches it on."""
         if not pool_state.is_steady(actual):
             return False
-        # That empties the history, and a user's formula might then take away nodes that are working.
+        # A restart empties the history of samples, and a user's formula might then take away nodes that are working.
         restart_sampling = self._sampling.needs_restart and not queue.running
         if (self._stalled or restart_sampling) and now - self._restarted_at > self._patience:
             self._restarted_at = now
-            await self._steering.switch_off(api)
+            await self._scaler.switch_off(api)
             return True
         return await self._clear_old_errors(api, actual, queue)
 
     async def _clear_old_errors(self, api: Api, actual: Json, queue: Queue) -> bool:
-        """Only a resize clears them, and Nextflow submits nothing that would cause one while it sees them."""
+        """Only a resize clears resize errors, and while Nextflow sees them it submits nothing that would cause one."""
         if not (pool_state.is_empty(actual) and actual.get("resizeErrors")) or queue.runnable:
             self._looks_at_old_errors = 0
             return False
         self._looks_at_old_errors += 1
         if self._looks_at_old_errors == 1:
-            await self._steering.resize_to_nothing(api)
+            await self._scaler.resize_to_nothing(api)
         elif self._looks_at_old_errors == 2:
             self._host.event(_ERRORS_REMAIN)
         return self._looks_at_old_errors == 1

@@ -30,7 +30,7 @@ def metadata_items(values: Mapping[str, str]) -> list[Json]:
 
 
 def describe(error: Json) -> str:
-    """Azure has several shapes of error. The request id is left out, since it would make every repeat news."""
+    """Azure has several shapes of error. The request id is left out, so that a repeated error has the same text."""
     message = error.get("message") or ""
     text = message.get("value", "") if isinstance(message, dict) else message
     pairs = error.get("values") or error.get("details") or error.get("errorDetails") or []

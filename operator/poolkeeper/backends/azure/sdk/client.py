@@ -55,8 +55,11 @@ def _summary(job: Json) -> JobSummary:
 
 
 class AzureSdkClient:
+    """Implements `AzureClient`, which documents the calls, with the azure-batch SDK."""
+
     def __init__(self, calls: SdkCalls) -> None:
-        self._calls, self._sdk = calls, calls.connection.client
+        self._calls = calls
+        self._sdk = calls.connection.client
 
     async def snapshot(self) -> Snapshot:
         pools: list[Json] = await self._calls.list("list_pools", self._sdk.list_pools(), dict)
@@ -72,7 +75,10 @@ class AzureSdkClient:
             nodes.update({counts["poolId"].lower(): pool_state.nodes(counts) for counts in found})
 
         in_use = [f"poolId eq '{pool['id']}'" for pool in pools if not pool_state.is_empty(pool)]
-        await run_concurrently(map(read, in_use if len(in_use) * _NODE_COUNTS_PAGE <= len(pools) else [None]))
+        if len(in_use) * _NODE_COUNTS_PAGE <= len(pools):
+            await run_concurrently(map(read, in_use))
+        else:
+            await run_concurrently([read(None)])
         return nodes
 
     async def get_pool(self, pool_id: str) -> Json | None:
@@ -86,7 +92,8 @@ class AzureSdkClient:
         return await identity.create_pool(self._calls, azure, body)
 
     async def update_pool(self, pool_id: str, fields: Json, etag: str | None = None) -> bool:
-        options, condition = models.BatchPoolUpdateOptions(fields), MatchConditions.IfNotModified if etag else None
+        options = models.BatchPoolUpdateOptions(fields)
+        condition = MatchConditions.IfNotModified if etag else None
         request = self._sdk.update_pool(pool_id, options, etag=etag, match_condition=condition)
         return await self._calls.write("update_pool", request, unless=(412,) if etag else ())
 
@@ -184,7 +191,8 @@ class AzureSdkClient:
         counts = await self._calls.read("get_job_task_counts", self._sdk.get_job_task_counts(job_id))
         if counts is None:
             return None
-        tasks, slots = counts["taskCounts"], counts["taskSlotCounts"]
+        tasks = counts["taskCounts"]
+        slots = counts["taskSlotCounts"]
         queued, running = (Amount(tasks[state], slots[state]) for state in ("active", "running"))
         return TaskCounts(queued, running, tasks["completed"])
 

@@ -26,10 +26,10 @@ from poolkeeper.planning.pace import Pace
 from poolkeeper.settings import Settings
 
 T = TypeVar("T")
-# HTTP statuses and error codes.
+# The HTTP statuses and error codes that a caller expects, and doesn't want raised.
 Tolerated = tuple[int | str, ...]
 
-# Azure publishes no rate limit. This keeps a large fleet well below where throttling is reported.
+# Azure publishes no rate limit. This keeps an account with many pools well below where throttling is reported.
 _CALLS_A_SECOND = 100
 
 
@@ -59,7 +59,7 @@ def _is_base64(text: str) -> bool:
 
 
 def _explanation(error: Json) -> str:
-    """Without the details of a wrong signature, which quote the request and so change with each try."""
+    """Describe the error, but omit the details of a wrong signature: they quote the request, and change each time."""
     text = describe(error)
     return text.partition(" (")[0] if "signature" in text.lower() else text
 
@@ -78,10 +78,11 @@ def _transport(settings: Settings, pace: Pace) -> AioHttpTransport:
 
 
 class BatchConnection:
-    """Shared by the pools that use the same credentials."""
+    """Holds the SDK's client, credential and rate limiter for all pools that use the same account and credentials."""
 
     def __init__(self, host: str, secret: Mapping[str, str] | None, settings: Settings, pace: Pace) -> None:
-        self.settings, self.pace = settings, pace
+        self.settings = settings
+        self.pace = pace
         self.options: Json = {"retry_total": 2, "retry_backoff_factor": 0.2, "read_timeout": pace.call_timeout}
         if settings.cloud_ca_file:
             self.options["connection_verify"] = str(settings.cloud_ca_file)
@@ -106,13 +107,14 @@ class BatchConnection:
 
 
 class SdkCalls:
-    """One pool's calls: limited, timed, and with errors that can be shown."""
+    """Sends one pool's calls with a rate limit and a timeout, and turns their errors into a `Problem` to show."""
 
     def __init__(self, connection: BatchConnection, login: Login) -> None:
-        self.connection, self._login = connection, login
+        self.connection = connection
+        self._login = login
 
     async def call(self, name: str, request: Awaitable[T], *, unless: Tolerated = ()) -> T | None:
-        """None if it fails in one of the ways in `unless`."""
+        """Return None if the call fails with a status or code in `unless`."""
         await self.connection.limiter.acquire()
         with measured(self._login.pool, name):
             try:
@@ -132,7 +134,7 @@ class SdkCalls:
                 raise
 
     async def write(self, name: str, request: Awaitable[object], *, unless: Tolerated) -> bool:
-        """False if it fails in one of the ways in `unless`."""
+        """Return False if the call fails with a status or code in `unless`."""
 
         async def done() -> bool:
             await request
@@ -141,12 +143,12 @@ class SdkCalls:
         return bool(await self.call(name, done(), unless=unless))
 
     async def read(self, name: str, request: Awaitable[Any]) -> Json | None:
-        """The object as it is on the wire, or None if it doesn't exist."""
+        """Return the object as it is on the wire, or None if it doesn't exist."""
         found = await self.call(name, request, unless=(404,))
         return None if found is None else dict(found.as_dict())
 
     async def list(self, name: str, items: AsyncItemPaged[Any], parse: Callable[[Json], T]) -> list[T]:
-        """Each page is a call, with its own turn and timeout."""
+        """Each page is a call of its own, for the rate limit and the timeout."""
         pages: Any = items.by_page()
 
         async def next_page() -> list[T]:
@@ -160,7 +162,8 @@ class SdkCalls:
         return found
 
     def _refusal(self, name: str, error: HttpResponseError) -> Refusal:
-        status, code = error.status_code or 0, (error.error and error.error.code) or ""
+        status = error.status_code or 0
+        code = (error.error and error.error.code) or ""
         model = getattr(error, "model", None)
         if status in (401, 403) or isinstance(error, ClientAuthenticationError):
             message = f"Azure refused the credentials for {name} ({code or 'no token'}); check them and their role"
@@ -169,7 +172,9 @@ class SdkCalls:
             return Refusal(Reason.INVALID_CREDENTIALS, message, status, code)
         if "QuotaReached" in code:
             reason = Reason.QUOTA_EXCEEDED
+        elif status in (400, 413):
+            reason = Reason.CLOUD_REJECTED
         else:
-            reason = Reason.CLOUD_REJECTED if status in (400, 413) else Reason.CLOUD_UNAVAILABLE
+            reason = Reason.CLOUD_UNAVAILABLE
         details = describe(model.as_dict()) if model else f"{code} {error.reason}"
         return Refusal(reason, self._login.redact(f"{name} failed with {status} {details}"), status, code)

@@ -10,7 +10,8 @@ from poolkeeper.backends.azure.wire import Json
 
 
 async def create_pool(calls: SdkCalls, azure: AzureSpec, wanted: Json) -> bool:
-    connection, identity = calls.connection, azure.identity
+    connection = calls.connection
+    identity = azure.identity
     assert identity
     if (credential := connection.token_credential) is None:
         message = "a pool with an identity needs a service principal or workload identity, not a shared key"

@@ -1,4 +1,4 @@
-"""Gets a formula into a Batch pool, and dead nodes out, within Azure's rules on when that may happen."""
+"""The calls that change a Batch pool's formula, size and nodes."""
 
 import contextlib
 from collections.abc import Collection, Iterator
@@ -16,17 +16,23 @@ from poolkeeper.backends.provider import Context
 NODES_A_REMOVAL = 100
 
 
-class Steering:
+class PoolScaler:
+    """Sends formulas to a Batch pool and removes its nodes, within Azure's rules on when each may happen."""
+
     def __init__(self, pool_id: str, status: AzureStatus, host: Host, context: Context) -> None:
-        self._id, self._status, self._host = pool_id, status, host
-        self._pace, self._clock = context.pace, context.clock
+        self._id = pool_id
+        self._status = status
+        self._host = host
+        self._pace = context.pace
+        self._clock = context.clock
+        # When a formula was last sent, by the steady clock.
         self.sent_at = float("-inf")
-        # By the steady clock. Anything that was read no later than this may be out of date.
+        # When the pool was last changed, by the steady clock. Anything read no later than this may be out of date.
         self.changed_at = float("-inf")
 
     @contextlib.contextmanager
     def changing(self, formula: bool = False) -> Iterator[None]:
-        """A call that fails may have been applied all the same."""
+        """Record the time of a change even if its call fails, since Azure may still have applied it."""
         try:
             yield
         finally:
@@ -35,7 +41,10 @@ class Steering:
                 self.sent_at = self.changed_at
 
     async def _steady(self, api: Api, actual: Json) -> bool:
-        """A resize that waits for spot capacity, or for a long task, would block every change. So it is stopped."""
+        """Whether the pool is steady.
+
+        A resize that waits for spot capacity, or for a long task, would block every change, so a long one is stopped.
+        """
         if pool_state.is_steady(actual):
             return True
         lasted = self._clock.now() - pool_state.allocation_changed_at(actual)
@@ -61,7 +70,7 @@ class Steering:
         return sent
 
     async def switch_off(self, api: Api) -> None:
-        """The next formula turns autoscale on again. This is saved first, so that a restart does that too."""
+        """Disable autoscale until the next formula. The status is saved first, so that a restart sends one too."""
         self._status.removing_nodes = True
         await self._host.save_pool()
         with self.changing():
@@ -79,7 +88,7 @@ class Steering:
                 raise
 
     async def remove_dead_nodes(self, api: Api, actual: Json) -> set[str] | None:
-        """Leaves autoscale off. Returns the states of the nodes that were removed, or None if it must wait."""
+        """Return the states of the removed nodes, or None if the pool isn't steady. Autoscale is left off."""
         if not await self._steady(api, actual):
             return None
         dead = (await api.client.list_nodes(self._id, ("preempted", *pool_state.BROKEN)))[:NODES_A_REMOVAL]
@@ -91,10 +100,10 @@ class Steering:
         return states
 
     async def remove_sick_nodes(self, api: Api, actual: Json, node_ids: Collection[str]) -> bool:
-        """Leaves autoscale off. False if it must wait."""
+        """Return False if the pool isn't steady. Autoscale is left off."""
         if not await self._steady(api, actual):
             return False
-        # Autoscale may have taken some of them, and Azure refuses the whole call for one that is gone.
+        # Autoscale may have removed some of the nodes, and Azure refuses the whole call for one that is gone.
         idle = await api.client.list_nodes(self._id, ("idle", "offline"))
         if sick := [node["id"] for node in idle if node["id"] in node_ids]:
             await self._remove(api, sick)
