@@ -1,4 +1,4 @@
-"""Admits tasks within the pool's budget, and gives each a pod until its result is recorded."""
+"""The Kubernetes backend admits tasks within the pool's budget, and gives each a pod until its result is recorded."""
 
 import asyncio
 import contextlib
@@ -14,14 +14,15 @@ from poolkeeper.api.units import UNLIMITED, Resources
 from poolkeeper.backends.accounts import run_concurrently
 from poolkeeper.backends.history import RunHistory, RunId, tasks_by_run
 from poolkeeper.backends.kube_api import KubeApi
-from poolkeeper.backends.kubernetes import recall, setbacks
-from poolkeeper.backends.kubernetes.access import Permits
+from poolkeeper.backends.kubernetes import setbacks
+from poolkeeper.backends.kubernetes.access import AccessChecker
 from poolkeeper.backends.kubernetes.budget import PodBudget
 from poolkeeper.backends.kubernetes.calls import PodCalls
 from poolkeeper.backends.kubernetes.collector import Collector
 from poolkeeper.backends.kubernetes.follower import PodFollower
 from poolkeeper.backends.kubernetes.pod_body import terms_of
 from poolkeeper.backends.kubernetes.pods import Pod, Stage
+from poolkeeper.backends.kubernetes.stalled import is_job_stuck, is_stalled, pods_to_move_off_spot, pods_to_take_back
 from poolkeeper.backends.kubernetes.starter import Starter
 from poolkeeper.backends.kubernetes.try_spec import TrySpec
 from poolkeeper.backends.kubernetes.watch import PodWatch
@@ -35,13 +36,13 @@ from poolkeeper.jobs.task_events import EndedTry, Waiting
 from poolkeeper.planning.autoscaling import Target
 from poolkeeper.planning.observation import Observation
 from poolkeeper.planning.placement import place
-from poolkeeper.planning.slices import Booking
+from poolkeeper.planning.slices import Booking, Slice
 from poolkeeper.storage import Store, open_store
 
 LOGS = "kubectl logs "
 _DEFAULT_NODE = Resources(4000, UNLIMITED, 0)
-# How often it looks while something waits for time alone.
-_LOOK_AGAIN = 1.0
+# Seconds between passes while something can change through time alone, with no event from the watch.
+_RECHECK_SECONDS = 1.0
 # During a shortage, spot is tried again after this many times as long as a try may wait for it.
 _SPOT_RETRY_FACTOR = 3
 
@@ -51,42 +52,49 @@ def budget_node(spec: PoolSpec) -> Resources:
 
 
 class PodBackend:
+    """Runs one pool's tasks as pods in the pool's namespace, one pod for each try."""
+
     def __init__(self, pool: Pool, host: Host, context: Context, api: KubeApi, watch: PodWatch) -> None:
-        self._pool, self._host, self._context, self._watch = pool, host, context, watch
+        self._pool = pool
+        self._host = host
+        self._context = context
+        self._watch = watch
         self.conditions: dict[ConditionType, Cause] = {}
-        self._permits, self._calls = Permits(pool, host, api, context.pace.poll), PodCalls(api, pool.namespace)
-        self._starter = Starter(pool, host, context, api, watch, self._permits)
-        self._collector = Collector(pool, host, api, watch, self._permits)
+        self._access = AccessChecker(pool, host, api, context.pace.poll)
+        self._calls = PodCalls(api, pool.namespace)
+        self._starter = Starter(pool, host, context, api, watch, self._access)
+        self._collector = Collector(pool, host, api, watch, self._access)
         self._follower = PodFollower(pool, host, context.clock, watch, self._starter.try_specs)
         self._budget = PodBudget(pool)
-        # A claim need not be a FUSE mount, even if it shows a bucket.
+        # A PersistentVolumeClaim need not be a FUSE mount, even if a bucket is behind it.
         self._storage_files = StorageFiles(pool, host, context, write_if_missing, weaker_proof="")
         self._problem: Cause | None = None
-        # The pods that this pass takes back, and what each job was last told.
-        self._recalled: dict[JobRef, list[Pod]] = {}
+        # Stalled pods that this pass deletes, so that their tasks can run elsewhere or later.
+        self._to_take_back: dict[JobRef, list[Pod]] = {}
+        # Why each job's pods were refused or not starting at the last pass.
         self._waits: dict[JobRef, Cause] = {}
+        # The jobs that were last reported as waiting. Their cause is cleared when the wait ends.
         self._shown_waits: set[JobRef] = set()
-        self._alarm: asyncio.TimerHandle | None = None
+        self._wake_timer: asyncio.TimerHandle | None = None
         watch.listeners[pool.name] = host.wake
         status = pool.status
         dedicated = status.target_dedicated_nodes
-        self._budget.resize(
-            min(status.target_nodes, pool.spec.node_limit - dedicated) if pool.spec.on_spot else 0, dedicated
-        )
+        spot = min(status.target_nodes, pool.spec.node_limit - dedicated) if pool.spec.on_spot else 0
+        self._budget.resize(spot, dedicated)
 
     async def node_size(self) -> Resources:
         return budget_node(self._pool.spec)
 
     def check(self, task: TaskSpec) -> Sequence[Cause]:
-        lacks = {
+        unsupported = {
             "a pod needs an image; set spec.image": not task.image,
             "env from secretManager needs a Google pool; use secretKeyRef": task.secret_paths,
             "a kubernetes pool mounts no volumes; set its storage.persistentVolumeClaim": task.volumes,
         }
-        return [Cause(Reason.UNSUPPORTED_BY_BACKEND, message) for message, holds in lacks.items() if holds]
+        return [Cause(Reason.UNSUPPORTED_BY_BACKEND, message) for message, applies in unsupported.items() if applies]
 
     async def active_jobs(self) -> Collection[str]:
-        """`observe` ends every pod that no ledger knows."""
+        """Returns no jobs, since `observe` ends every pod that no ledger knows."""
         return ()
 
     async def check_history(
@@ -98,12 +106,13 @@ class PodBackend:
         unknown = [pod for pod in pods if pod.try_spec.job != job or pod.try_spec.task not in snapshot.submitted]
         running = [pod for pod in unknown if pod.stage is not Stage.ENDED]
         await run_concurrently(map(self._stop, running))
-        self._require_nodes(running)
+        self._raise_if_node_lost(running)
         with_pods = [(RunId.of(pod.try_spec.job), [pod.try_spec.task]) for pod in pods]
-        return RunHistory(tasks_by_run([*with_pods, *await self._collector.kept_tasks(job)]), is_ending=bool(running))
+        with_output = await self._collector.kept_tasks(job)
+        return RunHistory(tasks_by_run([*with_pods, *with_output]), is_ending=bool(running))
 
-    def _require_nodes(self, pods: Sequence[Pod]) -> None:
-        """Nobody can say that a pod on a lost node has stopped."""
+    def _raise_if_node_lost(self, pods: Sequence[Pod]) -> None:
+        """A pod on a lost node may still be running, so it must not count as stopped."""
         now = self._context.clock.now()
         if lost := next((pod for pod in pods if setbacks.is_lost(pod, now)), None):
             raise Problem(*setbacks.node_lost(lost))
@@ -111,111 +120,151 @@ class PodBackend:
     async def observe(self, snapshots: Sequence[JobSnapshot]) -> Observation:
         await self._watch.require_current()
         follower = self._follower
-        self._problem = await self._permits.pool_problem()
-        follower.take_in(self._host.snapshots())
+        self._problem = await self._access.pool_problem()
+        follower.sync(self._host.snapshots())
         await self._host.follow(filter(self._has_retry_waiting, follower.snapshots_with_pods()), self._clear_ended)
-        await run_concurrently(map(self._end_stray, follower.strays))
-        await self._starter.test_refusals(list(self._host.snapshots()))
+        await run_concurrently(map(self._end_orphan, follower.orphans))
+        await self._starter.retest_refusals(list(self._host.snapshots()))
         current = {snapshot.job: snapshot for snapshot in self._host.snapshots()}
         self._collector.keep_only(current)
-        self._budget.book(follower.held(current), current, self._context.clock.now())
-        self._explain(current)
+        self._budget.book(follower.booked_tries(current), current, self._context.clock.now())
+        self._report_waits(current)
         self._pool.status.pods = follower.counts()
         self._pool.status.copy_image = self._context.settings.copy_image if self._pool.spec.storage else None
-        seen = self._budget.observe(filter(self._may_start, current.values()))
-        seen.problem = self._problem
-        self._set_alarm(seen)
-        return seen
+        observation = self._budget.observe(filter(self._may_start, current.values()))
+        observation.problem = self._problem
+        self._set_wake_timer(observation)
+        return observation
 
     def _has_retry_waiting(self, snapshot: JobSnapshot) -> bool:
-        """A retry needs its pod's name at once. Other pods wait for the save that the next claims need anyway."""
+        """A retry has the name of the ended pod, so that pod must be removed at once.
+
+        Other ended pods wait for the save that the next assignments need anyway.
+        """
         return any(pod.try_spec.task in snapshot.ready for pod in self._follower.ended_of(snapshot.job))
 
     async def _clear_ended(self, snapshot: JobSnapshot) -> None:
         if ended := self._follower.ended_of(snapshot.job):
             await self._collector.clear(snapshot, ended)
-            self._starter.expect_room()
+            self._starter.expect_free_quota()
             self._host.wake()
 
-    async def _end_stray(self, pod: Pod) -> None:
-        await (self._collector.remove(pod) if pod.stage is Stage.ENDED else self._stop(pod))
+    async def _end_orphan(self, pod: Pod) -> None:
+        if pod.stage is Stage.ENDED:
+            await self._collector.remove(pod)
+        else:
+            await self._stop(pod)
 
     async def _stop(self, pod: Pod) -> None:
-        if not pod.deleting and (body := await self._calls.stop(pod, if_unchanged=recall.is_stalled(pod))):
+        if pod.deleting:
+            return
+        if body := await self._calls.stop(pod, if_unchanged=is_stalled(pod)):
             self._watch.record(body)
 
-    def _explain(self, snapshots: Mapping[JobRef, JobSnapshot]) -> None:
-        waits, self.conditions = {}, {}
+    def _report_waits(self, snapshots: Mapping[JobRef, JobSnapshot]) -> None:
+        """Tells each job why it waits, and sets the pool's conditions from those causes."""
+        waits = {}
+        self.conditions = {}
         for job, snapshot in snapshots.items():
-            refusal = self._starter.refusal_of(snapshot) if snapshot.free_slots else None
-            if cause := refusal or self._follower.setback_of(job):
-                cause = waits[job] = cause._replace(message=snapshot.task.redact(cause.message))
-                kind = setbacks.POOL_CONDITIONS.get(cause.reason, ConditionType.UNRUNNABLE_TASKS)
-                if cause.reason is not Reason.SCHEDULING_GATED:
-                    self.conditions.setdefault(kind, cause._replace(message=f"job {job.name}: {cause.message}"))
-                if cause.reason is Reason.POD_NOT_STARTING and job not in self._waits:
-                    # Someone may have deleted the ConfigMap with its files.
-                    self._starter.with_files.discard(job)
+            cause = self._wait_cause(snapshot)
+            if not cause:
+                continue
+            waits[job] = cause
+            if cause.reason is not Reason.SCHEDULING_GATED:
+                condition = setbacks.POOL_CONDITIONS.get(cause.reason, ConditionType.UNRUNNABLE_TASKS)
+                self.conditions.setdefault(condition, cause._replace(message=f"job {job.name}: {cause.message}"))
+            if cause.reason is Reason.POD_NOT_STARTING and job not in self._waits:
+                # Someone may have deleted the ConfigMap with the job's files, so the next pod writes it again.
+                self._starter.jobs_with_files.discard(job)
         starting = Cause(Reason.POOL_BOOTING, f"pool {self._pool.name} is starting the job's pods")
         shown = {
             job: starting for job, snapshot in snapshots.items() if snapshot.submitted and not snapshot.has_started
-        } | waits
+        }
+        shown |= waits
         for job in shown.keys() | self._shown_waits:
             self._host.report(job, Waiting(shown.get(job)))
         self._waits = waits
         self._shown_waits = set(shown)
 
-    def _set_alarm(self, seen: Observation) -> None:
-        is_waiting = self._waits or self._follower.is_waiting or seen.spot_missing or self._problem
-        wait = min(self._follower.until_next_timeout(), _LOOK_AGAIN if is_waiting else math.inf)
-        if self._alarm:
-            self._alarm.cancel()
+    def _wait_cause(self, snapshot: JobSnapshot) -> Cause | None:
+        """Returns why the job's pods are refused or don't start, with the job's secrets masked."""
+        refusal = self._starter.refusal_of(snapshot) if snapshot.free_slots else None
+        cause = refusal or self._follower.wait_cause_of(snapshot.job)
+        if not cause:
+            return None
+        return cause._replace(message=snapshot.task.redact(cause.message))
+
+    def _set_wake_timer(self, observation: Observation) -> None:
+        is_waiting = self._waits or self._follower.is_waiting or observation.spot_missing or self._problem
+        wait = self._follower.until_next_timeout()
+        if is_waiting:
+            wait = min(wait, _RECHECK_SECONDS)
+        if self._wake_timer:
+            self._wake_timer.cancel()
         if math.isfinite(wait):
-            self._alarm = asyncio.get_running_loop().call_later(max(wait, 0.05), self._host.wake)
+            self._wake_timer = asyncio.get_running_loop().call_later(max(wait, 0.05), self._host.wake)
 
     def _may_start(self, snapshot: JobSnapshot) -> bool:
         if self._starter.refusal_of(snapshot) or self._follower.new_pods_allowed(snapshot.job) == 0:
             return False
-        return not recall.is_hopeless(snapshot, self._follower.stalled_of(snapshot.job))
+        return not is_job_stuck(snapshot, self._follower.stalled_of(snapshot.job))
 
     def plan(self, snapshots: Sequence[JobSnapshot], target: Target) -> list[Assignment]:
-        pool, now = self._pool, self._context.clock.now()
-        self._recalled = {}
+        pool = self._pool
+        now = self._context.clock.now()
+        self._to_take_back = {}
         if pool.only_watches:
             return []
         if self._budget.resize(target.spot, target.dedicated):
             self._host.wake()
-        patience = (
-            pool.spec.spot.fallback_after if pool.spec.spot.fallback == "WhenShort" else self._context.pace.reaction
-        )
-        slices = self._budget.slices_in_order(_SPOT_RETRY_FACTOR * patience, now)
-        assignments, by_job = [], {snapshot.job: snapshot for snapshot in snapshots}
-        for assignment, bookings in place(() if self._problem else self._placeable(snapshots), slices, now):
-            terms = terms_of(pool.spec, by_job[assignment.job].task)
-            try_specs = {booking.index: self._try_spec(booking, terms, now) for booking in bookings}
+        spot_wait = self._longest_spot_wait()
+        slices = self._budget.slices_in_order(_SPOT_RETRY_FACTOR * spot_wait, now)
+        assignments = []
+        by_job = {snapshot.job: snapshot for snapshot in snapshots}
+        placeable = () if self._problem else self._placeable(snapshots)
+        for assignment, bookings in place(placeable, slices, now):
+            settings_digest = terms_of(pool.spec, by_job[assignment.job].task)
+            try_specs = {booking.index: self._try_spec(booking, settings_digest, now) for booking in bookings}
             self._starter.try_specs.setdefault(assignment.job, {}).update(try_specs)
             assignments.append(assignment)
-        spare = {each.number: each.free for each in slices if self._budget.open[each.number] == "Dedicated"}
+        self._choose_pods_to_take_back(slices, spot_wait)
+        return assignments
+
+    def _longest_spot_wait(self) -> float:
+        """Returns the seconds that a spot pod may wait for a node before it moves to a dedicated slice."""
+        spot = self._pool.spec.spot
+        if spot.fallback == "WhenShort":
+            return spot.fallback_after
+        return self._context.pace.reaction
+
+    def _choose_pods_to_take_back(self, slices: Sequence[Slice], spot_wait: float) -> None:
+        open_slices = self._budget.open
+        free_dedicated = {slice_.number: slice_.free for slice_ in slices if open_slices[slice_.number] == "Dedicated"}
         holds_all = self._budget.holds_all()
         for snapshot in self._follower.snapshots_with_pods():
             if stalled := self._follower.stalled_of(snapshot.job):
-                terms = terms_of(pool.spec, snapshot.task)
-                recalled = recall.to_recall(snapshot, stalled, terms, self._budget.open, holds_all)
-                self._recalled[snapshot.job] = [*{*recalled, *recall.to_move_off_spot(stalled, spare, patience)}]
-        return assignments
+                settings_digest = terms_of(self._pool.spec, snapshot.task)
+                unwanted = pods_to_take_back(snapshot, stalled, settings_digest, open_slices, holds_all)
+                moving = pods_to_move_off_spot(stalled, free_dedicated, spot_wait)
+                self._to_take_back[snapshot.job] = list({*unwanted, *moving})
 
     def _placeable(self, snapshots: Sequence[JobSnapshot]) -> Iterator[JobSnapshot]:
-        """A task waits until its earlier pod has gone, and in order so do those after it."""
-        for snapshot in snapshots:
-            if snapshot.free_slots and self._may_start(snapshot):
-                if allowed := self._follower.new_pods_allowed(snapshot.job):
-                    snapshot = snapshot._replace(free_slots=min(snapshot.free_slots, allowed))
-                if not (leaving := snapshot.ready & self._follower.tasks_with_pods(snapshot.job)):
-                    yield snapshot
-                elif not snapshot.spec.in_order:
-                    yield snapshot._replace(ready=snapshot.ready - leaving)
+        """Yields the snapshots of jobs that may get pods, cut down to the tasks that can start now.
 
-    def _try_spec(self, booking: Booking, terms: str, now: float) -> TrySpec:
+        A task waits until its earlier pod has gone. In a job that runs in order, the other tasks wait with it.
+        """
+        for snapshot in snapshots:
+            if not (snapshot.free_slots and self._may_start(snapshot)):
+                continue
+            if allowed := self._follower.new_pods_allowed(snapshot.job):
+                snapshot = snapshot._replace(free_slots=min(snapshot.free_slots, allowed))
+            with_old_pod = snapshot.ready & self._follower.tasks_with_pods(snapshot.job)
+            if not with_old_pod:
+                yield snapshot
+            elif not snapshot.spec.in_order:
+                yield snapshot._replace(ready=snapshot.ready - with_old_pod)
+
+    def _try_spec(self, booking: Booking, settings_digest: str, now: float) -> TrySpec:
         return TrySpec(
             pool=self._pool.name,
             job=booking.snapshot.job,
@@ -226,13 +275,13 @@ class PodBackend:
             capacity=self._budget.open[booking.slice.number],
             timeout=booking.snapshot.task.timeout,
             expected_seconds=round(booking.ends - now, 3) if math.isfinite(booking.ends) else None,
-            terms=terms,
+            terms=settings_digest,
         )
 
     async def converge(
         self, snapshots: Sequence[JobSnapshot], assignments: Sequence[Assignment], target: Target
     ) -> Applied:
-        """New pods go first, since the others' removal keeps no task waiting."""
+        """Creates a job's new pods before it stops or removes others, since no task waits for those removals."""
         follower = self._follower
         timed_out = follower.timed_out()
 
@@ -242,17 +291,20 @@ class PodBackend:
                 if self._starter.refusal_of(snapshot):
                     self._host.wake()
             await run_concurrently(map(self._time_out, timed_out.get(snapshot.job, ())))
-            await run_concurrently(map(self._stop, self._recalled.get(snapshot.job, ())))
+            await run_concurrently(map(self._stop, self._to_take_back.get(snapshot.job, ())))
             await self._clear_ended(snapshot)
 
         if self._starter.try_specs:
             await self._mark_storage()
-        busy = {*self._starter.try_specs, *timed_out, *self._recalled}
-        await self._host.carry_out((each for each in snapshots if each.job in busy or follower.ended_of(each.job)), act)
-        return Applied(0 if self._pool.only_watches else min(target.nodes, len(self._budget.open)))
+        busy = {*self._starter.try_specs, *timed_out, *self._to_take_back}
+        with_work = (snapshot for snapshot in snapshots if snapshot.job in busy or follower.ended_of(snapshot.job))
+        await self._host.carry_out(with_work, act)
+        if self._pool.only_watches:
+            return Applied(0)
+        return Applied(min(target.nodes, len(self._budget.open)))
 
     async def _mark_storage(self) -> None:
-        """The operator can write to a claim only through the bucket that it shows."""
+        """The operator can write the marker to a PersistentVolumeClaim only through the bucket behind that claim."""
         storage = self._pool.spec.storage
         if storage and storage.url and storage.credentials_secret:
             await self._storage_files.mark(partial(self._open_bucket, storage.address, storage.credentials_secret))
@@ -280,7 +332,7 @@ class PodBackend:
         await run_concurrently(self._stop(pod) for pod in pods if pod.stage is not Stage.ENDED)
         if ended := [pod for pod in pods if pod.stage is Stage.ENDED]:
             await self._collector.clear(snapshot, ended, erase)
-        self._require_nodes(pods)
+        self._raise_if_node_lost(pods)
         if len(ended) < len(pods):
             return False
         await self._starter.end(snapshot)
@@ -296,8 +348,8 @@ class PodBackend:
         return f"{LOGS}--namespace {job.namespace} --selector {names.JOB_UID_LABEL}={job.uid}"
 
     async def close(self) -> None:
-        if self._alarm:
-            self._alarm.cancel()
+        if self._wake_timer:
+            self._wake_timer.cancel()
         self._watch.listeners.pop(self._pool.name, None)
         self._watch.vanished.pop(self._pool.name, None)
         await self._context.accounts.leave(self._pool.uid)

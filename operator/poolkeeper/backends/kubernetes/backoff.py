@@ -18,7 +18,10 @@ class _Pause:
 
 
 class StartBackoff:
-    """Times are by the steady clock."""
+    """Pauses a job's new pods after one fails to start, for twice as long each time.
+
+    All times are by the steady clock.
+    """
 
     def __init__(self) -> None:
         self._pauses: dict[JobRef, _Pause] = {}
@@ -41,13 +44,17 @@ class StartBackoff:
         self._pauses = {job: pause for job, pause in self._pauses.items() if has_work(job)}
 
     def new_pods_allowed(self, job: JobRef, starting: int, now: float) -> int | None:
-        """None if there is no limit. After a pause, one pod goes ahead to show whether the cause is gone."""
+        """Returns None if there is no limit. After a pause, a single pod tests whether the cause has gone."""
         pause = self._pauses.get(job)
         if pause is None:
             return None
-        return 0 if now < pause.until or starting else 1
+        if now < pause.until or starting:
+            return 0
+        return 1
 
     def cause_of(self, job: JobRef) -> Cause | None:
         """One failure is not worth a condition: a node that is shutting down rejects pods too."""
         pause = self._pauses.get(job)
-        return pause.cause if pause and pause.seconds > _FIRST_PAUSE else None
+        if pause and pause.seconds > _FIRST_PAUSE:
+            return pause.cause
+        return None

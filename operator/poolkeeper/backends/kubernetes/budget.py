@@ -1,4 +1,7 @@
-"""A pod pool's nodes. They are slices of a budget, and the cluster's scheduler decides where a pod really runs."""
+"""Counts a Kubernetes pool's nodes, which are not machines but node-sized slices of a budget.
+
+The cluster's scheduler decides where a pod really runs.
+"""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,11 +21,11 @@ from poolkeeper.planning.slices import Slice
 _CAPACITIES: tuple[Capacity, ...] = ("Spot", "Dedicated")
 
 
-class Held(NamedTuple):
-    """A try that has a place in the budget."""
+class BookedTry(NamedTuple):
+    """Holds a try that takes up room in the budget, whether or not its pod exists yet."""
 
     try_spec: TrySpec
-    # None until it has been created.
+    # None until the pod has been created.
     pod: Pod | None
 
     @property
@@ -35,28 +38,37 @@ class Held(NamedTuple):
 
 
 class PodBudget:
+    """Tracks which slices of a pool's budget are open, which tries are booked in them, and whether spot is short."""
+
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
         # The slices that admit tasks, by number, with the capacity that their next pods get.
         self.open: dict[int, Capacity] = {}
-        self._held: Sequence[Held] = ()
+        self._tries: Sequence[BookedTry] = ()
         self._slices: dict[int, Slice] = {}
         # When a spot pod last found no node. None once one has found a node since.
         self._spot_short_at: float | None = None
+        # The uids of the spot pods that had a node at the last pass.
         self._spot_with_node: set[str] = set()
 
-    def book(self, held: Sequence[Held], snapshots: Mapping[JobRef, JobSnapshot], now: float) -> None:
-        """Starts afresh from what exists."""
-        self._held, self._slices = held, {}
-        for try_spec, pod in held:
-            began = (pod.started or pod.created) if pod else now
+    def book(self, tries: Sequence[BookedTry], snapshots: Mapping[JobRef, JobSnapshot], now: float) -> None:
+        """Replaces all bookings with those of `tries`."""
+        self._tries = tries
+        self._slices = {}
+        for try_spec, pod in tries:
+            began = now
+            if pod:
+                began = pod.started or pod.created
             ends = math.inf if try_spec.expected_seconds is None else began + try_spec.expected_seconds
             self._slice(try_spec.slice).book(
                 snapshots[try_spec.job], try_spec.task, try_spec.attempt, try_spec.request, ends
             )
-        spot = [each for each in held if each.try_spec.capacity == "Spot"]
-        with_node = {each.pod.uid for each in spot if each.pod and each.has_node}
-        if any(each.finds_no_node for each in spot):
+        self._record_spot_shortage(now)
+
+    def _record_spot_shortage(self, now: float) -> None:
+        on_spot = [booked for booked in self._tries if booked.try_spec.capacity == "Spot"]
+        with_node = {booked.pod.uid for booked in on_spot if booked.pod and booked.has_node}
+        if any(booked.finds_no_node for booked in on_spot):
             self._spot_short_at = now
         elif with_node - self._spot_with_node or not self.open:
             self._spot_short_at = None
@@ -68,58 +80,77 @@ class PodBudget:
         return self._slices[number]
 
     def resize(self, spot: int, dedicated: int) -> bool:
-        """Slices that run something stay open, and keep their capacity if they can. True if anything changes."""
-        limit, before = self._pool.spec.node_limit, self.open
-        on_nodes = {capacity: dict.fromkeys(range(limit), 0) for capacity in _CAPACITIES}
-        for each in self._held:
-            if each.try_spec.slice < limit and not each.finds_no_node:
-                on_nodes[each.try_spec.capacity][each.try_spec.slice] += each.try_spec.request.cpu
-        on_spot, on_dedicated = on_nodes.values()
+        """Opens this many spot and dedicated slices, and returns whether anything changed.
+
+        Slices that run something stay open, and keep their capacity if they can.
+        """
+        limit = self._pool.spec.node_limit
+        before = self.open
+        cpu_by_slice = {capacity: dict.fromkeys(range(limit), 0) for capacity in _CAPACITIES}
+        for booked in self._tries:
+            if booked.try_spec.slice < limit and not booked.finds_no_node:
+                cpu_by_slice[booked.try_spec.capacity][booked.try_spec.slice] += booked.try_spec.request.cpu
+        on_spot = cpu_by_slice["Spot"]
+        on_dedicated = cpu_by_slice["Dedicated"]
         by_dedicated = sorted(range(limit), key=lambda n: (-on_dedicated[n], on_spot[n], before.get(n) != "Dedicated"))
         by_spot = sorted(by_dedicated[dedicated:], key=lambda n: (-on_spot[n], before.get(n) != "Spot", n))
         self.open = dict.fromkeys(by_dedicated[:dedicated], "Dedicated")
         self.open.update(dict.fromkeys(by_spot[:spot], "Spot"))
         return self.open != before
 
+    def _open_count(self, capacity: Capacity) -> int:
+        return sum(opened == capacity for opened in self.open.values())
+
     def holds_all(self) -> bool:
         """Whether the open slices together have room for every try, wherever each is booked."""
         for capacity in _CAPACITIES:
-            booked = Resources()
-            for each in self._held:
-                if each.try_spec.capacity == capacity:
-                    booked = booked.plus(each.try_spec.request)
-            opened = sum(each == capacity for each in self.open.values())
-            if any(need > have * opened for need, have in zip(booked, self._pool.node, strict=True)):
+            requested = Resources()
+            for booked in self._tries:
+                if booked.try_spec.capacity == capacity:
+                    requested = requested.plus(booked.try_spec.request)
+            opened = self._open_count(capacity)
+            if any(need > have * opened for need, have in zip(requested, self._pool.node, strict=True)):
                 return False
         return True
 
     def slices_in_order(self, try_spot_again_after: float, now: float) -> list[Slice]:
-        """Spot goes first unless it is short. Only a pod can tell that it is back, so now and then it does even so."""
+        """Returns the open slices in the order in which to fill them: spot first, unless spot is short.
+
+        Only a pod can show that spot is back, so spot goes first again after `try_spot_again_after` seconds.
+        """
         is_short = self._spot_short_at is not None and now - self._spot_short_at < try_spot_again_after
         first = "Dedicated" if is_short else "Spot"
         return [self._slice(n) for n in sorted(self.open, key=lambda n: (self.open[n] != first, n))]
 
     def observe(self, snapshots: Iterable[JobSnapshot]) -> Observation:
-        counts = {capacity: self._count(capacity) for capacity in _CAPACITIES}
-        (spot, spot_missing), (dedicated, _) = counts.values()
-        booked = Resources()
-        for each in self._held:
-            if not each.finds_no_node:
-                booked = booked.plus(each.try_spec.request)
+        spot, spot_missing = self._count("Spot")
+        dedicated, _ = self._count("Dedicated")
+        requested = Resources()
+        for booked in self._tries:
+            if not booked.finds_no_node:
+                requested = requested.plus(booked.try_spec.request)
         slices = [self._slice(number) for number in self.open]
         fragmented = is_fragmented(snapshots, slices, self._pool.spec.node_limit)
-        nodes, draining = PoolNodes(spot=spot, dedicated=dedicated), spot.draining + dedicated.draining
-        return Observation(Packing(self._pool.node), nodes, draining, booked, fragmented, spot_missing)
+        nodes = PoolNodes(spot=spot, dedicated=dedicated)
+        draining = spot.draining + dedicated.draining
+        return Observation(Packing(self._pool.node), nodes, draining, requested, fragmented, spot_missing)
 
     def _count(self, capacity: Capacity) -> tuple[NodeCounts, int]:
-        """Also how many are missing. In a shortage, a slice is supply only as far as its pods have found nodes."""
-        held = [each for each in self._held if each.try_spec.capacity == capacity]
-        opened = sum(each == capacity for each in self.open.values())
-        draining = {each.try_spec.slice for each in held if each.has_node and each.try_spec.slice not in self.open}
-        is_short = self._spot_short_at is not None if capacity == "Spot" else any(each.finds_no_node for each in held)
+        """Returns the counts of nodes of this capacity, and how many nodes are missing.
+
+        In a shortage, a slice counts as usable only as far as its pods have found nodes.
+        """
+        tries = [booked for booked in self._tries if booked.try_spec.capacity == capacity]
+        with_node = [booked.try_spec for booked in tries if booked.has_node]
+        opened = self._open_count(capacity)
+        draining = {try_spec.slice for try_spec in with_node if try_spec.slice not in self.open}
+        if capacity == "Spot":
+            is_short = self._spot_short_at is not None
+        else:
+            is_short = any(booked.finds_no_node for booked in tries)
         if not is_short:
             return NodeCounts(usable=opened, draining=len(draining)), 0
         packing = Packing(self._pool.node)
-        in_use = (each.try_spec for each in held if each.has_node and each.try_spec.slice in self.open)
-        usable = min(opened, whole_nodes(sum(packing.nodes_for(try_spec.request, 1) for try_spec in in_use)))
+        in_use = sum(packing.nodes_for(try_spec.request, 1) for try_spec in with_node if try_spec.slice in self.open)
+        usable = min(opened, whole_nodes(in_use))
         return NodeCounts(usable=usable, draining=len(draining)), max(1, opened - usable)

@@ -1,4 +1,4 @@
-"""Writes to pods. Each names the pod's uid, so it can't reach the next try, which has the same name."""
+"""Makes the API calls that write to pods."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,10 +7,10 @@ from poolkeeper.api import names
 from poolkeeper.backends.kube_api import CONFLICT, METADATA, NOT_FOUND, ApiRefusal, Json, KubeApi
 from poolkeeper.backends.kubernetes.pods import Pod, pods_path
 
-# Between SIGTERM and SIGKILL when we end a try, as on a local pool. An eviction gives Kubernetes' usual 30 s.
+# Seconds between SIGTERM and SIGKILL when we end a try, as on a local pool. An eviction gives Kubernetes' usual 30 s.
 GRACE = 5
 _PATCH = "application/strategic-merge-patch+json"
-# What a patch with another pod's uid is answered.
+# The HTTP status for a patch that names another pod's uid.
 _INVALID = 422
 
 
@@ -25,8 +25,14 @@ def _unless_gone() -> Iterator[None]:
 
 
 class PodCalls:
+    """Creates, patches and deletes pods in one namespace.
+
+    Each patch and deletion names the pod's uid, so it can't reach the next try's pod, which has the same name.
+    """
+
     def __init__(self, api: KubeApi, namespace: str) -> None:
-        self._api, self._namespace = api, namespace
+        self._api = api
+        self._namespace = namespace
 
     async def create(self, body: Json, dry_run: bool = False) -> Json:
         query = {"dryRun": "All"} if dry_run else None
@@ -34,15 +40,17 @@ class PodCalls:
         return created
 
     async def stop(self, pod: Pod, if_unchanged: bool = False) -> Json | None:
-        """Returns the pod as it is now, unless it has gone or changed."""
-        version = {"resourceVersion": str(pod.version)} if if_unchanged else {}
-        return await self._delete(pod.name, {"uid": pod.uid} | version)
+        """Deletes the pod, which our finalizer keeps readable. Returns the pod, unless it has gone or changed."""
+        preconditions = {"uid": pod.uid}
+        if if_unchanged:
+            preconditions["resourceVersion"] = str(pod.version)
+        return await self._delete(pod.name, preconditions)
 
     async def mark_timed_out(self, pod: Pod) -> None:
         await self._patch(pod.name, {"uid": pod.uid, "annotations": {names.TIMED_OUT_ANNOTATION: "true"}})
 
     async def put_labels_back(self, pod: Pod) -> Json | None:
-        """Those by which the watch finds it. Returns the pod, unless it has gone."""
+        """Restores the labels by which the watch finds the pod. Returns the pod, unless it has gone."""
         labels = {names.JOB_UID_LABEL: pod.try_spec.job.uid, names.INDEX_LABEL: str(pod.try_spec.task)}
         with _unless_gone():
             patch = {"metadata": {"uid": pod.uid, "labels": labels}}
@@ -52,7 +60,7 @@ class PodCalls:
         return None
 
     async def remove(self, name: str, uid: str, grace: int = GRACE) -> None:
-        """The finalizer comes off first, since a pod that has ended then goes at once."""
+        """Removes the pod for good. The finalizer comes off first, since a pod that has ended then goes at once."""
         await self.remove_finalizer(name, uid)
         await self._delete(name, {"uid": uid}, grace)
 

@@ -1,4 +1,4 @@
-"""Takes in the results of pods that have ended, and removes the pods once those are saved."""
+"""Keeps the output of pods that have ended, and removes the pods once their results are saved."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from poolkeeper.backends.accounts import run_concurrently
 from poolkeeper.backends.history import RunId
 from poolkeeper.backends.kube_api import ApiRefusal, KubeApi, job_as_owner
 from poolkeeper.backends.kubernetes import kept_output
-from poolkeeper.backends.kubernetes.access import Permits
+from poolkeeper.backends.kubernetes.access import AccessChecker
 from poolkeeper.backends.kubernetes.calls import GRACE, PodCalls
 from poolkeeper.backends.kubernetes.kept_output import KeptOutput
 from poolkeeper.backends.kubernetes.output import read_log
@@ -26,27 +26,38 @@ from poolkeeper.jobs.task import TaskSpec
 from poolkeeper.jobs.task_events import Ended, EndedTry, Outcome
 
 _LONGEST_LOG = 2**24
-# More than a job's status and records ever ask for.
-_ENDINGS_A_KIND = 64
+# How many log tails a job has in memory for failures, and as many for other tries. That is more than its status and
+# records ever ask for.
+_LOG_TAILS_IN_MEMORY = 64
 
 
 class Collector:
-    def __init__(self, pool: Pool, host: Host, api: KubeApi, watch: PodWatch, permits: Permits) -> None:
-        self._pool, self._host, self._api, self._watch, self._permits = pool, host, api, watch, permits
+    """Reads the logs of one pool's ended pods, keeps their tails, and then removes the pods."""
+
+    def __init__(self, pool: Pool, host: Host, api: KubeApi, watch: PodWatch, access: AccessChecker) -> None:
+        self._pool = pool
+        self._host = host
+        self._api = api
+        self._watch = watch
+        self._access = access
         self._calls = PodCalls(api, pool.namespace)
         self._kept: dict[JobRef, KeptOutput] = {}
-        # The last output of the latest tries, by job and whether they failed, and then by task and try.
+        # The log tails of the latest tries, by job and whether they failed, and then by task and try.
         self._log_tails: dict[tuple[JobRef, bool], dict[tuple[int, int], bytes]] = {}
 
     async def clear(self, snapshot: JobSnapshot, pods: Sequence[Pod], erase: bool = False) -> None:
-        """For pods whose results have been reported."""
+        """Removes ended pods whose results have been reported.
+
+        Unless the job is being erased, the pods' output and the job are saved first.
+        """
         if not erase:
             await self._keep_output(snapshot, [pod for pod in pods if pod.started and pod.exit])
             await self._host.persist(snapshot.job)
         await run_concurrently(map(self.remove, pods))
 
     async def remove(self, pod: Pod) -> None:
-        # One that ended while it was being deleted would wait for its kubelet, which may have gone.
+        # A pod that ended while it was being deleted gets no grace, or it would wait for its kubelet, which may have
+        # gone.
         await self._calls.remove(pod.name, pod.uid, 0 if pod.deleting else GRACE)
         self._watch.forget(pod)
 
@@ -56,7 +67,7 @@ class Collector:
         secrets = snapshot.task.inputs.secrets
         with contextlib.suppress(Problem):
             # A Secret may have been rotated since the job read it.
-            secrets += await self._permits.secret_values(snapshot.task)
+            secrets += await self._access.secret_values(snapshot.task)
         found: dict[bool, dict[TryAddress, bytes]] = {False: {}, True: {}}
 
         async def read(pod: Pod) -> None:
@@ -76,14 +87,14 @@ class Collector:
 
     def _remember(self, job: JobRef, failed: bool, log_tails: Mapping[TryAddress, bytes]) -> None:
         latest = self._log_tails.setdefault((job, failed), {})
-        for address, ending in log_tails.items():
-            latest[address.task, address.attempt] = _plain_end(ending)
-        while len(latest) > _ENDINGS_A_KIND:
+        for address, log_tail in log_tails.items():
+            latest[address.task, address.attempt] = _without_timestamps(log_tail)
+        while len(latest) > _LOG_TAILS_IN_MEMORY:
             del latest[next(iter(latest))]
 
     async def _store(self, job: JobRef, failed: bool, log_tails: Mapping[TryAddress, bytes]) -> None:
         if self._pool.spec.show_failed_output is not False:
-            # A quota on ConfigMaps, for one.
+            # The write may be refused, as by a quota on ConfigMaps, which must not hold up the job.
             with contextlib.suppress(ApiRefusal):
                 await self._kept_of(job).add(job_as_owner(job.name, self._host.resource_uid(job)), log_tails, failed)
 
@@ -92,23 +103,24 @@ class Collector:
         return self._kept.setdefault(job, shared)
 
     async def read_log_tails(self, job: JobRef, tries: Sequence[EndedTry]) -> dict[EndedTry, list[bytes] | None]:
-        """One whose pod is still there is left out, since its output is yet to be read."""
+        """Returns the tries' log tails. A try whose pod is still there is left out: its log is yet to be read."""
         log_tails: dict[EndedTry, list[bytes] | None] = {}
         kept = None
         for tried in tries:
             pod = self._watch.by_name.get(pod_name(job, tried.task))
-            ending = self._log_tails.get((job, tried.failed), {}).get((tried.task, tried.attempt))
-            if ending is None and pod and (pod.try_spec.job, pod.try_spec.attempt) == (job, tried.attempt):
+            log_tail = self._log_tails.get((job, tried.failed), {}).get((tried.task, tried.attempt))
+            if log_tail is None and pod and (pod.try_spec.job, pod.try_spec.attempt) == (job, tried.attempt):
                 continue
-            if ending is None and tried.failed:
-                kept = kept if kept is not None else await self._kept_of(job).read_all()
+            if log_tail is None and tried.failed:
+                if kept is None:
+                    kept = await self._kept_of(job).read_all()
                 packed = kept.get(RunId.of(job), {}).get((tried.task, tried.attempt))
-                ending = _plain_end(kept_output.unpacked(packed)) if packed else None
-            log_tails[tried] = None if ending is None else [ending]
+                log_tail = _without_timestamps(kept_output.unpacked(packed)) if packed else None
+            log_tails[tried] = None if log_tail is None else [log_tail]
         return log_tails
 
     async def kept_tasks(self, job: JobRef) -> list[tuple[RunId, list[int]]]:
-        """Those of each run whose output is still kept."""
+        """Returns each run of the job with the tasks whose output is still kept."""
         kept = await self._kept_of(job).read_all()
         return [(run, [task for task, _ in tries]) for run, tries in kept.items()]
 
@@ -127,7 +139,7 @@ def _has_failed(pod: Pod, task: TaskSpec) -> bool:
     return not (result.outcome is Outcome.ERROR and had_nothing_to_publish(task, result.exit_code))
 
 
-def _plain_end(ending: bytes) -> bytes:
-    return b"".join(text for _, text in kept_output.stamped_lines(ending.removeprefix(kept_output.CUT)))[
-        -LOG_TAIL_BYTES:
-    ]
+def _without_timestamps(log_tail: bytes) -> bytes:
+    """Returns the last `LOG_TAIL_BYTES` of the text."""
+    lines = kept_output.stamped_lines(log_tail.removeprefix(kept_output.CUT))
+    return b"".join(text for _, text in lines)[-LOG_TAIL_BYTES:]

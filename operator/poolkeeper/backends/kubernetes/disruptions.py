@@ -1,4 +1,4 @@
-"""What ended a pod, if its task didn't end by itself."""
+"""Works out what ended a pod, if its task didn't end by itself."""
 
 from datetime import datetime
 from enum import Enum, auto
@@ -6,34 +6,39 @@ from typing import NamedTuple
 
 from poolkeeper.backends.kube_api import Json
 
-# The runtime lost track of the container, as after a reboot.
+# A container ends with one of these reasons when the runtime has lost track of it, as after a reboot.
 _UNKNOWN_ENDS = ("Unknown", "ContainerStatusUnknown")
-# The kubelet's words for the limit of a pod, a container and an emptyDir. A node that runs short has the same reason.
+# The kubelet's words for exceeding the disk limit of a pod, a container or an emptyDir. The reason, Evicted, isn't
+# enough, since a node that runs short gives it too.
 _DISK_LIMITS = ("ephemeral local storage usage exceeds", "exceeded its local ephemeral storage", "Usage of EmptyDir")
-# Kubernetes sets the first on a pod that it is about to end, and Kueue the second.
+# Conditions that give notice. Kubernetes sets the first on a pod that it is about to end, and Kueue the second.
 _NOTICES = ("DisruptionTarget", "TerminationTarget")
 # Seconds by which a controller's clock may be ahead of the API server's.
 _CLOCK_SKEW = 5.0
 
 
 class EndedBy(Enum):
+    """Says what ended a pod from outside, which decides whether the try spends a retry."""
+
     # A drain, a deletion, or a node that shut down, ran short or was lost.
     CLUSTER = auto()
-    # The scheduler or Kueue gave its place to other work.
+    # The scheduler or Kueue gave the pod's place to other work.
     PREEMPTION = auto()
     DISK_LIMIT = auto()
     INIT_CONTAINER = auto()
-    # The kubelet refused to run it.
+    # The kubelet refused to run the pod.
     REJECTION = auto()
 
 
 class Disruption(NamedTuple):
+    """Something other than the task ended a pod. The message says what, in the cluster's words if it gave any."""
+
     by: EndedBy
     message: str
 
 
 def disruption_of(body: Json, state: Json) -> Disruption | None:
-    """`state` is that of the task's container."""
+    """Returns what ended the pod, or None if nothing did but its task. `state` is that of the task's container."""
     status = body.get("status", {})
     ended = state.get("terminated")
     notice = _notice(status)
@@ -47,14 +52,19 @@ def disruption_of(body: Json, state: Json) -> Disruption | None:
     if "deletionTimestamp" in body["metadata"]:
         return Disruption(EndedBy.CLUSTER, "its pod was deleted")
     if status.get("phase") == "Failed" and not has_exit_code:
-        lost = Disruption(EndedBy.CLUSTER, status.get("message") or "its node lost track of it")
-        return _by_init_container(status) or lost
+        if failed_init := _by_init_container(status):
+            return failed_init
+        return Disruption(EndedBy.CLUSTER, status.get("message") or "its node lost track of it")
     return None
 
 
 def _notice(status: Json) -> Json | None:
-    holding = (each for each in status.get("conditions", ()) if each["status"] == "True")
-    return next((each for each in holding if each["type"] in _NOTICES), None)
+    """Returns the condition which says that the pod is about to be ended, if the pod has one."""
+    for condition in status.get("conditions", ()):
+        if condition["status"] == "True" and condition["type"] in _NOTICES:
+            notice: Json = condition
+            return notice
+    return None
 
 
 def _by_kubelet(status: Json, state: Json) -> Disruption:
@@ -69,14 +79,20 @@ def _by_kubelet(status: Json, state: Json) -> Disruption:
 
 
 def _by_notice(notice: Json) -> Disruption:
-    """Kueue also evicts a pod that is slow to start or runs too long, which could go on for ever."""
+    """Only an eviction that made room for other work counts as a preemption.
+
+    Kueue also evicts a pod that is slow to start or runs too long, which could go on for ever.
+    """
     reason = notice.get("reason", "evicted")
     made_room = reason == "PreemptionByScheduler" or reason.endswith(("Preempted", "QueueStopped"))
     return Disruption(EndedBy.PREEMPTION if made_room else EndedBy.CLUSTER, notice.get("message") or reason)
 
 
 def _by_init_container(status: Json) -> Disruption | None:
-    """Only a webhook adds one. A sidecar is listed here too, and may have been killed after another had failed."""
+    """Returns the last init container that failed, if any did. Only a webhook adds init containers.
+
+    A sidecar is listed among them too, and may have been killed after another had failed.
+    """
     failures = []
     for container in status.get("initContainerStatuses", ()):
         ended = container["state"].get("terminated", {})
@@ -86,8 +102,13 @@ def _by_init_container(status: Json) -> Disruption | None:
 
 
 def _had_ended_before(notice: Json | None, body: Json) -> bool:
-    """A drain gives notice to a finished pod too, and deletes it. Only proof counts, since SIGTERM can bring a 0."""
-    meta, status = body["metadata"], body["status"]
+    """Whether the task had ended by itself before its pod was given notice or deleted.
+
+    A drain gives notice to a finished pod too, and deletes it. Only proof of the order counts, since a task can exit
+    with 0 on SIGTERM.
+    """
+    meta = body["metadata"]
+    status = body["status"]
     if notice and notice.get("reason") == "TerminationByKubelet":
         return False
     # A deletion raises the generation. From Kubernetes 1.34, the kubelet says which one it last saw.
@@ -97,13 +118,20 @@ def _had_ended_before(notice: Json | None, body: Json) -> bool:
 
 
 def _kubelet_reports_generation(status: Json) -> bool:
-    """The scheduler writes the status's too, and under an older kubelet that value stays for good."""
-    own = (each for each in status.get("conditions", ()) if each["type"] in ("Initialized", "ContainersReady"))
-    return "observedGeneration" in status and any("observedGeneration" in each for each in own)
+    """Whether the status's observedGeneration comes from the kubelet.
+
+    The scheduler writes that field too, and under an older kubelet the scheduler's value stays for good.
+    """
+    conditions = status.get("conditions", ())
+    from_kubelet = (condition for condition in conditions if condition["type"] in ("Initialized", "ContainersReady"))
+    return "observedGeneration" in status and any("observedGeneration" in condition for condition in from_kubelet)
 
 
 def _was_reported_before(notice: Json, meta: Json) -> bool:
-    """By the API server's time of the kubelet's last write, since the node's clock may be behind."""
+    """Whether the kubelet last wrote the containers' statuses before the notice was given.
+
+    It goes by the API server's time of that write, since the node's clock may be behind.
+    """
     writes = [
         datetime.fromisoformat(entry["time"])
         for entry in meta.get("managedFields", ())
@@ -112,4 +140,5 @@ def _was_reported_before(notice: Json, meta: Json) -> bool:
     if not (writes and notice.get("lastTransitionTime")):
         return False
     lead = (datetime.fromisoformat(notice["lastTransitionTime"]) - max(writes)).total_seconds()
-    return lead > (0 if notice.get("reason") == "EvictionByEvictionAPI" else _CLOCK_SKEW)
+    allowed_skew = 0 if notice.get("reason") == "EvictionByEvictionAPI" else _CLOCK_SKEW
+    return lead > allowed_skew

@@ -1,4 +1,4 @@
-"""Our pods across namespaces, for the times when no pool's loop is left to take their finalizer off."""
+"""Takes our finalizer off task pods across namespaces, when no pool's loop is left to do that."""
 
 from collections.abc import Callable, Collection, Sequence
 
@@ -12,7 +12,10 @@ from poolkeeper.backends.kubernetes.pods import OURS, pods_path
 async def remove_unowned_pods(
     api: KubeApi, namespaces: Sequence[str], owned_uids: Callable[[], Collection[str]]
 ) -> None:
-    """No `namespaces` means all. One that fails holds up no other."""
+    """Removes the task pods whose job is not among `owned_uids`.
+
+    Empty `namespaces` means all namespaces. A namespace that fails holds up no other.
+    """
 
     async def remove_from(namespace: str) -> None:
         async for page in pages(api, pods_path(namespace), {"labelSelector": OURS}, METADATA_LIST):
@@ -29,7 +32,10 @@ async def remove_unowned_pods(
 
 
 async def remove_finalizers(api: KubeApi, namespaces: Sequence[str]) -> None:
-    """The pods stay, so that a new install finds their results. But they no longer hold up a drain."""
+    """Takes our finalizer off all task pods at an uninstall, so that they can't hold up a drain.
+
+    The pods stay, so that a new install finds their results.
+    """
 
     async def remove_from(namespace: str) -> None:
         async for page in pages(api, pods_path(namespace), {"labelSelector": OURS}, METADATA_LIST):

@@ -1,6 +1,7 @@
-"""The ends of tries' output, kept in ConfigMaps after their pods have gone.
+"""Keeps tries' log tails in ConfigMaps after their pods have gone.
 
-A job has two rings of pages, so that successes never push failures out, and neither grows with the job.
+Each ConfigMap is a page. A job has two ring buffers of pages, one for failures and one for other tries, so that
+successes never push failures out, and neither grows with the job.
 """
 
 import asyncio
@@ -15,32 +16,46 @@ from poolkeeper.backends.kube_api import Json, KubeApi
 from poolkeeper.backends.output import TryAddress
 from poolkeeper.jobs.task import redact
 
-MOST_LINES, MOST_BYTES = 2000, 64 * 1024
-# Stands before an output of which the start is missing.
+MOST_LINES = 2000
+MOST_BYTES = 64 * 1024
+# This line comes first in a log tail whose start was cut off.
 CUT = b"...\n"
-_PAGES, _PAGE_BYTES = 8, 128 * 1024
+_PAGES = 8
+_PAGE_BYTES = 128 * 1024
 
-# By run, and then by task and try. See `unpacked`.
+# Packed log tails, by run and then by task and try. `unpacked` decodes one.
 KeptByRun = dict[RunId, dict[tuple[int, int], str]]
 
 
 def stamped_lines(log: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """The kubelet puts a time and a space before each line. Only a line feed ends one."""
-    *whole, rest = log.split(b"\n")
-    for line in (*(each + b"\n" for each in whole), *([rest] if rest else [])):
+    """Yields each line's timestamp and text.
+
+    The kubelet puts a timestamp and a space before each line. Only a line feed ends a line.
+    """
+    *whole, unfinished = log.split(b"\n")
+    lines = [line + b"\n" for line in whole]
+    if unfinished:
+        lines.append(unfinished)
+    for line in lines:
         stamp, _, text = line.partition(b" ")
         yield stamp, text
 
 
 def ending_of(log: bytes, secrets: tuple[str, ...]) -> bytes:
-    """Its last lines with their times, masked. `log` has up to one line more than is kept."""
-    lines, room, kept = list(stamped_lines(log)), MOST_BYTES, []
+    """Returns the log tail, with its timestamps and with secrets masked. `log` has up to one line more than is kept."""
+    lines = list(stamped_lines(log))
+    room = MOST_BYTES
+    kept = []
     for stamp, text in reversed(lines[-MOST_LINES:]):
         masked = redact(text.decode(errors="surrogateescape"), secrets).encode(errors="surrogateescape")
         kept.append(stamp + b" " + masked[-room:])
-        if (room := room - len(masked)) <= 0:
+        room -= len(masked)
+        if room <= 0:
             break
-    return (CUT if room < 0 or len(kept) < len(lines) else b"") + b"".join(reversed(kept))
+    log_tail = b"".join(reversed(kept))
+    if room < 0 or len(kept) < len(lines):
+        return CUT + log_tail
+    return log_tail
 
 
 def _key(address: TryAddress) -> str:
@@ -51,9 +66,9 @@ def _key(address: TryAddress) -> str:
 
 @dataclass
 class _Page:
-    # Counts on as the ring goes round.
+    # The page's number, which keeps rising as the ring wraps around.
     serial: int
-    # Compressed and in base64, by run, task and try.
+    # Log tails, compressed and in base64, by run, task and try.
     entries: dict[str, str] = field(default_factory=dict)
 
     def has_room_for(self, key: str, packed: str) -> bool:
@@ -62,8 +77,12 @@ class _Page:
 
 
 class KeptOutput:
+    """Reads and writes the ConfigMaps that hold one job's log tails."""
+
     def __init__(self, api: KubeApi, namespace: str, job_uid: str) -> None:
-        self._api, self._namespace, self._job_uid = api, namespace, job_uid
+        self._api = api
+        self._namespace = namespace
+        self._job_uid = job_uid
         # The page that is being filled, by whether it holds failures.
         self._latest: dict[bool, _Page] = {}
         self._writing = asyncio.Lock()
@@ -72,7 +91,7 @@ class KeptOutput:
         return f"poolkeeper-{self._job_uid}-{'failures' if failed else 'output'}-{serial % _PAGES}"
 
     async def _read_ring(self, failed: bool) -> list[_Page]:
-        """The oldest first."""
+        """Returns the ring's pages, the oldest first."""
         pages = []
         for number in range(_PAGES):
             path = kube_api.config_map_path(self._namespace, self._name(failed, number))
@@ -88,13 +107,16 @@ class KeptOutput:
 
     async def _add(self, owner: Json, log_tails: Mapping[TryAddress, bytes], failed: bool) -> None:
         if failed not in self._latest:
-            self._latest[failed] = [_Page(0), *await self._read_ring(failed)][-1]
-        for address, ending in log_tails.items():
+            pages = await self._read_ring(failed)
+            self._latest[failed] = pages[-1] if pages else _Page(0)
+        for address, log_tail in log_tails.items():
             key = _key(address)
-            packed = base64.b64encode(zlib.compress(ending)).decode()
-            if not (page := self._latest[failed]).has_room_for(key, packed):
+            packed = base64.b64encode(zlib.compress(log_tail)).decode()
+            page = self._latest[failed]
+            if not page.has_room_for(key, packed):
                 await self._write(owner, failed)
-                page = self._latest[failed] = _Page(page.serial + 1)
+                page = _Page(page.serial + 1)
+                self._latest[failed] = page
             page.entries[key] = packed
         await self._write(owner, failed)
 

@@ -1,4 +1,4 @@
-"""Reads a try's output: from its pod while that is there, and then what was kept of it."""
+"""Reads a try's output from its pod, or from the kept log tail once the pod has gone."""
 
 from collections.abc import AsyncIterator
 
@@ -12,8 +12,9 @@ from poolkeeper.backends.kubernetes.try_spec import pod_name
 from poolkeeper.backends.output import Chunk, TryAddress
 from poolkeeper.jobs.snapshot import JobRef
 
-_SECOND = len("2027-01-01T00:00:00")
-_NOTE_OF_CUT = b"poolkeeper: the pod has gone, and only the end of its output was kept\n"
+# How much of a timestamp gives the time to the second.
+_WHOLE_SECOND_LENGTH = len("2027-01-01T00:00:00")
+_TRUNCATION_NOTICE = b"poolkeeper: the pod has gone, and only the end of its output was kept\n"
 
 
 async def read_log(api: KubeApi, namespace: str, name: str, **query: str) -> bytes:
@@ -22,45 +23,57 @@ async def read_log(api: KubeApi, namespace: str, name: str, **query: str) -> byt
 
 
 class PodOutput:
+    """Follows the output of one try. Each read yields only the lines that are new."""
+
     is_complete = True
 
     def __init__(self, reader: "PodOutputReader", address: TryAddress, pod: Pod | None) -> None:
-        self._reader, self.address, self._pod = reader, address, pod
-        # The time of the last line that was given out.
-        self._seen = b""
+        self._reader = reader
+        self.address = address
+        self._pod = pod
+        # The timestamp of the last line that was yielded.
+        self._last_stamp = b""
 
     async def read_new(self) -> AsyncIterator[Chunk]:
         log = await self._from_pod() if self._pod else None
         if log is None:
             log = await self._reader.kept_of(self.address, read_again=self._pod is not None)
             self._pod = None
-        if log.startswith(CUT) and not self._seen:
-            yield Chunk(_NOTE_OF_CUT, is_stderr=True)
-        lines = [(stamp, text) for stamp, text in stamped_lines(log.removeprefix(CUT)) if stamp > self._seen]
-        self._seen = max((stamp for stamp, _ in lines), default=self._seen)
+        if log.startswith(CUT) and not self._last_stamp:
+            yield Chunk(_TRUNCATION_NOTICE, is_stderr=True)
+        lines = [(stamp, text) for stamp, text in stamped_lines(log.removeprefix(CUT)) if stamp > self._last_stamp]
+        self._last_stamp = max((stamp for stamp, _ in lines), default=self._last_stamp)
         if lines:
             yield Chunk(b"".join(text for _, text in lines))
 
     async def _from_pod(self) -> bytes | None:
-        job, reader = self.address.job, self._reader
-        # The times carry the node's zone, which is UTC nearly everywhere.
-        since = {"sinceTime": f"{self._seen[:_SECOND].decode()}Z"} if self._seen.endswith(b"Z") else {}
+        job = self.address.job
+        reader = self._reader
+        since = {}
+        # The timestamps carry the node's zone, which is UTC nearly everywhere.
+        if self._last_stamp.endswith(b"Z"):
+            since["sinceTime"] = f"{self._last_stamp[:_WHOLE_SECOND_LENGTH].decode()}Z"
         try:
             log = await read_log(reader.api, job.namespace, pod_name(job, self.address.task), **since)
         except ApiRefusal as refusal:
             log = None
             if refusal.status not in (NOT_FOUND, BAD_REQUEST):
                 raise
-        # By now the name may be the next try's.
+        # By now the pod of that name may be the next try's.
         present = await reader.begun_pod(job, self.address.task)
-        return log if present and present.try_spec.attempt == self.address.attempt else None
+        if present and present.try_spec.attempt == self.address.attempt:
+            return log
+        return None
 
 
 class PodOutputReader:
+    """Finds a try's output, in its pod or in the job's ConfigMaps, over the user's own connection."""
+
     def __init__(self, api: KubeApi) -> None:
         self.api = api
         self._kept: KeptByRun | None = None
-        # The tasks that were looked for. A second look means that the user waits for news.
+        # The reruns and tasks that were looked for. A second look means that the user waits for news, so the kept
+        # output is read again.
         self._asked: set[tuple[int, int]] = set()
 
     async def begun_pod(self, job: JobRef, task: int) -> Pod | None:
@@ -94,8 +107,10 @@ class PodOutputReader:
                 raise
             rights = f"get on pods, pods/log and configmaps in namespace {job.namespace}"
             raise Problem(Reason.INVALID_CREDENTIALS, f"you may not read this output; that takes {rights}") from None
-        tries = [each for each in range(1, MAX_RETRIES + 2) if (task, each) in kept and attempt in (None, each)]
-        return PodOutput(self, TryAddress(job, task, tries[-1]), None) if tries else None
+        tries = [number for number in range(1, MAX_RETRIES + 2) if (task, number) in kept and attempt in (None, number)]
+        if not tries:
+            return None
+        return PodOutput(self, TryAddress(job, task, tries[-1]), None)
 
     async def close(self) -> None:
-        """The connection is the user's."""
+        """Does nothing, since the connection belongs to the caller."""

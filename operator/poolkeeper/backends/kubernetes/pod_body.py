@@ -1,4 +1,4 @@
-"""The pod of one try."""
+"""Builds the manifest of one try's pod."""
 
 import hashlib
 import json
@@ -20,7 +20,8 @@ from poolkeeper.jobs.task import TaskSpec
 STORAGE_PATH = "/mnt/storage"
 _SCRATCH_PATH = "/mnt/scratch"
 _GPU = "nvidia.com/gpu"
-# The operator ends a try at its timeout. In case it is away, so does the kubelet, which counts the pull too.
+# The operator ends a try at its timeout. In case the operator is down, so does the kubelet, through
+# activeDeadlineSeconds. That counts the image pull too, so these seconds are added.
 _PULL_ALLOWANCE = 900
 _LONGEST_DEADLINE = 2**31 - 1
 _MANAGED_BY = "app.kubernetes.io/managed-by"
@@ -30,13 +31,13 @@ _KEEP_ON_NODE = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "kar
 
 
 def terms_of(spec: PoolSpec, task: TaskSpec) -> str:
-    """Changes with every edit that could help a pod which doesn't start."""
+    """Returns the settings digest, which changes with every edit that could help a pod that doesn't start."""
     pool = spec.model_dump(mode="json", include={"kubernetes", "storage", "limit_memory"})
     return hashlib.sha256(json.dumps([pool, task.base_request, task.disk]).encode()).hexdigest()[:12]
 
 
 def files_map_name(job: JobRef) -> str:
-    """Of the ConfigMap with the launcher's variables, which are too large to repeat in every pod."""
+    """Names the ConfigMap with the launcher's variables, which are too large to repeat in every pod."""
     return f"poolkeeper-{job.uid}-launch-{job.rerun}"
 
 
@@ -56,7 +57,7 @@ def pod_body(pool: Pool, snapshot: JobSnapshot, try_spec: TrySpec, owner: Json, 
         "name": try_spec.pod_name,
         "labels": settings.labels | labels,
         "annotations": annotations | {names.TRY_ANNOTATION: try_spec.model_dump_json()},
-        # Keeps it readable until its result is recorded, whoever deletes it.
+        # The finalizer keeps the pod readable until its result is recorded, whoever deletes the pod.
         "finalizers": [names.FINALIZER],
         # `kubectl drain` refuses to evict a pod that has no controller.
         "ownerReferences": [owner | {"controller": True}],
@@ -87,7 +88,7 @@ def _default_annotations(capacity: Capacity) -> dict[str, str]:
 
 
 def without_pool_metadata(body: Json, capacity: Capacity) -> Json:
-    """The pod as it would be if its pool had no labels or annotations."""
+    """Returns the pod as it would be if its pool had no labels or annotations."""
     meta = body["metadata"]
     labels = {key: value for key, value in meta["labels"].items() if key.startswith((f"{names.GROUP}/", _MANAGED_BY))}
     annotations = _default_annotations(capacity) | {names.TRY_ANNOTATION: meta["annotations"][names.TRY_ANNOTATION]}
@@ -95,8 +96,9 @@ def without_pool_metadata(body: Json, capacity: Capacity) -> Json:
 
 
 def plain_pod_spec(pool: PoolSpec, capacity: Capacity, container: Json) -> Json:
-    """All that the pool decides: where the container runs, as whom, and its storage."""
-    settings, claim = pool.kubernetes, pool.storage and pool.storage.persistent_volume_claim
+    """Returns a pod spec with all that the pool decides: where the container runs, as whom, and its storage."""
+    settings = pool.kubernetes
+    claim = pool.storage.persistent_volume_claim if pool.storage else None
     assert settings
     group = (settings.spot if capacity == "Spot" else settings.dedicated) or NodeGroup()
     security = settings.security_context or PodSecurity()
@@ -118,14 +120,18 @@ def plain_pod_spec(pool: PoolSpec, capacity: Capacity, container: Json) -> Json:
 
 def _identity(settings: KubernetesSpec) -> Json:
     stated = settings.model_dump(include={"service_account_name", "image_pull_secrets", "priority_class_name"})
-    nobody = {"serviceAccountName": TASK_ACCOUNT, "automountServiceAccountToken": False}
-    return {name: value for name, value in stated.items() if value} | ({} if settings.service_account_name else nobody)
+    identity = {name: value for name, value in stated.items() if value}
+    if not settings.service_account_name:
+        identity |= {"serviceAccountName": TASK_ACCOUNT, "automountServiceAccountToken": False}
+    return identity
 
 
 def _container_security(security: PodSecurity) -> Json:
     """Root keeps the runtime's usual capabilities, without which package managers fail."""
-    is_non_root = security.run_as_non_root or security.run_as_user
-    return {"allowPrivilegeEscalation": False} | ({"capabilities": {"drop": ["ALL"]}} if is_non_root else {})
+    context: Json = {"allowPrivilegeEscalation": False}
+    if security.run_as_non_root or security.run_as_user:
+        context["capabilities"] = {"drop": ["ALL"]}
+    return context
 
 
 def _as_label(name: str) -> str:
@@ -138,15 +144,22 @@ def _unexpanded(text: str) -> str:
 
 
 def _command(task: TaskSpec) -> list[str]:
-    in_shell = ["/bin/sh", "-c", launcher.shell_text(task), "poolkeeper"] if task.needs_launcher else []
-    return [*in_shell, *task.command]
+    if task.needs_launcher:
+        return ["/bin/sh", "-c", launcher.shell_text(task), "poolkeeper", *task.command]
+    return list(task.command)
 
 
 def _storage_proof(pool: Pool, snapshot: JobSnapshot) -> str:
-    """A claim that shows no bucket has no marker. But it has our folder, once this job has published there."""
+    """Returns what the launcher looks for to be sure that the storage is mounted, or "" for no check.
+
+    A PersistentVolumeClaim with no bucket behind it has no marker. But it has our folder, once this job has published
+    there.
+    """
     if pool.storage_proof:
         return pool.storage_proof
-    return OWN_FOLDER if snapshot.succeeded and snapshot.task.outputs is not None else ""
+    if snapshot.succeeded and snapshot.task.outputs is not None:
+        return OWN_FOLDER
+    return ""
 
 
 def _variables(pool: Pool, snapshot: JobSnapshot, try_spec: TrySpec) -> list[Json]:

@@ -1,4 +1,4 @@
-"""A task's pod, cut down to what decisions need."""
+"""Reads a task's pod from the API server's JSON, cut down to what the backend's decisions need."""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -14,8 +14,8 @@ from poolkeeper.backends.kubernetes.disruptions import Disruption, disruption_of
 from poolkeeper.backends.kubernetes.try_spec import TrySpec
 
 CONTAINER = "task"
-# Selects the pods of every task.
 _OUR_LABELS = (names.JOB_UID_LABEL, names.INDEX_LABEL)
+# The label selector for the pods of all tasks.
 OURS = ",".join(_OUR_LABELS)
 
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "ImageInspectError")
@@ -23,14 +23,18 @@ _CREATE_FAILURES = ("CreateContainerConfigError", "CreateContainerError", "RunCo
 
 
 class Stage(Enum):
+    """Says how far a pod has come, judged by the task's container as well as the pod's phase."""
+
     UNSCHEDULED = auto()
     STARTING = auto()
     RUNNING = auto()
-    # The task can't run in it any more.
+    # The task can't run in this pod any more.
     ENDED = auto()
 
 
 class ContainerExit(NamedTuple):
+    """Holds the `terminated` state of the task's container."""
+
     code: int
     reason: str
     message: str
@@ -39,6 +43,8 @@ class ContainerExit(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Pod:
+    """Holds what the backend needs to know of one try's pod, at one resourceVersion."""
+
     name: str
     uid: str
     version: int
@@ -48,16 +54,16 @@ class Pod:
     stage: Stage
     started: float | None
     exit: ContainerExit | None
-    # When it should have gone, if it is being deleted.
+    # The deletionTimestamp: when the pod should have gone, if it is being deleted.
     deadline: float | None
     timed_out: bool
-    # What ended it from outside, if anything did.
+    # What ended the pod from outside, if anything did.
     disruption: Disruption | None
-    # Why it doesn't get on, in the cluster's words.
+    # Why the pod isn't scheduled or doesn't start, in the cluster's words.
     trouble: Cause | None
-    # Its node has stopped reporting.
+    # Whether the pod's node has stopped reporting.
     is_out_of_touch: bool
-    # Its scheduling gates. Kueue holds a pod with one until its queue has quota.
+    # The pod's scheduling gates. Kueue holds a pod with one until its queue has quota.
     gates: tuple[str, ...] = ()
 
     @property
@@ -66,11 +72,15 @@ class Pod:
 
     @property
     def finds_no_node(self) -> bool:
-        return self.stage is Stage.UNSCHEDULED and bool(self.trouble and self.trouble.reason is Reason.UNSCHEDULABLE)
+        if self.stage is not Stage.UNSCHEDULED or self.trouble is None:
+            return False
+        return self.trouble.reason is Reason.UNSCHEDULABLE
 
 
 def pods_path(namespace: str | None, name: str = "") -> str:
-    return f"/api/v1/namespaces/{namespace}/pods/{name}".rstrip("/") if namespace else "/api/v1/pods"
+    if not namespace:
+        return "/api/v1/pods"
+    return f"/api/v1/namespaces/{namespace}/pods/{name}".rstrip("/")
 
 
 def has_our_labels(body: Json) -> bool:
@@ -78,8 +88,9 @@ def has_our_labels(body: Json) -> bool:
 
 
 def read_pod(body: Json) -> Pod | None:
-    """None for one that only has our labels, such as a copy."""
-    meta, status = body["metadata"], body.get("status", {})
+    """Returns None for a pod that has our labels but isn't a try's, such as a copy that someone made."""
+    meta = body["metadata"]
+    status = body.get("status", {})
     annotations = meta.get("annotations", {})
     try:
         try_spec = TrySpec.model_validate_json(annotations.get(names.TRY_ANNOTATION, ""))
@@ -109,7 +120,10 @@ def read_pod(body: Json) -> Pod | None:
 
 
 def _is_marked_not_ready(status: Json) -> bool:
-    """The node controller does that to a silent node's pods. A readiness gate that a webhook added looks alike."""
+    """The node controller marks the pods of a silent node as not ready, while their containers still show as ready.
+
+    A readiness gate that a webhook added looks alike, and doesn't count.
+    """
     conditions = _conditions(status)
     ready = conditions.get("Ready", {})
     if ready.get("status") == "True" or ready.get("reason") == "ReadinessGatesNotReady":
@@ -118,16 +132,20 @@ def _is_marked_not_ready(status: Json) -> bool:
 
 
 def _conditions(status: Json) -> dict[str, Json]:
-    return {each["type"]: each for each in status.get("conditions", ())}
+    return {condition["type"]: condition for condition in status.get("conditions", ())}
 
 
 def _container_state(status: Json) -> Json:
-    return next((each["state"] for each in status.get("containerStatuses", ()) if each["name"] == CONTAINER), {})
+    containers = status.get("containerStatuses", ())
+    return next((container["state"] for container in containers if container["name"] == CONTAINER), {})
 
 
 def _epoch(text: str | None) -> float | None:
-    """A container that couldn't be started has 1970 as its start."""
-    return max(0.0, datetime.fromisoformat(text).timestamp()) or None if text else None
+    """Returns seconds since the epoch, or None. A container that couldn't be started has 1970 as its start."""
+    if not text:
+        return None
+    seconds = datetime.fromisoformat(text).timestamp()
+    return seconds if seconds > 0 else None
 
 
 def _exit(ended: Json) -> ContainerExit:
@@ -146,28 +164,29 @@ def _stage(body: Json, state: Json) -> Stage:
         return Stage.ENDED if "deletionTimestamp" in body["metadata"] else Stage.UNSCHEDULED
     if "terminated" in state:
         # A sidecar that a webhook added would keep the pod running for good.
-        has_sidecar = any("terminated" not in each["state"] for each in status["containerStatuses"])
+        has_sidecar = any("terminated" not in container["state"] for container in status["containerStatuses"])
         return Stage.ENDED if has_sidecar else Stage.RUNNING
     return Stage.RUNNING if "running" in state else Stage.STARTING
 
 
 def trouble_of(status: Json) -> Cause | None:
+    """Returns why a pod with this status isn't scheduled or can't start, in the cluster's words."""
     scheduled = _conditions(status).get("PodScheduled", {})
-    # That reason stays after the last gate has gone, until the scheduler looks at the pod.
+    # The reason SchedulingGated stays after the last gate has gone, until the scheduler looks at the pod.
     if scheduled.get("status") == "False" and scheduled.get("reason") != "SchedulingGated":
-        # What follows is about preempting other pods, and seldom helps.
-        said = scheduled.get("message", "").partition(" preemption:")[0].rstrip(". ")
+        # The rest of the message is about preempting other pods, and seldom helps.
+        message = scheduled.get("message", "").partition(" preemption:")[0].rstrip(". ")
         if scheduled.get("reason") != "Unschedulable":
-            return Cause(Reason.POD_NOT_STARTING, said or scheduled.get("reason", ""))
-        is_about_claim = "persistentvolumeclaim" in said.lower()
-        return Cause(Reason.STORAGE_UNUSABLE if is_about_claim else Reason.UNSCHEDULABLE, said)
+            return Cause(Reason.POD_NOT_STARTING, message or scheduled.get("reason", ""))
+        is_about_claim = "persistentvolumeclaim" in message.lower()
+        return Cause(Reason.STORAGE_UNUSABLE if is_about_claim else Reason.UNSCHEDULABLE, message)
     for container in status.get("initContainerStatuses", ()):
-        if cause := _waiting_trouble(container["state"]):
+        if cause := _waiting_cause(container["state"]):
             return Cause(Reason.POD_NOT_STARTING, f"init container {container['name']}: {cause.message}")
-    return _waiting_trouble(_container_state(status))
+    return _waiting_cause(_container_state(status))
 
 
-def _waiting_trouble(state: Json) -> Cause | None:
+def _waiting_cause(state: Json) -> Cause | None:
     waiting = state.get("waiting", {})
     if waiting.get("reason") not in (*_PULL_FAILURES, *_CREATE_FAILURES):
         return None

@@ -1,4 +1,4 @@
-"""Kubernetes pools, for the registry."""
+"""Makes Kubernetes pools known to the registry of backends."""
 
 from collections.abc import Callable, Collection
 
@@ -18,6 +18,8 @@ _TRAITS = Traits(Billing.TRIES, polled=False, boots=False, keeps_output=True)
 
 
 class KubernetesProvider(Provider):
+    """Opens the backend of a pool that runs tasks as pods, and the reader of those pods' output."""
+
     def traits(self, spec: PoolSpec) -> Traits:
         return _TRAITS
 
@@ -25,7 +27,8 @@ class KubernetesProvider(Provider):
         return budget_node(spec)
 
     async def open(self, pool: Pool, host: Host, context: Context) -> Backend:
-        settings, api = context.settings, context.api
+        settings = context.settings
+        api = context.api
         if not (settings.allow_kubernetes and api):
             advice = "set the chart's kubernetesPools.enabled, or start the operator with --allow-kubernetes"
             raise Problem(Reason.PODS_NOT_ALLOWED, f"kubernetes pools are off; {advice}")
@@ -35,15 +38,20 @@ class KubernetesProvider(Provider):
         return PodBackend(pool, host, context, api, watch)
 
     async def open_output(self, pool: Pool, secret: SecretReader, context: Context) -> OutputReader:
-        """A job that has run here says so in its status, and is read without the pool."""
+        """Always raises: if a job has run here, its status says so and `open_kept_output` reads it without the pool."""
         raise Problem(Reason.INPUT_NOT_FOUND, f"no task of the job has run in pool {pool.name}")
 
     def open_kept_output(self, logs: str, access: ClusterAccess) -> OutputReader | None:
         return PodOutputReader(access.connection) if logs.startswith(LOGS) else None
 
     async def tidy(self, owned_uids: Callable[[], Collection[str]], context: Context) -> None:
-        """Our finalizer would keep the pods of a job that went unseen for good, and their namespace with them."""
-        settings, api = context.settings, context.api
+        """Removes the pods of jobs that were deleted without the operator seeing it.
+
+        Our finalizer would otherwise keep those pods for good, and their namespace with them.
+        """
+        settings = context.settings
+        api = context.api
         if not (settings.allow_kubernetes and api):
             return
-        await remove_unowned_pods(api, [*settings.kubernetes_namespaces] or [*settings.namespaces], owned_uids)
+        namespaces = list(settings.kubernetes_namespaces or settings.namespaces)
+        await remove_unowned_pods(api, namespaces, owned_uids)

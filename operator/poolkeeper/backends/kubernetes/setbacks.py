@@ -1,17 +1,20 @@
-"""Why a pod doesn't get on, with what to change."""
+"""Explains why a pod is refused, isn't scheduled or doesn't start. Each cause says what to change."""
 
 from poolkeeper.api.conditions import Cause, ConditionType, Reason
 from poolkeeper.backends.kubernetes.disruptions import EndedBy
 from poolkeeper.backends.kubernetes.pods import Pod, Stage
 
-# The scheduler often turns a pod down for a moment, while the one before it is leaving.
-_PASSING = 2.0
+# Seconds before a pod's wait is reported. The scheduler often turns a pod down for a moment, while the one before it is
+# terminating.
+_REPORT_AFTER = 2.0
 # Pulling a large image or attaching a volume takes minutes, and the pod's status doesn't say which it is.
 _SLOW_START = 180.0
+# Seconds after which a pod that no scheduler has looked at is reported.
 _NO_SCHEDULER = 30.0
+# Seconds past its deletionTimestamp after which a pod's node counts as lost.
 _OVERDUE = 30.0
 
-# The condition of the pool that shows each. Any other shows as UnrunnableTasks.
+# The pool's condition for each reason. Any other reason shows as UnrunnableTasks.
 POOL_CONDITIONS = {
     Reason.UNSCHEDULABLE: ConditionType.CAPACITY_SHORT,
     Reason.QUOTA_EXCEEDED: ConditionType.QUOTA_BLOCKED,
@@ -37,12 +40,12 @@ _REFUSALS = {
     " per Pod ": Reason.OUTSIDE_LIMIT_RANGE,
     "must be less than or equal to": Reason.OUTSIDE_LIMIT_RANGE,
 }
-# Whatever follows these is a policy's own text.
+# A message with one of these holds a policy's own text, so the words of `_REFUSALS` mean nothing in it.
 _POLICIES = ("admission webhook", "ValidatingAdmissionPolicy")
 
 
 def of_refusal(said: str) -> Cause:
-    """`said` is the API server's answer to a new pod."""
+    """Returns the cause of a refused pod. `said` is the API server's message."""
     reason = next((reason for words, reason in _REFUSALS.items() if words in said), Reason.POD_REFUSED)
     if any(words in said for words in _POLICIES):
         reason = Reason.POD_REFUSED
@@ -56,7 +59,7 @@ def asks_for_cpu_limit(said: str) -> bool:
 
 
 def of_failed_start(pod: Pod) -> Cause | None:
-    """For one that has ended before its task could start, in a way that the next pod may repeat."""
+    """Returns the cause if the pod ended before its task could start, in a way that the next pod may repeat."""
     if pod.disruption and pod.disruption.by is EndedBy.REJECTION:
         advice = "if that goes on, mend or cordon the node"
         return Cause(Reason.POD_NOT_STARTING, f"node {pod.node} rejected a pod: {pod.disruption.message}; {advice}")
@@ -67,8 +70,8 @@ def of_failed_start(pod: Pod) -> Cause | None:
 
 
 def of_gate(pod: Pod, unchanged_for: float) -> Cause | None:
-    """This is a place in a queue, and no fault."""
-    if not pod.gates or pod.stage is not Stage.UNSCHEDULED or unchanged_for < _PASSING:
+    """Returns a cause if the pod waits at a scheduling gate. That is a place in a queue, and no fault."""
+    if not pod.gates or pod.stage is not Stage.UNSCHEDULED or unchanged_for < _REPORT_AFTER:
         return None
     is_kueue = any(gate.startswith("kueue.x-k8s.io/") for gate in pod.gates)
     advice = "; kubectl describe workloads.kueue.x-k8s.io says what Kueue waits for" if is_kueue else ""
@@ -76,12 +79,12 @@ def of_gate(pod: Pod, unchanged_for: float) -> Cause | None:
 
 
 def of_pod(pod: Pod, unchanged_for: float, now: float) -> Cause | None:
-    """`unchanged_for` is how long it has been as it is."""
+    """Returns why the pod makes no progress, if that is worth reporting. Its state is `unchanged_for` seconds old."""
     if is_lost(pod, now):
         return node_lost(pod)
     if pod.deleting or pod.gates or pod.stage not in (Stage.UNSCHEDULED, Stage.STARTING):
         return None
-    if pod.trouble and unchanged_for >= _PASSING:
+    if pod.trouble and unchanged_for >= _REPORT_AFTER:
         what = "no node fits a pod" if pod.trouble.reason is Reason.UNSCHEDULABLE else "a pod can't start"
         return Cause(pod.trouble.reason, f"{what}: {pod.trouble.message}; {_ADVICE[pod.trouble.reason]}")
     if pod.stage is Stage.UNSCHEDULED and unchanged_for >= _NO_SCHEDULER:
@@ -93,8 +96,9 @@ def of_pod(pod: Pod, unchanged_for: float, now: float) -> Cause | None:
 
 
 def is_lost(pod: Pod, now: float) -> bool:
-    outstays = pod.deadline is not None and now > pod.deadline + _OVERDUE
-    return pod.stage is not Stage.ENDED and (pod.is_out_of_touch or outstays)
+    """Whether the pod's node has stopped reporting, or has failed to end the pod long after its deletion."""
+    is_overdue = pod.deadline is not None and now > pod.deadline + _OVERDUE
+    return pod.stage is not Stage.ENDED and (pod.is_out_of_touch or is_overdue)
 
 
 def node_lost(pod: Pod) -> Cause:

@@ -1,4 +1,4 @@
-"""What a try was given when it was admitted. It is kept on its pod, so that a restart finds it there."""
+"""Records what a try was given when it was admitted, and names the try's pod."""
 
 import hashlib
 from typing import Literal
@@ -12,6 +12,8 @@ Capacity = Literal["Spot", "Dedicated"]
 
 
 class TrySpec(BaseModel):
+    """Holds what a try was given when it was admitted. It is stored in a pod annotation, to survive a restart."""
+
     model_config = ConfigDict(frozen=True)
 
     format: Literal[1] = 1
@@ -20,12 +22,12 @@ class TrySpec(BaseModel):
     task: int
     attempt: int
     request: Resources
-    # Where it is booked in the pool's budget.
+    # The number of the slice of the pool's budget in which the try is booked.
     slice: int
     capacity: Capacity
     timeout: float | None
     expected_seconds: float | None
-    # A digest of the settings that its pod was made from.
+    # The settings digest: a hash of the settings that the pod was made from. See `terms_of`.
     terms: str
 
     @property
@@ -34,6 +36,7 @@ class TrySpec(BaseModel):
 
 
 def pod_name(job: JobRef, task: int) -> str:
-    """The same for every try of a task, so the API server itself refuses a second pod while the first is there."""
+    """Every try of a task has this name, so the API server itself refuses a second pod while the first is there."""
     digest = hashlib.sha256(job.uid.encode()).hexdigest()[:10]
-    return f"{job.name[:40].replace('.', '-').rstrip('-')}-{task}-{digest}"
+    prefix = job.name[:40].replace(".", "-").rstrip("-")
+    return f"{prefix}-{task}-{digest}"

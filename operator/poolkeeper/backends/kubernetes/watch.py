@@ -1,4 +1,4 @@
-"""Our pods in one namespace, kept current by a watch that its pools share."""
+"""Keeps a cache of the task pods in one namespace current, with a list and a watch."""
 
 import asyncio
 import logging
@@ -16,22 +16,26 @@ from poolkeeper.backends.kubernetes.pods import OURS, Pod, Stage, pods_path, rea
 
 log = logging.getLogger(__name__)
 
-# Seconds before the pods are listed again. The pause doubles until a watch lasts.
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
+# Seconds before the pods are listed again. The pause doubles until a watch lasts for `_LASTING_WATCH` seconds.
+_FIRST_PAUSE = 0.5
+_LONGEST_PAUSE = 30.0
 _LASTING_WATCH = 10.0
 _GONE = 410
 _STILL_LISTING = Problem(Reason.KUBERNETES_UNAVAILABLE, "the namespace's pods have not been listed yet")
 
 
 class PodWatch:
+    """Lists and watches one namespace's task pods, as an informer does. The namespace's pools share one."""
+
     def __init__(self, api: KubeApi, namespace: str) -> None:
-        self._api, self._namespace = api, namespace
+        self._api = api
+        self._namespace = namespace
         self.by_name: dict[str, Pod] = {}
         # What to call when a pod changes, by the name of its pool.
         self.listeners: dict[str, Callable[[], None]] = {}
-        # Pods that went though we hadn't let go of them, by the name of their pool, which takes them from here.
+        # Pods that disappeared though we hadn't removed them, by the name of their pool. The pool's follower pops them.
         self.vanished: defaultdict[str, list[Pod]] = defaultdict(list)
-        # By the job's uid, since all of a job's pools write to the same pages.
+        # Each job's kept output, by the job's uid. It is shared, since all of a job's pools write to the same pages.
         self.kept_outputs: WeakValueDictionary[str, KeptOutput] = WeakValueDictionary()
         # The uids of pods that we have removed, until the watch has caught up with that.
         self._removed: set[str] = set()
@@ -42,6 +46,7 @@ class PodWatch:
         self._task = asyncio.create_task(self._follow_forever())
 
     async def require_current(self) -> None:
+        """Waits for the first attempt to list the pods, and raises `Problem` if the cache may be out of date."""
         await self._has_tried.wait()
         if self._problem:
             raise Problem(*self._problem.cause)
@@ -50,39 +55,40 @@ class PodWatch:
         return [pod for pod in self.by_name.values() if pod.try_spec.pool == name]
 
     def record(self, body: Json) -> None:
-        """From the watch, or from the answer to a write, in any order."""
-        pod, known = read_pod(body), self.by_name.get(body["metadata"]["name"])
+        """Caches a pod from the watch or from the answer to a write. Versions of a pod may arrive in any order."""
+        pod = read_pod(body)
+        known = self.by_name.get(body["metadata"]["name"])
         if known and known.version >= int(body["metadata"]["resourceVersion"]):
             return
         if known and (pod is None or pod.uid != known.uid):
-            self._lose(known)
+            self._record_vanished(known)
         elif known and known.stage is Stage.ENDED:
-            # A later deletion would make its result look like an interruption.
+            # An ended pod isn't updated, since a later deletion would make its result look like an interruption.
             return
         if pod and pod.uid not in self._removed:
             self.by_name[pod.name] = pod
-            self._tell(pod)
+            self._notify_pool(pod)
 
     def forget(self, pod: Pod) -> None:
-        """We have removed it, and its name is free."""
+        """Drops a pod that we have removed from the cluster, which frees its name."""
         if (known := self.by_name.get(pod.name)) and known.uid == pod.uid:
             del self.by_name[pod.name]
             self._removed.add(pod.uid)
 
-    async def _take_back_or_lose(self, pod: Pod) -> None:
+    async def _relabel_or_record_vanished(self, pod: Pod) -> None:
         """A pod that loses our labels leaves the watch as if it had been deleted, and runs on."""
         if body := await PodCalls(self._api, self._namespace).put_labels_back(pod):
             self.record(body)
         elif (known := self.by_name.get(pod.name)) and known.uid == pod.uid:
-            self._lose(known)
+            self._record_vanished(known)
 
-    def _lose(self, pod: Pod) -> None:
+    def _record_vanished(self, pod: Pod) -> None:
         del self.by_name[pod.name]
         if pod.try_spec.pool in self.listeners:
             self.vanished[pod.try_spec.pool].append(pod)
-        self._tell(pod)
+        self._notify_pool(pod)
 
-    def _tell(self, pod: Pod) -> None:
+    def _notify_pool(self, pod: Pod) -> None:
         if listener := self.listeners.get(pod.try_spec.pool):
             listener()
 
@@ -95,7 +101,7 @@ class PodWatch:
             except Exception:
                 log.exception("the watch of pods in namespace %s failed", self._namespace)
                 self._set_problem(_STILL_LISTING)
-            # With jitter, since an outage ends the watches of all namespaces at once.
+            # The pause has jitter, since an outage ends the watches of all namespaces at once.
             await asyncio.sleep(max(self._pause, self._retry_after) * random.uniform(1, 1.25))
             self._retry_after = 0.0
             self._pause = min(2 * self._pause, _LONGEST_PAUSE)
@@ -114,10 +120,10 @@ class PodWatch:
                 if lasted >= _LASTING_WATCH:
                     self._pause = _FIRST_PAUSE
             if version and lasted < _FIRST_PAUSE:
-                # A proxy may end every watch at once.
+                # A proxy may end every watch as soon as it begins, which must not become a busy loop.
                 await asyncio.sleep(_FIRST_PAUSE)
         if self._pause > _FIRST_PAUSE:
-            # The pause is too long to act on what we know.
+            # The next list is too far off for pools to go on acting on the cache.
             self._set_problem(_STILL_LISTING)
 
     def _set_problem(self, problem: Problem | None) -> None:
@@ -133,27 +139,29 @@ class PodWatch:
         return problem
 
     async def _list(self) -> str:
-        listed, version = set(), ""
+        listed = set()
+        version = ""
         async for page in pages(self._api, pods_path(self._namespace), {"labelSelector": OURS}):
             version = page["metadata"]["resourceVersion"]
             for body in page["items"]:
                 listed.add(body["metadata"]["uid"])
                 self.record(body)
-        # One that we made after the list began is not missing.
-        for pod in [each for each in self.by_name.values() if each.uid not in listed and each.version <= int(version)]:
-            await self._take_back_or_lose(pod)
+        # A pod that we created after the list began is not missing.
+        missing = [pod for pod in self.by_name.values() if pod.uid not in listed and pod.version <= int(version)]
+        for pod in missing:
+            await self._relabel_or_record_vanished(pod)
         self._removed &= listed
         return version
 
     async def _follow(self, version: str) -> str:
-        """Returns the version to go on from, or nothing if it takes a new list."""
+        """Runs one watch. Returns the resourceVersion to go on from, or "" if the pods must be listed again."""
         query = {"labelSelector": OURS, "resourceVersion": version, "allowWatchBookmarks": "true"}
         async for event in self._api.watch(pods_path(self._namespace), query):
             if event["type"] == "ERROR":
                 error = event["object"]
                 if error.get("code") == _GONE:
                     return ""
-                # This comes in place of Retry-After, since the headers have been sent.
+                # This field stands in for the Retry-After header, since the headers have already been sent.
                 self._retry_after = error.get("details", {}).get("retryAfterSeconds", 0)
                 raise ApiRefusal(error.get("code", 500), error.get("message", ""))
             meta = event["object"]["metadata"]
@@ -162,11 +170,13 @@ class PodWatch:
                 self.record(event["object"])
             if event["type"] == "DELETED":
                 self._removed.discard(meta["uid"])
-                if (known := self.by_name.get(meta["name"])) and known.uid == meta["uid"]:
-                    if names.FINALIZER in meta.get("finalizers", ()):
-                        await self._take_back_or_lose(known)
-                    else:
-                        self._lose(known)
+                known = self.by_name.get(meta["name"])
+                if not known or known.uid != meta["uid"]:
+                    continue
+                if names.FINALIZER in meta.get("finalizers", ()):
+                    await self._relabel_or_record_vanished(known)
+                else:
+                    self._record_vanished(known)
         return version
 
     async def close(self) -> None:
