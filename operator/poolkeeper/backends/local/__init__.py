@@ -1,1 +1,1 @@
-"""Processes beside the operator."""
+"""Runs tasks as processes on the operator's own machine."""

@@ -1,4 +1,4 @@
-"""Runs tasks as processes, booked against slices of the host."""
+"""The local backend runs tasks as processes, booked against slices of the host."""
 
 import asyncio
 import errno
@@ -32,29 +32,38 @@ from poolkeeper.planning.observation import Observation
 from poolkeeper.planning.placement import place
 
 _RETRY_AFTER = 1.0
-# Seconds between two looks at the tries' memory, and how much longer for each try that runs.
-_SAMPLE_SPACING, _SPACING_A_TRY = 0.2, 0.01
+# Seconds between two samples of the tries' memory, and how many more for each try that runs.
+_SAMPLE_INTERVAL = 0.2
+_SAMPLE_INTERVAL_PER_TRY = 0.01
 _DISK_FULL = (errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 class LocalBackend:
+    """Runs one pool's tasks as child processes of the operator, and starts the next task as each one ends."""
+
     def __init__(self, pool: Pool, host: Host, context: Context, state_dir: StateDir) -> None:
-        """`state_dir` is held in the name of the pool's uid."""
-        self._pool, self._host, self._state_dir = pool, host, state_dir
-        self._clock, self._accounts = context.clock, context.accounts
+        """The caller has locked `state_dir` under the pool's uid, and `close` gives that up."""
+        self._pool = pool
+        self._host = host
+        self._state_dir = state_dir
+        self._clock = context.clock
+        self._accounts = context.accounts
         self.conditions: Mapping[ConditionType, Cause] = {}
         self._recovery = Recovery(state_dir, host)
         self._tries: dict[ProcessTry, asyncio.Task[None]] = {}
         self._starts_tasks = False
         self._sampler: asyncio.Task[None] | None = None
+        # One thread waits for each running process.
         self._waiters = ThreadPoolExecutor(max_workers=2**16, thread_name_prefix="task")
         self._environment = machine.clean_environment()
         self._gpu_ids = machine.gpu_ids()
-        self._trouble: Problem | None = None
-        self._trouble_until = 0.0
+        # Why no task may start. The host is checked again from the steady time `_paused_until`.
+        self._problem: Problem | None = None
+        self._paused_until = 0.0
         self._machine = machine.resources()
         self._slices = Slices(pool)
-        self._slices.resize(round(pool.status.applied_demand / stated_node(pool.spec, self._machine).cores))
+        node = stated_node(pool.spec, self._machine)
+        self._slices.resize(round(pool.status.applied_demand / node.cores))
 
     async def node_size(self) -> Resources:
         return stated_node(self._pool.spec, self._machine)
@@ -69,7 +78,7 @@ class LocalBackend:
         return []
 
     async def active_jobs(self) -> Collection[str]:
-        """A restart ends the processes of every unfinished job anyway."""
+        """Returns no jobs, since a restart ends the processes of every unfinished job anyway."""
         return ()
 
     async def check_history(
@@ -82,7 +91,7 @@ class LocalBackend:
         try:
             self._state_dir.hold()
             self._drop_all_but({snapshot.job: snapshot for snapshot in snapshots})
-            await self._recovery.take_in(snapshots)
+            await self._recovery.recover_jobs(snapshots)
             self._check_host()
         except Problem:
             self._starts_tasks = False
@@ -90,7 +99,7 @@ class LocalBackend:
         return self._slices.observe(self._host.snapshots())
 
     def _drop_all_but(self, snapshots: Mapping[JobRef, JobSnapshot]) -> None:
-        """A job can go without being withdrawn, as when it is abandoned."""
+        """Stops the tries of all other jobs. A job can go without being withdrawn, as when it is abandoned."""
         for running in self._tries:
             if snapshot := snapshots.get(running.booking.snapshot.job):
                 running.booking.snapshot = snapshot
@@ -105,14 +114,14 @@ class LocalBackend:
                 Reason.INVALID_SPEC,
                 f"node.gpu times maxNodes is {wanted_gpus}, but CUDA_VISIBLE_DEVICES lists {len(self._gpu_ids)}",
             )
-        if self._clock.steady() >= self._trouble_until:
-            self._trouble = None
+        if self._clock.steady() >= self._paused_until:
+            self._problem = None
             if self._state_dir.is_full():
                 self._pause(OSError(*_DISK_FULL))
             else:
                 self._provide_storage()
-        if self._trouble:
-            raise self._trouble
+        if self._problem:
+            raise self._problem
 
     def _provide_storage(self) -> None:
         try:
@@ -120,11 +129,11 @@ class LocalBackend:
         except OSError as error:
             self._pause(error)
         except Problem as problem:
-            self._trouble = problem
+            self._problem = problem
             raise
 
     def plan(self, snapshots: Sequence[JobSnapshot], target: Target) -> list[Assignment]:
-        """Tasks are claimed as they are placed, since that also happens between passes."""
+        """Assigns nothing: `_start_tasks` assigns tasks as it places them, since it also runs between passes."""
         return []
 
     async def converge(
@@ -138,18 +147,20 @@ class LocalBackend:
         return Applied(len(self._slices.open))
 
     def _start_tasks(self) -> None:
-        """Also runs as each task ends, so that the next needn't wait for the pool's loop."""
-        if self._trouble or not self._starts_tasks:
+        """Starts the tasks that fit. It also runs as each task ends, so the next needn't wait for the pool's loop."""
+        if self._problem or not self._starts_tasks:
             return
         folders = self._recovery.folders
         snapshots = (snapshot for snapshot in self._host.snapshots() if snapshot.job in folders)
         for assignment, bookings in place(snapshots, self._slices.open, self._clock.now()):
             self._host.assign(assignment)
-            folder, report = folders[assignment.job], partial(self._host.report, assignment.job)
+            folder = folders[assignment.job]
+            report = partial(self._host.report, assignment.job)
             for booking in bookings:
                 running = ProcessTry(booking, folder, self._clock, report)
                 self._tries[running] = asyncio.create_task(self._run(running, folder))
-            self._sampler = self._sampler or asyncio.create_task(self._sample_memory())
+            if self._sampler is None:
+                self._sampler = asyncio.create_task(self._sample_memory())
 
     async def _sample_memory(self) -> None:
         def sample(tries: list[ProcessTry]) -> None:
@@ -157,28 +168,30 @@ class LocalBackend:
                 running.sample_memory()
 
         while self._tries:
-            await asyncio.sleep(_SAMPLE_SPACING + _SPACING_A_TRY * len(self._tries))
+            await asyncio.sleep(_SAMPLE_INTERVAL + _SAMPLE_INTERVAL_PER_TRY * len(self._tries))
             await asyncio.to_thread(sample, list(self._tries))
         self._sampler = None
 
     async def _run(self, running: ProcessTry, folder: JobFolder) -> None:
         booking = running.booking
-        job, recorded = booking.snapshot.job, False
+        job = booking.snapshot.job
+        recorded = False
         try:
             await self._host.persist(job)
-            if (snapshot := self._host.snapshot(job)) is None or snapshot.held:
-                # The pool's storage, for one, may have been edited while the job was saved.
+            snapshot = self._host.snapshot(job)
+            if snapshot is None or snapshot.held:
+                # While it was being saved, the job may have gone or been held, as by an edit of the pool's storage.
                 return
             if not booking.snapshot.running:
                 self._host.wake()
             result = await running.run(await self._variables(running, folder), self._waiters)
-            if result and result.exit_code == launcher.STORAGE_MISSING_EXIT_CODE:
-                # If that raises, the task goes again once the storage is back.
-                self._provide_storage()
-            if result and result.outcome is not Outcome.SUCCEEDED:
-                await self._after_failure(running, result)
             if result:
-                # Memory first: the result still reaches the job's status if the disk is full.
+                if result.exit_code == launcher.STORAGE_MISSING_EXIT_CODE:
+                    # If this raises, the task runs again once the storage is back.
+                    self._provide_storage()
+                if result.outcome is not Outcome.SUCCEEDED:
+                    await self._after_failure(running, result)
+                # Reported before the journal is written, so that the result reaches the job's status on a full disk.
                 self._host.report(job, result)
                 recorded = True
                 folder.record_result(result)
@@ -188,7 +201,7 @@ class LocalBackend:
         except OSError as error:
             self._pause(error)
         except Problem:
-            # The job was deleted, or the API server is away.
+            # The job was deleted, or the API server can't be reached.
             await asyncio.sleep(_RETRY_AFTER)
         finally:
             if not recorded:
@@ -199,20 +212,26 @@ class LocalBackend:
             self._host.wake()
 
     async def _after_failure(self, running: ProcessTry, result: Ended) -> None:
-        """Looking through all processes takes longer than a short task, so it is done only if the task goes again."""
+        """Ends the failed try's escaped children, and raises OSError if the disk is full.
+
+        Looking through all processes takes longer than a short task, so it is done only if the task will run again.
+        """
         is_full = self._state_dir.is_full()
         if is_full or running.booking.snapshot.has_retries_left(result.task, result.attempt):
-            await running.end_strays()
+            await running.end_escaped_children()
         if is_full:
             # A task that couldn't write its output has not failed by its own fault.
             raise OSError(*_DISK_FULL)
 
     def _pause(self, error: OSError) -> None:
-        self._trouble = self._state_dir.unwritable(error)
-        self._trouble_until = self._clock.steady() + _RETRY_AFTER
+        self._problem = self._state_dir.unwritable(error)
+        self._paused_until = self._clock.steady() + _RETRY_AFTER
 
     async def _variables(self, running: ProcessTry, folder: JobFolder) -> dict[str, str]:
-        booking, task, node, storage = running.booking, running.task, self._pool.node, self._pool.status.local_storage
+        booking = running.booking
+        task = running.task
+        node = self._pool.node
+        storage = self._pool.status.local_storage
         assert storage
         variables = {
             **self._environment,
@@ -229,8 +248,11 @@ class LocalBackend:
             variables[launcher.SCRATCH] = await asyncio.to_thread(folder.new_scratch, booking.index, booking.attempt)
         if node.gpu:
             devices = [booking.slice.number * node.gpu + gpu for gpu in booking.gpus]
-            ids = self._gpu_ids
-            variables["CUDA_VISIBLE_DEVICES"] = ",".join(ids[n] if ids else str(n) for n in devices)
+            if self._gpu_ids:
+                visible = [self._gpu_ids[device] for device in devices]
+            else:
+                visible = [str(device) for device in devices]
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(visible)
         return variables
 
     async def read_log_tails(
@@ -239,8 +261,8 @@ class LocalBackend:
         folder = JobFolder(self._state_dir.path, snapshot.job.uid, snapshot.job.rerun)
 
         def read(tried: EndedTry) -> list[bytes] | None:
-            ending = folder.read_log_tail(tried.task, tried.attempt, LOG_TAIL_BYTES)
-            return None if ending is None else [ending]
+            log_tail = folder.read_log_tail(tried.task, tried.attempt, LOG_TAIL_BYTES)
+            return None if log_tail is None else [log_tail]
 
         return await asyncio.to_thread(lambda: {tried: read(tried) for tried in tries})
 

@@ -1,4 +1,4 @@
-"""A job's folder in the state directory.
+"""Reads and writes a job's folder in the state directory.
 
 jobs/<uid>/journal                       one JSON array a line, appended
 jobs/<uid>/output/<index // 1000>/<index>.<attempt>.log
@@ -40,7 +40,7 @@ def _read_run(stored: int | list[int]) -> RunId:
 
 
 def _remove_tree(path: str | Path) -> None:
-    """A task may have left folders that can't be written to."""
+    """Removes a folder with its contents, even if a task has left folders in it that can't be written to."""
     shutil.rmtree(path, ignore_errors=True)
     for parent, names, _ in os.walk(path):
         for folder in (parent, *(os.path.join(parent, name) for name in names)):
@@ -59,11 +59,14 @@ def _make_folder(folder: Path, mode: int) -> None:
 
 
 class JobFolder:
+    """Gives access to one job's journal, log files and working folders, for one run of the job."""
+
     def __init__(self, state_dir: Path, uid: str, rerun: int = 0, began: int = 0) -> None:
         self.path = state_dir.expanduser().absolute() / "jobs" / uid
         self.work = str(self.path / "work")
-        self._uid, self._rerun = uid, rerun
-        # As the journal names the run. An earlier release wrote only the number.
+        self._uid = uid
+        self._rerun = rerun
+        # The run, as the journal names it. An earlier release wrote only the number.
         self._run = [rerun, began] if began else rerun
         self._journal: int | None = None
 
@@ -79,19 +82,20 @@ class JobFolder:
             return None
 
     def _scratch(self, index: int, attempt: int) -> str:
-        """Each try has its own, since a retry may start while the last try's is being removed."""
+        """Each try has its own scratch folder, since a retry may start while the last try's is being removed."""
         return f"{self.path}/scratch/{index}.{attempt}"
 
     def new_scratch(self, index: int, attempt: int) -> str:
         self.drop_scratch(index, attempt)
-        os.makedirs(path := self._scratch(index, attempt), exist_ok=True)
+        path = self._scratch(index, attempt)
+        os.makedirs(path, exist_ok=True)
         return path
 
     def drop_scratch(self, index: int, attempt: int) -> None:
         _remove_tree(self._scratch(index, attempt))
 
     def open_output(self, index: int, attempt: int) -> int:
-        """Raises OSError if its folder needs `mend`."""
+        """Returns a descriptor of the try's emptied log file. Raises OSError if the file's folder needs `mend`."""
         return os.open(self.output_file(index, attempt), _APPEND | os.O_TRUNC, 0o600)
 
     def mend(self, index: int) -> None:
@@ -99,9 +103,9 @@ class JobFolder:
         outputs = Path(output_pattern(self._rerun, index, 1)).parents[:-1]
         self.path.parent.mkdir(parents=True, exist_ok=True)
         _make_folder(self.path, 0o700)
-        for folder in (Path(self.work), *(self.path / each for each in reversed(outputs))):
+        for folder in (Path(self.work), *(self.path / output for output in reversed(outputs))):
             _make_folder(folder, 0o777)
-        # The journal may have gone with them.
+        # The journal may have been removed with the folders, so the next entry opens it again.
         self.close()
 
     def record_start(self, index: int, pid: int, now: float) -> None:
@@ -145,11 +149,14 @@ class JobFolder:
                     yield _read_run(run), [index]
 
     def runs(self) -> dict[RunId, BitMap]:
-        """The tasks that each run has started."""
+        """Returns the tasks that each run has started."""
         return tasks_by_run(self._tries())
 
     def drop_lost_output(self) -> None:
-        """That of a lost run with this run's number, whose files would pass for this run's tries."""
+        """Removes the output of a lost run that had this run's number, whose files would pass for this run's tries.
+
+        The ledger loses a run when the cluster is restored from an older backup.
+        """
         if self._rerun and _read_run(self._run) not in self.runs():
             _remove_tree(self.path / _output_folder(self._rerun))
 
@@ -165,7 +172,8 @@ class JobFolder:
         processes.end_job(self._uid, dict(unfinished.values()))
 
     def close(self) -> None:
-        journal, self._journal = self._journal, None
+        journal = self._journal
+        self._journal = None
         if journal is not None:
             os.close(journal)
 

@@ -31,7 +31,8 @@ class _FolderHere:
 
 class _FolderInPod:
     def __init__(self, path: Path, shell: OperatorShell) -> None:
-        self._path, self._shell = path, shell
+        self._path = path
+        self._shell = shell
 
     async def names(self, pattern: str) -> list[str]:
         script = f'for file in {shlex.quote(str(self._path))}/{pattern}; do basename "$file"; done'
@@ -42,11 +43,15 @@ class _FolderInPod:
 
 
 class FileOutput:
+    """Follows the log file of one try. Each read yields only the bytes that are new."""
+
     # A file never lags, so it is whole once its try is known to have ended.
     is_complete = True
 
     def __init__(self, folder: _FolderHere | _FolderInPod, address: TryAddress) -> None:
-        self._folder, self.address, self._offset = folder, address, 0
+        self._folder = folder
+        self.address = address
+        self._offset = 0
 
     async def read_new(self) -> AsyncIterator[Chunk]:
         name = output_pattern(self.address.job.rerun, self.address.task, self.address.attempt)
@@ -56,16 +61,24 @@ class FileOutput:
 
 
 class FolderReader:
+    """Finds a try's log file in a job's folder, on this machine if it is readable, and else in the operator's pod."""
+
     def __init__(self, path: Path, shell: OperatorShell) -> None:
-        self._folder = _FolderHere(path) if os.access(path, os.R_OK | os.X_OK) else _FolderInPod(path, shell)
+        self._folder: _FolderHere | _FolderInPod
+        if os.access(path, os.R_OK | os.X_OK):
+            self._folder = _FolderHere(path)
+        else:
+            self._folder = _FolderInPod(path, shell)
 
     async def find(self, job: JobRef, task: int, attempt: int | None) -> FileOutput | None:
         names = await self._folder.names(output_pattern(job.rerun, task, None))
         begun = [
             int(found["attempt"]) for name in names if (found := re.fullmatch(r"\d+\.(?P<attempt>\d+)\.log", name))
         ]
-        wanted = [each for each in begun if attempt in (None, each)]
-        return FileOutput(self._folder, TryAddress(job, task, max(wanted))) if wanted else None
+        wanted = [number for number in begun if attempt in (None, number)]
+        if not wanted:
+            return None
+        return FileOutput(self._folder, TryAddress(job, task, max(wanted)))
 
     async def close(self) -> None:
-        """It holds nothing open."""
+        """Does nothing, since the reader holds no file open."""

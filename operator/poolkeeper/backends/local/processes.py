@@ -1,4 +1,4 @@
-"""Ending tasks together with their children."""
+"""Finds and kills the processes of tasks, together with their children."""
 
 import contextlib
 import os
@@ -36,20 +36,24 @@ def end_job(job_uid: str, started: Mapping[int, float]) -> None:
         return pid in started and abs(psutil.Process(pid).create_time() - started[pid]) < _START_TIME_TOLERANCE
 
     mark = f"{MARKER}={job_uid}".encode()
-    _end(lambda pid: was_recorded(pid) or mark in _variables(pid))
+    _kill_all(lambda pid: was_recorded(pid) or mark in _variables(pid))
 
 
 def end_try(job_uid: str, index: int, session: int, output_file: str) -> None:
-    """The same for a try whose first process has ended. A child that has none of these three signs escapes."""
+    """Kill what is left of a try whose first process has ended, and wait until it is gone.
+
+    A process is the try's if it is in its session, has its variables, or writes to its log file. Any other child
+    escapes.
+    """
     marks = {f"{MARKER}={job_uid}".encode(), f"TASK_INDEX={index}".encode()}
     output = os.path.realpath(output_file)
-    _end(lambda pid: os.getsid(pid) == session or marks.issubset(_variables(pid)) or _writes_to(pid, output))
+    _kill_all(lambda pid: os.getsid(pid) == session or marks.issubset(_variables(pid)) or _writes_to(pid, output))
 
 
 def _variables(pid: int) -> list[bytes]:
     if not psutil.LINUX:
         return [os.fsencode(f"{name}={value}") for name, value in psutil.Process(pid).environ().items()]
-    # Several times as fast as psutil, which matters with every process of the host to look at.
+    # Reading /proc is several times as fast as psutil, which matters with every process of the host to look at.
     with open(f"/proc/{pid}/environ", "rb", buffering=0) as file:
         return file.read().split(b"\0")
 
@@ -58,7 +62,7 @@ def _writes_to(pid: int, file: str) -> bool:
     return any(os.readlink(f"/proc/{pid}/fd/{stream}") == file for stream in (1, 2))
 
 
-def _end(is_ours: Callable[[int], bool]) -> None:
+def _kill_all(is_ours: Callable[[int], bool]) -> None:
     for _ in range(_MOST_ROUNDS):
         # One look can miss a process that is just forking, or starting another program.
         found = _find(is_ours) or _find(is_ours)

@@ -1,4 +1,4 @@
-"""Local pools, for the registry."""
+"""Makes local pools known to the registry of backends."""
 
 import asyncio
 import os
@@ -29,6 +29,8 @@ _TRAITS = Traits(
 
 
 class LocalProvider(Provider):
+    """Opens the backend of a pool that runs tasks as processes, and reads or erases the folders of its jobs."""
+
     def traits(self, spec: PoolSpec) -> Traits:
         return _TRAITS
 
@@ -46,7 +48,7 @@ class LocalProvider(Provider):
         return LocalBackend(pool, host, context, await hold_state_dir(pool.uid, context))
 
     async def open_output(self, pool: Pool, secret: SecretReader, context: Context) -> OutputReader:
-        """A job that has run here names its folder in its status, and is read from there."""
+        """Always raises: if a job has run here, its status names its folder, which `open_kept_output` reads."""
         raise Problem(Reason.INPUT_NOT_FOUND, f"no task of the job has run in pool {pool.name}")
 
     def open_kept_output(self, logs: str, access: ClusterAccess) -> OutputReader | None:

@@ -1,4 +1,4 @@
-"""What an earlier operator left of each job. Its processes are ended and its journal is read before a task starts."""
+"""Takes over what an earlier operator process left of each job."""
 
 import asyncio
 import contextlib
@@ -13,29 +13,37 @@ from poolkeeper.backends.protocol import Host
 from poolkeeper.jobs.snapshot import JobRef, JobSnapshot
 from poolkeeper.jobs.task_events import Returned
 
-_RESULTS_A_TURN = 10_000
+# While a long journal is replayed, the event loop gets a turn after this many results.
+_RESULTS_PER_YIELD = 10_000
 
 
 class Recovery:
+    """Ends a job's leftover processes and replays its journal, before one pool starts any task of that job."""
+
     def __init__(self, state_dir: StateDir, host: Host) -> None:
-        self._state_dir, self._watchers, self._host = state_dir.path, state_dir.watchers, host
-        self._sweeping = state_dir.sweeping
-        # Of the jobs that have been seen to. Only these start tasks.
+        self._state_dir = state_dir.path
+        self._watchers = state_dir.watchers
+        self._host = host
+        self._cleanup_lock = state_dir.cleanup_lock
+        # The folders of the jobs that have been recovered. Only these jobs start tasks.
         self.folders: dict[JobRef, JobFolder] = {}
         # Jobs whose processes have been ended, but whose results wait until their sheet says how many tasks there are.
         self._uncounted: set[JobRef] = set()
 
-    async def take_in(self, snapshots: Sequence[JobSnapshot]) -> None:
-        with_a_past = []
+    async def recover_jobs(self, snapshots: Sequence[JobSnapshot]) -> None:
+        to_recover = []
         for snapshot in snapshots:
-            if snapshot.job not in self.folders and (snapshot.task.count or snapshot.job not in self._uncounted):
-                folder = self._folder_of(snapshot.job)
-                if snapshot.submitted or os.path.exists(folder.path):
-                    with_a_past.append(snapshot)
-                else:
-                    self._watch(snapshot.job, folder)
-        if with_a_past:
-            await self._host.follow(with_a_past, self._recover)
+            if snapshot.job in self.folders:
+                continue
+            if not snapshot.task.count and snapshot.job in self._uncounted:
+                continue
+            folder = self._folder_of(snapshot.job)
+            if snapshot.submitted or os.path.exists(folder.path):
+                to_recover.append(snapshot)
+            else:
+                self._watch(snapshot.job, folder)
+        if to_recover:
+            await self._host.follow(to_recover, self._recover)
 
     def _folder_of(self, job: JobRef) -> JobFolder:
         return JobFolder(self._state_dir, job.uid, job.rerun, job.began)
@@ -51,7 +59,8 @@ class Recovery:
             raise _unreadable(folder, error) from None
 
     async def _recover(self, snapshot: JobSnapshot) -> None:
-        job, folder = snapshot.job, self._folder_of(snapshot.job)
+        job = snapshot.job
+        folder = self._folder_of(snapshot.job)
         try:
             if not self.is_watched(job):
                 await self._end_leftovers(job, folder)
@@ -61,7 +70,7 @@ class Recovery:
             await self._drop_lost_output(job, folder)
             for count, result in enumerate(folder.results(), 1):
                 self._host.report(job, result)
-                if count % _RESULTS_A_TURN == 0:
+                if count % _RESULTS_PER_YIELD == 0:
                     await asyncio.sleep(0)
         except OSError as error:
             raise _unreadable(folder, error) from None
@@ -69,14 +78,14 @@ class Recovery:
         self._watch(job, folder)
 
     async def _end_leftovers(self, job: JobRef, folder: JobFolder) -> None:
-        """One at a time, or another pool could start the job's tasks while this one still looks for processes."""
-        async with self._sweeping:
+        """Holds the lock, or another pool could start the job's tasks while this one still looks for processes."""
+        async with self._cleanup_lock:
             if not self.is_watched(job):
                 await asyncio.to_thread(folder.end_leftovers)
 
     async def _drop_lost_output(self, job: JobRef, folder: JobFolder) -> None:
-        """Not once another pool has taken the job over, since its tasks may be writing there."""
-        async with self._sweeping:
+        """Does nothing once another pool has taken the job over, since that pool's tasks may be writing output."""
+        async with self._cleanup_lock:
             if job.rerun and not self.is_watched(job):
                 await asyncio.to_thread(folder.drop_lost_output)
 
@@ -85,13 +94,14 @@ class Recovery:
         self._watchers.setdefault(job.uid, set()).add(self)
 
     def is_watched(self, job: JobRef) -> bool:
-        """By any local pool of this operator."""
+        """Whether any local pool of this operator has taken the job over."""
         return job.uid in self._watchers
 
     def forget(self, job: JobRef) -> None:
         if folder := self.folders.pop(job, None):
-            if watchers := self._watchers.pop(job.uid, set()) - {self}:
-                self._watchers[job.uid] = watchers
+            other_watchers = self._watchers.pop(job.uid, set()) - {self}
+            if other_watchers:
+                self._watchers[job.uid] = other_watchers
             with contextlib.suppress(OSError):
                 folder.close()
 

@@ -1,4 +1,4 @@
-"""A local pool's nodes: how many slices of the host there are, and which of them admit tasks."""
+"""Counts a local pool's nodes, which are node-sized slices of the host."""
 
 from collections.abc import Iterable
 
@@ -13,29 +13,34 @@ from poolkeeper.planning.slices import Slice
 
 
 class Slices:
+    """Tracks which slices of the host are open to new tasks, and which are draining."""
+
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        # By number. Those that aren't open are draining.
+        # All slices, by number. Those that aren't open are draining.
         self._all: dict[int, Slice] = {}
         self.open: list[Slice] = []
 
     def resize(self, count: int) -> None:
-        """The busiest slices stay open. Others that have tasks drain."""
+        """Leaves `count` slices open, the busiest first. Any other slice that has tasks drains."""
         if count == len(self.open) == len(self._all):
             return
         for number in range(count):
             self._all.setdefault(number, Slice(number, self._pool.node))
         limit = self._pool.spec.node_limit
-        ranked = sorted(self._all.values(), key=lambda each: (each.number >= limit, -each.booked.cpu, each.number))
-        self.open = sorted(ranked[:count], key=lambda each: each.number)
-        self._all = {each.number: each for each in [*self.open, *(each for each in ranked if each.bookings)]}
+        ranked = sorted(
+            self._all.values(), key=lambda slice_: (slice_.number >= limit, -slice_.booked.cpu, slice_.number)
+        )
+        self.open = sorted(ranked[:count], key=lambda slice_: slice_.number)
+        in_use = [slice_ for slice_ in ranked if slice_.bookings]
+        self._all = {slice_.number: slice_ for slice_ in self.open + in_use}
 
     def observe(self, snapshots: Iterable[JobSnapshot]) -> Observation:
-        """Also gives each slice the pool's present node size, and drops those that have drained."""
+        """Counts the slices, after giving each the pool's present node size and dropping those that have drained."""
         booked = Resources()
-        for each in self._all.values():
-            each.size = self._pool.node
-            booked = booked.plus(each.booked)
+        for slice_ in self._all.values():
+            slice_.size = self._pool.node
+            booked = booked.plus(slice_.booked)
         self.resize(len(self.open))
         counts = NodeCounts(usable=len(self.open), draining=len(self._all) - len(self.open))
         nodes = PoolNodes(dedicated=counts)

@@ -1,4 +1,4 @@
-"""The folder that a local pool's tasks find at TASK_STORAGE."""
+"""Provides the folder that a local pool's tasks find at TASK_STORAGE."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from poolkeeper.jobs.pool import Pool
 
 
 def provide_storage(pool: Pool, state_dir: Path) -> LocalStorage:
-    """By default a namespace's local pools share one, which outlives them."""
+    """Makes or checks the pool's folder. By default a namespace's local pools share a folder, which outlives them."""
     stated = pool.spec.storage
     host = socket.gethostname()
     if stated is None:
@@ -32,7 +32,7 @@ def provide_storage(pool: Pool, state_dir: Path) -> LocalStorage:
 
 
 def _write_marker(folder: str) -> str | None:
-    """None in a folder that is only for reading, where no result can be lost."""
+    """Returns the marker's path within the folder, or None in a read-only folder, where no result can be lost."""
     marker = launcher.marker_path(folder)
     file = Path(folder, marker)
     with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""One try of one task, as a process."""
+"""Runs one try of one task as a process."""
 
 import asyncio
 import contextlib
@@ -18,10 +18,10 @@ from poolkeeper.jobs import launcher
 from poolkeeper.jobs.task_events import Ended, Outcome, Place, Started
 from poolkeeper.planning.slices import Booking
 
-# Between SIGTERM and SIGKILL.
+# Seconds between SIGTERM and SIGKILL.
 GRACE = 5.0
 _GROUP_POLL = 0.02
-# The host is short of something. That is no fault of the task.
+# These errors mean that the host is short of something, which is no fault of the task.
 _HOST_ERRORS = (errno.EAGAIN, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 _FOLDER_ERRORS = (errno.ENOENT, errno.ENOTDIR, errno.EACCES)
 _MOST_REPAIRS = 5
@@ -29,30 +29,37 @@ _SHELL = "/bin/sh"
 
 
 class ProcessTry:
+    """Starts a try's process in a session of its own, waits for it, and stops it at its timeout or on request."""
+
     def __init__(self, booking: Booking, folder: JobFolder, clock: Clock, report: Callable[[Started], None]) -> None:
         self.booking = booking
-        self._folder, self._clock, self._report = folder, clock, report
-        # The first is set while the process runs, and the second until its strays have been ended.
+        self._folder = folder
+        self._clock = clock
+        self._report = report
+        # `_pid` is set while the process runs, and `_session` until its escaped children have been ended.
         self._pid: int | None = None
         self._session: int | None = None
         self._timed_out = False
         self._peak_memory = 0
-        # As it was when the try was booked. An edit holds for later tries.
+        # The task as it was when the try was booked. An edit applies only to later tries.
         self.task = booking.snapshot.task
         self._ended_by_us = False
         self._timers: list[asyncio.TimerHandle] = []
         self._grace_ends = -math.inf
 
     async def run(self, env: Mapping[str, str], waiters: Executor) -> Ended | None:
-        """None if it was stopped first. Raises OSError if the host could not start it."""
-        booking, loop = self.booking, asyncio.get_running_loop()
-        task, index = self.task, booking.index
+        """Returns the try's result, or None if it was stopped. Raises OSError if the host could not start it."""
+        booking = self.booking
+        loop = asyncio.get_running_loop()
+        task = self.task
+        index = booking.index
         if self._ended_by_us:
             return None
         process = self._spawn(env)
         if isinstance(process, Ended):
             return process
-        self._pid = self._session = process.pid
+        self._pid = process.pid
+        self._session = process.pid
         started = self._clock.now()
         self._report(Started(index, started))
         if task.timeout:
@@ -64,34 +71,44 @@ class ProcessTry:
             raise
         finally:
             _, status, usage = await loop.run_in_executor(waiters, os.wait4, process.pid, 0)
-            code = process.returncode = os.waitstatus_to_exitcode(status)
+            code = os.waitstatus_to_exitcode(status)
+            process.returncode = code
             await self._clean_up(process.pid)
         self._peak_memory = max(self._peak_memory, memory.peak_at_exit(usage))
         return self._result(code, started)
 
     def _result(self, code: int, started: float) -> Ended | None:
-        outcome, message = Outcome.ERROR if code else Outcome.SUCCEEDED, ""
+        outcome = Outcome.ERROR if code else Outcome.SUCCEEDED
+        message = ""
         exit_code: int | None = code
         if self._timed_out:
             limit = format_duration(self.task.timeout or 0)
-            outcome, exit_code, message = Outcome.TIMEOUT, None, f"ran past taskTimeout of {limit}"
+            outcome = Outcome.TIMEOUT
+            exit_code = None
+            message = f"ran past taskTimeout of {limit}"
         elif self._ended_by_us:
             return None
         elif code < 0:
-            exit_code, message = 128 - code, f"ended by signal {-code}"
-        booking, seconds, peak = self.booking, round(self._clock.now() - started, 4), self._peak_memory or None
+            exit_code = 128 - code
+            message = f"ended by signal {-code}"
+        booking = self.booking
+        seconds = round(self._clock.now() - started, 4)
+        peak = self._peak_memory or None
         return Ended(booking.index, booking.attempt, outcome, seconds, exit_code, message, self._place(started), peak)
 
     def _place(self, started: float) -> Place:
         return Place(f"local-{self.booking.slice.number}", "Dedicated", self.booking.request, round(started))
 
     def sample_memory(self) -> None:
-        """It reads files, so it is for a thread."""
+        """Updates the try's peak memory. It reads files, so call it from a thread."""
         if (pid := self._pid) is not None:
             self._peak_memory = max(memory.sample(pid), self._peak_memory)
 
     def _spawn(self, env: Mapping[str, str]) -> "subprocess.Popen[bytes] | Ended":
-        """Another task may have spoiled the job's folders, and may do so again while they are mended."""
+        """Starts the process, and mends the job's folders if they keep it from starting.
+
+        Another task may have spoiled the folders, and may do so again while they are mended.
+        """
         for _ in range(_MOST_REPAIRS):
             try:
                 return self._spawn_once(env)
@@ -103,7 +120,9 @@ class ProcessTry:
         return self._spawn_once(env)
 
     def _spawn_once(self, env: Mapping[str, str]) -> "subprocess.Popen[bytes] | Ended":
-        task, index, attempt = self.task, self.booking.index, self.booking.attempt
+        task = self.task
+        index = self.booking.index
+        attempt = self.booking.attempt
         in_shell = [_SHELL, "-c", launcher.shell_text(task), "poolkeeper"] if task.needs_launcher else []
         command = [*in_shell, *task.command]
         output = self._folder.open_output(index, attempt)
@@ -118,9 +137,11 @@ class ProcessTry:
                 start_new_session=True,
             )
         except OSError as error:
-            if error.errno in _HOST_ERRORS or error.filename == self._folder.work != command[0]:
+            is_about_work_folder = error.filename == self._folder.work and self._folder.work != command[0]
+            if error.errno in _HOST_ERRORS or is_about_work_folder:
                 raise
-            self._report(Started(index, now := self._clock.now()))
+            now = self._clock.now()
+            self._report(Started(index, now))
             message = f"can't run {command[0]!r}: {error.strerror}"
             return Ended(index, attempt, Outcome.START_FAILED, message=message, place=self._place(now))
         finally:
@@ -135,11 +156,13 @@ class ProcessTry:
             timer.cancel()
         processes.signal_group(pid, signal.SIGKILL)
         if self._ended_by_us:
-            await self.end_strays()
+            await self.end_escaped_children()
 
-    async def end_strays(self) -> None:
+    async def end_escaped_children(self) -> None:
         """End the children that left the try's process group."""
-        booking, session, self._session = self.booking, self._session, None
+        booking = self.booking
+        session = self._session
+        self._session = None
         if session is not None:
             output = self._folder.output_file(booking.index, booking.attempt)
             await asyncio.to_thread(processes.end_try, booking.snapshot.job.uid, booking.index, session, output)
