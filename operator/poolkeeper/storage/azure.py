@@ -20,8 +20,7 @@ from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.api.storage import StorageAddress
 from poolkeeper.settings import Settings
 from poolkeeper.storage import failures
-from poolkeeper.storage.bucket import BucketStore, library_options, require_remote
-from poolkeeper.storage.tokens import Token, Tokens
+from poolkeeper.storage.bucket import BucketStore, Token, Tokens, library_options, require_remote
 
 _SCOPE = "https://storage.azure.com/.default"
 _WORKLOAD_VARIABLES = ("AZURE_TENANT_ID", "AZURE_CLIENT_ID", "AZURE_FEDERATED_TOKEN_FILE")
@@ -36,11 +35,11 @@ async def connect(
         endpoint = f"{settings.azure_storage_endpoint.rstrip('/')}/{address.account}"
     async with contextlib.AsyncExitStack() as stack:
         if secret and (secret.get("accountKey") or secret.get("sasToken")):
-            tokens = _fixed(secret)
+            tokens = _static_tokens(secret)
         else:
             credential = await stack.enter_async_context(_token_credential(secret, endpoint, settings))
-            tokens = Tokens(lambda: _fetch(credential))
-        # Without a provider, the library would look for credentials itself, as far as the metadata server.
+            tokens = Tokens(lambda: _fetch_token(credential))
+        # Without a credential provider, obstore would look for credentials itself, as far as the metadata server.
         with failures.variables_explained("AZURE_"):
             objects = AzureStore(
                 address.bucket,
@@ -54,21 +53,21 @@ async def connect(
         yield BucketStore(objects, address, tokens)
 
 
-def _fixed(secret: Mapping[str, str]) -> Tokens:
+def _static_tokens(secret: Mapping[str, str]) -> Tokens:
     if key := secret.get("accountKey"):
         try:
             base64.b64decode(key, validate=True)
         except ValueError:
             raise Problem(Reason.INVALID_CREDENTIALS, "accountKey is not as the Azure portal shows it") from None
-        proof = {"access_key": key}
+        credential = {"access_key": key}
     else:
         token = secret["sasToken"].removeprefix("?")
         if "sig" not in parse_qs(token) or not re.fullmatch(r"\w+=[^&\s]*(&\w+=[^&\s]*)*", token):
             raise Problem(Reason.INVALID_CREDENTIALS, "sasToken must be the query of a SAS URL, such as sv=...&sig=...")
-        proof = {"sas_token": token}
+        credential = {"sas_token": token}
 
     async def fetch() -> Token:
-        return {**proof, "expires_at": None}
+        return {**credential, "expires_at": None}
 
     return Tokens(fetch)
 
@@ -91,14 +90,15 @@ def _token_credential(secret: Mapping[str, str] | None, endpoint: str, settings:
     return ClientSecretCredential(tenant, client, password, **options)
 
 
-async def _fetch(credential: AsyncTokenCredential) -> Token:
+async def _fetch_token(credential: AsyncTokenCredential) -> Token:
     try:
         issued: AccessToken = await credential.get_token(_SCOPE)
     except CredentialUnavailableError:
         message = "there is no Azure login here; run `az login`, or set storage.credentialsSecret"
         raise Problem(Reason.INVALID_CREDENTIALS, message) from None
     except ClientAuthenticationError as error:
-        code = f" ({found[0]})" if (found := re.search(r"AADSTS\d+", str(error))) else ""
+        found = re.search(r"AADSTS\d+", str(error))
+        code = f" ({found[0]})" if found else ""
         message = f"Azure gave no token for storage{code}; check the credentials"
         raise Problem(Reason.INVALID_CREDENTIALS, message) from None
     except AzureError as error:

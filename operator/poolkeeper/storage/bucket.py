@@ -1,4 +1,4 @@
-"""A folder of a bucket or a container, through obstore."""
+"""Reads and writes a folder of a Google bucket or an Azure container, through obstore."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,7 @@ import dataclasses
 import ipaddress
 import re
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -21,12 +21,15 @@ from poolkeeper.settings import Settings
 from poolkeeper.storage import failures
 from poolkeeper.storage.modes import EXECUTABLE_MODE, PLAIN_MODE, is_executable
 from poolkeeper.storage.store import CHUNK_BYTES, Entry, Store, normal_path
-from poolkeeper.storage.tokens import Tokens
 
 T = TypeVar("T")
+# A credential as obstore takes it: `token`, `access_key` or `sas_token`, and `expires_at`, which may be None.
+Token = dict[str, Any]
 
+# A token is renewed this long before it expires.
+_RENEWAL_MARGIN = timedelta(minutes=4)
 _CALL_SECONDS = 60.0
-# One part, over a slow line that other uploads share.
+# The time to upload one part, over a slow line that other uploads share.
 _PART_SECONDS = 900.0
 _ABORT_SECONDS = 5.0
 _PART_BYTES = 8 * 2**20
@@ -34,7 +37,7 @@ _PART_BYTES = 8 * 2**20
 _MOST_PARTS = 9_000
 _PARTS_AT_ONCE = 4
 _PAGE_ENTRIES = 64
-# The name of an object's metadata, which is "true" or "false". Azure takes no hyphen in it.
+# The metadata key that says whether an object is executable, as "true" or "false". Azure takes no hyphen in a key.
 _EXECUTABLE = "poolkeeper_executable"
 # obstore refuses control characters, and a surrogate stands for a byte that isn't UTF-8.
 _UNNAMEABLE = re.compile("[\x00-\x1f\x7f\ud800-\udfff]")
@@ -57,7 +60,10 @@ async def library_options(endpoint: str, settings: Settings) -> dict[str, Any]:
 
 
 def require_remote(endpoint: str) -> None:
-    """Looking for a login can reach metadata servers, and its tokens are not for a server on this machine."""
+    """Refuses to use this process's own cloud login for an endpoint on loopback.
+
+    Looking for a login can reach metadata servers, and the login's tokens are not for a server on this machine.
+    """
     host = urlsplit(endpoint).hostname or ""
     try:
         is_loopback = ipaddress.ip_address(host).is_loopback
@@ -68,11 +74,35 @@ def require_remote(endpoint: str) -> None:
         raise Problem(Reason.INVALID_CREDENTIALS, message)
 
 
+class Tokens:
+    """Caches the credential for a bucket or a container, and renews it before it expires."""
+
+    def __init__(self, fetch: Callable[[], Awaitable[Token]]) -> None:
+        self._fetch = fetch
+        self._token: Token = {}
+        self._fetching = asyncio.Lock()
+
+    async def renew(self) -> None:
+        """Fetches a new token unless the cached one has time left. Call this before each request."""
+        async with self._fetching:
+            expiry = self._token.get("expires_at")
+            if not self._token or (expiry and expiry - _RENEWAL_MARGIN < datetime.now(UTC)):
+                self._token = await self._fetch()
+
+    def latest(self) -> Any:
+        """obstore calls this from threads that have no event loop, so it can't wait for a new token."""
+        return self._token
+
+
 class BucketStore(Store):
+    """Presents the objects below one prefix of a bucket or a container as files."""
+
     versions_identify_bytes = True
 
     def __init__(self, objects: AzureStore | GCSStore, address: StorageAddress, tokens: Tokens) -> None:
-        self._objects, self._address, self._tokens = objects, address, tokens
+        self._objects = objects
+        self._address = address
+        self._tokens = tokens
         self._known_not_to_be_files: set[str] = set()
 
     def url(self, path: str) -> str:
@@ -100,7 +130,7 @@ class BucketStore(Store):
             wanted = (entry for entry in page if entry.path != normal_path(prefix))
             if without:
                 wanted = (entry for entry in wanted if not entry.path.startswith(f"{without}/"))
-            for entry in await asyncio.gather(*map(self._unless_marker, wanted)):
+            for entry in await asyncio.gather(*map(self._unless_folder_marker, wanted)):
                 if entry:
                     yield entry
 
@@ -113,12 +143,15 @@ class BucketStore(Store):
         path = meta["path"].removeprefix(self._address.folder).lstrip("/")
         return Entry(path, meta["size"], meta["last_modified"].timestamp(), _version(meta["e_tag"]), mode)
 
-    async def _unless_marker(self, entry: Entry) -> Entry | None:
-        """Mounts mark folders with empty objects, which a listing shows like empty files.
+    async def _unless_folder_marker(self, entry: Entry) -> Entry | None:
+        """Returns None for an empty object with which a mount marks a folder. A listing shows it like an empty file.
 
-        gcsfuse's ends in a slash, which the library drops, so it is not found again. blobfuse's has metadata.
+        The name of gcsfuse's marker ends in a slash, which obstore drops, so a look-up doesn't find the marker again.
+        blobfuse's marker is known by its metadata.
         """
-        return entry if entry.size else await self.entry(entry.path)
+        if entry.size:
+            return entry
+        return await self.entry(entry.path)
 
     async def _head(self, path: str) -> "obstore.GetResult | None":
         key = self._key(path)
@@ -128,11 +161,15 @@ class BucketStore(Store):
                 return await obstore.get_async(self._objects, key, options={"head": True})
             return None
 
-        return await self._call("read", path, look, _CALL_SECONDS) if normal_path(path) else None
+        if not normal_path(path):
+            return None
+        return await self._call("read", path, look, _CALL_SECONDS)
 
     async def entry(self, path: str) -> Entry | None:
         found = await self._head(path)
-        return None if found is None or _marks_folder(found) else self._entry(found.meta, _mode(found))
+        if found is None or _marks_folder(found):
+            return None
+        return self._entry(found.meta, _mode(found))
 
     async def is_folder(self, path: str) -> bool:
         if await anext(self._pages(path), None) or not normal_path(path):
@@ -141,10 +178,13 @@ class BucketStore(Store):
         return found is not None and _marks_folder(found)
 
     async def read(self, path: str, start: int = 0, *, version: str | None = None) -> AsyncGenerator[bytes]:
-        # Servers differ over a range that begins at the very end, so it begins a byte early.
+        # Servers differ over a range that begins at the very end of a file, so the range begins a byte early.
         surplus = min(start, 1)
+        options: obstore.GetOptions = {}
+        if start:
+            options["range"] = {"offset": start - surplus}
         try:
-            found = await self._get(path, version, {"range": {"offset": start - surplus}} if start else {})
+            found = await self._get(path, version, options)
         except failures.PastTheEnd:
             return
         async for chunk in self._chunks(path, found):
@@ -234,14 +274,17 @@ class BucketStore(Store):
             async with deadline:
                 return _version((await asyncio.shield(upload))["e_tag"])
         except BaseException as error:
-            failure = failure or error
+            if not failure:
+                failure = error
             with contextlib.suppress(Exception):
                 await asyncio.wait_for(upload, _ABORT_SECONDS)
-            raise (error if isinstance(error, asyncio.CancelledError) else failure) from None
+            if isinstance(error, asyncio.CancelledError):
+                raise error from None
+            raise failure from None
 
 
 def _version(e_tag: str | None) -> str:
-    # Azure quotes it in a header, but not in a listing.
+    # Azure quotes an ETag in a header, but not in a listing.
     return (e_tag or "").strip('"')
 
 

@@ -1,4 +1,4 @@
-"""SQLite, off the event loop."""
+"""Runs SQLite in a thread, off the event loop."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,10 @@ _ROWS_PER_WRITE = 256
 
 
 class Database:
-    """`on_error` hears of every error. If it returns, the statement counts as done, with no rows."""
+    """Runs one SQLite connection's statements in that connection's thread, and batches the writes.
+
+    `on_error` is called with every error. If it returns, the statement counts as done, with no rows.
+    """
 
     def __init__(
         self, thread: ThreadPoolExecutor, connection: sqlite3.Connection, on_error: Callable[[sqlite3.Error], None]

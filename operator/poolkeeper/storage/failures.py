@@ -1,4 +1,7 @@
-"""Turns obstore's errors into problems. Their text holds URLs with SAS tokens, so only known parts are passed on."""
+"""Turns obstore's errors into `Problem`s.
+
+An error's text holds URLs with SAS tokens, so only known parts of it are passed on.
+"""
 
 import contextlib
 import os
@@ -26,10 +29,16 @@ class PastTheEnd(Problem):
     """A read began at or after the end of the file."""
 
 
+def _first_group(pattern: re.Pattern[str], text: str) -> str:
+    found = pattern.search(text)
+    return found[1] if found else ""
+
+
 def explain(error: Exception, verb: str, url: str) -> Problem:
-    text, failed = str(error), f"can't {verb} {url}"
-    status = int(found[1]) if (found := _STATUS.search(text)) else 0
-    code = found[1] if (found := _CODE.search(text)) else ""
+    text = str(error)
+    failed = f"can't {verb} {url}"
+    status = int(_first_group(_STATUS, text) or 0)
+    code = _first_group(_CODE, text)
     answer = f"{status} {code}".strip()
     if code in _NO_BUCKET or (status == 404 and verb != "read"):
         return Problem(Reason.STORAGE_UNUSABLE, f"{failed}: its bucket or container does not exist ({answer})")
@@ -43,10 +52,12 @@ def explain(error: Exception, verb: str, url: str) -> Problem:
     if status == 416:
         return PastTheEnd(Reason.STORAGE_UNUSABLE, f"{failed} past its end")
     if status:
-        reason = Reason.CLOUD_UNAVAILABLE if status >= 500 or status in (408, 429) else Reason.CLOUD_REJECTED
+        is_transient = status >= 500 or status in (408, 429)
+        reason = Reason.CLOUD_UNAVAILABLE if is_transient else Reason.CLOUD_REJECTED
         return Problem(reason, f"{failed}: the service answered {answer}")
     if isinstance(error, exceptions.InvalidPathError):
-        name = f" ({found[1]})" if (found := _REFUSED_NAME.search(text)) else ""
+        refused_name = _first_group(_REFUSED_NAME, text)
+        name = f" ({refused_name})" if refused_name else ""
         message = f"{failed}: an object's name has an empty part, . or .., or a control character{name}; rename it"
         return Problem(Reason.STORAGE_UNUSABLE, message)
     clues = "timed out" if isinstance(error, TimeoutError) else text.lower()
@@ -56,7 +67,10 @@ def explain(error: Exception, verb: str, url: str) -> Problem:
 
 @contextlib.contextmanager
 def variables_explained(prefix: str) -> Iterator[None]:
-    """The library parses its cloud's variables even when it is handed all that it needs."""
+    """Turns obstore's failure to start into a `Problem` that names the environment variables with this prefix.
+
+    obstore parses its cloud's variables even when it is handed all that it needs.
+    """
     try:
         yield
     except exceptions.BaseError:

@@ -1,4 +1,4 @@
-"""A folder of this machine, as a store."""
+"""Reads and writes a folder of this machine as a store."""
 
 import asyncio
 import contextlib
@@ -33,22 +33,25 @@ _ENTRIES_AT_ONCE = 256
 
 
 class FolderStore(Store):
-    """Links are followed, since a bucket has none, but out of the folder only if `links_may_leave`.
+    """Presents a folder of this machine as a store. A file is written as a draft, and renamed once it is whole.
 
-    `unlistable` hears of what a listing has to leave out.
+    Links are followed, since a bucket has none, but out of the folder only if `links_may_leave`. `unlistable` is called
+    with the problem for each path that a listing has to leave out.
     """
 
     def __init__(
         self, root: Path, *, links_may_leave: bool = False, unlistable: Callable[[Problem], None] = raise_problem
     ) -> None:
-        self.root, self._links_may_leave, self._unlistable = root, links_may_leave, unlistable
+        self.root = root
+        self._links_may_leave = links_may_leave
+        self._unlistable = unlistable
         self._old_drafts = _OldDrafts()
 
     def url(self, path: str) -> str:
         return str(self.root / normal_path(path))
 
     def _file(self, path: str) -> Path:
-        """It looks at the disk, so call it from a thread."""
+        """Returns the path on disk, after checking where its links lead. It blocks, so call it from a thread."""
         file = self.root / normal_path(path)
         if self._links_may_leave or not self._passes_a_link(path):
             return file
@@ -57,7 +60,10 @@ class FolderStore(Store):
         raise Problem(Reason.STORAGE_UNUSABLE, f"{file} leads through a link out of {self.root}")
 
     def _passes_a_link(self, path: str) -> bool:
-        """Below the root. It is much cheaper than resolving the whole path, and is asked several times a file."""
+        """Whether any step of the path below the root is a link.
+
+        This is much cheaper than resolving the whole path, and is asked several times for each file.
+        """
         steps = itertools.accumulate(normal_path(path).split("/"), os.path.join)
         return any(os.path.islink(f"{self.root}/{step}") for step in steps if step)
 
@@ -99,7 +105,9 @@ class FolderStore(Store):
 
     async def entry(self, path: str) -> Entry | None:
         status = await self._status(path)
-        return _entry(normal_path(path), status) if status and stat.S_ISREG(status.st_mode) else None
+        if status and stat.S_ISREG(status.st_mode):
+            return _entry(normal_path(path), status)
+        return None
 
     async def is_folder(self, path: str) -> bool:
         status = await self._status(path)
@@ -170,8 +178,8 @@ class FolderStore(Store):
 
     async def resume(self, path: str, original: Entry, read_rest: ReadRest) -> str:
         def begin() -> _Draft:
-            edition = _digest(f"{original.path} {original.version} {original.mode}")
-            draft = _Draft(self._file(path), edition, original.mode or PLAIN_MODE)
+            draft_id = _digest(f"{original.path} {original.version} {original.mode}")
+            draft = _Draft(self._file(path), draft_id, original.mode or PLAIN_MODE)
             self._old_drafts.remove_all_but(draft.path)
             return draft
 
@@ -187,7 +195,7 @@ class FolderStore(Store):
 
 
 class _OldDrafts:
-    """What interrupted copies left. Each folder is listed once, however many files are written to it."""
+    """Finds the drafts that interrupted copies left. Each folder is listed once, however many files go there."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -195,12 +203,12 @@ class _OldDrafts:
         self._by_stem: dict[Path, list[Path]] = {}
 
     def remove_all_but(self, draft: Path) -> None:
-        """Removes the drafts of other editions of the same file."""
+        """Removes the other drafts of the same file, such as those of an older version of the original."""
         with self._lock:
             if draft.parent not in self._listed_folders:
                 self._list(draft.parent)
-            editions = self._by_stem.pop(_without_edition(draft), [])
-        for other in editions:
+            drafts_of_file = self._by_stem.pop(_without_draft_id(draft), [])
+        for other in drafts_of_file:
             if other != draft:
                 other.unlink(missing_ok=True)
 
@@ -209,23 +217,23 @@ class _OldDrafts:
             for child in children:
                 if child.name.startswith(DRAFT_PREFIX):
                     draft = folder / child.name
-                    self._by_stem.setdefault(_without_edition(draft), []).append(draft)
+                    self._by_stem.setdefault(_without_draft_id(draft), []).append(draft)
         self._listed_folders.add(folder)
 
 
-def _without_edition(draft: Path) -> Path:
+def _without_draft_id(draft: Path) -> Path:
     return draft.with_name(draft.name.rpartition("-")[0])
 
 
 class _Draft:
-    """A file that is being written, beside its final name. One with the same `edition` is continued."""
+    """Holds a file that is being written, beside its final name. An old draft with this `draft_id` is continued."""
 
-    def __init__(self, file: Path, edition: str, mode: int) -> None:
+    def __init__(self, file: Path, draft_id: str, mode: int) -> None:
         # Renaming would replace a device such as /dev/null.
         if file.exists() and not file.is_file():
             raise Problem(Reason.STORAGE_UNUSABLE, f"can't write {file}: it is there already, and is not a file")
         self._file = file
-        self.path = file.with_name(f"{DRAFT_PREFIX}{_digest(file.name)}-{edition}")
+        self.path = file.with_name(f"{DRAFT_PREFIX}{_digest(file.name)}-{draft_id}")
         file.parent.mkdir(parents=True, exist_ok=True)
         flags = os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
         self.opened = os.fdopen(os.open(self.path, flags, mode | stat.S_IRUSR | stat.S_IWUSR), "ab")
@@ -284,7 +292,7 @@ def _digest(text: str) -> str:
 
 
 def _version(status: os.stat_result) -> str:
-    # The time of change moves even when an editor puts the time of modification back.
+    # The ctime moves even when an editor puts the mtime back.
     return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
 
 
@@ -298,6 +306,7 @@ def _explained(verb: str, file: str) -> Iterator[None]:
         yield
     except OSError as error:
         if verb == "read" and isinstance(error, FileNotFoundError):
-            raise no_such_file(f"the target of the link {file}" if os.path.islink(file) else file) from None
+            missing = f"the target of the link {file}" if os.path.islink(file) else file
+            raise no_such_file(missing) from None
         cause = f"{error.filename} is not a folder" if isinstance(error, FileExistsError) else error.strerror
         raise Problem(Reason.STORAGE_UNUSABLE, f"can't {verb} {file}: {cause}") from None

@@ -16,8 +16,7 @@ from poolkeeper.api.storage import StorageAddress
 from poolkeeper.google_key import SCOPE, key_credentials
 from poolkeeper.settings import Settings
 from poolkeeper.storage import failures
-from poolkeeper.storage.bucket import BucketStore, library_options, require_remote
-from poolkeeper.storage.tokens import Token, Tokens
+from poolkeeper.storage.bucket import BucketStore, Token, Tokens, library_options, require_remote
 
 _ADVICE = "run `gcloud auth application-default login`, or set storage.credentialsSecret"
 
@@ -28,8 +27,8 @@ async def connect(
 ) -> AsyncIterator[BucketStore]:
     endpoint = settings.google_storage_endpoint.rstrip("/")
     credentials = await asyncio.to_thread(_credentials, secret, endpoint)
-    tokens = Tokens(lambda: asyncio.to_thread(_fetch, credentials))
-    # Without a provider, the library would look for credentials itself, as far as the metadata server.
+    tokens = Tokens(lambda: asyncio.to_thread(_fetch_token, credentials))
+    # Without a credential provider, obstore would look for credentials itself, as far as the metadata server.
     with failures.variables_explained("GOOGLE_"):
         objects = GCSStore(
             address.bucket,
@@ -57,7 +56,7 @@ def _credentials(secret: Mapping[str, str] | None, endpoint: str) -> Credentials
         raise Problem(Reason.INVALID_CREDENTIALS, str(error)) from None
 
 
-def _fetch(credentials: Credentials) -> Token:
+def _fetch_token(credentials: Credentials) -> Token:
     try:
         credentials.refresh(Request())
     except TransportError:
@@ -65,4 +64,4 @@ def _fetch(credentials: Credentials) -> Token:
     except GoogleAuthError:
         raise Problem(Reason.INVALID_CREDENTIALS, f"Google gave no token for storage; {_ADVICE}") from None
     expiry = credentials.expiry
-    return {"token": credentials.token, "expires_at": expiry and expiry.replace(tzinfo=UTC)}
+    return {"token": credentials.token, "expires_at": expiry.replace(tzinfo=UTC) if expiry else None}

@@ -1,8 +1,8 @@
-"""Which files are executable."""
+"""Decides which files are executable."""
 
 import stat
 
-# Both are narrowed by the umask.
+# The umask narrows both of these modes.
 PLAIN_MODE = 0o666
 EXECUTABLE_MODE = 0o777
 _PROGRAM_STARTS = (b"#!", b"\x7fELF")
@@ -14,12 +14,12 @@ def is_executable(mode: int) -> bool:
 
 
 def guess_mode(first_bytes: bytes) -> int:
-    """For a file whose mode was not kept, such as one that a task wrote through a bucket mount."""
+    """Guesses the mode of a file whose mode was not kept, such as one that a task wrote through a bucket mount."""
     return EXECUTABLE_MODE if first_bytes.startswith(_PROGRAM_STARTS) else PLAIN_MODE
 
 
 def with_run_bits(mode: int, executable: bool) -> int:
-    """Whoever may read an executable file may run it."""
+    """Returns `mode` with its execute bits set or cleared. Whoever may read an executable file may run it."""
     if executable:
         return mode | stat.S_IXUSR | (mode & 0o444) >> 2
     return mode & ~0o111

@@ -18,7 +18,10 @@ SELECT source, target FROM files WHERE folded IN (SELECT folded FROM files GROUP
 
 
 class NameClashes:
-    """The names are kept in a temporary file, so that memory stays flat."""
+    """Collects the target paths of one copy, and finds those that may be the same file.
+
+    The paths are kept in a temporary file, so that memory stays flat.
+    """
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -29,7 +32,7 @@ class NameClashes:
         await self._database.write("INSERT INTO files VALUES (?, ?, ?)", *values)
 
     async def suspects(self) -> list[tuple[str, str]]:
-        """The source's and the target's path of each."""
+        """Returns the source path and the target path of each file whose name may clash with another's."""
         await self._database.flush()
         return [(os.fsdecode(source), os.fsdecode(target)) for source, target in await self._database.rows(_CLASHES)]
 

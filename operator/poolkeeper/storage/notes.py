@@ -1,4 +1,4 @@
-"""What `cp` remembers between runs: the checksums of objects in buckets, and which files it downloaded."""
+"""Stores what `cp` remembers between runs: the checksums of objects in buckets, and which files it downloaded."""
 
 import contextlib
 import os
@@ -21,43 +21,50 @@ DELETE FROM downloads WHERE noted < date('now', '-1 year');
 _EARLIER_DOWNLOADS = "SELECT file, source FROM downloads WHERE file > ? AND file < ? AND run != ? ORDER BY file LIMIT ?"
 
 
-class NotedChecksum(NamedTuple):
+class CachedChecksum(NamedTuple):
+    """An object had this checksum when it was at this version."""
+
     version: str
     checksum: str
 
 
 class Download(NamedTuple):
+    """Records that `cp` downloaded a file, and from where."""
+
     # An absolute path on this machine.
     file: str
-    # As POOL:path.
+    # Where the file came from, as POOL:path.
     source: str
 
 
 class Notes:
-    """No file is wrong for want of a note, so a database that can't be used counts as empty."""
+    """Caches checksums and the list of downloads in an SQLite database in the user's cache folder.
+
+    A missing entry never makes a copy wrong, so a database that can't be used counts as empty.
+    """
 
     def __init__(self, database: Database) -> None:
         self._database = database
         self._run = uuid.uuid4().bytes
 
     async def flush(self) -> None:
-        """Until then, the latest notes may not be found."""
+        """Writes the pending entries. Until then, a query may miss the latest ones."""
         await self._database.flush()
 
     async def add_checksum(self, url: str, version: str, checksum: str) -> None:
         statement = "REPLACE INTO checksums VALUES (?, ?, ?, date('now'))"
         await self._database.write(statement, os.fsencode(url), version, checksum)
 
-    async def checksum(self, url: str) -> NotedChecksum | None:
+    async def checksum(self, url: str) -> CachedChecksum | None:
         rows = await self._database.rows("SELECT version, checksum FROM checksums WHERE url = ?", os.fsencode(url))
-        return NotedChecksum(*rows[0]) if rows else None
+        return CachedChecksum(*rows[0]) if rows else None
 
     async def add_download(self, download: Download) -> None:
         statement = "REPLACE INTO downloads VALUES (?, ?, ?, date('now'))"
         await self._database.write(statement, os.fsencode(download.file), os.fsencode(download.source), self._run)
 
     async def earlier_downloads(self, folder: str, page_size: int) -> AsyncIterator[list[Download]]:
-        """The files below `folder` that another run downloaded, and this one did not."""
+        """Yields, in pages, the files below `folder` that another run downloaded and this one did not."""
         await self.flush()
         prefix = os.fsencode(folder).rstrip(b"/")
         after = prefix + b"/"
@@ -75,7 +82,7 @@ def _connect() -> sqlite3.Connection:
         connection = sqlite3.connect(folder / "cp.sqlite")
         connection.executescript(_SET_UP)
     except (OSError, RuntimeError, sqlite3.Error):
-        # It has no tables, so nothing is kept or found.
+        # This database has no tables, so nothing is kept or found.
         return sqlite3.connect(":memory:")
     return connection
 

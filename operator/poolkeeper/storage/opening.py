@@ -21,9 +21,10 @@ _CLOUD_MODULES = {"https": "poolkeeper.storage.azure", "gs": "poolkeeper.storage
 async def open_store(
     address: StorageAddress, secret: dict[str, str] | None, settings: "Settings"
 ) -> AsyncIterator[Store]:
-    """With no `secret` it acts as this process's own identity, so check the grant first.
+    """Opens the store at `address`.
 
-    A `file` address is a folder of this machine, so check that local pools are allowed first.
+    With no `secret`, the store acts as this process's own identity, so check the identity grant first. A `file` address
+    is a folder of this machine, so check first that local pools are allowed.
     """
     if address.scheme == "file":
         yield FolderStore(Path(address.folder))

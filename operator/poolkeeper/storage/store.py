@@ -1,4 +1,4 @@
-"""What every kind of storage offers."""
+"""Defines the interface that buckets, containers and folders share."""
 
 import hashlib
 from abc import ABC, abstractmethod
@@ -10,11 +10,11 @@ from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.storage.modes import PLAIN_MODE
 
 CHUNK_BYTES = 2**20
-# A file has a name that starts like this until it is whole.
+# A file that is being written has a name that starts like this, until it is whole.
 DRAFT_PREFIX = ".poolkeeper-draft-"
 
 Sha256: TypeAlias = "hashlib._Hash"
-# Given the length and the hash of the part that is there already, it yields the rest of a file.
+# A function that is given the length and the hash of the part that is there already, and yields the rest of a file.
 ReadRest = Callable[[int, Sha256], AsyncIterable[bytes]]
 
 
@@ -24,39 +24,42 @@ class WrongStart(Exception):
 
 @dataclass(frozen=True)
 class Entry:
-    """A file."""
+    """Describes one file of a store, as a listing or a look-up found it."""
 
-    # From the storage's folder.
+    # The path, relative to the storage's folder.
     path: str
     size: int
     # Seconds since the epoch.
     modified: float
     # An object's ETag, or a file's size and times.
     version: str
-    # None in a bucket's listing, and for an object that `cp` did not upload.
+    # The permission bits. None in a bucket's listing, and for an object that `cp` did not upload.
     mode: int | None = PLAIN_MODE
 
 
 class Store(ABC):
-    """Paths are relative to the storage's folder. Every failure is a `Problem`."""
+    """Lists, reads and writes the files of one storage.
+
+    Paths are relative to the storage's folder. Every failure is a `Problem`.
+    """
 
     # Whether a file that has kept its path and its version is sure to have kept its bytes.
     versions_identify_bytes = False
 
     @abstractmethod
     def url(self, path: str) -> str:
-        """For messages. It holds no secret."""
+        """Returns the file's address, for use in messages. The address holds no secret."""
 
     @abstractmethod
     def list(self, prefix: str = "", *, without: str | None = None) -> AsyncGenerator[Entry]:
-        """The files at any depth below the folder `prefix`: `a/b` finds `a/b/c`, but not `a/bc`.
+        """Yields the files at any depth below the folder `prefix`: `a/b` finds `a/b/c`, but not `a/bc`.
 
         `without` is a folder to leave out.
         """
 
     @abstractmethod
     async def entry(self, path: str) -> Entry | None:
-        """None unless it is a file."""
+        """Returns the file at `path`, or None if there is nothing there, or a folder."""
 
     async def size(self, path: str) -> int | None:
         entry = await self.entry(path)
@@ -70,11 +73,11 @@ class Store(ABC):
         """Yields nothing if `start` is at or past the end. Fails if the file is absent, or is not of `version`."""
 
     async def read_whole(self, entry: Entry) -> tuple[Entry, bytes]:
-        """For a small file. The entry comes back with its mode, if the listing had left that out."""
+        """Reads a small file into memory. The entry comes back with its mode, if the listing had left that out."""
         return entry, b"".join([chunk async for chunk in self.read(entry.path, version=entry.version)])
 
     async def checksum(self, entry: Entry) -> str:
-        """The SHA-256 of its bytes, in hex."""
+        """Returns the SHA-256 of the file's bytes, in hex."""
         digest = hashlib.sha256()
         size = 0
         async for chunk in self.read(entry.path, version=entry.version):
@@ -85,11 +88,14 @@ class Store(ABC):
         return digest.hexdigest()
 
     async def real_path(self, path: str) -> str:
-        """The path with its links resolved, if the store can do that without a call over the network."""
+        """Returns the path with its links resolved, if the store can do that without a call over the network."""
         return path
 
     async def change_mode(self, path: str, mode: int) -> Entry | None:
-        """The file as it is afterwards, which some disks leave as it was. None if it must be written again instead."""
+        """Returns the file as it is afterwards, or None if the file must be written again to change its mode.
+
+        Some disks accept the change, but leave the mode as it was.
+        """
         return None
 
     async def require_free_name(self, path: str) -> None:
@@ -109,7 +115,7 @@ class Store(ABC):
 
 
 def normal_path(path: str) -> str:
-    """Without empty parts and `.`, so a slash in front means the storage's own folder."""
+    """Returns the path without empty parts and `.`, so a slash in front means the storage's own folder."""
     parts = [part for part in path.split("/") if part not in ("", ".")]
     if ".." in parts or "\0" in path:
         raise Problem(Reason.INVALID_SPEC, f"a path on a storage may not hold .. or a null character: {path!r}")

@@ -8,29 +8,28 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from poolkeeper.api.conditions import Problem, Reason
-from poolkeeper.storage.comparison import FileComparison
 from poolkeeper.storage.modes import guess_mode, is_executable, with_run_bits
 from poolkeeper.storage.name_clashes import NameClashes, open_name_clashes
 from poolkeeper.storage.notes import Notes
 from poolkeeper.storage.store import CHUNK_BYTES, Entry, Sha256, Store, WrongStart, no_such_file, wrong_size
 
 FILES_AT_ONCE = 16
-# Each holds several parts in memory.
+# Each large file holds several parts in memory.
 _LARGE_FILES_AT_ONCE = 3
 _LISTED_AHEAD = 1000
 _FAILURES_KEPT = 10
-# These would meet every other file too.
+# An error with one of these reasons would hit every other file too, so it ends the whole copy.
 _FATAL = (Reason.INVALID_CREDENTIALS, Reason.CLOUD_UNAVAILABLE)
 
 
 @dataclass
 class CopyTotals:
-    """Kept up to date while a copy runs."""
+    """Counts the files and bytes that were copied, skipped or failed. It is kept up to date while a copy runs."""
 
     copied_files: int = 0
     copied_bytes: int = 0
     skipped_files: int = 0
-    # With what an interrupted copy had left.
+    # Includes the bytes that an interrupted copy had already written.
     skipped_bytes: int = 0
     failed_files: int = 0
     first_failures: list[str] = field(default_factory=list)
@@ -46,14 +45,58 @@ class CopyTotals:
 
 
 class FileCopy(NamedTuple):
+    """Names one file of the source, and the path that it is to have in the target."""
+
     original: Entry
     target_path: str
-    # False saves a look at the target.
+    # False if the target is known not to have the file, which saves a look-up.
     may_exist: bool = True
 
 
+class FileComparison:
+    """Decides whether a file of the target already has the bytes of the source's file.
+
+    Only checksums count. Sizes, times and inodes can all stay as they were while a file's bytes change.
+    """
+
+    def __init__(self, source: Store, target: Store, notes: Notes) -> None:
+        self._source = source
+        self._target = target
+        self._notes = notes
+
+    async def has_same_bytes(self, original: Entry, present: Entry) -> bool:
+        """May return False for a large object that was written again with the same bytes."""
+        if original.size != present.size:
+            return False
+        wanted = await self._checksum(self._source, original)
+        return wanted is not None and wanted == await self._checksum(self._target, present)
+
+    async def record_copy(self, original: Entry, target_path: str, target_version: str, checksum: str) -> None:
+        await self._record_checksum(self._source, original.path, original.version, checksum)
+        await self._record_checksum(self._target, target_path, target_version, checksum)
+
+    async def _checksum(self, store: Store, entry: Entry) -> str | None:
+        """Returns the file's checksum, or None if the file is not worth reading for it."""
+        if store.versions_identify_bytes and (cached := await self._notes.checksum(store.url(entry.path))):
+            if cached.version == entry.version:
+                return cached.checksum
+            if entry.size > CHUNK_BYTES:
+                # The object has probably changed, and reading it would take as long as copying it.
+                return None
+        checksum = await store.checksum(entry)
+        await self._record_checksum(store, entry.path, entry.version, checksum)
+        return checksum
+
+    async def _record_checksum(self, store: Store, path: str, version: str, checksum: str) -> None:
+        if store.versions_identify_bytes and version:
+            await self._notes.add_checksum(store.url(path), version, checksum)
+
+
 class Transfer:
-    """`on_done` hears of each file that was copied or skipped."""
+    """Runs one copy between two stores, and skips the files that the target already has.
+
+    `on_done` is called for each file that was copied or skipped.
+    """
 
     def __init__(
         self,
@@ -76,7 +119,7 @@ class Transfer:
         """A file that fails is counted in the totals, and the others go on."""
         async with open_name_clashes() as clashes:
             await self._copy_all(files, clashes)
-            # Otherwise a suspect's checksum, noted a moment ago, might not be found.
+            # Without a flush, a checksum that was recorded a moment ago might not be found for the check below.
             await self._notes.flush()
             for source_path, target_path in await clashes.suspects():
                 await self._check_not_overwritten(source_path, target_path)
@@ -100,7 +143,7 @@ class Transfer:
         while True:
             file = await self._waiting.get()
             try:
-                # Asked first, because a copy replaces a link to a file.
+                # The path is resolved before the copy, because the copy replaces a link to a file.
                 real_path = await self._target.real_path(file.target_path)
                 await self._copy(file)
             except Problem as problem:
@@ -123,7 +166,7 @@ class Transfer:
         # A bucket lists no modes. A small file brings its own when it is read.
         if original.mode is None and (may_be_same or is_large):
             original = await _existing(self._source, original.path)
-        if present and await self._keep(original, present):
+        if present and await self._keep_if_same(original, present):
             return
         if is_large:
             async with self._large_files:
@@ -132,11 +175,11 @@ class Transfer:
             await self._copy_small(original, file.target_path)
         self._totals.copied_files += 1
 
-    async def _keep(self, original: Entry, present: Entry) -> bool:
+    async def _keep_if_same(self, original: Entry, present: Entry) -> bool:
         """Keeps the target's file if it has the right bytes, and has or can be given the right run bits."""
         if not await self._comparison.has_same_bytes(original, present):
             return False
-        # Both have the same bytes, so a guess can read the one that is not in the bucket.
+        # Both files have the same bytes, so the guess can read the one that is not in the bucket.
         mode = await _guessed_mode(self._source, original) if present.mode is None else present.mode
         if original.mode is None:
             must_run = is_executable(mode) or is_executable(await _guessed_mode(self._target, present))
