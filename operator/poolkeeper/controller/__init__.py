@@ -1,1 +1,1 @@
-"""One loop a pool: observe, decide, act, report."""
+"""The controller: a table that owns every job, and a reconcile loop for each pool."""

@@ -1,4 +1,4 @@
-"""The first half of a pass, which matches work and nodes: observe, charge, plan, claim, save, converge."""
+"""The main part of a pass, which matches tasks to nodes: observe, charge, plan, assign, save, converge."""
 
 from collections.abc import Sequence
 
@@ -22,7 +22,9 @@ from poolkeeper.planning.slot_divider import SlotDivider
 from poolkeeper.planning.snapshot import NodeNeed, PoolCapacity
 
 
-class Balancer:
+class PoolReconciler:
+    """Decides in each pass how many nodes one pool needs and which tasks it runs, and has the backend apply that."""
+
     def __init__(
         self,
         tracked: TrackedPool,
@@ -36,52 +38,59 @@ class Balancer:
         self._plans = plans
         self._boot_times = BootTimes()
         self._account = PoolAccount(tracked, pool, pool_queue, context)
-        self._tracked, self._pool, self._pool_queue, self._host, self._work_queue = (
-            tracked,
-            pool,
-            pool_queue,
-            host,
-            work_queue,
-        )
+        self._tracked = tracked
+        self._pool = pool
+        self._pool_queue = pool_queue
+        self._host = host
+        self._work_queue = work_queue
         self._clock = context.clock
-        self.scaler, self._admission = Scaler(pool.status, context.pace), Admission()
+        self.scaler = Scaler(pool.status, context.pace)
+        self._admission = Admission()
         self.seen: Observation | None = None
         self.target: Target | None = None
         self._stale: set[str] = set()
 
-    async def balance(self, backend: Backend) -> Cause | None:
-        """Returns what went wrong without ending the pass."""
-        pool, host, tracked = self._pool, self._host, self._tracked
+    async def reconcile(self, backend: Backend) -> Cause | None:
+        """Returns the cause of any error that did not end the pass."""
+        pool = self._pool
+        host = self._host
+        tracked = self._tracked
         pool.node = await backend.node_size()
         self._admit(backend)
-        seen = self.seen = await backend.observe(list(host.snapshots()))
+        seen = await backend.observe(list(host.snapshots()))
+        self.seen = seen
         if pool.traits.boots:
-            pool.status.boot_seconds = (
-                self._boot_times.record(seen.nodes, self._clock.steady()) or pool.status.boot_seconds
-            )
-        acts = not pool.deleting or (
+            boot_seconds = self._boot_times.record(seen.nodes, self._clock.steady())
+            if boot_seconds:
+                pool.status.boot_seconds = boot_seconds
+        may_act = not pool.deleting or (
             not tracked.gone and any(is_under_way(job, pool.name) for job in self._pool_queue.live)
         )
         if not (pool.deleting or pool.only_watches):
             await tracked.add_finalizer()
 
-        # Nothing is awaited from here until the claims are granted, so the offers are still true by then.
+        # Nothing is awaited from here until the tasks are assigned, so the jobs' snapshots still hold then.
         self._admit(backend)
         self._account.update(seen)
         need = self._publish(seen)
         snapshots = list(host.snapshots())
         planned_slots = self._planned_slots()
-        target = self.target = self.scaler.decide(pool, seen, snapshots, self._clock.now(), need)
+        target = self.scaler.decide(pool, seen, snapshots, self._clock.now(), need)
+        self.target = target
         tracked.record_target(pool, seen, target)
         problem = host.credentials.missing or seen.problem or target.rule_error
-        if not acts or host.credentials.missing:
+        if not may_act or host.credentials.missing:
             return problem
         assignments = backend.plan(snapshots, target)
         for assignment in assignments:
             host.assign(assignment)
 
-        saved, unsaved_because = await self._save(assignments) if assignments else ([], None)
-        applied = await backend.converge(list(host.snapshots()) if assignments else snapshots, saved, target)
+        saved: list[Assignment] = []
+        save_error = None
+        if assignments:
+            saved, save_error = await self._save(assignments)
+            snapshots = list(host.snapshots())
+        applied = await backend.converge(snapshots, saved, target)
         tracked.record_applied(pool, applied.nodes, backend.conditions)
         if (applied.nodes or 0) <= target.nodes:
             # Slots that this pool has given up are now free for the others.
@@ -89,7 +98,7 @@ class Balancer:
                 divider.record_applied(pool.name, slots)
         if applied.nodes is not None and pool.spec.scaling.mode == "Active":
             self.scaler.record_applied(applied.nodes)
-        return problem or applied.problem or unsaved_because
+        return problem or applied.problem or save_error
 
     def _admit(self, backend: Backend) -> None:
         pool_queue = self._pool_queue
@@ -101,15 +110,21 @@ class Balancer:
         for job, warnings in screening.warnings.items():
             for warning in warnings:
                 self._host.event(warning, job.ref)
+        self._mark_stale_jobs()
+
+    def _mark_stale_jobs(self) -> None:
+        """A job is stale while a call about it is running, or its tasks can't be read."""
+        pool_queue = self._pool_queue
         stale = self._work_queue.stale
         for uid in stale | self._stale:
             if (tracked := pool_queue.all.get(uid)) and tracked.job:
                 pool_state = tracked.job.pool_states[pool_queue.name]
-                pool_state.stale, pool_state.snapshot = uid in stale, None
+                pool_state.stale = uid in stale
+                pool_state.snapshot = None
         self._stale = stale
 
     async def _save(self, assignments: Sequence[Assignment]) -> tuple[list[Assignment], Cause | None]:
-        """The claims that are in the cluster now, and why the others aren't."""
+        """Returns the assignments that are now stored in the cluster, and why the others aren't."""
         failures: dict[str, Cause] = {}
 
         async def save(assignment: Assignment) -> None:
@@ -135,8 +150,12 @@ class Balancer:
         return self._plans.publish(self._pool_queue, capacity)
 
     def _planned_slots(self) -> list[tuple[SlotDivider, int]]:
-        """As the target is made from them. Another pool's pass may plan again before it has been applied."""
+        """The slots that the target is based on. Another pool's pass may plan again before the target is applied."""
         pool_queue = self._pool_queue
-        with_several = (job for job in pool_queue.live if len(job.pool_states) > 1)
-        dividers = ((pool_queue.all[job.ref.uid].planner_memory().divider, job) for job in with_several)
-        return [(divider, job.snapshot(self._pool).slots) for divider, job in dividers if divider]
+        planned = []
+        for job in pool_queue.live:
+            if len(job.pool_states) > 1:
+                divider = pool_queue.all[job.ref.uid].planner_memory().divider
+                if divider:
+                    planned.append((divider, job.snapshot(self._pool).slots))
+        return planned

@@ -1,4 +1,4 @@
-"""What the loops need of Kubernetes."""
+"""The interface through which the controller reads and writes Kubernetes objects."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -9,6 +9,8 @@ Body = dict[str, Any]
 
 
 class Ref(NamedTuple):
+    """Identifies one pool or job. The uid tells it from an earlier or later object of the same name."""
+
     kind: str
     namespace: str
     name: str
@@ -40,7 +42,7 @@ def version_of(metadata: Body) -> int:
 
 @dataclass(frozen=True)
 class Data:
-    """A Secret or a ConfigMap."""
+    """The labels, values and resource version of a Secret or a ConfigMap."""
 
     labels: dict[str, str]
     values: dict[str, bytes] = field(repr=False)
@@ -48,7 +50,10 @@ class Data:
 
 
 class Cluster(Protocol):
-    """Calls raise `Gone`, or a `Problem` if the API server can't be reached or refuses."""
+    """The calls that the controller makes to the Kubernetes API.
+
+    They raise `Gone` for a deleted object, or a `Problem` if the API server can't be reached or refuses.
+    """
 
     async def current(self, ref: Ref) -> Body: ...
 
@@ -56,10 +61,10 @@ class Cluster(Protocol):
         """Returns the new version, or raises `Conflict` if the object is no longer at `version`."""
 
     async def write_finalizers(self, ref: Ref, version: int, finalizers: list[str]) -> int:
-        """Likewise."""
+        """Returns the new version, or raises `Conflict` if the object is no longer at `version`."""
 
     async def delete(self, ref: Ref, generation: int) -> None:
-        """Delete it unless it has been edited since `generation`."""
+        """Delete the object, unless it has been edited since `generation`."""
 
     async def read_secret(self, namespace: str, name: str) -> Data | None: ...
 
@@ -72,7 +77,10 @@ class Cluster(Protocol):
     async def replace_config_map(
         self, owner: Ref, name: str, values: dict[str, bytes], version: int | None
     ) -> int | None:
-        """Writes only over that version, or with None only where there is none. Returns None if that is not so."""
+        """Write the ConfigMap only if it is at `version`, or, with None, only if it doesn't exist.
+
+        Returns the new version, or None if that precondition failed.
+        """
 
     async def delete_config_map(self, namespace: str, name: str) -> None: ...
 

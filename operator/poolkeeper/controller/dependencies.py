@@ -1,4 +1,4 @@
-"""Which jobs wait for which, by name, and carries each one's progress to those that wait for it."""
+"""Tracks which jobs wait for which (`spec.after`), and passes each job's progress on to its dependents."""
 
 import asyncio
 import contextlib
@@ -15,15 +15,17 @@ from poolkeeper.jobs.gates import Upstream
 from poolkeeper.jobs.indexes import NO_INDEXES
 from poolkeeper.jobs.job import Job
 
-# Looking for near names takes a while among more jobs than this.
-_MOST_COMPARED = 500
-# A rerun is shown as begun after so many seconds, even if the jobs after it can't be saved.
-_DOWNSTREAM_PATIENCE = 10.0
-_LOOK_AGAIN_AFTER = 0.05
-_FAILED_AT_ONCE = Upstream(0, NO_INDEXES, NO_INDEXES, has_ended=True, has_succeeded=False)
+# Among more jobs than this, it takes too long to suggest similar names.
+_MAX_JOBS_FOR_SUGGESTIONS = 500
+# A rerun is shown as begun after this many seconds, even if the downstream jobs can't be saved.
+_DOWNSTREAM_TIMEOUT = 10.0
+_POLL_INTERVAL = 0.05
+_FAILED_WITHOUT_LEDGER = Upstream(0, NO_INDEXES, NO_INDEXES, has_ended=True, has_succeeded=False)
 
 
 class JobName(NamedTuple):
+    """Identifies a job as `spec.after` does: by name, whichever object has that name just now."""
+
     namespace: str
     name: str
 
@@ -33,22 +35,26 @@ def _name_of(tracked: TrackedJob) -> JobName:
 
 
 def _awaited_by(tracked: TrackedJob) -> list[JobName]:
-    return [JobName(tracked.ref.namespace, each.job) for each in tracked.spec.after] if tracked.spec else []
+    if not tracked.spec:
+        return []
+    return [JobName(tracked.ref.namespace, dependency.job) for dependency in tracked.spec.after]
 
 
 class Dependencies:
+    """The graph of which jobs wait for which. It calls `touch` for each job that a change affects."""
+
     def __init__(self, touch: Callable[[TrackedJob], None]) -> None:
         self._touch = touch
         self._jobs: dict[JobName, TrackedJob] = {}
-        # In the order that they came. The values mean nothing.
+        # The jobs that wait for each name, as an ordered set.
         self._dependents: defaultdict[JobName, dict[TrackedJob, None]] = defaultdict(dict)
-        # For each job that waits for itself, the names on the way round.
+        # For each job in a dependency cycle, the names along the cycle.
         self._cycles: dict[TrackedJob, Sequence[str]] = {}
         # The revision of each awaited job's ledger that its dependents have been told.
-        self._told: dict[TrackedJob, int] = {}
+        self._sent_revisions: dict[TrackedJob, int] = {}
 
     def add(self, tracked: TrackedJob) -> None:
-        """Before the job's ledger is read, so that a job which it waits for doesn't go unnoticed meanwhile."""
+        """Call this before the job's ledger is read, so that what the job waits for is known meanwhile."""
         name = _name_of(tracked)
         is_new = not tracked.gone and self._jobs.get(name) is not tracked
         if is_new:
@@ -61,7 +67,7 @@ class Dependencies:
 
     def remove(self, tracked: TrackedJob) -> None:
         name = _name_of(tracked)
-        self._told.pop(tracked, None)
+        self._sent_revisions.pop(tracked, None)
         for awaited in _awaited_by(tracked):
             self._dependents[awaited].pop(tracked, None)
             if not self._dependents[awaited]:
@@ -88,11 +94,13 @@ class Dependencies:
                 if upstream not in came_from:
                     came_from[upstream] = current
                     waiting.append(upstream)
-        members = [start] if start in came_from else []
-        while members and came_from[members[0]] is not start:
+        if start not in came_from:
+            return
+        members = [start]
+        while came_from[members[0]] is not start:
             members.insert(0, came_from[members[0]])
         for member in members:
-            self._cycles[member] = [each.ref.name for each in (start, *members)]
+            self._cycles[member] = [tracked.ref.name for tracked in (start, *members)]
             self._touch(member)
 
     def _upstream(self, name: JobName) -> Upstream | None:
@@ -100,31 +108,33 @@ class Dependencies:
         if tracked is None:
             return None
         if tracked.job:
-            # Its rerun may yet be refused, or may have begun just before a restart.
-            return None if tracked.job.wants_rerun else tracked.job.as_upstream()
-        return _FAILED_AT_ONCE if tracked.holds(ConditionType.FAILED) else None
+            if tracked.job.wants_rerun:
+                # The rerun may yet be refused, or may have begun just before a restart.
+                return None
+            return tracked.job.as_upstream()
+        return _FAILED_WITHOUT_LEDGER if tracked.holds(ConditionType.FAILED) else None
 
     def follow(self, tracked: TrackedJob, job: Job) -> bool:
-        """Bring the job up to date with those that it waits for. True if that changes it."""
+        """Bring the job up to date with its upstream jobs. Returns True if that changes the job or why it waits."""
         if not job.spec.after or tracked.leaving:
             return False
-        reason = tracked.upstream_wait
+        earlier_wait = tracked.upstream_wait
         # The jobs of a cycle would redo each other for ever.
         upstreams = [None if tracked in self._cycles else self._upstream(name) for name in _awaited_by(tracked)]
         changed = job.follow(upstreams, tracked.may_have_run, tracked.clock.now())
         tracked.record_run(job)
         tracked.upstream_wait = min(self._waits(tracked, job), key=_is_ordinary, default=None)
-        return changed or tracked.upstream_wait != reason
+        return changed or tracked.upstream_wait != earlier_wait
 
     def upstream_jobs(self, tracked: TrackedJob) -> list[Job | None]:
-        """For each entry of `after`. None if that job doesn't exist, or its ledger has not been read."""
+        """The job for each entry of `after`, or None if it doesn't exist or its ledger has not been read."""
         return [upstream.job if upstream else None for upstream in self.upstreams(tracked)]
 
     def upstreams(self, tracked: TrackedJob) -> list[TrackedJob | None]:
         return [self._jobs.get(name) for name in _awaited_by(tracked)]
 
     def next_to_pair(self, tracked: TrackedJob, job: Job) -> int | None:
-        """The position in `after` of a job whose items must be compared with this one's, and can be now."""
+        """The position in `after` of an upstream job whose items are due and ready to be compared with this job's."""
         for position, (gate, name) in enumerate(zip(job.gates, _awaited_by(tracked), strict=False)):
             upstream = self._jobs.get(name)
             if gate.awaits_pairing and (upstream is None or upstream.job):
@@ -135,28 +145,31 @@ class Dependencies:
         return _name_of(tracked) in self._dependents
 
     def _downstream(self, tracked: TrackedJob) -> list[TrackedJob]:
-        """Down the whole chain."""
+        """The jobs that wait for this job, directly or through others."""
         found = [tracked]
-        for each in found:
-            found += [later for later in self._dependents.get(_name_of(each), ()) if later not in found]
+        for upstream in found:
+            found += [dependent for dependent in self._dependents.get(_name_of(upstream), ()) if dependent not in found]
         return found[1:]
 
     async def save_downstream(self, tracked: TrackedJob) -> None:
-        """So that whoever sees that a rerun has begun finds no later job green with the results that it replaces."""
+        """Save the downstream jobs' statuses before this job's status shows its rerun.
+
+        Whoever sees that the rerun has begun then finds no downstream job that is Complete on the replaced results.
+        """
         with contextlib.suppress(Problem, TimeoutError):
-            async with asyncio.timeout(_DOWNSTREAM_PATIENCE):
-                later = [each for each in self._downstream(tracked) if not each.leaving]
-                while self._are_catching_up(later):
-                    await asyncio.sleep(_LOOK_AGAIN_AFTER)
-            for each in later:
-                each.report()
-                await each.save()
+            async with asyncio.timeout(_DOWNSTREAM_TIMEOUT):
+                downstream = [dependent for dependent in self._downstream(tracked) if not dependent.leaving]
+                while self._are_catching_up(downstream):
+                    await asyncio.sleep(_POLL_INTERVAL)
+            for dependent in downstream:
+                dependent.report()
+                await dependent.save()
         tracked.downstream_lags = False
 
     def _are_catching_up(self, jobs: Sequence[TrackedJob]) -> bool:
-        changed = [each for each in jobs if each.job and self.follow(each, each.job)]
-        for each in changed:
-            self._touch(each)
+        changed = [tracked for tracked in jobs if tracked.job and self.follow(tracked, tracked.job)]
+        for tracked in changed:
+            self._touch(tracked)
         return bool(changed) or any(map(_is_being_paired, jobs))
 
     def _waits(self, tracked: TrackedJob, job: Job) -> Iterator[Cause]:
@@ -167,23 +180,30 @@ class Dependencies:
                 advice = "delete one of them, and create it without that entry of after"
                 yield Cause(Reason.DEPENDENCY_CYCLE, f"these jobs wait for each other: {' -> '.join(cycle)}; {advice}")
             elif name not in self._jobs:
-                others = self._jobs if len(self._jobs) <= _MOST_COMPARED else ()
-                near = [each.name for each in others if each.namespace == name.namespace and each != _name_of(tracked)]
-                yield Cause(Reason.UPSTREAM_NOT_FOUND, not_found(names.JOB_KIND, name.name, near))
+                candidates = self._names_to_suggest(tracked)
+                yield Cause(Reason.UPSTREAM_NOT_FOUND, not_found(names.JOB_KIND, name.name, candidates))
             else:
                 yield gates.why_waiting(gate, dependency, job.ledger.total, waiting)
 
-    def tell_dependents(self, tracked: TrackedJob) -> None:
-        dependents = self._dependents.get(_name_of(tracked)) if self._dependents else None
+    def _names_to_suggest(self, tracked: TrackedJob) -> list[str]:
+        if len(self._jobs) > _MAX_JOBS_FOR_SUGGESTIONS:
+            return []
+        own = _name_of(tracked)
+        return [other.name for other in self._jobs if other.namespace == own.namespace and other != own]
+
+    def update_dependents(self, tracked: TrackedJob) -> None:
+        if not self._dependents:
+            return
+        dependents = self._dependents.get(_name_of(tracked))
         revision = tracked.job.ledger.revision if tracked.job else -1
-        if dependents and (revision < 0 or self._told.get(tracked) != revision):
-            self._told[tracked] = revision
+        if dependents and (revision < 0 or self._sent_revisions.get(tracked) != revision):
+            self._sent_revisions[tracked] = revision
             for dependent in dependents:
                 if dependent.job and self.follow(dependent, dependent.job):
                     self._touch(dependent)
 
-    async def hand_on(self, tracked: TrackedJob) -> None:
-        """Returns once every job that waits for this one has saved what it reached. Raises `Problem` otherwise."""
+    async def save_dependents(self, tracked: TrackedJob) -> None:
+        """Returns once every dependent has saved how far this job got. Raises `Problem` if one can't yet."""
         for dependent in list(self._dependents.get(_name_of(tracked), ())):
             if dependent.leaving or (dependent.problem and not dependent.job):
                 continue
@@ -199,7 +219,7 @@ class Dependencies:
 
 
 def _is_being_paired(tracked: TrackedJob) -> bool:
-    """One that has a problem may never get that far."""
+    """False for a job that has a problem or is being deleted, since its rows may never be compared."""
     is_stuck = tracked.problem is not None or tracked.leaving
     return tracked.job is not None and not is_stuck and any(gate.awaits_pairing for gate in tracked.job.gates)
 

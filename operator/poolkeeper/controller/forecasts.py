@@ -1,4 +1,4 @@
-"""When a job with a deadline should end, allowing for the jobs that it waits for."""
+"""Estimates when a job with a deadline will finish, allowing for the jobs that it waits for."""
 
 from poolkeeper.controller.dependencies import Dependencies
 from poolkeeper.controller.tracked_job import TrackedJob
@@ -11,11 +11,11 @@ from poolkeeper.planning.pace import Pace
 from poolkeeper.planning.packing import Packing
 
 # A longer chain of jobs gets no forecast.
-_MOST_STAGES = 100
+_MAX_STAGES = 100
 
 
 class Forecasts:
-    """For one moment."""
+    """Works out jobs' finish times along their chains of dependencies. Its cache holds for one value of `now`."""
 
     def __init__(self, dependencies: Dependencies, pace: Pace, now: float) -> None:
         self._dependencies = dependencies
@@ -24,7 +24,7 @@ class Forecasts:
         self._finishes: dict[TrackedJob, float | None] = {}
 
     def update(self, tracked: TrackedJob, job: Job, planned: Forecast | None) -> None:
-        """`planned` covers only the tasks that wait for no other job."""
+        """Set the job's forecast. `planned` is the planner's, which covers only tasks that wait for no other job."""
         assert job.deadline is not None
         if not job.waiting:
             tracked.forecast = planned
@@ -35,20 +35,21 @@ class Forecasts:
                 tracked.forecast_at = self._now
 
     def _finish_of(self, tracked: TrackedJob | None, stage: int) -> float | None:
-        if tracked is None or tracked.job is None or stage > _MOST_STAGES:
+        if tracked is None or tracked.job is None or stage > _MAX_STAGES:
             return None
         if tracked not in self._finishes:
-            # Jobs can wait for each other in a circle.
+            # This placeholder ends the recursion if jobs wait for each other in a cycle.
             self._finishes[tracked] = None
-            self._finishes[tracked] = self._work_out(tracked, tracked.job, stage)
+            self._finishes[tracked] = self._estimate_finish(tracked, tracked.job, stage)
         return self._finishes[tracked]
 
-    def _work_out(self, tracked: TrackedJob, job: Job, stage: int) -> float | None:
+    def _estimate_finish(self, tracked: TrackedJob, job: Job, stage: int) -> float | None:
         if job.finished:
             return job.ledger.finished_at
         if not job.waiting and tracked.forecast:
             return tracked.forecast.finish
-        all_wait_until = last_waits_until = self._now
+        all_wait_until = self._now
+        last_waits_until = self._now
         upstreams = self._dependencies.upstreams(tracked)
         for gate, dependency, upstream in zip(job.gates, job.spec.after, upstreams, strict=True):
             if not gates.held_back([gate], job.waiting):
@@ -59,15 +60,16 @@ class Forecasts:
             if dependency.when != "EachTask":
                 all_wait_until = max(all_wait_until, finish)
         snapshot = job.whole_snapshot()._replace(ready=frozen(job.ready | job.waiting))
-        slots = (
-            len(job.running)
-            if job.running and not job.waiting
-            else int(min(snapshot.max_running, _slots_in_pools(job)))
-        )
+        if job.running and not job.waiting:
+            slots = len(job.running)
+        else:
+            slots = int(min(snapshot.max_running, _slots_in_pools(job)))
         finish = forecast.finish_after_upstream(snapshot, slots, all_wait_until, last_waits_until, self._now)
-        return finish and finish + (0 if job.running else self._boot(job))
+        if finish and not job.running:
+            return finish + self._boot_seconds(job)
+        return finish
 
-    def _boot(self, job: Job) -> float:
+    def _boot_seconds(self, job: Job) -> float:
         pools = [pool_state.pool for pool_state in job.pool_states.values() if pool_state.pool]
         return min((self._pace.boot_in(pool.status) if pool.traits.boots else 0.0 for pool in pools), default=0.0)
 

@@ -8,14 +8,16 @@ from poolkeeper.controller.cluster import Body
 def tool_that_syncs(job_metadata: Body) -> str | None:
     annotations = job_metadata.get("annotations", {})
     labels = job_metadata.get("labels", {})
-    # Hooks run once a sync, and self-heal leaves them alone. A Kustomization knows no hooks.
+    # Hooks run once per sync, and self-heal doesn't create them again. A Flux Kustomization has no hooks.
     is_helm_hook = "helm.sh/hook" in annotations
     if "kustomize.toolkit.fluxcd.io/name" in labels:
         return "Flux"
     if "helm.toolkit.fluxcd.io/name" in labels and not is_helm_hook:
         return "Flux"
     is_argo_hook = is_helm_hook or "argocd.argoproj.io/hook" in annotations
-    return "Argo CD" if _is_tracked_by_argo(job_metadata) and not is_argo_hook else None
+    if _is_tracked_by_argo(job_metadata) and not is_argo_hook:
+        return "Argo CD"
+    return None
 
 
 def _is_tracked_by_argo(metadata: Body) -> bool:

@@ -1,4 +1,4 @@
-"""What a backend can reach of the operator."""
+"""The operator's side of the interface between it and a backend."""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -15,7 +15,7 @@ from poolkeeper.jobs.task_events import Ended, Outcome, TaskEvent
 
 
 class PoolHost:
-    """See `backends.protocol.Host`."""
+    """Gives one pool's backend its jobs' snapshots, and takes its task events. See `backends.protocol.Host`."""
 
     def __init__(
         self,
@@ -26,14 +26,20 @@ class PoolHost:
         secrets: Secrets,
         wake: Callable[[], None],
     ) -> None:
-        self._tracked, self._pool, self._pool_queue, self._work_queue = tracked, pool, pool_queue, work_queue
-        self._secrets, self.credentials = secrets, Credentials(secrets, pool.namespace)
+        self._tracked = tracked
+        self._pool = pool
+        self._pool_queue = pool_queue
+        self._work_queue = work_queue
+        self._secrets = secrets
+        self.credentials = Credentials(secrets, pool.namespace)
         self._wake = wake
 
     def _unfinished(self, ref: JobRef) -> Job | None:
         tracked = self._pool_queue.all.get(ref.uid)
         job = tracked.job if tracked else None
-        return job if job and job.ref == ref and job.ledger.finished_at is None else None
+        if job and job.ref == ref and job.ledger.finished_at is None:
+            return job
+        return None
 
     def report(self, job: JobRef, *task_events: TaskEvent) -> None:
         if found := self._unfinished(job):
@@ -81,16 +87,16 @@ class PoolHost:
             job.assign(self._pool, assignment)
 
     async def persist(self, job: JobRef) -> None:
-        """Save before acting: every backend's every act for a job waits here first."""
+        """Save the job before acting on it. Every backend waits here before it does anything for a job."""
         tracked = self._pool_queue.all.get(job.uid)
         if tracked is None:
             raise Problem(Reason.DELETING, f"job {job.name} was deleted")
         await tracked.add_finalizer()
-        # Only this pool reads its journal, so after a kill another would take the same task.
-        is_shared = len(tracked.pool_names) > 1
+        # Only this pool reads its journal, so after a kill another pool would take the same task.
+        has_several_pools = len(tracked.pool_names) > 1
         # A restored job finds its journal only by the uid in its ledger.
-        can_be_found = "ledger" in tracked.stored and tracked.has_saved_its_run
-        if not self._pool.traits.keeps_journal or is_shared or not can_be_found:
+        journal_can_be_found = "ledger" in tracked.stored and tracked.has_saved_its_run
+        if not self._pool.traits.keeps_journal or has_several_pools or not journal_can_be_found:
             await tracked.save()
 
     def suspect_restore(self, job: JobRef) -> None:
@@ -114,7 +120,8 @@ class PoolHost:
         return await self.credentials.read(name, for_cleanup=self._pool.deleting or bool(self._pool_queue.to_erase))
 
     def event(self, cause: Cause, job: JobRef | None = None) -> None:
-        if tracked := self._pool_queue.all.get(job.uid) if job else self._tracked:
+        tracked = self._pool_queue.all.get(job.uid) if job else self._tracked
+        if tracked:
             tracked.event(cause, warning=True)
 
     def wake(self) -> None:

@@ -1,4 +1,4 @@
-"""What a job reads from Secrets and ConfigMaps."""
+"""Reads and checks a job's inputs: its variables, items and files, which may come from Secrets and ConfigMaps."""
 
 import json
 from dataclasses import replace
@@ -14,12 +14,12 @@ from poolkeeper.jobs.items import listed_items
 from poolkeeper.jobs.job import Job
 from poolkeeper.jobs.task import Inputs
 
-# With the command, this is what every backend can pass to a process.
+# The limit on variables and command together. Every backend can pass this much to a process.
 MAX_ENV_BYTES = 64 * 1024
-# The status has to fit beside them, in the 1.5 MB of an object.
+# The status has to fit beside the items, in the 1.5 MB that an object may take.
 MAX_ITEMS_BYTES = 2**20
-# The job table looks at 200 jobs in one turn of the event loop, and an item can take 10 microseconds.
-_MOST_ITEMS_INLINE = 100
+# The job table reconciles 200 jobs in one turn of the event loop, and an item can take 10 microseconds.
+_MAX_ITEMS_INLINE = 100
 
 
 def require_task_label(name: str, secret: Data) -> None:
@@ -30,25 +30,28 @@ def require_task_label(name: str, secret: Data) -> None:
         )
 
 
-def take_time(job: Job) -> bool:
-    """Whether its inputs come from other objects, or are too many to check on the event loop."""
+def are_slow_to_read(job: Job) -> bool:
+    """Whether the job's inputs come from other objects, or are too many to check on the event loop."""
     if job.spec.items_from or job.spec.files or _has_many_items(job):
         return True
     return any(variable.value_from for variable in job.spec.env)
 
 
 def _has_many_items(job: Job) -> bool:
-    return len(job.spec.items or ()) > _MOST_ITEMS_INLINE
+    return len(job.spec.items or ()) > _MAX_ITEMS_INLINE
 
 
-def own_inputs(job: Job, now: float) -> Inputs:
-    """For a job whose inputs take no time."""
-    return _checked(job, {variable.name: variable.value or "" for variable in job.spec.env}, (), now)
+def inline_inputs(job: Job, now: float) -> Inputs:
+    """The inputs of a job that has them all in its spec, and few enough to check at once."""
+    env = {variable.name: variable.value or "" for variable in job.spec.env}
+    return _checked(job, env, (), now)
 
 
 async def read_inputs(cluster: Cluster, ref: Ref, job: Job, now: float) -> Inputs:
     env: dict[str, str] = {}
-    hidden, secrets, secret_keys = [], [], {}
+    hidden = []
+    secrets = []
+    secret_keys = {}
     for variable in job.spec.env:
         source = variable.value_from
         if source is None:
@@ -62,7 +65,10 @@ async def read_inputs(cluster: Cluster, ref: Ref, job: Job, now: float) -> Input
                     secrets += [value, value.strip()]
                     secret_keys[variable.name] = key
     check = partial(_checked, job, env, tuple(hidden), now)
-    inputs = await pins.aside(check) if _has_many_items(job) else check()
+    if _has_many_items(job):
+        inputs = await pins.aside(check)
+    else:
+        inputs = check()
     inputs = replace(inputs, secrets=tuple(secrets), secret_keys=secret_keys)
     from_others = (variable.name for variable in job.spec.env if variable.value_from)
     job.record_variables({name: env[name] for name in from_others if name in env and name not in secret_keys})
@@ -77,9 +83,11 @@ def _checked(job: Job, env: dict[str, str], hidden: tuple[str, ...], now: float)
     size = sum(len(text.encode()) for text in [*env, *env.values(), *job.spec.command])
     if size > MAX_ENV_BYTES:
         raise Problem(Reason.INVALID_ENV, f"command and env come to {size} bytes; the limit is {MAX_ENV_BYTES}")
-    if (size := len(json.dumps(list(job.spec.items or ()), ensure_ascii=False).encode())) > MAX_ITEMS_BYTES:
+    size = len(json.dumps(list(job.spec.items or ()), ensure_ascii=False).encode())
+    if size > MAX_ITEMS_BYTES:
         raise Problem(Reason.INVALID_ITEMS, f"items come to {size} bytes; the limit is {MAX_ITEMS_BYTES}")
-    # A job that an earlier release began goes on as it began. A rerun can change its outputs, but not its matrix.
+    # A job that has begun is not checked again, since an earlier release may have accepted it. A rerun can change the
+    # job's outputs, but not its matrix.
     has_begun = bool(job.ledger.shares or job.ledger.usage)
     if not has_begun:
         mistakes.check_matrix(job.spec)
@@ -91,8 +99,12 @@ def _checked(job: Job, env: dict[str, str], hidden: tuple[str, ...], now: float)
 
 
 async def _read_value(cluster: Cluster, namespace: str, key: OptionalKeyRef, secret: bool) -> str | None:
-    kind = "Secret" if secret else "ConfigMap"
-    data = await (cluster.read_secret if secret else cluster.read_config_map)(namespace, key.name)
+    if secret:
+        kind = "Secret"
+        data = await cluster.read_secret(namespace, key.name)
+    else:
+        kind = "ConfigMap"
+        data = await cluster.read_config_map(namespace, key.name)
     if data and secret:
         require_task_label(key.name, data)
     if data is None or key.key not in data.values:

@@ -1,4 +1,4 @@
-"""A job's status, from its ledger."""
+"""Builds a job's status from its ledger."""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,14 +12,14 @@ from poolkeeper.jobs.pool_state import JobPoolState
 from poolkeeper.jobs.usage import rounded_cost, summarise
 
 _INDEX_CHARACTERS = 32 * 1024
-_PART_MESSAGE_CHARACTERS = 512
+_POOL_MESSAGE_CHARACTERS = 512
 ADMITTED = Cause(Reason.ADMITTED, "tasks have started")
 _SUSPENDED = Cause(Reason.SUSPENDED, "no task starts until spec.suspend is false")
 # A job that has started stays Admitted through these waits.
 ORDINARY_WAITS = (Reason.POOL_FULL, Reason.POOL_BOOTING, Reason.POOL_SHORT, Reason.SUSPENDED, Reason.ADMITTED)
-# These get no warning Event.
-CALM_WAITS = (*ORDINARY_WAITS, Reason.WAITING_FOR_UPSTREAM)
-# Even while its last tasks run, since it won't get further by itself.
+# Waiting for one of these reasons causes no warning Event.
+WAITS_WITHOUT_WARNING = (*ORDINARY_WAITS, Reason.WAITING_FOR_UPSTREAM)
+# These reasons are shown even while a job's last tasks run, since the job won't get further by itself.
 _SHOWN_WHILE_RUNNING = (
     Reason.EXCEEDS_NODE_SIZE,
     Reason.UNSUPPORTED_BY_BACKEND,
@@ -30,9 +30,9 @@ _SHOWN_WHILE_RUNNING = (
 _REASONS = {str(reason): reason for reason in Reason}
 
 
-def why_failed(verdict: StoredCause) -> Cause:
-    """Another release may have stored a reason that this one lacks."""
-    return Cause(_REASONS.get(verdict.reason, Reason.TASKS_FAILED), verdict.message)
+def why_failed(stored: StoredCause) -> Cause:
+    """Turn a stored cause into a `Cause`. Another release may have stored a reason that this release lacks."""
+    return Cause(_REASONS.get(stored.reason, Reason.TASKS_FAILED), stored.message)
 
 
 def phase(job: Job) -> Phase:
@@ -44,6 +44,7 @@ def phase(job: Job) -> Phase:
 
 
 def wait_in(pool_state: JobPoolState, pool_wait: Cause) -> Cause:
+    """Why the job waits in one pool. `pool_wait` is the cause that applies to all of that pool's jobs."""
     if pool_state.obstacle and (pool_state.refusal or pool_state.obstacle.reason in _SHOWN_WHILE_RUNNING):
         return pool_state.obstacle
     return pool_state.backend_wait or pool_wait
@@ -53,8 +54,8 @@ def short_of_nodes(pool_name: str) -> Cause:
     return Cause(Reason.POOL_SHORT, f"pool {pool_name} has not given the job all that it asked for")
 
 
-def most_hopeful(waits: Sequence[Cause]) -> Cause:
-    """Of a job's pools. If none works, it says what is wrong with each."""
+def choose_wait(waits: Sequence[Cause]) -> Cause:
+    """Choose one cause to show from those of a job's pools. If no pool works, it says what is wrong with each."""
     if len(waits) == 1:
         return waits[0]
     if ordinary := [wait for wait in waits if wait.reason in ORDINARY_WAITS]:
@@ -63,35 +64,39 @@ def most_hopeful(waits: Sequence[Cause]) -> Cause:
 
 
 def home_pool(job: Job) -> str:
-    """Whose metrics count the job itself, and its tasks that no pool holds."""
+    """The pool whose metrics count the job itself, and those of its tasks that no pool holds."""
     return next((name for name, pool_state in job.pool_states.items() if pool_state.pool), job.spec.pool_names[0])
 
 
 def parts(job: Job, waits: Mapping[str, Cause], logs: Mapping[str, str | None]) -> list[PoolPart]:
-    usage, found = job.ledger.usage or Usage(), []
+    """The entries of `status.pools`. `waits` and `logs` are by pool name."""
+    usage = job.ledger.usage or Usage()
+    entries = []
     for name in job.pool_states:
-        part, running, wait = usage.parts.get(name) or PoolUsage(), len(job.running_in(name)), waits.get(name)
+        pool_usage = usage.parts.get(name) or PoolUsage()
+        running = len(job.running_in(name))
+        wait = waits.get(name)
         if job.finished or (wait and wait.reason in ORDINARY_WAITS and wait.reason is not Reason.POOL_SHORT):
             wait = None
-        found.append(
+        entries.append(
             PoolPart(
                 name=name,
                 running=running,
                 queued=len(job.held_in(name)) - running,
-                succeeded=part.succeeded,
-                failed=min(part.failed, len(job.ledger.failed)),
-                preemptions=part.preemptions,
+                succeeded=pool_usage.succeeded,
+                failed=min(pool_usage.failed, len(job.ledger.failed)),
+                preemptions=pool_usage.preemptions,
                 cost=rounded_cost(usage.spend[name]) if name in usage.spend else None,
-                reason=wait and wait.reason,
-                message=wait and wait.message[:_PART_MESSAGE_CHARACTERS],
+                reason=wait.reason if wait else None,
+                message=wait.message[:_POOL_MESSAGE_CHARACTERS] if wait else None,
                 logs=logs.get(name),
             )
         )
-    return found
+    return entries
 
 
 def admission(job: Job, wait: Cause) -> Cause:
-    """`wait` is why the job would be waiting, if it is."""
+    """The cause for the job's Admitted condition. `wait` is why the job would be waiting, if it is."""
     if job.spec.suspend:
         return _SUSPENDED
     if wait.reason in _SHOWN_WHILE_RUNNING:
@@ -114,7 +119,7 @@ def describe(job: Job) -> JobStatus:
         for indexes in (ledger.succeeded, ledger.failed, job.skipped)
     )
     tasks = counts(job)
-    noticed: list[Cause | StoredCause] = [*notices.of_job(job.spec), *ledger.sheet_notices, *ledger.pool_notices]
+    notice_causes: list[Cause | StoredCause] = [*notices.of_job(job.spec), *ledger.sheet_notices, *ledger.pool_notices]
     return JobStatus(
         phase=phase(job),
         total=ledger.total,
@@ -129,8 +134,8 @@ def describe(job: Job) -> JobStatus:
         skipped=len(job.skipped) or None,
         skipped_indexes=skipped or None,
         indexes_truncated=any(text.endswith("...") for text in (succeeded, failed, skipped)) or None,
-        notices=[Notice(reason=each.reason, message=each.message) for each in noticed] or None,
-        recent_failures=list(map(_shown, ledger.recent_failures)) or None,
+        notices=[Notice(reason=cause.reason, message=cause.message) for cause in notice_causes] or None,
+        recent_failures=list(map(_task_failure, ledger.recent_failures)) or None,
         storage=_storage_of_results(job),
         failed_outputs=_failed_outputs(job),
         usage=ledger.usage and summarise(ledger.usage, job.task.base_request.memory, ledger.total),
@@ -142,7 +147,7 @@ def describe(job: Job) -> JobStatus:
 
 
 def _storage_of_results(job: Job) -> str | None:
-    """All of a job's pools have the same one."""
+    """The storage that holds the job's results. All of a job's pools have the same storage."""
     known = [names[0] for names in (job.ledger.storage or {}).values()]
     return known[0] if known and job.spec.outputs and job.ledger.succeeded else None
 
@@ -152,10 +157,10 @@ def _failed_outputs(job: Job) -> str | None:
     return launcher.failed_folder(job.ref.name, job.ref.uid) if job.spec.outputs and has_failures else None
 
 
-def _shown(failure: FailedTry) -> TaskFailure:
+def _task_failure(failure: FailedTry) -> TaskFailure:
     return TaskFailure(**{name: getattr(failure, name) for name in TaskFailure.model_fields})
 
 
 def optional_timestamp(epoch: float | None) -> str | None:
-    # A forecast on next to no nodes can lie beyond the calendar.
+    # With almost no nodes, a forecast can lie beyond the last year that a timestamp can hold.
     return None if epoch is None else timestamp(min(epoch, 2.5e11))

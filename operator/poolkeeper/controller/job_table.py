@@ -1,4 +1,4 @@
-"""The one owner of every job: its ledger, inputs, finalizer, end and deletion. Pools' loops own only capacity."""
+"""Reconciles jobs: their ledgers, inputs, finalizers, completion and deletion. Pools' loops own only capacity."""
 
 import asyncio
 import logging
@@ -14,17 +14,17 @@ from poolkeeper.controller import inputs, reruns, upstream_rows
 from poolkeeper.controller.dependencies import Dependencies
 from poolkeeper.controller.job_work_queue import JobWorkQueue
 from poolkeeper.controller.not_found import not_found
-from poolkeeper.controller.owners import Owners
 from poolkeeper.controller.pool_queue import PoolQueue
 from poolkeeper.controller.readiness import cleanup_blocked
 from poolkeeper.controller.source_watch import SourceWatch
 from poolkeeper.controller.tracked_job import TrackedJob
+from poolkeeper.controller.uid_registry import UidRegistry
 from poolkeeper.jobs.job import Job
 
 log = logging.getLogger(__name__)
 
-# So many jobs are looked at before the event loop gets a turn.
-_JOBS_A_TURN = 200
+# The table reconciles this many jobs before it yields to the event loop.
+_JOBS_PER_BATCH = 200
 _LEDGER_CHECK_SPACING = 5.0
 _DELETE_SPACING = 1.0
 _READ_LEDGER = "read the ledger"
@@ -32,29 +32,35 @@ _FATAL_INPUTS = (Reason.INVALID_SPEC, Reason.INVALID_ITEMS, Reason.INVALID_ENV, 
 
 
 class JobTable:
-    def __init__(self, context: Context, providers: Providers, owners: Owners) -> None:
-        self._context, self._clock, self._providers, self._owners = context, context.clock, providers, owners
+    """Owns every job, and reconciles each job that is touched. It also keeps each pool's queue of jobs."""
+
+    def __init__(self, context: Context, providers: Providers, uids: UidRegistry) -> None:
+        self._context = context
+        self._clock = context.clock
+        self._providers = providers
+        self._uids = uids
         self._work_queue = JobWorkQueue(context.clock, self.touch)
-        self._sources, self.dependencies = SourceWatch(), Dependencies(self.touch)
+        self._sources = SourceWatch()
+        self.dependencies = Dependencies(self.touch)
         self._pool_queues: dict[tuple[str, str], PoolQueue] = {}
-        # By namespace.
+        # The names of the pools that exist, by namespace.
         self._pool_names: dict[str, set[str]] = {}
-        # The jobs to look at, in order. The values mean nothing.
+        # The jobs to reconcile, as an ordered set.
         self._touched: dict[TrackedJob, None] = {}
-        self._turn: asyncio.Handle | None = None
+        self._next_batch: asyncio.Handle | None = None
         self._started = False
 
     def start(self) -> None:
         self._started = True
-        self._take_turn()
+        self._reconcile_batch()
 
     async def stop(self) -> None:
         self._started = False
         await asyncio.gather(self._work_queue.stop(), self._sources.stop())
 
     async def loaded(self) -> None:
-        """Returns once each job that is known by now has its ledger, or a reason why not."""
-        for _ in range(math.ceil(len(self._touched) / _JOBS_A_TURN)):
+        """Returns once the ledger of each job that is known by now has been read, or has failed to be read."""
+        for _ in range(math.ceil(len(self._touched) / _JOBS_PER_BATCH)):
             await asyncio.sleep(0)
         await self._work_queue.finished(_READ_LEDGER)
 
@@ -72,22 +78,26 @@ class JobTable:
 
     def _no_pool(self, namespace: str, pool_name: str) -> Cause:
         known = self._pool_names.get(namespace, ())
-        return Cause(Reason.POOL_NOT_FOUND, not_found(names.POOL_KIND, pool_name, () if pool_name in known else known))
+        suggestions = () if pool_name in known else known
+        return Cause(Reason.POOL_NOT_FOUND, not_found(names.POOL_KIND, pool_name, suggestions))
 
     def record_pool(self, namespace: str, name: str, exists: bool) -> None:
-        """Jobs whose pool is missing are told which there are."""
+        """Record that a pool has come or gone. Jobs whose pool is missing are told which pools exist."""
         known = self._pool_names.setdefault(namespace, set())
-        (known.add if exists else known.discard)(name)
+        if exists:
+            known.add(name)
+        else:
+            known.discard(name)
         if not known:
             del self._pool_names[namespace]
-        for (its_namespace, pool_name), pool_queue in self._pool_queues.items():
-            if its_namespace == namespace and pool_name not in known:
+        for (queue_namespace, pool_name), pool_queue in self._pool_queues.items():
+            if queue_namespace == namespace and pool_name not in known:
                 pool_queue.no_pool = self._no_pool(namespace, pool_name)
                 for job in pool_queue.live:
                     self.touch(pool_queue.all[job.ref.uid])
 
-    def attend(self, tracked: TrackedJob) -> None:
-        """It is new, edited or deleted."""
+    def on_change(self, tracked: TrackedJob) -> None:
+        """Call this for a job that is new, edited or deleted."""
         self.dependencies.add(tracked)
         self.touch(tracked)
 
@@ -96,15 +106,16 @@ class JobTable:
         if not pool_queue.all and pool_queue.wake is None:
             del self._pool_queues[namespace, pool_name]
 
-    def set_obstacle(self, pool_queue: PoolQueue, obstacle: Cause | None) -> None:
-        if obstacle != pool_queue.obstacle:
-            pool_queue.obstacle = obstacle
+    def set_unavailable(self, pool_queue: PoolQueue, cause: Cause | None) -> None:
+        """Record why the pool has no backend that could end or erase jobs, or None if it has one."""
+        if cause != pool_queue.unavailable:
+            pool_queue.unavailable = cause
             for tracked in pool_queue.all.values():
-                if obstacle and (tracked.leaving or (tracked.job and not tracked.job.finished)):
+                if cause and (tracked.leaving or (tracked.job and not tracked.job.finished)):
                     self.touch(tracked)
 
     def withdrawn(self, tracked: TrackedJob, job: Job, pool_queue: PoolQueue, erased: bool) -> None:
-        """Nothing of the job runs in that pool any more."""
+        """Record that nothing of the job runs in that pool any more."""
         if pool_queue.all.get(job.ref.uid) is not tracked:
             return
         if tracked.leaving and erased:
@@ -118,11 +129,9 @@ class JobTable:
     def _finish_if_withdrawn(self, tracked: TrackedJob, job: Job, pool_queues: Sequence[PoolQueue]) -> None:
         def holds_nothing(pool_queue: PoolQueue) -> bool:
             share = job.share_in(pool_queue.name)
-            return (
-                not share
-                or job.pool_states[pool_queue.name].is_withdrawn
-                or bool(pool_queue.obstacle and not share.submitted)
-            )
+            if not share or job.pool_states[pool_queue.name].is_withdrawn:
+                return True
+            return bool(pool_queue.unavailable and not share.submitted)
 
         if job.over and all(map(holds_nothing, pool_queues)):
             job.finish(self._clock.now())
@@ -133,32 +142,34 @@ class JobTable:
                 pool_queue.put(tracked, job)
 
     def touch(self, tracked: TrackedJob) -> None:
-        """Look at the job soon."""
+        """Queue the job to be reconciled soon."""
         self._touched[tracked] = None
-        if self._started and self._turn is None:
-            self._turn = asyncio.get_running_loop().call_soon(self._take_turn)
+        if self._started and self._next_batch is None:
+            self._next_batch = asyncio.get_running_loop().call_soon(self._reconcile_batch)
 
-    def _take_turn(self) -> None:
-        self._turn = None
-        for _ in range(min(len(self._touched), _JOBS_A_TURN) if self._started else 0):
+    def _reconcile_batch(self) -> None:
+        self._next_batch = None
+        if not self._started:
+            return
+        for _ in range(min(len(self._touched), _JOBS_PER_BATCH)):
             tracked = next(iter(self._touched))
             del self._touched[tracked]
             try:
-                self._settle(tracked)
+                self._reconcile(tracked)
             except Exception:
                 log.exception("the job can't be handled", extra={"object": str(tracked.ref)})
-        if self._touched and self._started and self._turn is None:
-            self._turn = asyncio.get_running_loop().call_soon(self._take_turn)
+        if self._touched and self._started and self._next_batch is None:
+            self._next_batch = asyncio.get_running_loop().call_soon(self._reconcile_batch)
 
-    def _settle(self, tracked: TrackedJob) -> None:
-        """Take the job's next step, whatever made it worth a look."""
+    def _reconcile(self, tracked: TrackedJob) -> None:
+        """Take the job's next step, whatever the reason that it was touched."""
         pool_queues = self._pool_queues_of(tracked)
-        self.dependencies.tell_dependents(tracked)
+        self.dependencies.update_dependents(tracked)
         if tracked.gone and not (tracked.needs_cleanup and tracked.job):
             self._remove(tracked, pool_queues)
             return
         if (wait := tracked.status_due - self._clock.steady()) > 0 and not tracked.leaving:
-            self._work_queue.remind(tracked, wait)
+            self._work_queue.requeue_after(tracked, wait)
         elif job := tracked.job or self._load(tracked):
             self._advance(tracked, job, pool_queues)
         else:
@@ -167,7 +178,7 @@ class JobTable:
                 self._work_queue.start(tracked, "let go", partial(self._remove_finalizer, tracked))
             elif tracked.deleting and tracked.problem:
                 tracked.set_trouble(ConditionType.CLEANUP_BLOCKED, cleanup_blocked(tracked.problem))
-        self.dependencies.tell_dependents(tracked)
+        self.dependencies.update_dependents(tracked)
         for pool_queue in pool_queues:
             self.drop_if_unused(tracked.ref.namespace, pool_queue.name)
 
@@ -181,19 +192,18 @@ class JobTable:
             except Problem as problem:
                 tracked.problem = problem.cause
         elif not (tracked.deleting and tracked.given_up):
-            self._work_queue.start(
-                tracked, _READ_LEDGER, partial(_noting_problems, tracked, partial(tracked.load, spec))
-            )
+            load = partial(_recording_problem, tracked, partial(tracked.load, spec))
+            self._work_queue.start(tracked, _READ_LEDGER, load)
         return tracked.job
 
     def _advance(self, tracked: TrackedJob, job: Job, pool_queues: Sequence[PoolQueue]) -> None:
-        if self._owners.by_uid.get(job.ref.uid) is not tracked:
+        if self._uids.by_uid.get(job.ref.uid) is not tracked:
             self._take_ownership(tracked, job)
         tracked.needs_cleanup |= bool(job.ledger.shares)
         tracked.apply_edits(job)
         self.dependencies.follow(tracked, job)
         if not tracked.leaving:
-            self._keep_in_step(tracked, job)
+            self._sync_with_dependencies(tracked, job)
         if tracked.leaving:
             job.dismiss()
         elif not job.finished:
@@ -206,20 +216,20 @@ class JobTable:
         if tracked.leaving:
             self._finalize(tracked, job, pool_queues)
         else:
-            self._keep(tracked)
+            self._maintain(tracked)
         for pool_queue in pool_queues:
             if pool_queue.wake is None:
-                tracked.hear_from(pool_queue.name, pool_queue.no_pool, is_usable=False)
+                tracked.record_wait(pool_queue.name, pool_queue.no_pool, is_usable=False)
             elif not job.finished:
                 pool_queue.wake()
         if job.finished or not any(pool_queue.wake for pool_queue in pool_queues):
             tracked.report()
 
     def _take_ownership(self, tracked: TrackedJob, job: Job) -> None:
-        if not self._owners.take(job.ref.uid, tracked):
+        if not self._uids.take(job.ref.uid, tracked):
             job.branch_off(tracked.ref.uid)
             tracked.logs = {}
-            self._owners.take(job.ref.uid, tracked)
+            self._uids.take(job.ref.uid, tracked)
             tracked.event(Cause(Reason.RESTORED, "the original job still exists, so this copy runs by itself"), True)
         elif job.ref.uid != tracked.ref.uid and "originalUid" not in tracked.stored:
             tracked.event(Cause(Reason.RESTORED, f"took back the work of job {job.ref.uid}"), warning=False)
@@ -227,11 +237,14 @@ class JobTable:
             job.record_restore()
         tracked.original_uid = job.ref.uid
 
-    def _keep_in_step(self, tracked: TrackedJob, job: Job) -> None:
-        """With the jobs before and after it. A job has one chore at a time, so these go before its others."""
+    def _sync_with_dependencies(self, tracked: TrackedJob, job: Job) -> None:
+        """Keep the job in step with its upstream and downstream jobs.
+
+        The work queue makes one call at a time for a job, so these calls are started before the job's others.
+        """
         if job.spec.after and (position := self.dependencies.next_to_pair(tracked, job)) is not None:
             upstream = self.dependencies.upstream_jobs(tracked)[position]
-            pair = partial(_noting_problems, tracked, partial(_pair, tracked, job, position, upstream))
+            pair = partial(_recording_problem, tracked, partial(_pair, tracked, job, position, upstream))
             self._work_queue.start(tracked, "compare the rows", pair)
         elif tracked.downstream_lags and self.dependencies.has_dependents(tracked):
             self._work_queue.start(tracked, "save the later jobs", partial(self.dependencies.save_downstream, tracked))
@@ -242,78 +255,74 @@ class JobTable:
 
     def _prepare(self, tracked: TrackedJob, job: Job, pool_queues: Sequence[PoolQueue]) -> None:
         if job.task.inputs is None and (job.unread or not job.over) and not tracked.spec_error:
-            if inputs.take_time(job):
+            if inputs.are_slow_to_read(job):
                 upstreams = self.dependencies.upstream_jobs(tracked)
-                read = partial(
-                    _noting_problems, tracked, partial(_read_inputs, tracked, job, upstreams, self._clock.now())
-                )
-                self._work_queue.start(tracked, "read the inputs", read)
+                read = partial(_read_inputs, tracked, job, upstreams, self._clock.now())
+                self._work_queue.start(tracked, "read the inputs", partial(_recording_problem, tracked, read))
             else:
                 tracked.problem = None
                 try:
-                    job.provide(inputs.own_inputs(job, self._clock.now()))
+                    job.provide(inputs.inline_inputs(job, self._clock.now()))
                 except Problem as problem:
                     job.stop(problem.cause)
         self._finish_if_withdrawn(tracked, job, pool_queues)
 
-    def _keep(self, tracked: TrackedJob) -> None:
+    def _maintain(self, tracked: TrackedJob) -> None:
+        """For a job that is staying: restore its finalizer, apply its TTL, and check its ledger's ConfigMap."""
         if tracked.needs_cleanup and not tracked.has_finalizer:
             self._work_queue.start(tracked, "put the finalizer back", tracked.add_finalizer)
         if (expires := tracked.expires) is not None:
             if (wait := expires - self._clock.now()) > 0:
-                self._work_queue.remind(tracked, wait)
+                self._work_queue.requeue_after(tracked, wait)
             else:
                 self._work_queue.start(tracked, "delete", partial(self._delete, tracked), _DELETE_SPACING)
         spacing = tracked.spacing_of_checks(_LEDGER_CHECK_SPACING)
         if tracked.store.config_map and math.isfinite(spacing):
-            chore = "check the ledger" if spacing == _LEDGER_CHECK_SPACING else "check the ended job's ledger"
-            self._work_queue.start(tracked, chore, tracked.mend_ledger, spacing)
+            call_name = "check the ledger" if spacing == _LEDGER_CHECK_SPACING else "check the ended job's ledger"
+            self._work_queue.start(tracked, call_name, tracked.repair_ledger, spacing)
 
     async def _delete(self, tracked: TrackedJob) -> None:
         await tracked.save()
-        await self.dependencies.hand_on(tracked)
+        await self.dependencies.save_dependents(tracked)
         await tracked.cluster.delete(tracked.ref, tracked.generation)
 
     def _finalize(self, tracked: TrackedJob, job: Job, pool_queues: Sequence[PoolQueue]) -> None:
         tracked.record_cleanup_began()
-        erasing, stranded = False, None
+        erasing = False
+        stranded = None
         for pool_queue in pool_queues:
-            is_abandoned_here = pool_queue.name in tracked.abandoned_in or (tracked.abandoned and pool_queue.obstacle)
-            if (
-                tracked.is_overdue
-                or is_abandoned_here
-                or job.pool_states[pool_queue.name].is_erased
-                or not job.share_in(pool_queue.name)
-            ):
+            if _is_done_with(tracked, job, pool_queue):
                 pool_queue.to_erase.pop(job.ref.uid, None)
-            elif pool_queue.obstacle:
-                stranded = stranded or (
-                    pool_queue.obstacle if job.held_in(pool_queue.name) and not tracked.gone else None
-                )
+            elif pool_queue.unavailable:
+                if not stranded and job.held_in(pool_queue.name) and not tracked.gone:
+                    stranded = pool_queue.unavailable
             else:
-                pool_queue.to_erase[job.ref.uid], erasing = tracked, True
+                pool_queue.to_erase[job.ref.uid] = tracked
+                erasing = True
                 self.wake_pool(tracked.ref.namespace, pool_queue.name)
         if not erasing:
             self._work_queue.start(tracked, "let go", partial(self._remove_finalizer, tracked, stranded))
         elif tracked.gone or tracked.abandoned:
             # Nothing else tells the table when it is time to give up.
-            self._work_queue.remind(tracked, 60)
+            self._work_queue.requeue_after(tracked, 60)
 
     async def _remove_finalizer(self, tracked: TrackedJob, stranded: Cause | None = None) -> None:
-        """`stranded` says why no pool can end the job's tasks, if it has any."""
-        kept = False
+        """`stranded` is set if the job has tasks in a pool that can't end them, and says why."""
+        has_erased = False
         if tracked.needs_cleanup and tracked.job:
             try:
-                kept = any(
-                    [await kind.erase_kept(tracked.original_uid, self._context) for kind in self._providers.values()]
-                )
+                erased = [
+                    await provider.erase_kept(tracked.original_uid, self._context)
+                    for provider in self._providers.values()
+                ]
+                has_erased = any(erased)
             except Problem as problem:
                 stranded = None if tracked.abandoned or tracked.is_overdue else problem.cause
-        if stranded and not kept:
+        if stranded and not has_erased:
             tracked.problem = stranded
             tracked.set_trouble(ConditionType.CLEANUP_BLOCKED, cleanup_blocked(stranded))
             raise Problem(stranded.reason, stranded.message)
-        await self.dependencies.hand_on(tracked)
+        await self.dependencies.save_dependents(tracked)
         was_in_cluster = not tracked.gone
         await tracked.remove_finalizer()
         if was_in_cluster:
@@ -321,7 +330,7 @@ class JobTable:
 
     def _remove(self, tracked: TrackedJob, pool_queues: Sequence[PoolQueue]) -> None:
         if job := tracked.job:
-            self._owners.release(job.ref.uid, tracked)
+            self._uids.release(job.ref.uid, tracked)
             for pool_queue in pool_queues:
                 pool_queue.remove(tracked, job)
                 if pool_queue.wake and (not job.finished or job.pool_states[pool_queue.name].is_erased):
@@ -333,7 +342,15 @@ class JobTable:
             self.drop_if_unused(tracked.ref.namespace, pool_queue.name)
 
 
-async def _noting_problems(tracked: TrackedJob, step: Callable[[], Awaitable[None]]) -> None:
+def _is_done_with(tracked: TrackedJob, job: Job, pool_queue: PoolQueue) -> bool:
+    """Whether a deleted job has nothing left to erase in the pool, or its clean-up there is given up."""
+    is_abandoned_here = pool_queue.name in tracked.abandoned_in or (tracked.abandoned and pool_queue.unavailable)
+    if tracked.is_overdue or is_abandoned_here:
+        return True
+    return job.pool_states[pool_queue.name].is_erased or not job.share_in(pool_queue.name)
+
+
+async def _recording_problem(tracked: TrackedJob, step: Callable[[], Awaitable[None]]) -> None:
     try:
         await step()
     except Problem as problem:

@@ -11,7 +11,8 @@ from poolkeeper.jobs.migrations import decode, encode
 _INLINE_LIMIT = 32 * 1024
 _POINTER = "configmap:"
 _KEY = "ledger"
-# The status is written after the ConfigMap. So that a kill between the two loses no record, they go in both.
+# The status is written after the ConfigMap. The records of tries go in both, so that a kill between the two writes
+# loses none.
 _RECORDS_KEY = "records"
 
 
@@ -44,23 +45,27 @@ class LaterLedger(Exception):
 
 
 class LedgerStore:
+    """Reads and writes one job's ledger, inline in the status or in a ConfigMap."""
+
     __slots__ = ("_cluster", "_ref", "_revision", "_version", "records", "text")
 
     def __init__(self, cluster: Cluster, ref: Ref, text: str) -> None:
-        self._cluster, self._ref = cluster, ref
+        self._cluster = cluster
+        self._ref = ref
         # What status.ledger should hold.
         self.text = text
         # The records that `load` found beside the ledger, as JSON.
         self.records: bytes | None = None
-        # Of the ledger that `text` stands for, and of its ConfigMap.
-        self._revision = self._version = -1
+        # The revision of the ledger that `text` stands for, and the resource version of its ConfigMap.
+        self._revision = -1
+        self._version = -1
 
     @property
     def config_map(self) -> str | None:
         return config_map_name(self.text)
 
     def load_inline(self, uid: str, created: float) -> Ledger:
-        """`uid` and `created` serve for a format that lacks them."""
+        """`uid` and `created` are used if the ledger has format 1, which lacks them."""
         ledger = read_inline(self.text, uid, created)
         self._revision = ledger.revision
         return ledger
@@ -76,29 +81,32 @@ class LedgerStore:
         # A restored ConfigMap is left to count as changed, so that it is written again with its new owner.
         if data and ledger.uid == self._ref.uid:
             self._version = data.version
-        self._revision, self.records = ledger.revision, data.values.get(_RECORDS_KEY) if data else None
+        self._revision = ledger.revision
+        self.records = data.values.get(_RECORDS_KEY) if data else None
         return ledger
 
     async def store(self, ledger: Ledger, records: RecordPages | None = None) -> str:
-        """Returns what the status should hold."""
+        """Write the ledger if it has changed. Returns what `status.ledger` should hold."""
         if (revision := ledger.revision) != self._revision:
             encoded = encode(ledger)
             if len(encoded) <= _INLINE_LIMIT and not self.config_map:
                 self.text = base64.b64encode(encoded).decode()
             else:
                 name = f"poolkeeper-{ledger.uid}-ledger"
-                values = {_KEY: encoded} | ({_RECORDS_KEY: records.model_dump_json().encode()} if records else {})
+                values = {_KEY: encoded}
+                if records:
+                    values[_RECORDS_KEY] = records.model_dump_json().encode()
                 await self._write(name, values, ledger)
                 self.text = _POINTER + name
             self._revision = revision
         return self.text
 
     async def _write(self, name: str, values: dict[str, bytes], ledger: Ledger) -> None:
-        """Names a version, so that a write which arrives late can't undo a later one."""
+        """Each write names a version, so that one which arrives late can't undo a later one."""
         known = None if self._version < 0 else self._version
         written = await self._cluster.replace_config_map(self._ref, name, values, known)
         if written is None:
-            # An answer was lost, or someone else has written or deleted it.
+            # The answer to an earlier write was lost, or someone else has written or deleted the ConfigMap.
             found = await self._cluster.read_config_map(self._ref.namespace, name)
             # Until the status names the ConfigMap, nothing was done on the strength of what it holds.
             if found and self.config_map and _is_later(found.values.get(_KEY, b""), ledger):
@@ -110,7 +118,8 @@ class LedgerStore:
 
     async def is_damaged(self) -> bool:
         """Whether someone deleted or changed the ConfigMap. If so, the next `store` writes it again."""
-        name, known = self.config_map, self._version
+        name = self.config_map
+        known = self._version
         if name is None or await self._cluster.config_map_version(self._ref.namespace, name) in (known, self._version):
             return False
         self._revision = -1

@@ -12,14 +12,18 @@ from poolkeeper.jobs.job import Job
 from poolkeeper.jobs.pool import Pool
 from poolkeeper.jobs.task_events import EndedTry
 
-# A cloud's logs lag. A job that has ended waits for them this many polls at most.
-_PATIENCE = 3
+# A cloud's logs lag. A job that has ended waits for its log tails this many polls at most.
+_TIMEOUT_POLLS = 3
 
 
 class LogTails:
+    """Fetches the log tails of one pool's ended tries, and asks again in each pass until they come or time out."""
+
     def __init__(self, pool: Pool, work_queue: WorkQueue, context: Context) -> None:
-        self._pool, self._work_queue, self._context = pool, work_queue, context
-        # When each try was first asked for, by its job's uid.
+        self._pool = pool
+        self._work_queue = work_queue
+        self._context = context
+        # When each try's log tail was first asked for, by its job's uid.
         self._asked: dict[str, dict[EndedTry, float]] = {}
 
     @property
@@ -27,10 +31,11 @@ class LogTails:
         return bool(self._asked)
 
     async def read(self, backend: Backend, jobs: Sequence[Job]) -> None:
-        now, name = self._context.clock.steady(), self._pool.name
+        now = self._context.clock.steady()
+        name = self._pool.name
         due = {job.ref.uid: job for job in jobs if job.unread_in(name) and not job.dismissed}
         self._asked = {
-            uid: {tried: self._asked.get(uid, {}).get(tried, now) for tried in job.unread_in(name)}
+            uid: {ended_try: self._asked.get(uid, {}).get(ended_try, now) for ended_try in job.unread_in(name)}
             for uid, job in due.items()
         }
         if due:
@@ -39,17 +44,19 @@ class LogTails:
     async def _read(
         self, backend: Backend, jobs: Mapping[str, Job], asked: Mapping[str, Mapping[EndedTry, float]], uid: str
     ) -> None:
-        job, context = jobs[uid], self._context
+        job = jobs[uid]
+        context = self._context
         found: Mapping[EndedTry, Sequence[bytes] | None] = {}
         try:
-            # Output is an extra, so trouble with it is no condition. Without the inputs, nothing could be masked.
+            # Log tails are optional, so an error here sets no condition. Without the job's inputs, secrets in the
+            # output could not be masked.
             with contextlib.suppress(Problem):
                 if job.task.inputs:
                     found = await backend.read_log_tails(job.snapshot(self._pool), list(asked[uid]))
         finally:
-            too_old = context.clock.steady() - _PATIENCE * context.pace.poll
-            for tried, since in asked[uid].items():
-                if (tried in found or since < too_old) and not job.finished:
-                    job.record_log_tail(self._pool, tried, found.get(tried))
+            too_old = context.clock.steady() - _TIMEOUT_POLLS * context.pace.poll
+            for ended_try, since in asked[uid].items():
+                if (ended_try in found or since < too_old) and not job.finished:
+                    job.record_log_tail(self._pool, ended_try, found.get(ended_try))
             if not job.unread_in(self._pool.name):
                 self._asked.pop(uid, None)

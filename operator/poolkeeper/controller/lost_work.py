@@ -1,4 +1,7 @@
-"""The start of a pass: has the work ended that a job lost with an older backup, or with an abandoned pool."""
+"""The first step of a pass: ends work in the pool that a job's ledger doesn't know of.
+
+Such work is left by a restore from an older backup, or by an abandoned pool.
+"""
 
 from functools import partial
 
@@ -13,19 +16,26 @@ from poolkeeper.jobs.pool import Pool
 from poolkeeper.jobs.snapshot import Assignment
 
 # How many polls a job waits for one of its pools that doesn't answer, before it goes on in the others.
-_PATIENCE_AFTER_RESTORE, _PATIENCE_AFTER_RESTART = 60, 3
+_TIMEOUT_POLLS_AFTER_RESTORE = 60
+_TIMEOUT_POLLS_AFTER_RESTART = 3
 
 
 class LostWork:
+    """Asks one pool's backend which runs it holds of each job that has a `RestoreCheck`, and records the answers."""
+
     def __init__(
         self, pool: Pool, table: JobTable, pool_queue: PoolQueue, work_queue: WorkQueue, context: Context
     ) -> None:
-        self._pool, self._table, self._pool_queue, self._work_queue = pool, table, pool_queue, work_queue
-        self._clock, self._poll = context.clock, context.pace.poll
+        self._pool = pool
+        self._table = table
+        self._pool_queue = pool_queue
+        self._work_queue = work_queue
+        self._clock = context.clock
+        self._poll = context.pace.poll
 
     @property
     def is_awaited(self) -> bool:
-        return any(not check.lets_go_on(self._pool.name) for check in self._pool_queue.checks.values())
+        return any(not check.can_proceed_in(self._pool.name) for check in self._pool_queue.checks.values())
 
     async def run(self, backend: Backend) -> None:
         name = self._pool.name
@@ -40,25 +50,31 @@ class LostWork:
                 self._conclude(uid)
 
     async def _without_idle_jobs(self, backend: Backend, due: dict[str, RestoreCheck]) -> dict[str, RestoreCheck]:
-        """So that a restart costs one call, and not one for each job that is queued or has finished."""
+        """Answer the checks of jobs that aren't active in the pool, and return the other checks.
+
+        A restart then costs one call, and not one for each job that is queued or has finished.
+        """
         active = await backend.active_jobs()
-        rest = {}
+        remaining = {}
         for uid, check in due.items():
             if check.is_restored or uid in active:
-                rest[uid] = check
+                remaining[uid] = check
             else:
                 check.record_answer(self._pool.name)
-        return rest
+        return remaining
 
     async def _ask(self, backend: Backend, uid: str) -> None:
-        pool, tracked, check = self._pool, self._pool_queue.all.get(uid), self._pool_queue.checks.get(uid)
+        pool = self._pool
+        tracked = self._pool_queue.all.get(uid)
+        check = self._pool_queue.checks.get(uid)
         if check is None or tracked is None or (job := tracked.job) is None:
             return
         earlier_pools = abandoned.pool_uids(job.ledger, pool.name)
         history = await backend.check_history(job.snapshot(pool), check.first_run, earlier_pools)
         check.record_runs(history.runs, self._clock.now())
         if history.runs or history.is_ending:
-            # The backup may be older than the job's first task here. Its deletion needs a share and the finalizer.
+            # The backup may be older than the job's first task here. To be cleaned up when it is deleted, the job needs
+            # a `PoolShare` and the finalizer.
             if pool.uid not in job.ledger.shares:
                 job.assign(pool, Assignment(job.ref))
             self._table.touch(tracked)
@@ -71,9 +87,10 @@ class LostWork:
                 self._table.touch(tracked)
 
     def _conclude(self, uid: str) -> None:
-        tracked, check = self._pool_queue.all[uid], self._pool_queue.checks[uid]
+        tracked = self._pool_queue.all[uid]
+        check = self._pool_queue.checks[uid]
         assert tracked.job
-        polls = _PATIENCE_AFTER_RESTORE if check.is_restored else _PATIENCE_AFTER_RESTART
+        polls = _TIMEOUT_POLLS_AFTER_RESTORE if check.is_restored else _TIMEOUT_POLLS_AFTER_RESTART
         if check.conclude(tracked.job, polls * self._poll, self._clock.now()):
             self._table.touch(tracked)
         if not check.is_needed(tracked.job):

@@ -1,4 +1,4 @@
-"""Everything that the operator looks after: jobs go to the table, and each pool gets a loop."""
+"""The controller's entry point: it takes in changes to pools and jobs, and starts and stops what reconciles them."""
 
 import asyncio
 import logging
@@ -7,19 +7,18 @@ from collections.abc import Iterator
 from poolkeeper.api import names
 from poolkeeper.backends.provider import Context, PoolName
 from poolkeeper.backends.registry import Providers
-from poolkeeper.controller import waiting_metrics
+from poolkeeper.controller import pool_metrics
 from poolkeeper.controller.cluster import Body, Cluster
 from poolkeeper.controller.job_table import JobTable
 from poolkeeper.controller.loop import PoolLoop
-from poolkeeper.controller.owners import Owners
+from poolkeeper.controller.loop_context import LoopContext, PassThrottle
 from poolkeeper.controller.plans import Plans
-from poolkeeper.controller.rests import Rests
 from poolkeeper.controller.secrets import Secrets
-from poolkeeper.controller.session import Services
 from poolkeeper.controller.status_timer import WriteLimits
-from poolkeeper.controller.tracked import Surroundings, Tracked
+from poolkeeper.controller.tracked import Tracked, TrackingContext
 from poolkeeper.controller.tracked_job import TrackedJob
 from poolkeeper.controller.tracked_pool import TrackedPool
+from poolkeeper.controller.uid_registry import UidRegistry
 from poolkeeper.jobs.pool import Pool
 
 log = logging.getLogger(__name__)
@@ -30,30 +29,34 @@ _FLUSH_TIMEOUT = 5.0
 
 
 class Manager:
+    """Tracks every pool and job in the cluster. Jobs go to the job table, and each pool name gets a loop."""
+
     def __init__(
         self, cluster: Cluster, context: Context, providers: Providers, limits: WriteLimits | None = None
     ) -> None:
         # The objects in the cluster, by their own uids.
         self.known: dict[str, TrackedPool | TrackedJob] = {}
-        owners = Owners(self.known)
-        self._table = JobTable(context, providers, owners)
+        uids = UidRegistry(self.known)
+        self._table = JobTable(context, providers, uids)
         secrets = Secrets(cluster, 2 * context.pace.poll)
-        self._services = Services(
-            context, providers, self._table, owners, secrets, Rests(), Plans(self._table, context)
+        self._services = LoopContext(
+            context, providers, self._table, uids, secrets, PassThrottle(), Plans(self._table, context)
         )
-        self._surroundings = Surroundings(cluster, context.clock, limits or WriteLimits(), self._attend, self._replace)
+        self._tracking = TrackingContext(
+            cluster, context.clock, limits or WriteLimits(), self._on_change, self._replace
+        )
         self._loops: dict[tuple[str, str], PoolLoop] = {}
         self._running: dict[PoolLoop, asyncio.Task[None]] = {}
         self._starting: asyncio.Task[None] | None = None
         self._started = False
 
     def start(self) -> None:
-        """Only once both kinds are listed in full."""
+        """Call this only once pools and jobs have both been listed in full."""
         self._table.start()
         self._starting = asyncio.create_task(self._start_loops())
 
     async def _start_loops(self) -> None:
-        """A loop that didn't see its jobs yet would shrink its pool."""
+        """Loops start after the ledgers are read, since a loop that didn't see its jobs yet would shrink its pool."""
         await self._table.loaded()
         self._started = True
         for loop in list(self._loops.values()):
@@ -74,7 +77,7 @@ class Manager:
             log.exception("it can't be read, and is left alone", extra={"object": about})
 
     def deleted(self, uid: str, last: Body | None = None) -> None:
-        """`last` is the object as it was when it went, if that is known."""
+        """`last` is the object's final state, if that is known."""
         if tracked := self.known.pop(uid, None):
             if last:
                 tracked.read_spec(last)
@@ -83,30 +86,30 @@ class Manager:
     def _add(self, kind: str, body: Body) -> None:
         tracked: TrackedPool | TrackedJob
         if kind == names.JOB_KIND:
-            tracked = TrackedJob(body, self._surroundings)
+            tracked = TrackedJob(body, self._tracking)
         else:
-            tracked = TrackedPool(body, self._surroundings)
+            tracked = TrackedPool(body, self._tracking)
             key = (tracked.ref.namespace, tracked.ref.name)
             if key not in self._loops:
                 self._table.record_pool(*key, exists=True)
                 self._loops[key] = PoolLoop(tracked.ref.namespace, tracked.ref.name, self._services)
             if (namesake := self._loops[key].latest) and not namesake.gone:
                 if namesake.version > tracked.version:
-                    # Late news of a pool that has gone.
+                    # This is a late watch event about a pool that has been deleted.
                     return
                 namesake.vanish()
             self._loops[key].latest = tracked
         self.known[tracked.ref.uid] = tracked
-        self._attend(tracked)
+        self._on_change(tracked)
 
     def _replace(self, tracked: Tracked, body: Body) -> None:
-        """What was started under the old status is cleaned up, as for an object that has vanished."""
+        """Track the object afresh. What was started under its old status is cleaned up, as if it had vanished."""
         tracked.vanish()
         self._add(tracked.ref.kind, body)
 
-    def _attend(self, tracked: Tracked) -> None:
+    def _on_change(self, tracked: Tracked) -> None:
         if isinstance(tracked, TrackedJob):
-            self._table.attend(tracked)
+            self._table.on_change(tracked)
         elif loop := self._loops.get((tracked.ref.namespace, tracked.ref.name)):
             self._wake(loop)
 
@@ -121,17 +124,17 @@ class Manager:
         self._table.record_pool(loop.namespace, loop.name, exists=False)
 
     def pools(self) -> list[Pool]:
-        """Those whose spec and status can be used."""
+        """The pools whose spec and status can be used."""
         return [loop.session.pool for loop in self._loops.values() if loop.session]
 
     def owned_uids(self) -> set[str]:
         """Every uid that may name a cloud object which is still looked after."""
         original = (tracked.original_uid for tracked in self.known.values())
-        return {*self.known, *original, *self._services.owners.by_uid}
+        return {*self.known, *original, *self._services.uids.by_uid}
 
     def pool_names(self) -> set[PoolName]:
-        """Also of those that can't be used, and of those that have vanished and are still cleaned up."""
-        everything = (*self.known.values(), *self._services.owners.by_uid.values())
+        """Includes pools that can't be used, and pools that have vanished and are still being cleaned up."""
+        everything = (*self.known.values(), *self._services.uids.by_uid.values())
         pools = (tracked for tracked in everything if isinstance(tracked, TrackedPool))
         return {PoolName(pool.ref.namespace, pool.ref.name, pool.original_uid) for pool in pools}
 
@@ -141,7 +144,7 @@ class Manager:
     def export_metrics(self) -> None:
         for loop in self._loops.values():
             loop.export_metrics()
-        waiting_metrics.export(self.known.values())
+        pool_metrics.export_waiting(self.known.values())
 
     def stuck_pools(self) -> Iterator[str]:
         now = self._services.context.clock.steady()
@@ -151,7 +154,9 @@ class Manager:
 
     async def stop(self) -> None:
         self._started = False
-        tasks = [*self._running.values(), *filter(None, [self._starting])]
+        tasks = list(self._running.values())
+        if self._starting:
+            tasks.append(self._starting)
         for task in tasks:
             task.cancel()
         await asyncio.gather(self._table.stop(), *tasks, return_exceptions=True)

@@ -11,7 +11,7 @@ from poolkeeper.backends.provider import CloudObject, Context, Inventory, PoolNa
 from poolkeeper.backends.registry import Providers
 from poolkeeper.jobs.pool import Pool
 
-# Takes a namespace and a name, and raises `Problem`.
+# Reads a Secret, given its namespace and name. It may raise `Problem`.
 SecretSource = Callable[[str, str], Awaitable[dict[str, str]]]
 
 
@@ -26,9 +26,10 @@ class Listing:
     def orphans(
         self, owners: Collection[str], pools: Iterable[PoolName], namespaces: Collection[str]
     ) -> list[CloudObject]:
-        """`owners` are the uids in use in `namespaces`, or everywhere if that is empty, and `pools` the pools there.
+        """The listed objects in `namespaces` that have no owner. Empty `namespaces` means all.
 
-        Read them after the listing. Otherwise what a new pool or job has just made would count.
+        `owners` are the uids in use there, and `pools` the pools there. Read both after the listing, or what a new pool
+        or job has just made would count as an orphan.
         """
         marks = {(pool.namespace, mark) for pool in pools for mark in self.inventory.pool_marks(pool)}
 
@@ -36,20 +37,27 @@ class Listing:
             lacks_pool = bool(cloud_object.pool_mark) and (cloud_object.namespace, cloud_object.pool_mark) not in marks
             return lacks_pool or cloud_object.owner_uid not in owners
 
-        in_scope = (each for each in self.cloud_objects if not namespaces or each.namespace in namespaces)
-        return list(filter(is_orphan, in_scope))
+        return [
+            cloud_object
+            for cloud_object in self.cloud_objects
+            if (not namespaces or cloud_object.namespace in namespaces) and is_orphan(cloud_object)
+        ]
 
 
 class Unlisted(NamedTuple):
+    """A pool through which its cloud account could not be listed, and the cause."""
+
     pool: Pool
-    # None if even that couldn't be learned.
+    # None if the error came before the pool's account was known.
     account: Hashable | None
     cause: Cause
 
 
 @dataclass
-class Survey:
-    # By account.
+class AccountListings:
+    """The result of listing the cloud accounts of several pools."""
+
+    # The listing of each account that could be read.
     listings: dict[Hashable, Listing] = field(default_factory=dict)
     # Pools whose account could not be listed, through them or any other.
     unlisted: list[Unlisted] = field(default_factory=list)
@@ -58,9 +66,9 @@ class Survey:
 @contextlib.asynccontextmanager
 async def survey(
     pools: Iterable[Pool], secret: SecretSource, providers: Providers, context: Context
-) -> AsyncIterator[Survey]:
+) -> AsyncIterator[AccountListings]:
     """Lists each of the pools' accounts once. The inventories stay open until the block ends."""
-    found = Survey()
+    found = AccountListings()
     async with contextlib.AsyncExitStack() as kept:
         for pool in pools:
             account = None
@@ -76,5 +84,5 @@ async def survey(
                         kept.push_async_exit(opened.pop_all())
             except Problem as problem:
                 found.unlisted.append(Unlisted(pool, account, problem.cause))
-        found.unlisted = [each for each in found.unlisted if each.account not in found.listings]
+        found.unlisted = [entry for entry in found.unlisted if entry.account not in found.listings]
         yield found

@@ -20,11 +20,13 @@ from poolkeeper.jobs.sheets import read_sheet, refuse_ambiguity
 
 T = TypeVar("T")
 _SHEET_KEY = "items"
-# One at a time: more threads would take more memory, and starve the event loop.
+# Sheets are parsed one at a time: more threads would take more memory, and starve the event loop.
 _PARSER = ThreadPoolExecutor(max_workers=1, thread_name_prefix="sheets")
 
 
 class Sheet(NamedTuple):
+    """A sheet's bytes and parsed items, and whether they were read from the job's own copy."""
+
     content: bytes
     items: Items
     is_copied: bool
@@ -35,13 +37,15 @@ class Sheet(NamedTuple):
 
 
 class FileSet(NamedTuple):
+    """A job's files, by ConfigMap key and by path, and whether they were read from the job's own copy."""
+
     keys: dict[str, bytes]
     by_path: dict[str, bytes]
     is_copied: bool
 
 
 async def aside(work: Callable[[], T]) -> T:
-    """For work on a whole sheet, which can take seconds."""
+    """Run `work` in the parser's thread. Work on a whole sheet can take seconds."""
     return await asyncio.get_running_loop().run_in_executor(_PARSER, work)
 
 
@@ -80,7 +84,7 @@ def missing(kind: str, name: str, key: str, data: Data | None) -> Problem:
     return Problem(Reason.INPUT_NOT_FOUND, f"{kind} {name} has no key {key}, only: {', '.join(data.values)}")
 
 
-def _not_the_same(what: str, source: str, copy: str) -> Problem:
+def _digest_mismatch(what: str, source: str, copy: str) -> Problem:
     advice = f"restore ConfigMap {source} as it was, and delete {copy} if it exists"
     return Problem(Reason.INPUT_NOT_FOUND, f"{what} that the job started with; {advice}")
 
@@ -92,16 +96,20 @@ async def parse_sheet(content: bytes, ledger: Ledger, source: ItemsFrom) -> Item
 async def read_sheet_of(
     cluster: Cluster, namespace: str, ledger: Ledger, source: ItemsFrom, copy: str, digest: str = ""
 ) -> Sheet:
-    """From the copy if there is one, and else from the source. If `digest` is given, it must be that sheet."""
-    key, copied = source.config_map_key_ref, await cluster.read_config_map(namespace, copy)
-    content = copied and copied.values.get(_SHEET_KEY)
+    """Read the sheet from the ConfigMap `copy` if that exists, and else from the source.
+
+    If `digest` is given, the sheet must have that digest.
+    """
+    key = source.config_map_key_ref
+    copied = await cluster.read_config_map(namespace, copy)
+    content = copied.values.get(_SHEET_KEY) if copied else None
     if not content:
         original = await cluster.read_config_map(namespace, key.name)
         if original is None or key.key not in original.values:
             raise missing("ConfigMap", key.name, key.key, original)
         content = original.values[key.key]
     if digest not in ("", sheet_digest(content)):
-        raise _not_the_same("the sheet is not the one", key.name, copy)
+        raise _digest_mismatch("the sheet is not the one", key.name, copy)
     return Sheet(content, await parse_sheet(content, ledger, source), copied is not None)
 
 
@@ -111,7 +119,7 @@ async def read_files_of(cluster: Cluster, namespace: str, source: str, copy: str
     if data is None:
         raise missing("ConfigMap", source, "", None)
     if digest not in ("", files.digest_of(data.values)):
-        raise _not_the_same("the files are not those", source, copy)
+        raise _digest_mismatch("the files are not those", source, copy)
     return FileSet(data.values, await aside(partial(files.read_files, data.values)), copied is not None)
 
 
@@ -142,7 +150,7 @@ async def pin_sheet(cluster: Cluster, ref: Ref, job: Job, source: ItemsFrom) -> 
 
 
 async def pin_files(cluster: Cluster, ref: Ref, job: Job, source: str) -> dict[str, bytes]:
-    """A rerun may name another ConfigMap, which is then pinned in place of the old."""
+    """Returns the job's files by path. A rerun may name another ConfigMap, which is then pinned in place of the old."""
     old = job.ledger.files
     pinned = old if old and old.config_map == source else None
     rerun = pinned.rerun if pinned else job.ledger.rerun

@@ -19,8 +19,8 @@ from poolkeeper.planning import planner
 from poolkeeper.planning.deadlines import Deadline
 from poolkeeper.planning.snapshot import JobBudget, JobInPool, JobPlan, NodeNeed, PoolCapacity, QueuedJob, QueueSnapshot
 
-# Planning takes at most one part in so many of the operator's time.
-_REST_FACTOR = 8
+# After a plan, planning pauses for this many times as long as the plan took, to limit its share of the CPU.
+_PAUSE_FACTOR = 8
 
 
 @dataclass
@@ -31,26 +31,29 @@ class _PoolEntry:
     capacity: PoolCapacity
     need: NodeNeed = field(default_factory=NodeNeed)
     planned_at: float = -math.inf
-    rests_until: float = -math.inf
+    not_before: float = -math.inf
     # What the pool and its jobs looked like when they were last planned for.
     planned_state: object = None
     planned_snapshots: Sequence[JobSnapshot] = ()
 
 
 def needs_plan(job: Job) -> bool:
-    """Any other job just takes what its pool has, in its turn."""
+    """Whether the job needs the planner. Any other job just takes its pool's free slots, in queue order."""
     return job.spec.is_rationed or job.spec.finish_within is not None
 
 
 class Plans:
+    """Keeps the capacity that each pool has published, and runs the planner when a pool's jobs need a new plan."""
+
     def __init__(self, table: JobTable, context: Context) -> None:
         self._table = table
-        self._pace, self._clock = context.pace, context.clock
-        # By namespace and name.
+        self._pace = context.pace
+        self._clock = context.clock
+        # The pools that have published their capacity, by namespace and name.
         self._pools: dict[tuple[str, str], _PoolEntry] = {}
 
     def publish(self, pool_queue: PoolQueue, capacity: PoolCapacity) -> NodeNeed:
-        """Plans again if that is due, and returns what deadlines ask of the pool."""
+        """Record the pool's capacity, plan again if that is due, and return the nodes that deadlines need there."""
         pool = capacity.pool
         entry = self._pools.setdefault((pool.namespace, pool.name), _PoolEntry(pool_queue, capacity))
         entry.capacity = capacity
@@ -65,23 +68,23 @@ class Plans:
 
     def _is_due(self, entry: _PoolEntry) -> bool:
         now = self._clock.steady()
-        if now < entry.rests_until:
+        if now < entry.not_before:
             return False
         if now - entry.planned_at >= 0.9 * self._pace.poll or _state_of(entry) != entry.planned_state:
             return True
         snapshots = _snapshots_of(entry)
-        return len(snapshots) != len(entry.planned_snapshots) or not all(
-            map(operator.is_, snapshots, entry.planned_snapshots)
-        )
+        if len(snapshots) != len(entry.planned_snapshots):
+            return True
+        return not all(map(operator.is_, snapshots, entry.planned_snapshots))
 
     def _plan(self, asking: _PoolEntry) -> None:
-        began, now = self._clock.steady(), self._clock.now()
+        began = self._clock.steady()
+        now = self._clock.now()
         entries, jobs = self._competitors(asking)
         ordered = sorted(jobs, key=_queue_rank)
         capacities = {name: entry.capacity for name, entry in entries.items()}
-        plan = planner.plan(
-            QueueSnapshot([_queued(job, jobs[job], entries) for job in ordered], capacities, self._pace), now
-        )
+        queued = [_queued(job, jobs[job], entries) for job in ordered]
+        plan = planner.plan(QueueSnapshot(queued, capacities, self._pace), now)
         forecasts = Forecasts(self._table.dependencies, self._pace, now)
         changed_pools: set[str] = set()
         for job, job_plan in zip(ordered, plan.jobs, strict=True):
@@ -94,14 +97,14 @@ class Plans:
                 changed_pools.add(name)
             entry.need = plan.pools[name]
             entry.planned_at = began
-            entry.rests_until = ended + _REST_FACTOR * (ended - began)
+            entry.not_before = ended + _PAUSE_FACTOR * (ended - began)
             if name in changed_pools and entry is not asking:
                 self._table.wake_pool(entry.capacity.pool.namespace, name)
         asking.planned_state = _state_of(asking)
         asking.planned_snapshots = _snapshots_of(asking)
 
     def _competitors(self, first: _PoolEntry) -> tuple[dict[str, _PoolEntry], dict[Job, TrackedJob]]:
-        """The pools that are linked to this one by jobs that have several, and the jobs of them all."""
+        """The pools that are linked to `first` by jobs with several pools, and the jobs of all those pools."""
         namespace = first.capacity.pool.namespace
         entries = {first.pool_queue.name: first}
         jobs: dict[Job, TrackedJob] = {}
@@ -119,9 +122,10 @@ class Plans:
 
 
 def _state_of(entry: _PoolEntry) -> object:
-    capacity, seen = entry.capacity, entry.capacity.seen
-    pool_state = (id(capacity.pool.spec), capacity.fallback_nodes, capacity.has_unhealthy_nodes)
-    return pool_state, seen.nodes, seen.spot_missing, seen.booked, seen.blocked
+    capacity = entry.capacity
+    seen = entry.capacity.seen
+    settings = (id(capacity.pool.spec), capacity.fallback_nodes, capacity.has_unhealthy_nodes)
+    return settings, seen.nodes, seen.spot_missing, seen.booked, seen.blocked
 
 
 def _snapshots_of(entry: _PoolEntry) -> list[JobSnapshot]:
@@ -129,7 +133,7 @@ def _snapshots_of(entry: _PoolEntry) -> list[JobSnapshot]:
 
 
 def _queue_rank(job: Job) -> Rank:
-    """A job goes by its deadline if that can buy it nodes in any of its pools."""
+    """A job is ranked by its deadline if the deadline can get it dedicated nodes in any of its pools."""
     pool_states = job.pool_states.values()
     if len(pool_states) > 1 and job.deadline is not None and _has_dedicated_pool_behind_spot(pool_states):
         return job.rank(deadlines_first=True)
@@ -137,10 +141,10 @@ def _queue_rank(job: Job) -> Rank:
 
 
 def _has_dedicated_pool_behind_spot(pool_states: Iterable[JobPoolState]) -> bool:
-    capacities = [
+    on_spot = [
         pool_state.pool.spec.on_spot for pool_state in pool_states if pool_state.pool and pool_state.pool.traits.boots
     ]
-    return any(capacities) and not all(capacities)
+    return any(on_spot) and not all(on_spot)
 
 
 def _is_ruled_out(pool_state: JobPoolState, tracked: TrackedJob, has_published: bool) -> bool:
@@ -164,16 +168,19 @@ def _queued(job: Job, tracked: TrackedJob, published: Container[str]) -> QueuedJ
         )
     deadline = None if job.deadline is None else Deadline(job.submitted_at, job.deadline)
     usage = job.ledger.usage
-    spent, parts = (sum(usage.spend.values()), usage.parts) if usage else (0.0, {})
-    return QueuedJob(job.whole_snapshot(), pools, tracked.planner_memory(), deadline, spent, parts)
+    spent = sum(usage.spend.values()) if usage else 0.0
+    usage_by_pool = usage.parts if usage else {}
+    return QueuedJob(job.whole_snapshot(), pools, tracked.planner_memory(), deadline, spent, usage_by_pool)
 
 
 def _apply(tracked: TrackedJob, job: Job, plan: JobPlan, published: Mapping[str, _PoolEntry]) -> list[str]:
-    """Returns the pools in which its slots change."""
+    """Give the job its plan. Returns the names of the pools in which the job's slots change."""
     if plan.budget:
         job.set_funds(plan.budget.funds, plan.budget.task_costs)
-        tracked.cap_wait = _why_cap_holds(job, plan.budget)
-    changed = _set_slots(job, plan.slots, published) if plan.slots else []
+        tracked.cap_wait = _why_cap_blocks(job, plan.budget)
+    changed = []
+    if plan.slots:
+        changed = _set_slots(job, plan.slots, published)
     if plan.sample_slots != job.sample_slots:
         job.set_sample_slots(plan.sample_slots)
         changed = [name for name in job.pool_states if name in published]
@@ -193,17 +200,15 @@ def _set_slots(job: Job, slots: Mapping[str, PlannedSlots], published: Mapping[s
     return changed
 
 
-def _why_cap_holds(job: Job, budget: JobBudget) -> Cause | None:
+def _why_cap_blocks(job: Job, budget: JobBudget) -> Cause | None:
     usable = [
         pool_state
         for pool_state in job.pool_states.values()
         if pool_state.name in budget.task_costs and not pool_state.obstacle
     ]
-    if (
-        job.submitted
-        or not (job.ready and usable)
-        or any(job.funds.tasks_at(pool_state.task_cost) >= 1 for pool_state in usable)
-    ):
+    if job.submitted or not job.ready or not usable:
+        return None
+    if any(job.funds.tasks_at(pool_state.task_cost) >= 1 for pool_state in usable):
         return None
     spent = sum(map(job.cost_in, job.pool_states))
     figures = f"{spent:.4g} of maxCost {job.spec.max_cost:g} is spent"

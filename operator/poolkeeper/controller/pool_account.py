@@ -19,14 +19,16 @@ from poolkeeper.planning import node_time
 from poolkeeper.planning.node_time import Gap, NodeCount
 from poolkeeper.planning.observation import Observation, nodes_wanted_by
 
-# A pool that has not been seen for so many polls may have changed its size more than once.
+# A pool that has not been observed for this many polls may have changed its size more than once.
 _POLLS_IN_A_GAP = 6
-# A job's cost moves all the time. By itself it earns a write once it has grown by this share, after so many polls.
+# A job's cost changes all the time. A change of cost alone is saved once it exceeds this fraction, and at most once in
+# this many polls.
 _GROWTH_WORTH_SAVING = 0.01
 _POLLS_BETWEEN_SAVES = 3
-# The status has room for so many jobs. In a kill, another job's last minute can be left out of the pool's spend.
-_MOST_RECENT_JOBS = 64
-# After `scaleDownAfter` and so many runs of the formula, idle nodes are no longer a job's doing.
+# The pool's status has room for this many jobs. After a kill, the last minute of any other job can be missing from the
+# pool's spend.
+_MAX_RECENT_JOBS = 64
+# After `scaleDownAfter` plus this many evaluations of the formula, a job is no longer charged for idle nodes.
 _EVALUATIONS_TO_LEAVE = 6
 
 
@@ -36,19 +38,24 @@ class _OpenJob:
 
     tracked: TrackedJob
     job: Job
-    # Its cost here, as far as that is in the pool's spend. None until it first is.
+    # How much of the job's cost here is included in the pool's spend. None until any has been.
     counted: float | None
-    # The nodes that it is charged for, and when it last wanted any.
+    # The nodes that the job is charged for, and when it last wanted any.
     held: float
     wanted_at: float
+    # The job's cost when it was last marked for saving, and when that was.
     saved: float = 0.0
     saved_at: float = 0.0
 
 
 class PoolAccount:
+    """Meters one pool's node time, adds it to the pool's spend, and divides boots and idle time among the jobs."""
+
     def __init__(self, tracked: TrackedPool, pool: Pool, pool_queue: PoolQueue, context: Context) -> None:
-        self._pool, self._pool_queue = pool, pool_queue
-        self._pace, self._clock = context.pace, context.clock
+        self._pool = pool
+        self._pool_queue = pool_queue
+        self._pace = context.pace
+        self._clock = context.clock
         self._metric = pool_metrics.NodeSeconds(tracked.ref)
         self._open: dict[str, _OpenJob] = {}
         self._last_count: NodeCount | None = None
@@ -69,36 +76,40 @@ class PoolAccount:
 
     @property
     def nodes_by_job(self) -> dict[str, float]:
-        """Those that each job is charged for, by uid."""
-        return {uid: each.held for uid, each in self._open.items() if each.held}
+        """The number of nodes that each job is charged for, by the job's uid."""
+        return {uid: open_job.held for uid, open_job in self._open.items() if open_job.held}
 
     def update(self, seen: Observation) -> None:
-        """Call it once the backend has reported what happened to the tasks."""
-        pool, now = self._pool, self._clock.now()
+        """Call this in each pass, once the backend has reported its task events."""
+        pool = self._pool
+        now = self._clock.now()
         count = NodeCount(now, seen.nodes.spot.billed, seen.nodes.dedicated.billed, pool.spec.min_nodes)
         jobs = self._jobs_in_order(now)
         if pool.traits.billing is Billing.SHARED_NODES and self._awaits_tries(jobs, seen, now):
             return
-        charges = [each.job.collect_charges(pool, now) for each in jobs]
-        grown = sum(self._growth(each, charged.amount) for each, charged in zip(jobs, charges, strict=True))
-        own = 0.0
+        charges = [open_job.job.collect_charges(pool, now) for open_job in jobs]
+        grown = sum(self._growth(open_job, charged.amount) for open_job, charged in zip(jobs, charges, strict=True))
+        pools_own_cost = 0.0
         if pool.traits.billing is Billing.SHARED_NODES:
             time = self._node_time(count, seen, charges)
             spend = cost.cost_of(pool.spec, time)
-            own = self._divide(spend - grown, time, jobs, charges, seen, now)
+            pools_own_cost = self._divide(spend - grown, time, jobs, charges, seen, now)
         else:
-            time = NodeTime(sum(each.spot_seconds for each in charges), sum(each.dedicated_seconds for each in charges))
             spend = grown
-            time = time.plus(cost.time_for(pool.spec, grown - sum(each.amount for each in charges)))
+            spot_seconds = sum(charged.spot_seconds for charged in charges)
+            dedicated_seconds = sum(charged.dedicated_seconds for charged in charges)
+            correction = grown - sum(charged.amount for charged in charges)
+            time = NodeTime(spot_seconds, dedicated_seconds).plus(cost.time_for(pool.spec, correction))
         self._last_count = count
         self._metric.add(time)
-        for each in jobs:
-            self._settle(each, now)
-        self._record(spend, own, time, count)
+        for open_job in jobs:
+            self._save_cost_if_due(open_job, now)
+        self._record(spend, pools_own_cost, time, count)
 
     def _jobs_in_order(self, now: float) -> list[_OpenJob]:
-        """Those that have ended or gone come last."""
-        pool_uid, earlier = self._pool.uid, self._open
+        """Refresh and return the open jobs in queue order. Jobs that have ended or gone come last."""
+        pool_uid = self._pool.uid
+        earlier = self._open
         self._open = {}
         for job in self._pool_queue.live:
             uid = job.ref.uid
@@ -114,7 +125,10 @@ class PoolAccount:
         return self._last_count is not None and now - self._last_count.at > _POLLS_IN_A_GAP * self._pace.poll
 
     def _awaits_tries(self, jobs: list[_OpenJob], seen: Observation, now: float) -> bool:
-        """After a gap, only the tries show how many nodes there were."""
+        """Whether to put off metering until the jobs' tries are read.
+
+        After a gap in observation, only the tries show how many nodes there were.
+        """
         if not self._is_gap(now):
             self._gap_ended = None
             return False
@@ -122,18 +136,26 @@ class PoolAccount:
             self._gap_ended = now
             self._kept_until = seen.kept_until
         name = self._pool.name
-        unread = (each for each in jobs if each.job.held_in(name) and not each.job.finished)
+        unread = (open_job for open_job in jobs if open_job.job.held_in(name) and not open_job.job.finished)
         is_unread = any(
-            each.job.pool_states[name].stale or self._pool_queue.is_being_checked(each.job.ref.uid) for each in unread
+            open_job.job.pool_states[name].stale or self._pool_queue.is_being_checked(open_job.job.ref.uid)
+            for open_job in unread
         )
         return is_unread and now - self._gap_ended < self._pace.boot
 
-    def _growth(self, each: _OpenJob, collected: float) -> float:
-        """After a kill, the job's ledger may be ahead of the pool's status, or behind it."""
-        return collected if each.counted is None else each.job.cost_in(self._pool.name) - each.counted
+    def _growth(self, open_job: _OpenJob, collected: float) -> float:
+        """The job's cost that is not yet in the pool's spend.
+
+        After a kill, the job's ledger may be ahead of the pool's status, or behind it.
+        """
+        if open_job.counted is None:
+            return collected
+        return open_job.job.cost_in(self._pool.name) - open_job.counted
 
     def _node_time(self, count: NodeCount, seen: Observation, charges: list[cost.Charges]) -> NodeTime:
-        before, pace, spec = self._last_count, self._pace, self._pool.spec
+        before = self._last_count
+        pace = self._pace
+        spec = self._pool.spec
         if before is None:
             return NodeTime()
         if not self._is_gap(count.at):
@@ -157,61 +179,70 @@ class PoolAccount:
         seen: Observation,
         now: float,
     ) -> float:
-        """Charges the jobs their shares, and returns the pool's own."""
+        """Charge each job its fraction of the overhead, and return the amount that is left to the pool."""
         pool = self._pool
         if self._last_count is None or now <= self._last_count.at:
             return 0.0
         began = self._last_count.at
-        patience = pool.spec.scale_down_after + _EVALUATIONS_TO_LEAVE * self._pace.evaluation
-        parts = []
-        for each, charged in zip(jobs, charges, strict=True):
+        idle_limit = pool.spec.scale_down_after + _EVALUATIONS_TO_LEAVE * self._pace.evaluation
+        nodes_of_jobs = []
+        for open_job, charged in zip(jobs, charges, strict=True):
             wanted = 0.0
-            if not (each.job.finished or each.tracked.gone):
-                wanted = nodes_wanted_by(each.job.snapshot(pool), seen)
+            if not (open_job.job.finished or open_job.tracked.gone):
+                wanted = nodes_wanted_by(open_job.job.snapshot(pool), seen)
             busy = max(0.0, charged.node_time.total) / (now - began)
-            parts.append(NodesOfJob(busy, wanted, each.held if began - each.wanted_at < patience else 0.0))
+            held = open_job.held if began - open_job.wanted_at < idle_limit else 0.0
+            nodes_of_jobs.append(NodesOfJob(busy, wanted, held))
             if wanted or busy:
-                each.wanted_at = now
-        split = cost.split_nodes(time.total / (now - began), self._last_count.min_nodes, seen.foreign_nodes, parts)
-        for each, held, share in zip(jobs, split.held, split.jobs_shares, strict=True):
-            each.held = held
-            if share and pool.spec.prices:
-                each.job.charge_overhead(pool, overhead * share)
+                open_job.wanted_at = now
+        mean_nodes = time.total / (now - began)
+        split = cost.split_nodes(mean_nodes, self._last_count.min_nodes, seen.foreign_nodes, nodes_of_jobs)
+        for open_job, held, fraction in zip(jobs, split.held, split.jobs_shares, strict=True):
+            open_job.held = held
+            if fraction and pool.spec.prices:
+                open_job.job.charge_overhead(pool, overhead * fraction)
         return overhead * split.pools_share
 
-    def _settle(self, each: _OpenJob, now: float) -> None:
-        job = each.job
-        is_closed = (job.finished or each.tracked.gone) and not each.held
-        each.counted = job.cost_in(self._pool.name)
-        unsaved = abs(each.counted - each.saved)
-        has_rested = now - each.saved_at >= _POLLS_BETWEEN_SAVES * self._pace.poll
-        is_due = has_rested and unsaved > _GROWTH_WORTH_SAVING * each.counted
-        if unsaved and (is_due or not each.held) and not each.tracked.gone and (has_rested or is_closed):
-            each.saved, each.saved_at = each.counted, now
+    def _save_cost_if_due(self, open_job: _OpenJob, now: float) -> None:
+        job = open_job.job
+        is_closed = (job.finished or open_job.tracked.gone) and not open_job.held
+        open_job.counted = job.cost_in(self._pool.name)
+        unsaved = abs(open_job.counted - open_job.saved)
+        may_save_again = now - open_job.saved_at >= _POLLS_BETWEEN_SAVES * self._pace.poll
+        is_due = may_save_again and unsaved > _GROWTH_WORTH_SAVING * open_job.counted
+        if unsaved and (is_due or not open_job.held) and not open_job.tracked.gone and (may_save_again or is_closed):
+            open_job.saved = open_job.counted
+            open_job.saved_at = now
             job.mark_cost_changed()
-            each.tracked.report()
+            open_job.tracked.report()
         if is_closed:
             del self._open[job.ref.uid]
 
-    def _record(self, spend: float, own: float, time: NodeTime, count: NodeCount) -> None:
-        spec, status = self._pool.spec, self._pool.status
+    def _record(self, spend: float, pools_own_cost: float, time: NodeTime, count: NodeCount) -> None:
+        spec = self._pool.spec
+        status = self._pool.status
         if spec.prices is None:
             if status.cost:
                 # Prices that come back don't apply to the time without them.
                 status.cost.metered_at = None
             return
-        total = status.cost = status.cost or Cost()
-        charged = [(uid, each) for uid, each in self._open.items() if each.counted or each.held]
-        recent = heapq.nlargest(_MOST_RECENT_JOBS, charged, key=lambda pair: (pair[1].held, pair[1].counted))
-        recent_jobs = {uid: RecentJob(cost=each.counted or 0.0, nodes=each.held) for uid, each in recent} or None
+        if status.cost is None:
+            status.cost = Cost()
+        total = status.cost
+        charged = [(uid, open_job) for uid, open_job in self._open.items() if open_job.counted or open_job.held]
+        recent = heapq.nlargest(_MAX_RECENT_JOBS, charged, key=lambda pair: (pair[1].held, pair[1].counted))
+        recent_jobs = {
+            uid: RecentJob(cost=open_job.counted or 0.0, nodes=open_job.held) for uid, open_job in recent
+        } or None
         has_nodes = self._pool.traits.billing is Billing.SHARED_NODES and bool(count.spot or count.dedicated)
         if total.metered_at and not (spend or has_nodes or recent_jobs != total.recent_jobs):
             # An idle pool's status is left as it is.
             return
         total.spend += spend
-        total.own = (total.own or 0.0) + own
+        total.own = (total.own or 0.0) + pools_own_cost
         total.saving += cost.saving_of(spec, time)
         total.metered_at = timestamp(count.at)
-        total.spot_nodes, total.dedicated_nodes = count.spot or None, count.dedicated or None
+        total.spot_nodes = count.spot or None
+        total.dedicated_nodes = count.dedicated or None
         total.min_nodes = count.min_nodes or None
         total.recent_jobs = recent_jobs

@@ -1,4 +1,4 @@
-"""One pool's series."""
+"""Exports the Prometheus metrics of pools and their jobs."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -10,6 +10,7 @@ from poolkeeper.api.job_status import Phase
 from poolkeeper.api.pool_status import PoolNodes
 from poolkeeper.controller import job_status
 from poolkeeper.controller.cluster import Ref
+from poolkeeper.controller.tracked import Tracked
 from poolkeeper.controller.tracked_job import Progress, TrackedJob
 from poolkeeper.controller.tracked_pool import TrackedPool
 from poolkeeper.jobs.cost import NodeTime
@@ -18,7 +19,9 @@ from poolkeeper.jobs.job import Job
 
 def count_progress(pool: Ref, tracked: TrackedJob, job: Job) -> None:
     """Add to the counters what has happened to a job since the last call."""
-    before, now, labels = tracked.counted[pool.name], Progress.of(job, pool.name), (pool.namespace, pool.name)
+    before = tracked.counted[pool.name]
+    now = Progress.of(job, pool.name)
+    labels = (pool.namespace, pool.name)
     if now == before:
         return
     tracked.counted[pool.name] = now
@@ -33,7 +36,7 @@ def count_progress(pool: Ref, tracked: TrackedJob, job: Job) -> None:
 
 
 class NodeSeconds:
-    """Keeps its series at hand, since every pass adds to them."""
+    """Counts one pool's node seconds. It keeps its series at hand, since every pass adds to them."""
 
     def __init__(self, pool: Ref) -> None:
         self._spot = metrics.NODE_SECONDS.labels(pool.namespace, pool.name, "spot")
@@ -57,21 +60,21 @@ def count_error(pool: Ref) -> None:
 def export(pool: TrackedPool, jobs: Iterable[TrackedJob]) -> None:
     labels = (pool.ref.namespace, pool.ref.name)
     status = pool.status
-    for gauge, value in (
-        (metrics.SUPPLY, status.supply),
-        (metrics.DEMAND, status.demand),
-        (metrics.APPLIED_DEMAND, status.applied_demand),
-        (metrics.QUEUED, status.queued_cores),
-        (metrics.ALLOCATION, status.allocation),
-        (metrics.UTILISATION, status.utilisation),
-        *(((metrics.SPEND, status.cost.spend), (metrics.SAVING, status.cost.saving)) if status.cost else ()),
-    ):
-        gauge.labels(*labels).set(value)
+    metrics.SUPPLY.labels(*labels).set(status.supply)
+    metrics.DEMAND.labels(*labels).set(status.demand)
+    metrics.APPLIED_DEMAND.labels(*labels).set(status.applied_demand)
+    metrics.QUEUED.labels(*labels).set(status.queued_cores)
+    metrics.ALLOCATION.labels(*labels).set(status.allocation)
+    metrics.UTILISATION.labels(*labels).set(status.utilisation)
+    if status.cost:
+        metrics.SPEND.labels(*labels).set(status.cost.spend)
+        metrics.SAVING.labels(*labels).set(status.cost.saving)
     for capacity, states in (status.nodes or PoolNodes()).wire().items():
         for state, count in states.items():
             metrics.NODES.labels(*labels, capacity, state).set(count)
-    for state, count in status.pods.wire().items() if status.pods else ():
-        metrics.PODS.labels(*labels, state).set(count)
+    if status.pods:
+        for state, count in status.pods.wire().items():
+            metrics.PODS.labels(*labels, state).set(count)
     for kind, condition in pool.conditions.items():
         metrics.CONDITION.labels(*labels, kind).set(condition.status == "True")
     # A counter must be seen at 0 for its first rise to count.
@@ -83,8 +86,11 @@ def export(pool: TrackedPool, jobs: Iterable[TrackedJob]) -> None:
 
 
 def _counts_in(job: Job, pool_name: str, is_home: bool) -> dict[str, int]:
-    done, running = Progress.of(job, pool_name), len(job.running_in(pool_name))
-    queued = len(job.held_in(pool_name)) - running + (len(job.ready) + len(job.waiting) if is_home else 0)
+    done = Progress.of(job, pool_name)
+    running = len(job.running_in(pool_name))
+    queued = len(job.held_in(pool_name)) - running
+    if is_home:
+        queued += len(job.ready) + len(job.waiting)
     return {"queued": queued, "running": running, "succeeded": done.succeeded, "failed": done.failed}
 
 
@@ -99,9 +105,34 @@ def _export_jobs(labels: tuple[str, str], jobs: Iterable[TrackedJob]) -> None:
             at_risk += is_home and not job.finished and tracked.holds(ConditionType.DEADLINE_AT_RISK)
             counts = _counts_in(job, labels[1], is_home) if job.spec.is_spread else job_status.counts(job)
             for state, count in counts.items():
-                tasks[state] += 0 if job.finished and state == "queued" else count
+                if not (job.finished and state == "queued"):
+                    tasks[state] += count
     for state, count in tasks.items():
         metrics.TASKS.labels(*labels, state).set(count)
     for phase in get_args(Phase):
         metrics.JOBS.labels(*labels, phase).set(phases[phase])
     metrics.JOBS_AT_RISK.labels(*labels).set(at_risk)
+
+
+def export_waiting(objects: Iterable[TrackedPool | TrackedJob]) -> None:
+    """Export the series for pools and jobs that make no progress, including jobs whose pool doesn't exist."""
+    for gauge in (metrics.JOBS_WAITING, metrics.NOT_READY, metrics.CLEANUP_BLOCKED):
+        gauge.clear()
+    for tracked in objects:
+        namespace = tracked.ref.namespace
+        if isinstance(tracked, TrackedJob):
+            pool_name = tracked.pool_names[0]
+            is_over = tracked.leaving or tracked.holds(ConditionType.FAILED)
+            if not is_over and (reason := _reason_if_false(tracked, ConditionType.ADMITTED)):
+                metrics.JOBS_WAITING.labels(namespace, pool_name, reason).inc()
+        else:
+            pool_name = tracked.ref.name
+            if reason := _reason_if_false(tracked, ConditionType.READY):
+                metrics.NOT_READY.labels(namespace, pool_name, reason).set(1)
+        if tracked.holds(ConditionType.CLEANUP_BLOCKED):
+            metrics.CLEANUP_BLOCKED.labels(namespace, pool_name, tracked.ref.kind).inc()
+
+
+def _reason_if_false(tracked: Tracked, kind: ConditionType) -> str | None:
+    condition = tracked.conditions.get(kind)
+    return condition.reason if condition and condition.status == "False" else None

@@ -1,4 +1,4 @@
-"""The jobs that name one pool. The job table keeps it, and the pool's loop reads it."""
+"""The jobs that name one pool. The job table keeps this queue up to date, and the pool's loop reads it."""
 
 from collections.abc import Callable
 
@@ -11,22 +11,27 @@ from poolkeeper.jobs.pool import Pool
 
 
 class PoolQueue:
+    """Holds the jobs that name one pool, in rank order. It exists even while the pool doesn't."""
+
     def __init__(self, name: str, no_pool: Cause) -> None:
-        self.name, self.no_pool = name, no_pool
-        # These three are by the uid in a job's ledger, and hold only jobs whose ledger has been read.
+        self.name = name
+        # The cause that jobs show while no pool has this name.
+        self.no_pool = no_pool
+        # `all`, `_live` and `to_erase` hold only jobs whose ledger has been read, by the uid in that ledger.
         self.all: dict[str, TrackedJob] = {}
         self._live: dict[str, Job] = {}
         # Deleted jobs of which the pool may still hold something.
         self.to_erase: dict[str, TrackedJob] = {}
-        # For jobs that may come from an older backup, as long as that matters.
+        # The checks of jobs that may come from an older backup, each for as long as it is needed.
         self.checks: dict[str, RestoreCheck] = {}
         # The jobs that show a failing call in their conditions.
-        self.troubled: set[TrackedJob] = set()
-        # The pool, once it can be used, and what wakes its loop, as long as there is one.
+        self.jobs_with_errors: set[TrackedJob] = set()
+        # The pool, once it can be used.
         self.pool: Pool | None = None
+        # Wakes the pool's loop. None while there is no loop.
         self.wake: Callable[[], None] | None = None
-        # Why no backend can end or erase these jobs, if none can.
-        self.obstacle: Cause | None = self.no_pool
+        # Why the pool has no backend that could end or erase these jobs. None if it has one.
+        self.unavailable: Cause | None = self.no_pool
         # Set when a ledger was replaced, so that what the backend remembers of the job no longer holds.
         self.replaced = False
         self._ranked: list[Job] = []
@@ -36,7 +41,8 @@ class PoolQueue:
     def live(self) -> list[Job]:
         """The unfinished jobs in rank order. A list that was handed out never changes."""
         if self._needs_ranking:
-            name, self._needs_ranking = self.name, False
+            name = self.name
+            self._needs_ranking = False
             self._ranked = sorted(self._live.values(), key=lambda job: job.pool_states[name].rank)
             # Sorting is quick when the jobs are nearly in order already.
             self._live = {job.ref.uid: job for job in self._ranked}
@@ -50,14 +56,14 @@ class PoolQueue:
                 self._look_for_abandoned_work(tracked.job)
 
     def _look_for_abandoned_work(self, job: Job) -> None:
-        """The job starts nothing here until that has been ended."""
+        """If an abandoned pool of this name held work of the job, the job starts nothing until that is ended."""
         check = self.checks.get(job.ref.uid)
         is_asked = check is not None and check.is_restored and check.awaits(self.name)
         if abandoned.pool_uids(job.ledger, self.name) and not is_asked:
             self.suspect_restore(job)
 
     def detach_pool(self, pool: Pool) -> None:
-        """The pool has gone for good."""
+        """Call this when the pool has gone for good."""
         self.pool = None
         for tracked in self.all.values():
             if job := tracked.job:
@@ -82,13 +88,14 @@ class PoolQueue:
         if self.pool and job.ledger.abandoned:
             self._look_for_abandoned_work(job)
         if tracked.holds(ConditionType.DEGRADED):
-            self.troubled.add(tracked)
+            self.jobs_with_errors.add(tracked)
         if not tracked.leaving:
             self.to_erase.pop(uid, None)
         if job.finished:
-            self._leave_line(uid)
+            self._remove_from_live(uid)
         else:
-            self._live[uid], self._needs_ranking = job, True
+            self._live[uid] = job
+            self._needs_ranking = True
 
     def _check_of(self, tracked: TrackedJob, job: Job) -> RestoreCheck:
         check = tracked.restore_check(job)
@@ -103,15 +110,15 @@ class PoolQueue:
 
     def is_being_checked(self, uid: str) -> bool:
         check = self.checks.get(uid)
-        return check is not None and not check.lets_go_on(self.name)
+        return check is not None and not check.can_proceed_in(self.name)
 
     def remove(self, tracked: TrackedJob, job: Job) -> None:
         if self.all.get(job.ref.uid) is tracked:
             del self.all[job.ref.uid]
             self.to_erase.pop(job.ref.uid, None)
             self.checks.pop(job.ref.uid, None)
-            self._leave_line(job.ref.uid)
+            self._remove_from_live(job.ref.uid)
 
-    def _leave_line(self, uid: str) -> None:
+    def _remove_from_live(self, uid: str) -> None:
         if gone := self._live.pop(uid, None):
             self._ranked = [job for job in self._ranked if job is not gone]

@@ -8,17 +8,17 @@ from poolkeeper.controller.tracked_pool import TrackedPool
 from poolkeeper.planning.autoscaling import Target
 from poolkeeper.planning.observation import Observation
 
-_PASSING = (Reason.CLOUD_UNAVAILABLE, Reason.KUBERNETES_UNAVAILABLE)
-# So many tries in a row may fail for a passing reason before that is shown.
-_PATIENCE = 3
+_TRANSIENT = (Reason.CLOUD_UNAVAILABLE, Reason.KUBERNETES_UNAVAILABLE)
+# A transient error is shown only once a call has failed this many times in a row.
+_FAILURES_BEFORE_SHOWN = 3
 _NAMES_SHOWN = 5
 
 
-def is_lasting(cause: Cause, times: int) -> bool:
-    return cause.reason not in _PASSING or times >= _PATIENCE
+def is_persistent(cause: Cause, failures: int) -> bool:
+    return cause.reason not in _TRANSIENT or failures >= _FAILURES_BEFORE_SHOWN
 
 
-def some_of(job_names: Sequence[str]) -> str:
+def abbreviate_names(job_names: Sequence[str]) -> str:
     return ", ".join(job_names[:_NAMES_SHOWN]) + (", ..." if len(job_names) > _NAMES_SHOWN else "")
 
 
@@ -34,7 +34,7 @@ def cleanup_blocked(cause: Cause) -> Cause:
 def why_deleting(jobs_under_way: Sequence[str]) -> Cause:
     if not jobs_under_way:
         return Cause(Reason.DELETING, "the pool is being released")
-    message = f"deletion waits for running jobs: {some_of(jobs_under_way)}; delete them to hurry it"
+    message = f"deletion waits for running jobs: {abbreviate_names(jobs_under_way)}; delete them to hurry it"
     return Cause(Reason.WAITING_FOR_JOBS, message)
 
 
@@ -46,12 +46,14 @@ def not_ready(pool_name: str, problem: Cause | None) -> Cause:
 def why_jobs_wait(
     tracked: TrackedPool, seen: Observation | None, target: Target | None, problem: Cause | None
 ) -> Cause:
-    pool, name = tracked.pool, tracked.ref.name
+    pool = tracked.pool
+    name = tracked.ref.name
     if tracked.leaving:
         return Cause(Reason.POOL_DELETING, f"pool {name} is being deleted, and starts no new jobs")
     if pool is None or seen is None or target is None or problem:
         return not_ready(name, problem)
-    nodes, mode = seen.nodes, pool.spec.scaling.mode
+    nodes = seen.nodes
+    mode = pool.spec.scaling.mode
     if pool.only_watches or (mode != "Active" and not nodes.usable):
         return Cause(Reason.POOL_PAUSED, f"pool {name} has scaling.mode {mode}; set it to Active")
     if target.stalled:

@@ -8,11 +8,13 @@ from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.controller.cluster import Cluster, Ref
 from poolkeeper.jobs.records import Records
 
-# In characters of packed pages. Beyond the first figure, pages leave the status until it is down to the second.
-_MOST_IN_STATUS, _KEPT_IN_STATUS = 112 * 1024, 96 * 1024
+# Sizes are in characters of packed pages. Above the maximum, pages leave the status until it is down to the size that
+# is kept.
+_MAX_IN_STATUS = 112 * 1024
+_KEPT_IN_STATUS = 96 * 1024
 # If ConfigMaps can't be written, the oldest pages are dropped beyond this.
-_MOST_WITHOUT_ARCHIVE = 160 * 1024
-_MOST_A_MOVE = 384 * 1024
+_MAX_WITHOUT_ARCHIVE = 160 * 1024
+_MAX_PER_MOVE = 384 * 1024
 # An archive that has this many bytes takes no more.
 _FULL_ARCHIVE = 512 * 1024
 MOST_ARCHIVES = 48
@@ -27,29 +29,32 @@ def _size(records: Records) -> int:
 
 
 def _oldest(records: Records, characters: int) -> list[str]:
-    """Enough pages to make up so many characters."""
+    """The oldest pages, as many as it takes to make up `characters`."""
     sizes = itertools.accumulate(map(len, records.pages), initial=0)
     return [page for page, before in zip(records.pages, sizes, strict=False) if before < characters]
 
 
 async def archive_overflow(cluster: Cluster, owner: Ref, job_uid: str, records: Records) -> None:
-    """Never raises `Problem`, since the status must be written all the same."""
+    """Move the oldest pages to ConfigMaps. Never raises `Problem`, since the status must be written all the same."""
     with contextlib.suppress(Problem):
-        while (size := _size(records)) > _MOST_IN_STATUS:
-            await _archive(
-                cluster, owner, job_uid, records, _oldest(records, min(size - _KEPT_IN_STATUS, _MOST_A_MOVE))
-            )
-    records.take_oldest(len(_oldest(records, _size(records) - _MOST_WITHOUT_ARCHIVE)))
+        while (size := _size(records)) > _MAX_IN_STATUS:
+            pages = _oldest(records, min(size - _KEPT_IN_STATUS, _MAX_PER_MOVE))
+            await _archive(cluster, owner, job_uid, records, pages)
+    records.take_oldest(len(_oldest(records, _size(records) - _MAX_WITHOUT_ARCHIVE)))
 
 
 async def _archive(cluster: Cluster, owner: Ref, job_uid: str, records: Records, pages: list[str]) -> None:
-    """A page goes under its number, so doing this again after a kill changes nothing."""
+    """Each page is stored under its number, so doing this again after a kill changes nothing."""
     number = records.archives[-1] if records.archives else 0
     last = await cluster.read_config_map(owner.namespace, archive_name(job_uid, number))
-    held = {key: page for key, page in last.values.items() if int(key) < records.first_page} if last else {}
-    version = last.version if last else None
+    held = {}
+    version = None
+    if last:
+        held = {key: page for key, page in last.values.items() if int(key) < records.first_page}
+        version = last.version
     if sum(map(len, held.values())) >= _FULL_ARCHIVE:
-        number, held = number + 1, {}
+        number += 1
+        held = {}
         version = await cluster.config_map_version(owner.namespace, archive_name(job_uid, number))
     moved = {str(position): base64.b64decode(page) for position, page in enumerate(pages, records.first_page)}
     name = archive_name(job_uid, number)

@@ -27,26 +27,33 @@ async def rerun_with_options(tracked: TrackedJob, job: Job, options: RerunOption
         if job.spec.rerun == options.rerun:
             job.refuse_rerun(problem.cause)
         return
-    # A job before it may have been rerun meanwhile, and given it work or another sheet.
-    is_as_it_was = job.wants_rerun and old_copies == set(pins.copy_names(job.ledger))
-    if job.spec.rerun == options.rerun and is_as_it_was and not tracked.leaving:
+    # An upstream job may have been rerun meanwhile, and given this job work or another sheet.
+    is_unchanged = job.wants_rerun and old_copies == set(pins.copy_names(job.ledger))
+    if job.spec.rerun == options.rerun and is_unchanged and not tracked.leaving:
         tracked.begin_rerun(job, plan)
         await tracked.delete_unused_copies(old_copies)
 
 
 async def _prepare(tracked: TrackedJob, job: Job, options: RerunOptions) -> RerunPlan:
-    """The new copies have names of their own, so the old ones serve until the ledger is saved."""
-    cluster, ref, spec = tracked.cluster, tracked.ref, job.spec
-    sheet_copy, files_copy = pins.sheet_name(job.ref.uid, options.rerun), pins.files_name(job.ref.uid, options.rerun)
-    if job.ref.uid != ref.uid or job.ledger.highest_run:
-        # After a restore, copies of these names may be those of a rerun that was lost.
-        for name in (sheet_copy, files_copy) if options.reload else ():
+    """Copy any reloaded sheet and files, and return the plan of the rerun.
+
+    The new copies have names of their own, so the old copies serve until the ledger is saved.
+    """
+    cluster = tracked.cluster
+    ref = tracked.ref
+    spec = job.spec
+    sheet_copy = pins.sheet_name(job.ref.uid, options.rerun)
+    files_copy = pins.files_name(job.ref.uid, options.rerun)
+    if options.reload and (job.ref.uid != ref.uid or job.ledger.highest_run):
+        # After a restore, copies with these names may belong to a rerun that was lost.
+        for name in (sheet_copy, files_copy):
             await cluster.delete_config_map(ref.namespace, name)
-    sheet = found = None
+    sheet = None
+    file_set = None
     if options.reload and spec.items_from:
         sheet = await pins.read_sheet_of(cluster, ref.namespace, job.ledger, spec.items_from, sheet_copy)
     if options.reload and spec.files:
-        found = await pins.read_files_of(cluster, ref.namespace, spec.files.config_map, files_copy)
+        file_set = await pins.read_files_of(cluster, ref.namespace, spec.files.config_map, files_copy)
     total = len(sheet.items.items) if sheet else job.ledger.total
     redoes_all = total and (options.all or reruns.has_no_results(job.ledger, spec))
     plan = RerunPlan(
@@ -59,9 +66,9 @@ async def _prepare(tracked: TrackedJob, job: Job, options: RerunOptions) -> Reru
         pinned = await _check_rows(tracked, job, spec.items_from, sheet, plan.chosen or NO_INDEXES)
         await pins.copy_sheet(cluster, ref, sheet_copy, sheet)
         plan = plan._replace(sheet=pinned)
-    if found and spec.files:
-        await pins.copy_files(cluster, ref, files_copy, found)
-        plan = plan._replace(files=PinnedFiles(spec.files.config_map, files.digest_of(found.keys), options.rerun))
+    if file_set and spec.files:
+        await pins.copy_files(cluster, ref, files_copy, file_set)
+        plan = plan._replace(files=PinnedFiles(spec.files.config_map, files.digest_of(file_set.keys), options.rerun))
     return plan
 
 
@@ -69,7 +76,8 @@ async def _check_rows(
     tracked: TrackedJob, job: Job, source: ItemsFrom, new: pins.Sheet, chosen: AbstractBitMap
 ) -> PinnedSheet:
     """Returns the new sheet, with how it differs from the old."""
-    everything, ledger = BitMap(range(len(new.items.items))), job.ledger
+    everything = BitMap(range(len(new.items.items)))
+    ledger = job.ledger
     redoes_all = chosen == everything
     if not ledger.sheet_digest:
         refuse_ambiguity(new.items, is_reload=True)

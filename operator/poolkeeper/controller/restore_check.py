@@ -16,19 +16,24 @@ _ROUNDING = 1.0
 
 
 class RestoreCheck:
-    """One job's, which all its pools share. A pool starts and reads none of its tasks until it `lets_go_on`."""
+    """Collects what a job's pools report of runs that its ledger doesn't know.
+
+    All of the job's pools share one check. A pool starts and reads none of the job's tasks until `can_proceed_in` is
+    true for that pool.
+    """
 
     def __init__(self, job: Job, saved_run: int, is_restored: bool, now: float) -> None:
-        """`saved_run` is the run of the job's status. A rerun may have begun since that was read."""
-        # Its uid differs from its ledger's, or a pool has shown something that the ledger doesn't know.
+        """`saved_run` is the run in the job's status. A rerun may have begun since the status was read."""
+        # True if the job's uid differs from its ledger's, or a pool has shown work that the ledger doesn't know.
         self.is_restored = is_restored
         self.first_run = min(saved_run + 1, job.ledger.run)
         self._own_runs = {RunId.of(job.ref)}
         # The tasks of lost runs up to this number were marked before a restart, and may have been redone since.
         self._marked_up_to = job.ledger.highest_run
         self._lost_runs: dict[RunId, BitMap] = {}
-        self._has_news = False
-        self._began_at = self._heard_at = now
+        self._has_new_runs = False
+        self._began_at = now
+        self._heard_at = now
         self._unanswered: set[str] = set()
         self._waits_for_all = False
 
@@ -40,7 +45,7 @@ class RestoreCheck:
     def awaits(self, pool_name: str) -> bool:
         return pool_name in self._unanswered
 
-    def lets_go_on(self, pool_name: str) -> bool:
+    def can_proceed_in(self, pool_name: str) -> bool:
         return not (self._waits_for_all or self.awaits(pool_name))
 
     def is_needed(self, job: Job) -> bool:
@@ -54,25 +59,26 @@ class RestoreCheck:
         for run, tasks in runs.items():
             if run.number >= self.first_run and run not in self._own_runs:
                 self._lost_runs.setdefault(run, BitMap()).update(tasks)
-                self._has_news = True
+                self._has_new_runs = True
 
     def record_answer(self, pool_name: str) -> None:
-        """Nothing runs in that pool that the ledger doesn't know."""
+        """Record that nothing runs in that pool that the ledger doesn't know."""
         self._unanswered.discard(pool_name)
 
-    def conclude(self, job: Job, patience: float, now: float) -> bool:
+    def conclude(self, job: Job, timeout: float, now: float) -> bool:
         """Tell the job of its lost runs, once all pools have answered or the rest are silent for too long.
 
         True if the job needs another look. The answers are recorded together, so that a restart finds all of them in
         the ledger or none.
         """
-        if self._waits_for_all and self._unanswered and now - self._heard_at < patience:
+        if self._waits_for_all and self._unanswered and now - self._heard_at < timeout:
             return False
-        has_changed = self._has_news or (self._waits_for_all and job.spec.is_spread)
-        if self._has_news:
+        has_changed = self._has_new_runs or (self._waits_for_all and job.spec.is_spread)
+        if self._has_new_runs:
             unmarked = (tasks for run, tasks in self._lost_runs.items() if run.number > self._marked_up_to)
             job.record_lost_runs(max(run.number for run in self._lost_runs), BitMap().union(BitMap(), *unmarked))
-        self._waits_for_all = self._has_news = False
+        self._waits_for_all = False
+        self._has_new_runs = False
         return has_changed
 
     def check_success(self, job: Job, ended: Ended) -> None:
@@ -84,6 +90,6 @@ class RestoreCheck:
     def _came_before(self, lost: RunId, present: RunId, started: float | None) -> bool:
         if present.began > lost.began:
             return False
-        # An earlier release didn't record when a run began.
+        # A run that an earlier release stored has no start time.
         lost_began = lost.began / 1000 or self._began_at
         return started is None or started < lost_began + _ROUNDING

@@ -16,14 +16,20 @@ _VELERO_LABEL = "velero.io/restore-name"
 
 
 def lacks_its_status(body: Body) -> bool:
-    """A new object that already has our finalizer is a copy of one that had begun its work."""
+    """Whether the object is a restored copy whose status has yet to be written.
+
+    A new object that already has our finalizer is a copy of one that had begun its work.
+    """
     meta = body["metadata"]
     is_copy = names.FINALIZER in meta.get("finalizers", []) or _VELERO_LABEL in meta.get("labels", {})
     return is_copy and not body.get("status")
 
 
 def original_job_uid(status: Body, own_uid: str) -> str:
-    """A ledger of format 1 has no uid, but `logs` names a folder or a cloud object that has."""
+    """The uid that names the job's cloud objects.
+
+    A ledger of format 1 has no uid, but `status.logs` names a folder or a cloud object whose name has it.
+    """
     if re.fullmatch(UID_PATTERN, status.get("originalUid", "")):
         return str(status["originalUid"])
     found = re.search(
@@ -33,8 +39,13 @@ def original_job_uid(status: Body, own_uid: str) -> str:
 
 
 def original_pool_uid(spec: Body, status: Body, own_uid: str) -> str:
-    """A status from before `originalUid` has it at the end of the id of a Batch pool that we made."""
+    """The uid that names the pool's cloud objects.
+
+    In a status without `originalUid`, that uid ends the id of the Azure Batch pool, unless the pool was adopted.
+    """
     if re.fullmatch(UID_PATTERN, status.get("originalUid", "")):
         return str(status["originalUid"])
     found = re.search(f"{UID_PATTERN}$", status.get("azure", {}).get("poolId", ""))
-    return found.group() if found and "poolId" not in spec.get("azure", {}) else own_uid
+    if found and "poolId" not in spec.get("azure", {}):
+        return found.group()
+    return own_uid

@@ -9,10 +9,11 @@ from poolkeeper.controller.inputs import require_task_label
 
 
 class Secrets:
-    """One read serves every pool that names the Secret, and is dropped from memory after `max_age`."""
+    """A cache of Secrets. One read serves every pool that names the Secret, and is dropped after `max_age` seconds."""
 
     def __init__(self, cluster: Cluster, max_age: float) -> None:
-        self._cluster, self._max_age = cluster, max_age
+        self._cluster = cluster
+        self._max_age = max_age
         self._reads: dict[tuple[str, str], asyncio.Task[Data | None]] = {}
 
     async def read(self, namespace: str, name: str, for_tasks: bool = False) -> dict[str, str]:
@@ -37,10 +38,14 @@ class Secrets:
 
 
 class Credentials:
-    """One pool's. Deleting a namespace removes its Secrets and our Role, so the last ones read are kept to clean up."""
+    """Reads one pool's credentials, and keeps the last good ones for its clean-up.
+
+    Deleting a namespace removes its Secrets and the operator's Role there.
+    """
 
     def __init__(self, secrets: Secrets, namespace: str) -> None:
-        self._secrets, self._namespace = secrets, namespace
+        self._secrets = secrets
+        self._namespace = namespace
         self._last_good: dict[str, dict[str, str]] = {}
         # Set while the Secret is gone and the kept credentials serve. Nothing new may be started with them.
         self.missing: Cause | None = None
@@ -55,5 +60,6 @@ class Credentials:
                 raise
             self.missing = problem.cause
             return self._last_good[name]
-        self._last_good, self.missing = {name: values}, None
+        self._last_good = {name: values}
+        self.missing = None
         return values

@@ -1,4 +1,7 @@
-"""Says when a job's sheet or files are no longer what it pinned. The operator may not watch ConfigMaps, so it asks."""
+"""Reports when the source of a job's sheet or files differs from the job's pinned copy.
+
+The operator isn't allowed to watch ConfigMaps, so it polls them.
+"""
 
 import asyncio
 import contextlib
@@ -22,11 +25,13 @@ log = logging.getLogger(__name__)
 # Each ConfigMap is asked for at most once a round, however many jobs use it.
 _BETWEEN_ROUNDS = 5.0
 _BETWEEN_READS = 0.1
-_MOST_NAMED = 10
+_MAX_PATHS_SHOWN = 10
 
 
 class Source(NamedTuple):
-    # The reason that a change of it has.
+    """A ConfigMap that a job's sheet or files came from, with the digest of what the job pinned."""
+
+    # The reason that the job's SourceChanged condition gets if this source changes.
     reason: Reason
     config_map: str
     digest: str
@@ -36,17 +41,19 @@ class Source(NamedTuple):
 class _Watched:
     job: Job
     sources: list[Source]
-    # The job's generation, and whether it had finished, when it was last noted.
+    # The job's generation, and whether it had finished, when `record` last saw the job.
     stage: object = None
-    # By the steady clock.
+    # When the job was last due for a check, by the steady clock.
     checked_at: float = -math.inf
-    # The version that each was last compared at, which is None if it didn't exist, and how it differed.
+    # The resource version at which each source was last compared, or None if it didn't exist.
     versions: dict[Source, int | None] = field(default_factory=dict)
+    # How each source differed from the pinned copy. Empty if it didn't.
     differences: dict[Source, str] = field(default_factory=dict)
 
 
 def _sources(job: Job) -> Iterator[Source]:
-    spec, ledger = job.spec, job.ledger
+    spec = job.spec
+    ledger = job.ledger
     if spec.items_from and ledger.sheet_digest:
         yield Source(Reason.SHEET_CHANGED, spec.items_from.config_map_key_ref.name, ledger.sheet_digest)
     if spec.files and ledger.files:
@@ -54,24 +61,28 @@ def _sources(job: Job) -> Iterator[Source]:
 
 
 class SourceWatch:
+    """Polls the ConfigMaps that jobs have pinned, and sets each job's SourceChanged condition."""
+
     def __init__(self) -> None:
         self._watched: dict[TrackedJob, _Watched] = {}
         self._task: asyncio.Task[None] | None = None
         # Jobs that have just been edited or have ended, when a user is likely to look.
         self._urgent: dict[TrackedJob, None] = {}
-        self._hurry = asyncio.Event()
+        self._has_urgent = asyncio.Event()
 
     def record(self, tracked: TrackedJob, job: Job) -> None:
-        sources, watched = list(_sources(job)), self._watched.get(tracked)
+        sources = list(_sources(job))
+        watched = self._watched.get(tracked)
         if sources != (watched.sources if watched else []):
             if watched:
                 tracked.set_trouble(ConditionType.SOURCE_CHANGED, None)
-            watched = self._watched[tracked] = _Watched(job, sources, (tracked.generation, job.finished))
-            self._task = self._task or asyncio.create_task(self._run(tracked.cluster))
+            self._watched[tracked] = _Watched(job, sources, (tracked.generation, job.finished))
+            if self._task is None:
+                self._task = asyncio.create_task(self._run(tracked.cluster))
         elif watched and watched.stage != (tracked.generation, job.finished):
             watched.stage = (tracked.generation, job.finished)
             self._urgent[tracked] = None
-            self._hurry.set()
+            self._has_urgent.set()
 
     def forget(self, tracked: TrackedJob) -> None:
         self._watched.pop(tracked, None)
@@ -100,24 +111,27 @@ class SourceWatch:
         return due
 
     async def _pause(self, cluster: Cluster, seconds: float) -> None:
-        """Only urgent jobs are checked meanwhile."""
+        """Wait for `seconds`, and check only urgent jobs meanwhile."""
         loop = asyncio.get_running_loop()
         until = loop.time() + seconds
         while loop.time() < until:
             try:
                 async with asyncio.timeout_at(until):
-                    await self._hurry.wait()
+                    await self._has_urgent.wait()
             except TimeoutError:
                 return
-            self._hurry.clear()
-            urgent, self._urgent = self._urgent, {}
+            self._has_urgent.clear()
+            urgent = self._urgent
+            self._urgent = {}
             for (namespace, name), jobs in self._by_config_map(urgent).items():
                 await self._try_check(cluster, namespace, name, jobs)
 
     def _by_config_map(self, jobs: Iterable[TrackedJob]) -> dict[tuple[str, str], dict[TrackedJob, None]]:
         users: defaultdict[tuple[str, str], dict[TrackedJob, None]] = defaultdict(dict)
         for tracked in jobs:
-            for source in self._watched[tracked].sources if tracked in self._watched else ():
+            if tracked not in self._watched:
+                continue
+            for source in self._watched[tracked].sources:
                 users[tracked.ref.namespace, source.config_map][tracked] = None
         return users
 
@@ -137,7 +151,9 @@ class SourceWatch:
             for source in watched.sources
             if source.config_map == name and watched.versions.get(source, -1) != version
         ]
-        data = await cluster.read_config_map(namespace, name) if due else None
+        if not due:
+            return
+        data = await cluster.read_config_map(namespace, name)
         for tracked, watched, source in due:
             watched.differences[source] = await _difference(cluster, watched.job, source, data)
             watched.versions[source] = version
@@ -155,7 +171,10 @@ def _cause(tracked: TrackedJob, watched: _Watched) -> Cause | None:
 
 
 async def _difference(cluster: Cluster, job: Job, source: Source, data: Data | None) -> str:
-    """Empty if tasks would get the same from it, as from a sheet that was only saved another way."""
+    """Describe how the source differs from the pinned copy.
+
+    Empty if tasks would get the same inputs from both, as from a sheet that was only saved another way.
+    """
     if data is None:
         return "it was deleted"
     try:
@@ -177,7 +196,8 @@ async def _sheet_difference(cluster: Cluster, job: Job, source: Source, data: Da
         return ""
     new = await pins.parse_sheet(data.values[key], job.ledger, job.spec.items_from)
     old = (await pins.pinned_sheet(cluster, job.ref.namespace, job.ledger, job.spec.items_from)).items
-    return sheet_changes.describe(await pins.aside(partial(sheet_changes.compare, old, new)), old, new)
+    changes = await pins.aside(partial(sheet_changes.compare, old, new))
+    return sheet_changes.describe(changes, old, new)
 
 
 async def _files_difference(cluster: Cluster, job: Job, source: Source, data: Data) -> str:
@@ -187,5 +207,5 @@ async def _files_difference(cluster: Cluster, job: Job, source: Source, data: Da
     new = await pins.aside(partial(files.read_files, data.values))
     old = (await pins.read_files_of(cluster, job.ref.namespace, source.config_map, copy, source.digest)).by_path
     paths = sorted(path for path in old.keys() | new.keys() if old.get(path) != new.get(path))
-    more = f" and {len(paths) - _MOST_NAMED} more" if len(paths) > _MOST_NAMED else ""
-    return f"{', '.join(paths[:_MOST_NAMED])}{more} changed" if paths else ""
+    more = f" and {len(paths) - _MAX_PATHS_SHOWN} more" if len(paths) > _MAX_PATHS_SHOWN else ""
+    return f"{', '.join(paths[:_MAX_PATHS_SHOWN])}{more} changed" if paths else ""

@@ -1,4 +1,4 @@
-"""When a status is written. Changes that come close together share one write."""
+"""Decides when a status is written. Changes that come close together share one write."""
 
 import asyncio
 import logging
@@ -12,40 +12,48 @@ from poolkeeper.controller.cluster import Gone, Ref
 log = logging.getLogger(__name__)
 
 # A new phase or condition is written after this long, so that the changes that come with it are in the same write.
-_NEWS_DELAY = 0.02
+_URGENT_DELAY = 0.02
 _RETRY_AFTER = 1.0
 
 
 @dataclass
 class WriteLimits:
-    """Shared by all objects."""
+    """The limits on background writes of statuses, which all pools and jobs share."""
 
     # An object's counts and figures are written at most this often.
     progress_spacing: float = 1.0
-    # A simulation has no use for them, and packing them takes time.
+    # Whether a job's status keeps records of tries. A simulation has no use for them, and packing them takes time.
     keeps_records: bool = True
-    # Only a few of these writes go at once, which leaves connections free for those that a task is waiting on.
-    turns: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(8))
+    # Only a few background writes go at once, which leaves connections free for writes that a task is waiting on.
+    semaphore: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(8))
 
 
 class StatusTimer:
-    __slots__ = ("_due", "_limits", "_news", "_ref", "_save", "_stopped", "_writing", "unsaved", "written_at")
+    """Schedules the background writes of one object's status, and retries those that fail."""
+
+    __slots__ = ("_due", "_limits", "_ref", "_save", "_stopped", "_urgent", "_writing", "unsaved", "written_at")
 
     def __init__(self, ref: Ref, save: Callable[[], Awaitable[None]], limits: WriteLimits) -> None:
-        self._ref, self._save, self._limits = ref, save, limits
+        self._ref = ref
+        self._save = save
+        self._limits = limits
         self._due: asyncio.TimerHandle | None = None
         self._writing: asyncio.Task[None] | None = None
         self.written_at = -math.inf
-        self.unsaved = self._news = self._stopped = False
+        self.unsaved = False
+        self._urgent = False
+        self._stopped = False
 
-    def record_change(self, news: bool = False) -> None:
-        sooner = news and not self._news
-        self.unsaved, self._news = True, self._news or news
+    def record_change(self, urgent: bool = False) -> None:
+        sooner = urgent and not self._urgent
+        self.unsaved = True
+        self._urgent = self._urgent or urgent
         if self._writing is None and (self._due is None or sooner):
             self._schedule(0)
 
     def record_saving(self) -> None:
-        self.unsaved = self._news = False
+        self.unsaved = False
+        self._urgent = False
 
     def stop(self) -> None:
         self._stopped = True
@@ -57,16 +65,19 @@ class StatusTimer:
             self._due.cancel()
         if not self._stopped:
             loop = asyncio.get_running_loop()
-            wait = 0 if self._news else self.written_at + self._limits.progress_spacing - loop.time()
-            self._due = loop.call_later(max(wait, at_least, _NEWS_DELAY), self._start_writing)
+            wait = 0 if self._urgent else self.written_at + self._limits.progress_spacing - loop.time()
+            self._due = loop.call_later(max(wait, at_least, _URGENT_DELAY), self._start_writing)
 
     def _start_writing(self) -> None:
-        self._due, self._writing = None, asyncio.create_task(self._write()) if self.unsaved else None
+        self._due = None
+        self._writing = None
+        if self.unsaved:
+            self._writing = asyncio.create_task(self._write())
 
     async def _write(self) -> None:
         pause = 0.0
         try:
-            async with self._limits.turns:
+            async with self._limits.semaphore:
                 if not self._stopped:
                     await self._save()
         except Gone:

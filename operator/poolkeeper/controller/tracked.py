@@ -16,42 +16,52 @@ from poolkeeper.controller.cluster import Body, Cluster, Conflict, Gone, Ref, ve
 from poolkeeper.controller.status_timer import StatusTimer, WriteLimits
 
 _MESSAGE_LIMIT = 2048
-_TRIES_A_WRITE = 5
+_MAX_WRITE_ATTEMPTS = 5
 _OUR_CONDITIONS = frozenset(ConditionType)
-# A clean-up that takes this long hangs, even if no call fails.
-_CLEANUP_PATIENCE = 600.0
+# A clean-up that takes this long counts as hung, even if no call fails.
+_CLEANUP_TIMEOUT = 600.0
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class TrackingContext:
+    """What every tracked object is given: the cluster, the clock, and callbacks to the manager."""
+
     cluster: Cluster
     clock: Clock
     limits: WriteLimits
     # Called when an object was edited or deleted, or lost its finalizer.
     changed: Callable[["Tracked"], None]
-    # Called when someone else wrote a status that counts for more than ours, as a restore from backup does.
+    # Called when someone else wrote a status that takes precedence over ours, as a restore from backup does.
     superseded: Callable[["Tracked", Body], None]
 
 
 class Tracked(ABC):
-    def __init__(self, kind: str, body: Body, surroundings: Surroundings) -> None:
+    """The operator's copy of one pool or job. It follows the watch, and makes every write to the object."""
+
+    def __init__(self, kind: str, body: Body, tracking: TrackingContext) -> None:
         meta = body["metadata"]
         self.ref = Ref(kind, meta["namespace"], meta["name"], meta["uid"])
-        self.cluster, self.clock, self._surroundings = surroundings.cluster, surroundings.clock, surroundings
-        self.version, self.generation = version_of(meta), 0
-        self.deleting = self.abandoned = False
+        self.cluster = tracking.cluster
+        self.clock = tracking.clock
+        self._tracking = tracking
+        self.version = version_of(meta)
+        self.generation = 0
+        self.deleting = False
+        self.abandoned = False
         self.gone_at: float | None = None
         self._cleanup_began: float | None = None
         self._finalizers: list[str] = meta.get("finalizers", [])
-        # Something outside the cluster may exist for it. This stays set if someone takes the finalizer off.
+        # True if something outside the cluster may exist for the object, even if someone has removed the finalizer.
         self.needs_cleanup = self.has_finalizer
         self.stored: Body = body.get("status") or {}
         self.conditions = _readable_conditions(self.stored)
-        # Until then nothing is done for it, since a restore may be about to write its status.
-        self.status_due = self.clock.steady() + restores.STATUS_WAIT if restores.lacks_its_status(body) else 0.0
+        # Nothing is done for the object until this time, since a restore may be about to write its status.
+        self.status_due = 0.0
+        if restores.lacks_its_status(body):
+            self.status_due = self.clock.steady() + restores.STATUS_WAIT
         self._lock = asyncio.Lock()
         self._seen_while_writing: Body | None = None
-        self._timer = StatusTimer(self.ref, self.save, surroundings.limits)
+        self._timer = StatusTimer(self.ref, self.save, tracking.limits)
         self.read_spec(body)
 
     @abstractmethod
@@ -77,15 +87,15 @@ class Tracked(ABC):
 
     @property
     def is_overdue(self) -> bool:
-        """Its clean-up hangs, and it is abandoned, or has vanished so that nobody can abandon it."""
+        """Whether the clean-up has timed out for an object that is abandoned, or has vanished and so can't be."""
         began = self._cleanup_began if self.abandoned else None
         if began is None:
             began = self.gone_at
-        return began is not None and self.clock.steady() - began > _CLEANUP_PATIENCE
+        return began is not None and self.clock.steady() - began > _CLEANUP_TIMEOUT
 
     @property
     def given_up(self) -> bool:
-        """What it still has outside the cluster can't be cleaned up, and is to be left there."""
+        """Whether what the object still has outside the cluster can't be cleaned up, and is to be left there."""
         return self.is_overdue or (self.abandoned and self.leaving and self.holds(ConditionType.CLEANUP_BLOCKED))
 
     @property
@@ -97,66 +107,74 @@ class Tracked(ABC):
         if self.gone or version_of(body["metadata"]) <= self.version:
             return
         if self.read_spec(body):
-            self._surroundings.changed(self)
+            self._tracking.changed(self)
         if self._lock.locked():
-            # This may be the echo of our own write, whose answer will tell.
+            # This may be the watch event for our own write. The write's response will tell.
             self._seen_while_writing = body
         else:
             self._take_state(body)
 
     def read_spec(self, body: Body) -> bool:
-        """The spec, the deletion and the annotation. True if any is new."""
+        """Take in the spec, the deletion timestamp and the abandon annotation. Returns True if any has changed."""
         meta = body["metadata"]
         if meta["generation"] < self.generation:
             return False
         abandoned = meta.get("annotations", {}).get(names.ABANDON_ANNOTATION) == "true"
-        deleting, edited = self.deleting or "deletionTimestamp" in meta, meta["generation"] != self.generation
+        deleting = self.deleting or "deletionTimestamp" in meta
+        edited = meta["generation"] != self.generation
         is_new = edited or (deleting, abandoned) != (self.deleting, self.abandoned)
-        self.generation, self.deleting, self.abandoned = meta["generation"], deleting, abandoned
+        self.generation = meta["generation"]
+        self.deleting = deleting
+        self.abandoned = abandoned
         if edited:
             self._edit(body)
         return is_new
 
     def _take_state(self, body: Body) -> None:
-        """The parts that we write, after a write by someone else."""
-        meta, status = body["metadata"], body.get("status") or {}
-        self.version, self._finalizers = version_of(meta), meta.get("finalizers", [])
+        """Take in the finalizers and the status after someone else has written the object."""
+        meta = body["metadata"]
+        status = body.get("status") or {}
+        self.version = version_of(meta)
+        self._finalizers = meta.get("finalizers", [])
         if status != self.stored:
             if self._is_superseded_by(status):
-                self._surroundings.superseded(self, body)
+                self._tracking.superseded(self, body)
                 return
-            theirs = {kind: each for kind, each in _readable_conditions(status).items() if kind not in _OUR_CONDITIONS}
-            self.conditions = {kind: each for kind, each in self.conditions.items() if kind in _OUR_CONDITIONS} | theirs
+            stored = _readable_conditions(status)
+            theirs = {kind: condition for kind, condition in stored.items() if kind not in _OUR_CONDITIONS}
+            ours = {kind: condition for kind, condition in self.conditions.items() if kind in _OUR_CONDITIONS}
+            self.conditions = ours | theirs
             self.stored = status
             self.save_soon()
         if self.needs_cleanup and not self.has_finalizer:
-            self._surroundings.changed(self)
+            self._tracking.changed(self)
 
     async def _write(self, write: Callable[[], Awaitable[None]]) -> None:
-        """One write at a time. After a conflict, it is made again on what the cluster has."""
+        """Make one write at a time. After a conflict, the write is made again on the object's current state."""
         async with self._lock:
             try:
-                for tries_left in reversed(range(_TRIES_A_WRITE)):
+                for attempts_left in reversed(range(_MAX_WRITE_ATTEMPTS)):
                     if self.gone:
                         raise Gone(self.ref)
                     try:
                         return await write()
                     except Conflict as conflict:
                         if self.read_spec(conflict.current):
-                            self._surroundings.changed(self)
+                            self._tracking.changed(self)
                         self._take_state(conflict.current)
-                        if not tries_left:
+                        if not attempts_left:
                             raise
             except Gone:
                 self.vanish()
                 raise
             finally:
-                seen, self._seen_while_writing = self._seen_while_writing, None
+                seen = self._seen_while_writing
+                self._seen_while_writing = None
                 if seen and not self.gone and version_of(seen["metadata"]) > self.version:
                     self._take_state(seen)
 
     async def add_finalizer(self) -> None:
-        """Put the finalizer on."""
+        """Add the finalizer if it is missing. Call this before anything is made outside the cluster."""
 
         async def write() -> None:
             if self.deleting and not self.has_finalizer:
@@ -183,21 +201,25 @@ class Tracked(ABC):
         self._finalizers = finalizers
 
     def vanish(self) -> None:
-        """It is no longer in the cluster. What it has outside is still ours to clean up."""
+        """Record that the object has left the cluster. What it has outside the cluster must still be cleaned up."""
         if not self.gone:
             self.gone_at = self.clock.steady()
             self._timer.stop()
-            self._surroundings.changed(self)
+            self._tracking.changed(self)
 
     def hand_over(self) -> None:
-        """It is gone, and has left nothing to clean up."""
+        """Record that the object is gone, and that nothing is left for it to clean up."""
         self.needs_cleanup = False
         self.vanish()
-        self._surroundings.changed(self)
+        self._tracking.changed(self)
 
     def set_condition(self, kind: ConditionType, holds: bool, cause: Cause, *, warn: bool | None = None) -> None:
-        """A change is also an Event: a warning if `warn`, a normal one if it is False, and none if it is None."""
-        status, message = "True" if holds else "False", cause.message[:_MESSAGE_LIMIT]
+        """Set a condition. A new status or reason also posts an Event, unless `warn` is None.
+
+        The Event is a Warning if `warn` is True, and Normal if it is False.
+        """
+        status = "True" if holds else "False"
+        message = cause.message[:_MESSAGE_LIMIT]
         old = self.conditions.get(kind)
         same_status = old is not None and old.status == status
         same_reason = old is not None and same_status and old.reason == cause.reason
@@ -213,15 +235,15 @@ class Tracked(ABC):
         )
         if warn is not None and not same_reason:
             self.event(cause, warn)
-        self.save_soon(news=not same_reason)
+        self.save_soon(urgent=not same_reason)
 
     def set_trouble(self, kind: ConditionType, cause: Cause | None) -> None:
-        """A condition that appears with the trouble, and turns False when it has passed."""
+        """Set a condition that is absent until there is a cause, and turns False once the cause has passed."""
         if cause:
             was_given_up = self.given_up
             self.set_condition(kind, True, cause, warn=True)
             if self.given_up and not was_given_up:
-                self._surroundings.changed(self)
+                self._tracking.changed(self)
         elif kind in self.conditions:
             self.set_condition(kind, False, Cause(Reason.RESOLVED, ""))
 
@@ -239,7 +261,8 @@ class Tracked(ABC):
             status = await self._render()
             if status != self.stored:
                 self.version = await self.cluster.write_status(self.ref, self.version, status)
-                self.stored, self._timer.written_at = status, self.clock.steady()
+                self.stored = status
+                self._timer.written_at = self.clock.steady()
 
         try:
             await self._write(write)
@@ -247,15 +270,15 @@ class Tracked(ABC):
             self.save_soon()
             raise
 
-    def save_soon(self, news: bool = False) -> None:
-        self._timer.record_change(news)
+    def save_soon(self, urgent: bool = False) -> None:
+        self._timer.record_change(urgent)
 
     @property
     def save_pending(self) -> bool:
         return self._timer.unsaved
 
     async def flush(self) -> None:
-        """The last write before the operator stops."""
+        """Make the last write before the operator stops."""
         if self.save_pending:
             with contextlib.suppress(Problem):
                 await self.save()
@@ -263,7 +286,7 @@ class Tracked(ABC):
 
 
 def _readable_conditions(status: Body) -> dict[str, Condition]:
-    """One that can't be read is dropped, since the next pass states what holds."""
+    """A condition that can't be read is dropped, since the next pass sets those that hold."""
     conditions = {}
     for item in status.get("conditions", []):
         with contextlib.suppress(ValidationError):

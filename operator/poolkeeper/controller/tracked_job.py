@@ -1,4 +1,4 @@
-"""One ArrayJob, between the cluster and the deciding code."""
+"""The operator's copy of one ArrayJob, which connects the object in the cluster to the logic in `jobs`."""
 
 import contextlib
 import math
@@ -17,7 +17,7 @@ from poolkeeper.controller import gitops, job_status, ledger_store, pins, record
 from poolkeeper.controller.cluster import Body, Gone
 from poolkeeper.controller.ledger_store import LaterLedger, LedgerStore
 from poolkeeper.controller.restore_check import RestoreCheck
-from poolkeeper.controller.tracked import Surroundings, Tracked
+from poolkeeper.controller.tracked import Tracked, TrackingContext
 from poolkeeper.jobs import staleness
 from poolkeeper.jobs.items import PackedItems
 from poolkeeper.jobs.job import Job
@@ -29,19 +29,27 @@ from poolkeeper.planning.deadlines import Forecast
 from poolkeeper.planning.forecast import seconds_left
 from poolkeeper.planning.snapshot import JobMemory
 
-# A forecast that moves by less than this share of the time left is not worth a write.
+# A forecast that moves by less than this fraction of the time left is not worth a write.
 _FORECAST_TOLERANCE = 0.02
-# These are shown even while a job waits for another, so that they are mended in time.
+# These reasons are shown even while a job waits for another job, so that the pool can be mended in time.
 _POOL_IS_UNUSABLE = (Reason.POOL_NOT_FOUND, Reason.POOL_NOT_READY, Reason.POOL_DELETING)
-# kubectl's Reason column shows the first condition.
-_MOST_TELLING = (ConditionType.CLEANUP_BLOCKED, ConditionType.FAILED, ConditionType.COMPLETE, ConditionType.DEGRADED)
-_WATCHED_AFTER_END = 86400.0
-_WATCHED_CLOSELY = 600.0
-_SHARE_OF_AGE_BETWEEN_CHECKS = 0.25
+# These conditions go first while they hold, since kubectl's Reason column shows the first condition.
+_LEADING_CONDITIONS = (
+    ConditionType.CLEANUP_BLOCKED,
+    ConditionType.FAILED,
+    ConditionType.COMPLETE,
+    ConditionType.DEGRADED,
+)
+# An ended job's ConfigMaps are checked for a day: often at first, then at intervals that grow with the time since.
+_CHECKED_AFTER_END_FOR = 86400.0
+_CHECKED_OFTEN_FOR = 600.0
+_CHECK_SPACING_PER_AGE = 0.25
 _NO_POOLS: frozenset[str] = frozenset()
 
 
 class Progress(NamedTuple):
+    """The totals of a job in one pool that feed the pool's Prometheus counters."""
+
     preemptions: int = 0
     succeeded: int = 0
     failed: int = 0
@@ -52,59 +60,70 @@ class Progress(NamedTuple):
         ledger = job.ledger
         if not job.spec.is_spread:
             return cls(ledger.preemptions, len(ledger.succeeded), len(ledger.failed), ledger.started_at is not None)
-        part = (ledger.usage and ledger.usage.parts.get(pool_name)) or PoolUsage()
+        usage = (ledger.usage and ledger.usage.parts.get(pool_name)) or PoolUsage()
         has_started = ledger.started_at is not None and pool_name == job_status.home_pool(job)
-        return cls(part.preemptions, part.succeeded, part.failed, has_started)
+        return cls(usage.preemptions, usage.succeeded, usage.failed, has_started)
 
 
 def _stored_logs(status: Body, first_pool: str) -> dict[str, str | None]:
     if "pools" in status:
-        return {part["name"]: part["logs"] for part in status["pools"] if "logs" in part}
+        return {entry["name"]: entry["logs"] for entry in status["pools"] if "logs" in entry}
     return {first_pool: status["logs"]} if "logs" in status else {}
 
 
 class TrackedJob(Tracked):
-    def __init__(self, body: Body, surroundings: Surroundings) -> None:
+    """Holds one ArrayJob's spec and its `Job`, and writes its conditions, status and ledger."""
+
+    def __init__(self, body: Body, tracking: TrackingContext) -> None:
         self.spec: JobSpec | None = None
         self.spec_error: Cause | None = None
         # The GitOps tool that would create the job again, if any.
         self._synced_by: str | None = None
-        super().__init__(names.JOB_KIND, body, surroundings)
-        stated = body["spec"]
-        self.pool_names: list[str] = self.spec.pool_names if self.spec else stated.get("pools") or [stated["pool"]]
+        super().__init__(names.JOB_KIND, body, tracking)
+        self.pool_names: list[str]
+        if self.spec:
+            self.pool_names = self.spec.pool_names
+        else:
+            self.pool_names = body["spec"].get("pools") or [body["spec"]["pool"]]
         self.original_uid = restores.original_job_uid(self.stored, self.ref.uid)
         self._created = datetime.fromisoformat(body["metadata"]["creationTimestamp"]).timestamp()
         self._arrival = self.version
         self.store = LedgerStore(self.cluster, self.ref, self.stored.get("ledger", ""))
-        # None until its ledger has been read.
+        # None until the job's ledger has been read.
         self.job: Job | None = None
         # Why the job itself can't go on, whatever its pool does.
         self.problem: Cause | None = None
-        # Which other job its tasks wait for, if any do.
+        # Says which upstream job the tasks wait for, if any wait.
         self.upstream_wait: Cause | None = None
+        # Set while the job waits because it has reached its maxCost.
         self.cap_wait: Cause | None = None
-        # By pool: why the job would be waiting there, where its output is, and what that pool's counters have taken in.
+        # Why the job would be waiting in each pool, by the pool's name.
         self._waits: dict[str, Cause] = {}
+        # Where the job's output is in each pool.
         self.logs: dict[str, str | None] = _stored_logs(self.stored, self.pool_names[0])
+        # How much of the job's progress each pool's metrics have counted.
         self.counted: dict[str, Progress] = {}
-        self._troubles: dict[str, Cause | None] = {}
+        # Why each pool's calls about the job fail, if they do.
+        self._pool_errors: dict[str, Cause | None] = {}
         self.unusable_pools: frozenset[str] = _NO_POOLS
         # The pools in which the deleted job's clean-up is given up.
         self.abandoned_in: frozenset[str] = _NO_POOLS
         self._planner_memory: JobMemory | None = None
-        # For a job with a deadline, and when it was made for one that waits for others.
+        # Only a job with a deadline has a forecast.
         self.forecast: Forecast | None = None
+        # When the forecast was made, for a job that waits for other jobs.
         self.forecast_at = -math.inf
-        # It has begun a rerun, which the statuses of the jobs after it don't show yet.
+        # True if the job has begun a rerun that the downstream jobs' statuses don't show yet.
         self.downstream_lags = False
         self._run: JobRef | None = None
-        self._applied = 0
+        self._observed_generation = 0
         self._estimated_finish: float | None = None
         self._reported: object = None
         self._restore_check: weakref.ref[RestoreCheck] | None = None
 
     def planner_memory(self) -> JobMemory:
-        self._planner_memory = self._planner_memory or JobMemory()
+        if self._planner_memory is None:
+            self._planner_memory = JobMemory()
         return self._planner_memory
 
     def restore_check(self, job: Job) -> RestoreCheck:
@@ -136,7 +155,7 @@ class TrackedJob(Tracked):
         self.spec_error = None
 
     def _is_superseded_by(self, status: Body) -> bool:
-        """By the ledger of another job, or a later one of this job."""
+        """Whether the status holds the ledger of another job, or a later ledger of this job."""
         text = status.get("ledger", "")
         if text in ("", self.store.text, self.stored.get("ledger")):
             return False
@@ -149,7 +168,7 @@ class TrackedJob(Tracked):
         return theirs.uid != self.job.ledger.uid or theirs.revision > self.job.ledger.revision
 
     def load_inline(self, spec: JobSpec) -> None:
-        """For a job whose ledger is in its status, or that has none yet."""
+        """Load a job whose ledger is in its status, or that has no ledger yet."""
         if self.store.text:
             self._open(spec, self.store.load_inline(self.original_uid, self._created))
             return
@@ -165,17 +184,19 @@ class TrackedJob(Tracked):
         self.record_run(self.job)
 
     def record_run(self, job: Job) -> None:
-        """What was counted or planned for an earlier run doesn't hold for a new one."""
+        """If the job has begun a new run, drop what was counted or planned for the earlier run."""
         if job.ref != self._run:
             if self._run:
                 self.conditions.pop(ConditionType.ADMITTED, None)
             self._run = job.ref
-            self._planner_memory = self.forecast = None
+            self._planner_memory = None
+            self.forecast = None
             self.counted = {name: Progress.of(job, name) for name in job.pool_states}
 
     def _stored_records(self) -> Records | None:
-        """Damaged ones are dropped, since the job can go on without them."""
-        beside_ledger, self.store.records = self.store.records, None
+        """Damaged records are dropped, since the job can go on without them."""
+        beside_ledger = self.store.records
+        self.store.records = None
         with contextlib.suppress(ValidationError):
             if beside_ledger:
                 return Records(RecordPages.model_validate_json(beside_ledger))
@@ -195,7 +216,7 @@ class TrackedJob(Tracked):
             job.stop(Cause(Reason.CANCELLED, "the job was cancelled"))
         # Until a rerun has begun or been refused, the status must not look like its result.
         if not (job.wants_rerun or self.downstream_lags) or self.leaving:
-            self._applied = self.generation
+            self._observed_generation = self.generation
         if self.spec_error:
             self.problem = self.spec_error
             job.provide(None)
@@ -213,11 +234,11 @@ class TrackedJob(Tracked):
 
     @property
     def has_saved_its_run(self) -> bool:
-        """A journal is of use only if the ledger in the cluster names the same run."""
+        """Whether the ledger in the cluster names the current run. A backend's journal is of no use until it does."""
         return self.job is None or self.stored.get("rerun", 0) == self.job.ledger.run
 
     def _drop_conditions_that_ended(self, job: Job) -> None:
-        """A job that has ended can go on again, or end another way, when the jobs before it are rerun."""
+        """A job that has ended can go on again, or end another way, when its upstream jobs are rerun."""
         if not job.finished or job.ledger.verdict:
             self.conditions.pop(ConditionType.COMPLETE, None)
         if not job.finished or not job.ledger.verdict:
@@ -233,24 +254,30 @@ class TrackedJob(Tracked):
         return job.ledger.finished_at + job.spec.ttl_seconds_after_finished
 
     def spacing_of_checks(self, least: float) -> float:
-        """How often to look at the job's ConfigMaps: ever more seldom once it has ended, and in the end never."""
+        """The seconds between checks of the job's ConfigMaps.
+
+        The spacing grows once the job has ended, and is infinite after a day.
+        """
         ended = self.job and self.job.ledger.finished_at
         age = self.clock.now() - ended if ended else 0.0
-        if age > _WATCHED_AFTER_END:
+        if age > _CHECKED_AFTER_END_FOR:
             return math.inf
-        return max(least, (age - _WATCHED_CLOSELY) * _SHARE_OF_AGE_BETWEEN_CHECKS)
+        return max(least, (age - _CHECKED_OFTEN_FOR) * _CHECK_SPACING_PER_AGE)
 
-    async def mend_ledger(self) -> None:
+    async def repair_ledger(self) -> None:
         if self.job and not self.gone and await self.store.is_damaged():
             await self.save()
 
     async def flush(self) -> None:
         await super().flush()
         with contextlib.suppress(Problem):
-            await self.mend_ledger()
+            await self.repair_ledger()
 
     async def delete_unused_copies(self, earlier: set[str]) -> None:
-        """Of the job's earlier copies of its sheet and files. One that can't be deleted now goes with the job."""
+        """Delete those of the `earlier` copies of the job's sheet and files that it no longer uses.
+
+        A copy that can't be deleted now is deleted with the job.
+        """
         if self.job and (unused := earlier.difference(pins.copy_names(self.job.ledger))):
             with contextlib.suppress(Problem):
                 await self.save()
@@ -258,7 +285,7 @@ class TrackedJob(Tracked):
                     await self.cluster.delete_config_map(self.ref.namespace, name)
 
     async def delete_config_maps(self) -> None:
-        """The garbage collector would take them too, but they can be a megabyte each."""
+        """The garbage collector would delete the job's ConfigMaps too, but they can be a megabyte each."""
         if job := self.job:
             archives = job.records.archives if job.records else ()
             archive_names = (record_store.archive_name(job.ref.uid, number) for number in archives)
@@ -267,32 +294,39 @@ class TrackedJob(Tracked):
                     with contextlib.suppress(Problem):
                         await self.cluster.delete_config_map(self.ref.namespace, name)
 
-    def show_trouble(self, pool_name: str, cause: Cause | None) -> None:
-        """Why that pool's calls about this job fail, if they do."""
-        self._troubles = {**self._troubles, pool_name: cause}
-        cause = next(filter(None, self._troubles.values()), None)
+    def show_pool_error(self, pool_name: str, cause: Cause | None) -> None:
+        """Show why that pool's calls about this job fail, or with None that they no longer do."""
+        self._pool_errors = {**self._pool_errors, pool_name: cause}
+        cause = next(filter(None, self._pool_errors.values()), None)
         self.set_trouble(ConditionType.CLEANUP_BLOCKED if self.leaving else ConditionType.DEGRADED, cause)
 
     def record_blocked_in(self, pool_name: str) -> None:
-        """The job can't be cleaned up in that pool. Its other pools are cleaned up, even if it is abandoned."""
+        """Record that the job can't be cleaned up in that pool.
+
+        If the job is abandoned, only that pool's clean-up is given up, and its other pools are still cleaned up.
+        """
         if self.abandoned and self.leaving and pool_name not in self.abandoned_in:
             self.abandoned_in |= {pool_name}
-            self._surroundings.changed(self)
+            self._tracking.changed(self)
 
-    def hear_from(self, pool_name: str, wait: Cause, is_usable: bool) -> None:
+    def record_wait(self, pool_name: str, wait: Cause, is_usable: bool) -> None:
         """`wait` is why the job would be waiting in that pool."""
         self._waits[pool_name] = wait
-        if is_usable == (pool_name in self.unusable_pools):
-            self.unusable_pools ^= {pool_name}
+        was_usable = pool_name not in self.unusable_pools
+        if is_usable and not was_usable:
+            self.unusable_pools -= {pool_name}
+        elif was_usable and not is_usable:
+            self.unusable_pools |= {pool_name}
 
     def _pool_waits(self, job: Job) -> dict[str, Cause]:
-        """Of the pools that have spoken."""
+        """Why the job would be waiting in each of the pools that have reported so far."""
         waits = {}
-        divider = self._planner_memory and self._planner_memory.divider
+        divider = self._planner_memory.divider if self._planner_memory else None
         for name, pool_state in job.pool_states.items():
             if wait := self._waits.get(name):
-                is_short = divider and divider.is_short(name) and wait.reason in job_status.ORDINARY_WAITS
-                waits[name] = job_status.wait_in(pool_state, job_status.short_of_nodes(name) if is_short else wait)
+                if divider and divider.is_short(name) and wait.reason in job_status.ORDINARY_WAITS:
+                    wait = job_status.short_of_nodes(name)
+                waits[name] = job_status.wait_in(pool_state, wait)
         return waits
 
     def report(self) -> None:
@@ -309,17 +343,31 @@ class TrackedJob(Tracked):
         if not job.finished:
             if len(waits) < len(job.pool_states):
                 return
-            wait = job_status.most_hopeful(list(waits.values()))
-            if wait.reason not in _POOL_IS_UNUSABLE:
-                waits_for_job = self.upstream_wait and not (job.ready or job.submitted)
-                wait = (self.upstream_wait if waits_for_job else self.cap_wait) or wait
-            wait = self.problem or wait
-        state = (job.ledger.revision, len(job.running), self._applied, self._synced_by, wait, *waits.values())
-        if state == self._reported or self._applied != self.generation:
+            wait = self._why_waiting(job, waits)
+        state = (
+            job.ledger.revision,
+            len(job.running),
+            self._observed_generation,
+            self._synced_by,
+            wait,
+            *waits.values(),
+        )
+        if state == self._reported or self._observed_generation != self.generation:
             return
         self._reported = state
         self._report_conditions(job, wait)
-        self.save_soon(news=job_status.phase(job) != self.stored.get("phase"))
+        self.save_soon(urgent=job_status.phase(job) != self.stored.get("phase"))
+
+    def _why_waiting(self, job: Job, pool_waits: dict[str, Cause]) -> Cause:
+        """Choose the one cause that an unfinished job shows if it is waiting."""
+        if self.problem:
+            return self.problem
+        pool_wait = job_status.choose_wait(list(pool_waits.values()))
+        if pool_wait.reason in _POOL_IS_UNUSABLE:
+            return pool_wait
+        if self.upstream_wait and not (job.ready or job.submitted):
+            return self.upstream_wait
+        return self.cap_wait or pool_wait
 
     def _report_staleness(self, job: Job) -> None:
         self.set_trouble(ConditionType.STALE, staleness.why_stale(self.ref.name, job.spec, job.ledger))
@@ -327,12 +375,12 @@ class TrackedJob(Tracked):
     def _report_conditions(self, job: Job, wait: Cause | None) -> None:
         if wait:
             cause = job_status.admission(job, wait)
-            warn = None if cause.reason in job_status.CALM_WAITS or self.leaving else True
+            warn = None if cause.reason in job_status.WAITS_WITHOUT_WARNING or self.leaving else True
             self.set_condition(ConditionType.ADMITTED, cause.reason is Reason.ADMITTED, cause, warn=warn)
             return
         if refused := job.ledger.refused_rerun:
             self.set_trouble(ConditionType.RERUN_REFUSED, job_status.why_failed(refused.why))
-        failure = job.ledger.verdict and job_status.why_failed(job.ledger.verdict)
+        failure = job_status.why_failed(job.ledger.verdict) if job.ledger.verdict else None
         if failure and job.ledger.started_at is None:
             self.set_condition(ConditionType.ADMITTED, False, failure)
         else:
@@ -349,8 +397,8 @@ class TrackedJob(Tracked):
         elif self.problem:
             self.set_condition(ConditionType.ADMITTED, False, self.problem, warn=True)
 
-    def _take_estimate(self, finish: float | None, now: float) -> bool:
-        """True if that changes `estimatedFinish`."""
+    def _update_estimate(self, finish: float | None, now: float) -> bool:
+        """Returns True if the new estimate changes `estimatedFinish`."""
         known = self._estimated_finish
         if finish == known or (finish and known and abs(finish - known) < _FORECAST_TOLERANCE * (finish - now)):
             return False
@@ -358,44 +406,51 @@ class TrackedJob(Tracked):
         return True
 
     def _estimate_from_running_tasks(self, job: Job) -> None:
-        """For a job without a deadline. It is worked out only for a status that is written anyway."""
+        """Estimate the finish of a job without a deadline. This is done only for a status that is written anyway."""
         now = self.clock.now()
         will_stop = job.waiting or job.spec.suspend or job.funds.falls_short
         seconds = None if will_stop else seconds_left(job.whole_snapshot(), len(job.running), now)
-        self._take_estimate(None if seconds is None else now + seconds, now)
+        self._update_estimate(None if seconds is None else now + seconds, now)
 
     def _report_deadline(self, job: Job, forecast: Forecast | None, now: float) -> None:
-        deadline, ended = job.deadline, job.ledger.finished_at
-        if deadline is not None and self._take_estimate(forecast.finish if forecast and ended is None else None, now):
-            self.save_soon()
-        cause = None
+        if job.deadline is not None:
+            finish = forecast.finish if forecast and job.ledger.finished_at is None else None
+            if self._update_estimate(finish, now):
+                self.save_soon()
+        self.set_trouble(ConditionType.DEADLINE_AT_RISK, self._why_deadline_at_risk(job, forecast, now))
+
+    def _why_deadline_at_risk(self, job: Job, forecast: Forecast | None, now: float) -> Cause | None:
+        deadline = job.deadline
+        ended = job.ledger.finished_at
         if deadline is not None and (ended or now) > deadline:
-            cause = Cause(Reason.DEADLINE_MISSED, "the job was not done by its deadline")
-        elif deadline is not None and self.cap_wait and ended is None:
-            cause = Cause(Reason.PROJECTED_LATE, "the job waits at its maxCost, which outranks the deadline; raise it")
-        elif deadline is not None and job.funds.falls_short and ended is None:
-            cause = Cause(Reason.PROJECTED_LATE, "the rest of the job will cost more than its maxCost leaves; raise it")
-        elif forecast and forecast.late and ended is None:
+            return Cause(Reason.DEADLINE_MISSED, "the job was not done by its deadline")
+        if ended is not None:
+            return None
+        if deadline is not None and self.cap_wait:
+            return Cause(Reason.PROJECTED_LATE, "the job waits at its maxCost, which outranks the deadline; raise it")
+        if deadline is not None and job.funds.falls_short:
+            return Cause(Reason.PROJECTED_LATE, "the rest of the job will cost more than its maxCost leaves; raise it")
+        if forecast and forecast.late:
             advice = "raise maxNodes, maxDedicatedNodes or parallelism, or give the pool a spot fallback"
-            cause = Cause(Reason.PROJECTED_LATE, f"the nodes that can be had won't finish the job in time; {advice}")
-        self.set_trouble(ConditionType.DEADLINE_AT_RISK, cause)
+            return Cause(Reason.PROJECTED_LATE, f"the nodes that can be had won't finish the job in time; {advice}")
+        return None
+
+    def _condition_order(self, kind: str) -> int:
+        if kind == ConditionType.STALE and self.holds(ConditionType.STALE) and self.holds(ConditionType.COMPLETE):
+            return -1
+        if kind in _LEADING_CONDITIONS and self.holds(ConditionType(kind)):
+            return 0
+        return 1 if kind == ConditionType.ADMITTED else 2
 
     async def _render(self) -> Body:
-        def place(kind: str) -> int:
-            if kind == ConditionType.STALE and self.holds(ConditionType.STALE) and self.holds(ConditionType.COMPLETE):
-                return -1
-            if kind in _MOST_TELLING and self.holds(ConditionType(kind)):
-                return 0
-            return 1 if kind == ConditionType.ADMITTED else 2
-
-        records = self.job.records if self.job and self._surroundings.limits.keeps_records else None
+        records = self.job.records if self.job and self._tracking.limits.keeps_records else None
         if self.job and records:
             await record_store.archive_overflow(self.cluster, self.ref, self.job.ref.uid, records)
         if self.job:
-            # Here too, so that no status shows a success that no longer holds.
+            # `report` does this too. It is repeated here so that no status shows a success that no longer holds.
             self._drop_conditions_that_ended(self.job)
             self._report_staleness(self.job)
-        conditions = [self.conditions[kind].wire() for kind in sorted(self.conditions, key=place)]
+        conditions = [self.conditions[kind].wire() for kind in sorted(self.conditions, key=self._condition_order)]
         job = self.job
         if job is None:
             phase = "Failed" if self.holds(ConditionType.FAILED) else self.stored.get("phase", "Queued")
@@ -403,7 +458,7 @@ class TrackedJob(Tracked):
         if job.deadline is None:
             self._estimate_from_running_tasks(job)
         status = job_status.describe(job)
-        status.observed_generation = self._applied
+        status.observed_generation = self._observed_generation
         status.logs = next(filter(None, map(self.logs.get, job.pool_states)), None)
         status.pools = job_status.parts(job, self._pool_waits(job), self.logs) if job.spec.is_spread else None
         status.original_uid = None if job.ref.uid == self.ref.uid else job.ref.uid
@@ -421,5 +476,5 @@ class TrackedJob(Tracked):
             body = await self.cluster.current(self.ref)
             # The job is read afresh, and its work goes on under the later ledger.
             self.hand_over()
-            self._surroundings.superseded(self, body)
+            self._tracking.superseded(self, body)
             raise Gone(self.ref) from None

@@ -1,4 +1,4 @@
-"""One ElasticPool, between the cluster and the deciding code."""
+"""The operator's copy of one ElasticPool, which connects the object in the cluster to the planning logic."""
 
 from collections.abc import Mapping
 
@@ -13,7 +13,7 @@ from poolkeeper.api.units import Resources
 from poolkeeper.backends.registry import Providers
 from poolkeeper.controller import restores
 from poolkeeper.controller.cluster import Body
-from poolkeeper.controller.tracked import Surroundings, Tracked
+from poolkeeper.controller.tracked import Tracked, TrackingContext
 from poolkeeper.jobs import notices
 from poolkeeper.jobs.pool import Pool
 from poolkeeper.planning.autoscaling import Target
@@ -34,15 +34,17 @@ _STALLED = Cause(
     "work is queued, but no rule raises demand from a supply of 0; "
     "add one such as {when: queuedCores > 0, demand: 1} to a band with fromSupply: 0",
 )
-# Spend moves all the time, so by itself it earns a write only this often.
+# Spend changes all the time, so a change of spend alone is written only this often.
 _COST_SPACING = 60.0
 
 
 class TrackedPool(Tracked):
-    def __init__(self, body: Body, surroundings: Surroundings) -> None:
+    """Holds one ElasticPool's spec and its `Pool`, and writes its conditions and status."""
+
+    def __init__(self, body: Body, tracking: TrackingContext) -> None:
         self._spec: PoolSpec | None = None
         self._spec_error: Cause | None = None
-        super().__init__(names.POOL_KIND, body, surroundings)
+        super().__init__(names.POOL_KIND, body, tracking)
         self._status_error: Cause | None = None
         try:
             self.status = PoolStatus.model_validate(self.stored | {"conditions": []}, extra="ignore")
@@ -54,20 +56,21 @@ class TrackedPool(Tracked):
         self.pool: Pool | None = None
         self._cost_written = 0.0
         # What the figures in the status were last worked out from.
-        self._noted_target: Target | None = None
-        self._noted_node: Resources | None = None
+        self._recorded_target: Target | None = None
+        self._recorded_node: Resources | None = None
 
     def _edit(self, body: Body) -> None:
         self._written_spec: Body = body["spec"]
         # The fields that the backend has said it ignores, since the last edit.
         self._ignored: dict[Cause, None] = {}
         try:
-            self._spec, self._spec_error = PoolSpec.model_validate(body["spec"]), None
+            self._spec = PoolSpec.model_validate(body["spec"])
+            self._spec_error = None
         except ValidationError as error:
             self._spec_error = Cause(Reason.INVALID_SPEC, explain(error))
 
     def _is_superseded_by(self, status: Body) -> bool:
-        """By the status of another pool, or by any status while we have none that can be used."""
+        """Whether the status is another pool's. While the operator has no usable status, any different one wins."""
         if self._status_error or self.status.original_uid is None:
             return status | {"conditions": []} != self.stored | {"conditions": []}
         return restores.original_pool_uid(self._written_spec, status, self.original_uid) != self.original_uid
@@ -77,20 +80,26 @@ class TrackedPool(Tracked):
         return self._status_error or self._spec_error
 
     def branch_off(self) -> None:
-        """For a copy of a pool that still exists. It leaves the original its cloud objects."""
-        self.original_uid, self.status = self.ref.uid, PoolStatus()
-        self._noted_target = self._noted_node = None
+        """Start afresh, as a copy of a pool that still exists. The original keeps its cloud objects."""
+        self.original_uid = self.ref.uid
+        self.status = PoolStatus()
+        self._recorded_target = None
+        self._recorded_node = None
 
     def apply_edits(self, providers: Providers) -> None:
-        """Between passes only, so that one pass sees one spec."""
-        spec, ref = self._spec, self.ref
+        """Call this only between passes, so that one pass sees one spec."""
+        spec = self._spec
+        ref = self.ref
         if spec and self.pool is None and not self._status_error:
             traits = providers[spec.backend].traits(spec)
             self.pool = Pool(ref.namespace, ref.name, self.original_uid, spec, Resources(), self.status, traits)
         if spec and self.pool:
-            self.pool.spec, self.pool.traits = spec, providers[spec.backend].traits(spec)
-            self.pool.deleting, self.status.backend = self.leaving, spec.backend
-        self.status.observed_generation, self.status.original_uid = self.generation, self.original_uid
+            self.pool.spec = spec
+            self.pool.traits = providers[spec.backend].traits(spec)
+            self.pool.deleting = self.leaving
+            self.status.backend = spec.backend
+        self.status.observed_generation = self.generation
+        self.status.original_uid = self.original_uid
 
     def event(self, cause: Cause, warning: bool) -> None:
         if cause.reason is Reason.FIELD_IGNORED:
@@ -98,7 +107,8 @@ class TrackedPool(Tracked):
         super().event(cause, warning)
 
     def record_target(self, pool: Pool, seen: Observation, target: Target) -> None:
-        status, load = self.status, target.load
+        status = self.status
+        load = target.load
         self.set_trouble(ConditionType.STALLED, _STALLED if target.stalled else None)
         if pool.spec.on_spot and target.dedicated != status.target_dedicated_nodes:
             message = f"{target.dedicated} dedicated nodes stand in for spot, where {status.target_dedicated_nodes} did"
@@ -106,17 +116,21 @@ class TrackedPool(Tracked):
         surplus_since = timestamp(target.surplus_since) if target.surplus_since and pool.traits.boots else None
         if surplus_since != status.surplus_since:
             status.surplus_since = surplus_since
-            self.save_soon(news=surplus_since is not None)
-        status.demand, status.nodes = round(target.demand, 6), seen.nodes
-        if target == self._noted_target and pool.node == self._noted_node:
+            self.save_soon(urgent=surplus_since is not None)
+        status.demand = round(target.demand, 6)
+        status.nodes = seen.nodes
+        if target == self._recorded_target and pool.node == self._recorded_node:
             return
-        if pool.node != self._noted_node:
+        if pool.node != self._recorded_node:
             status.node = NodeSize.of(pool.node)
-        self._noted_target, self._noted_node = target, pool.node
+        self._recorded_target = target
+        self._recorded_node = pool.node
         status.supply = round(load.supply, 3)
         status.queued_cores = round(load.queued_cores, 3)
-        status.allocation, status.utilisation = round(load.allocation, 3), round(load.utilisation, 3)
-        status.target_nodes, status.target_dedicated_nodes = target.nodes, target.dedicated
+        status.allocation = round(load.allocation, 3)
+        status.utilisation = round(load.utilisation, 3)
+        status.target_nodes = target.nodes
+        status.target_dedicated_nodes = target.dedicated
 
     def record_applied(self, pool: Pool, nodes: int | None, conditions: Mapping[ConditionType, Cause]) -> None:
         if nodes is not None:
@@ -132,11 +146,13 @@ class TrackedPool(Tracked):
     def _cost_spacing(self) -> float:
         """Once nothing is being charged, the last figure is written at once."""
         cost = self.status.cost
-        return _COST_SPACING if cost and (cost.recent_jobs or cost.spot_nodes or cost.dedicated_nodes) else 0.0
+        if cost and (cost.recent_jobs or cost.spot_nodes or cost.dedicated_nodes):
+            return _COST_SPACING
+        return 0.0
 
     def report(self, problem: Cause | None) -> None:
         if self.status.observed_generation != self.generation:
-            # The pass began before the latest edit, and says nothing of it.
+            # The pass began before the latest edit, so its outcome says nothing about that edit.
             return
         if problem:
             self.set_condition(ConditionType.READY, False, problem, warn=problem.reason is not Reason.DELETING)
@@ -146,7 +162,8 @@ class TrackedPool(Tracked):
             self.set_condition(ConditionType.READY, True, Cause(Reason.READY, "the pool takes jobs"), warn=False)
         if self.save_pending:
             return
-        status, now = self._status(), self.clock.now()
+        status = self._status()
+        now = self.clock.now()
         if now - self._cost_written < self._cost_spacing and "cost" in self.stored:
             status["cost"] = self.stored["cost"]
         if status != self.stored:

@@ -14,12 +14,13 @@ from poolkeeper.jobs.ledger import Pairing, RowVersions
 
 
 def _have_one_source(job: Job, upstream: Job) -> bool:
-    own, theirs = job.spec.items_from, upstream.spec.items_from
+    own = job.spec.items_from
+    theirs = upstream.spec.items_from
     return own is not None and theirs is not None and own.config_map_key_ref == theirs.config_map_key_ref
 
 
 async def pin_first_sheet(tracked: TrackedJob, job: Job, upstreams: Sequence[Job | None]) -> None:
-    """A job that names the sheet of one that it follows gets the rows which that job pinned, not those of today."""
+    """A job that names the same sheet as its upstream job gets the rows which that job pinned, not the current ones."""
     for upstream, dependency in zip(upstreams, job.spec.after, strict=True):
         if job.ledger.sheet_digest or dependency.when != "EachTask":
             continue
@@ -28,21 +29,22 @@ async def pin_first_sheet(tracked: TrackedJob, job: Job, upstreams: Sequence[Job
 
 
 async def pair(tracked: TrackedJob, job: Job, position: int, upstream: Job | None) -> None:
-    """For the entry of `after` at `position`. `upstream` is None if that job has gone."""
+    """Compare the job's rows with those of the entry of `after` at `position`. `upstream` is None if it has gone."""
     if upstream and job.spec.items_from and await _should_take_sheet(tracked, job, position, upstream):
         try:
             await _take_sheet(tracked, job, job.spec.items_from, upstream)
         except Problem as problem:
             if problem.cause.reason is not Reason.INVALID_ITEMS:
                 raise
-            # It keeps its rows, and the comparison makes it stale or holds it back.
+            # The job keeps its own rows, and the comparison below makes it stale or holds it back.
             tracked.event(problem.cause, warning=True)
     gate = job.gates[position]
     if gate.rows is None:
         return
     found = Pairing(gate.rows)
     if upstream and not _have_the_same_rows(job, upstream):
-        own, theirs = await _items_of(tracked, job), await _items_of(tracked, upstream)
+        own = await _items_of(tracked, job)
+        theirs = await _items_of(tracked, upstream)
         disorder = await pins.aside(partial(pairing.why_out_of_order, own, theirs, upstream.ref.name))
         found = Pairing(gate.rows, disorder)
         shares_a_sheet = _was_left_behind(gate.pairing, gate.rows) or await _names_its_sheet(tracked, job, upstream)
@@ -55,20 +57,22 @@ async def pair(tracked: TrackedJob, job: Job, position: int, upstream: Job | Non
 
 
 def _was_left_behind(earlier: Pairing | None, present: RowVersions) -> bool:
-    """Whether the job still has the sheet that both once had, each in its own ConfigMap."""
+    """Whether the job still has the sheet that it and its upstream job once both had, each in its own ConfigMap."""
     if earlier is None or earlier.of.own != present.own:
         return False
     return earlier.of.own == earlier.of.upstream or bool(earlier.other_rows)
 
 
 def _have_the_same_rows(job: Job, upstream: Job) -> bool:
-    own, theirs = job.spec, upstream.spec
+    own = job.spec
+    theirs = upstream.spec
     return job.rows_version == upstream.rows_version and (own.items, own.matrix) == (theirs.items, theirs.matrix)
 
 
 async def _should_take_sheet(tracked: TrackedJob, job: Job, position: int, upstream: Job) -> bool:
-    """When the upstream job has a new sheet, which this job names too."""
-    digest, earlier = upstream.ledger.sheet_digest, job.gates[position].pairing
+    """Whether the upstream job has a new sheet that this job names too, and should switch to."""
+    digest = upstream.ledger.sheet_digest
+    earlier = job.gates[position].pairing
     if digest in ("", job.ledger.sheet_digest, earlier and earlier.of.upstream):
         return False
     was_reloaded = earlier is not None and upstream.ledger.sheet_goes_downstream
@@ -90,7 +94,8 @@ async def _names_its_sheet(tracked: TrackedJob, job: Job, upstream: Job) -> bool
 
 
 async def _take_sheet(tracked: TrackedJob, job: Job, source: ItemsFrom, upstream: Job) -> None:
-    cluster, namespace = tracked.cluster, tracked.ref.namespace
+    cluster = tracked.cluster
+    namespace = tracked.ref.namespace
     assert upstream.spec.items_from
     theirs = await pins.pinned_sheet(cluster, namespace, upstream.ledger, upstream.spec.items_from)
     sheet = pins.Sheet(theirs.content, await pins.parse_sheet(theirs.content, job.ledger, source), is_copied=False)

@@ -1,4 +1,4 @@
-"""The second half of a pass: takes jobs that have ended or are deleted out of a pool, and empties a deleted pool."""
+"""The last step of a pass: takes jobs that have ended or are deleted out of a pool, and empties a deleted pool."""
 
 from functools import partial
 
@@ -11,21 +11,21 @@ from poolkeeper.jobs.pool import Pool
 
 
 class Withdrawals:
+    """Has one pool's backend end or erase jobs, and tells the job table when each is done."""
+
     def __init__(
         self, pool: Pool, table: JobTable, pool_queue: PoolQueue, host: PoolHost, work_queue: WorkQueue
     ) -> None:
-        self._pool, self._table, self._pool_queue, self._host, self._work_queue = (
-            pool,
-            table,
-            pool_queue,
-            host,
-            work_queue,
-        )
+        self._pool = pool
+        self._table = table
+        self._pool_queue = pool_queue
+        self._host = host
+        self._work_queue = work_queue
         # The jobs of which a deleted pool holds nothing any more.
         self._cleared: set[str] = set()
 
     async def run(self, backend: Backend, closing: bool) -> None:
-        """`closing`: every job goes, because the pool does."""
+        """`closing` means that the pool is being deleted, so every job is withdrawn."""
         pool_queue = self._pool_queue
         over = (job for job in pool_queue.live if job.over and not job.dismissed)
         uids = [
@@ -41,13 +41,15 @@ class Withdrawals:
 
     def uncleared(self) -> list[str]:
         """The jobs of which the pool may hold something."""
-        sharing = (
-            uid for uid, each in self._pool_queue.all.items() if each.job and self._pool.uid in each.job.ledger.shares
-        )
-        return [uid for uid in sharing if uid not in self._cleared]
+        return [
+            uid
+            for uid, tracked in self._pool_queue.all.items()
+            if tracked.job and self._pool.uid in tracked.job.ledger.shares and uid not in self._cleared
+        ]
 
     async def _withdraw(self, backend: Backend, closing: bool, uid: str) -> None:
-        pool, tracked = self._pool, self._pool_queue.all.get(uid)
+        pool = self._pool
+        tracked = self._pool_queue.all.get(uid)
         if tracked is None or (job := tracked.job) is None:
             return
         erase = tracked.leaving or (closing and not pool.traits.keeps_output)
@@ -55,7 +57,7 @@ class Withdrawals:
             if not tracked.leaving:
                 await self._host.persist(job.ref)
             snapshot = job.snapshot(pool)
-            # A new run may begin meanwhile, and the answer says nothing about that one.
+            # A new run may begin during the call, and the answer says nothing about that run.
             if not await backend.withdraw(snapshot, erase) or job.ref != snapshot.job:
                 return
             if job.unread_in(pool.name) and not (closing or tracked.leaving):

@@ -28,6 +28,8 @@ def _path(ref: Ref) -> str:
 
 
 class KubeCluster:
+    """Implements the controller's `Cluster` protocol with requests to the API server."""
+
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self.events = Events(connection, Clock())
@@ -38,15 +40,16 @@ class KubeCluster:
             yield item["metadata"]
 
     async def read(self, kind: str, namespace: str, name: str) -> Body | None:
-        namespace, name = quote(namespace, safe=""), quote(name, safe="")
+        namespace = quote(namespace, safe="")
+        name = quote(name, safe="")
         return await read_if_there(self._connection, f"{collection_path(kind, namespace)}/{name}")
 
     async def current(self, ref: Ref) -> Body:
         try:
             body: Body = await self._connection.request("GET", _path(ref))
-        except ApiRefusal as refusal:
+        except ApiRefusal as error:
             # A server that is starting, or a proxy, may answer 404 for the whole kind. That mustn't start a clean-up.
-            if refusal.status == 404 and f'"{ref.name}" not found' in str(refusal):
+            if error.status == 404 and f'"{ref.name}" not found' in str(error):
                 raise Gone(ref) from None
             raise
         if body["metadata"]["uid"] != ref.uid:
@@ -107,14 +110,16 @@ class KubeCluster:
     ) -> int | None:
         body = kube_api.job_config_map(name, kube_api.job_as_owner(owner.name, owner.uid), _as_content(values))
         if version is None:
-            method, path = "POST", kube_api.config_map_path(owner.namespace)
+            method = "POST"
+            path = kube_api.config_map_path(owner.namespace)
         else:
-            method, path = "PUT", kube_api.config_map_path(owner.namespace, name)
+            method = "PUT"
+            path = kube_api.config_map_path(owner.namespace, name)
             body["metadata"]["resourceVersion"] = str(version)
         try:
             written = await self._connection.request(method, path, body, accept=METADATA)
-        except ApiRefusal as refusal:
-            if refusal.status == CONFLICT or (refusal.status == NOT_FOUND and version is not None):
+        except ApiRefusal as error:
+            if error.status == CONFLICT or (error.status == NOT_FOUND and version is not None):
                 return None
             raise
         return version_of(written["metadata"])

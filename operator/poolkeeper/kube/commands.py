@@ -10,13 +10,15 @@ import aiohttp
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.kube.connection import Connection, authorization_of
 
-# Each message starts with the number of its stream.
+# In this WebSocket protocol, each message starts with the number of its stream.
 _PROTOCOL = "v4.channel.k8s.io"
 _STDIN, _STDOUT, _STDERR, _STATUS = (bytes([number]) for number in range(4))
 _HEARTBEAT = 60.0
 
 
 class CommandFailed(Exception):
+    """The command in the pod did not succeed. `said` is its stderr, or else the API server's message."""
+
     def __init__(self, said: str) -> None:
         super().__init__(said)
         self.said = said
@@ -25,7 +27,7 @@ class CommandFailed(Exception):
 async def run_in_pod(
     connection: Connection, pod_path: str, container: str, command: Sequence[str], stdin: AsyncIterable[bytes] | None
 ) -> AsyncGenerator[bytes]:
-    """Yields its output. Input has no end that the command could see, so it must know how much to read."""
+    """Yields the command's stdout. The protocol can't close stdin, so the command must know how much to read."""
     streams = {"container": container, "stdin": str(stdin is not None).lower(), "stdout": "true", "stderr": "true"}
     query = urlencode([*streams.items(), *(("command", word) for word in command)])
     configuration = connection.api.configuration
@@ -61,23 +63,24 @@ async def _send(socket: aiohttp.ClientWebSocketResponse, stdin: AsyncIterable[by
             async for content in stdin:
                 await socket.send_bytes(_STDIN + content)
     except Problem:
-        # The command would wait for the rest for good.
+        # Otherwise the command would wait for the rest of its input for ever.
         await socket.close()
         raise
 
 
 async def _receive(socket: aiohttp.ClientWebSocketResponse, sending: asyncio.Task[None]) -> AsyncGenerator[bytes]:
-    said = {_STDERR: b"", _STATUS: b""}
+    received = {_STDERR: b"", _STATUS: b""}
     async for message in socket:
         if message.type is not aiohttp.WSMsgType.BINARY:
             break
-        stream, content = message.data[:1], message.data[1:]
-        if stream in said:
-            said[stream] += content
+        stream = message.data[:1]
+        content = message.data[1:]
+        if stream in received:
+            received[stream] += content
         elif stream == _STDOUT and content:
             yield content
-    if not said[_STATUS]:
+    if not received[_STATUS]:
         await sending
         raise aiohttp.ClientConnectionError("the connection was closed")
-    if (status := json.loads(said[_STATUS]))["status"] != "Success":
-        raise CommandFailed(said[_STDERR].decode(errors="replace").strip() or status.get("message", ""))
+    if (status := json.loads(received[_STATUS]))["status"] != "Success":
+        raise CommandFailed(received[_STDERR].decode(errors="replace").strip() or status.get("message", ""))

@@ -21,7 +21,7 @@ from poolkeeper.backends.kube_api import JSON, ApiRefusal, Json
 _TIMEOUT = 10.0
 _CONNECTIONS = 24
 # A call waits this long in all for a server that throttles.
-_THROTTLING_PATIENCE = 30.0
+_THROTTLING_TIMEOUT = 30.0
 _SHORTEST_PAUSE = 1.0
 _LONGEST_PAUSE = 60.0
 # A watch that has gone silent is noticed once it should have ended.
@@ -39,7 +39,10 @@ class _Throttled(ApiRefusal):
 
 @dataclass(frozen=True)
 class KubeLogin:
-    """As kubectl's flags of these names. With neither, it is the pod's own login, or else the current context."""
+    """Says which credentials to use, as kubectl's `--context` and `--kubeconfig` do.
+
+    With neither, it uses the pod's service account in a cluster, and else the current context.
+    """
 
     context: str | None = None
     kubeconfig: str | None = None
@@ -49,7 +52,7 @@ class KubeLogin:
         return self.kubeconfig or os.environ.get("KUBECONFIG")
 
     @property
-    def _is_the_pods(self) -> bool:
+    def _is_in_cluster(self) -> bool:
         return "KUBERNETES_SERVICE_HOST" in os.environ and not (self._file or self.context)
 
     @property
@@ -59,22 +62,23 @@ class KubeLogin:
     async def load(self) -> client.Configuration:
         configuration = client.Configuration()
         try:
-            if self._is_the_pods:
+            if self._is_in_cluster:
                 config.load_incluster_config(configuration)
             else:
                 await config.load_kube_config(self._file, self.context, client_configuration=configuration)
         except (config.ConfigException, OSError, yaml.YAMLError) as error:
             raise Problem(Reason.KUBERNETES_UNAVAILABLE, f"no usable kubeconfig: {error}") from None
-        # As in kopf. Looking for proxies and .netrc would also cost a thread on every request.
+        # Ignore the environment, as kopf does. Looking for proxies and .netrc would also cost a thread on every
+        # request.
         configuration.client_session_kwargs = {"trust_env": False}
         return configuration
 
     def default_namespace(self) -> str:
         with contextlib.suppress(config.ConfigException, OSError):
-            if self._is_the_pods:
+            if self._is_in_cluster:
                 return _POD_NAMESPACE.read_text().strip()
             contexts, current = config.list_kube_config_contexts(self._file)
-            chosen = next((each for each in contexts if each["name"] == self.context), current)
+            chosen = next((context for context in contexts if context["name"] == self.context), current)
             return str(chosen["context"].get("namespace", "default"))
         return "default"
 
@@ -95,25 +99,28 @@ class _Client(client.ApiClient):
         if response.status != 401:
             return response
         await response.read()
-        # All of it: the in-cluster loader leaves a hook there, which puts its own token back.
+        # Replace the whole configuration: the in-cluster loader leaves a hook in it, which puts its own token back.
         self.configuration = await self.login.load()
         return await super().call_api(method, url, await self._signed(headers), *rest, **options)
 
     async def _signed(self, headers: dict[str, str]) -> dict[str, str]:
-        unsigned = {name: value for name, value in headers.items() if name.lower() != "authorization"}
-        authorization = await authorization_of(self.configuration)
-        return unsigned | ({"Authorization": authorization} if authorization else {})
+        signed = {name: value for name, value in headers.items() if name.lower() != "authorization"}
+        if authorization := await authorization_of(self.configuration):
+            signed["Authorization"] = authorization
+        return signed
 
 
 class Connection:
+    """Sends JSON requests and watches to the API server, and waits when the server throttles."""
+
     def __init__(self, api: client.ApiClient) -> None:
         self.api = api
-        # From Retry-After. It holds for every call but the Lease's, since the server throttles by user.
+        # Set from Retry-After. The pause holds for every call but the Lease's, since the server throttles by user.
         self._paused_until = 0.0
 
     @classmethod
     async def open(cls, login: KubeLogin | None = None, sockets: int = _CONNECTIONS) -> "Connection":
-        """With 0 `sockets` there is no limit."""
+        """`sockets` limits the open connections. 0 means no limit."""
         login = login or KubeLogin()
         configuration = await login.load()
         configuration.connection_pool_maxsize = sockets
@@ -138,9 +145,9 @@ class Connection:
 
     async def watch(self, path: str, query: dict[str, str]) -> AsyncIterator[Json]:
         query = query | {"watch": "true", "timeoutSeconds": str(_WATCH_SECONDS)}
-        await self._wait_out_pause(asyncio.get_running_loop().time() + _THROTTLING_PATIENCE)
+        await self._wait_out_pause(asyncio.get_running_loop().time() + _THROTTLING_TIMEOUT)
         until = asyncio.get_running_loop().time() + _WATCH_SECONDS + _TIMEOUT
-        with self._reaching():
+        with self._connection_errors_as_problems():
             async with asyncio.timeout(_TIMEOUT):
                 response = (await self._send("GET", path, query, None, JSON, JSON)).response
             async with response:
@@ -156,12 +163,13 @@ class Connection:
     async def _exchange(
         self, method: str, path: str, query: dict[str, str] | None, body: object, content_type: str, accept: str
     ) -> bytes:
-        deadline = asyncio.get_running_loop().time() + _THROTTLING_PATIENCE
+        deadline = asyncio.get_running_loop().time() + _THROTTLING_TIMEOUT
         while True:
             await self._wait_out_pause(deadline)
-            with contextlib.suppress(_Throttled), self._reaching():
+            with contextlib.suppress(_Throttled), self._connection_errors_as_problems():
                 async with asyncio.timeout(_TIMEOUT):
-                    answer: bytes = await (await self._send(method, path, query, body, content_type, accept)).read()
+                    response = await self._send(method, path, query, body, content_type, accept)
+                    answer: bytes = await response.read()
                 return answer
 
     async def _wait_out_pause(self, deadline: float) -> None:
@@ -183,16 +191,17 @@ class Connection:
         response = await self.api.call_api(method, url, headers, body)
         if response.status >= 400:
             answer = await response.read()
-            said = json.loads(answer).get("message", "") if answer.startswith(b"{") else answer[:200].decode()
+            is_json = answer.startswith(b"{")
+            message = json.loads(answer).get("message", "") if is_json else answer[:200].decode()
             is_busy = response.status in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
             if is_busy and "Retry-After" in response.headers:
                 self._pause(response.headers["Retry-After"])
-                raise _Throttled(response.status, said)
-            raise ApiRefusal(response.status, said)
+                raise _Throttled(response.status, message)
+            raise ApiRefusal(response.status, message)
         return response
 
     @contextlib.contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def _connection_errors_as_problems(self) -> Iterator[None]:
         try:
             yield
         except (aiohttp.ClientError, TimeoutError) as error:

@@ -1,4 +1,4 @@
-"""Kubernetes Events, sent in the background. Conditions hold the same news, so under load some are dropped."""
+"""Sends Kubernetes Events in the background. Conditions say the same, so under load some Events are dropped."""
 
 import asyncio
 import logging
@@ -16,14 +16,18 @@ from poolkeeper.kube.connection import Connection
 log = logging.getLogger(__name__)
 
 _BACKLOG = 100
-_BURST, _BURST_SECONDS = 100, 5
+_BURST = 100
+_BURST_SECONDS = 5
 _MESSAGE_LIMIT = 1024
 _REPEAT_AFTER = 120.0
 
 
 class Events:
+    """Logs each Event, and queues it to be sent at a limited rate. It doesn't send a recent Event again."""
+
     def __init__(self, connection: Connection, clock: Clock) -> None:
-        self._connection, self._clock = connection, clock
+        self._connection = connection
+        self._clock = clock
         self._queue: asyncio.Queue[Body] = asyncio.Queue(_BACKLOG)
         self._recent: OrderedDict[tuple[str, Cause], float] = OrderedDict()
 
@@ -55,10 +59,10 @@ class Events:
         while True:
             event = await self._queue.get()
             await limiter.acquire()
-            about = event["involvedObject"]
+            involved = event["involvedObject"]
             try:
-                await self._connection.request("POST", f"/api/v1/namespaces/{about['namespace']}/events", event)
+                await self._connection.request("POST", f"/api/v1/namespaces/{involved['namespace']}/events", event)
             except Problem as problem:
                 log.warning(
-                    "Event not sent: %s", problem, extra={"object": "{kind}/{namespace}/{name}".format(**about)}
+                    "Event not sent: %s", problem, extra={"object": "{kind}/{namespace}/{name}".format(**involved)}
                 )

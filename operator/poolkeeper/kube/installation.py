@@ -19,27 +19,30 @@ _RETRY_AFTER = 2.0
 
 
 async def read_installation(connection: Connection) -> str | None:
-    """None if the CRD may not be read."""
+    """The installation's id, or None if reading the CRD is forbidden."""
     try:
         definition = await connection.request("GET", f"/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{CRD}")
-    except ApiRefusal as refusal:
-        if refusal.status == HTTPStatus.FORBIDDEN:
+    except ApiRefusal as error:
+        if error.status == HTTPStatus.FORBIDDEN:
             return None
         raise
     return str(definition["metadata"]["uid"])
 
 
 async def operators_installation(connection: Connection, stated: str | None) -> str:
-    """Waits for an answer, since what is made without the mark is never found. Empty if there is no id."""
+    """The id that the operator marks cloud objects with, or an empty string if it has none.
+
+    Retries until the API server answers, since an orphan that was made without the mark is never found.
+    """
     while True:
         try:
-            read = await read_installation(connection)
+            from_crd = await read_installation(connection)
             break
         except Problem as problem:
             log.warning("can't read the CRD %s: %s", CRD, problem)
             await asyncio.sleep(_RETRY_AFTER)
-    if read and stated not in (None, read):
-        log.warning("--installation is ignored: this cluster's is %s", read)
-    if not (read or stated):
+    if from_crd and stated not in (None, from_crd):
+        log.warning("--installation is ignored: this cluster's is %s", from_crd)
+    if not (from_crd or stated):
         log.warning("orphans can't be found: allow the operator to get the CRD %s, or set --installation", CRD)
-    return read or stated or ""
+    return from_crd or stated or ""

@@ -1,4 +1,4 @@
-"""The operator's login, as kopf takes it."""
+"""Gives kopf the operator's credentials for the Kubernetes API."""
 
 from typing import Any
 

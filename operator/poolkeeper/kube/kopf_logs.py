@@ -1,4 +1,4 @@
-"""Keeps two things that kopf causes, and that nobody can act on, out of the log."""
+"""Filters out two kinds of log record that kopf causes, and that nobody can act on."""
 
 import logging
 import traceback

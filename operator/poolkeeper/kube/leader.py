@@ -19,13 +19,13 @@ from poolkeeper.kube.connection import Connection
 
 log = logging.getLogger(__name__)
 
-# Others wait this long after the last renewal that they saw. The leader gives up well before.
+# Other replicas wait this long after the last renewal that they saw. The leader gives up well before.
 LEASE_SECONDS = 15
 _GIVE_UP_AFTER = 10.0
 _RENEW_EVERY = 2.0
-_LOOK_EVERY = 0.5
+_RETRY_EVERY = 0.5
 _CALL_TIMEOUT = 3.0
-# Logging in again can fail too.
+# `Problem` is among these because logging in again can fail too.
 _CALL_ERRORS = (aiohttp.ClientError, TimeoutError, ApiException, Problem)
 LOST_EXIT_STATUS = 3
 
@@ -37,27 +37,29 @@ def _stop_acting() -> None:
 
 
 class Leadership:
+    """Acquires, renews and releases the Lease. The process exits at once if it loses the Lease."""
+
     def __init__(self, connection: Connection, lease: str, clock: Clock) -> None:
         self._clock = clock
         self._namespace, self._name = lease.split("/")
         self._identity = f"{socket.gethostname()}-{uuid.uuid4().hex[:8]}"
         self._lock = LeaseLock(self._name, self._namespace, self._identity, connection.api)
-        self._since = ""
+        self._acquired_at = ""
         self._last_seen: object = None
         self._changed_at = 0.0
         self._deadline: asyncio.TimerHandle | None = None
 
     async def acquire(self) -> None:
         log.info("waiting to lead, as %s", self._identity)
-        while not await self._try():
-            await asyncio.sleep(_LOOK_EVERY)
+        while not await self._try_to_hold():
+            await asyncio.sleep(_RETRY_EVERY)
         log.info("leading")
 
     async def renew_forever(self) -> None:
         while True:
-            await asyncio.sleep(_RENEW_EVERY if await self._try() else _LOOK_EVERY)
+            await asyncio.sleep(_RENEW_EVERY if await self._try_to_hold() else _RETRY_EVERY)
 
-    async def _try(self) -> bool:
+    async def _try_to_hold(self) -> bool:
         loop = asyncio.get_running_loop()
         asked = loop.time()
         try:
@@ -84,8 +86,8 @@ class Leadership:
                 return False
         now = f"{datetime.fromtimestamp(self._clock.now(), UTC):%Y-%m-%d %H:%M:%S.%f}"
         if not self._deadline:
-            self._since = now
-        record = LeaderElectionRecord(self._identity, str(LEASE_SECONDS), self._since, now)
+            self._acquired_at = now
+        record = LeaderElectionRecord(self._identity, str(LEASE_SECONDS), self._acquired_at, now)
         if found:
             return await self._lock.update(self._name, self._namespace, record)
         # The lock's own create passes an argument that the client refuses.
@@ -94,10 +96,11 @@ class Leadership:
         return True
 
     def _has_lapsed(self, record: LeaderElectionRecord) -> bool:
-        """By our own clock, since the holder's may differ."""
+        """Whether the holder has stopped renewing, by this replica's clock, since the holder's clock may differ."""
         state = (record.holder_identity, record.renew_time)
         if state != self._last_seen:
-            self._last_seen, self._changed_at = state, self._clock.steady()
+            self._last_seen = state
+            self._changed_at = self._clock.steady()
         return self._clock.steady() - self._changed_at > LEASE_SECONDS
 
     async def release(self) -> None:

@@ -1,4 +1,4 @@
-"""Whole pools and jobs, a page at a time."""
+"""Lists whole pools and jobs, a page at a time."""
 
 from collections.abc import AsyncIterator
 
@@ -14,6 +14,6 @@ _PAGE = 100
 def list_objects(
     connection: Connection, kind: str, namespace: str | None, selector: str | None = None
 ) -> AsyncIterator[Body]:
-    """Without a namespace, those of all."""
+    """Without a namespace, it lists the objects of all namespaces."""
     query = {"labelSelector": selector} if selector else {}
     return paging.items(connection, collection_path(kind, namespace), query, JSON, _PAGE)

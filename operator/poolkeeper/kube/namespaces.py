@@ -15,13 +15,13 @@ from poolkeeper.controller.manager import Manager
 
 log = logging.getLogger(__name__)
 
-_LOOK_EVERY = 60.0
-_LEAST_REST = 5.0
+_INTERVAL = 60.0
+_MIN_INTERVAL = 5.0
 
 
 async def empty_deleted_namespaces_forever(api: KubeApi, manager: Manager, speedup: float) -> None:
     while True:
-        await asyncio.sleep(max(_LOOK_EVERY / speedup, _LEAST_REST))
+        await asyncio.sleep(max(_INTERVAL / speedup, _MIN_INTERVAL))
         for namespace in {pool.namespace for pool in manager.pool_names()}:
             try:
                 if await _is_being_deleted(api, namespace):
@@ -33,16 +33,17 @@ async def empty_deleted_namespaces_forever(api: KubeApi, manager: Manager, speed
 async def _is_being_deleted(api: KubeApi, namespace: str) -> bool:
     try:
         body = await read_if_there(api, f"/api/v1/namespaces/{namespace}", METADATA)
-    except ApiRefusal as refusal:
+    except ApiRefusal as error:
         # The operator's Role goes only after the pods, and then Kubernetes deletes the rest by itself.
-        if refusal.status == FORBIDDEN:
+        if error.status == FORBIDDEN:
             return False
         raise
     return body is not None and "deletionTimestamp" in body["metadata"]
 
 
 async def _delete_all(manager: Manager, namespace: str) -> None:
-    for tracked in [each for each in manager.known.values() if each.ref.namespace == namespace]:
+    in_namespace = [tracked for tracked in manager.known.values() if tracked.ref.namespace == namespace]
+    for tracked in in_namespace:
         if not tracked.leaving:
             with contextlib.suppress(Gone):
                 await tracked.cluster.delete(tracked.ref, tracked.generation)

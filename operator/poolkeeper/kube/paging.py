@@ -1,4 +1,4 @@
-"""Lists objects that can be a megabyte each, which the server may have to decode even for their metadata."""
+"""Lists objects in pages. An object can be a megabyte, which the server may have to decode even for its metadata."""
 
 from collections.abc import AsyncIterator
 
@@ -12,7 +12,7 @@ _SHRINK_BY = 5
 async def items(
     connection: Connection, path: str, query: dict[str, str], accept: str, limit: int
 ) -> AsyncIterator[Body]:
-    """`limit` is the size of a page, until one times out. Then they get smaller."""
+    """`limit` is the size of a page. Pages get smaller each time that one times out."""
     while True:
         try:
             page = await connection.request("GET", path, query=query | {"limit": str(limit)}, accept=accept)

@@ -12,15 +12,18 @@ from poolkeeper.settings import Settings
 
 @contextlib.asynccontextmanager
 async def serve(
-    settings: Settings, refresh: Callable[[], None], ailment: Callable[[], str | None]
+    settings: Settings, refresh: Callable[[], None], health_error: Callable[[], str | None]
 ) -> AsyncIterator[None]:
+    """`refresh` is called before each scrape. `health_error` returns why the operator is unhealthy, or None."""
+
     async def metrics(_: web.Request) -> web.Response:
         refresh()
         return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
     async def health(_: web.Request) -> web.Response:
-        trouble = ailment()
-        return web.Response(status=503 if trouble else 200, text=f"{trouble or 'ok'}\n")
+        if message := health_error():
+            return web.Response(status=503, text=f"{message}\n")
+        return web.Response(status=200, text="ok\n")
 
     app = web.Application()
     app.add_routes([web.get("/metrics", metrics), web.get("/healthz", health)])

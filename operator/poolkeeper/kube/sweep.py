@@ -1,4 +1,7 @@
-"""Checks the fleet against a list now and then. A watch can miss a deletion while it reconnects, or go silent."""
+"""Checks the manager's objects against a list at intervals.
+
+A watch can miss a deletion while it reconnects, or go silent.
+"""
 
 import asyncio
 import logging
@@ -18,6 +21,8 @@ _CATCH_UP = 3.0
 
 
 class Sweeper:
+    """Lists all pools and jobs, and tells the manager of the changes and deletions that the watches missed."""
+
     def __init__(self, cluster: KubeCluster, manager: Manager, namespaces: list[str], clock: Clock) -> None:
         self._cluster = cluster
         self._manager = manager
@@ -25,24 +30,28 @@ class Sweeper:
         self._scopes: list[str | None] = [*namespaces] or [None]
         # The namespaces that the last list was refused in.
         self._forbidden: set[str] = set()
-        # Those whose jobs have not been read since. A pool that didn't see its jobs yet would shrink.
+        # The namespaces whose jobs have not been read since a list was refused. A pool there that didn't see its jobs
+        # yet would shrink.
         self.unread: set[str] = set()
         self.swept_at = self._clock.steady()
 
     async def list_all(self) -> dict[Ref, int]:
-        """Versions by object. A namespace that may not be read is left out, so that the others go on."""
+        """Returns each object's resource version.
+
+        A namespace that may not be read is left out, so that others go on.
+        """
         listed: dict[Ref, int] = {}
         for scope in self._scopes:
             try:
                 listed |= await self._list(scope)
-            except ApiRefusal as refusal:
-                if refusal.status == NOT_FOUND:
+            except ApiRefusal as error:
+                if error.status == NOT_FOUND:
                     message = "the CRDs are not installed; install the chart, or run: kubectl apply -f crds/"
                     raise Problem(Reason.KUBERNETES_UNAVAILABLE, message) from None
-                if refusal.status != FORBIDDEN or scope is None:
+                if error.status != FORBIDDEN or scope is None:
                     raise
                 if scope not in self._forbidden:
-                    log.warning("namespace %s is not served until it may be read: %s", scope, refusal)
+                    log.warning("namespace %s is not served until it may be read: %s", scope, error)
                 self._forbidden.add(scope)
                 self.unread.add(scope)
             else:

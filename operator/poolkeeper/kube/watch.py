@@ -1,4 +1,4 @@
-"""Keeps the fleet in step with the cluster, through kopf's watches."""
+"""Keeps the manager in step with the cluster, through kopf's watches."""
 
 import asyncio
 import itertools
@@ -13,12 +13,12 @@ from poolkeeper.controller.manager import Manager
 from poolkeeper.kube import kopf_logs
 from poolkeeper.kube.kopf_login import kopf_login
 
-# A page is parsed in one go, and a job with 100,000 items takes 7 MiB until the fleet has packed it.
-_OBJECTS_A_PAGE = 10
+# A page is parsed in one go, and a job with 100,000 items takes 7 MiB until the manager has packed it.
+_OBJECTS_PER_PAGE = 10
 
 
 class _EndlessBackoffs:
-    """Once these run out, kopf stops every watch. A 403 in one namespace must not bring that about."""
+    """Retry delays without end, since kopf stops every watch once they run out, even for a 403 in one namespace."""
 
     def __iter__(self) -> Iterator[float]:
         return itertools.chain([1.0] * 10, itertools.repeat(5.0))
@@ -44,7 +44,7 @@ async def start_kopf(manager: Manager, namespaces: list[str], unread: Container[
     """
     registry = kopf.OperatorRegistry()
     kopf.on.login(registry=registry)(kopf_login)
-    turn = asyncio.Lock()
+    one_at_a_time = asyncio.Lock()
 
     async def on_event(event: kopf.RawEvent, resource: kopf.Resource, **_: Any) -> None:
         body = cast(Body, event["object"])
@@ -53,8 +53,8 @@ async def start_kopf(manager: Manager, namespaces: list[str], unread: Container[
         if event["type"] == "DELETED":
             manager.deleted(meta["uid"], body)
         elif "items" in body.get("spec", {}):
-            # One at a time, so that health checks are answered between the long lists of a page.
-            async with turn:
+            # Jobs with items are taken in one at a time, so that health checks are answered between them.
+            async with one_at_a_time:
                 manager.changed(names.JOB_KIND, body)
                 await asyncio.sleep(0)
         elif not (is_new_pool and meta["namespace"] in unread):
@@ -79,7 +79,7 @@ def _settings() -> kopf.OperatorSettings:
     settings.posting.enabled = False
     settings.scanning.disabled = True
     settings.persistence.diffbase_storage = _NoDiffs()
-    settings.watching.chunk_size = _OBJECTS_A_PAGE
+    settings.watching.chunk_size = _OBJECTS_PER_PAGE
     settings.networking.connect_timeout = 10
     settings.networking.error_backoffs = _EndlessBackoffs()
     settings.queueing.idle_timeout = 0.5

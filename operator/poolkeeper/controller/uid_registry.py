@@ -1,18 +1,23 @@
-"""Which pool or job owns the cloud objects that a uid names. Never more than one does."""
+"""Tracks which pool or job owns the cloud objects that a uid names. There is never more than one owner."""
 
 from collections.abc import Mapping
 
 from poolkeeper.controller.tracked import Tracked
 
 
-class Owners:
+class UidRegistry:
+    """Records the one pool or job that owns each uid. A restored copy takes over the uid of its original."""
+
     def __init__(self, known: Mapping[str, Tracked]) -> None:
         """`known` holds the objects in the cluster, by their own uids."""
         self._known = known
         self.by_uid: dict[str, Tracked] = {}
 
     def take(self, uid: str, tracked: Tracked) -> bool:
-        """False if another object in the cluster has it. One that has vanished hands it over, and stops cleaning up."""
+        """Make `tracked` the owner of the uid. Returns False if another object in the cluster owns it.
+
+        An owner that has vanished hands the uid over, and stops cleaning up.
+        """
         other = self.by_uid.get(uid) or self._known.get(uid)
         if other and other is not tracked:
             if not other.gone:
