@@ -1,1 +1,1 @@
-"""Demand from observations. No I/O."""
+"""Decides how many nodes each pool needs and how many slots each job gets, from observations. It does no I/O."""

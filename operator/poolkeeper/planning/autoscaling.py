@@ -1,4 +1,4 @@
-"""From an observation to the nodes that a pool should have."""
+"""Turns an observation of a pool into the number of nodes that the pool should have."""
 
 import math
 from collections.abc import Sequence
@@ -23,6 +23,8 @@ _BETWEEN_SLICES = 0.25
 
 @dataclass(frozen=True)
 class Target:
+    """The scaler's decision in one pass: the nodes to ask the backend for, and the load behind that number."""
+
     load: Load
     demand: float
     nodes: int
@@ -38,17 +40,23 @@ class Target:
 
 
 class Scaler:
-    """Holds the timers of one pool. What must outlive a restart is read back from its status."""
+    """Decides one pool's target of nodes in each pass.
+
+    It holds the pool's timers. What must outlive a restart is read back from the pool's status.
+    """
 
     def __init__(self, stored: PoolStatus, pace: Pace) -> None:
         self._pace = pace
         self._demand = stored.demand
         self._nodes = stored.target_nodes
         self.fallback = DedicatedFallback(stored.target_dedicated_nodes)
-        # An operator that keeps restarting would otherwise never let idle nodes go.
-        self._low = Timer(datetime.fromisoformat(stored.surplus_since).timestamp() if stored.surplus_since else None)
-        # Of the nodes, those that are for jobs with several pools.
-        self._for_slots, self._exact_until = 0, -math.inf
+        # The timer is restored, or an operator that keeps restarting would never let idle nodes go.
+        self._surplus = Timer()
+        if stored.surplus_since:
+            self._surplus.since = datetime.fromisoformat(stored.surplus_since).timestamp()
+        # How many of `_nodes` are for jobs with several pools.
+        self._planned_nodes = 0
+        self._exact_until = -math.inf
         self._bands: list[Band] = []
         self._table = stepwise.RuleTable([])
         self._last_tick = -math.inf
@@ -60,65 +68,99 @@ class Scaler:
     def decide(
         self, pool: Pool, seen: Observation, snapshots: Sequence[JobSnapshot], now: float, need: NodeNeed | None = None
     ) -> Target:
-        """`snapshots` are the unfinished ones, in rank order. `need` is the planner's, for their deadlines."""
-        snapshots = (
-            [snapshot for snapshot in snapshots if snapshot.job.uid not in seen.blocked] if seen.blocked else snapshots
-        )
-        spec, load = pool.spec, measure(seen, snapshots)
+        """`snapshots` are of the unfinished jobs, in rank order. `need` is the planner's, for their deadlines."""
+        if seen.blocked:
+            snapshots = [snapshot for snapshot in snapshots if snapshot.job.uid not in seen.blocked]
+        spec = pool.spec
+        load = measure(seen, snapshots)
         limits = Limits.of(spec, pool.node.cores)
         paused = spec.scaling.mode == "Paused"
         if paused or not spec.scaling.stepwise:
-            self._rule_error, self._stalled = None, False
+            self._rule_error = None
+            self._stalled = False
         if not paused:
             self._update_demand(pool, load, limits, now)
         self._demand = min(max(self._demand, limits.minimum), limits.maximum)
 
         need = need or NodeNeed()
-        for_slots, ordered, has_planned_slots = _nodes_for_planned_slots(seen, snapshots)
-        # A formula goes by samples, which still show the job's tasks for a while.
-        self._exact_until = now + 2 * self._pace.sample_lag if has_planned_slots else self._exact_until
+        planned_nodes, planned_dedicated, has_planned_slots = _nodes_for_planned_slots(seen, snapshots)
+        if has_planned_slots:
+            # A formula goes by samples, which still show a job's tasks for a while after it has left.
+            self._exact_until = now + 2 * self._pace.sample_lag
         is_exact = now < self._exact_until
         if not paused:
             wanted = max(limits.nodes(self._demand), need.nodes)
-            # A job that has moved to another pool must not keep its nodes here too.
-            for_slots = min(for_slots, wanted)
-            self._nodes, self._for_slots = max(0, self._nodes - max(0, self._for_slots - for_slots)), for_slots
-            if pool.traits.billing is Billing.SHARED_NODES:
-                # scaleDownAfter keeps idle nodes. It doesn't bring back those that have gone.
-                self._nodes = min(self._nodes, max(wanted, seen.nodes.spot.billed + seen.nodes.dedicated.billed))
-            low_for_long = self._low.held(wanted < self._nodes, self._scale_down_after(pool), now)
-            if wanted > self._nodes or low_for_long:
-                self._nodes, self._low.since = wanted, None
-            self._update_dedicated(pool, seen, need, wanted - for_slots, now)
-        nodes = self._nodes = min(max(self._nodes, spec.min_nodes), spec.node_limit)
-        self.fallback.dedicated = min(self.fallback.dedicated, spec.dedicated_limit, nodes) if spec.on_spot else 0
-        dedicated = min(self.fallback.dedicated + ordered, spec.dedicated_limit, nodes) if spec.on_spot else nodes
-        not_spot = ordered + need.barred_from_spot
-        spot = max(0, min(nodes - not_spot, spec.node_limit - dedicated)) if spec.on_spot else 0
-        if spec.on_spot and pool.traits.boots:
-            # Nodes that drain keep their places under maxNodes until they have gone.
-            had_spot, had_dedicated = seen.nodes.spot.working, seen.nodes.dedicated.working
+            planned_nodes = min(planned_nodes, wanted)
+            self._update_nodes(pool, seen, wanted, planned_nodes, now)
+            self._update_dedicated(pool, seen, need, wanted - planned_nodes, now)
+        nodes = min(max(self._nodes, spec.min_nodes), spec.node_limit)
+        self._nodes = nodes
+        dedicated, spot = self._split_by_capacity(pool, seen, need, planned_dedicated)
+        stalled = self._stalled and nodes == 0 and load.queued_cores > 0
+        return Target(
+            load, self._demand, nodes, dedicated, spot, stalled, self._rule_error, is_exact, self._surplus.since
+        )
+
+    def _update_nodes(self, pool: Pool, seen: Observation, wanted: int, planned_nodes: int, now: float) -> None:
+        """Grow to `wanted` at once, or shrink to it once scaleDownAfter has passed."""
+        # A job that has moved to another pool must not keep its nodes here too.
+        moved_away = max(0, self._planned_nodes - planned_nodes)
+        self._nodes = max(0, self._nodes - moved_away)
+        self._planned_nodes = planned_nodes
+        if pool.traits.billing is Billing.SHARED_NODES:
+            # scaleDownAfter keeps idle nodes. It doesn't bring back those that have gone.
+            self._nodes = min(self._nodes, max(wanted, seen.nodes.spot.billed + seen.nodes.dedicated.billed))
+        may_shrink = self._surplus.held(wanted < self._nodes, self._scale_down_after(pool), now)
+        if wanted > self._nodes or may_shrink:
+            self._nodes = wanted
+            self._surplus.since = None
+
+    def _split_by_capacity(
+        self, pool: Pool, seen: Observation, need: NodeNeed, planned_dedicated: int
+    ) -> tuple[int, int]:
+        """Return the dedicated and the spot nodes to ask for, and keep the fallback within the pool's limits."""
+        spec = pool.spec
+        nodes = self._nodes
+        if not spec.on_spot:
+            self.fallback.dedicated = 0
+            return nodes, 0
+        self.fallback.dedicated = min(self.fallback.dedicated, spec.dedicated_limit, nodes)
+        dedicated = min(self.fallback.dedicated + planned_dedicated, spec.dedicated_limit, nodes)
+        not_spot = planned_dedicated + need.barred_from_spot
+        spot = max(0, min(nodes - not_spot, spec.node_limit - dedicated))
+        if pool.traits.boots:
+            # Draining nodes count against maxNodes until they have gone.
+            had_spot = seen.nodes.spot.working
+            had_dedicated = seen.nodes.dedicated.working
             spot = min(spot, max(spec.node_limit - had_dedicated, had_spot, 0))
             dedicated = min(dedicated, max(spec.node_limit - had_spot, had_dedicated, 0))
-        stalled = self._stalled and nodes == 0 and load.queued_cores > 0
-        return Target(load, self._demand, nodes, dedicated, spot, stalled, self._rule_error, is_exact, self._low.since)
+        return dedicated, spot
 
     def record_applied(self, nodes: int) -> None:
-        """scaleDownAfter keeps nodes that were asked for. A wish that never reached the backend isn't kept."""
+        """Record how many nodes the backend was asked for.
+
+        scaleDownAfter keeps only those, and not a target that never reached the backend.
+        """
         self._nodes = min(self._nodes, nodes)
 
     def due(self, pool: Pool) -> list[float]:
-        """When a decision may change with nothing but time."""
+        """Return the times at which the decision may change even if nothing else does."""
         scaling = pool.spec.scaling
         if scaling.mode == "Paused":
             return []
-        times = [self._low.since + self._scale_down_after(pool)] if self._low.since is not None else []
-        wait = _BETWEEN_SLICES if self._parsing else scaling.interval
-        return [*times, self._last_tick + wait] if scaling.stepwise else times
+        times = []
+        if self._surplus.since is not None:
+            times.append(self._surplus.since + self._scale_down_after(pool))
+        if scaling.stepwise:
+            wait = _BETWEEN_SLICES if self._parsing else scaling.interval
+            times.append(self._last_tick + wait)
+        return times
 
     def _scale_down_after(self, pool: Pool) -> float:
         stated = pool.spec.scaling.scale_down_after
-        return stated if stated is not None else self._pace.scale_down_after if pool.traits.boots else 0.0
+        if stated is not None:
+            return stated
+        return self._pace.scale_down_after if pool.traits.boots else 0.0
 
     def _update_demand(self, pool: Pool, load: Load, limits: Limits, now: float) -> None:
         scaling = pool.spec.scaling
@@ -132,8 +174,10 @@ class Scaler:
         if not (woken or edited or self._parsing or now >= self._last_tick + scaling.interval):
             return
         if edited:
-            self._bands, self._table = scaling.stepwise, stepwise.RuleTable(scaling.stepwise)
-        self._last_tick, self._parsing = now, False
+            self._bands = scaling.stepwise
+            self._table = stepwise.RuleTable(scaling.stepwise)
+        self._last_tick = now
+        self._parsing = False
         try:
             if not self._table.parse_slice(load.supply):
                 self._parsing = True
@@ -141,12 +185,16 @@ class Scaler:
             values = stepwise.variables(load, self._demand, scaling.interval)
             self._demand = step(self._table, values, limits)
         except Problem as problem:
-            self._rule_error, self._stalled = problem.cause, False
+            self._rule_error = problem.cause
+            self._stalled = False
         else:
-            self._rule_error, self._stalled = None, has_work and load.supply == 0
+            self._rule_error = None
+            self._stalled = has_work and load.supply == 0
 
     def _update_dedicated(self, pool: Pool, seen: Observation, need: NodeNeed, wanted: int, now: float) -> None:
-        spec, pace, fallback = pool.spec, self._pace, self.fallback
+        spec = pool.spec
+        pace = self._pace
+        fallback = self.fallback
         if spec.spot.fallback == "WhenShort":
             wait = spec.spot.fallback_after
             fallback.decide(wanted, spec.node_limit, seen, wait, wait, now)
@@ -160,26 +208,29 @@ class Scaler:
 
 
 def _nodes_for_planned_slots(seen: Observation, snapshots: Sequence[JobSnapshot]) -> tuple[int, int, bool]:
-    """For the jobs that have several pools: their nodes, how many of those are dedicated, and whether there are any."""
-    nodes, dedicated, found = 0.0, 0.0, False
+    """Return the nodes of the jobs with several pools, how many are dedicated, and whether any such job is here."""
+    nodes = 0.0
+    dedicated = 0.0
+    found = False
     for snapshot in snapshots:
         if planned := snapshot.planned:
             nodes += seen.packing.nodes_for(snapshot.task.base_request, planned.spot + planned.dedicated)
-            dedicated, found = dedicated + seen.packing.nodes_for(snapshot.task.base_request, planned.dedicated), True
+            dedicated += seen.packing.nodes_for(snapshot.task.base_request, planned.dedicated)
+            found = True
     return whole_nodes(nodes), whole_nodes(dedicated), found
 
 
 def step(table: stepwise.RuleTable, values: dict[str, float], limits: Limits) -> float:
-    """One tick of the rules."""
+    """Apply the rule table once, and return the new demand in cores."""
     term = table.match(values)
     if term is None:
         return limits.settle(lambda _: values["demand"], values["supply"])
 
-    def wish(supply: float) -> float:
+    def demand_at(supply: float) -> float:
         try:
             return term.value(values | {"supply": supply})
         except Problem:
             # A supply that the pool doesn't have may divide by zero. Only the real one can be an error.
             return term.value(values)
 
-    return limits.settle(wish, values["supply"])
+    return limits.settle(demand_at, values["supply"])

@@ -15,10 +15,11 @@ from poolkeeper.planning.run_times import estimate
 from poolkeeper.planning.snapshot import JobBudget, JobInPool, PoolCapacity, QueuedJob, QueueSnapshot
 
 # A job that its cap can't pay for in full spends at most this share of what is left on boots and idle time.
-_MOST_OVERHEAD = 0.25
+_MAX_OVERHEAD_SHARE = 0.25
 
 
 def review(job: QueuedJob, cap: float, queue: QueueSnapshot, price_list: PriceList, now: float) -> JobBudget:
+    """Work out the job's budget: its cap, less what it has spent and what its held tasks and nodes will still cost."""
     snapshot = job.snapshot
     seconds = _expected_seconds(snapshot, queue.pace, now)
     rates = {
@@ -29,49 +30,55 @@ def review(job: QueuedJob, cap: float, queue: QueueSnapshot, price_list: PriceLi
     usable = [name for name in rates if not job.pools[name].is_ruled_out] or list(rates)
     if not usable:
         return JobBudget(Funds(), {}, 0.0)
-    cheapest = min((rates[name] for name in usable), key=lambda each: each.task)
-    lowest = min(rates[name].cheapest_task for name in usable)
-    premium = max(rates[name].dedicated_task for name in usable) - lowest
+    cheapest = min((rates[name] for name in usable), key=lambda pool_rates: pool_rates.task)
+    lowest_task_cost = min(rates[name].cheapest_task for name in usable)
+    dedicated_premium = max(rates[name].dedicated_task for name in usable) - lowest_task_cost
     unspent = cap - job.spent
-    left, slots_on_nodes = unspent, 0.0
-    for name, each in rates.items():
-        left -= _owed_for_tasks(job.pools[name], each, seconds, now)
+    left = unspent
+    slots_on_nodes = 0.0
+    for name, pool_rates in rates.items():
+        left -= _owed_for_tasks(job.pools[name], pool_rates, seconds, now)
         if capacity := queue.pools.get(name):
-            owed, nodes = _owed_for_nodes(snapshot, job.pools[name], capacity, each)
+            owed, nodes = _owed_for_nodes(snapshot, job.pools[name], capacity, pool_rates)
             left -= owed
-            slots_on_nodes += nodes * each.per_node
-    falls_short = snapshot.has_run_time and bool(snapshot.ready) and left < len(snapshot.ready) * lowest
+            slots_on_nodes += nodes * pool_rates.per_node
+    falls_short = snapshot.has_run_time and bool(snapshot.ready) and left < len(snapshot.ready) * lowest_task_cost
     frugal_slots = _frugal_slots(snapshot, cheapest, unspent, slots_on_nodes)
     pools_slots = sum(_slots_in(job.pools[name], rates[name]) for name in usable)
-    free_slots = sum(_slots_in(job.pools[name], rates[name], only_min_nodes=True) for name in usable)
-    most_slots = min(snapshot.max_running, pools_slots, frugal_slots)
-    growth = _Growth(snapshot, cheapest, slots_on_nodes, free_slots, most_slots)
-    left = growth.less_new_nodes(left)
+    min_nodes_slots = sum(_slots_in(job.pools[name], rates[name], only_min_nodes=True) for name in usable)
+    max_slots = min(snapshot.max_running, pools_slots, frugal_slots)
+    node_costs = _NodeCosts(snapshot, cheapest, slots_on_nodes, min_nodes_slots, max_slots)
+    left = node_costs.less_new_nodes(left)
     if (
         not snapshot.has_run_time
         and len(snapshot.submitted) <= 1
-        and unspent > growth.cost_of_boots(1 - len(snapshot.submitted))
+        and unspent > node_costs.cost_of_boots(1 - len(snapshot.submitted))
     ):
-        # One task goes even if the time that we assume is too dear, since only it can tell the real one.
+        # One task starts even if its assumed run time is too dear, since only a run can tell the real time.
         left = max(left, 0.0 if snapshot.submitted else cheapest.task)
-    to_finish = snapshot.unfinished * lowest + growth.cost_of_nodes(len(snapshot.ready))
-    dedicated_tasks = max(0, math.floor(min((unspent - to_finish) / premium, 1e12))) if premium > 0 else math.inf
+    to_finish = snapshot.unfinished * lowest_task_cost + node_costs.cost_of_nodes(len(snapshot.ready))
+    dedicated_tasks = math.inf
+    if dedicated_premium > 0:
+        dedicated_tasks = max(0, math.floor(min((unspent - to_finish) / dedicated_premium, 1e12)))
     slot_limit = frugal_slots if frugal_slots < pools_slots else math.inf
     funds = Funds(left, dedicated_tasks, unspent <= 0, falls_short, slot_limit)
-    return JobBudget(funds, {name: each.task for name, each in rates.items()}, to_finish)
+    return JobBudget(funds, {name: pool_rates.task for name, pool_rates in rates.items()}, to_finish)
 
 
 def _frugal_slots(snapshot: JobSnapshot, rates: Rates, unspent: float, slots_on_nodes: float) -> float:
-    """Fewer nodes take longer, and get more tasks done for the money."""
+    """Return the most slots whose boots and idle time the job can afford.
+
+    Fewer nodes take longer, but get more tasks done for the money.
+    """
     if not rates.boot + rates.idle:
         return math.inf
-    for_overhead = max(unspent - snapshot.unfinished * rates.task, unspent * _MOST_OVERHEAD)
+    for_overhead = max(unspent - snapshot.unfinished * rates.task, unspent * _MAX_OVERHEAD_SHARE)
     nodes = max(1, math.floor(min(for_overhead / (rates.boot + rates.idle), 1e12)))
     return max(nodes * rates.per_node, math.floor(slots_on_nodes + 1e-9))
 
 
 def within_budget(job: QueuedJob, budget: JobBudget) -> JobSnapshot:
-    """No pool should get nodes for tasks that the cap won't let start."""
+    """Return the job's snapshot with its slots cut, so that no pool gets nodes for tasks that the cap won't start."""
     snapshot = job.snapshot
     costs = (task for name, task in budget.task_costs.items() if not job.pools[name].is_ruled_out)
     more = max(map(budget.funds.tasks_at, costs), default=0)
@@ -88,7 +95,7 @@ def _expected_seconds(snapshot: JobSnapshot, pace: Pace, now: float) -> float:
 
 
 def _owed_for_tasks(state: JobInPool, rates: Rates, seconds: float, now: float) -> float:
-    """For those that the pool holds, beyond what they have been charged."""
+    """Return what the tasks that the pool holds will cost, beyond what has been charged for them."""
     ages = (max(0.0, now - since) for since in state.running.values())
     seconds_left = sum(max(seconds, tuning.OVERDUE_FACTOR * age) - age for age in ages)
     return (state.held - len(state.running)) * rates.task + seconds_left * rates.second
@@ -103,27 +110,29 @@ def _owed_for_nodes(
     nodes = capacity.nodes_by_job.get(snapshot.job.uid, 0.0)
     always_there = capacity.pool.spec.min_nodes
     booting = min(capacity.seen.nodes.booting, max(0.0, nodes - len(state.running) / rates.per_node))
-    return max(0.0, nodes - always_there) * rates.idle + booting * rates.boot / 2, max(nodes, always_there)
+    owed = max(0.0, nodes - always_there) * rates.idle + booting * rates.boot / 2
+    return owed, max(nodes, always_there)
 
 
 def _slots_in(state: JobInPool, rates: Rates, only_min_nodes: bool = False) -> int:
     if state.pool is None:
         return 0
-    return (state.pool.spec.min_nodes if only_min_nodes else state.pool.spec.node_limit) * rates.per_node
+    nodes = state.pool.spec.min_nodes if only_min_nodes else state.pool.spec.node_limit
+    return nodes * rates.per_node
 
 
-class _Growth(NamedTuple):
-    """More tasks can mean more nodes, each with its boot, its idle time and its unfilled slots."""
+class _NodeCosts(NamedTuple):
+    """Prices the new nodes that more tasks would need, each with its boot, its idle time and its unfilled slots."""
 
     snapshot: JobSnapshot
     rates: Rates
     slots_on_nodes: float
-    # Those of `minNodes`, which the pool pays for while they are empty.
-    free_slots: float
-    most_slots: float
+    # The slots on the pools' `minNodes`. The pool, and not the job, pays for them while they are empty.
+    min_nodes_slots: float
+    max_slots: float
 
     def cost_of_boots(self, more_tasks: int) -> float:
-        slots = min(len(self.snapshot.submitted) + more_tasks, self.most_slots)
+        slots = min(len(self.snapshot.submitted) + more_tasks, self.max_slots)
         new_nodes = max(0, whole_nodes((slots - self.slots_on_nodes) / self.rates.per_node))
         return new_nodes * (self.rates.boot + self.rates.idle)
 
@@ -131,12 +140,15 @@ class _Growth(NamedTuple):
         tasks = len(self.snapshot.submitted) + more_tasks
         # The unfilled slots beside tasks that run are being charged already.
         waiting = tasks - len(self.snapshot.running)
-        unfilled = -tasks % self.rates.per_node if waiting and tasks > self.free_slots else 0
+        unfilled = 0
+        if waiting and tasks > self.min_nodes_slots:
+            unfilled = -tasks % self.rates.per_node
         return self.cost_of_boots(more_tasks) + unfilled * self.rates.task
 
     def less_new_nodes(self, left: float) -> float:
-        """What remains for tasks, once the nodes for as many as can be paid for are set aside."""
-        task, ready = self.rates.task, len(self.snapshot.ready)
+        """Return the money that remains for tasks, once the nodes for the affordable tasks are paid for."""
+        task = self.rates.task
+        ready = len(self.snapshot.ready)
         if not (task and self.rates.boot):
             return left
         tasks = bisect_right(range(1, ready + 1), left, key=lambda more: more * task + self.cost_of_nodes(more))

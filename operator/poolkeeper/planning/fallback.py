@@ -8,9 +8,12 @@ from poolkeeper.planning.observation import Observation
 
 @dataclass
 class Timer:
+    """Measures how long a condition has been true without a break."""
+
     since: float | None = None
 
     def held(self, condition: bool, seconds: float, now: float) -> bool:
+        """Record the condition's present value, and return whether it has been true for `seconds`."""
         if not condition:
             self.since = None
             return False
@@ -23,7 +26,7 @@ class Timer:
 
 
 class DedicatedFallback:
-    """Buys after spot has been short for a while and lets go after it has been back for a while."""
+    """Buys dedicated nodes once spot has been short for a while, and releases them once it has been back a while."""
 
     def __init__(self, dedicated: int) -> None:
         self.dedicated = dedicated
@@ -34,7 +37,7 @@ class DedicatedFallback:
         return self._short.lasted(now)
 
     def fill_up(self, total: int, seen: Observation) -> None:
-        """Buys all that spot doesn't give, with no place left for asking whether it is back."""
+        """Buy all the nodes that spot doesn't give, and leave no room to probe whether spot is back."""
         if seen.spot_missing or self.dedicated:
             self.dedicated = max(0, total - seen.nodes.spot.usable - seen.nodes.spot.booting)
 
@@ -43,14 +46,21 @@ class DedicatedFallback:
         spot = seen.nodes.spot.usable + seen.nodes.spot.booting
         short = seen.spot_missing > 0
         # The only way to learn that spot is back is to keep asking, and that takes a place under maxNodes.
-        room = max_nodes - (spot + 1 if short else spot * tuning.SPOT_GROWTH) if max_nodes > 1 else 1
-        wanted = max(0, min(total - spot, room)) if short or spot else 0
+        if max_nodes <= 1:
+            room = 1
+        elif short:
+            room = max_nodes - (spot + 1)
+        else:
+            room = max_nodes - spot * tuning.SPOT_GROWTH
+        wanted = 0
+        if short or spot:
+            wanted = max(0, min(total - spot, room))
         self.dedicated = min(self.dedicated, total)
         if self._short.held(short, buy_after, now):
             self.dedicated = max(self.dedicated, wanted)
-        # With every place taken, nothing tells whether spot is back. A single node is kept until the work ends.
-        blind = self.dedicated >= max_nodes
-        if blind:
+        # With all of maxNodes dedicated, nothing tells whether spot is back, so one node goes. A pool of a single node
+        # keeps it until the work ends.
+        if self.dedicated >= max_nodes:
             wanted = max(1, max_nodes - 1)
         if self._spare.held(wanted < self.dedicated, hold, now):
             self.dedicated = wanted

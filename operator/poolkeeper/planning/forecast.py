@@ -11,14 +11,16 @@ from poolkeeper.planning.work import LIKELY, Work
 
 
 class FullPool(NamedTuple):
+    """A pool whose nodes are all taken by running tasks, so that a waiting job can't start at once."""
+
     # The place in the queue of the first job that runs there.
     first_position: int
-    # Until a task should end.
+    # Seconds until the first running task should end.
     seconds: float
 
 
 def seconds_left(snapshot: JobSnapshot, slots: int, now: float) -> float | None:
-    """With so many tasks at once. None until a task has finished, unless the job gives a guess."""
+    """Return how long the job needs with this many slots. None until a task has finished, unless it gives a guess."""
     if not (slots and snapshot.unfinished and snapshot.has_run_time):
         return None
     begun = begun_tasks(snapshot, now)
@@ -28,11 +30,13 @@ def seconds_left(snapshot: JobSnapshot, slots: int, now: float) -> float | None:
     return seconds if math.isfinite(seconds) else None
 
 
-def waits_for_room(queue: QueueSnapshot, now: float) -> dict[str, FullPool]:
+def full_pools(queue: QueueSnapshot, now: float) -> dict[str, FullPool]:
     """By name, the pools that running tasks fill. Nothing running is evicted, whatever its place in the queue."""
     occupants: dict[str, list[tuple[int, JobSnapshot, Mapping[int, float]]]] = {}
     for position, job in enumerate(queue.jobs):
-        for name, state in job.pools.items() if job.snapshot.running else ():
+        if not job.snapshot.running:
+            continue
+        for name, state in job.pools.items():
             if state.running and name in queue.pools:
                 occupants.setdefault(name, []).append((position, job.snapshot, state.running))
     full = {}
@@ -49,7 +53,11 @@ def waits_for_room(queue: QueueSnapshot, now: float) -> dict[str, FullPool]:
 def finish_after_upstream(
     snapshot: JobSnapshot, slots: int, all_wait_until: float, last_waits_until: float, now: float
 ) -> float | None:
-    """`snapshot` counts waiting tasks as ready. No task starts before the first time, and the last at the second."""
+    """Return when a job that waits for upstream jobs should end.
+
+    `snapshot` counts the waiting tasks as ready. No task starts before `all_wait_until`, and the last task starts at
+    `last_waits_until`.
+    """
     seconds = seconds_left(snapshot, slots, now)
     duration = estimate(snapshot, now)
     if seconds is None or duration is None:

@@ -9,7 +9,7 @@ from poolkeeper.planning.observation import whole_nodes
 
 
 class Limits(NamedTuple):
-    """All in cores."""
+    """The size of a node and the bounds on a pool's demand, all in cores."""
 
     node: float
     minimum: float
@@ -34,14 +34,14 @@ class Limits(NamedTuple):
     def nodes(self, demand: float) -> int:
         return whole_nodes(demand / self.node)
 
-    def settle(self, wish: Callable[[float], float], supply: float) -> float:
-        """The demand to keep, given what the policy would wish for at any supply.
+    def settle(self, demand_at: Callable[[float], float], supply: float) -> float:
+        """Return the demand to keep. `demand_at` gives what the policy would ask for at any supply.
 
         Demand is met in whole nodes, rounding up, which would undo a small step down. So that is rounded down
         instead, unless the policy would at once want the node back: `supply - 1` is a step, but `10` is a level.
         """
-        demand = self.clamp(wish(supply), supply)
+        demand = self.clamp(demand_at(supply), supply)
         below = -whole_nodes(-demand / self.node) * self.node
-        if below < demand < supply and self.clamp(wish(below), below) <= below:
+        if below < demand < supply and self.clamp(demand_at(below), below) <= below:
             return below
         return demand

@@ -16,12 +16,14 @@ _ROUNDING = 1e-9
 
 @dataclass
 class Observation:
+    """A backend's report of its pool in one pass: the nodes, what is booked on them, and what limits them."""
+
     packing: Packing
     nodes: PoolNodes = field(default_factory=PoolNodes)
     # Draining nodes that are known to run tasks, which are supply until they stop.
     busy_draining: int = 0
     booked: Resources = field(default_factory=Resources)
-    # Room is scattered over the nodes so that a waiting task fits in none, though it may fit in their sum.
+    # Free resources are scattered over the nodes, so that a waiting task fits on none, though it may fit in their sum.
     fragmented: bool = False
     # Spot nodes that were asked for and are neither usable nor booting.
     spot_missing: int = 0
@@ -36,14 +38,17 @@ class Observation:
     nodes_by_job: dict[str, float] = field(default_factory=dict)
     # The slots that a job takes, by uid, where a slot holds several tasks that run in turn.
     slots_by_job: dict[str, int] = field(default_factory=dict)
-    # Where nodes are shared: since when the pool has had its size, and until when it was told to keep it unwatched.
+    # Where nodes are shared: since when the pool has had its size, and until when it was told to keep that size without
+    # the operator.
     steady_since: float = math.inf
     kept_until: float = 0.0
-    # What makes the pool unready, though the pass can go on.
+    # Why the pool is not ready, though the pass can go on.
     problem: Cause | None = None
 
 
 class Load(NamedTuple):
+    """The figures of a pool's supply and use that scaling goes by. Stepwise rules read most of them as variables."""
+
     supply: float
     allocation: float
     utilisation: float
@@ -51,17 +56,19 @@ class Load(NamedTuple):
     memory_ratio: float
     queued_cores: float
     preempted_cores: float
-    # What it would take to run everything that may run.
+    # The nodes that it would take to run everything that may run.
     needed_nodes: int
 
 
 def whole_nodes(nodes: float) -> int:
+    """Round up, but not for a floating-point error."""
     return math.ceil(nodes - _ROUNDING)
 
 
 def measure(seen: Observation, snapshots: Iterable[JobSnapshot]) -> Load:
     node = seen.packing.node
-    queued_cores, needed = seen.foreign_queued_cores, seen.foreign_nodes
+    queued_cores = seen.foreign_queued_cores
+    needed = seen.foreign_nodes
     for snapshot in snapshots:
         queued_cores += max(0, snapshot.slots - len(snapshot.running)) * snapshot.task.base_request.cores
         needed += nodes_wanted_by(snapshot, seen)
@@ -70,7 +77,8 @@ def measure(seen: Observation, snapshots: Iterable[JobSnapshot]) -> Load:
     def ratio(booked: int, size: int) -> float:
         return min(1.0, booked / (size * count)) if count and 0 < size < UNLIMITED else 0.0
 
-    cpu, memory = ratio(seen.booked.cpu, node.cpu), ratio(seen.booked.memory, node.memory)
+    cpu = ratio(seen.booked.cpu, node.cpu)
+    memory = ratio(seen.booked.memory, node.memory)
     ratios = (cpu, memory, ratio(seen.booked.gpu, node.gpu))
     return Load(
         supply=count * node.cores,
@@ -88,11 +96,15 @@ def nodes_wanted_by(snapshot: JobSnapshot, seen: Observation) -> float:
     if planned := snapshot.planned:
         return _nodes_for(snapshot, planned.spot + planned.dedicated, seen.packing)
     stated = seen.nodes_by_job.get(snapshot.job.uid)
-    return _nodes_for(snapshot, max(snapshot.slots, len(snapshot.running)), seen.packing) if stated is None else stated
+    if stated is not None:
+        return stated
+    return _nodes_for(snapshot, max(snapshot.slots, len(snapshot.running)), seen.packing)
 
 
 def _nodes_for(snapshot: JobSnapshot, tasks: int, packing: Packing) -> float:
-    nodes, task = 0.0, snapshot.task
+    """Return the nodes for this many tasks. Retries after running out of memory ask for more, and count first."""
+    nodes = 0.0
+    task = snapshot.task
     for failures, indexes in snapshot.tries.memory_failures.by_count.items():
         retries = min(tasks, len(indexes))
         nodes += packing.nodes_for(task.request(failures, packing.node), retries)

@@ -8,7 +8,7 @@ from poolkeeper.api.pool_status import PoolStatus
 
 @dataclass(frozen=True)
 class Pace:
-    """All in seconds."""
+    """The intervals and delays that the operator assumes of a cloud, all in seconds."""
 
     poll: float = 10
     call_timeout: float = 30
@@ -21,16 +21,16 @@ class Pace:
     formula_spacing: float = 32
     # A resize that lasts longer is waiting for something, and is stopped if it blocks a change.
     resize_patience: float = 180
-    # Between the runs of an Azure formula.
+    # The time between two evaluations of an Azure formula.
     evaluation: float = 300
     sample_lag: float = 120
     dead_node_grace: float = 600
     wave: float = 3600
-    # For pools that don't set their own.
+    # The scaleDownAfter of pools that don't set their own.
     scale_down_after: float = CLOUD_SCALE_DOWN_AFTER
 
     def boot_in(self, status: PoolStatus) -> float:
-        """What the pool has learned, once it has."""
+        """Return the boot time that the pool has measured, or the assumed one until it has."""
         return status.boot_seconds or self.boot
 
     def faster(self, times: float) -> "Pace":

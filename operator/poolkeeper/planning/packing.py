@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from poolkeeper.api.units import Resources
 
-# Asked for every job on every pass, of a handful of shapes.
+# These results are cached, because they are needed for every job on every pass, for a handful of distinct requests.
 _times_in = functools.lru_cache(maxsize=4096)(Resources.times_in)
 
 
@@ -16,6 +16,8 @@ def _slots_for(request: Resources, node: Resources, slots: int) -> int:
 
 
 class Packing(NamedTuple):
+    """The size of a pool's nodes, with the backend's rules for fitting tasks on them."""
+
     node: Resources
     # Azure books a node in equal slots.
     slots: int | None = None

@@ -11,7 +11,7 @@ from pyroaring import BitMap
 
 from poolkeeper.api.units import Resources
 from poolkeeper.jobs.snapshot import Assignment, JobSnapshot
-from poolkeeper.planning.reservations import Room, expected_seconds, reserve
+from poolkeeper.planning.reservations import SliceAvailability, expected_seconds, reserve
 from poolkeeper.planning.slices import Booking, Slice
 
 
@@ -19,47 +19,51 @@ def place(
     snapshots: Iterable[JobSnapshot], slices: Sequence[Slice], now: float
 ) -> Iterator[tuple[Assignment, list[Booking]]]:
     """Book what may start now, job by job. `snapshots` are in rank order, and `slices` are those open for admission."""
-    rooms = {each: Room(free) for each in slices if (free := each.free).cpu > 0}
-    # Requests that found no room, each with the shortest run for which it was tried.
+    available = {candidate: SliceAvailability(free) for candidate in slices if (free := candidate.free).cpu > 0}
+    # Requests that found no room, each with the shortest run time for which it was tried.
     blocked: dict[Resources, float] = {}
-    for snapshot in snapshots if rooms else ():
+    if not available:
+        return
+    for snapshot in snapshots:
         # A retry asks for no less, so nothing of a job fits if its first try doesn't.
         if blocked.get(snapshot.task.base_request) != 0 and snapshot.free_slots:
-            if bookings := _place_job(snapshot, rooms, blocked, now):
+            if bookings := _place_job(snapshot, available, blocked, now):
                 yield Assignment(snapshot.job, BitMap([booking.index for booking in bookings])), bookings
-            if not rooms:
+            if not available:
                 return
 
 
 def _place_job(
-    snapshot: JobSnapshot, rooms: dict[Slice, Room], blocked: dict[Resources, float], now: float
+    snapshot: JobSnapshot, available: dict[Slice, SliceAvailability], blocked: dict[Resources, float], now: float
 ) -> list[Booking]:
-    """The lowest index goes first, which puts retries ahead."""
+    """Book as many of the job's tasks as fit. The lowest index goes first, which puts retries ahead."""
     bookings: list[Booking] = []
     seconds = expected_seconds(snapshot)
     if blocked.get(snapshot.task.base_request, math.nan) <= seconds:
         return bookings
-    size, ends = next(iter(rooms)).size, now + seconds
+    size = next(iter(available)).size
+    ends = now + seconds
     for index in islice(snapshot.in_turn(), snapshot.free_slots):
         attempt = snapshot.attempt(index)
         request = snapshot.request(index, size)
-        chosen = _first_with_room(rooms, request, ends)
+        chosen = _first_that_admits(available, request, ends)
         if chosen is None:
             if request not in blocked:
-                reserve(snapshot, snapshot.free_slots - len(bookings), request, rooms, now)
-            blocked[request] = seconds if any(request.fits(room.spare) for room in rooms.values()) else 0
+                reserve(snapshot, snapshot.free_slots - len(bookings), request, available, now)
+            may_fit_if_shorter = any(request.fits(availability.spare) for availability in available.values())
+            blocked[request] = seconds if may_fit_if_shorter else 0
             break
-        rooms[chosen].take(request, ends)
+        available[chosen].take(request, ends)
         bookings.append(chosen.book(snapshot, index, attempt, request, ends))
-        if rooms[chosen].spare.cpu <= 0:
-            del rooms[chosen]
+        if available[chosen].spare.cpu <= 0:
+            del available[chosen]
     return bookings
 
 
-def _first_with_room(rooms: dict[Slice, Room], request: Resources, ends: float) -> Slice | None:
-    for each, room in rooms.items():
-        if room.admits(request, ends):
-            return each
+def _first_that_admits(available: dict[Slice, SliceAvailability], request: Resources, ends: float) -> Slice | None:
+    for candidate, availability in available.items():
+        if availability.admits(request, ends):
+            return candidate
     return None
 
 
@@ -68,4 +72,4 @@ def is_fragmented(snapshots: Iterable[JobSnapshot], slices: Sequence[Slice], mos
     if not 0 < len(slices) < most_slices:
         return False
     requests = {snapshot.task.base_request for snapshot in snapshots if snapshot.free_slots}
-    return any(not any(request.fits(each.free) for each in slices) for request in requests)
+    return any(not any(request.fits(candidate.free) for candidate in slices) for request in requests)

@@ -13,13 +13,13 @@ from poolkeeper.planning.packing import Packing
 class Rates(NamedTuple):
     """What a job pays in one pool."""
 
-    # A task: on the nodes that the next one may get, on the cheapest nodes, and on dedicated ones.
+    # The cost of a task: on the nodes that the next task may get, on the cheapest nodes, and on dedicated ones.
     task: float
     cheapest_task: float
     dedicated_task: float
-    # A second of a task that runs.
+    # The cost of one second of a running task.
     second: float
-    # Where jobs pay for nodes: a node's boot, and the time that it idles before it goes.
+    # Where jobs pay for nodes: the cost of a node's boot, and of the time that the node idles before it goes.
     boot: float
     idle: float
     # How many of the job's tasks run on a node at once.
@@ -29,7 +29,7 @@ class Rates(NamedTuple):
 class _NodePrices(NamedTuple):
     """What a second of one of a pool's nodes costs."""
 
-    # On the nodes that the next task may get.
+    # The price on the nodes that the next task may get.
     expected: float
     cheapest: float
     dedicated: float

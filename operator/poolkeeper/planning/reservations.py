@@ -22,14 +22,14 @@ _MAX_SUMS = 512
 
 
 def expected_seconds(snapshot: JobSnapshot) -> float:
-    """What the job's slower tasks take. Infinity if nothing is known."""
+    """Return how long the job's slower tasks take, or infinity if nothing is known."""
     seconds = typical_seconds(snapshot, deviations=2)
     return min(snapshot.task.timeout or math.inf, math.inf if seconds is None else seconds)
 
 
 @dataclass(slots=True)
-class Room:
-    """What may still be handed out of one slice."""
+class SliceAvailability:
+    """What may still be booked on one slice during a round of placement, given the reservations on it."""
 
     spare: Resources
     # When the first job that waits here should fit, and how much it leaves for tasks that end later.
@@ -46,37 +46,50 @@ class Room:
             self.left_over = self.left_over.minus(request)
 
 
-def reserve(snapshot: JobSnapshot, tasks: int, request: Resources, rooms: dict[Slice, Room], now: float) -> None:
-    """For `tasks` tasks of this size that found no room. A slice with nothing left to hand out leaves `rooms`."""
+def reserve(
+    snapshot: JobSnapshot, tasks: int, request: Resources, available: dict[Slice, SliceAvailability], now: float
+) -> None:
+    """Reserve slices for `tasks` tasks of this size that found no room.
+
+    A slice with nothing left to hand out is removed from `available`.
+    """
     has_estimate = math.isfinite(expected_seconds(snapshot))
-    unpromised = (each for each, room in rooms.items() if room.promised_at is None)
-    forecasts = {each: found for each in unpromised if (found := _first_fit(each, request, now))}
-    for chosen in sorted(forecasts, key=lambda each: forecasts[each][0])[:tasks]:
-        rooms[chosen].promised_at, rooms[chosen].left_over = forecasts[chosen]
+    unpromised = (candidate for candidate, availability in available.items() if availability.promised_at is None)
+    first_fits = {candidate: found for candidate in unpromised if (found := _first_fit(candidate, request, now))}
+    for chosen in sorted(first_fits, key=lambda candidate: first_fits[candidate][0])[:tasks]:
+        available[chosen].promised_at, available[chosen].left_over = first_fits[chosen]
     # Behind another job's promise, a job with an estimate waits for its own turn to get one.
-    untimed = [each for each, room in rooms.items() if not (has_estimate and room.promised_at is not None)]
-    overtaken = [each for each in untimed if _only_overtakers_in_the_way(snapshot, request, each)]
-    for chosen in sorted(overtaken, key=lambda each: _shortfall(request, each))[:tasks]:
-        room = rooms[chosen]
+    untimed = [
+        candidate
+        for candidate, availability in available.items()
+        if not (has_estimate and availability.promised_at is not None)
+    ]
+    overtaken = [candidate for candidate in untimed if _only_overtakers_in_the_way(snapshot, request, candidate)]
+    for chosen in sorted(overtaken, key=lambda candidate: _shortfall(request, candidate))[:tasks]:
+        availability = available[chosen]
         running = zip(*(booking.request for booking in chosen.bookings), Resources(), strict=True)
-        harmless = map(_harmless, request, chosen.free, running)
-        room.spare = Resources(*map(min, room.spare, harmless))
-        if room.spare.cpu <= 0:
-            del rooms[chosen]
+        harmless = map(_harmless_amount, request, chosen.free, running)
+        availability.spare = Resources(*map(min, availability.spare, harmless))
+        if availability.spare.cpu <= 0:
+            del available[chosen]
 
 
 def _first_fit(candidate: Slice, request: Resources, now: float) -> tuple[float, Resources] | None:
-    """When the request should fit, and what would be free beside it. None if that hangs on an unknown run time."""
-    at, free = now, candidate.free
+    """Return when the request should fit, and what would be free beside it. None if an unknown run time decides."""
+    fits_at = now
+    free = candidate.free
     for booking in sorted(candidate.bookings, key=attrgetter("ends")):
-        if booking.ends > at and request.fits(free):
+        if booking.ends > fits_at and request.fits(free):
             break
         if math.isinf(booking.ends):
             return None
-        at, free = max(at, booking.ends), free.plus(booking.request)
+        fits_at = max(fits_at, booking.ends)
+        free = free.plus(booking.request)
     # Room that is there already was kept by a job further ahead, whose own reservation serves.
     is_blocked_here = not request.fits(candidate.free)
-    return (at, free.minus(request)) if is_blocked_here and request.fits(free) else None
+    if is_blocked_here and request.fits(free):
+        return fits_at, free.minus(request)
+    return None
 
 
 def _only_overtakers_in_the_way(snapshot: JobSnapshot, request: Resources, candidate: Slice) -> bool:
@@ -91,12 +104,14 @@ def _shortfall(request: Resources, candidate: Slice) -> float:
     return max((need - free) / need for need, free in zip(request, candidate.free, strict=True) if need)
 
 
-def _harmless(need: int, free: int, running: tuple[int, ...]) -> int:
+def _harmless_amount(need: int, free: int, running: tuple[int, ...]) -> int:
     """How much of one resource can go without delaying a task that needs `need`, whichever tasks end first."""
     short = need - free
     if short <= 0:
         return -short
-    too_little, least_enough = {0}, sum(running)
+    # Over the subsets of running tasks: the sums that free too little, and the smallest sum that frees enough.
+    too_little = {0}
+    least_enough = sum(running)
     for size, count in Counter(running).items():
         sums = {base + size * ended for base in too_little for ended in range(count + 1)}
         least_enough = min([least_enough, *(freed for freed in sums if freed >= short)])

@@ -14,21 +14,21 @@ from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.planning import tuning
 from poolkeeper.planning.lognormal import LogNormal
 
-# Fitting looks at so many of the tasks that have begun, and goes round so often.
-_MOST_BEGUN = 16
+# Fitting looks at no more than this many of the tasks that have begun, and repeats for this many rounds.
+_MAX_BEGUN_FITTED = 16
 _ROUNDS_OF_FITTING = 3
-_SHORTEST = 1e-3
+_MIN_SECONDS = 1e-3
 
 
 class TaskDuration(NamedTuple):
-    """Of the tasks that are left."""
+    """An estimate of the run time of a job's remaining tasks, in seconds."""
 
     mean: float
-    # What the slower tasks take.
+    # What the slower tasks take: the mean plus two standard deviations.
     high: float
-    # How many tasks this rests on.
+    # How many tasks the estimate rests on.
     known: float = 0.0
-    # The longest that is left, where the sample tells.
+    # The run time of the longest remaining task, where the sample tells.
     longest: float | None = None
 
     @property
@@ -36,8 +36,8 @@ class TaskDuration(NamedTuple):
         return (self.high - self.mean) / 2 / self.mean
 
     @property
-    def feared(self) -> LogNormal:
-        return LogNormal(self.mean, _feared_variation(self.variation, self.known))
+    def cautious(self) -> LogNormal:
+        return LogNormal(self.mean, _cautious_variation(self.variation, self.known))
 
     def rounds_in(self, seconds: float) -> int:
         # A rounding error mustn't leave the last round to a wave of its own.
@@ -51,30 +51,38 @@ class TaskDuration(NamedTuple):
 class Begun(NamedTuple):
     """An unfinished task that has run. All in seconds."""
 
-    # The least that it takes in all.
+    # The least time that the task takes in all, and the work that it has done and not lost.
     at_least: float
     done: float
 
 
 def begun_tasks(snapshot: JobSnapshot, now: float) -> dict[int, Begun]:
-    """By index."""
-    every, earlier = snapshot.spec.checkpoint_every, snapshot.run_times.earlier
-    begun = {index: Begun(ran, ran if every else 0.0) for index, ran in earlier.items()}
+    """Return the unfinished tasks that have run, by index."""
+    has_checkpoints = bool(snapshot.spec.checkpoint_every)
+    earlier = snapshot.run_times.earlier
+    begun = {index: Begun(ran, ran if has_checkpoints else 0.0) for index, ran in earlier.items()}
     for index, since in snapshot.running.items():
-        age, before = max(0.0, now - since), earlier.get(index, 0.0)
-        begun[index] = Begun(before + age, before + age) if every else Begun(max(before, age), age)
+        age = max(0.0, now - since)
+        before = earlier.get(index, 0.0)
+        if has_checkpoints:
+            begun[index] = Begun(before + age, before + age)
+        else:
+            begun[index] = Begun(max(before, age), age)
     return begun
 
 
-def _feared_variation(variation: float, known: float) -> float:
+def _cautious_variation(variation: float, known: float) -> float:
+    """Widen the coefficient of variation as if one more task had varied a lot. A few may be alike by chance."""
     return math.sqrt((known * variation**2 + tuning.FEARED_VARIATION**2) / (known + 1))
 
 
 def estimate(snapshot: JobSnapshot, now: float, begun: Mapping[int, Begun] | None = None) -> TaskDuration | None:
-    """None until there is a guess or a task has run."""
-    begun = begun_tasks(snapshot, now) if begun is None else begun
+    """Estimate the run time of the job's remaining tasks. None until there is a guess or a task has run."""
+    if begun is None:
+        begun = begun_tasks(snapshot, now)
     bounds = sorted(task.at_least for task in begun.values())
-    guess, longest = snapshot.spec.expected_task_duration, bounds[-1] if bounds else 0.0
+    guess = snapshot.spec.expected_task_duration
+    longest = bounds[-1] if bounds else 0.0
     if not snapshot.run_times.finished.tasks:
         # All that is known is a lower bound, and a task may well have as long to go as it has overrun.
         if guess:
@@ -82,54 +90,59 @@ def estimate(snapshot: JobSnapshot, now: float, begun: Mapping[int, Begun] | Non
             return _with_variation(mean, tuning.EARLY_VARIATION, tuning.GUESS_WEIGHT * (guess / mean) ** 2)
         return _with_variation(longest, tuning.FEARED_VARIATION, 0) if longest > 0 else None
     pooled = _fitted(snapshot, bounds)
-    return _by_position(snapshot, begun, pooled) or pooled
+    return _by_index_trend(snapshot, begun, pooled) or pooled
 
 
 def typical_seconds(snapshot: JobSnapshot, deviations: float = 0.0) -> float | None:
     """A quick estimate, for where one is needed for every task: from the finished tasks alone, or else the guess."""
-    finished, guess = snapshot.run_times.finished, snapshot.spec.expected_task_duration
+    finished = snapshot.run_times.finished
+    guess = snapshot.spec.expected_task_duration
     if finished.tasks < tuning.GUESS_WEIGHT:
         return guess
     return finished.mean + deviations * finished.deviation
 
 
 def _with_variation(mean: float, variation: float, known: float) -> TaskDuration:
-    mean = max(mean, _SHORTEST)
+    mean = max(mean, _MIN_SECONDS)
     return TaskDuration(mean, mean * (1 + 2 * variation), known)
 
 
 def _fitted(snapshot: JobSnapshot, bounds: Sequence[float]) -> TaskDuration:
-    """`bounds` are the least times of the unfinished tasks, in order."""
-    done, guess = snapshot.run_times.finished, snapshot.spec.expected_task_duration or 0.0
+    """Fit a distribution to the finished tasks, the guess, and the sorted lower `bounds` of the unfinished tasks."""
+    done = snapshot.run_times.finished
+    guess = snapshot.spec.expected_task_duration or 0.0
     guessed = max(0, tuning.GUESS_WEIGHT - done.tasks) if guess else 0
-    known, total, squares = done.tasks + guessed, done.total + guessed * guess, done.squares + guessed * guess**2
-    some = bounds[:: -math.ceil(len(bounds) / _MOST_BEGUN)] if bounds else ()
-    weight = len(bounds) / len(some) if some else 0.0
+    known = done.tasks + guessed
+    total = done.total + guessed * guess
+    squares = done.squares + guessed * guess**2
     fitted = _from_sums(known, total, squares)
-    for _ in range(_ROUNDS_OF_FITTING if some else 0):
-        times = LogNormal(fitted.mean, _feared_variation(fitted.variation, known))
-        means, mean_squares = zip(*map(times.moments_beyond, some), strict=True)
-        fitted = _from_sums(known + len(bounds), total + weight * sum(means), squares + weight * sum(mean_squares))
-    nearly_known = weight * sum(min(1.0, least / fitted.mean) ** 2 for least in some) / 2
-    return _with_variation(
-        fitted.mean,
-        max(fitted.variation, tuning.EARLY_VARIATION if done.tasks < tuning.GUESS_WEIGHT else 0),
-        known + nearly_known,
-    )
+    nearly_known = 0.0
+    if bounds:
+        subset = bounds[:: -math.ceil(len(bounds) / _MAX_BEGUN_FITTED)]
+        weight = len(bounds) / len(subset)
+        for _ in range(_ROUNDS_OF_FITTING):
+            times = LogNormal(fitted.mean, _cautious_variation(fitted.variation, known))
+            means, mean_squares = zip(*map(times.moments_beyond, subset), strict=True)
+            fitted = _from_sums(known + len(bounds), total + weight * sum(means), squares + weight * sum(mean_squares))
+        nearly_known = weight * sum(min(1.0, bound / fitted.mean) ** 2 for bound in subset) / 2
+    min_variation = tuning.EARLY_VARIATION if done.tasks < tuning.GUESS_WEIGHT else 0
+    return _with_variation(fitted.mean, max(fitted.variation, min_variation), known + nearly_known)
 
 
 def _from_sums(count: float, total: float, squares: float) -> LogNormal:
-    mean = max(total / count, _SHORTEST)
+    mean = max(total / count, _MIN_SECONDS)
     return LogNormal(mean, math.sqrt(max(0.0, squares / count - mean**2)) / mean)
 
 
-def _by_position(snapshot: JobSnapshot, begun: Mapping[int, Begun], pooled: TaskDuration) -> TaskDuration | None:
+def _by_index_trend(snapshot: JobSnapshot, begun: Mapping[int, Begun], pooled: TaskDuration) -> TaskDuration | None:
+    """Interpolate the remaining tasks between their neighbours in the sample. None unless time goes with the index."""
     if not snapshot.sample:
         return None
-    seen, fitted = dict(snapshot.run_times.sampled), pooled.feared
+    seen = dict(snapshot.run_times.sampled)
+    fitted = pooled.cautious
     unfinished = {index: begun[index].at_least for index in snapshot.sample[-1] if index in begun and index not in seen}
-    telling = {index: least for index, least in unfinished.items() if least > pooled.mean}
-    seen |= {index: fitted.moments_beyond(least)[0] for index, least in telling.items()}
+    overdue = {index: least for index, least in unfinished.items() if least > pooled.mean}
+    seen |= {index: fitted.moments_beyond(least)[0] for index, least in overdue.items()}
     points = sorted(seen.items())
     if not _has_trend([seconds for _, seconds in points]):
         return None
@@ -138,8 +151,10 @@ def _by_position(snapshot: JobSnapshot, begun: Mapping[int, Begun], pooled: Task
     for (start, first), (end, last) in pairwise(edges):
         left = snapshot.ready.range_cardinality(start, end) + snapshot.submitted.range_cardinality(start, end)
         if left:
-            count, total = count + left, total + left * (first + last) / 2
-            squares, longest = squares + left * (first**2 + first * last + last**2) / 3, max(longest, first, last)
+            count += left
+            total += left * (first + last) / 2
+            squares += left * (first**2 + first * last + last**2) / 3
+            longest = max(longest, first, last)
     if not count:
         return None
     mean, variation = _from_sums(count, total, squares)
@@ -148,7 +163,7 @@ def _by_position(snapshot: JobSnapshot, begun: Mapping[int, Begun], pooled: Task
 
 
 def _has_trend(times: Sequence[float]) -> bool:
-    """Von Neumann's test, on ranks."""
+    """Whether neighbours are more alike than chance makes them, by von Neumann's test on ranks."""
     if len(set(times)) < 2:
         return False
     rank_of = {seconds: rank for rank, seconds in enumerate(sorted(times))}

@@ -1,4 +1,4 @@
-"""The nodes of a local or pod pool, which exist only in our books."""
+"""The nodes of a local or pod pool, which exist only in the operator's accounting."""
 
 import math
 from dataclasses import dataclass, field
@@ -9,7 +9,9 @@ from poolkeeper.jobs.snapshot import JobSnapshot
 
 @dataclass(eq=False, slots=True)
 class Booking:
-    # The job as it was last offered.
+    """The resources that one try holds on a slice."""
+
+    # The job's latest snapshot.
     snapshot: JobSnapshot
     index: int
     attempt: int
@@ -17,12 +19,14 @@ class Booking:
     slice: "Slice"
     # Positions among the slice's GPUs.
     gpus: tuple[int, ...]
-    # When it was expected to end as it was booked. Infinity if nothing was known.
+    # When the try was expected to end, at the time of booking. Infinity if nothing was known.
     ends: float
 
 
 @dataclass(eq=False, slots=True)
 class Slice:
+    """A node-sized part of a local or pod pool's resources, on which tries are booked."""
+
     number: int
     size: Resources
     booked: Resources = field(default_factory=Resources)

@@ -1,14 +1,15 @@
 """Divides the slots of one job among its pools.
 
 Slots that work stay where they are, unless a cheaper source turns out to have room. Free slots go to the cheapest
-source that is not known to be short. Each short one is asked for one node more than it gives, which shows when that is
-over. What is still left goes to dedicated nodes, as far as the deadline or a pool's `WhenShort` says.
+source that is not known to be short. Each short source is probed: it is asked for one node more than it gives, which
+shows when the shortage is over. What is still left goes to dedicated nodes, as far as the deadline or a pool's
+`WhenShort` says.
 
-A pool gets a slot only after another has let go of it: of its task, and of its request for a node.
+A pool gets a slot only after another pool has released it: both its task, and its request for a node.
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from poolkeeper.jobs.ledger import PoolUsage
@@ -18,40 +19,42 @@ from poolkeeper.planning.deadlines import Demand, NodeLimits
 from poolkeeper.planning.fallback import Timer
 from poolkeeper.planning.pace import Pace
 from poolkeeper.planning.run_times import typical_seconds
-from poolkeeper.planning.slot_sources import PoolView, SlotSource, in_order
+from poolkeeper.planning.slot_sources import PoolView, SlotSource, cheapest_first
 
-# From what the job's pools could give, in slots, to what deadlines need of this job.
+# A function from what the job's pools could give, in slots, to what deadlines need of this job.
 DeadlineDemand = Callable[[NodeLimits], Demand]
 
 
 class WorkingSlots(NamedTuple):
-    """Those that a pool is expected to fill. A slot that only asks whether a shortage is over doesn't count."""
+    """The slots that a pool is expected to fill. A slot that only probes for the end of a shortage doesn't count."""
 
     spot: int
     dedicated: int
 
 
 class SlotDivider:
+    """Keeps track, between plans, of how many slots one job has in each of its pools, and moves them."""
+
     def __init__(self, names: Sequence[str], pace: Pace) -> None:
         self._names = names
         self._pace = pace
-        # Of the pools that can be used, by name: spot, if it has any, and dedicated.
+        # By the name of each usable pool: its spot source, if it has one, and then its dedicated source.
         self._sources: dict[str, list[SlotSource]] = {}
         self._slots = dict.fromkeys(names, 0)
         # The slots for which each pool may still be asking for nodes.
-        self._asked = dict.fromkeys(names, 0)
-        # The pools that have been neither seen nor ruled out. They are waited for, briefly.
-        self._unheard = set(names)
-        self._waiting = Timer()
-        # Runs while the job has slots that no ordinary source can fill.
+        self._requested = dict.fromkeys(names, 0)
+        # The pools that have been neither seen nor ruled out. The first division waits for them, briefly.
+        self._not_yet_seen = set(names)
+        self._waiting_for_pools = Timer()
+        # This timer runs while the job has slots that no ordinary source can fill.
         self._exhausted = Timer()
         self._last_seen: dict[str, object] = {}
-        self._has_news = True
+        self._has_changed = True
         self._divided_at = -math.inf
 
     @property
     def has_slots(self) -> bool:
-        return any(self._slots.values()) or any(self._asked.values())
+        return any(self._slots.values()) or any(self._requested.values())
 
     def working_in(self, name: str) -> WorkingSlots:
         spot = dedicated = 0
@@ -63,69 +66,81 @@ class SlotDivider:
         return WorkingSlots(spot, dedicated)
 
     def is_due(self, now: float) -> bool:
-        """Each of the job's pools asks in every pass. Unless one has news, once a poll is enough."""
-        return self._has_news or now - self._divided_at >= 0.9 * self._pace.poll
+        """Whether to divide again. Each pass of each pool asks, but once a poll is enough unless a pool has changed."""
+        return self._has_changed or now - self._divided_at >= 0.9 * self._pace.poll
 
-    def see(self, name: str, view: PoolView, held: int) -> None:
-        """`held` is how many tasks the pool holds."""
-        news = (view[1:], id(view.pool.spec), held)
-        self._has_news |= self._last_seen.get(name) != news
-        self._last_seen[name] = news
-        self._unheard.discard(name)
-        capacities = [True, False] if view.pool.spec.on_spot else [False]
-        sources = self._sources.get(name, [])
-        if [each.is_spot for each in sources] != capacities:
-            sources = self._sources[name] = [SlotSource(view, is_spot) for is_spot in capacities]
-            # As after a restart: it goes on with what it has.
-            slots = self._slots[name] = self._asked[name] = _taken(view, held)
-            sources[-1].goal = sources[-1].given = min(slots, view.dedicated.expected)
-            sources[0].goal = sources[0].given = slots - (sources[-1].given if len(sources) > 1 else 0)
-        for source in sources:
+    def observe(self, name: str, view: PoolView, held: int) -> None:
+        """Record the latest view of a pool. `held` is how many of the job's tasks the pool holds."""
+        fingerprint = (view[1:], id(view.pool.spec), held)
+        self._has_changed |= self._last_seen.get(name) != fingerprint
+        self._last_seen[name] = fingerprint
+        self._not_yet_seen.discard(name)
+        spot_flags = [True, False] if view.pool.spec.on_spot else [False]
+        if [source.is_spot for source in self._sources.get(name, ())] != spot_flags:
+            self._add_sources(name, view, held)
+        for source in self._sources[name]:
             source.view = view
 
+    def _add_sources(self, name: str, view: PoolView, held: int) -> None:
+        """The pool goes on with the slots that it has, as it must after a restart."""
+        slots = _slots_in_use(view, held)
+        self._slots[name] = self._requested[name] = slots
+        if view.pool.spec.on_spot:
+            dedicated = min(slots, view.dedicated.expected)
+            spot = slots - dedicated
+            self._sources[name] = [
+                SlotSource(view, is_spot=True, goal=spot, given=spot),
+                SlotSource(view, is_spot=False, goal=dedicated, given=dedicated),
+            ]
+        else:
+            self._sources[name] = [SlotSource(view, is_spot=False, goal=slots, given=slots)]
+
     def rule_out(self, name: str) -> None:
-        """The pool is missing, broken, or can't run the job."""
-        self._has_news |= name in self._unheard or self._last_seen.pop(name, None) is not None
-        self._unheard.discard(name)
+        """Stop using a pool that is missing, broken, or can't run the job."""
+        self._has_changed |= name in self._not_yet_seen or self._last_seen.pop(name, None) is not None
+        self._not_yet_seen.discard(name)
         self._sources.pop(name, None)
-        self._slots[name] = self._asked[name] = 0
+        self._slots[name] = self._requested[name] = 0
 
     def record_applied(self, name: str, slots: int) -> None:
-        """The pool asks for no more nodes than these slots need."""
-        asked, self._asked[name] = self._asked[name], max(slots, self._slots[name])
-        self._has_news |= asked != self._asked[name]
+        """Record that the pool asks for no more nodes than these slots need."""
+        before = self._requested[name]
+        self._requested[name] = max(slots, self._slots[name])
+        self._has_changed |= before != self._requested[name]
 
     def is_short(self, name: str) -> bool:
         return name in self._sources and self._sources[name][0].ceiling is not None
 
     def divide(
         self,
-        whole: JobSnapshot,
-        parts: Mapping[str, PoolUsage],
+        snapshot: JobSnapshot,
+        usages: Mapping[str, PoolUsage],
         has_deadline: bool,
         held: Mapping[str, int],
         demand_of: DeadlineDemand,
         now: float,
     ) -> dict[str, PlannedSlots]:
-        """`held` is how many tasks each pool holds."""
-        self._has_news, self._divided_at = False, now
+        """Return the job's slots in each pool. `held` is how many of its tasks each pool holds."""
+        self._has_changed = False
+        self._divided_at = now
         sources = [source for name in self._names for source in self._sources.get(name, ())]
-        taken = {
-            name: _taken(self._sources[name][0].view, tasks) if name in self._sources else tasks
-            for name, tasks in held.items()
-        }
-        max_running = min(whole.slots, sum(taken.values()) + len(whole.ready))
-        stranded = sum(slots for name, slots in taken.items() if name not in self._sources)
+        in_use = dict(held)
+        for name, tasks in held.items():
+            if name in self._sources:
+                in_use[name] = _slots_in_use(self._sources[name][0].view, tasks)
+        max_running = min(snapshot.slots, sum(in_use.values()) + len(snapshot.ready))
+        # Tasks in pools that can't be used any more still count against `max_running`.
+        stranded = sum(slots for name, slots in in_use.items() if name not in self._sources)
         for source in sources:
-            source.follow(self._pace, now)
-        if sources and (not self._unheard or self._waiting.held(True, self._pace.reaction, now)):
-            self._weigh_losses(whole, parts, sources)
+            source.track_shortage(self._pace, now)
+        if sources and (not self._not_yet_seen or self._waiting_for_pools.held(True, self._pace.reaction, now)):
+            self._weigh_losses(snapshot, usages, sources)
             ordinary, reserves = _by_role(sources, has_deadline)
-            demand = demand_of(self._limits(whole, list(ordinary), reserves, now))
-            room = sum(each[0].view.room for each in self._sources.values())
+            demand = demand_of(self._limits(snapshot, list(ordinary), reserves, now))
+            room = sum(pool_sources[0].view.room for pool_sources in self._sources.values())
             self._set_goals(ordinary, reserves, demand, min(max(0, max_running - stranded), room), now)
-        planned = self._hand_out(max_running, taken)
-        rounds = math.ceil(whole.unfinished / max(1, sum(slots.total for slots in planned.values())))
+        planned = self._hand_out(max_running, in_use)
+        rounds = math.ceil(snapshot.unfinished / max(1, sum(slots.total for slots in planned.values())))
         return {name: slots._replace(rounds=rounds) if slots.total else slots for name, slots in planned.items()}
 
     def _set_goals(
@@ -136,152 +151,209 @@ class SlotDivider:
         max_running: int,
         now: float,
     ) -> None:
-        for source in ordinary:
-            source.goal = min(source.goal, source.can_give)
-        _trim([each for each in ordinary if each.is_spot], demand.spot)
-        _trim(list(ordinary), max_running)
-        spot_left = demand.spot - sum(each.goal for each in ordinary if each.is_spot)
-        free = max_running - sum(each.goal for each in ordinary)
-        for source in ordinary:
-            more = int(min(free, source.can_give - source.goal, spot_left if source.is_spot else math.inf))
-            source.goal, free = source.goal + more, free - more
-            spot_left -= more if source.is_spot else 0
-        short = [each for each in ordinary if each.goal < each.room and (spot_left >= 1 or not each.is_spot)]
-        short = sorted((each for each in short if not each.view.is_asked), key=lambda each: each.short_at)
-        # Only asking shows when a shortage is over, so dedicated nodes leave room for that.
-        for_asking = min((each.view.per_node for each in short), default=0)
-        can_spare_a_node = max_running >= 2 * for_asking and not demand.needs_every_node
-        buyable = free - for_asking if can_spare_a_node else free
-        free -= self._buy(reserves, demand.nodes - (max_running - free), max(0, buyable), free > 0, now)
-        for source in short:
-            room = source.view.room - sum(each.goal for each in self._sources[source.view.pool.name])
+        """Set each source's goal. `ordinary` has the price of each source, the cheapest first."""
+        free, spot_left = _fill_ordinary(list(ordinary), max_running, demand.spot)
+        to_probe = [
+            source
+            for source in ordinary
+            if source.goal < source.room and (spot_left >= 1 or not source.is_spot) and not source.view.is_probed
+        ]
+        to_probe.sort(key=lambda source: source.short_at)
+        # Only asking shows when a shortage is over, so dedicated nodes leave room for a probe.
+        probe_slots = min((source.view.per_node for source in to_probe), default=0)
+        can_spare_a_node = max_running >= 2 * probe_slots and not demand.needs_every_node
+        buyable = free - probe_slots if can_spare_a_node else free
+        lacking = demand.nodes - (max_running - free)
+        free -= self._buy(reserves, lacking, max(0, buyable), free > 0, now)
+        for source in to_probe:
+            room = source.view.room - sum(sibling.goal for sibling in self._sources[source.view.pool.name])
             more = max(0, min(free, source.view.per_node, source.room - source.goal, room))
-            source.goal, free = source.goal + more, free - more
+            source.goal += more
+            free -= more
         self._move_to_cheaper(ordinary, spot_left, now)
 
-    def _weigh_losses(self, whole: JobSnapshot, parts: Mapping[str, PoolUsage], sources: Sequence[SlotSource]) -> None:
-        seconds = typical_seconds(whole) or self._pace.wave
+    def _weigh_losses(
+        self, snapshot: JobSnapshot, usages: Mapping[str, PoolUsage], sources: Sequence[SlotSource]
+    ) -> None:
+        seconds = typical_seconds(snapshot) or self._pace.wave
         for source in sources:
             pool = source.view.pool
-            if source.is_spot and pool.name in parts:
-                slots = max(1, min(whole.max_running, source.view.size))
+            if source.is_spot and pool.name in usages:
+                slots = max(1, min(snapshot.max_running, source.view.size))
                 boot = self._pace.boot_in(pool.status)
-                source.waste = spot_odds.waste(parts[pool.name], slots * max(seconds, boot), boot)
+                source.waste = spot_odds.waste(usages[pool.name], slots * max(seconds, boot), boot)
 
     def _limits(
-        self, whole: JobSnapshot, ordinary: Sequence[SlotSource], reserves: Sequence[SlotSource], now: float
+        self, snapshot: JobSnapshot, ordinary: Sequence[SlotSource], reserves: Sequence[SlotSource], now: float
     ) -> NodeLimits:
         pace = self._pace
         views = [sources[0].view for sources in self._sources.values()]
-        for_deadlines = [each for each in reserves if each.view.pool.spec.spot.fallback != "WhenShort"]
+        for_deadlines = [source for source in reserves if source.view.pool.spec.spot.fallback != "WhenShort"]
         size = sum(view.size for view in views)
-        unaided = min(size, sum(each.can_give_in_all for each in ordinary))
+        ordinary_slots = min(size, sum(source.can_give_in_all for source in ordinary))
+        when_short_slots = sum(source.can_give_in_all for source in reserves if source not in for_deadlines)
         boot = max(pace.boot_in(view.pool.status) for view in views)
         return NodeLimits(
             per_node=1,
             nodes=size,
-            dedicated=sum(each.can_give_in_all for each in (*ordinary, *for_deadlines) if not each.is_spot),
-            bought=sum(each.goal for each in for_deadlines),
-            available=min(size, unaided + sum(each.can_give_in_all for each in reserves)),
-            available_unaided=min(size, unaided + sum(e.can_give_in_all for e in reserves if e not in for_deadlines)),
+            dedicated=sum(source.can_give_in_all for source in (*ordinary, *for_deadlines) if not source.is_spot),
+            bought=sum(source.goal for source in for_deadlines),
+            available=min(size, ordinary_slots + sum(source.can_give_in_all for source in reserves)),
+            available_without_buying=min(size, ordinary_slots + when_short_slots),
             may_buy=bool(for_deadlines),
-            spot_price=min((spot_odds.spot_price(each.view.pool.spec) for each in ordinary if each.is_spot), default=0),
+            spot_price=min(
+                (spot_odds.spot_price(source.view.pool.spec) for source in ordinary if source.is_spot), default=0
+            ),
             reaction=pace.resize_patience + 2 * pace.reaction,
             boot=boot,
-            start_up=0 if whole.running else boot,
+            start_up=0 if snapshot.running else boot,
             wave_seconds=min((view.wave_seconds for view in views if view.wave_seconds), default=None),
             short_for=self._exhausted.lasted(now),
-            asking=min(view.per_node for view in views),
+            probe_nodes=min(view.per_node for view in views),
         )
 
-    def _buy(self, reserves: Sequence[SlotSource], needed: int, most: int, is_exhausted: bool, now: float) -> int:
-        """Returns how many slots go to dedicated nodes. `needed` is what the deadline lacks."""
+    def _buy(self, reserves: Sequence[SlotSource], needed: int, max_slots: int, is_exhausted: bool, now: float) -> int:
+        """Give slots to the dedicated reserves, and return how many. `needed` is what the deadline lacks."""
         self._exhausted.held(is_exhausted, 0, now)
         lasted = self._exhausted.lasted(now)
         bought = 0
         for source in reserves:
             spot = source.view.pool.spec.spot
-            wanted = needed if spot.fallback != "WhenShort" else most if lasted >= spot.fallback_after else 0
-            beside = sum(each.goal for each in self._sources[source.view.pool.name] if each is not source)
-            room = min(source.can_give, source.view.room - beside)
+            if spot.fallback != "WhenShort":
+                wanted = needed
+            elif lasted >= spot.fallback_after:
+                wanted = max_slots
+            else:
+                wanted = 0
+            on_spot = sum(sibling.goal for sibling in self._sources[source.view.pool.name] if sibling is not source)
+            room = min(source.can_give, source.view.room - on_spot)
             # A node is paid for whole.
             lacking = math.ceil((wanted - bought) / source.view.per_node) * source.view.per_node
-            source.goal = max(0, min(lacking, most - bought, room))
+            source.goal = max(0, min(lacking, max_slots - bought, room))
             bought += source.goal
         return bought
 
     def _move_to_cheaper(self, prices: Mapping[SlotSource, float], spot_left: float, now: float) -> None:
-        """One node goes ahead, and the rest follow once it has been had."""
+        """Move slots from dearer sources to cheaper ones."""
         ordered = list(prices)
-        for place, source in enumerate(ordered):
-            dearer = [each for each in ordered[place + 1 :] if each.goal]
+        for position, source in enumerate(ordered):
+            donors = [donor for donor in ordered[position + 1 :] if donor.goal]
             if source.is_spot:
-                cheap_enough = (each for each in dearer if prices[source] < tuning.WORTH_A_MOVE * prices[each])
-                dearer = [each for each in cheap_enough if each.is_spot or spot_left >= 1]
-            wanted = source.view.per_node
-            if source.ceiling is not None:
-                is_due = now - source.short_at > tuning.RETRY_BOOTS * self._pace.boot and source.goal <= source.ceiling
-                wanted *= is_due
-            elif source.goal or not source.view.pool.traits.boots:
-                wanted = source.room if source.supply.usable >= source.goal else 0
-            for donor in reversed(dearer):
-                more = max(0, min(wanted, donor.goal, source.room - source.goal))
-                source.goal, donor.goal, wanted = source.goal + more, donor.goal - more, wanted - more
+                dear_enough = (donor for donor in donors if prices[source] < tuning.WORTH_A_MOVE * prices[donor])
+                donors = [donor for donor in dear_enough if donor.is_spot or spot_left >= 1]
+            wanted = self._slots_to_move_to(source, now)
+            for donor in reversed(donors):
+                moved = max(0, min(wanted, donor.goal, source.room - source.goal))
+                source.goal += moved
+                donor.goal -= moved
+                wanted -= moved
 
-    def _hand_out(self, max_running: int, taken: Mapping[str, int]) -> dict[str, PlannedSlots]:
+    def _slots_to_move_to(self, source: SlotSource, now: float) -> int:
+        """Probe a cheaper source with one node, and move the other slots only once that node is usable."""
+        if source.ceiling is not None:
+            is_due = now - source.short_at > tuning.RETRY_BOOTS * self._pace.boot and source.goal <= source.ceiling
+            return source.view.per_node if is_due else 0
+        if source.goal or not source.view.pool.traits.boots:
+            return source.room if source.supply.usable >= source.goal else 0
+        return source.view.per_node
+
+    def _hand_out(self, max_running: int, in_use: Mapping[str, int]) -> dict[str, PlannedSlots]:
+        """Give each pool the slots of its goals, as far as the other pools have released them."""
         for name, sources in self._sources.items():
             self._slots[name] = min(self._slots[name], _slots_wanted(sources))
-        committed = {name: max(self._slots[name], self._asked[name], taken[name]) for name in self._names}
-        free, planned = max(0, max_running - sum(committed.values())), dict.fromkeys(self._names, PlannedSlots())
-        for name in filter(self._sources.__contains__, self._names):
-            slots = self._slots[name] = min(_slots_wanted(self._sources[name]), committed[name] + free)
-            free, self._asked[name] = free - max(0, slots - committed[name]), max(self._asked[name], slots)
+        committed = {name: max(self._slots[name], self._requested[name], in_use[name]) for name in self._names}
+        free = max(0, max_running - sum(committed.values()))
+        planned = dict.fromkeys(self._names, PlannedSlots())
+        for name in self._names:
+            if name not in self._sources:
+                continue
+            slots = min(_slots_wanted(self._sources[name]), committed[name] + free)
+            free -= max(0, slots - committed[name])
+            self._slots[name] = slots
+            self._requested[name] = max(self._requested[name], slots)
             planned[name] = _planned_slots(self._sources[name], slots)
         return planned
 
 
-def _taken(view: PoolView, held: int) -> int:
+def _slots_in_use(view: PoolView, held: int) -> int:
     return held if view.slots_taken is None else min(held, view.slots_taken)
 
 
 def _by_role(sources: Sequence[SlotSource], has_deadline: bool) -> tuple[dict[SlotSource, float], list[SlotSource]]:
-    """Those that take any slot that they can, with their prices, and the dedicated ones that are held in reserve."""
-    stand_ins = [each for each in sources if not each.is_spot and each.view.pool.spec.on_spot]
-    ordinary = in_order([each for each in sources if each not in stand_ins])
-    first_spot = next((place for place, each in enumerate(ordinary) if each.is_spot), len(ordinary))
-    behind_spot = [each for each in list(ordinary)[first_spot:] if not each.is_spot and each.view.pool.traits.boots]
-    reserves = [each for each in sources if each in stand_ins or (has_deadline and each in behind_spot)]
-    reserves = [each for each in reserves if each.view.pool.spec.dedicated_limit or each.goal]
-    prices = in_order(reserves)
+    """Split sources into the ordinary ones, with their prices, and the reserves.
+
+    An ordinary source takes any slot that it can. A reserve is dedicated, and gets slots only as a fallback.
+    """
+    stand_ins = [source for source in sources if not source.is_spot and source.view.pool.spec.on_spot]
+    ordinary = cheapest_first([source for source in sources if source not in stand_ins])
+    first_spot = next((position for position, source in enumerate(ordinary) if source.is_spot), len(ordinary))
+    behind_spot = [
+        source for source in list(ordinary)[first_spot:] if not source.is_spot and source.view.pool.traits.boots
+    ]
+    reserves = [source for source in sources if source in stand_ins or (has_deadline and source in behind_spot)]
+    reserves = [source for source in reserves if source.view.pool.spec.dedicated_limit or source.goal]
+    prices = cheapest_first(reserves)
     # Where the price is the same, a job leaves later jobs the pools that they need, and otherwise stays where it is.
-    reserves.sort(key=lambda each: (prices[each], round(4 * each.view.needed_later), not each.goal))
-    return {each: price for each, price in ordinary.items() if each not in prices}, reserves
+    reserves.sort(key=lambda source: (prices[source], round(4 * source.view.needed_later), not source.goal))
+    return {source: price for source, price in ordinary.items() if source not in prices}, reserves
 
 
-def _trim(sources: Sequence[SlotSource], most: float) -> None:
-    """Idle slots go first, and the dearest first."""
-    excess = sum(each.goal for each in sources) - int(min(most, 1e12))
+def _fill_ordinary(sources: Sequence[SlotSource], max_running: int, max_spot: float) -> tuple[int, float]:
+    """Cut the goals to the limits, and give the free slots to the cheapest sources.
+
+    Returns how many slots are still free, and how many more may go on spot.
+    """
+    for source in sources:
+        source.goal = min(source.goal, source.can_give)
+    _trim([source for source in sources if source.is_spot], max_spot)
+    _trim(sources, max_running)
+    spot_left = max_spot - sum(source.goal for source in sources if source.is_spot)
+    free = max_running - sum(source.goal for source in sources)
+    for source in sources:
+        more = min(free, source.can_give - source.goal)
+        if source.is_spot:
+            more = int(min(more, spot_left))
+            spot_left -= more
+        source.goal += more
+        free -= more
+    return free, spot_left
+
+
+def _trim(sources: Sequence[SlotSource], max_slots: float) -> None:
+    """Lower the goals to `max_slots` in all. Idle slots go before busy ones, and the dearest go first."""
+    excess = sum(source.goal for source in sources) - int(min(max_slots, 1e12))
     for keeps_busy in (True, False):
         for source in reversed(sources):
-            less = max(0, min(excess, source.goal - (source.supply.busy if keeps_busy else 0)))
-            source.goal, excess = source.goal - less, excess - less
+            kept = source.supply.busy if keeps_busy else 0
+            removed = max(0, min(excess, source.goal - kept))
+            source.goal -= removed
+            excess -= removed
 
 
-def _slots_wanted(sources: Iterable[SlotSource]) -> int:
-    """Where both capacities share a queue, tasks on the nodes that are to go must not keep the others idle."""
-    sources = list(sources)
-    return sum(
-        max(each.goal, each.supply.busy if any(o.goal for o in sources if o is not each) else 0) for each in sources
-    )
+def _slots_wanted(sources: Sequence[SlotSource]) -> int:
+    """Where spot and dedicated nodes share a queue, tasks on the nodes that are to go must not keep the others idle."""
+    slots = 0
+    for source in sources:
+        busy = source.supply.busy if _has_other_goal(sources, source) else 0
+        slots += max(source.goal, busy)
+    return slots
+
+
+def _has_other_goal(sources: Sequence[SlotSource], source: SlotSource) -> bool:
+    return any(other.goal for other in sources if other is not source)
 
 
 def _planned_slots(sources: Sequence[SlotSource], slots: int) -> PlannedSlots:
-    spare = slots - sum(each.supply.busy for each in sources)
-    nodes_for = {}
+    """Split one pool's slots between its sources, and set each source's `given`."""
+    spare = slots - sum(source.supply.busy for source in sources)
+    slots_by_is_spot = {}
     for source in sources:
         more = max(0, min(spare, source.goal - source.supply.busy))
-        source.given, spare = min(source.goal, source.supply.busy + more), spare - more
-        # Alone in its pool, it gives up each node as its task ends. A cloud would drain another and leave that idle.
-        follows_tasks = source.goal and not any(each.goal for each in sources if each is not source)
-        nodes_for[source.is_spot] = max(source.given, source.supply.busy if follows_tasks else 0)
-    return PlannedSlots(slots, nodes_for.get(True, 0), nodes_for[False])
+        source.given = min(source.goal, source.supply.busy + more)
+        spare -= more
+        # A source that is alone in its pool gives up each node as its task ends. Otherwise the cloud would drain
+        # another node, and leave this one idle.
+        follows_tasks = source.goal and not _has_other_goal(sources, source)
+        busy = source.supply.busy if follows_tasks else 0
+        slots_by_is_spot[source.is_spot] = max(source.given, busy)
+    return PlannedSlots(slots, slots_by_is_spot.get(True, 0), slots_by_is_spot[False])

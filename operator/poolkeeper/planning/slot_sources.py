@@ -16,16 +16,16 @@ from poolkeeper.planning.pace import Pace
 
 
 class Supply(NamedTuple):
-    """What a pool's nodes of one capacity are to a job, in slots."""
+    """The slots that a pool's spot nodes, or its dedicated nodes, hold for one job."""
 
-    # Those that run its tasks or could, with and without the nodes that boot.
+    # The slots that run the job's tasks or could, with and without the nodes that boot.
     expected: int
     usable: int
-    # Those that run its tasks, on nodes that drain too.
+    # The slots that run the job's tasks, on draining nodes too.
     busy: int
-    # Those that work for the jobs before it.
+    # The slots that work for earlier jobs in the queue.
     ahead: int
-    # The pool itself knows that no more will come soon.
+    # The pool itself knows that no more nodes will come soon.
     is_short: bool
 
 
@@ -34,27 +34,30 @@ class PoolView(NamedTuple):
 
     pool: Pool
     per_node: int
-    # The most that the pool can have, and the most that the jobs before this one leave.
+    # The most slots that the pool can have, and how many of them the earlier jobs leave.
     size: int
     room: int
-    # What other jobs' running tasks leave.
+    # The slots that other jobs' running tasks leave free.
     unbooked: int
     spot: Supply
     dedicated: Supply
-    # None unless a slot can hold several tasks.
+    # The slots that the job's tasks take. None unless a slot can hold several tasks.
     slots_taken: int | None
     wave_seconds: float | None
     # An earlier job waits for nodes here, and so shows when a shortage is over.
-    is_asked: bool
+    is_probed: bool
+    # The share of the pool that the deadlines of later jobs need.
     needed_later: float
 
 
 class NodesOfOthers(NamedTuple):
-    # The jobs before this one ask for so many, and have so many working.
-    taken: float
+    """The nodes of a pool that other jobs have or need, as one job sees them."""
+
+    # The nodes that earlier jobs ask for, and the spot and dedicated nodes that work for them.
+    reserved: float
     spot: float
     dedicated: float
-    # All other jobs have ordered so many dedicated nodes.
+    # The dedicated nodes that all other jobs have ordered.
     ordered: float
     # The share of the pool that the deadlines of later jobs need.
     needed_later: float
@@ -63,9 +66,15 @@ class NodesOfOthers(NamedTuple):
 def pool_view(
     pool: Pool, seen: Observation, snapshot: JobSnapshot, running: int, others: NodesOfOthers, is_held_up: bool
 ) -> PoolView:
-    """`running` of its tasks run there. `is_held_up`: nodes won't get its tasks started just now."""
-    packing, nodes = seen.packing, seen.nodes
-    per_node, limit = packing.per_node(snapshot.task.base_request), pool.spec.node_limit
+    """Describe a pool in one job's slots.
+
+    `running` is how many of the job's tasks run there. `is_held_up` says that more nodes won't get its tasks started
+    just now.
+    """
+    packing = seen.packing
+    nodes = seen.nodes
+    per_node = packing.per_node(snapshot.task.base_request)
+    limit = pool.spec.node_limit
 
     def slots_on(count: float) -> int:
         return max(0, math.floor(count * per_node + 1e-9))
@@ -98,30 +107,32 @@ def pool_view(
         pool=pool,
         per_node=per_node,
         size=slots_on(limit - seen.foreign_nodes),
-        room=slots_on(limit - seen.foreign_nodes - others.taken),
+        room=slots_on(limit - seen.foreign_nodes - others.reserved),
         unbooked=limit * per_node - booked_by_others,
         spot=supply(nodes.spot, others.spot, min(most_on_spot, running - on_dedicated), seen.spot_missing > 0),
         dedicated=supply(nodes.dedicated, others.dedicated, on_dedicated, False),
         slots_taken=seen.slots_by_job.get(snapshot.job.uid),
         wave_seconds=seen.wave_seconds,
-        is_asked=others.taken > others.spot + others.dedicated + 1e-9,
+        is_probed=others.reserved > others.spot + others.dedicated + 1e-9,
         needed_later=others.needed_later,
     )
 
 
 @dataclass(eq=False)
 class SlotSource:
+    """The spot nodes or the dedicated nodes of one pool, with what one job has learned of their shortages."""
+
     view: PoolView
     is_spot: bool
-    # The slots that it should have, and those that it has been given, which wait for other pools to free them.
+    # The slots that the source should have, and those that it has so far. The rest wait for other pools to free them.
     goal: int = 0
     given: int = 0
-    # What it could give when it last fell short, and when that was. None once it has given more.
+    # The slots that the source could give when it last fell short, and when that was. None once it has given more.
     ceiling: int | None = None
     short_at: float = -math.inf
     # The spot time that the job has lost here, over what it has kept.
     waste: float = 0.0
-    _unbooked: int = 0
+    _unbooked_when_short: int = 0
     _lacking: Timer = field(default_factory=Timer)
     _recovered: Timer = field(default_factory=Timer)
 
@@ -144,7 +155,7 @@ class SlotSource:
 
     @property
     def can_give_in_all(self) -> int:
-        """To this job and those before it. Nodes that later jobs use will come free."""
+        """The slots for this job and the earlier jobs together. Nodes that later jobs use will come free."""
         if self.ceiling is None:
             return self.size
         used_by_others = 0 if self.is_spot else self.view.size - self.view.unbooked
@@ -152,20 +163,24 @@ class SlotSource:
 
     @property
     def price(self) -> float | None:
-        """Of a slot."""
+        """The price of one slot, if the pool has prices."""
         price = self.view.pool.spec.node_price(self.is_spot)
         return None if price is None else price / self.view.per_node
 
-    def follow(self, pace: Pace, now: float) -> None:
-        """Whatever the cause, a source that doesn't give what it is asked for is short."""
-        supply, pool = self.supply, self.view.pool
-        patience = pace.resize_patience if pool.traits.boots or pool.spec.on_spot else pace.reaction
+    def track_shortage(self, pace: Pace, now: float) -> None:
+        """Set or clear the ceiling. Whatever the cause, a source that doesn't give what it is asked for is short."""
+        supply = self.supply
+        pool = self.view.pool
         if pool.traits.boots and not supply.is_short:
             patience = pace.boot + pace.evaluation
+        elif pool.traits.boots or pool.spec.on_spot:
+            patience = pace.resize_patience
+        else:
+            patience = pace.reaction
         if self._lacking.held(supply.expected < self.given, patience, now):
             self.ceiling = supply.expected
             self.short_at = now
-            self._unbooked = self.view.unbooked
+            self._unbooked_when_short = self.view.unbooked
         elif not self.is_spot and self._may_have_room_again(pace, now):
             self.ceiling = None
         gives_more = self.ceiling is not None and supply.expected >= self.given and supply.expected > self.ceiling
@@ -177,22 +192,25 @@ class SlotSource:
     def _may_have_room_again(self, pace: Pace, now: float) -> bool:
         """Dedicated nodes are seldom short for long, except where other jobs' tasks fill them."""
         has_waited = self.view.pool.traits.boots and now - self.short_at > tuning.RETRY_BOOTS * pace.boot
-        return has_waited or self.view.unbooked > self._unbooked
+        return has_waited or self.view.unbooked > self._unbooked_when_short
 
 
-def in_order(sources: Sequence[SlotSource]) -> dict[SlotSource, float]:
-    """The cheapest first, each with its price for work that is kept. `sources` are in the order of the job's list.
+def cheapest_first(sources: Sequence[SlotSource]) -> dict[SlotSource, float]:
+    """Order the sources by price, and return each with its price for work that is not lost.
 
-    One without a price keeps its place behind the one before it. Losses reorder only spot sources, among themselves.
+    `sources` are in the order of the job's list of pools. A source without a price keeps its place behind the source
+    before it. Losses reorder only spot sources, among themselves.
     """
     stated = [source.price for source in sources]
-    price = min((each for each in stated if each is not None), default=1.0)
+    price = min((own_price for own_price in stated if own_price is not None), default=1.0)
     prices = {}
     for source, own_price in zip(sources, stated, strict=True):
-        price = price if own_price is None else own_price
+        if own_price is not None:
+            price = own_price
         prices[source] = price
     ordered = sorted(sources, key=prices.__getitem__)
     for source in sources:
         prices[source] *= 1 + source.waste // tuning.WASTE_STEP * tuning.WASTE_STEP
-    spot = iter(sorted((each for each in ordered if each.is_spot), key=prices.__getitem__))
-    return {chosen: prices[chosen] for chosen in (next(spot) if each.is_spot else each for each in ordered)}
+    spot_sources = iter(sorted((source for source in ordered if source.is_spot), key=prices.__getitem__))
+    reordered = (next(spot_sources) if source.is_spot else source for source in ordered)
+    return {source: prices[source] for source in reordered}

@@ -1,4 +1,4 @@
-"""What the planner is given, and what it returns."""
+"""The types that the planner is given, and the types that it returns."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,11 +15,11 @@ from poolkeeper.planning.slot_divider import SlotDivider
 
 
 class PoolCapacity(NamedTuple):
-    """What a pool published in its latest pass."""
+    """A pool publishes this in each pass, to tell the planner what it can give."""
 
     pool: Pool
     seen: Observation
-    # The dedicated nodes that its own fallback keeps, and how long its spot has been short.
+    # The dedicated nodes that the pool's own fallback keeps, and how many seconds its spot has been short.
     fallback_nodes: int = 0
     spot_short_for: float = 0.0
     has_unhealthy_nodes: bool = False
@@ -28,16 +28,16 @@ class PoolCapacity(NamedTuple):
 
 
 class JobInPool(NamedTuple):
-    """How a job stands in one of its pools."""
+    """The planner's view of how a job stands in one of its pools."""
 
     # None while no usable pool has that name.
     pool: Pool | None
-    # How many of its tasks the pool holds, and the start times of those that run.
+    # How many of the job's tasks the pool holds, and the start times of the running ones, by index.
     held: int
     running: Mapping[int, float]
     # The pool is broken or missing, or can't run this job.
     is_ruled_out: bool = False
-    # More nodes would not get its tasks started just now.
+    # More nodes would not get the job's tasks started just now.
     is_held_up: bool = False
 
 
@@ -47,27 +47,29 @@ class JobMemory:
 
     divider: SlotDivider | None = None
     slots: Mapping[str, PlannedSlots] = field(default_factory=dict)
-    # What the deadlines of the jobs behind it need, in slots, and the share of each pool that they need.
+    # What the deadlines of later jobs need: in this job's slots, and as a share of each pool.
     later_demand: Demand = NO_DEMAND
     needed_later: Mapping[str, float] = field(default_factory=dict)
-    # It goes ahead of the jobs of its priority with so many slots, to learn how long its tasks take.
+    # The job goes ahead of the jobs of its priority with this many slots, to learn how long its tasks take.
     sample_slots: int = 0
-    # That takes time to work out and changes slowly, so it is kept until it is old or its terms change.
+    # A projection takes time to work out and changes slowly, so it is cached until it expires or its key changes.
     projection: Projection | None = None
-    projection_terms: object = None
+    projection_key: object = None
     projection_at: float = 0.0
 
 
 class QueuedJob(NamedTuple):
-    # As if one pool had the whole job, and no cap held it back.
+    """One job in the queue, with all that the planner needs to know of it."""
+
+    # The snapshot is made as if one pool had the whole job, and no cap held it back.
     snapshot: JobSnapshot
-    # By name, in the order of its spec.
+    # The job's pools by name, in the order of its spec.
     pools: Mapping[str, JobInPool]
     memory: JobMemory
     deadline: Deadline | None = None
-    # What it has spent, and what it has kept and lost on spot in each pool.
+    # What the job has spent, and by pool, the work that it has kept and lost on spot.
     spent: float = 0.0
-    parts: Mapping[str, PoolUsage] = {}
+    usage_by_pool: Mapping[str, PoolUsage] = {}
 
 
 class QueueSnapshot(NamedTuple):
@@ -79,22 +81,24 @@ class QueueSnapshot(NamedTuple):
 
 
 class JobBudget(NamedTuple):
-    """What a job's `maxCost` allows."""
+    """The planner's account of what a job's `maxCost` still allows."""
 
     funds: Funds
     # What a task is expected to cost in each pool, by name.
     task_costs: Mapping[str, float]
-    # At the lowest price.
+    # What the rest of the job would cost at the lowest price.
     cost_to_finish: float
 
 
 @dataclass(slots=True)
 class JobPlan:
+    """The planner's decisions about one job."""
+
     budget: JobBudget | None = None
-    # By the pool's name. None if its one pool may run all that it has room for.
+    # The job's slots by pool name. None if its one pool may run all that it has room for.
     slots: Mapping[str, PlannedSlots] | None = None
     forecast: Forecast | None = None
-    # As in `JobMemory`.
+    # See `JobMemory.sample_slots`.
     sample_slots: int = 0
 
 
@@ -102,16 +106,18 @@ class JobPlan:
 class NodeNeed:
     """What deadlines ask of one pool, beside the slots that are planned for jobs with several pools."""
 
-    # Working nodes to keep, of any capacity.
+    # How many working nodes to keep, spot or dedicated.
     nodes: int = 0
-    # How many must be dedicated even if spot is there, and how many of the pool's nodes may not be spot.
+    # How many nodes must be dedicated even if spot is there, and how many of the pool's nodes may not be spot.
     dedicated: int = 0
     barred_from_spot: int = 0
-    # No place under maxNodes may be kept for asking whether spot is back.
+    # No node under maxNodes may be set aside to probe whether spot is back.
     needs_every_node: bool = False
 
 
 class Plan(NamedTuple):
-    # In the order of the snapshot's jobs, and by the pool's name.
+    """The planner's result: a plan for each job, and the nodes that deadlines need of each pool."""
+
+    # `jobs` is in the order of the queue's jobs, and `pools` is by name.
     jobs: Sequence[JobPlan]
     pools: Mapping[str, NodeNeed]

@@ -82,16 +82,17 @@ class _ParsedBand:
         return len(self.rules) == len(self._steps)
 
     def parse_next_rule(self) -> int:
-        """Returns how many characters that took."""
+        """Parse one more rule, and return how many characters it has."""
         number = len(self.rules)
-        step, field = self._steps[number], f"{self._field}.rules[{number}]"
+        step = self._steps[number]
+        field = f"{self._field}.rules[{number}]"
         when = Term(f"{field}.when", step.when) if step.when else None
         self.rules.append(_Rule(when, Term(f"{field}.demand", step.demand)))
         return self.sizes[number]
 
 
 class RuleTable:
-    """One edit of the table. An error in any of its rules stops all of them."""
+    """One version of a pool's stepwise rules, parsed a slice at a time. An error in any rule stops all of them."""
 
     def __init__(self, bands: Sequence[Band]) -> None:
         numbered = (_ParsedBand(number, band) for number, band in enumerate(bands))
@@ -104,7 +105,8 @@ class RuleTable:
         """Do a bounded part of the parsing. True once `match` needs no more at this supply. Raises `Problem`."""
         if self._error:
             raise Problem(*self._error)
-        in_use, parsed = self._band_at(supply), 0
+        in_use = self._band_at(supply)
+        parsed = 0
         while band := self._next_to_parse(in_use):
             if parsed >= SLICE_CHARACTERS:
                 return False
@@ -121,7 +123,7 @@ class RuleTable:
             pass
 
     def match(self, values: Mapping[str, float]) -> Term | None:
-        """The new demand, or None to keep it."""
+        """Return the demand expression of the first rule that applies, or None to keep the present demand."""
         self.check(values["supply"])
         band = self._band_at(values["supply"])
         rules = band.rules if band else []
