@@ -14,6 +14,8 @@ from poolkeeper.simulation.trace import Trace
 
 
 class AzureCloud(AzureService):
+    """An in-memory Azure Batch account, with the client and the provider through which the backend reaches it."""
+
     def __init__(self, clock: Clock, script: Script, trace: Trace, assumptions: Assumptions, report: Report) -> None:
         super().__init__(clock, script, trace, assumptions, report)
         self.client = MemoryAzureClient(self)

@@ -18,11 +18,13 @@ _STOPPED = {"code": "ResizeStopped", "message": "A user stopped the resize."}
 _UNENDED = ("active", "disabling", "disabled", "enabling")
 
 
-def _refusal(status: int, code: str, reason: Reason = Reason.CLOUD_UNAVAILABLE) -> Refusal:
+def _call_error(status: int, code: str, reason: Reason = Reason.CLOUD_UNAVAILABLE) -> Refusal:
     return Refusal(reason, f"the call failed with {status} {code}", status, code)
 
 
 class MemoryAzureClient:
+    """Implements `AzureClient` by reading and changing an `AzureService` directly, without HTTP."""
+
     def __init__(self, cloud: AzureService) -> None:
         self._cloud = cloud
 
@@ -30,17 +32,19 @@ class MemoryAzureClient:
         self._cloud.catch_up()
         return self._cloud.pools.get(pool_id.lower())
 
-    def _pool(self, pool_id: str) -> KeptPool:
-        """For a change."""
+    def _pool_to_change(self, pool_id: str) -> KeptPool:
+        """Return the pool with a new version, or raise the error that Azure gives."""
         pool = self._find_pool(pool_id)
-        if pool is None or pool.deleting:
-            raise _refusal(409, "PoolBeingDeleted") if pool else _refusal(404, "PoolNotFound")
+        if pool is None:
+            raise _call_error(404, "PoolNotFound")
+        if pool.deleting:
+            raise _call_error(409, "PoolBeingDeleted")
         pool.version += 1
         pool.changed()
         return pool
 
     def _job(self, job_id: str, *states: str) -> KeptJob | None:
-        """None unless it is in one of `states`, if any are given."""
+        """Return the job if it exists and, where `states` are given, is in one of them."""
         self._cloud.catch_up()
         job = self._cloud.jobs.get(job_id)
         return job if job and (not states or job.summary.state in states) else None
@@ -69,14 +73,14 @@ class MemoryAzureClient:
     async def update_pool(self, pool_id: str, fields: Json, etag: str | None = None) -> bool:
         if etag and (found := self._find_pool(pool_id)) and etag != found.view["eTag"]:
             return False
-        pool = self._pool(pool_id)
+        pool = self._pool_to_change(pool_id)
         if pool.vms and fields.keys() - {"metadata"}:
-            raise _refusal(409, "OperationInvalidForCurrentState")
+            raise _call_error(409, "OperationInvalidForCurrentState")
         pool.body = pool.body | fields
         return True
 
     async def replace_pool_properties(self, pool_id: str, fields: Json) -> None:
-        pool = self._pool(pool_id)
+        pool = self._pool_to_change(pool_id)
         pool.body = {name: value for name, value in pool.body.items() if name != "startTask"} | fields
 
     async def delete_pool(self, pool_id: str) -> None:
@@ -87,49 +91,46 @@ class MemoryAzureClient:
                 self._cloud.remove_node(pool, vm)
 
     async def enable_autoscale(self, pool_id: str, formula: str, interval: str) -> bool:
-        pool = self._pool(pool_id)
+        pool = self._pool_to_change(pool_id)
         if pool.resizing or self._cloud.now - pool.formula_sent_at < _FORMULA_SPACING:
             return False
         self._cloud.enable_autoscale(pool, formula, interval)
         return True
 
     async def disable_autoscale(self, pool_id: str) -> None:
-        pool = self._pool(pool_id)
-        pool.formula, pool.next_evaluation = None, math.inf
+        pool = self._pool_to_change(pool_id)
+        pool.formula = None
+        pool.next_evaluation = math.inf
 
     async def evaluate_autoscale(self, pool_id: str, formula: str) -> Json | None:
         if (pool := self._find_pool(pool_id)) is None:
             return None
         if pool.formula is None:
-            raise _refusal(409, "OperationInvalidForCurrentState")
+            raise _call_error(409, "OperationInvalidForCurrentState")
         return self._cloud.describe_run(self._cloud.evaluate(pool, formula))
 
     async def resize_pool(self, pool_id: str, options: Json) -> None:
-        pool = self._pool(pool_id)
+        pool = self._pool_to_change(pool_id)
         if not pool.resizing and pool.formula is None:
             targets = Sizes(options["targetDedicatedNodes"], options["targetLowPriorityNodes"])
             self._cloud.resize(pool, targets, drain=options.get("nodeDeallocationOption") == "taskcompletion")
 
     async def stop_resize(self, pool_id: str) -> None:
-        if (pool := self._pool(pool_id)).resizing:
+        if (pool := self._pool_to_change(pool_id)).resizing:
             self._cloud.end_resize(pool, [_STOPPED])
 
     async def list_nodes(self, pool_id: str, states: Sequence[str]) -> list[Json]:
         pool = self._find_pool(pool_id)
-        nodes = (
-            [
-                {"id": vm.name, "state": pool.state_of(vm, self._cloud.now), "isDedicated": vm.dedicated}
-                for vm in pool.vms
-            ]
-            if pool
-            else []
-        )
+        if pool is None:
+            return []
+        now = self._cloud.now
+        nodes = [{"id": vm.name, "state": pool.state_of(vm, now), "isDedicated": vm.dedicated} for vm in pool.vms]
         return [node for node in nodes if not states or node["state"] in states]
 
     async def remove_nodes(self, pool_id: str, node_ids: Sequence[str]) -> None:
-        pool = self._pool(pool_id)
+        pool = self._pool_to_change(pool_id)
         if pool.resizing or pool.formula is not None:
-            raise _refusal(409, "OperationInvalidForCurrentState")
+            raise _call_error(409, "OperationInvalidForCurrentState")
         for vm in [vm for vm in pool.vms if vm.name in node_ids]:
             self._cloud.remove_node(pool, vm)
         self._cloud.resize(pool, pool.held, drain=False)
@@ -155,11 +156,12 @@ class MemoryAzureClient:
         return job.summary if job else None
 
     async def create_job(self, body: Json) -> None:
-        job_id, pool_id = body["id"], body["poolInfo"]["poolId"].lower()
+        job_id = body["id"]
+        pool_id = body["poolInfo"]["poolId"].lower()
         if self._job(job_id):
-            raise _refusal(409, "JobExists")
+            raise _call_error(409, "JobExists")
         if len(self._cloud.live_jobs) >= self._cloud.job_quota:
-            raise _refusal(409, "ActiveJobAndScheduleQuotaReached", Reason.QUOTA_EXCEEDED)
+            raise _call_error(409, "ActiveJobAndScheduleQuotaReached", Reason.QUOTA_EXCEEDED)
         summary = JobSummary(job_id, pool_id, "active", body["priority"], False, metadata(body))
         job = self._cloud.add_job(summary, ids.job_uid(job_id) or job_id)
         job.run = RunId(ids.run_number(job_id) or 0, marks.run_began(summary.metadata))
@@ -188,13 +190,16 @@ class MemoryAzureClient:
 
     async def add_tasks(self, job_id: str, bodies: Sequence[Json]) -> Mapping[str, Json]:
         if (job := self._job(job_id, *_UNENDED)) is None:
-            raise _refusal(409, "JobCompleted") if self._job(job_id) else _refusal(404, "JobNotFound")
+            if self._job(job_id):
+                raise _call_error(409, "JobCompleted")
+            raise _call_error(404, "JobNotFound")
         errors = {}
         for body in bodies:
             if body["id"] in job.tasks:
                 errors[body["id"]] = {"status": "clienterror", "code": "TaskExists"}
             else:
-                parsed, timeout = ids.parse_task_id(body["id"]), body["constraints"].get("maxWallClockTime")
+                parsed = ids.parse_task_id(body["id"])
+                timeout = body["constraints"].get("maxWallClockTime")
                 assert parsed
                 job.add(*parsed, body["requiredSlots"], seconds(timeout) if timeout else None)
         self._cloud.fill(job.summary.pool_id)

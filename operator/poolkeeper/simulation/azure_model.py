@@ -21,6 +21,8 @@ def wire_time(seconds: float) -> str:
 
 @dataclass(eq=False, slots=True)
 class KeptTask:
+    """The in-memory service's record of one Azure task, which is one try."""
+
     id: str
     job: "KeptJob"
     run: Try
@@ -28,14 +30,16 @@ class KeptTask:
     timeout: float | None
     restarts: int = 0
     requeued_at: float | None = None
-    # Set while it runs.
+    # The VM on which the task runs, or None while it doesn't.
     vm: Vm | None = None
 
 
 @dataclass(eq=False)
 class KeptJob:
+    """The in-memory service's record of one Azure job, with its queued and running tasks."""
+
     summary: JobSummary
-    # Whose tasks these are, for the script.
+    # The uid of the poolkeeper job, by which the script knows the tasks.
     uid: str
     run: RunId = RunId(0)  # noqa: RUF009
     tasks: dict[str, KeptTask] = field(default_factory=dict)
@@ -48,7 +52,8 @@ class KeptJob:
 
     @property
     def counts(self) -> TaskCounts:
-        queued, running = Amount(len(self.queue), self.queued_slots), Amount(len(self.running), self.running_slots)
+        queued = Amount(len(self.queue), self.queued_slots)
+        running = Amount(len(self.running), self.running_slots)
         return TaskCounts(queued, running, len(self.tasks) - queued.tasks - running.tasks)
 
     def enter(self, state: str) -> None:
@@ -61,20 +66,22 @@ class KeptJob:
         self._queue(task)
 
     def remove(self, task: KeptTask) -> None:
-        """It must not be running."""
+        """Delete a task, which must not be running."""
         if task in self.queue:
             self._dequeue(task)
         del self.tasks[task.id], self.blocks[task.run.task // ids.BLOCK][task.id]
 
     def start(self, task: KeptTask, vm: Vm, now: float) -> None:
         self._dequeue(task)
-        task.vm, self.running[task] = vm, None
+        task.vm = vm
+        self.running[task] = None
         self.running_slots += task.slots
         self._show(task, "running", vm.name, now)
 
     def requeue(self, task: KeptTask, now: float) -> None:
         self._stop(task)
-        task.restarts, task.requeued_at = task.restarts + 1, now
+        task.restarts += 1
+        task.requeued_at = now
         self._queue(task)
         self.queue.move_to_end(task, last=False)
 
@@ -107,32 +114,39 @@ class KeptJob:
         exit_code: int | None = None,
         failure: Json | None = None,
     ) -> None:
-        index, attempt = task.run.task, task.run.attempt
+        index = task.run.task
+        attempt = task.run.attempt
         self.blocks[index // ids.BLOCK][task.id] = TaskState(
             index, attempt, state, task.restarts, task.requeued_at, node, started, ended, exit_code, failure
         )
 
 
 class Sizes(NamedTuple):
+    """A pool's numbers of dedicated and spot nodes, either wanted or held."""
+
     dedicated: int = 0
     spot: int = 0
 
 
 class Sample(NamedTuple):
+    """The values of a pool's autoscale metrics at one time."""
+
     taken: float
-    # By metric.
+    # The values by the metric's name.
     values: dict[str, float]
 
 
 @dataclass(eq=False)
 class KeptPool:
-    # Its settings, as they were sent.
+    """The in-memory service's record of one Azure pool, with its nodes and its autoscale state."""
+
+    # The pool's settings, as they were sent.
     body: Json
     allocation_changed_at: float
     deleting: bool = False
-    # In the order that they were made. The values mean nothing.
+    # An ordered set of the pool's VMs, the oldest first.
     vms: dict[Vm, None] = field(default_factory=dict)
-    # Those that get no new tasks.
+    # The VMs that get no new tasks.
     closed: set[Vm] = field(default_factory=set)
     targets: Sizes = Sizes()  # noqa: RUF009
     resizing: bool = False
@@ -143,11 +157,11 @@ class KeptPool:
     next_evaluation: float = math.inf
     last_run: Json | None = None
     samples: dict[str, list[tuple[float, float]]] = field(default_factory=dict)
-    # Taken, but too new for a formula to read.
+    # Samples that are too new for a formula to read.
     unreadable: deque[Sample] = field(default_factory=deque)
     version: int = 0
     _view: Json | None = None
-    # The counts in `_nodes` hold until then, unless the pool changes.
+    # The counts in `_nodes` are valid until this time, unless the pool changes.
     _counted_until: float = -math.inf
     _nodes: PoolNodes = field(default_factory=PoolNodes)
 
@@ -168,8 +182,9 @@ class KeptPool:
         return [vm for vm in self.vms if vm.dedicated == dedicated and not vm.leaving]
 
     def changed(self) -> None:
-        """To be called after any change that its view or its node counts show."""
-        self._view, self._counted_until = None, -math.inf
+        """Drop the cached view and node counts. Call this after any change that they show."""
+        self._view = None
+        self._counted_until = -math.inf
 
     def state_of(self, vm: Vm, now: float) -> str:
         if vm.preempted_at is not None:
@@ -178,7 +193,9 @@ class KeptPool:
             return "leavingpool"
         if vm.ready_at > now:
             return "starting"
-        return "running" if vm.tries else "offline" if vm in self.closed else "idle"
+        if vm.tries:
+            return "running"
+        return "offline" if vm in self.closed else "idle"
 
     def count_nodes(self, now: float) -> PoolNodes:
         if now < self._counted_until:
@@ -186,7 +203,8 @@ class KeptPool:
         spot: Json = {}
         dedicated: Json = {}
         for vm in self.vms:
-            counts, state = dedicated if vm.dedicated else spot, self.state_of(vm, now)
+            counts = dedicated if vm.dedicated else spot
+            state = self.state_of(vm, now)
             counts[state] = counts.get(state, 0) + 1
         self._nodes = pool_state.nodes({"lowPriority": spot, "dedicated": dedicated})
         # A closed node goes offline as its last task ends, which is no change of the pool.
@@ -196,7 +214,7 @@ class KeptPool:
 
     @property
     def view(self) -> Json:
-        """As on the wire. It stays the same object until the pool changes."""
+        """The pool as the REST API returns it. It stays the same object until the pool changes."""
         if self._view is None:
             held = self.held
             self._view = self.body | {

@@ -39,6 +39,8 @@ def _parse(formula: str) -> Formula:
 
 
 class AzureService(Cloud):
+    """Models what Azure Batch does by itself: it schedules tasks, resizes pools and evaluates formulas."""
+
     def __init__(self, clock: Clock, script: Script, trace: Trace, assumptions: Assumptions, report: Report) -> None:
         super().__init__(clock, script, trace, assumptions, report)
         # Pools by lower-case id. Jobs in the order that they were made, and those of them that have not completed.
@@ -47,7 +49,7 @@ class AzureService(Cloud):
         self.live_jobs: dict[str, KeptJob] = {}
         self.job_quota = math.inf
         # Each pool's active jobs, in the order that they get nodes.
-        self._served: dict[str, list[KeptJob]] = {}
+        self._active_jobs: dict[str, list[KeptJob]] = {}
         self._pool_of: dict[Vm, KeptPool] = {}
         self._running: dict[tuple[Vm, Try], KeptTask] = {}
         self._rand = random.Random(0)
@@ -56,7 +58,7 @@ class AzureService(Cloud):
         return [*self.pools, *self.live_jobs]
 
     def run_unmanaged(self, formula: str, slots_per_node: int) -> None:
-        """A pool that no operator looks after."""
+        """Create a pool that only this formula scales, with no operator to look after it."""
         self.catch_up()
         self.enable_autoscale(self.add_pool({"id": _UNMANAGED, "taskSlotsPerNode": slots_per_node}), formula, "PT5M")
 
@@ -70,13 +72,13 @@ class AzureService(Cloud):
     def _act(self) -> None:
         for job in [job for job in self.live_jobs.values() if job.summary.state != "active" and not job.running]:
             self._advance_job(job)
-        self._restore()
+        self._restore_preempted()
         for pool in list(self.pools.values()):
             if pool.deleting:
                 del self.pools[pool.id]
                 continue
             if pool.resizing:
-                self._go_on_resizing(pool)
+                self._continue_resize(pool)
             self.fill(pool.id)
             self._sample(pool)
             if self.now >= pool.next_evaluation:
@@ -92,15 +94,15 @@ class AzureService(Cloud):
         return job
 
     def move_job(self, job: KeptJob, state: str) -> None:
-        """Also after a change of priority."""
+        """Put the job in a state, and sort its pool's active jobs again. Call this after a change of priority too."""
         job.enter(state)
         self.live_jobs[job.summary.id] = job
         if state == "completed":
             del self.live_jobs[job.summary.id]
         pool_id = job.summary.pool_id
-        active = (each for each in self.live_jobs.values() if each.summary.state == "active")
-        in_pool = (each for each in active if each.summary.pool_id == pool_id)
-        self._served[pool_id] = sorted(in_pool, key=lambda each: -each.summary.priority)
+        active = (other for other in self.live_jobs.values() if other.summary.state == "active")
+        in_pool = (other for other in active if other.summary.pool_id == pool_id)
+        self._active_jobs[pool_id] = sorted(in_pool, key=lambda other: -other.summary.priority)
         if state in ("terminating", "deleting"):
             for task in list(job.running):
                 self.end_task(task)
@@ -112,15 +114,15 @@ class AzureService(Cloud):
             self.move_job(job, state)
 
     def fill(self, pool_id: str) -> None:
-        """The fullest nodes first."""
-        if (pool := self.pools.get(pool_id)) and any(job.queue for job in self._served.get(pool_id, ())):
+        """Start queued tasks on the pool's nodes, the fullest nodes first."""
+        if (pool := self.pools.get(pool_id)) and any(job.queue for job in self._active_jobs.get(pool_id, ())):
             for vm in sorted([vm for vm in pool.vms if vm.free], key=lambda vm: vm.free):
                 self._fill(vm)
 
     def _fill(self, vm: Vm) -> None:
         if not self._takes_tasks(vm) or vm in (pool := self._pool_of[vm]).closed:
             return
-        for job in self._served.get(pool.id, ()):
+        for job in self._active_jobs.get(pool.id, ()):
             while job.queue and (task := next(iter(job.queue))).slots <= vm.free:
                 self._run(task, vm)
             if not vm.free:
@@ -132,9 +134,12 @@ class AzureService(Cloud):
         self._start(vm, task.run, task.slots)
         if task.timeout:
             occupant = vm.tries[task.run]
-            self._at(
-                self.now + task.timeout, lambda: self.end_task(task) if vm.tries.get(task.run) is occupant else None
-            )
+
+            def time_out() -> None:
+                if vm.tries.get(task.run) is occupant:
+                    self.end_task(task)
+
+            self._at(self.now + task.timeout, time_out)
 
     def end_task(self, task: KeptTask) -> None:
         if vm := task.vm:
@@ -167,16 +172,20 @@ class AzureService(Cloud):
         pool.closed.discard(vm)
         pool.changed()
 
-    def _restore(self) -> None:
+    def _restore_preempted(self) -> None:
         if self.spare_spot > 0 and any(pool.count_nodes(self.now).spot.preempted for pool in self.pools.values()):
-            delay, now = self.assumptions.restore_delay, self.now
+            delay = self.assumptions.restore_delay
+            now = self.now
             due = [vm for vm in self.vms if vm.preempted_at and delay <= now - vm.preempted_at < _RESTORED_WITHIN]
             for vm in due[: self.spare_spot]:
                 self._boot(vm)
                 self._pool_of[vm].changed()
 
     def resize(self, pool: KeptPool, targets: Sizes, drain: bool) -> None:
-        pool.targets, pool.resizing, pool.allocation_changed_at, pool.resize_errors = targets, True, self.now, []
+        pool.targets = targets
+        pool.resizing = True
+        pool.allocation_changed_at = self.now
+        pool.resize_errors = []
         for dedicated, target in ((True, targets.dedicated), (False, targets.spot)):
             staying = pool.staying(dedicated)
             if (excess := len(staying) - target) > 0:
@@ -186,14 +195,15 @@ class AzureService(Cloud):
                     if not drain:
                         self.remove_node(pool, vm)
         pool.changed()
-        self._go_on_resizing(pool)
+        self._continue_resize(pool)
 
-    def _go_on_resizing(self, pool: KeptPool) -> None:
+    def _continue_resize(self, pool: KeptPool) -> None:
         for vm in [vm for vm in pool.vms if vm.leaving and not vm.tries]:
             self.remove_node(pool, vm)
         self._grow(pool, True, pool.targets.dedicated - len(pool.staying(True)))
         missing = pool.targets.spot - len(pool.staying(False))
-        short, lasted = missing > self.spare_spot, self.now - pool.allocation_changed_at
+        short = missing > self.spare_spot
+        lasted = self.now - pool.allocation_changed_at
         self._grow(pool, False, min(missing, self.spare_spot))
         waiting = (short and lasted < _RESIZE_TIMEOUT) or any(vm.leaving for vm in pool.vms)
         if not waiting and lasted >= _SHORTEST_RESIZE:
@@ -202,11 +212,14 @@ class AzureService(Cloud):
     def _grow(self, pool: KeptPool, dedicated: bool, count: int) -> None:
         for _ in range(count):
             vm = self._add_vm(dedicated, pool.slots)
-            pool.vms[vm], self._pool_of[vm] = None, pool
+            pool.vms[vm] = None
+            self._pool_of[vm] = pool
             pool.changed()
 
     def end_resize(self, pool: KeptPool, errors: list[Json]) -> None:
-        pool.resizing, pool.allocation_changed_at, pool.resize_errors = False, self.now, errors
+        pool.resizing = False
+        pool.allocation_changed_at = self.now
+        pool.resize_errors = errors
         for vm in pool.vms:
             vm.leaving = False
         pool.changed()
@@ -214,10 +227,12 @@ class AzureService(Cloud):
     # Autoscale.
 
     def _sample(self, pool: KeptPool) -> None:
-        jobs, nodes = self._served.get(pool.id, ()), pool.count_nodes(self.now)
+        jobs = self._active_jobs.get(pool.id, ())
+        nodes = pool.count_nodes(self.now)
         queued = sum(len(job.queue) for job in jobs)
         in_pool = [job for job in self.live_jobs.values() if job.summary.pool_id == pool.id]
-        running, busy_slots = sum(len(job.running) for job in in_pool), sum(job.running_slots for job in in_pool)
+        running = sum(len(job.running) for job in in_pool)
+        busy_slots = sum(job.running_slots for job in in_pool)
         values = {
             "ActiveTasks": queued,
             "RunningTasks": running,
@@ -235,8 +250,10 @@ class AzureService(Cloud):
     def enable_autoscale(self, pool: KeptPool, formula: str, interval: str) -> None:
         if pool.formula is None:
             pool.samples = {}
-        pool.formula, pool.interval = formula, interval
-        pool.formula_sent_at, pool.next_evaluation = self.now, self.now + seconds(interval)
+        pool.formula = formula
+        pool.interval = interval
+        pool.formula_sent_at = self.now
+        pool.next_evaluation = self.now + seconds(interval)
         self._apply_formula(pool)
 
     def evaluate(self, pool: KeptPool, formula: str) -> Evaluation | FormulaError:

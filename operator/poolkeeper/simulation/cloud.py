@@ -1,6 +1,6 @@
 """What the in-memory clouds share: VMs, and tries that run on them and are lost with them.
 
-A cloud has no task of its own. It catches up with the clock when it is called, and at every tick.
+A cloud has no asyncio task of its own. It catches up with the clock when it is called, and at every tick.
 """
 
 import heapq
@@ -22,21 +22,25 @@ TICK = 30.0
 
 
 class Try(NamedTuple):
+    """Identifies one attempt at one task of a job."""
+
     job_uid: str
     task: int
     attempt: int
-    # The run of the job, as the task was sent with it.
+    # The job's run, as it was when the task was sent.
     rerun: int = 0
     began: int = 0
 
 
 class Fate(NamedTuple):
+    """How long a try will run, and how it will exit, unless it is killed first."""
+
     seconds: float
     exit_code: int = 0
 
 
 class Script(Protocol):
-    """What the tasks do. No backend sees it."""
+    """Decides what the simulated tasks do. No backend sees it."""
 
     def begin(self, run: Try, vm: "Vm", now: float) -> Fate: ...
 
@@ -45,15 +49,19 @@ class Script(Protocol):
 
 
 class Occupant(NamedTuple):
+    """When a try started on its VM, and how many slots it takes there."""
+
     since: float
     slots: int
 
 
 @dataclass(eq=False, slots=True)
 class Vm:
+    """A simulated virtual machine, with the tries that run on it."""
+
     name: str
     dedicated: bool
-    # In slots.
+    # How many slots are free.
     free: int
     ready_at: float = math.inf
     billed_since: float | None = None
@@ -63,24 +71,31 @@ class Vm:
 
 
 class Cloud(ABC):
-    # What the backend calls in place of the service. A test may wrap it, so the kind looks it up for each connection.
+    """The base of the in-memory clouds. It boots, preempts and bills VMs, and runs tries on them."""
+
+    # What the backend calls in place of the service. A test may wrap the client, so the provider looks it up for each
+    # connection.
     client: Any
 
     def __init__(self, clock: Clock, script: Script, trace: Trace, assumptions: Assumptions, report: Report) -> None:
-        self.clock, self.trace, self.assumptions, self.report = clock, trace, assumptions, report
+        self.clock = clock
+        self.trace = trace
+        self.assumptions = assumptions
+        self.report = report
         self.now = clock.now()
-        # In the order that they were made. The values mean nothing.
+        # An ordered set of the VMs, the oldest first.
         self.vms: dict[Vm, None] = {}
         # How many more spot VMs can be had.
         self.spare_spot = self.capacity = trace.at(self.now - START)
         self._script = script
         self._events: list[tuple[float, int, Callable[[], None]]] = []
-        self._order, self._vm_numbers = itertools.count(), itertools.count()
-        self._chance = random.Random(0)
+        self._order = itertools.count()
+        self._vm_numbers = itertools.count()
+        self._preemption_rand = random.Random(0)
 
     @abstractmethod
     def kind(self) -> Provider:
-        """The real backend, connected to this cloud."""
+        """Return the provider of the real backend, connected to this cloud."""
 
     @abstractmethod
     def leftovers(self) -> list[str]:
@@ -92,7 +107,7 @@ class Cloud(ABC):
 
     @abstractmethod
     def _fill(self, vm: Vm) -> None:
-        """Start what waits, on a VM that may have room."""
+        """Start waiting tasks on a VM that may have room."""
 
     @abstractmethod
     def _on_end(self, vm: Vm, run: Try, since: float, exit_code: int) -> None: ...
@@ -101,23 +116,27 @@ class Cloud(ABC):
     def _on_preempted(self, vm: Vm, lost: list[Try]) -> None: ...
 
     def catch_up(self) -> None:
-        until, events = self.clock.now(), self._events
+        """Run the events that have come due, each at its own time."""
+        until = self.clock.now()
+        events = self._events
         while events:
-            due, _, happen = events[0]
+            due, _, action = events[0]
             if due > until:
                 break
             heapq.heappop(events)
             self.now = due
-            happen()
+            action()
         self.now = until
 
     def tick(self) -> None:
+        """Preempt the spot VMs that the trace no longer allows, and let the service act."""
         self.catch_up()
         capacity = self.trace.at(self.now - START)
-        self.capacity, self.spare_spot = capacity, self.spare_spot + capacity - self.capacity
+        self.spare_spot += capacity - self.capacity
+        self.capacity = capacity
         if self.spare_spot < 0:
             live = [vm for vm in self.vms if not vm.dedicated and vm.preempted_at is None]
-            for vm in self._chance.sample(live, -self.spare_spot):
+            for vm in self._preemption_rand.sample(live, -self.spare_spot):
                 self._preempt(vm)
         self._act()
 
@@ -134,8 +153,8 @@ class Cloud(ABC):
         else:
             self.report.spot_seconds += self.now - since
 
-    def _at(self, when: float, happen: Callable[[], None]) -> None:
-        heapq.heappush(self._events, (when, next(self._order), happen))
+    def _at(self, when: float, action: Callable[[], None]) -> None:
+        heapq.heappush(self._events, (when, next(self._order), action))
 
     def _add_vm(self, dedicated: bool, slots: int) -> Vm:
         vm = Vm(f"vm-{next(self._vm_numbers)}", dedicated, slots)
@@ -145,16 +164,22 @@ class Cloud(ABC):
 
     def _boot(self, vm: Vm) -> None:
         self.report.boots += 1
-        vm.ready_at, vm.billed_since, vm.preempted_at = self.now + self.assumptions.boot, self.now, None
-        self.spare_spot -= not vm.dedicated
+        vm.ready_at = self.now + self.assumptions.boot
+        vm.billed_since = self.now
+        vm.preempted_at = None
+        if not vm.dedicated:
+            self.spare_spot -= 1
         self._at(vm.ready_at, lambda: self._fill(vm))
 
     def _power_off(self, vm: Vm) -> list[Try]:
-        """Returns the tries that it ran."""
+        """Stop the VM and its billing, and return the tries that were killed."""
         if vm.billed_since is not None:
             self._charge(vm, vm.billed_since)
-            self.spare_spot += not vm.dedicated
-        vm.billed_since, vm.ready_at, lost = None, math.inf, list(vm.tries)
+            if not vm.dedicated:
+                self.spare_spot += 1
+        vm.billed_since = None
+        vm.ready_at = math.inf
+        lost = list(vm.tries)
         for run in lost:
             self._kill(vm, run)
         return lost

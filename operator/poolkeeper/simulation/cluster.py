@@ -15,17 +15,22 @@ _EVENTS_KEPT = 1000
 
 
 class Posted(NamedTuple):
+    """A Kubernetes Event that the operator has posted about an object."""
+
     about: Ref
     cause: Cause
 
 
 class MemoryCluster:
-    """A write replaces an object's body, so a body that was handed out never changes."""
+    """Stands in for the API server, and tells a manager of each change.
+
+    A write replaces an object's body, so a body that was handed out never changes.
+    """
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self.objects: dict[Ref, Body] = {}
-        # By namespace and name.
+        # Secrets and ConfigMaps are keyed by namespace and name.
         self.secrets: dict[tuple[str, str], Data] = {}
         self.config_maps: dict[tuple[str, str], Data] = {}
         self.events: deque[Posted] = deque(maxlen=_EVENTS_KEPT)
@@ -33,14 +38,14 @@ class MemoryCluster:
         self._versions = itertools.count(1)
 
     def watch(self, manager: Manager) -> None:
-        """List everything for the fleet, and start it."""
+        """Show the manager every object, and start the manager."""
         self.watcher = manager
         for ref, body in self.objects.items():
             manager.changed(ref.kind, body)
         manager.start()
 
     def create(self, kind: str, namespace: str, name: str, spec: object, **metadata: object) -> Ref:
-        """`spec` is a manifest's, or one that is parsed already."""
+        """Add an object. `spec` is either as in a manifest, or parsed already."""
         ref = Ref(kind, namespace, name, str(uuid.UUID(int=next(self._versions) * (2**96 + 1))))
         names = {"namespace": namespace, "name": name, "uid": ref.uid}
         created = {"generation": 1, "creationTimestamp": timestamp(self._clock.now())}
@@ -48,19 +53,19 @@ class MemoryCluster:
         return ref
 
     def store(self, ref: Ref, body: Body) -> int:
-        """A deleted object goes with its last finalizer."""
+        """Write an object, and return its new version. A deleted object goes with its last finalizer."""
         version = next(self._versions)
         body = body | {"metadata": body["metadata"] | {"resourceVersion": str(version)}}
-        goes = "deletionTimestamp" in body["metadata"] and not body["metadata"].get("finalizers")
-        if goes:
+        is_gone = "deletionTimestamp" in body["metadata"] and not body["metadata"].get("finalizers")
+        if is_gone:
             del self.objects[ref]
         else:
             self.objects[ref] = body
         if self.watcher:
-            self._tell(self.watcher, ref, body, goes)
+            self._notify(self.watcher, ref, body, is_gone)
         return version
 
-    def _tell(self, watcher: Manager, ref: Ref, body: Body, gone: bool) -> None:
+    def _notify(self, watcher: Manager, ref: Ref, body: Body, gone: bool) -> None:
         if gone:
             asyncio.get_running_loop().call_soon(watcher.deleted, ref.uid, body)
         else:

@@ -37,12 +37,14 @@ from poolkeeper.simulation.trace import Trace
 
 
 class GoogleCloud(Cloud):
+    """Models what Google Batch does by itself: it makes VMs for each job, runs its tasks, and removes the VMs."""
+
     client: GoogleClient
 
     def __init__(self, clock: Clock, script: Script, trace: Trace, assumptions: Assumptions, report: Report) -> None:
         super().__init__(clock, script, trace, assumptions, report)
         self.client = MemoryGoogleClient(self)
-        # By id, oldest first. The record of an ended job stays.
+        # The jobs by id, the oldest first. The record of an ended job stays.
         self.jobs: dict[str, MemoryBatchJob] = {}
         self._unended: dict[str, MemoryBatchJob] = {}
         self._owners: dict[Vm, MemoryBatchJob] = {}
@@ -62,7 +64,7 @@ class GoogleCloud(Cloud):
             self.jobs[job.id] = self._unended[job.id] = job
 
     def cancel(self, job_id: str) -> None:
-        """Its tasks end at once, and its VMs at the next tick."""
+        """Cancel a job. Its tasks end at once, and its VMs at the next tick."""
         if job := self._unended.get(job_id):
             job.set_state(BatchJobState.STOPPING)
             job.queue.clear()
@@ -81,7 +83,7 @@ class GoogleCloud(Cloud):
                 self._grow(job)
 
     def _wind_down(self, job: MemoryBatchJob) -> None:
-        """A VM is paid for until its job ends, busy or not."""
+        """End a job and remove its VMs. A VM is paid for until its job ends, busy or not."""
         for vm in job.vms:
             self._remove_vm(vm)
             del self._owners[vm]
@@ -127,7 +129,7 @@ class GoogleCloud(Cloud):
 
 
 class MemoryGoogleClient:
-    """See `GoogleClient`."""
+    """Implements `GoogleClient` by reading and changing a `GoogleCloud` directly, without requests."""
 
     def __init__(self, cloud: GoogleCloud) -> None:
         self._cloud = cloud
@@ -151,7 +153,8 @@ class MemoryGoogleClient:
 
     async def list_jobs(self, label: Label, since: float) -> dict[str, BatchJob]:
         self._cloud.catch_up()
-        found, (key, value) = {}, label
+        key, value = label
+        found = {}
         for job in reversed(self._cloud.jobs.values()):
             if job.created < since:
                 break
@@ -164,7 +167,7 @@ class MemoryGoogleClient:
         return [job.as_sent() for job in self._cloud.jobs.values() if job.owner.uid == job_uid]
 
     async def list_tasks(self, job_id: str, state: BatchTaskState, known: AbstractBitMap, token: str) -> TaskPage:
-        """All on one page."""
+        """Return all the tasks in this state on one page."""
         self._cloud.catch_up()
         job = self._cloud.jobs[job_id]
         positions = job.having(state).copy()

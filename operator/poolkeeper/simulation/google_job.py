@@ -22,17 +22,27 @@ from poolkeeper.simulation.cloud import Try, Vm
 
 
 class MemoryBatchJob:
-    """Its tasks go by their positions, as in the service."""
+    """The in-memory service's record of one wave. Tasks go by their positions in the wave, as in the service."""
 
     def __init__(self, order: WaveOrder, now: float) -> None:
-        self.id, self.owner, self.wave, self.created = order.id, order.job, order.wave, now
-        self.tasks_a_vm, self.timeout, self._retries = order.tasks_a_vm, order.task.timeout, order.native_retries
-        self.labels = order.labels | dict([order.installation_label] if order.installation_label else [])
+        self.id = order.id
+        self.owner = order.job
+        self.wave = order.wave
+        self.created = now
+        self.tasks_a_vm = order.tasks_a_vm
+        self.timeout = order.task.timeout
+        self._retries = order.native_retries
+        self.labels = dict(order.labels)
+        if order.installation_label:
+            key, value = order.installation_label
+            self.labels[key] = value
         self._digest = order.digest
         self._pool_mark = pool_digest(order.pool.name)
         self.vms: list[Vm] = []
         self.queue = deque(range(len(order.wave.indexes)))
-        self.running, self._succeeded, self._failed = BitMap(), BitMap(), BitMap()
+        self.running = BitMap()
+        self._succeeded = BitMap()
+        self._failed = BitMap()
         self.histories: dict[int, TaskHistory] = {}
         self.state = BatchJobState.QUEUED
         self._scheduled_at: float | None = None
@@ -45,6 +55,7 @@ class MemoryBatchJob:
         return len(self.queue) + len(self.running)
 
     def having(self, state: BatchTaskState) -> BitMap:
+        """Return the positions of the tasks in this state."""
         if state is BatchTaskState.ANY:
             return BitMap(self.histories)
         if state is BatchTaskState.RUNNING:
@@ -52,6 +63,7 @@ class MemoryBatchJob:
         return self._succeeded if state is BatchTaskState.SUCCEEDED else self._failed
 
     def show(self) -> BatchJob:
+        """Return the job as the service reports it. The result is cached until the job changes."""
         if self._shown is None:
             counts = BatchTaskCounts(0, len(self.running), len(self._succeeded), len(self._failed))
             why = "a task failed" if self.state is BatchJobState.FAILED else ""
@@ -75,14 +87,16 @@ class MemoryBatchJob:
         return SentWave(wave.number, RunId.of(self.owner), wave.attempt, wave.indexes, self.show())
 
     def set_state(self, state: BatchJobState) -> None:
-        self.state, self._shown = state, None
+        self.state = state
+        self._shown = None
 
     def schedule(self, now: float) -> None:
         self._scheduled_at = now
         self.set_state(BatchJobState.ACTIVE)
 
     def report_shortage(self, now: float) -> None:
-        self._shortage, self._shown = Shortage(now, "the zones have no machines to spare"), None
+        self._shortage = Shortage(now, "the zones have no machines to spare")
+        self._shown = None
 
     def finish(self, now: float) -> None:
         self._ended_at = now
@@ -119,5 +133,7 @@ class MemoryBatchJob:
         self._shown = None
         if exit_code in VM_FAULTS and history.vm_faults <= self._retries:
             self.queue.appendleft(position)
+        elif exit_code:
+            self._failed.add(position)
         else:
-            (self._failed if exit_code else self._succeeded).add(position)
+            self._succeeded.add(position)

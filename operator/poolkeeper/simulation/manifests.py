@@ -9,12 +9,12 @@ from poolkeeper.backends.registry import PROVIDERS
 from poolkeeper.simulation.scenario import Workload
 
 SECRET = "credentials"
-# Marks the Azure pool that stands in for a local or kubernetes pool.
+# This VM size marks the Azure pool that stands in for a local or kubernetes pool.
 OWN_MACHINES = "own-machines"
 
 
 def pool(spec: PoolSpec, number: int) -> PoolSpec:
-    """Each gets an account of its own."""
+    """Return the spec to simulate for a pool. `number` gives each pool an account or a project of its own."""
     size = PROVIDERS[spec.backend].named_node(spec)
     node = Node.model_construct(cpu=size.cpu, memory=size.memory, gpu=size.gpu)
     changes: dict[str, object] = {"node": node, "max_nodes": spec.node_limit, "storage": None}
@@ -22,8 +22,11 @@ def pool(spec: PoolSpec, number: int) -> PoolSpec:
         changes["google"] = google.model_copy(update={"credentials_secret": SECRET, "project": f"project-{number}"})
     else:
         # An adopted pool is made anew, and may not have said what its VMs are.
-        azure, endpoint = spec.azure, f"https://account{number}.region.batch.azure.com"
-        vm_size = (azure.vm_size or "unknown") if azure else OWN_MACHINES
+        azure = spec.azure
+        endpoint = f"https://account{number}.region.batch.azure.com"
+        vm_size = OWN_MACHINES
+        if azure:
+            vm_size = azure.vm_size or "unknown"
         stand_in = AzureSpec(endpoint=endpoint, vm_size=vm_size, credentials_secret=SECRET)
         slots = {name: getattr(azure, name, None) for name in ("task_slots_per_node", "assumed_slots_per_task")}
         changes |= {"azure": stand_in.model_copy(update=slots), "local": None, "kubernetes": None}
@@ -32,6 +35,7 @@ def pool(spec: PoolSpec, number: int) -> PoolSpec:
 
 
 def job(workload: Workload, pool_names: Collection[str]) -> JobSpec:
+    """Return the spec to simulate for a job. A job that names none of the pools runs in them all."""
     names = [name for name in workload.spec.pool_names if name in pool_names] or list(pool_names)
     tasks = {"count": len(workload.task_seconds), "items": None, "items_from": None, "matrix": None}
     plain: dict[str, object] = {"image": None, "env": [], "volumes": [], "task_timeout": None, "after": []}

@@ -12,11 +12,11 @@ from poolkeeper.simulation.run import simulate
 from poolkeeper.simulation.scenario import Report, Scenario
 
 # A run keeps a record of every task, so frequent collections find little to free.
-_OBJECTS_A_COLLECTION = 50_000
+_GC_THRESHOLD = 50_000
 
 
 def simulate_all(scenarios: Sequence[Scenario]) -> Iterator[Report]:
-    """The reports are in the order of the scenarios."""
+    """Yield a report for each scenario, in the order of the scenarios."""
     processes = min(len(scenarios), _usable_cores())
     if processes < 2:
         yield from map(simulate, scenarios)
@@ -35,7 +35,7 @@ def prepare_worker() -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     # What is loaded by now stays to the end, so the garbage collector need not go through it.
     gc.freeze()
-    gc.set_threshold(_OBJECTS_A_COLLECTION)
+    gc.set_threshold(_GC_THRESHOLD)
 
 
 def _end_with_parent() -> None:

@@ -8,7 +8,10 @@ from matplotlib.figure import Figure
 
 from poolkeeper.simulation.scenario import Report
 
-_BLUE, _ORANGE, _GREY, _GREEN = "#4c9be8", "#e8923c", "#b8b8b8", "#2f9e6b"
+_BLUE = "#4c9be8"
+_ORANGE = "#e8923c"
+_GREY = "#b8b8b8"
+_GREEN = "#2f9e6b"
 _POOL_COLOURS = (_BLUE, _GREEN, "#8f6fd0", "#2bb5c0", "#d46aa8", "#a3b832", "#35588f", "#8a6d55")
 
 
@@ -26,7 +29,7 @@ def _hours(report: Report) -> list[float]:
     return [moment.seconds / 3600 for moment in report.history]
 
 
-def _finish(axes: Axes, report: Report, unit: str) -> None:
+def _decorate(axes: Axes, report: Report, unit: str) -> None:
     for deadline in report.deadlines.values():
         axes.axvline(deadline / 3600, color="#c92a2a", linestyle="--", linewidth=1.2, label="deadline")
     axes.set_ylabel(unit)
@@ -45,8 +48,8 @@ def _in_one_pool(runs: Mapping[str, Report]) -> Figure:
         layers = {"labels": ("spot", "dedicated", "preempted"), "colors": (_BLUE, _ORANGE, _GREY)}
         nodes.stackplot(hours, spot, dedicated, preempted, step="post", linewidth=0, **layers)
         nodes.step(hours, available, where="post", color="#123a63", linewidth=0.7, label="spot available")
-        _finish(cores, report, "cores")
-        _finish(nodes, report, "nodes")
+        _decorate(cores, report, "cores")
+        _decorate(nodes, report, "nodes")
         cores.set_title(title, loc="left", fontsize=11, parse_math=False)
     for axes in rows[-1]:
         axes.set_xlabel("hours (simulated)")
@@ -54,20 +57,21 @@ def _in_one_pool(runs: Mapping[str, Report]) -> Figure:
 
 
 def _across_pools(runs: Mapping[str, Report], pools: Sequence[str]) -> Figure:
-    """A colour a pool. Where a pool runs alone, a line shows the spot that it had."""
+    """Draw each pool in a colour of its own. Where a pool runs alone, a line shows the spot that it could have had."""
     figure = Figure(figsize=(11, 1 + 1.25 * len(runs)), layout="constrained")
     rows = figure.subplots(len(runs), 1, sharex=True, sharey=True, squeeze=False)[:, 0]
     for (title, report), axes in zip(runs.items(), rows, strict=True):
-        hours, parts = _hours(report), report.pools
-        layers = [*([moment.spot for moment in part.history] for part in parts.values())]
-        colours = [_POOL_COLOURS[pools.index(name) % len(_POOL_COLOURS)] for name in parts]
-        labels = [*(f"spot in {name}" for name in parts), "dedicated"]
+        hours = _hours(report)
+        pool_reports = report.pools
+        layers = [[moment.spot for moment in pool_report.history] for pool_report in pool_reports.values()]
+        colours = [_POOL_COLOURS[pools.index(name) % len(_POOL_COLOURS)] for name in pool_reports]
+        labels = [*(f"spot in {name}" for name in pool_reports), "dedicated"]
         layers.append([moment.dedicated for moment in report.history])
         axes.stackplot(hours, *layers, step="post", linewidth=0, labels=labels, colors=[*colours, _ORANGE])
-        if len(parts) == 1:
+        if len(pool_reports) == 1:
             available = [moment.available for moment in report.history]
             axes.step(hours, available, where="post", color="#123a63", linewidth=0.5, label="spot available")
-        _finish(axes, report, "nodes")
+        _decorate(axes, report, "nodes")
         axes.set_title(title, loc="left", fontsize=11, parse_math=False)
     rows[-1].set_xlabel("hours (simulated)")
     return figure

@@ -1,4 +1,4 @@
-"""The real backends, each pool's connected to a cloud of its own."""
+"""Connects the real backend of each pool to an in-memory cloud of its own."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,8 +15,10 @@ from poolkeeper.simulation.manifests import OWN_MACHINES
 
 
 class ProviderByPool(Provider):
+    """A provider that passes each pool on to the provider of that pool's in-memory cloud."""
+
     def __init__(self, clouds: Mapping[str, Cloud]) -> None:
-        """By the pool's name."""
+        """`clouds` are by the pool's name."""
         self._clouds = clouds
 
     def traits(self, spec: PoolSpec) -> Traits:

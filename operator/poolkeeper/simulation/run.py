@@ -42,14 +42,16 @@ _MODELS: dict[Billing, Callable[..., Cloud]] = {
 # A run is given up after this long with no task finishing.
 PATIENCE = 7 * 86400
 # Nodes that outstay the work are paid for, up to this long.
-_AFTERMATH = 3600
+_MAX_SECONDS_AFTER_WORK = 3600
 # Nobody watches the counts in a status, so they are written seldom.
 _STATUS_SPACING = 3600
 _NAMESPACE = "simulation"
 _FATAL = (Reason.INVALID_SPEC, Reason.INVALID_RULE, Reason.INVALID_FORMULA, Reason.INTERNAL_ERROR)
 
 
-class _Operated:
+class _OperatorRunner:
+    """Runs a scenario's jobs through the real operator, on an in-memory cluster."""
+
     def __init__(self, scenario: Scenario, clouds: Mapping[str, Cloud], clock: Clock) -> None:
         self._cluster = MemoryCluster(clock)
         self._cluster.secrets[_NAMESPACE, manifests.SECRET] = Data({}, {})
@@ -69,7 +71,7 @@ class _Operated:
         return self._jobs[-1].uid
 
     def is_idle(self) -> bool:
-        """A job that has failed, or waits at its cap, will finish no more tasks."""
+        """Whether every job has stopped. A job that has failed, or waits at its cap, will finish no more tasks."""
 
         def has_stopped(job: Ref) -> bool:
             tracked = self._manager.known.get(job.uid)
@@ -85,7 +87,8 @@ class _Operated:
         ready = tracked.conditions.get(ConditionType.READY)
         if ready and ready.reason in _FATAL:
             raise Problem(Reason(ready.reason), ready.message)
-        status, nodes = tracked.status, tracked.status.nodes or PoolNodes()
+        status = tracked.status
+        nodes = tracked.status.nodes or PoolNodes()
         billed = (nodes.spot.billed, nodes.dedicated.billed)
         return Moment(seconds, status.supply, status.demand, *billed, nodes.spot.preempted, available)
 
@@ -93,14 +96,18 @@ class _Operated:
         await self._manager.stop()
 
 
-class _FormulaAlone:
-    """A baseline: every task is submitted at once, and no operator looks after the pool."""
+class _FormulaRunner:
+    """Runs a baseline: every task is submitted at once, and only an Azure formula scales the pool."""
 
     def __init__(self, scenario: Scenario, formula: str, clouds: Mapping[str, Cloud], work: ScenarioTasks) -> None:
-        ((pool, _),), (cloud,) = scenario.sites.values(), clouds.values()
+        (site,) = scenario.sites.values()
+        (cloud,) = clouds.values()
+        pool = site.pool
         assert pool.azure and isinstance(cloud, AzureCloud)
-        self._cloud, self._work, self._node = cloud, work, _node(pool)
-        self._most_cores = pool.node_limit * self._node.cores
+        self._cloud = cloud
+        self._work = work
+        self._node = _node(pool)
+        self._max_cores = pool.node_limit * self._node.cores
         slots = slots_per_node(pool.azure, self._node.cores)
         self._packing = Packing(self._node, slots)
         cloud.run_unmanaged(formula, slots)
@@ -115,10 +122,12 @@ class _FormulaAlone:
         return not self._work.unfinished
 
     def moment(self, name: str, seconds: float, available: int) -> Moment:
-        vms, now = self._cloud.vms, self._cloud.now
+        vms = self._cloud.vms
+        now = self._cloud.now
         supply = sum(vm.ready_at <= now and not vm.leaving for vm in vms) * self._node.cores
-        preempted, dedicated = sum(vm.preempted_at is not None for vm in vms), sum(vm.dedicated for vm in vms)
-        demand = min(self._work.cores_wanted(), self._most_cores)
+        preempted = sum(vm.preempted_at is not None for vm in vms)
+        dedicated = sum(vm.dedicated for vm in vms)
+        demand = min(self._work.cores_wanted(), self._max_cores)
         return Moment(seconds, supply, demand, len(vms) - preempted - dedicated, dedicated, preempted, available)
 
     async def stop(self) -> None:
@@ -134,6 +143,7 @@ def can_run(pool: PoolSpec, job: Workload) -> bool:
 
 
 def simulate(scenario: Scenario) -> Report:
+    """Run a scenario to its end on virtual time. Raises `Problem` if a job fits in none of its pools."""
     for job in scenario.jobs:
         pools = [scenario.sites[name].pool for name in manifests.job(job, scenario.sites).pool_names]
         if not any(can_run(pool, job) for pool in pools):
@@ -143,7 +153,7 @@ def simulate(scenario: Scenario) -> Report:
 
 
 def _cloud(site: Site, assumptions: Assumptions, clock: Clock, script: PoolScript) -> Cloud:
-    """The model goes by how the backend says that it is billed. The user's own machines need no boot."""
+    """Pick the cloud's model by how the backend says that it is billed. The user's own machines need no boot."""
     traits = PROVIDERS[site.pool.backend].traits(site.pool)
     if not (traits.boots or site.pool.on_spot):
         assumptions = replace(assumptions, boot=0)
@@ -151,7 +161,9 @@ def _cloud(site: Site, assumptions: Assumptions, clock: Clock, script: PoolScrip
 
 
 async def _run(scenario: Scenario) -> Report:
-    clock, sites, jobs = VirtualClock(), scenario.sites, scenario.jobs
+    clock = VirtualClock()
+    sites = scenario.sites
+    jobs = scenario.jobs
     report = Report({job.name: None for job in jobs}, pools={name: Report() for name in sites})
     report.deadlines = {job.name: job.arrival + job.spec.finish_within for job in jobs if job.spec.finish_within}
     work = ScenarioTasks(report, scenario.assumptions)
@@ -159,31 +171,33 @@ async def _run(scenario: Scenario) -> Report:
         name: _cloud(site, scenario.assumptions, clock, PoolScript(work, report.pools[name]))
         for name, site in sites.items()
     }
-    formula = scenario.formula
-    runner = _FormulaAlone(scenario, formula, clouds, work) if formula else _Operated(scenario, clouds, clock)
-    to_come, least_nodes = (
-        sorted(jobs, key=lambda job: job.arrival),
-        sum(site.pool.min_nodes for site in sites.values()),
-    )
+    runner: _FormulaRunner | _OperatorRunner
+    if scenario.formula:
+        runner = _FormulaRunner(scenario, scenario.formula, clouds, work)
+    else:
+        runner = _OperatorRunner(scenario, clouds, clock)
+    arrivals = sorted(jobs, key=lambda job: job.arrival)
+    min_nodes = sum(site.pool.min_nodes for site in sites.values())
     patience = PATIENCE + max(job.arrival + 2 * max(job.task_seconds) for job in jobs)
     try:
         while True:
             for cloud in clouds.values():
                 cloud.tick()
             seconds = clock.steady()
-            while to_come and to_come[0].arrival <= seconds:
-                job = to_come.pop(0)
+            while arrivals and arrivals[0].arrival <= seconds:
+                job = arrivals.pop(0)
                 work.add(runner.submit(job), job)
             for name, cloud in clouds.items():
                 cloud.report.history.append(runner.moment(name, seconds, cloud.capacity))
-            quiet = clock.now() - work.last_success
-            if quiet > patience:
+            since_last_success = clock.now() - work.last_success
+            if since_last_success > patience:
                 break
-            if not to_come and runner.is_idle():
+            if not arrivals and runner.is_idle():
                 billed = sum(vm.billed_since is not None for cloud in clouds.values() for vm in cloud.vms)
-                if billed <= least_nodes or quiet > _AFTERMATH:
+                if billed <= min_nodes or since_last_success > _MAX_SECONDS_AFTER_WORK:
                     break
-            await asyncio.sleep((math.floor(seconds / TICK + 0.5) + 1) * TICK - seconds)
+            next_tick = (math.floor(seconds / TICK + 0.5) + 1) * TICK
+            await asyncio.sleep(next_tick - seconds)
     finally:
         await runner.stop()
     for cloud in clouds.values():
@@ -193,9 +207,10 @@ async def _run(scenario: Scenario) -> Report:
 
 
 def lowest_cost(scenario: Scenario, deadline: float, nodes: int, spot_price: float, dedicated_price: float) -> float:
-    """Knowing the future: all the spot there is before the deadline, the rest dedicated, no boot and no lost work.
+    """Return the cost of a schedule that knows the future, as a lower bound.
 
-    For pools of one size and price, which have `nodes` in all.
+    That schedule uses all the spot there is before the deadline and dedicated nodes for the rest, with no boot and no
+    lost work. The pools must be of one node size and price, and have `nodes` in all.
     """
     sites = scenario.sites.values()
     packing = Packing(_node(next(iter(sites)).pool))

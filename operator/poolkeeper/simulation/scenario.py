@@ -16,34 +16,40 @@ START = 1_799_020_800.0
 
 @dataclass(frozen=True)
 class Assumptions:
-    """Seconds."""
+    """The delays that a simulation assumes of the cloud and of checkpoints, all in seconds."""
 
     boot: float = 240
     sample_lag: float = 60
     # Azure: the least time that a preempted node stays dead.
     restore_delay: float = 1800
-    # To write a checkpoint, and to resume from one.
+    # The time to write a checkpoint, and the time to resume from one.
     checkpoint_write: float = 30
     checkpoint_read: float = 120
 
 
 @dataclass(frozen=True)
 class Workload:
+    """A job to simulate, with the true run times of its tasks and the time at which it is submitted."""
+
     name: str
     spec: JobSpec
-    # By index. The policy never sees these.
+    # The run times by index. The operator never sees these.
     task_seconds: Sequence[float]
     arrival: float = 0.0
 
 
 class Site(NamedTuple):
+    """A pool to simulate, with the trace of the spot nodes that it can get."""
+
     pool: PoolSpec
     trace: Trace
 
 
 @dataclass(frozen=True)
 class Scenario:
-    # By the pool's name. A job that names none of them runs in them all.
+    """All the input of one simulation: pools, jobs and assumptions."""
+
+    # The pools by name. A job that names none of them runs in them all.
     sites: Mapping[str, Site]
     jobs: Sequence[Workload]
     assumptions: Assumptions = Assumptions()
@@ -52,6 +58,8 @@ class Scenario:
 
 
 class Moment(NamedTuple):
+    """One point of a simulation's history. Supply and demand are in cores, and the other figures in nodes."""
+
     seconds: float
     supply: float
     demand: float
@@ -74,7 +82,9 @@ _SUMS = (
 
 @dataclass
 class Report:
-    # Seconds from the start by job, or None if it never finished.
+    """The result of a simulation, for all its pools together or for one of them."""
+
+    # By job: the seconds from the start until it finished, or None if it never did.
     finishes: dict[str, float | None] = field(default_factory=dict)
     deadlines: dict[str, float] = field(default_factory=dict)
     spot_seconds: float = 0.0
@@ -85,15 +95,16 @@ class Report:
     formula_failures: int = 0
     last_formula_error: str | None = None
     history: list[Moment] = field(default_factory=list)
-    # Each pool's part of the figures above, by name, and how many tasks succeeded there.
+    # Each pool's own report, by name.
     pools: dict[str, "Report"] = field(default_factory=dict)
+    # How many tasks succeeded.
     succeeded: int = 0
 
     def add_up_pools(self) -> None:
         for name in _SUMS:
-            setattr(self, name, sum(getattr(part, name) for part in self.pools.values()))
-        self.last_formula_error = next((part.last_formula_error for part in self.pools.values()), None)
-        for moments in zip(*(part.history for part in self.pools.values()), strict=True):
+            setattr(self, name, sum(getattr(pool, name) for pool in self.pools.values()))
+        self.last_formula_error = next((pool.last_formula_error for pool in self.pools.values()), None)
+        for moments in zip(*(pool.history for pool in self.pools.values()), strict=True):
             seconds, *figures = zip(*moments, strict=True)
             self.history.append(Moment(seconds[0], *map(sum, figures)))
 
@@ -110,7 +121,8 @@ class Report:
         return (self.spot_seconds * spot_price + self.dedicated_seconds * dedicated_price) / 3600
 
 
-def task_times(count: int, mean: float, spread: float, seed: object) -> list[float]:
-    """Log-normal, with `spread` as the standard deviation over the mean."""
-    chance, sigma = random.Random(str(seed)), math.sqrt(math.log1p(spread**2))
-    return [mean * chance.lognormvariate(-(sigma**2) / 2, sigma) for _ in range(count)]
+def task_times(count: int, mean: float, variation: float, seed: object) -> list[float]:
+    """Draw log-normal run times. `variation` is their coefficient of variation."""
+    rand = random.Random(str(seed))
+    sigma = math.sqrt(math.log1p(variation**2))
+    return [mean * rand.lognormvariate(-(sigma**2) / 2, sigma) for _ in range(count)]

@@ -1,4 +1,4 @@
-"""Run times from what `poolkeeper tasks --csv` printed."""
+"""Reads run times from what `poolkeeper tasks --csv` printed."""
 
 import csv
 import io
@@ -9,14 +9,20 @@ _DELIMITERS = ",;\t"
 
 
 def read_task_times(text: str) -> list[float]:
-    """Of the tries that succeeded, by index. Only the column `seconds` is required. Raises ValueError."""
+    """Return the run times of the tries that succeeded, by index.
+
+    Only the column `seconds` is required. Raises ValueError.
+    """
     delimiter = max(_DELIMITERS, key=text.lstrip().partition("\n")[0].count)
     try:
         rows = [[cell.strip() for cell in row] for row in csv.reader(io.StringIO(text), delimiter=delimiter)]
     except csv.Error as error:
         raise ValueError(str(error)) from None
-    (_, header), *numbered = [(number, row) for number, row in enumerate(rows, 1) if any(row)] or [(0, [])]
-    header = [name.lower() for name in header]
+    numbered = [(number, row) for number, row in enumerate(rows, 1) if any(row)]
+    header = []
+    if numbered:
+        _, first_row = numbered.pop(0)
+        header = [name.lower() for name in first_row]
     if "seconds" not in header:
         raise ValueError("it has no column named seconds; make it with: poolkeeper tasks JOB --csv")
     times: dict[float, float] = {}
@@ -25,7 +31,10 @@ def read_task_times(text: str) -> list[float]:
             raise ValueError(f"row {number} has more cells than the header")
         cells = dict(zip(header, row, strict=False))
         if cells.get("outcome", "Succeeded") == "Succeeded" and cells.get("seconds"):
-            times[_number(cells.get("index") or str(number), number)] = _number(cells["seconds"], number)
+            # Without a column `index`, the rows keep their order.
+            seconds = _number(cells["seconds"], number)
+            index = _number(cells.get("index") or str(number), number)
+            times[index] = seconds
     if not times:
         raise ValueError("no row is of a try that succeeded and has its seconds")
     return [seconds for _, seconds in sorted(times.items())]
@@ -41,7 +50,8 @@ def _number(cell: str, row: int) -> float:
 
 
 def fitted_to(times: list[float], count: int, seed: object) -> list[float]:
-    """For a job of another size they are drawn at random, and keep their order."""
+    """Return `count` run times. For a job of another size they are drawn from `times` at random, in their order."""
     if len(times) == count:
         return times
-    return [times[place] for place in sorted(random.Random(str(seed)).choices(range(len(times)), k=count))]
+    positions = random.Random(str(seed)).choices(range(len(times)), k=count)
+    return [times[position] for position in sorted(positions)]

@@ -7,33 +7,41 @@ from poolkeeper.simulation.scenario import START, Assumptions, Report, Workload
 
 
 class ScenarioTasks:
+    """Tracks the progress and the checkpoints of a scenario's tasks, across all its pools."""
+
     def __init__(self, report: Report, assumptions: Assumptions) -> None:
-        self._report, self._assumptions = report, assumptions
+        self._report = report
+        self._assumptions = assumptions
         self._jobs: dict[str, Workload] = {}
         self.unfinished: dict[str, set[int]] = {}
         self.last_success = START
-        # By job and task: the work that its checkpoint holds, and when its present try took that up.
+        # By job and task: the work that its checkpoint holds, and when its present try resumed from there.
         self._saved: dict[tuple[str, int], float] = {}
         self._resumed_at: dict[tuple[str, int], float] = {}
 
     def add(self, uid: str, job: Workload) -> None:
-        self._jobs[uid], self.unfinished[uid] = job, set(range(len(job.task_seconds)))
+        self._jobs[uid] = job
+        self.unfinished[uid] = set(range(len(job.task_seconds)))
 
     def cores_wanted(self) -> float:
         return sum(len(left) * self._jobs[uid].spec.resources.request.cores for uid, left in self.unfinished.items())
 
     def begin(self, run: Try, now: float) -> Fate:
-        job, key = self._jobs[run.job_uid], (run.job_uid, run.task)
+        job = self._jobs[run.job_uid]
+        key = (run.job_uid, run.task)
         if not (every := job.spec.checkpoint_every):
             return Fate(job.task_seconds[run.task])
-        saved, assumed = self._saved.get(key, 0.0), self._assumptions
-        reading, left = assumed.checkpoint_read if saved else 0, job.task_seconds[run.task] - saved
+        saved = self._saved.get(key, 0.0)
+        assumed = self._assumptions
+        reading = assumed.checkpoint_read if saved else 0
+        left = job.task_seconds[run.task] - saved
         self._resumed_at[key] = now + reading
         return Fate(reading + left + left // every * assumed.checkpoint_write)
 
     def interrupt(self, run: Try, now: float) -> float:
-        """Returns the work that the try has saved."""
-        key, every = (run.job_uid, run.task), self._jobs[run.job_uid].spec.checkpoint_every
+        """Record that a try was killed, and return the seconds of work that its checkpoints saved."""
+        key = (run.job_uid, run.task)
+        every = self._jobs[run.job_uid].spec.checkpoint_every
         if not every:
             return 0.0
         saved = max(0.0, now - self._resumed_at[key]) // (every + self._assumptions.checkpoint_write) * every
@@ -50,10 +58,10 @@ class ScenarioTasks:
 
 
 class PoolScript(NamedTuple):
-    """See `cloud.Script`."""
+    """The `cloud.Script` of one pool. It runs the scenario's tasks, and counts their results in the pool's report."""
 
     tasks: ScenarioTasks
-    # The pool's own.
+    # The report of this pool alone.
     report: Report
 
     def begin(self, run: Try, vm: Vm, now: float) -> Fate:

@@ -17,7 +17,7 @@ _MEAN_SPELL = 7200
 
 @dataclass(frozen=True)
 class Trace:
-    """It starts over when it runs out."""
+    """The number of spot nodes that can be had, at intervals of `gap` seconds. A trace starts over when it runs out."""
 
     gap: float
     nodes: tuple[int, ...]
@@ -51,7 +51,7 @@ class _File(BaseModel):
 
 
 def parse_trace(text: str) -> Trace:
-    """Raises ValueError."""
+    """Read a trace from JSON. Raises ValueError."""
     try:
         file = _File.model_validate(json.loads(text))
     except ValidationError as error:
@@ -62,11 +62,20 @@ def parse_trace(text: str) -> Trace:
 
 
 def synthetic_trace(most: int, seed: int, gradual: bool = False) -> Trace:
-    """Spells of plenty, shortage and nothing, of two hours on average. `gradual`: nodes come and go a few at a time."""
-    chance, nodes = random.Random(seed), [most]
-    level, stride = most, math.ceil(most / 16)
+    """Draw spells of plenty, of shortage and of no spot at all, each two hours long on average.
+
+    With `gradual`, nodes come and go a few at a time.
+    """
+    rand = random.Random(seed)
+    nodes = [most]
+    level = most
+    stride = math.ceil(most / 16)
     for _ in range(_SYNTHETIC_DAYS * 86400 // _GAP):
-        if chance.random() < _GAP / _MEAN_SPELL:
-            level = chance.choice([most, most, chance.randint(0, most), chance.randint(0, most), 0])
-        nodes.append(nodes[-1] + min(max(level - nodes[-1], -stride), stride) if gradual else level)
+        if rand.random() < _GAP / _MEAN_SPELL:
+            level = rand.choice([most, most, rand.randint(0, most), rand.randint(0, most), 0])
+        if gradual:
+            change = min(max(level - nodes[-1], -stride), stride)
+            nodes.append(nodes[-1] + change)
+        else:
+            nodes.append(level)
     return Trace(_GAP, tuple(nodes))

@@ -13,7 +13,10 @@ T = TypeVar("T")
 
 
 class VirtualClock(Clock):
-    """It serves one event loop, and keeps it at hand: looking the loop up costs a system call."""
+    """A clock that reads the virtual time of one event loop.
+
+    It keeps the loop at hand, because looking the loop up costs a system call.
+    """
 
     @cached_property
     def _loop(self) -> asyncio.AbstractEventLoop:
@@ -49,7 +52,7 @@ class _VirtualLoop(asyncio.SelectorEventLoop):
         return self._sleeper.seconds
 
     def run_in_executor(self, executor: Any, func: Callable[..., T], *args: Any) -> "asyncio.Future[T]":  # type: ignore[override]
-        """At once, because time would race ahead of a thread."""
+        """Run the function at once, because virtual time would race ahead of a thread."""
         future: asyncio.Future[T] = self.create_future()
         try:
             future.set_result(func(*args))
