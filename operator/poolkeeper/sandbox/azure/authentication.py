@@ -24,7 +24,7 @@ _SIGNED_HEADERS = (
 
 
 class Logins:
-    """Each may be assigned at any time, to rotate it."""
+    """The credentials that the emulator accepts. Assign to any of them at any time to rotate it."""
 
     def __init__(self) -> None:
         self.account_name = "sandbox"
@@ -36,40 +36,47 @@ class Logins:
 
 
 class Authenticator:
+    """Stands in for Microsoft Entra's token endpoint, and checks each request's signature or token."""
+
     def __init__(self, credentials: Logins) -> None:
         self._credentials = credentials
         self._tokens: dict[str, tuple[str, float]] = {}
 
     async def issue_token(self, request: web.Request) -> web.Response:
-        form, known = await request.post(), self._credentials
+        form = await request.post()
+        known = self._credentials
         audience = str(form.get("scope")).removesuffix("/.default").rstrip("/")
         if request.match_info["tenant"] != known.tenant_id or form.get("grant_type") != "client_credentials":
-            return _refusal(400, "invalid_request", "AADSTS90002: There is no such tenant or grant.")
+            return _oauth_error(400, "invalid_request", "AADSTS90002: There is no such tenant or grant.")
         if form.get("client_id") != known.client_id:
-            return _refusal(400, "unauthorized_client", "AADSTS700016: The tenant has no such application.")
+            return _oauth_error(400, "unauthorized_client", "AADSTS700016: The tenant has no such application.")
         if form.get("client_secret") != known.client_secret and form.get("client_assertion") != known.federated_token:
-            return _refusal(401, "invalid_client", "AADSTS7000215: The secret or assertion is wrong.")
+            return _oauth_error(401, "invalid_client", "AADSTS7000215: The secret or assertion is wrong.")
         if audience not in (BATCH_AUDIENCE, MANAGEMENT_AUDIENCE, STORAGE_AUDIENCE):
-            return _refusal(400, "invalid_scope", "AADSTS70011: There is no such scope.")
+            return _oauth_error(400, "invalid_scope", "AADSTS70011: There is no such scope.")
         token = secrets.token_urlsafe()
         self._tokens[token] = audience, time.time() + _TOKEN_SECONDS
         return web.json_response({"token_type": "Bearer", "access_token": token, "expires_in": _TOKEN_SECONDS})
 
     def check(self, request: web.Request, audience: str) -> None:
-        scheme, _, proof = request.headers.get("Authorization", "").partition(" ")
+        scheme, _, credential = request.headers.get("Authorization", "").partition(" ")
         if scheme == "SharedKey" and audience == BATCH_AUDIENCE:
-            if not _is_recent(request) or not hmac.compare_digest(proof.encode(), self._signature(request).encode()):
+            if not _is_recent(request) or not self._is_signed(request, credential):
                 raise ServiceError(403, "AuthenticationFailed", "The signature is wrong or too old.")
             return
-        if scheme != "Bearer" or not self.accepts(proof, audience):
+        if scheme != "Bearer" or not self.accepts(credential, audience):
             raise ServiceError(401, "InvalidAuthenticationInfo", f"The request has no valid token for {audience}.")
 
     def accepts(self, token: str, audience: str) -> bool:
         issued_for, expiry = self._tokens.get(token, ("", 0))
         return issued_for == audience and expiry >= time.time()
 
+    def _is_signed(self, request: web.Request, credential: str) -> bool:
+        return hmac.compare_digest(credential.encode(), self._signature(request).encode())
+
     def _signature(self, request: web.Request) -> str:
-        name, key = self._credentials.account_name, base64.b64decode(self._credentials.account_key)
+        name = self._credentials.account_name
+        key = base64.b64decode(self._credentials.account_key)
         implied = {} if request.method in ("GET", "HEAD") else {"Content-Length": "0"}
         headers = sorted((header.lower(), value) for header, value in request.headers.items())
         lines = [
@@ -91,5 +98,5 @@ def _is_recent(request: web.Request) -> bool:
     return abs(sent.timestamp() - time.time()) <= _CLOCK_SKEW_SECONDS
 
 
-def _refusal(status: int, error: str, description: str) -> web.Response:
+def _oauth_error(status: int, error: str, description: str) -> web.Response:
     return web.json_response({"error": error, "error_description": description}, status=status)

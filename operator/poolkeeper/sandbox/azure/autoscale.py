@@ -15,6 +15,7 @@ _SECONDS_BETWEEN_ENABLES = 30
 
 
 def enable(account: Account, pool: PoolRecord, body: Json) -> None:
+    """Switch autoscale on or replace its formula, and evaluate the formula at once."""
     formula = body.get("autoScaleFormula", pool.formula)
     if formula is None:
         raise ServiceError(400, "InvalidAutoScalingSettings", "Switching autoscale on takes a formula.")
@@ -32,7 +33,8 @@ def enable(account: Account, pool: PoolRecord, body: Json) -> None:
     if was_off or "autoScaleEvaluationInterval" in body:
         pool.next_evaluation = now() + account.real(interval)
     pool.formula = formula.strip() if account.behaviour.trims_formula else formula
-    pool.interval, pool.enabled_at = interval, now()
+    pool.interval = interval
+    pool.enabled_at = now()
     _apply(account, pool, formula)
 
 
@@ -41,13 +43,15 @@ def advance(account: Account, pool: PoolRecord) -> None:
     if pool.formula is None or now() < pool.next_evaluation:
         return
     interval = account.real(pool.interval)
-    pool.next_evaluation += interval * (1 + (now() - pool.next_evaluation) // interval)
-    resizing_anyway = pool.allocation_state == "resizing" and account.behaviour.evaluates_during_resize
-    if pool.allocation_state == "steady" or resizing_anyway:
+    intervals_missed = (now() - pool.next_evaluation) // interval
+    pool.next_evaluation += interval * (1 + intervals_missed)
+    evaluates_while_resizing = pool.allocation_state == "resizing" and account.behaviour.evaluates_during_resize
+    if pool.allocation_state == "steady" or evaluates_while_resizing:
         _apply(account, pool, pool.formula)
 
 
 def run(account: Account, pool: PoolRecord, formula: str) -> tuple[Evaluation | None, Json]:
+    """Evaluate a formula without applying it. Return the evaluation, or None if it failed, and the autoScaleRun."""
     state = _state(account, pool)
     report: Json = {"timestamp": timestamp(now())}
     empty_result = 0.0 if account.behaviour.empty_vector_gives == "zero" else None
@@ -61,7 +65,7 @@ def run(account: Account, pool: PoolRecord, formula: str) -> tuple[Evaluation | 
 
 
 def _check(formula: str) -> None:
-    # A failure that depends on the samples passes here, and shows in autoScaleRun.
+    # A formula that fails only on certain samples is accepted here. Its error shows later, in autoScaleRun.
     try:
         check(formula)
     except FormulaError as error:
@@ -76,9 +80,9 @@ def _apply(account: Account, pool: PoolRecord, formula: str) -> None:
     if evaluation is None:
         return
     wanted = evaluation.target_dedicated, evaluation.target_low_priority
-    held = len(pool.nodes_of(dedicated=True)), len(pool.nodes_of(dedicated=False))
+    current = len(pool.nodes_of(dedicated=True)), len(pool.nodes_of(dedicated=False))
     retargeted = wanted != (pool.target_dedicated, pool.target_low_priority)
-    if wanted == held and pool.allocation_state == "steady":
+    if wanted == current and pool.allocation_state == "steady":
         # With nothing to resize, the errors of the last resize stay.
         pool.target_dedicated, pool.target_low_priority = wanted
     elif retargeted or pool.allocation_state == "steady":
@@ -91,7 +95,7 @@ def _state(account: Account, pool: PoolRecord) -> PoolState:
     formula_time = moment + account.behaviour.clock_offset_seconds
     samples: dict[str, list[tuple[float, float]]] = {}
     for taken_at, metrics in pool.samples:
-        # Stretched back to the service's pace, so that a formula's windows hold what they would on Azure.
+        # Ages are in the service's time, so that a formula's windows hold the samples that they would on Azure.
         age = (moment - taken_at) * account.speedup
         if age >= account.behaviour.sample_lag_seconds:
             for name, value in metrics.items():
@@ -111,9 +115,10 @@ def _sample(account: Account, pool: PoolRecord) -> None:
     due = int(account.since(pool.sampled_at) // _SAMPLE_SECONDS)
     if due <= 0:
         return
-    period, metrics = account.real(_SAMPLE_SECONDS), _metrics(account, pool)
+    period = account.real(_SAMPLE_SECONDS)
+    metrics = _metrics(account, pool)
     pool.sampled_at += due * period
-    # A late event loop must not look like missing samples.
+    # Fill in every period that is due, so that a late event loop doesn't look like missing samples.
     for steps_back in reversed(range(min(due, HISTORY_LENGTH))):
         if account.chance.random() >= account.behaviour.missing_sample_rate:
             pool.samples.append((pool.sampled_at - steps_back * period, metrics))

@@ -1,8 +1,8 @@
-"""One request, with the look-ups and kinds of reply that routes share."""
+"""What all route handlers share: registering a route, finding its resource, and building a reply."""
 
 import bisect
 import itertools
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 from urllib.parse import quote, urlencode
@@ -15,11 +15,13 @@ from poolkeeper.sandbox.azure.model import JobRecord, PoolRecord, Resource, Task
 from poolkeeper.sandbox.azure.wire import Json, ServiceError, without_nulls
 
 Item = TypeVar("Item")
-Kind = TypeVar("Kind", bound=Resource)
+AnyResource = TypeVar("AnyResource", bound=Resource)
 
 
 @dataclass
 class RestCall:
+    """One authenticated request with its parsed body, as a route's handler receives it."""
+
     account: Account
     request: web.Request
     body: Json
@@ -51,12 +53,16 @@ class RestCall:
         # Resuming after an id, not at an offset, keeps pages whole while items come and go.
         ids = sorted(items, key=str.lower)
         ids = ids[bisect.bisect(ids, query.get("$skiptoken", ""), key=str.lower) :]
-        matches = parse_filter(query["$filter"], filterable) if "$filter" in query else lambda _: True
-        found = list(itertools.islice((name for name in ids if matches(items[name])), limit + 1))
+        matching: Iterable[str] = ids
+        if "$filter" in query:
+            matches = parse_filter(query["$filter"], filterable)
+            matching = (name for name in ids if matches(items[name]))
+        # One item beyond the limit shows whether there is another page.
+        found = list(itertools.islice(matching, limit + 1))
         reply: Json = {"value": [self._select(view(self.account, items[name])) for name in found[:limit]]}
         if len(found) > limit:
-            following = urlencode({**query, "$skiptoken": found[limit - 1].lower()}, safe="$", quote_via=quote)
-            reply["odata.nextLink"] = f"https://{self.request.host}{self.request.rel_url.raw_path}?{following}"
+            next_query = urlencode({**query, "$skiptoken": found[limit - 1].lower()}, safe="$", quote_via=quote)
+            reply["odata.nextLink"] = f"https://{self.request.host}{self.request.rel_url.raw_path}?{next_query}"
         return web.json_response(reply)
 
     def _select(self, view: Json) -> Json:
@@ -69,13 +75,14 @@ class RestCall:
         except KeyError as error:
             raise invalid_query("$select", f"There is no property {error}.") from None
 
-    def _find(self, kind: str, resources: Mapping[str, Kind]) -> Kind:
-        resource = resources.get(self.request.match_info[kind.lower()])
+    def _find(self, noun: str, resources: Mapping[str, AnyResource]) -> AnyResource:
+        resource = resources.get(self.request.match_info[noun.lower()])
         if resource is None:
-            raise ServiceError(404, f"{kind}NotFound", f"The {kind.lower()} does not exist.")
-        is_subject = list(self.request.match_info)[-1] == kind.lower()
+            raise ServiceError(404, f"{noun}NotFound", f"The {noun.lower()} does not exist.")
+        # If-Match applies only to the last resource in the path, such as the task and not its job.
+        is_subject = list(self.request.match_info)[-1] == noun.lower()
         if is_subject and self.request.headers.get("If-Match", "*").strip('"') not in ("*", resource.etag):
-            raise ServiceError(412, "ConditionNotMet", f"The {kind.lower()} has another eTag.")
+            raise ServiceError(412, "ConditionNotMet", f"The {noun.lower()} has another eTag.")
         return resource
 
 
@@ -83,13 +90,15 @@ Handler = Callable[[RestCall], Awaitable[web.Response]]
 
 
 class Route(NamedTuple):
+    """An HTTP method and path, with the handler that serves them."""
+
     method: str
     path: str
     handler: Handler
 
 
 class Routes(list[Route]):
-    """A handler bears the name that the SDK gives its route."""
+    """Collects a module's routes. Each handler is named as the SDK names the operation."""
 
     def on(self, method: str, path: str) -> Callable[[Handler], Handler]:
         def register(handler: Handler) -> Handler:
@@ -100,5 +109,6 @@ class Routes(list[Route]):
 
 
 def changed(resource: Resource, status: int = 200) -> web.Response:
+    """Give the resource a new ETag, and return an empty reply that carries it."""
     resource.touch()
     return web.Response(status=status, headers={"ETag": resource.etag})

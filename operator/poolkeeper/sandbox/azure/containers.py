@@ -1,4 +1,4 @@
-"""The container that the node agent creates for a task."""
+"""Works out the container that the node agent would create for a task."""
 
 import argparse
 import functools
@@ -25,7 +25,7 @@ _RUN_OPTIONS.add_argument("--volume", "-v", action="append", default=[])
 
 @functools.lru_cache(maxsize=64)
 def _words(command_line: str) -> tuple[str, ...]:
-    """Splitting a long script is slow, and the tasks of a job have the same one."""
+    """Split a command line. This is cached, since splitting a long script is slow and a job's tasks share one."""
     return tuple(shlex.split(command_line))
 
 
@@ -33,21 +33,22 @@ def create(behaviour: AzureBehaviour, task: TaskRecord, pool: PoolRecord, variab
     settings = task.body["containerSettings"]
     if not behaviour.options_see_unattached_folders:
         variables = {**variables, **dict.fromkeys(unattached_variables(task), "")}
-    given = shlex.split(string.Template(settings.get("containerRunOptions", "")).safe_substitute(variables))
-    if not behaviour.reads_joined_options and any(word.startswith("--") and "=" in word for word in given):
+    run_options = shlex.split(string.Template(settings.get("containerRunOptions", "")).safe_substitute(variables))
+    if not behaviour.reads_joined_options and any(word.startswith("--") and "=" in word for word in run_options):
         raise TaskError("ContainerInvalidSettings", "Write each run option and its value as two words.")
     options = [word for volume in _volumes(task, pool) for word in ("--volume", volume)]
-    if task.body.get("userIdentity", {}).get("autoUser", {}).get("elevationLevel", "").lower() != "admin":
+    elevation = task.body.get("userIdentity", {}).get("autoUser", {}).get("elevationLevel", "")
+    if elevation.lower() != "admin":
         options += ["--user", _BATCH_USER]
     elif behaviour.admin_containers_run_as == "root":
         options += ["--user", "0:0"]
     if _works_in_task_folder(task):
         options += ["--workdir", str(disk.parts(task, pool)["task"] / "wd")]
-    return Container(settings["imageName"], [*options, *given], list(_words(task.body["commandLine"])))
+    return Container(settings["imageName"], [*options, *run_options], list(_words(task.body["commandLine"])))
 
 
 def unattached_variables(task: TaskRecord) -> set[str]:
-    """Those that name a part of the node's folder which the container doesn't get."""
+    """Return the variables that name a folder of the node which is not mounted in the task's container."""
     entries = task.body["containerSettings"].get("containerHostBatchBindMounts")
     if entries is None:
         return set()
@@ -56,7 +57,7 @@ def unattached_variables(task: TaskRecord) -> set[str]:
 
 
 def own_variables(container: Container) -> dict[str, str]:
-    """Those of its run options."""
+    """Return the variables that the container's run options set with --env."""
     settings = (setting.partition("=") for setting in _known_options(container).env)
     return {name: value for name, _, value in settings}
 
@@ -70,13 +71,15 @@ def _known_options(container: Container) -> argparse.Namespace:
 
 
 def command(container: Container) -> list[str]:
-    """What the container would run, if its image had no entrypoint."""
+    """Return the command that the container would run if its image had no entrypoint."""
     entrypoint = _known_options(container).entrypoint
-    return [*([entrypoint] if entrypoint else []), *container.arguments]
+    if entrypoint:
+        return [entrypoint, *container.arguments]
+    return list(container.arguments)
 
 
 def with_host_paths(container: Container, node: NodeRecord, variables: Mapping[str, str]) -> dict[str, str]:
-    """With no engine there are no volumes, so a variable that points into one gets the folder on the host."""
+    """Change each variable that points into a volume to the path on the host, for running with no engine."""
     sources = {}
     for volume in _known_options(container).volume:
         source, _, rest = volume.partition(":")
@@ -85,8 +88,11 @@ def with_host_paths(container: Container, node: NodeRecord, variables: Mapping[s
             sources[PurePosixPath(target)] = PurePosixPath(os.path.normpath("/" + source.lstrip("/")))
 
     def on_host(value: str) -> str:
-        path = PurePosixPath(value) if value.startswith("/") else None
-        if path is None or not (targets := [target for target in sources if path.is_relative_to(target)]):
+        if not value.startswith("/"):
+            return value
+        path = PurePosixPath(value)
+        targets = [target for target in sources if path.is_relative_to(target)]
+        if not targets:
             return value
         innermost = max(targets)
         folder = disk.on_host(node, sources[innermost]).resolve()
@@ -98,7 +104,7 @@ def with_host_paths(container: Container, node: NodeRecord, variables: Mapping[s
 
 
 def leaves_data(task: TaskRecord) -> bool:
-    """Whether more than its output stays on the node's disk after the task."""
+    """Whether the task leaves a container or working files on the node's disk, besides its output."""
     return task.container is None or "--rm" not in task.container.options or _works_in_task_folder(task)
 
 
@@ -107,8 +113,9 @@ def _works_in_task_folder(task: TaskRecord) -> bool:
 
 
 def _volumes(task: TaskRecord, pool: PoolRecord) -> Iterator[str]:
-    """The whole root, writable, unless the task lists parts of it."""
-    entries, parts = task.body["containerSettings"].get("containerHostBatchBindMounts"), disk.parts(task, pool)
+    """Yield the container's volumes: the node's whole Batch folder, writable, unless the task lists parts of it."""
+    entries = task.body["containerSettings"].get("containerHostBatchBindMounts")
+    parts = disk.parts(task, pool)
     if entries is None:
         attached = {disk.root(pool): False}
     else:

@@ -17,15 +17,20 @@ _FEATURES_AND_VERSION = re.compile(r"standard_[a-z]+[\d-]+([a-z]*)_v(\d+)", re.I
 
 
 def root(pool: PoolRecord) -> PurePosixPath:
-    """AZ_BATCH_NODE_ROOT_DIR. From version 4, only sizes with a `d` have a temporary disk, and from 6 it is NVMe."""
+    """Return the pool's AZ_BATCH_NODE_ROOT_DIR, which depends on the VM size.
+
+    From version 4, only sizes with a `d` have a temporary disk. From version 6, that disk is NVMe.
+    """
     size = _FEATURES_AND_VERSION.fullmatch(pool.body["vmSize"])
     if size and int(size[2]) >= 4 and "d" not in size[1].lower():
         return PurePosixPath("/opt/batch/data/tasks")
-    return PurePosixPath("/mnt/resource/batch/tasks" if size and int(size[2]) >= 6 else "/mnt/batch/tasks")
+    if size and int(size[2]) >= 6:
+        return PurePosixPath("/mnt/resource/batch/tasks")
+    return PurePosixPath("/mnt/batch/tasks")
 
 
 def parts(task: TaskRecord, pool: PoolRecord) -> dict[str, PurePosixPath]:
-    """The parts of the root, by the names that containerHostBatchBindMounts has for them, in lower case."""
+    """Return the folders under the node's root, by their lower-case names in containerHostBatchBindMounts."""
     top = root(pool)
     return {
         "shared": top / "shared",
@@ -49,13 +54,14 @@ def mount_points(pool: PoolRecord) -> Iterator[tuple[PurePosixPath, Json]]:
 
 def mount_all(account: Account, node: NodeRecord) -> None:
     for point, settings in mount_points(node.pool):
-        link, storage = on_host(node, point), _storage(account, settings)
+        link = on_host(node, point)
+        storage = _storage(account, settings)
         if account.behaviour.mounts_are_empty:
             link.mkdir(parents=True, exist_ok=True)
             continue
         if link.is_dir() and not link.is_symlink():
             shutil.rmtree(link)
-        # What one container's user has made since must be open to the next.
+        # With an engine, modes are reset for every task, so that one container's user can use another's files.
         if account.engine or not link.is_symlink():
             storage.mkdir(parents=True, exist_ok=True)
             # Root mounts blobfuse, and other users get in only with allow_other.
@@ -67,7 +73,7 @@ def mount_all(account: Account, node: NodeRecord) -> None:
 
 
 def buckets(account: Account, node: NodeRecord) -> dict[Path, MountRules]:
-    """The folders behind the node's blobfuse mounts."""
+    """Return the host folders behind the node's blobfuse mounts, each with the rules of its mount."""
     blobs = (settings for _, settings in mount_points(node.pool) if "containerName" in settings)
     return {_storage(account, blob): _blobfuse_rules(blob.get("blobfuseOptions", "")) for blob in blobs}
 
@@ -88,11 +94,14 @@ def _blobfuse_rules(options: str) -> MountRules:
 
 def _storage(account: Account, settings: Json) -> Path:
     if "containerName" in settings:
-        kind, name = "blobs", settings["containerName"]
+        kind = "blobs"
+        name = settings["containerName"]
     elif "azureFileUrl" in settings:
-        kind, name = "shares", settings["azureFileUrl"].split("/")[-1]
+        kind = "shares"
+        name = settings["azureFileUrl"].split("/")[-1]
     else:
-        kind, name = "nfs", settings["source"].replace(":", "/").strip("/")
+        kind = "nfs"
+        name = settings["source"].replace(":", "/").strip("/")
     folder: Path = (account.folder / kind / name).resolve()
     if not folder.is_relative_to(account.folder / kind):
         raise TaskError("MountConfigurationError", f"{name} can't be mounted.")

@@ -70,7 +70,7 @@ class AzureEmulator(Logins):
                 loop.result()
 
     def preempt(self, pool_id: str | None = None, count: int | None = None) -> int:
-        """Preempt spot nodes, busy ones first, and return how many. None means all."""
+        """Preempt spot nodes, busy ones first, and return how many. With no pool or no count, take all of them."""
         chosen = self.pools.values() if pool_id is None else [self.pools[pool_id]]
         victims = nodes.busiest((node for pool in chosen for node in nodes.live_spot(pool)), count)
         for node in victims:
@@ -81,7 +81,8 @@ class AzureEmulator(Logins):
         """Break working nodes, busy ones first. Their tasks are requeued."""
         if state not in _BROKEN_STATES:
             raise ValueError(f"a broken node is one of {', '.join(_BROKEN_STATES)}, not {state}")
-        for node in nodes.busiest((node for node in self.pools[pool_id].nodes.values() if not node.dead), count):
+        working = (node for node in self.pools[pool_id].nodes.values() if not node.dead)
+        for node in nodes.busiest(working, count):
             nodes.break_down(node, state)
 
     def fail_next(self, route: str, fault: Fault, times: int = 1) -> None:

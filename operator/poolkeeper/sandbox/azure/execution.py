@@ -7,13 +7,14 @@ from collections.abc import Iterable
 
 from poolkeeper.sandbox.azure import containers, process, queueing
 from poolkeeper.sandbox.azure.account import Account
-from poolkeeper.sandbox.azure.model import Ending, JobRecord, NodeRecord, PoolRecord, TaskRecord, now
+from poolkeeper.sandbox.azure.model import JobRecord, NodeRecord, PoolRecord, StopReason, TaskRecord, now
 from poolkeeper.sandbox.azure.wire import Json, TaskError, seconds_in
 from poolkeeper.sandbox.commands import SECONDS_AFTER_WARNING
 
 _KILLED = 137
 _BAD_EXIT = TaskError("FailureExitCode", "The exit code of the task is not 0.").info
-_MILDEST_FIRST: list[Ending | None] = [None, "requeue", "preempt", "timeout", "terminate", "delete"]
+# When a task is stopped for two reasons, the one that is later in this list wins.
+_MILDEST_FIRST: list[StopReason | None] = [None, "requeue", "preempt", "timeout", "terminate", "delete"]
 
 
 def schedule(account: Account) -> None:
@@ -23,22 +24,22 @@ def schedule(account: Account) -> None:
             _place(account, job, pool)
 
 
-def stop(tasks: Iterable[TaskRecord], ending: Ending) -> None:
-    """A running task changes state only once its process is gone."""
+def stop(tasks: Iterable[TaskRecord], stop_reason: StopReason) -> None:
+    """Stop the tasks for this reason. A running task changes state only once its process is gone."""
     for task in list(tasks):
         if task.runner:
             # A second cancellation would interrupt the wait for the killed process.
-            if not task.ending:
+            if not task.stop_reason:
                 task.runner.cancel()
-            task.ending = max(task.ending, ending, key=_MILDEST_FIRST.index)
-        elif ending == "delete":
+            task.stop_reason = max(task.stop_reason, stop_reason, key=_MILDEST_FIRST.index)
+        elif stop_reason == "delete":
             _delete(task)
-        elif ending == "terminate":
-            queueing.move(task, "completed", _ended(ending))
+        elif stop_reason == "terminate":
+            queueing.move(task, "completed", _ended(stop_reason))
 
 
-async def stop_and_wait(tasks: list[TaskRecord], ending: Ending) -> None:
-    stop(tasks, ending)
+async def stop_and_wait(tasks: list[TaskRecord], stop_reason: StopReason) -> None:
+    stop(tasks, stop_reason)
     if runners := [task.runner for task in tasks if task.runner]:
         await asyncio.wait(runners)
 
@@ -49,15 +50,20 @@ def requeue(task: TaskRecord) -> None:
 
 
 def _place(account: Account, job: JobRecord, pool: PoolRecord) -> None:
-    slots, limit = pool.slots, job.body.get("maxParallelTasks", -1)
+    slots = pool.slots
+    max_parallel = job.body.get("maxParallelTasks", -1)
     pick = max if pool.fill_type == "pack" else min
     nodes = [node for node in pool.nodes.values() if node.used_slots < slots and node.usable and node.takes_tasks]
-    while nodes and not 0 < limit <= len(job.running):
-        task = queueing.pop_oldest(job, most_slots=slots - min(node.used_slots for node in nodes))
+    while nodes:
+        if 0 < max_parallel <= len(job.running):
+            return
+        most_free_slots = slots - min(node.used_slots for node in nodes)
+        task = queueing.pop_oldest(job, most_slots=most_free_slots)
         if not task:
             return
         most_used = slots - task.slots
-        node = pick((node for node in nodes if node.used_slots <= most_used), key=lambda node: node.used_slots)
+        with_room = (node for node in nodes if node.used_slots <= most_used)
+        node = pick(with_room, key=lambda node: node.used_slots)
         _start(account, task, node)
         if node.used_slots == slots:
             nodes.remove(node)
@@ -69,7 +75,8 @@ def _start(account: Account, task: TaskRecord, node: NodeRecord) -> None:
     node.tasks.append(task)
     node.used_slots += task.slots
     task.job.running.add(task)
-    task.node, task.started_at = node, now()
+    task.node = node
+    task.started_at = now()
     queueing.move(task, "running")
     task.warned = asyncio.Event()
     task.runner = asyncio.create_task(process.run(account, task, node))
@@ -89,7 +96,10 @@ async def _end_at_time_limit(account: Account, task: TaskRecord, seconds: float)
 
 
 def _finish(account: Account, task: TaskRecord, node: NodeRecord, runner: asyncio.Task[int]) -> None:
-    ending, task.ending, task.runner = task.ending, None, None
+    """Free the task's slots, and then delete, requeue, retry or complete the task."""
+    stop_reason = task.stop_reason
+    task.stop_reason = None
+    task.runner = None
     task.job.running.remove(task)
     node.tasks.remove(task)
     node.used_slots -= task.slots
@@ -98,14 +108,14 @@ def _finish(account: Account, task: TaskRecord, node: NodeRecord, runner: asynci
         node.changed_at = now()
     account.may_schedule.set()
 
-    if ending == "delete":
+    if stop_reason == "delete":
         _delete(task)
-    elif ending in ("requeue", "preempt"):
-        _interrupt(account, task, preempted=ending == "preempt")
-    elif task.warned and task.warned.is_set() and not ending:
+    elif stop_reason in ("requeue", "preempt"):
+        _interrupt(account, task, preempted=stop_reason == "preempt")
+    elif task.warned and task.warned.is_set() and not stop_reason:
         _complete(account, task, node, _KILLED, _killed(account, "timeout"))
-    elif ending or runner.cancelled():
-        _complete(account, task, node, _KILLED, _killed(account, ending))
+    elif stop_reason or runner.cancelled():
+        _complete(account, task, node, _KILLED, _killed(account, stop_reason))
     elif error := runner.exception():
         failure = error if isinstance(error, TaskError) else TaskError("TaskPreparationFailed", str(error))
         _complete(account, task, node, None, failure.info)
@@ -133,7 +143,8 @@ def _complete(
     try:
         process.upload_outputs(account, task, node, succeeded=not failure)
     except TaskError as error:
-        failure = failure or error.info
+        if not failure:
+            failure = error.info
     task.exit_code = exit_code
     if account.behaviour.disk_holds_tasks is not None and containers.leaves_data(task):
         node.leftovers.append(now() + account.real(task.retention))
@@ -151,12 +162,12 @@ def _retry_limit(task: TaskRecord) -> int:
     return int(constraints.get("maxTaskRetryCount", 0))
 
 
-def _killed(account: Account, ending: Ending | None) -> Json:
-    if ending == "timeout" and account.behaviour.timeout_failure_code == "FailureExitCode":
+def _killed(account: Account, stop_reason: StopReason | None) -> Json:
+    if stop_reason == "timeout" and account.behaviour.timeout_failure_code == "FailureExitCode":
         return _BAD_EXIT
-    return _ended(ending)
+    return _ended(stop_reason)
 
 
-def _ended(ending: Ending | None) -> Json:
-    cause = "it ran past its maximum wall clock time" if ending == "timeout" else "a user asked for it"
+def _ended(stop_reason: StopReason | None) -> Json:
+    cause = "it ran past its maximum wall clock time" if stop_reason == "timeout" else "a user asked for it"
     return TaskError("TaskEnded", f"The task was ended because {cause}.").info

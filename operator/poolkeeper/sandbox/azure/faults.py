@@ -17,10 +17,12 @@ _RETRY_AFTER_SECONDS = 10
 
 
 class Faults:
+    """Injects faults into requests: first those planned for a route, and then random ones at the set rates."""
+
     def __init__(self, account: Account) -> None:
         self._account = account
         self.planned: defaultdict[str, deque[Fault]] = defaultdict(deque)
-        # Its own generator, so that the sequence depends on the requests alone.
+        # Faults have their own random generator, so that their sequence depends only on the requests.
         self._chance = random.Random(0)
         self._released = asyncio.Event()
 
@@ -33,6 +35,7 @@ class Faults:
     async def around(
         self, route: str, request: web.Request, serve: Callable[[], Awaitable[web.Response]]
     ) -> web.Response:
+        """Serve the request, or fail it with the next fault. `hang` and `lose_reply` drop the connection."""
         fault = self.planned[route].popleft() if self.planned[route] else self._draw()
         if fault is None:
             return await serve()
@@ -43,7 +46,10 @@ class Faults:
         if fault == "error":
             raise ServiceError(500, "InternalError", "The server failed; try again.")
         try:
-            await (self._released.wait() if fault == "hang" else serve())
+            if fault == "hang":
+                await self._released.wait()
+            else:
+                await serve()
         finally:
             if request.transport:
                 request.transport.abort()

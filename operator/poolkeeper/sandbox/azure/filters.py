@@ -17,6 +17,8 @@ _COMPARISONS["startswith"] = str.startswith
 
 
 class Filterable(NamedTuple):
+    """A property that $filter may test: how to read it, the operators that it allows, and its type."""
+
     read: Callable[[Any], Any]
     operators: str = "eq"
     kind: type = str
@@ -51,7 +53,9 @@ class _Parser:
         terms = [self._conjunction()]
         while self._accept("or"):
             terms.append(self._conjunction())
-        return terms[0] if len(terms) == 1 else lambda item: any(term(item) for term in terms)
+        if len(terms) == 1:
+            return terms[0]
+        return lambda item: any(term(item) for term in terms)
 
     def expect(self, token: str) -> None:
         if (found := self._next()) != token:
@@ -61,7 +65,9 @@ class _Parser:
         terms = [self._term()]
         while self._accept("and"):
             terms.append(self._term())
-        return terms[0] if len(terms) == 1 else lambda item: all(term(item) for term in terms)
+        if len(terms) == 1:
+            return terms[0]
+        return lambda item: all(term(item) for term in terms)
 
     def _term(self) -> Predicate:
         if self._accept("("):
@@ -80,11 +86,16 @@ class _Parser:
         if name not in self._properties or operator_name not in self._properties[name].operators.split():
             raise ValueError(f"'{name} {operator_name}' is not supported.")
         read, _, kind = self._properties[name]
-        compare, wanted = _COMPARISONS[operator_name], _value(literal, kind)
+        compare = _COMPARISONS[operator_name]
+        wanted = _value(literal, kind)
 
         def matches(item: Any) -> bool:
             value = read(item)
-            return value is not None and bool(compare(value.lower() if kind is str else value, wanted))
+            if value is None:
+                return False
+            if kind is str:
+                value = value.lower()
+            return bool(compare(value, wanted))
 
         return matches
 
@@ -92,7 +103,10 @@ class _Parser:
         return self._tokens.popleft() if self._tokens else ""
 
     def _accept(self, token: str) -> bool:
-        return bool(self._tokens and self._tokens[0] == token and self._next())
+        if not self._tokens or self._tokens[0] != token:
+            return False
+        self._tokens.popleft()
+        return True
 
 
 def _value(literal: str, kind: type) -> str | float:

@@ -24,11 +24,13 @@ async def create_job(call: RestCall) -> web.Response:
     account = call.account
     validation.check_job(call.body, account.behaviour)
     if existing := account.jobs.get(call.body["id"]):
-        raise ServiceError(409, "JobBeingDeleted" if existing.state == "deleting" else "JobExists", "The id is taken.")
+        code = "JobBeingDeleted" if existing.state == "deleting" else "JobExists"
+        raise ServiceError(409, code, "The id is taken.")
     if sum(job.state != "completed" for job in account.jobs.values()) >= account.behaviour.active_job_quota:
         raise ServiceError(409, "ActiveJobAndScheduleQuotaReached", "The account has no job quota left.")
     # The pool need not exist: the tasks wait until it does.
-    job = account.jobs[call.body["id"]] = JobRecord(body=call.body)
+    job = JobRecord(body=call.body)
+    account.jobs[call.body["id"]] = job
     jobs.advance(account, job)
     return changed(job, 201)
 
@@ -105,5 +107,6 @@ async def delete_job(call: RestCall) -> web.Response:
 
 @routes.on("GET", "/jobs/{job}/taskcounts")
 async def get_job_task_counts(call: RestCall) -> web.Response:
-    job, lag = call.job(), call.account.real(call.account.behaviour.counts_lag_seconds)
+    job = call.job()
+    lag = call.account.real(call.account.behaviour.counts_lag_seconds)
     return web.json_response(views.task_counts_view(job.lagging_counts.read(job.counts, lag)))

@@ -1,4 +1,4 @@
-"""The life of a job."""
+"""Moves a job through its states, from active to completed or deleted."""
 
 import math
 
@@ -8,12 +8,12 @@ from poolkeeper.sandbox.azure.model import JobRecord, now
 from poolkeeper.sandbox.azure.wire import ServiceError, seconds_in
 
 _NEXT_STATE = {"disabling": "disabled", "enabling": "active", "terminating": "completed"}
-_REFUSALS = {"completed": "JobCompleted", "terminating": "JobBeingTerminated", "deleting": "JobBeingDeleted"}
+_ERROR_CODE_BY_STATE = {"completed": "JobCompleted", "terminating": "JobBeingTerminated", "deleting": "JobBeingDeleted"}
 
 
 def require_live(job: JobRecord) -> None:
-    if job.state in _REFUSALS:
-        raise ServiceError(409, _REFUSALS[job.state], f"The job is {job.state}.")
+    if job.state in _ERROR_CODE_BY_STATE:
+        raise ServiceError(409, _ERROR_CODE_BY_STATE[job.state], f"The job is {job.state}.")
 
 
 def terminates_when_done(job: JobRecord) -> bool:

@@ -1,4 +1,4 @@
-"""Resource Manager, the only way to give a pool a managed identity."""
+"""The routes of Azure Resource Manager, which is the only API that can give a pool a managed identity."""
 
 from aiohttp import web
 
@@ -30,10 +30,12 @@ async def arm_get_account(call: RestCall) -> web.Response:
 
 @routes.on("PUT", _ACCOUNT + "/pools/{pool}")
 async def arm_create_pool(call: RestCall) -> web.Response:
-    account, request = call.account, call.request
+    account = call.account
+    request = call.request
     _require_account(call)
     properties = validation.required(call.body, "properties", dict)
-    settings, scale = _settings(properties), _scale(properties.get("scaleSettings", {}))
+    settings = _settings(properties)
+    scale = _scale(properties.get("scaleSettings", {}))
     if request.match_info["pool"] in account.pools:
         if request.headers.get("If-None-Match") == "*":
             raise ServiceError(412, "ConditionNotMet", "The pool already exists.")
@@ -64,6 +66,7 @@ def _update(account: Account, pool: PoolRecord, settings: Json, scale: Json) -> 
 
 
 def _settings(properties: Json) -> Json:
+    """Translate Resource Manager's pool properties to those of the Batch API."""
     settings = {name: value for name, value in properties.items() if name in pools.UPDATABLE}
     machine = properties.get("deploymentConfiguration", {}).get("virtualMachineConfiguration", {})
     settings["virtualMachineConfiguration"] = {_RENAMED.get(name, name): value for name, value in machine.items()}
@@ -73,6 +76,7 @@ def _settings(properties: Json) -> Json:
 
 
 def _scale(scale_settings: Json) -> Json:
+    """Translate Resource Manager's scaleSettings to the properties of the Batch API."""
     scale: Json = dict(scale_settings.get("fixedScale", {}))
     if auto := scale_settings.get("autoScale"):
         scale["enableAutoScale"] = True

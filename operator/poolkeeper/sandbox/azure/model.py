@@ -17,8 +17,9 @@ from poolkeeper.sandbox.azure.validation import cores_of
 from poolkeeper.sandbox.azure.wire import Json, seconds_in
 from poolkeeper.sandbox.containers import Container
 
-Ending = Literal["requeue", "preempt", "terminate", "timeout", "delete"]
-TaskKey = str | int  # an id in lower case, or the number that an id range knows it by
+# Why a running task is being stopped.
+StopReason = Literal["requeue", "preempt", "terminate", "timeout", "delete"]
+TaskKey = str | int  # a task's id in lower case, or that id as a number, for taskIdRanges
 
 HISTORY_LENGTH = 720  # six hours of samples
 _DEFAULT_RETENTION_SECONDS = 7 * 24 * 3600
@@ -37,11 +38,13 @@ class _Count(NamedTuple):
 
 
 class LaggingCounts:
+    """Keeps a short history of counts, since Azure's counts of tasks and nodes can be out of date."""
+
     def __init__(self) -> None:
         self._history = deque([_Count(0, Counter())])
 
     def read(self, current: Counter[str], lag: float) -> Counter[str]:
-        """Note the counts as they are now, and return them as they were `lag` seconds ago."""
+        """Record the counts as they are now, and return them as they were `lag` seconds ago."""
         moment = now()
         if current != self._history[-1].by_state:
             self._history.append(_Count(moment, current.copy()))
@@ -51,12 +54,16 @@ class LaggingCounts:
 
 
 class Queued(NamedTuple):
+    """An entry in a job's heap of queued tasks, which is ordered by when the tasks were created."""
+
     serial: int
     task: TaskRecord
 
 
 @dataclass(eq=False, kw_only=True)
 class Resource:
+    """What pools, jobs and tasks have in common: a request body, a state, times and an ETag."""
+
     body: Json  # as received, with later updates merged in
     state: str = "active"
     created_at: float = field(default_factory=now)
@@ -78,11 +85,14 @@ class Resource:
         self.modified_at = now()
 
     def enter(self, state: str) -> None:
-        self.state, self.changed_at = state, now()
+        self.state = state
+        self.changed_at = now()
 
 
 @dataclass(eq=False)
 class NodeRecord:
+    """One VM of a pool, with the tasks that run on it."""
+
     id: str
     pool: PoolRecord = field(repr=False)
     dedicated: bool
@@ -98,16 +108,18 @@ class NodeRecord:
     used_slots: int = 0
     tasks_run: int = 0
     takes_tasks: bool = True  # false while scheduling is disabled
-    # When each ended task that left a container or its work on the disk will be cleared away.
+    # For each ended task that left a container or files on the disk, the time at which they will be deleted.
     leftovers: list[float] = field(default_factory=list, repr=False)
 
     @property
     def state(self) -> str:
         if self.leaving_since:
             return "leavingpool"
-        if self.phase == "ready":
-            return "running" if self.tasks else "idle" if self.takes_tasks else "offline"
-        return self.phase
+        if self.phase != "ready":
+            return self.phase
+        if self.tasks:
+            return "running"
+        return "idle" if self.takes_tasks else "offline"
 
     @property
     def usable(self) -> bool:
@@ -118,11 +130,14 @@ class NodeRecord:
         return self.phase not in ("creating", "starting", "waitingforstarttask", "ready")
 
     def enter(self, phase: str) -> None:
-        self.phase, self.changed_at = phase, now()
+        self.phase = phase
+        self.changed_at = now()
 
 
 @dataclass(eq=False, kw_only=True)
 class PoolRecord(Resource):
+    """A Batch pool, with its nodes, its targets, and the state of its resize and autoscale."""
+
     nodes: dict[str, NodeRecord] = field(default_factory=dict)
     target_dedicated: int = 0
     target_low_priority: int = 0
@@ -168,11 +183,14 @@ class PoolRecord(Resource):
         )
 
     def enter_allocation(self, state: str) -> None:
-        self.allocation_state, self.allocation_changed_at = state, now()
+        self.allocation_state = state
+        self.allocation_changed_at = now()
 
 
 @dataclass(eq=False, kw_only=True)
 class TaskRecord(Resource):
+    """A Batch task, with its dependencies, its process while it runs, and its result."""
+
     job: JobRecord = field(repr=False)
     parents: Iterator[TaskKey]  # the dependencies not yet looked at
     blocked: bool = False
@@ -180,8 +198,8 @@ class TaskRecord(Resource):
     folder: Path | None = None
     container: Container | None = None  # as the node agent last created it
     runner: asyncio.Task[int] | None = None
-    warned: asyncio.Event | None = None  # set to send its process SIGTERM
-    ending: Ending | None = None
+    warned: asyncio.Event | None = None  # set this event to send SIGTERM to the task's process
+    stop_reason: StopReason | None = None
     started_at: float | None = None
     exit_code: int | None = None
     failure: Json | None = None
@@ -206,6 +224,8 @@ class TaskRecord(Resource):
 
 @dataclass(eq=False, kw_only=True)
 class JobRecord(Resource):
+    """A Batch job, with its tasks, their queues and counts, and the dependencies between them."""
+
     tasks: MutableMapping[str, TaskRecord] = field(default_factory=CaseInsensitiveDict, repr=False)
     # A heap for each task size, so that a task too large for the free slots holds up no smaller one.
     queues: dict[int, list[Queued]] = field(default_factory=dict, repr=False)

@@ -1,4 +1,4 @@
-"""The life of a node: booting, preemption, breaking and leaving."""
+"""Moves a node through its states: booting, preempted, broken and leaving the pool."""
 
 import shutil
 from collections.abc import Iterable
@@ -44,18 +44,20 @@ def dismiss(node: NodeRecord, deallocation: str) -> None:
 
 
 def spare_capacity(account: Account, pool: PoolRecord) -> float:
+    """Return how many more spot nodes the pool can have. The number is negative if it has too many."""
     capacity = account.behaviour.spot_capacity
     return float("inf") if capacity is None else capacity - len(live_spot(pool))
 
 
 def spare_quota(account: Account, pool: PoolRecord, dedicated: bool) -> int:
-    """In nodes of this pool's size."""
+    """Return how many more nodes of this pool's size fit in the account's core quota."""
     behaviour = account.behaviour
-    used = sum(
-        other.cores * sum(behaviour.preempted_hold_quota or not node.preempted_at for node in other.nodes_of(dedicated))
-        for other in account.pools.values()
-    )
-    return ((behaviour.dedicated_core_quota if dedicated else behaviour.spot_core_quota) - used) // pool.cores
+    used_cores = 0
+    for other in account.pools.values():
+        counted = sum(behaviour.preempted_hold_quota or not node.preempted_at for node in other.nodes_of(dedicated))
+        used_cores += other.cores * counted
+    quota = behaviour.dedicated_core_quota if dedicated else behaviour.spot_core_quota
+    return (quota - used_cores) // pool.cores
 
 
 def advance(account: Account, pool: PoolRecord) -> None:
@@ -76,8 +78,8 @@ def advance(account: Account, pool: PoolRecord) -> None:
 
 
 def _is_full(account: Account, node: NodeRecord) -> bool:
-    room = account.behaviour.disk_holds_tasks
-    return room is not None and sum(until > now() for until in node.leftovers) > room
+    limit = account.behaviour.disk_holds_tasks
+    return limit is not None and sum(until > now() for until in node.leftovers) > limit
 
 
 def _advance_preempted(account: Account, node: NodeRecord, seconds_gone: float) -> None:
@@ -94,19 +96,24 @@ def _advance_preempted(account: Account, node: NodeRecord, seconds_gone: float) 
     ):
         shutil.rmtree(node.folder, ignore_errors=True)
         node.preempted_at = node.start_task_exit_code = None
-        node.booted_at, node.leftovers = now(), []
+        node.booted_at = now()
+        node.leftovers = []
         node.enter("creating")
 
 
 def _boot(account: Account, node: NodeRecord) -> None:
-    elapsed, whole = account.since(node.booted_at), account.behaviour.boot_seconds
+    elapsed = account.since(node.booted_at)
+    boot_time = account.behaviour.boot_seconds
     start_task = node.pool.body.get("startTask")
-    if elapsed >= whole:
+    if elapsed >= boot_time:
         fails = account.behaviour.start_task_fails
         node.start_task_exit_code = int(fails) if start_task else None
-        node.enter("starttaskfailed" if start_task and fails and start_task.get("waitForSuccess", True) else "ready")
+        if start_task and fails and start_task.get("waitForSuccess", True):
+            node.enter("starttaskfailed")
+        else:
+            node.enter("ready")
         account.may_schedule.set()
-    elif node.phase == "creating" and elapsed >= whole * 0.4:
+    elif node.phase == "creating" and elapsed >= boot_time * 0.4:
         node.enter("starting")
-    elif node.phase == "starting" and start_task and elapsed >= whole * 0.8:
+    elif node.phase == "starting" and start_task and elapsed >= boot_time * 0.8:
         node.enter("waitingforstarttask")

@@ -110,13 +110,15 @@ async def enable_pool_auto_scale(call: RestCall) -> web.Response:
 @routes.on("POST", "/pools/{pool}/disableautoscale")
 async def disable_pool_auto_scale(call: RestCall) -> web.Response:
     pool = _active_pool(call)
-    pool.formula, pool.stalled = None, False
+    pool.formula = None
+    pool.stalled = False
     return changed(pool)
 
 
 @routes.on("POST", "/pools/{pool}/evaluateautoscale")
 async def evaluate_pool_auto_scale(call: RestCall) -> web.Response:
-    pool, formula = _active_pool(call), validation.required(call.body, "autoScaleFormula")
+    pool = _active_pool(call)
+    formula = validation.required(call.body, "autoScaleFormula")
     if pool.formula is None:
         raise wrong_state("Autoscale is off.")
     _, report = autoscale.run(call.account, pool, formula)
@@ -169,8 +171,10 @@ async def enable_node_scheduling(call: RestCall) -> web.Response:
 
 @routes.on("POST", "/pools/{pool}/removenodes")
 async def remove_nodes(call: RestCall) -> web.Response:
-    pool, node_ids = _active_pool(call), validation.required(call.body, "nodeList", list)
-    deallocation, timeout = validation.deallocation_option(call.body), validation.resize_timeout(call.body)
+    pool = _active_pool(call)
+    node_ids = validation.required(call.body, "nodeList", list)
+    deallocation = validation.deallocation_option(call.body)
+    timeout = validation.resize_timeout(call.body)
     if not 1 <= len(node_ids) <= 100:
         raise invalid("nodeList", "It takes from 1 to 100 nodes.")
     if pool.formula is not None and call.account.behaviour.remove_nodes_needs_autoscale_off:
@@ -178,7 +182,8 @@ async def remove_nodes(call: RestCall) -> web.Response:
     resizing.require_steady(pool)
     for node in [_node(pool, node_id) for node_id in node_ids]:
         nodes.dismiss(node, deallocation)
-    staying = [node.dedicated for node in pool.nodes.values() if not node.leaving_since]
+    staying = [node for node in pool.nodes.values() if not node.leaving_since]
+    dedicated = sum(node.dedicated for node in staying)
     pool.resize_timeout = timeout
-    resizing.start(call.account, pool, staying.count(True), staying.count(False), deallocation)
+    resizing.start(call.account, pool, dedicated, len(staying) - dedicated, deallocation)
     return changed(pool, 202)

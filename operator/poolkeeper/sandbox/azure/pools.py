@@ -1,4 +1,4 @@
-"""The life of a pool, whichever API it is managed through."""
+"""Creates, updates, resizes and deletes pools, for both the Batch API and Resource Manager."""
 
 from poolkeeper.sandbox.azure import autoscale, nodes, resizing, validation
 from poolkeeper.sandbox.azure.account import Account
@@ -31,7 +31,7 @@ def create(account: Account, body: Json) -> PoolRecord:
         if has_targets:
             raise ServiceError(400, "InvalidAutoScalingSettings", "A pool with autoscale can't set targets.")
         autoscale.enable(account, pool, body)
-        pool.enabled_at = 0  # creation is not a call to enable
+        pool.enabled_at = 0  # creating a pool doesn't count towards the rate limit on enabling autoscale
     elif "autoScaleFormula" in body:
         raise ServiceError(400, "InvalidAutoScalingSettings", "A formula needs enableAutoScale.")
     elif has_targets:
@@ -52,7 +52,8 @@ def update(pool: PoolRecord, changes: Json) -> None:
 
 def resize(account: Account, pool: PoolRecord, body: Json) -> None:
     dedicated, low_priority = (validation.integer(body, name, 0, 0) for name in _TARGETS)
-    deallocation, timeout = validation.deallocation_option(body), validation.resize_timeout(body)
+    deallocation = validation.deallocation_option(body)
+    timeout = validation.resize_timeout(body)
     if pool.formula is not None:
         raise wrong_state("A pool with autoscale can't be resized.")
     resizing.require_steady(pool)

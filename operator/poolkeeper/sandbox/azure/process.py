@@ -12,7 +12,7 @@ from urllib.parse import parse_qs, urlsplit
 from poolkeeper.sandbox.azure import containers, disk
 from poolkeeper.sandbox.azure.account import Account
 from poolkeeper.sandbox.azure.model import NodeRecord, TaskRecord
-from poolkeeper.sandbox.azure.wire import TaskError
+from poolkeeper.sandbox.azure.wire import Json, TaskError
 from poolkeeper.sandbox.commands import run_command
 from poolkeeper.sandbox.containers import ContainerError, require_bind_sources
 
@@ -21,6 +21,7 @@ _NODE_PATH = "/usr/local/bin:/usr/bin:/bin"
 
 
 async def run(account: Account, task: TaskRecord, node: NodeRecord) -> int:
+    """Run one try of the task, and return its exit code. Raise TaskError if the task can't be started."""
     pool_has_containers = "containerConfiguration" in node.pool.body["virtualMachineConfiguration"]
     if pool_has_containers and "containerSettings" not in task.body:
         raise TaskError("TaskContainerSettingsMissing", "A task in a container pool needs container settings.")
@@ -33,14 +34,15 @@ async def run(account: Account, task: TaskRecord, node: NodeRecord) -> int:
         if not account.behaviour.run_commands:
             await asyncio.sleep(account.behaviour.task_seconds)
             return 0
-        folder = task.folder = _prepare(account, task, node)
+        folder = _prepare(account, task, node)
+        task.folder = folder
         if task.container:
             require_bind_sources(task.container.options, lambda path: disk.on_host(node, PurePosixPath(path)))
         if task.container and account.engine:
-            return await account.engine.run(task.container, _as_attached(task, variables), folder, node.folder)
+            return await account.engine.run(task.container, _without_unattached(task, variables), folder, node.folder)
         variables = _environment(account, task, node, in_container=False)
         if task.container:
-            variables = _as_attached(task, variables) | containers.own_variables(task.container)
+            variables = _without_unattached(task, variables) | containers.own_variables(task.container)
         if account.behaviour.real_mounts:
             variables = await account.mounts.redirect(node.id, disk.buckets(account, node), variables)
         return await _run_on_host(task, variables, folder)
@@ -52,7 +54,7 @@ async def run(account: Account, task: TaskRecord, node: NodeRecord) -> int:
         raise TaskError("CommandLaunchFailed", str(error)) from error
 
 
-def _as_attached(task: TaskRecord, variables: dict[str, str]) -> dict[str, str]:
+def _without_unattached(task: TaskRecord, variables: dict[str, str]) -> dict[str, str]:
     missing = containers.unattached_variables(task)
     return {name: value for name, value in variables.items() if name not in missing}
 
@@ -64,7 +66,7 @@ def _prepare(account: Account, task: TaskRecord, node: NodeRecord) -> Path:
     for writable in (folder / "wd", disk.on_host(node, parts["shared"])):
         writable.mkdir(parents=True, exist_ok=True)
         if account.engine:
-            # Batch's user is not ours.
+            # The container runs as Batch's user, whose uid differs from the emulator's.
             writable.chmod(0o777)
     disk.mount_all(account, node)
     return folder
@@ -91,8 +93,7 @@ def upload_outputs(account: Account, task: TaskRecord, node: NodeRecord, succeed
             continue
         destination = output["destination"]["container"]
         url = urlsplit(destination["containerUrl"])
-        identity = destination.get("identityReference", {}).get("resourceId", "").lower()
-        if not (identity in map(str.lower, node.pool.identities) if identity else "sig" in parse_qs(url.query)):
+        if not _may_upload(destination, node):
             raise TaskError("FileUploadAccessDenied", "An upload needs a signed URL or an identity of the pool.")
         if task.folder:
             variables = _environment(account, task, node, in_container=False)
@@ -101,12 +102,20 @@ def upload_outputs(account: Account, task: TaskRecord, node: NodeRecord, succeed
                 _copy(source, account.folder / "blobs", f"{url.path.strip('/')}/{name}")
 
 
+def _may_upload(destination: Json, node: NodeRecord) -> bool:
+    identity = destination.get("identityReference", {}).get("resourceId", "").lower()
+    if identity:
+        return identity in map(str.lower, node.pool.identities)
+    return "sig" in parse_qs(urlsplit(destination["containerUrl"]).query)
+
+
 def _blob_names(working_directory: Path, pattern: str, path: str) -> list[tuple[Path, str]]:
     found = [working_directory / name for name in glob.glob(pattern, root_dir=working_directory, recursive=True)]
     files = [file for file in found if file.is_file()]
     if not glob.has_magic(pattern):
         return [(file, path or file.name) for file in files]
-    base = working_directory.joinpath(*itertools.takewhile(lambda part: not glob.has_magic(part), Path(pattern).parts))
+    before_wildcard = itertools.takewhile(lambda part: not glob.has_magic(part), Path(pattern).parts)
+    base = working_directory.joinpath(*before_wildcard)
     return [(file, f"{path}/{file.relative_to(base)}") for file in files]
 
 
@@ -122,7 +131,7 @@ def _copy(source: Path, blobs: Path, name: str) -> None:
 
 
 def _environment(account: Account, task: TaskRecord, node: NodeRecord, in_container: bool) -> dict[str, str]:
-    def seen(path: PurePosixPath) -> str:
+    def task_path(path: PurePosixPath) -> str:
         return str(path if in_container else disk.on_host(node, path))
 
     parts = disk.parts(task, node.pool)
@@ -132,13 +141,13 @@ def _environment(account: Account, task: TaskRecord, node: NodeRecord, in_contai
         "AZ_BATCH_POOL_ID": node.pool.id,
         "AZ_BATCH_NODE_ID": node.id,
         "AZ_BATCH_NODE_IS_DEDICATED": str(node.dedicated).lower(),
-        "AZ_BATCH_NODE_ROOT_DIR": seen(disk.root(node.pool)),
-        "AZ_BATCH_NODE_SHARED_DIR": seen(parts["shared"]),
-        "AZ_BATCH_NODE_MOUNTS_DIR": seen(parts["vfsmounts"]),
+        "AZ_BATCH_NODE_ROOT_DIR": task_path(disk.root(node.pool)),
+        "AZ_BATCH_NODE_SHARED_DIR": task_path(parts["shared"]),
+        "AZ_BATCH_NODE_MOUNTS_DIR": task_path(parts["vfsmounts"]),
         "AZ_BATCH_JOB_ID": task.job.id,
         "AZ_BATCH_TASK_ID": task.id,
-        "AZ_BATCH_TASK_DIR": seen(parts["task"]),
-        "AZ_BATCH_TASK_WORKING_DIR": seen(parts["task"] / "wd"),
+        "AZ_BATCH_TASK_DIR": task_path(parts["task"]),
+        "AZ_BATCH_TASK_WORKING_DIR": task_path(parts["task"] / "wd"),
     }
     settings = [*task.job.body.get("commonEnvironmentSettings", []), *task.body.get("environmentSettings", [])]
     given = {setting["name"]: setting.get("value", "") for setting in settings}

@@ -9,7 +9,8 @@ from poolkeeper.sandbox.azure.wire import Json
 
 
 def add(job: JobRecord, body: Json) -> TaskRecord:
-    task = job.tasks[body["id"]] = TaskRecord(body=body, job=job, parents=_parents(body.get("dependsOn", {})))
+    task = TaskRecord(body=body, job=job, parents=_parents(body.get("dependsOn", {})))
+    job.tasks[body["id"]] = task
     _count(task, 1)
     _queue_when_unblocked(task)
     return task
@@ -23,7 +24,9 @@ def move(task: TaskRecord, state: str, failure: Json | None = None) -> None:
     if state == "active" and not task.blocked:
         _queue_when_unblocked(task)
     elif state == "completed" and (not failure or _dependency_action(task) == "satisfy"):
-        keys: list[TaskKey] = [task.id.lower(), int(task.id)] if task.id.isdigit() else [task.id.lower()]
+        keys: list[TaskKey] = [task.id.lower()]
+        if task.id.isdigit():
+            keys.append(int(task.id))
         task.job.satisfied.update(keys)
         for key in keys:
             for child in task.job.waiting_for.pop(key, []):
@@ -37,6 +40,7 @@ def remove(task: TaskRecord) -> None:
 
 
 def pop_oldest(job: JobRecord, most_slots: int) -> TaskRecord | None:
+    """Take the oldest queued task that needs at most `most_slots` slots."""
     for slots, queue in list(job.queues.items()):
         # Tasks that were terminated or deleted while queued are dropped only here.
         while queue and queue[0].task.state != "active":
@@ -44,7 +48,10 @@ def pop_oldest(job: JobRecord, most_slots: int) -> TaskRecord | None:
         if not queue:
             del job.queues[slots]
     fitting = [queue for slots, queue in job.queues.items() if slots <= most_slots]
-    return heapq.heappop(min(fitting, key=lambda queue: queue[0].serial)).task if fitting else None
+    if not fitting:
+        return None
+    queue_with_oldest = min(fitting, key=lambda queue: queue[0].serial)
+    return heapq.heappop(queue_with_oldest).task
 
 
 def _count(task: TaskRecord, sign: int) -> None:
@@ -67,9 +74,10 @@ def _parents(depends_on: Json) -> Iterator[TaskKey]:
 
 def _queue_when_unblocked(task: TaskRecord) -> None:
     unmet = next((parent for parent in task.parents if parent not in task.job.satisfied), None)
-    if task.blocked != (unmet is not None):
+    is_blocked = unmet is not None
+    if task.blocked != is_blocked:
         _count(task, -1)
-        task.blocked = unmet is not None
+        task.blocked = is_blocked
         _count(task, 1)
     if unmet is None:
         heapq.heappush(task.job.queues.setdefault(task.slots, []), Queued(task.serial, task))
@@ -78,7 +86,9 @@ def _queue_when_unblocked(task: TaskRecord) -> None:
 
 
 def _dependency_action(task: TaskRecord) -> str:
-    conditions, code = task.body.get("exitConditions", {}), task.exit_code
+    """Return what a failed task's exit conditions do to the tasks that depend on it: block or satisfy."""
+    conditions = task.body.get("exitConditions", {})
+    code = task.exit_code
     if code is None:
         matches = [conditions.get("preProcessingError")]
     elif code == 0:

@@ -14,22 +14,25 @@ def require_steady(pool: PoolRecord) -> None:
 
 
 def start(account: Account, pool: PoolRecord, dedicated: int, low_priority: int, deallocation: str) -> None:
-    pool.target_dedicated, pool.target_low_priority = dedicated, low_priority
+    pool.target_dedicated = dedicated
+    pool.target_low_priority = low_priority
     pool.resize_errors = []
     pool.enter_allocation("resizing")
     dead_first = account.behaviour.scale_in_takes_first == "dead"
-    for kind in (True, False):
-        staying = sorted(_staying(pool, kind), key=lambda node: (len(node.tasks), node.dead != dead_first))
-        for node in staying[: max(0, len(staying) - pool.target(kind))]:
+    for is_dedicated in (True, False):
+        staying = sorted(_staying(pool, is_dedicated), key=lambda node: (len(node.tasks), node.dead != dead_first))
+        surplus = max(0, len(staying) - pool.target(is_dedicated))
+        for node in staying[:surplus]:
             nodes.dismiss(node, deallocation)
-        _grow(account, pool, kind)
+        _grow(account, pool, is_dedicated)
 
 
 def stop(account: Account, pool: PoolRecord) -> None:
     pool.enter_allocation("stopping")
     for node in pool.nodes.values():
-        if node.leaving_since and any(not task.ending for task in node.tasks):
-            node.leaving_since, node.changed_at = None, now()
+        if node.leaving_since and any(not task.stop_reason for task in node.tasks):
+            node.leaving_since = None
+            node.changed_at = now()
     account.may_schedule.set()
 
 
@@ -39,7 +42,7 @@ def advance(account: Account, pool: PoolRecord) -> None:
     if pool.allocation_state == "stopping":
         errors = [_error("ResizeStopped", "A user stopped the resize.")]
     else:
-        errors = [error for kind in (True, False) if (error := _grow(account, pool, kind))]
+        errors = [error for is_dedicated in (True, False) if (error := _grow(account, pool, is_dedicated))]
         waits_for_capacity = any(error["code"] == "AllocationTimedout" for error in errors)
         if waits_for_capacity and account.since(pool.allocation_changed_at) < pool.resize_timeout:
             return
@@ -58,7 +61,7 @@ def _staying(pool: PoolRecord, dedicated: bool) -> list[NodeRecord]:
 
 
 def _grow(account: Account, pool: PoolRecord, dedicated: bool) -> Json | None:
-    """Add what can be had. Return the error that the resize would end with now."""
+    """Add the nodes that quota and capacity allow. Return the error that the resize would end with now, if any."""
     missing = pool.target(dedicated) - len(_staying(pool, dedicated))
     if missing <= 0:
         return None

@@ -21,6 +21,8 @@ _BODY_LIMIT = 1024 * 1024
 
 
 class Server:
+    """Builds the aiohttp application that serves the Batch API, Resource Manager and the token endpoint."""
+
     def __init__(self, account: Account, credentials: Logins) -> None:
         self._account = account
         self.authenticator = Authenticator(credentials)
@@ -44,7 +46,8 @@ class Server:
             return web.json_response(body, status=error.status, headers=error.headers)
 
     async def _handle(self, route: Route, request: web.Request) -> web.Response:
-        name, is_management = route.handler.__name__, route in management_routes.routes
+        name = route.handler.__name__
+        is_management = route in management_routes.routes
         self.calls[name] += 1
         content = await request.read()
 

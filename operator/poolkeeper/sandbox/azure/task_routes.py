@@ -43,7 +43,8 @@ async def create_task(call: RestCall) -> web.Response:
 
 @routes.on("POST", "/jobs/{job}/addtaskcollection")
 async def create_task_collection(call: RestCall) -> web.Response:
-    job, bodies = call.job(), validation.required(call.body, "value", list)
+    job = call.job()
+    bodies = validation.required(call.body, "value", list)
     if not 1 <= len(bodies) <= 100:
         raise invalid("value", "It takes from 1 to 100 tasks.")
     jobs.require_live(job)
@@ -99,7 +100,8 @@ async def reactivate_task(call: RestCall) -> web.Response:
 
 def _files(call: RestCall, recursive: bool) -> dict[str, Path]:
     task = call.task()
-    node, folder = task.node, task.folder
+    node = task.node
+    folder = task.folder
     if node and node.id not in node.pool.nodes:
         raise ServiceError(404, "NodeNotFound", "The node that ran the task is gone.")
     expired = task.state == "completed" and call.account.since(task.changed_at) > task.retention
@@ -112,7 +114,8 @@ def _files(call: RestCall, recursive: bool) -> dict[str, Path]:
 @routes.on("GET", "/jobs/{job}/tasks/{task}/files")
 async def list_task_files(call: RestCall) -> web.Response:
     def view(account: Account, name: str) -> Json:
-        path, status = files[name], files[name].stat()
+        path = files[name]
+        status = path.stat()
         properties = {"contentLength": str(status.st_size), "lastModified": timestamp(status.st_mtime)}
         url = f"{views.task_url(account, call.task())}/files/{name}"
         is_directory = path.is_dir()
@@ -132,12 +135,15 @@ async def download_task_file(call: RestCall) -> web.Response:
     path = _files(call, recursive=True).get(call.request.match_info["path"])
     if not path or not path.is_file():
         raise ServiceError(404, "FileNotFound", "The file does not exist.")
-    start, length = 0, -1
+    start = 0
+    length = -1  # to the end of the file
     if "ocp-range" in call.request.headers:
         span = re.fullmatch(r"bytes=(?P<first>\d+)-(?P<last>\d*)", call.request.headers["ocp-range"])
-        if not span or (start := int(span["first"])) >= path.stat().st_size:
+        if not span or int(span["first"]) >= path.stat().st_size:
             raise ServiceError(416, "InvalidRange", "The range is not within the file.")
-        length = max(0, int(span["last"]) + 1 - start) if span["last"] else -1
+        start = int(span["first"])
+        if span["last"]:
+            length = max(0, int(span["last"]) + 1 - start)
     with path.open("rb") as file:
         file.seek(start)
         return web.Response(body=file.read(length))

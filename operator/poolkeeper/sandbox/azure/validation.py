@@ -29,7 +29,7 @@ def integer(body: Json, name: str, default: int, least: int, most: int = 2**31 -
 
 
 def choice(body: Json, name: str, *choices: str) -> str:
-    """The first choice is the default."""
+    """Return the property in lower case, which must be one of the choices. The first choice is the default."""
     value = str(body.get(name, choices[0])).lower()
     if value not in choices:
         raise invalid(name, f"It must be one of {', '.join(choices)}.")
@@ -57,7 +57,8 @@ def cores_of(vm_size: str) -> int:
 
 def check_pool(body: Json) -> None:
     _check_id_and_metadata(body)
-    integer(body, "taskSlotsPerNode", 1, 1, min(4 * cores_of(required(body, "vmSize")), 256))
+    cores = cores_of(required(body, "vmSize"))
+    integer(body, "taskSlotsPerNode", default=1, least=1, most=min(4 * cores, 256))
     machine = required(body, "virtualMachineConfiguration", dict)
     required(machine, "imageReference", dict)
     required(machine, "nodeAgentSKUId")
@@ -72,9 +73,9 @@ def check_job(body: Json, behaviour: AzureBehaviour) -> None:
     _check_id_and_metadata(body)
     _check_constraints(body)
     required(required(body, "poolInfo", dict), "poolId")
-    integer(body, "priority", 0, -1000, 1000)
+    integer(body, "priority", default=0, least=-1000, most=1000)
     choice(body, "onAllTasksComplete", "noaction", "terminatejob")
-    limit = integer(body, "maxParallelTasks", -1, -1)
+    limit = integer(body, "maxParallelTasks", default=-1, least=-1)
     if limit == 0 or (limit > 0 and not behaviour.allows_max_parallel_tasks):
         raise invalid("maxParallelTasks", "It must be -1, or positive on an account that has the feature.")
     settings = body.get("commonEnvironmentSettings", [])
@@ -88,26 +89,37 @@ def check_task(body: Json, job_body: Json) -> None:
     _check_constraints(body)
     if len(required(body, "commandLine")) > _LONGEST_TEXT:
         raise invalid("commandLine", f"It takes up to {_LONGEST_TEXT} characters.")
-    integer(body, "requiredSlots", 1, 1)
+    integer(body, "requiredSlots", default=1, least=1)
     for setting in body.get("environmentSettings", []):
         required(setting, "name")
     if "containerSettings" in body:
         _check_container(body["containerSettings"])
     choice(body.get("userIdentity", {}).get("autoUser", {}), "elevationLevel", "nonadmin", "admin")
     for output in body.get("outputFiles", []):
-        required(output, "filePattern")
-        required(required(required(output, "destination", dict), "container", dict), "containerUrl")
-        options = required(output, "uploadOptions", dict)
-        required(options, "uploadCondition")
-        choice(options, "uploadCondition", "taskcompletion", "tasksuccess", "taskfailure")
+        _check_output_file(output)
+
     if "dependsOn" in body:
-        if not job_body.get("usesTaskDependencies"):
-            raise ServiceError(400, "TaskDependenciesNotSpecifiedOnJob", "The job does not use task dependencies.")
-        if sum(map(len, body["dependsOn"].get("taskIds", []))) > 64_000:
-            raise ServiceError(400, "TaskDependencyListTooLong", "The task ids exceed 64,000 characters.")
-        for span in body["dependsOn"].get("taskIdRanges", []):
-            required(span, "start", int)
-            required(span, "end", int)
+        _check_dependencies(body["dependsOn"], job_body)
+
+
+def _check_output_file(output: Json) -> None:
+    required(output, "filePattern")
+    destination = required(output, "destination", dict)
+    container = required(destination, "container", dict)
+    required(container, "containerUrl")
+    options = required(output, "uploadOptions", dict)
+    required(options, "uploadCondition")
+    choice(options, "uploadCondition", "taskcompletion", "tasksuccess", "taskfailure")
+
+
+def _check_dependencies(depends_on: Json, job_body: Json) -> None:
+    if not job_body.get("usesTaskDependencies"):
+        raise ServiceError(400, "TaskDependenciesNotSpecifiedOnJob", "The job does not use task dependencies.")
+    if sum(map(len, depends_on.get("taskIds", []))) > 64_000:
+        raise ServiceError(400, "TaskDependencyListTooLong", "The task ids exceed 64,000 characters.")
+    for span in depends_on.get("taskIdRanges", []):
+        required(span, "start", int)
+        required(span, "end", int)
 
 
 def _check_container(settings: Json) -> None:
@@ -129,6 +141,6 @@ def _check_id_and_metadata(body: Json) -> None:
 
 def _check_constraints(body: Json) -> None:
     constraints = body.get("constraints", {})
-    integer(constraints, "maxTaskRetryCount", 0, -1)
+    integer(constraints, "maxTaskRetryCount", default=0, least=-1)
     seconds_in(constraints, "maxWallClockTime", math.inf)
     seconds_in(constraints, "retentionTime", math.inf)

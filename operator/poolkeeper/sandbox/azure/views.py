@@ -14,7 +14,7 @@ _SECRETS = {"password", "accountKey", "sasKey", "sshPrivateKey"}
 
 
 def pool_view(account: Account, pool: PoolRecord) -> Json:
-    scales = pool.formula is not None
+    autoscales = pool.formula is not None
     identities = [{"resourceId": resource_id} for resource_id in pool.identities]
     view = _resource(
         pool,
@@ -32,10 +32,10 @@ def pool_view(account: Account, pool: PoolRecord) -> Json:
         "currentLowPriorityNodes": len(pool.nodes_of(dedicated=False)),
         "targetDedicatedNodes": pool.target_dedicated,
         "targetLowPriorityNodes": pool.target_low_priority,
-        "enableAutoScale": scales,
+        "enableAutoScale": autoscales,
         "autoScaleFormula": pool.formula,
-        "autoScaleEvaluationInterval": duration(pool.interval) if scales else None,
-        "autoScaleRun": pool.last_run if scales else None,
+        "autoScaleEvaluationInterval": duration(pool.interval) if autoscales else None,
+        "autoScaleRun": pool.last_run if autoscales else None,
         "enableInterNodeCommunication": pool.body.get("enableInterNodeCommunication", False),
         "taskSlotsPerNode": pool.slots,
         "taskSchedulingPolicy": {"nodeFillType": account.spell(pool.fill_type.capitalize())},
@@ -102,17 +102,22 @@ def task_counts_view(counts: Counter[str]) -> Json:
 
 
 def task_view(account: Account, task: TaskRecord) -> Json:
+    failure = None
+    if task.failure:
+        failure = task.failure | {"category": account.spell(task.failure["category"])}
+    node_info = None
+    if node := task.node:
+        node_info = {"poolId": node.pool.id, "nodeId": node.id, "nodeUrl": _node_url(account, node)}
     execution = {
         "startTime": timestamp(task.started_at),
         "endTime": timestamp(task.changed_at) if task.state == "completed" else None,
         "exitCode": task.exit_code,
-        "failureInfo": task.failure and task.failure | {"category": account.spell(task.failure["category"])},
+        "failureInfo": failure,
         "retryCount": task.retry_count,
         "requeueCount": task.requeue_count,
         "lastRequeueTime": timestamp(task.requeued_at),
-        "result": task.result and account.spell(task.result.capitalize()),
+        "result": account.spell(task.result.capitalize()) if task.result else None,
     }
-    node = task.node
     echoed = (
         "commandLine exitConditions containerSettings resourceFiles outputFiles environmentSettings affinityInfo"
         " constraints userIdentity dependsOn applicationPackageReferences"
@@ -120,7 +125,7 @@ def task_view(account: Account, task: TaskRecord) -> Json:
     return _resource(task, task_url(account, task), echoed) | {
         "requiredSlots": task.slots,
         "executionInfo": without_nulls(execution),
-        "nodeInfo": node and {"poolId": node.pool.id, "nodeId": node.id, "nodeUrl": _node_url(account, node)},
+        "nodeInfo": node_info,
     }
 
 
@@ -133,6 +138,7 @@ def _node_url(account: Account, node: NodeRecord) -> str:
 
 
 def _resource(resource: Resource, url: str, echoed: str) -> Json:
+    """Return the properties that all resources have. `echoed` names those that are shown as they were received."""
     names = f"id displayName stats previousState previousStateTransitionTime {echoed}".split()
     return {name: resource.body.get(name) for name in names} | {
         "url": url,
@@ -159,5 +165,7 @@ def _start_task_info(account: Account, node: NodeRecord) -> Json | None:
     if code is None:
         return info if node.phase == "waitingforstarttask" else None
     info |= {"state": "completed", "exitCode": code, "result": account.spell("Failure" if code else "Success")}
+    if not code:
+        return info
     failure = {"category": account.spell("UserError"), "code": "FailureExitCode", "message": "The start task failed."}
-    return info | {"failureInfo": failure} if code else info
+    return info | {"failureInfo": failure}

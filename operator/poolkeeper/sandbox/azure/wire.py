@@ -1,4 +1,4 @@
-"""How the service spells errors, times and durations."""
+"""The formats of the service's errors, times and durations."""
 
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -11,6 +11,8 @@ _DURATION = TypeAdapter(timedelta)
 
 
 class ServiceError(Exception):
+    """Ends a request with an HTTP status and one of Batch's error codes."""
+
     def __init__(self, status: int, code: str, message: str, retry_after: float | None = None, **values: str) -> None:
         super().__init__(message)
         self.status = status
@@ -26,6 +28,8 @@ class ServiceError(Exception):
 
 
 class TaskError(Exception):
+    """A task's failure, with the code and message that the task then shows in its failureInfo."""
+
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)
         self.info: Json = {"category": "UserError", "code": code, "message": message}
