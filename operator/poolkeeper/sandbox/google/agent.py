@@ -18,17 +18,21 @@ CANNOT_START = 127
 
 
 class Agent:
+    """Batch's agent on one VM. It runs each runnable in a container if there is an engine, or else on the host."""
+
     def __init__(self, world: World, instance_id: int) -> None:
         self._world = world
         self._root = world.folder.absolute() / "vms" / str(instance_id)
         self._pulled_at: dict[str, float] = {}
 
     def pull(self, runnable: Message) -> float:
-        """Returns how long the runnable has to wait for its image, which a VM fetches once."""
+        """Return how many real seconds the runnable has to wait for its image, which a VM pulls only once."""
         if not runnable.HasField("container"):
             return 0
-        now, seconds = time.monotonic(), self._world.real_seconds(self._world.behaviour.image_pull_seconds)
-        return max(0, self._pulled_at.setdefault(runnable.container.image_uri, now + seconds) - now)
+        now = time.monotonic()
+        seconds = self._world.real_seconds(self._world.behaviour.image_pull_seconds)
+        pulled_at = self._pulled_at.setdefault(runnable.container.image_uri, now + seconds)
+        return max(0, pulled_at - now)
 
     async def run(
         self,
@@ -48,12 +52,15 @@ class Agent:
                         volumes.mount(volume, self._world.folder.absolute(), self._root)
                     return await self._world.engine.run(container, env, folder, self._root)
             argv = _host_command(runnable, position, folder)
-            (temporary := self._root / "tmp").mkdir(parents=True, exist_ok=True)
-            env = {name: self._stand_in(value, runnable, task_volumes) for name, value in env.items()}
+            temporary = self._root / "tmp"
+            temporary.mkdir(parents=True, exist_ok=True)
+            env = {name: self._with_host_path(value, runnable, task_volumes) for name, value in env.items()}
             if self._world.behaviour.real_mounts:
                 buckets = volumes.buckets(task_volumes, self._world.folder.absolute(), self._root)
                 env = await self._world.mounts.redirect(self._root.name, buckets, env)
-            return await run_command(argv, {"TMPDIR": str(temporary)} | env, folder, warned) if argv else CANNOT_START
+            if not argv:
+                return CANNOT_START
+            return await run_command(argv, {"TMPDIR": str(temporary)} | env, folder, warned)
         except ContainerError as error:
             (folder / "stderr.txt").write_text(f"{error}\n")
             return CANNOT_START
@@ -63,21 +70,24 @@ class Agent:
     def on_host(self, vm_path: str, task_volumes: Sequence[Message]) -> Path | None:
         return volumes.on_host(vm_path, task_volumes, self._world.folder.absolute(), self._root)
 
-    def _stand_in(self, value: str, runnable: Message, task_volumes: Sequence[Message]) -> str:
-        """A process on the host has no mounts, so a variable that leads into one gets the folder behind it."""
+    def _with_host_path(self, value: str, runnable: Message, task_volumes: Sequence[Message]) -> str:
+        """A process on the host has no mounts, so change a path inside a volume to the folder behind that volume."""
         vm_path = volumes.on_vm(value, runnable, task_volumes)
-        return str((vm_path and self._as_mounted(vm_path, task_volumes)) or value)
+        if vm_path and (host_path := self._as_mounted(vm_path, task_volumes)):
+            return str(host_path)
+        return value
 
     def _as_mounted(self, vm_path: str, task_volumes: Sequence[Message]) -> Path | None:
         storage = self._root if self._world.behaviour.mounts_are_empty else self._world.folder.absolute()
         return volumes.on_host(vm_path, task_volumes, storage, self._root)
 
     def pull_progress(self, runnable: Message) -> str:
-        """What Docker prints if this runnable is the one that fetches its image."""
+        """Return what Docker prints while it pulls the image, or "" if this runnable doesn't have to pull it."""
         image = runnable.container.image_uri
         if not image or image in self._pulled_at or not self._world.behaviour.image_pull_seconds:
             return ""
-        digest, (name, _, tag) = hashlib.sha256(image.encode()).hexdigest(), image.partition(":")
+        digest = hashlib.sha256(image.encode()).hexdigest()
+        name, _, tag = image.partition(":")
         layer = (f"{digest[:12]}: {step}" for step in ("Pulling fs layer", "Download complete", "Pull complete"))
         start = (f"Unable to find image '{image}' locally", f"{tag or 'latest'}: Pulling from {name}")
         return "\n".join([*start, *layer, f"Digest: sha256:{digest}", f"Status: Downloaded newer image for {image}\n"])
@@ -91,14 +101,18 @@ def _container(container: Message, task_volumes: Sequence[Message]) -> Container
     for bind in volumes.binds(container, task_volumes):
         options += ["--volume", bind]
     # With image streaming, Batch ignores the options.
-    options += [] if container.enable_image_streaming else shlex.split(container.options)
+    if not container.enable_image_streaming:
+        options += shlex.split(container.options)
     return Container(container.image_uri, options, list(container.commands))
 
 
 def _host_command(runnable: Message, position: int, folder: Path) -> list[str]:
-    container, script = runnable.container, runnable.script
+    container = runnable.container
+    script = runnable.script
     if runnable.HasField("container"):
-        return [container.entrypoint, *container.commands] if container.entrypoint else list(container.commands)
+        if container.entrypoint:
+            return [container.entrypoint, *container.commands]
+        return list(container.commands)
     path = folder / (script.path or f"script-{position}")
     if script.text:
         path.write_text(script.text)

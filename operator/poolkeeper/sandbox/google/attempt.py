@@ -1,4 +1,4 @@
-"""One attempt at one task: its runnables in turn, and their timeouts."""
+"""Runs one try of one task: its runnables in turn, with their timeouts."""
 
 import asyncio
 import contextlib
@@ -16,9 +16,14 @@ from poolkeeper.sandbox.google.wording import TIMED_OUT, UNKNOWN_FAILURE
 
 
 class Attempt:
+    """One try of a task on a VM. A timeout, the loss of the VM or the end of the job can stop it early."""
+
     def __init__(self, job: EmulatedJob, agent: Agent, index: int, retry: int) -> None:
-        self.index, self.retry = index, retry
-        self._job, self._agent, self._spec = job, agent, job.group.task_spec
+        self.index = index
+        self.retry = retry
+        self._job = job
+        self._agent = agent
+        self._spec = job.group.task_spec
         self._stopped: asyncio.Future[int] = asyncio.get_running_loop().create_future()
         self._warned = asyncio.Event()
 
@@ -35,7 +40,9 @@ class Attempt:
     async def run(self) -> int:
         """Return the task's exit code, and only once all its processes have ended."""
         limit = _seconds(self._spec.max_run_duration)
-        timer = asyncio.get_running_loop().call_later(limit, self.stop, TIMED_OUT) if limit else None
+        timer = None
+        if limit:
+            timer = asyncio.get_running_loop().call_later(limit, self.stop, TIMED_OUT)
         try:
             environments = [self._environment(runnable) for runnable in self._spec.runnables]
         except KeyError:  # a secret that doesn't exist
@@ -43,13 +50,13 @@ class Attempt:
         else:
             if self._job.world.behaviour.run_commands:
                 return await self._run_runnables(environments)
-            return await self._pretend(environments[-1])
+            return await self._simulate(environments[-1])
         finally:
             if timer:
                 timer.cancel()
 
-    async def _pretend(self, environment: dict[str, str]) -> int:
-        """Earlier runnables only pull their images, and the last takes the task's time."""
+    async def _simulate(self, environment: dict[str, str]) -> int:
+        """Wait instead of running commands. Earlier runnables only pull images, and the last takes the task's time."""
         try:
             seconds = float(environment.get("EMULATED_SECONDS", self._job.world.behaviour.task_seconds))
         except ValueError:
@@ -59,8 +66,11 @@ class Attempt:
         *earlier, last = self._spec.runnables
         for runnable in earlier:
             await self.pause(self._agent.pull(runnable))
-        seconds, limit = seconds + self._agent.pull(last), _seconds(last.timeout) or math.inf
-        return await self.pause(min(seconds, limit)) or (TIMED_OUT if seconds > limit else 0)
+        seconds += self._agent.pull(last)
+        limit = _seconds(last.timeout) or math.inf
+        if stop_code := await self.pause(min(seconds, limit)):
+            return stop_code
+        return TIMED_OUT if seconds > limit else 0
 
     async def _run_runnables(self, environments: list[dict[str, str]]) -> int:
         folder = self._job.world.folder.absolute() / self._job.id / str(self.index)
@@ -77,9 +87,13 @@ class Attempt:
                 background[process] = runnable
             elif code := await self._finish(process, runnable):
                 first_error = first_error or code
-        errors = [p.result() for p, runnable in background.items() if p.done() and not runnable.ignore_exit_status]
+        background_codes = [
+            process.result()
+            for process, runnable in background.items()
+            if process.done() and not runnable.ignore_exit_status
+        ]
         await _kill(background)
-        return next(filter(None, [first_error, *errors]), 0)
+        return next(filter(None, [first_error, *background_codes]), 0)
 
     async def _run_one(self, runnable: Message, position: int, env: dict[str, str], folder: Path) -> int:
         log = self._job.task_logs[self.index]
@@ -97,8 +111,9 @@ class Attempt:
             self._write_log_files(since_ns)
 
     def _write_log_files(self, since_ns: int) -> None:
-        """Only as a runnable ends, since a file in a bucket may not show before it is closed."""
-        job, policy = self._job, self._job.logs_policy
+        """Write to the job's logs path. This waits for a runnable's end, since a bucket may not show an open file."""
+        job = self._job
+        policy = self._job.logs_policy
         if policy.destination == batch_v1.LogsPolicy.Destination.PATH and policy.logs_path.endswith("/"):
             with contextlib.suppress(OSError):
                 if folder := self._agent.on_host(policy.logs_path, self._spec.volumes):
@@ -109,18 +124,21 @@ class Attempt:
         await asyncio.wait([process, self._stopped], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
         if process.done():
             return 0 if runnable.ignore_exit_status else process.result()
-        is_late = await self.pause(0) in (0, TIMED_OUT)
-        if is_late and self._job.world.behaviour.warns_at_time_limit:
+        timed_out = await self.pause(0) in (0, TIMED_OUT)
+        if timed_out and self._job.world.behaviour.warns_at_time_limit:
             self._warned.set()
             await asyncio.wait([process], timeout=SECONDS_AFTER_WARNING)
             self._warned = asyncio.Event()
         await _kill([process])
-        return await self.pause(0) or (0 if runnable.ignore_exit_status else TIMED_OUT)
+        if stop_code := await self.pause(0):
+            return stop_code
+        return 0 if runnable.ignore_exit_status else TIMED_OUT
 
     def _environment(self, runnable: Message) -> dict[str, str]:
-        job, own = self._job, self._job.group.task_environments[self.index : self.index + 1]
+        job = self._job
+        task_environment = self._job.group.task_environments[self.index : self.index + 1]
         variables = dict(self._spec.environments)
-        for layer in (self._spec.environment, *own, runnable.environment):
+        for layer in (self._spec.environment, *task_environment, runnable.environment):
             variables.update(layer.variables)
             variables.update({name: job.world.secrets[path] for name, path in layer.secret_variables.items()})
         return variables | {

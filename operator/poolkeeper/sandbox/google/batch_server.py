@@ -7,14 +7,14 @@ import grpc
 from google.longrunning import operations_pb2
 
 from poolkeeper.sandbox.certificates import LOOPBACK, Certificate
-from poolkeeper.sandbox.google.gate import Doorkeeper
+from poolkeeper.sandbox.google.gate import RequestGate
 from poolkeeper.sandbox.google.service import BatchService
-from poolkeeper.sandbox.google.wire import Message, RpcRefusal, message_class
+from poolkeeper.sandbox.google.wire import Message, ServiceError, message_class
 
 
 @asynccontextmanager
-async def serve_batch(service: BatchService, gate: Doorkeeper, certificate: Certificate) -> AsyncIterator[str]:
-    answers = {
+async def serve_batch(service: BatchService, gate: RequestGate, certificate: Certificate) -> AsyncIterator[str]:
+    methods = {
         "CreateJob": service.create_job,
         "GetJob": service.get_job,
         "ListJobs": service.list_jobs,
@@ -23,7 +23,7 @@ async def serve_batch(service: BatchService, gate: Doorkeeper, certificate: Cert
         "GetTask": service.get_task,
         "ListTasks": service.list_tasks,
     }
-    batch = {rpc: _handler(gate, rpc, message_class(f"{rpc}Request"), answer) for rpc, answer in answers.items()}
+    batch = {rpc: _handler(gate, rpc, message_class(f"{rpc}Request"), answer) for rpc, answer in methods.items()}
     get_operation = _handler(gate, "GetOperation", operations_pb2.GetOperationRequest, service.get_operation)
     server = grpc.aio.server(
         handlers=[
@@ -42,13 +42,13 @@ async def serve_batch(service: BatchService, gate: Doorkeeper, certificate: Cert
         await server.stop(grace=None)
 
 
-def _handler(gate: Doorkeeper, rpc: str, request_class: Message, answer: Callable[[Message], Message]) -> object:
+def _handler(gate: RequestGate, rpc: str, request_class: Message, answer: Callable[[Message], Message]) -> object:
     async def handle(request: Message, context: grpc.aio.ServicerContext) -> Message:
         authorization = dict(context.invocation_metadata()).get("authorization", "")
         resource = request.parent if hasattr(request, "parent") else request.name
         try:
             return await gate.admit(rpc, authorization, resource, lambda: answer(request).SerializeToString())
-        except RpcRefusal as refusal:
-            await context.abort(refusal.code, str(refusal))
+        except ServiceError as error:
+            await context.abort(error.code, str(error))
 
     return grpc.unary_unary_rpc_method_handler(handle, request_deserializer=request_class.FromString)

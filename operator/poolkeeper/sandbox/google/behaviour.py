@@ -27,6 +27,8 @@ def generous_quotas() -> dict[str, float]:
 
 
 class GoogleBehaviour(BaseModel):
+    """The quotas, delays, fault rates and undocumented choices of the emulated Google Cloud services."""
+
     model_config = ConfigDict(validate_assignment=True, extra="forbid")
 
     # A metric left out of `quotas` has no limit.
@@ -35,18 +37,19 @@ class GoogleBehaviour(BaseModel):
     hidden_quotas: set[str] = set()
     compute_readable: bool = True
     logs_readable: bool = True
-    empty_log_pages: NonNegativeInt = 0  # a search of the logs starts with so many pages that hold only a token
+    empty_log_pages: NonNegativeInt = 0  # how many pages that hold only a token come first in a search of the logs
     quota_check: Literal["Queued", "CreatingVms"] = "Queued"
     spot_capacity: NonNegativeInt | None = None
     instance_templates: dict[str, str] = {}  # name -> machine type
     reject_jobs: str | None = None
-    agents_report: bool = True  # False: the VMs lack a role or a route to the service
+    agents_report: bool = True  # if False, the VMs act as if they lacked a role or a route to Batch
 
-    # Service time, which the speedup divides.
+    # The settings below are in the service's time, so durations are divided by the speedup.
     queue_seconds: NonNegativeFloat = 10
     boot_seconds: NonNegativeFloat = 120
     assigned_seconds: NonNegativeFloat = 0
     image_pull_seconds: NonNegativeFloat = 0
+    # A lap is how long a job without VMs stays SCHEDULED, and how often a shortage is reported.
     lap_seconds: NonNegativeFloat = 1200
     vm_removal_seconds: NonNegativeFloat = 30
     tasks_listed_after_seconds: NonNegativeFloat = 30
@@ -55,7 +58,7 @@ class GoogleBehaviour(BaseModel):
     log_lag_seconds: NonNegativeFloat = 3
     log_reads_per_minute: NonNegativeInt = 60
 
-    # Real time, like the tasks and the client.
+    # The settings below are in real time, which is what the tasks and the client run on.
     run_commands: bool = True
     mounts_are_empty: bool = False  # a folder of the node stands where each bucket should be
     real_mounts: bool = False  # see sandbox/bucket_mounts.py
@@ -72,7 +75,7 @@ class GoogleBehaviour(BaseModel):
     hang_rate: Rate = 0
     lose_reply_rate: Rate = 0
 
-    # Google documents none of these, so a client has to cope with every value.
+    # Google documents none of the behaviours below, so a client has to cope with every value of each.
     failure_stops_siblings: Annotated[bool, UNVERIFIED] = False
     in_order_continues_after_failure: Annotated[bool, UNVERIFIED] = True
     in_order_retries_first: Annotated[bool, UNVERIFIED] = True
@@ -85,7 +88,7 @@ class GoogleBehaviour(BaseModel):
     idle_vms_removed: Annotated[bool, UNVERIFIED] = False
     shuffle_events: Annotated[bool, UNVERIFIED] = False
     shuffle_tasks: Annotated[bool, UNVERIFIED] = False
-    # In the names of groups and tasks, in events and in errors.
+    # Whether the project's number replaces its id in the names of groups and tasks, in events and in errors.
     use_project_number: Annotated[bool, UNVERIFIED] = True
     # Whether a list's filter may say createTime for create_time.
     filter_takes_camel_case: Annotated[bool, UNVERIFIED] = True
@@ -95,7 +98,7 @@ class GoogleBehaviour(BaseModel):
 
 @dataclass
 class World:
-    """What the emulator's parts share, and read afresh at each use."""
+    """The state that all parts of the emulator share. They read it at each use, since a caller may change it."""
 
     folder: Path
     speedup: float

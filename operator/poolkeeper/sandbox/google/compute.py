@@ -1,4 +1,4 @@
-"""What the reads of Compute Engine answer."""
+"""Answers the Compute Engine calls that read quotas, machine types and instances."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -8,30 +8,36 @@ from poolkeeper.sandbox.google.machines import find_machine
 from poolkeeper.sandbox.google.names import Location, project_number
 from poolkeeper.sandbox.google.quotas import Quotas
 from poolkeeper.sandbox.google.scheduler import Scheduler
-from poolkeeper.sandbox.google.wire import RpcRefusal
+from poolkeeper.sandbox.google.wire import ServiceError
 
 Json = dict[str, object]
-# From a request's path and query.
+# The parameters from a request's path and query.
 Parameters = Mapping[str, str]
 
 PROJECT_WIDE = ("CPUS_ALL_REGIONS", "GPUS_ALL_REGIONS")
-# Enforced, but not among the metrics that a region can report.
+# These quotas are enforced, but a region doesn't report them.
 NOT_IN_REGIONS = {"CPUS_PER_VM_FAMILY", "GPUS_PER_GPU_FAMILY", "HDB_TOTAL_GB", *PROJECT_WIDE}
-# A project's quota of global addresses, which VMs don't use, has the name of the regional one that they do.
+# A project's quota of global addresses has the same name as the regional quota. VMs use only the regional one.
 GLOBAL_ADDRESSES = {"metric": "IN_USE_ADDRESSES", "limit": 4.0, "usage": 0.0}
 NO_RESULTS = {"warning": {"code": "NO_RESULTS_ON_PAGE", "message": "There are no results for this scope on this page."}}
 
 
 class ComputeService:
+    """The read-only part of Compute Engine's API, answered from the emulator's quotas and VMs."""
+
     def __init__(self, world: World, quotas: Quotas, scheduler: Scheduler) -> None:
-        self._world, self._quotas, self._scheduler = world, quotas, scheduler
+        self._world = world
+        self._quotas = quotas
+        self._scheduler = scheduler
 
     def get_region(self, request: Parameters) -> Json:
         self._require("compute.regions.get")
-        behaviour, location = self._world.behaviour, Location(project_number(request["project"]), request["region"])
+        behaviour = self._world.behaviour
+        location = Location(project_number(request["project"]), request["region"])
         region: Json = {"kind": "compute#region", "name": location.region, "status": "UP"}
+        regional_metrics = (metric for metric in behaviour.quotas if metric not in NOT_IN_REGIONS)
         # Google's JSON leaves empty lists out.
-        if listed := self._listed(location, (metric for metric in behaviour.quotas if metric not in NOT_IN_REGIONS)):
+        if listed := self._visible_quotas(location, regional_metrics):
             region["quotas"] = listed
         if behaviour.hidden_quotas:
             region["quotaStatusWarning"] = {
@@ -42,13 +48,13 @@ class ComputeService:
 
     def get_project(self, request: Parameters) -> Json:
         self._require("compute.projects.get")
-        listed = self._listed(Location(project_number(request["project"]), ""), PROJECT_WIDE)
+        listed = self._visible_quotas(Location(project_number(request["project"]), ""), PROJECT_WIDE)
         return {"kind": "compute#project", "name": request["project"], "quotas": [GLOBAL_ADDRESSES, *listed]}
 
     def list_machine_types(self, request: Parameters) -> Json:
         """The first page is empty, as any page of a filtered list may be."""
         self._require("compute.machineTypes.list")
-        machine = find_machine(_wanted(request, "name"))
+        machine = find_machine(_filter_value(request, "name"))
         if "pageToken" not in request:
             return {"items": {"zones/africa-south1-a": NO_RESULTS}, "nextPageToken": "second"}
         if machine is None or "custom" in machine.name:
@@ -61,17 +67,20 @@ class ComputeService:
     def list_instances(self, request: Parameters) -> Json:
         self._require("compute.instances.list")
         zones: dict[str, list[Json]] = {}
-        for vm in self._scheduler.live_vms(project_number(request["project"]), _wanted(request, "labels.batch-job-id")):
+        project = project_number(request["project"])
+        job_id = _filter_value(request, "labels.batch-job-id")
+        for vm in self._scheduler.live_vms(project, job_id):
             zone, _, number = vm.path.partition("/instances/")
             zones.setdefault(zone, []).append({"id": number, "status": "RUNNING"})
         return {"items": {zone: {"instances": instances} for zone, instances in zones.items()}}
 
     def _require(self, permission: str) -> None:
         if not self._world.behaviour.compute_readable:
-            raise RpcRefusal("PERMISSION_DENIED", f"Required '{permission}' permission")
+            raise ServiceError("PERMISSION_DENIED", f"Required '{permission}' permission")
 
-    def _listed(self, location: Location, metrics: Iterable[str]) -> list[Json]:
-        limits, hidden = self._world.behaviour.quotas, self._world.behaviour.hidden_quotas
+    def _visible_quotas(self, location: Location, metrics: Iterable[str]) -> list[Json]:
+        limits = self._world.behaviour.quotas
+        hidden = self._world.behaviour.hidden_quotas
         return [
             {"metric": metric, "limit": float(limits[metric]), "usage": float(self._quotas.usage(location, metric))}
             for metric in metrics
@@ -79,8 +88,8 @@ class ComputeService:
         ]
 
 
-def _wanted(request: Parameters, field: str) -> str:
+def _filter_value(request: Parameters, field: str) -> str:
     match = re.fullmatch(rf'{re.escape(field)} ?= ?"([^"]*)"', request.get("filter", ""))
     if match is None:
-        raise RpcRefusal("UNIMPLEMENTED", f'the emulator lists these only with the filter {field} = "..."')
+        raise ServiceError("UNIMPLEMENTED", f'the emulator lists these only with the filter {field} = "..."')
     return match[1]

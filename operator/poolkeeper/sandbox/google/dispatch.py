@@ -1,4 +1,4 @@
-"""Puts a job's tasks on free slots, and decides what follows each attempt."""
+"""Puts a job's tasks on free slots, and decides what follows each try."""
 
 import asyncio
 from collections import deque
@@ -14,8 +14,11 @@ from poolkeeper.sandbox.google.wire import JobState, TaskPhase
 
 
 class Dispatcher:
+    """Holds one job's waiting tasks and free slots. It starts tries, and retries or fails the tasks that fail."""
+
     def __init__(self, job: EmulatedJob) -> None:
-        self._job, self._world = job, job.world
+        self._job = job
+        self._world = job.world
         self._in_order = job.group.scheduling_policy == IN_ORDER
         self._waiting = deque((index, 0) for index in range(job.group.task_count))
         self._free_slots: deque[EmulatedVm] = deque()
@@ -36,7 +39,8 @@ class Dispatcher:
         """Stop every task. None leaves a task in the state it last showed."""
         if self._is_halted:
             return
-        self._is_halted, self._interrupted_as = True, running_become
+        self._is_halted = True
+        self._interrupted_as = running_become
         if waiting_become:
             for index, _ in self._waiting:
                 self._job.set_task_state(index, waiting_become)
@@ -80,16 +84,25 @@ class Dispatcher:
             if not behaviour.failed_between_attempts:
                 self._job.set_task_state(attempt.index, TaskPhase.PENDING)
             goes_first = self._in_order and behaviour.in_order_retries_first
-            (self._waiting.appendleft if goes_first else self._waiting.append)((attempt.index, attempt.retry + 1))
+            next_try = (attempt.index, attempt.retry + 1)
+            if goes_first:
+                self._waiting.appendleft(next_try)
+            else:
+                self._waiting.append(next_try)
             return
-        self.failure = self.failure or wording.task_failed_job(attempt.index, event)
+        if not self.failure:
+            self.failure = wording.task_failed_job(attempt.index, event)
         if behaviour.failure_stops_siblings or (self._in_order and not behaviour.in_order_continues_after_failure):
             self.halt(TaskPhase.FAILED, TaskPhase.UNEXECUTED)
 
     def _may_retry(self, attempt: Attempt, exit_code: int) -> bool:
         spec = self._job.group.task_spec
-        return attempt.retry < spec.max_retry_count and all(
-            (exit_code in policy.action_condition.exit_codes)
-            == (policy.action == batch_v1.LifecyclePolicy.Action.RETRY_TASK)
-            for policy in spec.lifecycle_policies
-        )
+        if attempt.retry >= spec.max_retry_count:
+            return False
+        for policy in spec.lifecycle_policies:
+            # RETRY_TASK retries only the listed exit codes, and FAIL_TASK retries all the others.
+            is_listed = exit_code in policy.action_condition.exit_codes
+            retries_listed = policy.action == batch_v1.LifecyclePolicy.Action.RETRY_TASK
+            if is_listed != retries_listed:
+                return False
+        return True

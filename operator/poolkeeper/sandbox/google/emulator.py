@@ -1,4 +1,4 @@
-"""The emulator as its users see it: its endpoints, and levers to make them misbehave."""
+"""Starts and stops the emulated services, and lets a test inspect them and make them fail."""
 
 import asyncio
 from collections import Counter
@@ -11,7 +11,7 @@ from poolkeeper.sandbox.containers import Engine
 from poolkeeper.sandbox.google.batch_server import serve_batch
 from poolkeeper.sandbox.google.behaviour import GoogleBehaviour, World
 from poolkeeper.sandbox.google.compute import ComputeService
-from poolkeeper.sandbox.google.gate import Doorkeeper, Fault
+from poolkeeper.sandbox.google.gate import Fault, RequestGate
 from poolkeeper.sandbox.google.identity import ServiceAccount
 from poolkeeper.sandbox.google.job import EmulatedJob
 from poolkeeper.sandbox.google.log_service import LogService
@@ -22,9 +22,10 @@ from poolkeeper.sandbox.google.service import BatchService
 
 
 class GoogleEmulator:
-    """A task's latest output is `stdout.txt` and `stderr.txt` in `folder/<job id>/<task index>/`.
+    """Batch, Compute Engine and Cloud Logging on free loopback ports, whose delays pass `speedup` times faster.
 
-    With an engine, containers are real, and mount `folder/buckets/<bucket>` and `folder/nfs/<server>/<path>`.
+    A task's latest output is `stdout.txt` and `stderr.txt` in `folder/<job id>/<task index>/`. With an engine,
+    containers are real, and mount `folder/buckets/<bucket>` and `folder/nfs/<server>/<path>`.
     """
 
     batch_endpoint: str
@@ -34,20 +35,22 @@ class GoogleEmulator:
     def __init__(
         self, folder: Path, certificate: Certificate, speedup: float = 300, *, engine: Engine | None = None
     ) -> None:
-        self.account = account = ServiceAccount()
+        self.account = ServiceAccount()
         self._certificate = certificate
         self._world = World(folder, speedup, engine)
         self._quotas = Quotas(self._world)
-        self._gate = Doorkeeper(self._world, account)
+        self._gate = RequestGate(self._world, self.account)
         self._scheduler = Scheduler(self._world, self._quotas)
-        self.key_json = account.key_json
+        self.key_json = self.account.key_json
         self.calls: Counter[str] = self._gate.calls
-        self.peak_usage = self._quotas.peak_usage  # by the emulator's own VMs, without `other_usage`
+        self.peak_usage = self._quotas.peak_usage  # counts the emulator's own VMs, but not `other_usage`
 
     async def __aenter__(self) -> Self:
-        world, gate, certificate = self._world, self._gate, self._certificate
+        world = self._world
+        gate = self._gate
+        certificate = self._certificate
         async with AsyncExitStack() as stack:
-            stack.push_async_callback(_end, asyncio.create_task(self._scheduler.run()))
+            stack.push_async_callback(_cancel_and_wait, asyncio.create_task(self._scheduler.run()))
             batch = serve_batch(BatchService(world, self._scheduler), gate, certificate)
             compute = serve_rest(
                 compute_routes(ComputeService(world, self._quotas, self._scheduler), gate), certificate
@@ -73,17 +76,17 @@ class GoogleEmulator:
 
     @property
     def secrets(self) -> dict[str, str]:
-        """Values by `projects/P/secrets/S/versions/V`."""
+        """The values in Secret Manager, by `projects/P/secrets/S/versions/V`."""
         return self._world.secrets
 
     @property
     def jobs(self) -> dict[str, EmulatedJob]:
-        """A snapshot by job id. Where locations share an id, the newest job is shown."""
+        """A copy of the table of jobs, by job id. Where locations share an id, the newest job is shown."""
         return {job.id: job for job in self._scheduler.jobs()}
 
     @property
     def vm_paths(self) -> list[str]:
-        """Of the VMs that exist now."""
+        """The resource paths of the VMs that exist now."""
         return self._scheduler.all_vm_paths()
 
     @property
@@ -111,7 +114,7 @@ class GoogleEmulator:
         self.peak_usage.clear()
 
 
-async def _end(task: asyncio.Task[None]) -> None:
+async def _cancel_and_wait(task: asyncio.Task[None]) -> None:
     task.cancel()
     with suppress(asyncio.CancelledError):
         await task

@@ -1,4 +1,4 @@
-"""A job's managed instance group."""
+"""Creates, boots and removes the VMs of a job's managed instance group."""
 
 import itertools
 import math
@@ -18,6 +18,8 @@ INSTANCE_IDS = itertools.count(4 * 10**18)
 
 @dataclass(eq=False)
 class EmulatedVm:
+    """One VM of a job, with the quota that it uses and the tries that run on it."""
+
     path: str
     agent: Agent
     cost: Counter[str]
@@ -28,9 +30,13 @@ class EmulatedVm:
 
 
 class VmGroup:
+    """A job's managed instance group, which grows as far as quota and Spot capacity allow."""
+
     def __init__(self, job: EmulatedJob, quotas: Quotas) -> None:
-        self._job, self._world, self._quotas = job, job.world, quotas
-        self._complained_at: dict[str, float] = {}
+        self._job = job
+        self._world = job.world
+        self._quotas = quotas
+        self._reported_at: dict[str, float] = {}
         self.vms: list[EmulatedVm] = []
 
     @property
@@ -38,24 +44,30 @@ class VmGroup:
         return [vm for vm in self.vms if vm.removed_at is None]
 
     def passes_quota_check(self, count: int) -> bool:
-        cost = Counter({metric: each * count for metric, each in self._quotas.vm_cost(self._job.plan).items()})
+        vm_cost = self._quotas.vm_cost(self._job.plan)
+        cost = Counter({metric: amount * count for metric, amount in vm_cost.items()})
         shortage = self._quotas.shortage(self._job.location, cost + GROUP_COST)
-        if shortage and self._complain(f"check {shortage.metric}", wording.quota_delay(self._job.uid, shortage)):
+        if shortage is None:
+            return True
+        if self._report_problem(f"check {shortage.metric}", wording.quota_delay(self._job.uid, shortage)):
             self._quotas.shortage_events += 1
-        return shortage is None
+        return False
 
     def grow_to(self, count: int) -> None:
-        """A lost VM keeps its place until it is gone, so its replacement needs no extra quota."""
-        job, quotas, capacity = self._job, self._quotas, self._world.behaviour.spot_capacity
+        """Add VMs up to `count`. A lost VM counts until it is gone, so its replacement needs no extra quota."""
+        job = self._job
+        quotas = self._quotas
+        capacity = self._world.behaviour.spot_capacity
         while len(self.vms) < count:
-            name, cost = f"{job.uid}-group0-{len(self.vms)}", quotas.vm_cost(job.plan)
+            name = f"{job.uid}-group0-{len(self.vms)}"
+            cost = quotas.vm_cost(job.plan)
             charge = cost if self.vms else cost + GROUP_COST
             if shortage := quotas.shortage(job.location, charge):
-                if self._complain(shortage.metric, wording.quota_exceeded(name, shortage, job.location.region)):
+                if self._report_problem(shortage.metric, wording.quota_exceeded(name, shortage, job.location.region)):
                     quotas.shortage_events += 1
                 return
             if job.plan.is_spot and capacity is not None and quotas.spot_vms >= capacity:
-                self._complain("capacity", wording.zone_exhausted(name, job.project, job.plan.zone))
+                self._report_problem("capacity", wording.zone_exhausted(name, job.project, job.plan.zone))
                 return
             quotas.take(job.location, charge)
             quotas.spot_vms += job.plan.is_spot
@@ -84,16 +96,19 @@ class VmGroup:
         gone = {vm for vm in self.vms if vm.removed_at is not None and vm.removed_at <= removed_by and not vm.attempts}
         if gone:
             self.vms = [vm for vm in self.vms if vm not in gone]
-            freed = sum((vm.cost for vm in gone), Counter() if self.vms else GROUP_COST)
+            # The group's own quota is released with its last VM.
+            group_cost: Counter[str] = Counter() if self.vms else GROUP_COST
+            freed = sum((vm.cost for vm in gone), group_cost)
             self._quotas.release(self._job.location, freed)
         for vm in gone:
             vm.agent.erase_disk()
 
-    def _complain(self, subject: str, text: str) -> bool:
-        """Report a lasting problem once a lap."""
-        now, lap = time.monotonic(), self._world.real_seconds(self._world.behaviour.lap_seconds)
-        if now - self._complained_at.get(subject, -math.inf) < lap:
+    def _report_problem(self, subject: str, text: str) -> bool:
+        """Add an event about a lasting problem, at most once per `lap_seconds`. Return whether one was added."""
+        now = time.monotonic()
+        lap = self._world.real_seconds(self._world.behaviour.lap_seconds)
+        if now - self._reported_at.get(subject, -math.inf) < lap:
             return False
-        self._complained_at[subject] = now
+        self._reported_at[subject] = now
         self._job.add_event("OPERATIONAL_INFO", text)
         return True

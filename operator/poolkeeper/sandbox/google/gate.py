@@ -10,7 +10,7 @@ from typing import Literal, TypeVar, get_args
 from poolkeeper.sandbox.google.behaviour import World
 from poolkeeper.sandbox.google.identity import ServiceAccount
 from poolkeeper.sandbox.google.names import project_number
-from poolkeeper.sandbox.google.wire import RpcRefusal
+from poolkeeper.sandbox.google.wire import ServiceError
 
 Fault = Literal["throttle", "error", "hang", "lose_reply"]
 Reply = TypeVar("Reply")
@@ -20,9 +20,12 @@ LOG_READ = "ListLogEntries"
 RPCS = (*MUTATIONS, "GetJob", "ListJobs", "GetTask", "ListTasks", "GetOperation", *COMPUTE_READS, LOG_READ)
 
 
-class Doorkeeper:
+class RequestGate:
+    """Counts and authenticates each call, and then answers it, throttles it or fails it with an injected fault."""
+
     def __init__(self, world: World, account: ServiceAccount) -> None:
-        self._world, self._account = world, account
+        self._world = world
+        self._account = account
         self._planned: defaultdict[str, deque[Fault]] = defaultdict(deque)
         self._recent: defaultdict[tuple[str, ...], deque[float]] = defaultdict(deque)
         self._random = random.Random(0)
@@ -41,19 +44,24 @@ class Doorkeeper:
 
     async def admit(self, rpc: str, authorization: str, resource: str, answer: Callable[[], Reply]) -> Reply:
         self.calls[rpc] += 1
-        api = "compute" if rpc in COMPUTE_READS else "logging" if rpc == LOG_READ else "batch"
+        if rpc in COMPUTE_READS:
+            api = "compute"
+        elif rpc == LOG_READ:
+            api = "logging"
+        else:
+            api = "batch"
         if not self._account.accepts(authorization, api):
-            raise RpcRefusal("UNAUTHENTICATED", "Request had invalid authentication credentials.")
+            raise ServiceError("UNAUTHENTICATED", "Request had invalid authentication credentials.")
         fault = self._next_fault(rpc)
         if fault == "throttle" or (api != "compute" and not self._is_within_rate(rpc, resource)):
-            raise RpcRefusal("RESOURCE_EXHAUSTED", f"Quota exceeded for requests per minute of {api}.googleapis.com.")
+            raise ServiceError("RESOURCE_EXHAUSTED", f"Quota exceeded for requests per minute of {api}.googleapis.com.")
         if fault == "hang":
             await asyncio.Event().wait()  # until the client gives up
         if fault != "error":
             reply = answer()
             if fault is None:
                 return reply
-        raise RpcRefusal("UNAVAILABLE", "The service is currently unavailable.")
+        raise ServiceError("UNAVAILABLE", "The service is currently unavailable.")
 
     def _next_fault(self, rpc: str) -> Fault | None:
         if self._planned[rpc]:
@@ -68,13 +76,22 @@ class Doorkeeper:
         return next((fault for fault, rate in rates.items() if rate and self._random.random() < rate), None)
 
     def _is_within_rate(self, rpc: str, resource: str) -> bool:
-        behaviour, now, parts = self._world.behaviour, time.monotonic(), resource.split("/")
+        behaviour = self._world.behaviour
+        now = time.monotonic()
+        parts = resource.split("/")
         if rpc == LOG_READ:
-            kind, limit, minute = "logs", behaviour.log_reads_per_minute, self._world.real_seconds(60)
+            kind = "logs"
+            limit = behaviour.log_reads_per_minute
+            minute = self._world.real_seconds(60)
         elif rpc in MUTATIONS:
-            kind, limit, minute = "mutations", behaviour.mutations_per_minute, 60
+            kind = "mutations"
+            limit = behaviour.mutations_per_minute
+            minute = 60
         else:
-            kind, limit, minute = "reads", behaviour.reads_per_minute, 60
+            kind = "reads"
+            limit = behaviour.reads_per_minute
+            minute = 60
+        # Calls are counted for each project and location in `projects/P/locations/L/...`.
         recent = self._recent[kind, *map(project_number, parts[1:2]), *parts[3:4]]
         while recent and recent[0] < now - minute:
             recent.popleft()

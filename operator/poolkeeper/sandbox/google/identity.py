@@ -15,8 +15,11 @@ MAX_TOKEN_SECONDS = 3600
 
 
 class ServiceAccount:
+    """A service account with a fresh key, which verifies the JWTs that clients sign with that key."""
+
     def __init__(self) -> None:
-        key, key_id = new_key(), secrets.token_hex(20)
+        key = new_key()
+        key_id = secrets.token_hex(20)
         pem = key.public_key().public_bytes(serialization.Encoding.PEM, serialization.PublicFormat.SubjectPublicKeyInfo)
         self._public_keys = {key_id: pem}
         self._expiries: dict[tuple[str, str], float] = {}
@@ -46,4 +49,6 @@ class ServiceAccount:
         for_api = SCOPE in str(claims.get("scope")).split() or claims.get("aud") == f"https://{api}.googleapis.com/"
         is_ours = claims.get("iss") == claims.get("sub") == EMAIL
         is_short_lived = claims["exp"] - claims["iat"] <= MAX_TOKEN_SECONDS
-        return float(claims["exp"]) if scheme == "Bearer" and for_api and is_ours and is_short_lived else 0
+        if scheme == "Bearer" and for_api and is_ours and is_short_lived:
+            return float(claims["exp"])
+        return 0

@@ -19,16 +19,22 @@ UNKNOWN_ENUM = 99
 
 
 class EmulatedJob:
+    """A Batch job as the service stores it: its definition, its state, and its tasks' states, events and logs."""
+
     def __init__(self, world: World, parent: str, location: Location, job_id: str, definition: Message) -> None:
-        self.world, self.location, self.id = world, location, job_id
-        self._message = message = copy_of(definition)
+        self.world = world
+        self.location = location
+        self.id = job_id
+        message = copy_of(definition)
+        self._message = message
         self.group = message.task_groups[0]
         fill_defaults(self.group)
         self.plan = plan_vms(message, location.region, world.behaviour)
-        self.flaw = world.behaviour.reject_jobs or self.plan.flaw
+        self.config_error = world.behaviour.reject_jobs or self.plan.config_error
         self.project = location.project_number if world.behaviour.use_project_number else parent.split("/")[1]
         self.internal_name = f"projects/{self.project}/locations/{location.region}/jobs/{job_id}"
-        self.uid = message.uid = f"{job_id[:20]}-{uuid.uuid4()}"
+        self.uid = f"{job_id[:20]}-{uuid.uuid4()}"
+        message.uid = self.uid
         self.priority: int = message.priority
         message.name = f"{parent}/jobs/{job_id}"
         self.group.name = f"{self.internal_name}/taskGroups/group0"
@@ -36,7 +42,8 @@ class EmulatedJob:
         message.create_time.FromNanoseconds(time.time_ns())
         message.update_time.CopyFrom(message.create_time)
         message.status.Clear()
-        self.state = message.status.state = JobState.QUEUED
+        self.state = JobState.QUEUED
+        message.status.state = self.state
         self.created_at = self.changed_at = time.monotonic()
         self.is_deleted = False
         self.task_states = [TaskPhase.PENDING] * self.group.task_count
@@ -62,17 +69,19 @@ class EmulatedJob:
         return self.state in (JobState.SUCCEEDED, JobState.FAILED, JobState.CANCELLED)
 
     def set_state(self, state: JobState, *, via: str = "", reason: str = "") -> None:
-        """`via` is a passing state that events mention and the enum lacks."""
-        status, now = self._message.status, time.monotonic()
+        """Change the job's state, with an event. `via` is a state on the way that only events mention."""
+        status = self._message.status
+        now = time.monotonic()
         if via:
             self.add_event("STATUS_CHANGED", wording.job_change(self.state.name, via, self.internal_name))
         text = wording.job_change(via or self.state.name, state.name, self.internal_name)
         self.add_event("STATUS_CHANGED", text + reason)
         if self.state == JobState.RUNNING:
             status.run_duration.FromNanoseconds(int((now - self.changed_at) * 1e9))
-        self.state = status.state = state
+        self.state = state
+        status.state = state
         self.changed_at = now
-        if not self.flaw and "group0" not in status.task_groups:
+        if not self.config_error and "group0" not in status.task_groups:
             plan = self.plan
             status.task_groups["group0"].instances.add(
                 machine_type=plan.machine_type, provisioning_model=plan.model, task_pack=plan.tasks_per_vm
@@ -104,7 +113,7 @@ class EmulatedJob:
     def listed_indexes(self) -> Sequence[int]:
         behaviour = self.world.behaviour
         listed_at = self.created_at + self.world.real_seconds(behaviour.tasks_listed_after_seconds)
-        if self.flaw or (time.monotonic() < listed_at and not self.has_ended):
+        if self.config_error or (time.monotonic() < listed_at and not self.has_ended):
             return ()
         return self._shuffled_indexes if behaviour.shuffle_tasks else range(len(self.task_states))
 
@@ -125,6 +134,7 @@ class EmulatedJob:
         return random.Random(0).sample(range(len(self.task_states)), len(self.task_states))
 
     def _distort(self, status: Message, passing_state: int) -> None:
+        """Apply the `shuffle_events` and `unknown_enums` behaviours to a status that is about to be sent."""
         if self.world.behaviour.shuffle_events:
             status.status_events.reverse()
             # Neither end of the list may be trusted to hold the newest event.

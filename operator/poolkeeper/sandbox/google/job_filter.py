@@ -7,7 +7,7 @@ from functools import cache
 from google.protobuf.timestamp_pb2 import Timestamp
 from lark import Lark, LarkError, Token, Tree
 
-from poolkeeper.sandbox.google.wire import JobState, Message, RpcRefusal
+from poolkeeper.sandbox.google.wire import JobState, Message, ServiceError
 
 Predicate = Callable[[Message], bool]
 COMPARISONS = {
@@ -41,9 +41,11 @@ def _parser(takes_camel_case: bool) -> Lark:
 
 def parse_job_filter(text: str, takes_camel_case: bool) -> Predicate:
     try:
-        return _compile(_parser(takes_camel_case).parse(text)) if text else lambda _: True
+        if not text:
+            return lambda _: True
+        return _compile(_parser(takes_camel_case).parse(text))
     except (LarkError, KeyError, ValueError):
-        raise RpcRefusal("INVALID_ARGUMENT", f"invalid list filter {text[:200]!r}") from None
+        raise ServiceError("INVALID_ARGUMENT", f"invalid list filter {text[:200]!r}") from None
 
 
 def _compile(tree: Tree[Token]) -> Predicate:

@@ -1,4 +1,4 @@
-"""A job's way from QUEUED to its end."""
+"""Moves a job from QUEUED to its final state."""
 
 import math
 import time
@@ -20,9 +20,12 @@ RUNNING_AND_WAITING_AFTER_CANCEL = {
 
 
 class Lifecycle:
+    """The state machine of one job. Each step resizes the job's VM group, and changes its state when that is due."""
+
     def __init__(self, job: EmulatedJob, quotas: Quotas) -> None:
-        self.job, self._world = job, job.world
-        self.fleet = VmGroup(job, quotas)
+        self.job = job
+        self._world = job.world
+        self.vm_group = VmGroup(job, quotas)
         self.dispatcher = Dispatcher(job)
         self._failure = ""
 
@@ -33,7 +36,7 @@ class Lifecycle:
             self.dispatcher.halt(*RUNNING_AND_WAITING_AFTER_CANCEL[self._world.behaviour.tasks_after_cancel])
 
     def step(self) -> None:
-        self.fleet.release_removed()
+        self.vm_group.release_removed()
         if not self.dispatcher.tasks_left:
             self._wind_down()
         elif self.job.state == JobState.QUEUED:
@@ -46,33 +49,35 @@ class Lifecycle:
             self._resize()
 
     def _step_queued(self) -> None:
-        job, behaviour = self.job, self._world.behaviour
+        job = self.job
+        behaviour = self._world.behaviour
         if not self._has_passed(job.changed_at, behaviour.queue_seconds):
             return
-        checked = behaviour.quota_check == "Queued" and job.message.labels.get(SKIP_QUOTA_CHECK) != "true"
-        if job.flaw:
-            self._refuse(job.flaw)
+        checks_quota = behaviour.quota_check == "Queued" and job.message.labels.get(SKIP_QUOTA_CHECK) != "true"
+        if job.config_error:
+            self._reject(job.config_error)
         elif self._has_passed(job.created_at, behaviour.max_queued_seconds):
             self._fail("Job failed because it was queued for longer than the limit.")
-        elif not checked or self.fleet.passes_quota_check(self._vms_wanted()):
+        elif not checks_quota or self.vm_group.passes_quota_check(self._vms_wanted()):
             self._schedule()
 
     def _schedule(self) -> None:
-        if self.job.plan.vm_flaw:
-            self._refuse(self.job.plan.vm_flaw)
+        if self.job.plan.vm_creation_error:
+            self._reject(self.job.plan.vm_creation_error)
         else:
             self.job.set_state(JobState.SCHEDULED)
             self._resize()
 
-    def _refuse(self, flaw: str) -> None:
+    def _reject(self, config_error: str) -> None:
         self.job.set_state(JobState.SCHEDULED)
-        self.job.add_event("OPERATIONAL_INFO", wording.non_retryable(flaw))
-        self._fail(wording.non_retryable(flaw))
+        self.job.add_event("OPERATIONAL_INFO", wording.non_retryable(config_error))
+        self._fail(wording.non_retryable(config_error))
 
     def _step_scheduled(self) -> None:
-        job, behaviour = self.job, self._world.behaviour
+        job = self.job
+        behaviour = self._world.behaviour
         self._resize()
-        if not self.fleet.vms:
+        if not self.vm_group.vms:
             if self._has_passed(job.changed_at, behaviour.lap_seconds):
                 job.set_state(JobState.QUEUED, via="SCHEDULED_PENDING_QUEUED")
         elif not behaviour.agents_report and self._has_passed(job.changed_at, AGENT_WINDOW_SECONDS):
@@ -80,14 +85,14 @@ class Lifecycle:
 
     def _resize(self) -> None:
         wanted = self._vms_wanted()
-        self.fleet.grow_to(wanted)
-        for vm in self.fleet.newly_booted():
+        self.vm_group.grow_to(wanted)
+        for vm in self.vm_group.newly_booted():
             self.dispatcher.add_vm(vm)
         if self._world.behaviour.idle_vms_removed:
-            live = self.fleet.live_vms
+            live = self.vm_group.live_vms
             idle = [vm for vm in reversed(live) if not vm.attempts]
             for vm in idle[: max(len(live) - wanted, 0)]:
-                self.fleet.remove(vm)
+                self.vm_group.remove(vm)
 
     def _vms_wanted(self) -> int:
         at_once: int = min(self.job.group.parallelism, self.dispatcher.tasks_left)
@@ -99,9 +104,9 @@ class Lifecycle:
 
     def _wind_down(self) -> None:
         job = self.job
-        for vm in self.fleet.live_vms:
-            self.fleet.remove(vm)
-        if self.fleet.vms:
+        for vm in self.vm_group.live_vms:
+            self.vm_group.remove(vm)
+        if self.vm_group.vms:
             return
         if job.state == JobState.DELETION_IN_PROGRESS:
             job.is_deleted = self._has_passed(job.changed_at, self._world.behaviour.vm_removal_seconds)

@@ -1,14 +1,15 @@
-"""Pages of jobs and of tasks."""
+"""Filters, sorts and pages the replies of ListJobs and ListTasks."""
 
 import base64
 import json
+import operator
 import re
 from typing import Any
 
 from poolkeeper.sandbox.google.behaviour import GoogleBehaviour
 from poolkeeper.sandbox.google.job import EmulatedJob
 from poolkeeper.sandbox.google.job_filter import parse_job_filter
-from poolkeeper.sandbox.google.wire import Message, RpcRefusal, TaskPhase, new, require
+from poolkeeper.sandbox.google.wire import Message, ServiceError, TaskPhase, new, require
 
 JOBS_PER_PAGE = 100
 TASKS_PER_PAGE = 500
@@ -17,8 +18,11 @@ TASKS_PER_PAGE = 500
 def page_of_jobs(jobs: list[EmulatedJob], request: Message, behaviour: GoogleBehaviour) -> Message:
     order = re.fullmatch(r"(name|create_time)( desc)?", request.order_by or "create_time desc")
     if order is None:
-        raise RpcRefusal("INVALID_ARGUMENT", "order_by field is invalid: use name or create_time, optionally with desc")
-    by_name, descending = order[1] == "name", bool(order[2])
+        raise ServiceError(
+            "INVALID_ARGUMENT", "order_by field is invalid: use name or create_time, optionally with desc"
+        )
+    by_name = order[1] == "name"
+    descending = bool(order[2])
     matches = parse_job_filter(request.filter, behaviour.filter_takes_camel_case)
     query = [request.parent, request.filter, request.order_by]
     keyed = {
@@ -29,7 +33,8 @@ def page_of_jobs(jobs: list[EmulatedJob], request: Message, behaviour: GoogleBeh
     keys = sorted(keyed, reverse=descending)
     if request.page_token:
         last = _read_token(request.page_token, query)
-        keys = [key for key in keys if (key < last if descending else key > last)]
+        comes_after = operator.lt if descending else operator.gt
+        keys = [key for key in keys if comes_after(key, last)]
     size = _page_size(request, JOBS_PER_PAGE, behaviour.max_page_size)
     token = _token(query, keys[size - 1]) if len(keys) > size else ""
     return new("ListJobsResponse", jobs=[keyed[key].shown() for key in keys[:size]], next_page_token=token)
@@ -40,12 +45,15 @@ def page_of_tasks(job: EmulatedJob, request: Message, max_page_size: int) -> Mes
     if request.filter:
         state = TaskPhase.__members__.get(request.filter.removeprefix("State="))
         require(state and request.filter.startswith("State="), "filter field is invalid: use the form State=RUNNING")
-    size, query, start = _page_size(request, TASKS_PER_PAGE, max_page_size), [request.parent, request.filter], 0
+    size = _page_size(request, TASKS_PER_PAGE, max_page_size)
+    query = [request.parent, request.filter]
+    start = 0
     if request.page_token:
         start, token_size = _read_token(request.page_token, query)
         # The token holds the default size, and the service compares it with the unset field.
         require(request.page_size == token_size, f"mismatching token page size: {request.page_size} != {token_size}")
-    page, indexes = new("ListTasksResponse"), job.listed_indexes()
+    page = new("ListTasksResponse")
+    indexes = job.listed_indexes()
     for position in range(start, len(indexes)):
         if state is None or job.task_states[indexes[position]] == state:
             if len(page.tasks) == size:
@@ -68,6 +76,6 @@ def _read_token(token: str, query: list[str]) -> Any:
     try:
         token_query, cursor = json.loads(base64.urlsafe_b64decode(token))
     except (ValueError, TypeError):
-        raise RpcRefusal("INVALID_ARGUMENT", "page_token field is invalid") from None
+        raise ServiceError("INVALID_ARGUMENT", "page_token field is invalid") from None
     require(token_query == query, "page_token field is invalid: it belongs to another request")
     return cursor

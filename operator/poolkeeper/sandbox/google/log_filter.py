@@ -9,13 +9,14 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from lark import Lark, LarkError, Token, Tree
 
 from poolkeeper.sandbox.google.job_filter import COMPARISONS
-from poolkeeper.sandbox.google.wire import RpcRefusal
+from poolkeeper.sandbox.google.wire import ServiceError
 
-# Fields by their path, with times in nanoseconds. One that is left out passes every test, and one that is None fails.
+# An entry's fields by their path, with times in nanoseconds. A field that is left out passes every test, so that
+# a whole job or task can be ruled out from a few fields. A field that is None fails every test.
 Fields = Mapping[str, str | int | None]
 Predicate = Callable[[Fields], bool]
 
-_LONGEST = 20_000
+_LONGEST_FILTER = 20_000
 _TIMES = ("timestamp", "receiveTimestamp")
 # OR binds tighter than AND.
 _GRAMMAR = r"""
@@ -38,11 +39,13 @@ def _parser() -> Lark:
 
 def parse_log_filter(text: str) -> Predicate:
     try:
-        if len(text) > _LONGEST:
+        if len(text) > _LONGEST_FILTER:
             raise ValueError("too long")
-        return _compile(_parser().parse(text)) if text else lambda _: True
+        if not text:
+            return lambda _: True
+        return _compile(_parser().parse(text))
     except (LarkError, ValueError, re.error):
-        raise RpcRefusal("INVALID_ARGUMENT", f"Unparseable filter: {text[:200]!r}") from None
+        raise ServiceError("INVALID_ARGUMENT", f"Unparseable filter: {text[:200]!r}") from None
 
 
 def _compile(tree: Tree[Token]) -> Predicate:
@@ -51,7 +54,9 @@ def _compile(tree: Tree[Token]) -> Predicate:
         combine = all if tree.data == "all" else any
         return lambda fields: combine(part(fields) for part in parts)
     words = [str(token).strip('"') for token in tree.children]
-    field, sign, value = ["logName", "=~", f"/logs/{re.escape(*words)}$"] if tree.data == "log_id" else words
+    if tree.data == "log_id":
+        words = ["logName", "=~", f"/logs/{re.escape(*words)}$"]
+    field, sign, value = words
     test = _test(field, sign, value)
     return lambda fields: field not in fields or (fields[field] is not None and bool(test(fields[field])))
 

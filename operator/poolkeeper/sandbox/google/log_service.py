@@ -18,11 +18,12 @@ from poolkeeper.sandbox.google.log_filter import Predicate, parse_log_filter
 from poolkeeper.sandbox.google.names import project_number
 from poolkeeper.sandbox.google.scheduler import Scheduler
 from poolkeeper.sandbox.google.task_log import severity
-from poolkeeper.sandbox.google.wire import RpcRefusal, require
+from poolkeeper.sandbox.google.wire import ServiceError, require
 
 Json = dict[str, Any]
 
-_DEFAULT_PAGE, _LARGEST_PAGE = 50, 1000
+_DEFAULT_PAGE = 50
+_LARGEST_PAGE = 1000
 
 
 class _Order(NamedTuple):
@@ -45,34 +46,43 @@ class _LogSearch(NamedTuple):
 
 
 class LogService:
+    """Searches the output of the jobs that log to Cloud Logging, and returns it a page at a time."""
+
     def __init__(self, world: World, scheduler: Scheduler) -> None:
-        self._world, self._scheduler = world, scheduler
+        self._world = world
+        self._scheduler = scheduler
 
     def list_entries(self, request: Json) -> Json:
-        behaviour, order = self._world.behaviour, request.get("orderBy") or "timestamp asc"
-        size, resources = request.get("pageSize") or _DEFAULT_PAGE, request.get("resourceNames") or []
+        behaviour = self._world.behaviour
+        order = request.get("orderBy") or "timestamp asc"
+        size = request.get("pageSize") or _DEFAULT_PAGE
+        resources = request.get("resourceNames") or []
         require(len(resources) == 1 and resources[0].startswith("projects/"), "resourceNames must name one project")
         require(order in ("timestamp asc", "timestamp desc"), "orderBy must be timestamp asc or timestamp desc")
         require(0 < size <= _LARGEST_PAGE, f"pageSize must be between 0 and {_LARGEST_PAGE}")
         if not behaviour.logs_readable:
-            raise RpcRefusal("PERMISSION_DENIED", "Permission denied for all log views")
-        text, newest_first = request.get("filter", ""), order.endswith("desc")
+            raise ServiceError("PERMISSION_DENIED", "Permission denied for all log views")
+        text = request.get("filter", "")
+        newest_first = order.endswith("desc")
         matches = parse_log_filter(text)
-        seal = hashlib.sha256(repr((resources, text, order)).encode()).hexdigest()[:12]
-        pages, start = _read_token(request.get("pageToken", ""), seal)
+        # A page token holds a hash of its query, so that it can't be used with another query.
+        query_hash = hashlib.sha256(repr((resources, text, order)).encode()).hexdigest()[:12]
+        pages, start = _read_token(request.get("pageToken", ""), query_hash)
         if pages < behaviour.empty_log_pages:
-            return {"nextPageToken": json.dumps([seal, pages + 1, start])}
+            return {"nextPageToken": json.dumps([query_hash, pages + 1, start])}
         lag_ns = int(self._world.real_seconds(behaviour.log_lag_seconds) * 1e9)
         search = _LogSearch(
             resources[0].removeprefix("projects/"), matches, newest_first, 0, time.time_ns() - lag_ns, lag_ns
         )
-        if start:
-            search = search._replace(last_ns=start.time_ns) if newest_first else search._replace(first_ns=start.time_ns)
-        found = self._find(search)
-        entries = list(islice(dropwhile(lambda entry: start and entry.order != start, found), size + 1))
+        if start and newest_first:
+            search = search._replace(last_ns=start.time_ns)
+        elif start:
+            search = search._replace(first_ns=start.time_ns)
+        found = dropwhile(lambda entry: start and entry.order != start, self._find(search))
+        entries = list(islice(found, size + 1))
         page: Json = {"entries": [entry.body for entry in entries[:size]]} if entries else {}
         if len(entries) > size:
-            page["nextPageToken"] = json.dumps([seal, pages + 1, entries[size].order])
+            page["nextPageToken"] = json.dumps([query_hash, pages + 1, entries[size].order])
         return page
 
     def _find(self, search: _LogSearch) -> Iterator[_Entry]:
@@ -87,15 +97,17 @@ class LogService:
         return heapq.merge(*tasks, key=lambda entry: entry.order, reverse=search.newest_first)
 
 
-def _read_token(token: str, seal: str) -> tuple[int, _Order | None]:
-    """How many pages came before, and the entry that this one starts with."""
+def _read_token(token: str, query_hash: str) -> tuple[int, _Order | None]:
+    """Return how many pages came before, and the entry that the requested page starts with."""
     if not token:
         return 0, None
     with contextlib.suppress(ValueError, TypeError):
-        sealed, pages, start = json.loads(token)
-        if sealed == seal:
-            return pages, start and _Order(*start)
-    raise RpcRefusal("INVALID_ARGUMENT", "page_token doesn't match arguments from the request")
+        token_hash, pages, start = json.loads(token)
+        if token_hash == query_hash:
+            if start:
+                start = _Order(*start)
+            return pages, start
+    raise ServiceError("INVALID_ARGUMENT", "page_token doesn't match arguments from the request")
 
 
 def _entries(job: EmulatedJob, index: int, search: _LogSearch) -> Iterator[_Entry]:
@@ -110,7 +122,8 @@ def _entries(job: EmulatedJob, index: int, search: _LogSearch) -> Iterator[_Entr
         if search.matches({**shared, **times, "severity": severity(line), "textPayload": payload.get("textPayload")}):
             insert_id = hashlib.sha256(f"{labels['task_id']} {line.time_ns}".encode()).hexdigest()[:14]
             body = {"insertId": insert_id, "logName": log_name, "labels": labels, "severity": severity(line)}
-            yield _Entry(_Order(line.time_ns, insert_id), body | payload | {k: _stamp(ns) for k, ns in times.items()})
+            stamps = {field: _stamp(time_ns) for field, time_ns in times.items()}
+            yield _Entry(_Order(line.time_ns, insert_id), body | payload | stamps)
 
 
 def _payload(text: str) -> Json:

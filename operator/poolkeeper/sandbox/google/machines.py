@@ -1,4 +1,4 @@
-"""The size of a machine, read from its type's name."""
+"""Works out a machine's CPUs, memory and GPUs from the name of its type."""
 
 import re
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ GPU_METRICS = {
     "nvidia-l4": "NVIDIA_L4_GPUS",
     "nvidia-h100-80gb": "GPUS_PER_GPU_FAMILY",
 }
-# Memory and sizes are those of the common families; the rest are taken to be alike.
+# Memory and sizes are those of the common families. A family with no ODD_ entry is assumed to match them.
 GIB_PER_CPU = {"standard": 4, "highmem": 8, "highcpu": 1}
 ODD_GIB_PER_CPU = {
     "n1-standard": 3.75,
@@ -41,6 +41,8 @@ ODD_SIZES = {
 
 @dataclass(frozen=True)
 class Machine:
+    """A Compute Engine machine type, with its size and the quota metric that its CPUs count against."""
+
     name: str
     cpus: int
     memory_mib: int
@@ -72,18 +74,26 @@ def find_machine(name: str) -> Machine | None:
     if irregular := next((machine for machine in IRREGULAR_MACHINES if machine.name == name), None):
         return irregular
     if custom := re.fullmatch(r"(?:(e2|n2|n2d|n4)-)?custom-([1-9]\d{0,2})-([1-9]\d{0,6})(?:-ext)?", name):
-        cpus, memory_mib = int(custom[2]), int(custom[3])
+        cpus = int(custom[2])
+        memory_mib = int(custom[3])
         valid = memory_mib % 256 == 0 and (cpus % 2 == 0 or (cpus == 1 and not custom[1]))
         return Machine(name, cpus, memory_mib, CPU_METRICS[custom[1] or "n1"]) if valid else None
     named = re.fullmatch(r"(\w+)-(standard|highmem|highcpu)-(\d{1,3})", name)
     if named and named[1] in CPU_METRICS and int(named[3]) in ODD_SIZES.get(named[1], USUAL_SIZES):
-        family, kind, cpus = named[1], named[2], int(named[3])
+        family = named[1]
+        kind = named[2]
+        cpus = int(named[3])
         gib_per_cpu = ODD_GIB_PER_CPU.get(f"{family}-{kind}", GIB_PER_CPU[kind])
         return Machine(name, cpus, int(cpus * gib_per_cpu * 1024), CPU_METRICS[family])
     return None
 
 
 def choose_machine(cpu_milli: int, memory_mib: int) -> Machine | None:
-    """For a job that names no type: the smallest that holds one task."""
-    names = (f"{family}-{kind}-{n}" for family in ("e2", "n2") for n in USUAL_SIZES for kind in ("standard", "highmem"))
-    return next((m for m in map(find_machine, names) if m and m.tasks_that_fit(cpu_milli, memory_mib)), None)
+    """Return the smallest machine that holds one task, for a job that names no machine type."""
+    for family in ("e2", "n2"):
+        for cpus in USUAL_SIZES:
+            for kind in ("standard", "highmem"):
+                machine = find_machine(f"{family}-{kind}-{cpus}")
+                if machine and machine.tasks_that_fit(cpu_milli, memory_mib):
+                    return machine
+    return None

@@ -1,4 +1,4 @@
-"""The VMs that a job's definition asks for."""
+"""Works out which VMs a job's definition asks for, and how much quota each of them uses."""
 
 import math
 from collections import Counter
@@ -12,20 +12,25 @@ from poolkeeper.sandbox.google.validation import MAX_TASKS_PER_VM
 from poolkeeper.sandbox.google.wire import Message, message_class, require
 
 Model = batch_v1.AllocationPolicy.ProvisioningModel
-LEAST_BOOT_DISK_GB, BOOT_IMAGE_GB = 30, 10
+LEAST_BOOT_DISK_GB = 30
+BOOT_IMAGE_GB = 10
 LOCAL_SSD_GB = 375
 
 
 @dataclass(frozen=True)
 class VmPlan:
+    """The type, zone and quota cost of a job's VMs, or the error that keeps them from being created."""
+
     zone: str
     machine_type: str = ""
     model: int = Model.STANDARD
     tasks_per_vm: int = 1
     max_vms: int = 0
-    cost: Counter[str] = field(default_factory=Counter)  # of one VM, by standard quota metric
-    flaw: str | None = None  # what Compute Engine will object to, after Batch has accepted the job
-    vm_flaw: str | None = None  # what it objects to only when it makes the first VM
+    cost: Counter[str] = field(default_factory=Counter)  # the quota that one VM uses, by standard metric
+    # What Compute Engine will object to, after Batch has accepted the job.
+    config_error: str | None = None
+    # What Compute Engine objects to only when it creates the first VM.
+    vm_creation_error: str | None = None
 
     @property
     def is_spot(self) -> bool:
@@ -33,35 +38,42 @@ class VmPlan:
 
 
 def plan_vms(job: Message, region: str, behaviour: GoogleBehaviour) -> VmPlan:
-    allocation, group = job.allocation_policy, job.task_groups[0]
+    allocation = job.allocation_policy
+    group = job.task_groups[0]
     needs = group.task_spec.compute_resource
-    instance = (allocation.instances or [message_class("AllocationPolicy").InstancePolicyOrTemplate()])[0]
+    if allocation.instances:
+        instance = allocation.instances[0]
+    else:
+        instance = message_class("AllocationPolicy").InstancePolicyOrTemplate()
     zones = [name.removeprefix("zones/") for name in allocation.location.allowed_locations if name.startswith("zones/")]
     zone = zones[0] if zones else f"{region}-a"
-    policy, template = instance.policy, instance.instance_template.split("/")[-1]
+    policy = instance.policy
+    template = instance.instance_template.split("/")[-1]
     if template and template not in behaviour.instance_templates:
-        return VmPlan(zone, flaw=f"instance template {template} was not found")
+        return VmPlan(zone, config_error=f"instance template {template} was not found")
     name = behaviour.instance_templates[template] if template else policy.machine_type
     machine = find_machine(name) if name else choose_machine(needs.cpu_milli, needs.memory_mib)
     if machine is None:
         require(name, "compute_resource field is invalid: no machine type can satisfy it")
-        return VmPlan(zone, flaw=f"machine type {name} does not exist in zone {zone}")
+        return VmPlan(zone, config_error=f"machine type {name} does not exist in zone {zone}")
     fit = machine.tasks_that_fit(needs.cpu_milli, needs.memory_mib)
     wanted = f"cpu_milli:{needs.cpu_milli} memory_mib:{needs.memory_mib}"
     require(fit, f'machine_type "{machine.name}" cannot satisfy compute_resource {wanted}')
     if unknown := [gpu.type_ for gpu in policy.accelerators if gpu.type_ not in GPU_METRICS]:
-        return VmPlan(zone, flaw=f"accelerator type {unknown[0]} does not exist in zone {zone}")
+        return VmPlan(zone, config_error=f"accelerator type {unknown[0]} does not exist in zone {zone}")
     tasks_per_vm = min(group.task_count_per_node or fit, MAX_TASKS_PER_VM, group.parallelism)
     cost = _machine_cost(machine, policy) + _disk_cost(policy, needs.boot_disk_mib * tasks_per_vm)
     if not any(interface.no_external_ip_address for interface in allocation.network.network_interfaces):
         cost["IN_USE_ADDRESSES"] = 1
     model = policy.provisioning_model or Model.STANDARD
-    vm_flaw = None if template else _boot_disk_flaw(machine, policy.boot_disk)
-    return VmPlan(zone, machine.name, model, tasks_per_vm, 2000 if len(zones) == 1 else 4000, cost, vm_flaw=vm_flaw)
+    vm_creation_error = None if template else _boot_disk_error(machine, policy.boot_disk)
+    max_vms = 2000 if len(zones) == 1 else 4000
+    return VmPlan(zone, machine.name, model, tasks_per_vm, max_vms, cost, vm_creation_error=vm_creation_error)
 
 
-def _boot_disk_flaw(machine: Machine, disk: Message) -> str | None:
+def _boot_disk_error(machine: Machine, disk: Message) -> str | None:
     kind = disk.type_ or "pd-balanced"
+    # Generation 3 takes both types of disk. Older machines can't use Hyperdisk, and newer ones need it.
     if machine.generation != 3 and kind.startswith("hyperdisk") != (machine.generation > 3):
         return f"{kind} disk type cannot be used by {machine.name} machine type."
     if 0 < disk.size_gb < LEAST_BOOT_DISK_GB:
@@ -73,8 +85,11 @@ def _machine_cost(machine: Machine, policy: Message) -> Counter[str]:
     cost = Counter(INSTANCES=1)
     if machine.cpu_metric:
         cost[machine.cpu_metric] = cost["CPUS_ALL_REGIONS"] = machine.cpus
-    attached = [(gpu.type_, gpu.count) for gpu in policy.accelerators]
-    for gpu_type, count in [(machine.gpu_type, machine.gpus)] if machine.gpus else attached:
+    if machine.gpus:
+        gpus = [(machine.gpu_type, machine.gpus)]
+    else:
+        gpus = [(gpu.type_, gpu.count) for gpu in policy.accelerators]
+    for gpu_type, count in gpus:
         cost.update({GPU_METRICS[gpu_type]: count, "GPUS_ALL_REGIONS": count})
     return cost
 

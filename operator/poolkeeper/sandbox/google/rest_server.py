@@ -8,9 +8,9 @@ from aiohttp import web
 
 from poolkeeper.sandbox.certificates import LOOPBACK, Certificate
 from poolkeeper.sandbox.google.compute import ComputeService, Json, Parameters
-from poolkeeper.sandbox.google.gate import LOG_READ, Doorkeeper
+from poolkeeper.sandbox.google.gate import LOG_READ, RequestGate
 from poolkeeper.sandbox.google.log_service import LogService
-from poolkeeper.sandbox.google.wire import RpcRefusal
+from poolkeeper.sandbox.google.wire import ServiceError
 
 HTTP_STATUS = {
     "INVALID_ARGUMENT": 400,
@@ -22,7 +22,7 @@ HTTP_STATUS = {
 }
 
 
-def compute_routes(service: ComputeService, gate: Doorkeeper) -> list[web.RouteDef]:
+def compute_routes(service: ComputeService, gate: RequestGate) -> list[web.RouteDef]:
     async def handle(rpc: str, read: Callable[[Parameters], Json], request: web.Request) -> web.Response:
         parameters = {**request.query, **request.match_info}
         return await _answer(gate, rpc, request, "", lambda: read(parameters))
@@ -36,7 +36,7 @@ def compute_routes(service: ComputeService, gate: Doorkeeper) -> list[web.RouteD
     return [web.get("/compute/v1/projects/{project}" + path, partial(handle, rpc, read)) for path, rpc, read in reads]
 
 
-def logging_routes(service: LogService, gate: Doorkeeper) -> list[web.RouteDef]:
+def logging_routes(service: LogService, gate: RequestGate) -> list[web.RouteDef]:
     async def handle(request: web.Request) -> web.Response:
         body = await request.json()
         project = next(iter(body.get("resourceNames", [])), "")
@@ -46,14 +46,14 @@ def logging_routes(service: LogService, gate: Doorkeeper) -> list[web.RouteDef]:
 
 
 async def _answer(
-    gate: Doorkeeper, rpc: str, request: web.Request, resource: str, read: Callable[[], Json]
+    gate: RequestGate, rpc: str, request: web.Request, resource: str, read: Callable[[], Json]
 ) -> web.Response:
     try:
         answer = await gate.admit(rpc, request.headers.get("Authorization", ""), resource, read)
-    except RpcRefusal as refusal:
-        status = HTTP_STATUS[refusal.code.name]
-        error = {"code": status, "message": str(refusal), "status": refusal.code.name}
-        return web.json_response({"error": error}, status=status)
+    except ServiceError as error:
+        status = HTTP_STATUS[error.code.name]
+        body = {"code": status, "message": str(error), "status": error.code.name}
+        return web.json_response({"error": body}, status=status)
     fields = request.query["fields"].split(",") if "fields" in request.query else answer
     return web.json_response({field: answer[field] for field in fields if field in answer})
 

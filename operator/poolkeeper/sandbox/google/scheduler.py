@@ -1,4 +1,4 @@
-"""Holds the jobs and moves them along."""
+"""Holds all the jobs, and advances each unfinished job on every tick."""
 
 import asyncio
 import time
@@ -17,8 +17,11 @@ TICK_SECONDS = 0.025
 
 
 class Scheduler:
+    """The table of jobs, and the loop that steps their lifecycles in order of priority."""
+
     def __init__(self, world: World, quotas: Quotas) -> None:
-        self._world, self._quotas = world, quotas
+        self._world = world
+        self._quotas = quotas
         self._jobs: dict[tuple[Location, str], EmulatedJob] = {}
         self._active: dict[EmulatedJob, Lifecycle] = {}
         self._lifecycles: dict[EmulatedJob, Lifecycle] = {}
@@ -49,20 +52,22 @@ class Scheduler:
 
     def live_vms(self, project_number: str, job_id: str) -> list[EmulatedVm]:
         jobs = (job for job in self._active if (job.location.project_number, job.id) == (project_number, job_id))
-        return [vm for job in jobs for vm in self._active[job].fleet.live_vms]
+        return [vm for job in jobs for vm in self._active[job].vm_group.live_vms]
 
     def all_vm_paths(self) -> list[str]:
-        return [vm.path for lifecycle in self._active.values() for vm in lifecycle.fleet.live_vms]
+        return [vm.path for lifecycle in self._active.values() for vm in lifecycle.vm_group.live_vms]
 
     def preempt(self, count: int | None) -> int:
-        vms = [(life.fleet, vm) for job, life in self._active.items() if job.plan.is_spot for vm in life.fleet.live_vms]
-        busy = [(fleet, vm) for fleet, vm in vms if vm.attempts]
-        idle = [(fleet, vm) for fleet, vm in vms if not vm.attempts]
-        return _lose([*busy, *idle][:count], PREEMPTED)
+        spot_groups = [lifecycle.vm_group for job, lifecycle in self._active.items() if job.plan.is_spot]
+        vms = [(group, vm) for group in spot_groups for vm in group.live_vms]
+        busy = [(group, vm) for group, vm in vms if vm.attempts]
+        idle = [(group, vm) for group, vm in vms if not vm.attempts]
+        return _remove_vms([*busy, *idle][:count], PREEMPTED)
 
     def break_vm(self, exit_code: int) -> int:
-        busy = [(life.fleet, vm) for life in self._active.values() for vm in life.fleet.live_vms if vm.attempts]
-        return _lose(busy[:1], exit_code)
+        groups = [lifecycle.vm_group for lifecycle in self._active.values()]
+        busy = [(group, vm) for group in groups for vm in group.live_vms if vm.attempts]
+        return _remove_vms(busy[:1], exit_code)
 
     async def run(self) -> None:
         try:
@@ -72,7 +77,8 @@ class Scheduler:
         finally:
             for job in list(self._active):
                 self.stop(job, JobState.DELETION_IN_PROGRESS)
-            await asyncio.gather(*(task for life in self._active.values() for task in life.dispatcher.running.values()))
+            running = [task for lifecycle in self._active.values() for task in lifecycle.dispatcher.running.values()]
+            await asyncio.gather(*running)
 
     def _step(self) -> None:
         capacity = self._world.behaviour.spot_capacity
@@ -91,7 +97,7 @@ class Scheduler:
         del self._jobs[job.location, job.id], self._lifecycles[job]
 
 
-def _lose(vms: list[tuple[VmGroup, EmulatedVm]], exit_code: int) -> int:
-    for fleet, vm in vms:
-        fleet.remove(vm, exit_code)
+def _remove_vms(vms: list[tuple[VmGroup, EmulatedVm]], exit_code: int) -> int:
+    for group, vm in vms:
+        group.remove(vm, exit_code)
     return len(vms)

@@ -1,4 +1,4 @@
-"""What each RPC means."""
+"""Implements the RPCs of the Batch API."""
 
 import re
 import uuid
@@ -13,19 +13,23 @@ from poolkeeper.sandbox.google.listing import page_of_jobs, page_of_tasks
 from poolkeeper.sandbox.google.names import Location, parse_name
 from poolkeeper.sandbox.google.scheduler import Scheduler
 from poolkeeper.sandbox.google.validation import check_job
-from poolkeeper.sandbox.google.wire import JobState, Message, RpcRefusal, new, require
+from poolkeeper.sandbox.google.wire import JobState, Message, ServiceError, new, require
 
 
 class BatchService:
+    """Answers each Batch RPC, and remembers request ids so that a repeated request acts only once."""
+
     def __init__(self, world: World, scheduler: Scheduler) -> None:
-        self._world, self._scheduler = world, scheduler
+        self._world = world
+        self._scheduler = scheduler
         self._creations: dict[tuple[Location, str], tuple[EmulatedJob, Message]] = {}
         self._operations: dict[str, tuple[EmulatedJob, Message]] = {}
         self._operation_names: dict[tuple[Location, str, str], str] = {}
 
     def create_job(self, request: Message) -> Message:
         location, _ = parse_name(request.parent)
-        behaviour, key = self._world.behaviour, (location, _request_id(request))
+        behaviour = self._world.behaviour
+        key = (location, _request_id(request))
         if key in self._creations:
             job, first_reply = self._creations[key]
             if behaviour.replayed_request == "AlreadyExists":
@@ -50,13 +54,16 @@ class BatchService:
         return page_of_jobs(jobs, request, self._world.behaviour)
 
     def delete_job(self, request: Message) -> Message:
-        return self._operate(request, "delete", lambda job: self._scheduler.stop(job, JobState.DELETION_IN_PROGRESS))
+        return self._start_operation(
+            request, "delete", lambda job: self._scheduler.stop(job, JobState.DELETION_IN_PROGRESS)
+        )
 
     def cancel_job(self, request: Message) -> Message:
-        return self._operate(request, "cancel", self._cancel)
+        return self._start_operation(request, "cancel", self._cancel)
 
     def get_task(self, request: Message) -> Message:
-        job, index = self._job(request.name, "taskGroups", "tasks"), request.name.split("/")[-1]
+        job = self._job(request.name, "taskGroups", "tasks")
+        index = request.name.split("/")[-1]
         if not re.fullmatch("0|[1-9][0-9]{0,5}", index) or int(index) >= len(job.listed_indexes()):
             raise _not_found(request.name)
         task = new("Task")
@@ -81,11 +88,11 @@ class BatchService:
         if not job.has_ended and job.state != JobState.DELETION_IN_PROGRESS:
             self._scheduler.stop(job, JobState.CANCELLATION_IN_PROGRESS)
         elif self._world.behaviour.cancel_finished_fails:
-            raise RpcRefusal(
+            raise ServiceError(
                 "FAILED_PRECONDITION", f"job {job.internal_name} cannot be cancelled: it is {job.state.name}"
             )
 
-    def _operate(self, request: Message, verb: str, act: Callable[[EmulatedJob], None]) -> Message:
+    def _start_operation(self, request: Message, verb: str, act: Callable[[EmulatedJob], None]) -> Message:
         location, _ = parse_name(request.name, "jobs")
         key = (location, verb, _request_id(request))
         name = self._operation_names.get(key)
@@ -115,9 +122,9 @@ def _request_id(request: Message) -> str:
     return text
 
 
-def _already_exists(job: EmulatedJob) -> RpcRefusal:
-    return RpcRefusal("ALREADY_EXISTS", f'Resource "{job.internal_name}" already exists')
+def _already_exists(job: EmulatedJob) -> ServiceError:
+    return ServiceError("ALREADY_EXISTS", f'Resource "{job.internal_name}" already exists')
 
 
-def _not_found(name: str) -> RpcRefusal:
-    return RpcRefusal("NOT_FOUND", f"Resource '{name[:300]}' was not found")
+def _not_found(name: str) -> ServiceError:
+    return ServiceError("NOT_FOUND", f"Resource '{name[:300]}' was not found")

@@ -1,4 +1,4 @@
-"""Buckets and NFS exports as folders, which a VM mounts by linking to them."""
+"""Stores buckets and NFS exports as folders, which a VM mounts by linking to them."""
 
 import os
 from collections.abc import Sequence
@@ -8,8 +8,9 @@ from poolkeeper.sandbox.bucket_mounts import MountRules
 from poolkeeper.sandbox.google.wire import Message
 from poolkeeper.sandbox.modes import show_modes
 
-# gcsfuse's defaults.
-_FILE_MODE, _DIR_MODE = "644", "755"
+# These are gcsfuse's default modes.
+_FILE_MODE = "644"
+_DIR_MODE = "755"
 
 
 def mount(volume: Message, storage: Path, vm_root: Path) -> None:
@@ -35,21 +36,21 @@ def _source(volume: Message, storage: Path, vm_root: Path) -> Path:
 
 
 def on_host(vm_path: str, volumes: Sequence[Message], storage: Path, vm_root: Path) -> Path | None:
-    """None unless the path lies in a volume."""
+    """Return the host's path for a path on the VM, or None if that path is in no volume."""
     for volume in volumes:
-        if (rest := _rest(vm_path, volume.mount_path)) is not None:
+        if (rest := _relative_to(vm_path, volume.mount_path)) is not None:
             return _below(_source(volume, storage, vm_root), rest)
     return None
 
 
 def buckets(volumes: Sequence[Message], storage: Path, vm_root: Path) -> dict[Path, MountRules]:
-    """The folders behind the gcsfuse mounts."""
+    """Return the host folders behind the gcsfuse mounts, each with the rules of its mount."""
     mounted = (volume for volume in volumes if volume.HasField("gcs"))
     return {_source(volume, storage, vm_root): _gcsfuse_rules(volume.mount_options) for volume in mounted}
 
 
 def _gcsfuse_rules(options: Sequence[str]) -> MountRules:
-    values = _values(options)
+    values = _option_values(options)
     return MountRules(
         file_seconds=int(values.get("metadata-cache-ttl-secs", 60)),
         missing_seconds=int(values.get("metadata-cache-negative-ttl-secs", 5)),
@@ -58,36 +59,41 @@ def _gcsfuse_rules(options: Sequence[str]) -> MountRules:
     )
 
 
-def _values(options: Sequence[str]) -> dict[str, str]:
-    words = [option.replace("=", " ").split() for option in options]
-    return {each[0].lstrip("-"): each[1] for each in words if len(each) == 2}
+def _option_values(options: Sequence[str]) -> dict[str, str]:
+    split_options = [option.replace("=", " ").split() for option in options]
+    return {words[0].lstrip("-"): words[1] for words in split_options if len(words) == 2}
 
 
 def on_vm(path: str, runnable: Message, volumes: Sequence[Message]) -> str | None:
-    """What a path of the runnable's is on its VM. None if it is a container's own."""
+    """Return the VM's path for a path that the runnable sees, or None if it exists only in the container."""
     if not runnable.HasField("container"):
         return path
     for bind in binds(runnable.container, volumes):
         source, _, target = bind.partition(":")
-        if (rest := _rest(path, target.split(":")[0] or source)) is not None:
+        if (rest := _relative_to(path, target.split(":")[0] or source)) is not None:
             return source + rest
     return None
 
 
-def _rest(path: str, folder: str) -> str | None:
+def _relative_to(path: str, folder: str) -> str | None:
     folder = folder.rstrip("/")
-    return path.removeprefix(folder) if path == folder or path.startswith(f"{folder}/") else None
+    if path == folder or path.startswith(f"{folder}/"):
+        return path.removeprefix(folder)
+    return None
 
 
 def binds(container: Message, volumes: Sequence[Message]) -> list[str]:
-    """What `docker run --volume` gets. A container that names no volume gets all of its task's."""
+    """Return the values for `docker run --volume`. A container that names no volume gets all its task's volumes."""
     read_only = {os.path.normpath(volume.mount_path) for volume in volumes if _is_read_only(volume)}
     named = container.volumes or [f"{volume.mount_path}:{volume.mount_path}" for volume in volumes]
     found = []
     for bind in named:
         source, _, rest = bind.partition(":")
-        # The folder itself can be written, so the bind has to refuse for it.
-        found.append(f"{source}:{rest.split(':')[0]}:ro" if os.path.normpath(source) in read_only else bind)
+        if os.path.normpath(source) in read_only:
+            # The folder on the host is writable, so the bind has to be what makes it read-only.
+            found.append(f"{source}:{rest.split(':')[0]}:ro")
+        else:
+            found.append(bind)
     return found
 
 
@@ -101,6 +107,7 @@ def _is_read_only(volume: Message) -> bool:
 
 def _apply_options(folder: Path, options: Sequence[str]) -> None:
     """gcsfuse gives every object the same mode, and admits only root without allow_other."""
-    values = _values(options)
-    file_mode, dir_mode = int(values.get("file-mode", _FILE_MODE), 8), int(values.get("dir-mode", _DIR_MODE), 8)
+    values = _option_values(options)
+    file_mode = int(values.get("file-mode", _FILE_MODE), 8)
+    dir_mode = int(values.get("dir-mode", _DIR_MODE), 8)
     show_modes(folder, file_mode, dir_mode, admits_others=["-o", "allow_other"] in map(str.split, options))

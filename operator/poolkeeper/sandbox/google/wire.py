@@ -1,4 +1,4 @@
-"""The protocol's vocabulary. Messages are raw protobuf: the SDK's wrappers are far slower to walk."""
+"""The Batch API's states, messages and errors. Messages are raw protobuf, since the SDK's wrappers are far slower."""
 
 from enum import IntEnum
 from typing import Any, TypeAlias
@@ -9,8 +9,10 @@ from google.cloud import batch_v1
 Message: TypeAlias = Any
 
 
-# The SDK's enums are plain ints to a type checker, and compare in Python code.
+# The SDK's enums are copied here, since a type checker sees them as plain ints and they compare in slow Python code.
 class JobState(IntEnum):
+    """The values of `JobStatus.State` in the Batch API."""
+
     QUEUED = 1
     SCHEDULED = 2
     RUNNING = 3
@@ -22,6 +24,8 @@ class JobState(IntEnum):
 
 
 class TaskPhase(IntEnum):
+    """The values of `TaskStatus.State` in the Batch API."""
+
     PENDING = 1
     ASSIGNED = 2
     RUNNING = 3
@@ -44,7 +48,7 @@ def copy_of(message: Message) -> Message:
     return copy
 
 
-class RpcRefusal(Exception):
+class ServiceError(Exception):
     """Ends a call with a gRPC status."""
 
     def __init__(self, code: str, text: str) -> None:
@@ -54,4 +58,4 @@ class RpcRefusal(Exception):
 
 def require(condition: object, text: str) -> None:
     if not condition:
-        raise RpcRefusal("INVALID_ARGUMENT", text)
+        raise ServiceError("INVALID_ARGUMENT", text)

@@ -34,16 +34,17 @@ def task_failed_job(index: int, task_event: str) -> str:
     )
 
 
-def quota_delay(job_uid: str, short: QuotaExcess) -> str:
+def quota_delay(job_uid: str, shortage: QuotaExcess) -> str:
     return (
         f"Quota checking process decides to delay scheduling for the job {job_uid} due to inadequate quotas "
-        f"[Quota: {short.metric}, limit: {short.limit:.0f}, usage: {short.usage:.0f}, wanted: {short.wanted}.]."
+        f"[Quota: {shortage.metric}, limit: {shortage.limit:.0f}, usage: {shortage.usage:.0f}, "
+        f"wanted: {shortage.wanted}.]."
     )
 
 
-def quota_exceeded(vm_name: str, short: QuotaExcess, region: str) -> str:
-    scope = "globally" if short.metric.endswith("_ALL_REGIONS") else f"in region {region}"
-    cause = f"Quota '{short.metric}' exceeded.  Limit: {short.limit:.1f} {scope}."
+def quota_exceeded(vm_name: str, shortage: QuotaExcess, region: str) -> str:
+    scope = "globally" if shortage.metric.endswith("_ALL_REGIONS") else f"in region {region}"
+    cause = f"Quota '{shortage.metric}' exceeded.  Limit: {shortage.limit:.1f} {scope}."
     return _creation_failed("CODE_GCE_QUOTA_EXCEEDED", vm_name, cause)
 
 
