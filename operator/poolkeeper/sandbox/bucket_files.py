@@ -1,4 +1,4 @@
-"""The FUSE server of one bucket mount. It prints a line once it serves, and ends when its input closes."""
+"""The FUSE server of one bucket mount. It prints a line once it is serving, and exits when its stdin closes."""
 
 import errno
 import json
@@ -19,7 +19,10 @@ from poolkeeper.sandbox.bucket_mounts import MountRules
 
 
 class BucketFiles(mfusepy.Operations):  # type: ignore[misc]
-    """A file that is being written lies on the node's disk, and reaches the bucket whole. There are no links."""
+    """A file system that shows a bucket's folder as blobfuse or gcsfuse would. It has no links.
+
+    A file that is being written is a draft on the node's disk, and is uploaded to the bucket in one piece.
+    """
 
     use_ns = True
 
@@ -30,8 +33,8 @@ class BucketFiles(mfusepy.Operations):  # type: ignore[misc]
         self._drafts: dict[str, Path] = {}
         self._handles: Counter[Path] = Counter()
         self._draft_of_handle: dict[int, Path] = {}
-        # What was last seen of each file, and until when that is believed.
-        self._seen: dict[str, tuple[os.stat_result, float]] = {}
+        # The attribute cache: each file's last known status, and when that entry expires.
+        self._stat_cache: dict[str, tuple[os.stat_result, float]] = {}
 
     def _in_bucket(self, path: str) -> Path:
         return self._bucket / path.lstrip("/")
@@ -42,14 +45,14 @@ class BucketFiles(mfusepy.Operations):  # type: ignore[misc]
     def _stat(self, path: str) -> os.stat_result:
         if path in self._drafts:
             return self._drafts[path].stat()
-        if path not in self._seen or self._seen[path][1] <= time.monotonic():
-            self._seen[path] = (self._in_bucket(path).stat(), time.monotonic() + self._rules.file_seconds)
-        return self._seen[path][0]
+        if path not in self._stat_cache or self._stat_cache[path][1] <= time.monotonic():
+            self._stat_cache[path] = (self._in_bucket(path).stat(), time.monotonic() + self._rules.file_seconds)
+        return self._stat_cache[path][0]
 
-    def _forget(self, *paths: str) -> None:
-        """A node sees its own changes at once."""
+    def _invalidate(self, *paths: str) -> None:
+        """Drop these paths and all below them from the cache, since a node sees its own changes at once."""
         below = tuple(f"{path}/" for path in paths)
-        self._seen = {path: seen for path, seen in self._seen.items() if not f"{path}/".startswith(below)}
+        self._stat_cache = {path: entry for path, entry in self._stat_cache.items() if not f"{path}/".startswith(below)}
 
     def init(self, path: str) -> None:
         print("serving", flush=True)
@@ -68,12 +71,13 @@ class BucketFiles(mfusepy.Operations):  # type: ignore[misc]
         self._in_bucket(path).mkdir()
 
     def rmdir(self, path: str) -> None:
-        self._forget(path)
+        self._invalidate(path)
         self._in_bucket(path).rmdir()
 
     def unlink(self, path: str) -> None:
-        self._forget(path)
-        self._in_bucket(path).unlink(missing_ok=self._drafts.pop(path, None) is not None)
+        self._invalidate(path)
+        had_draft = self._drafts.pop(path, None) is not None
+        self._in_bucket(path).unlink(missing_ok=had_draft)
 
     def rename(self, old: str, new: str) -> None:
         source = self._in_bucket(old)
@@ -83,14 +87,14 @@ class BucketFiles(mfusepy.Operations):  # type: ignore[misc]
         if old in self._drafts:
             self._publish(old)
             self._drafts[new] = self._drafts.pop(old)
-        self._forget(old, new)
+        self._invalidate(old, new)
         source.rename(self._in_bucket(new))
 
     def link(self, *paths: str) -> None:
         raise OSError(errno.ENOTSUP, "a bucket has no links")
 
     def chmod(self, path: str, mode: int) -> None:
-        """Accepted and ignored, like owners and times."""
+        """A mount accepts and ignores a change of mode, as it does changes of owner and times."""
 
     def chown(self, path: str, user: int, group: int) -> None:
         pass
@@ -128,7 +132,7 @@ class BucketFiles(mfusepy.Operations):  # type: ignore[misc]
         return os.pwrite(info.fh, data, offset)
 
     def truncate(self, path: str, length: int, info: Any = None) -> None:
-        self._forget(path)
+        self._invalidate(path)
         os.truncate(self._current(path), length)
 
     def fsync(self, path: str, data_only: int, info: Any) -> None:
@@ -140,7 +144,7 @@ class BucketFiles(mfusepy.Operations):  # type: ignore[misc]
             self._publish(path)
 
     def _publish(self, path: str) -> None:
-        self._forget(path)
+        self._invalidate(path)
         upload = self._drafts[path].with_name("upload")
         shutil.copyfile(self._drafts[path], upload)
         shutil.move(upload, self._in_bucket(path))

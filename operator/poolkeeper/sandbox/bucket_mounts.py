@@ -1,7 +1,7 @@
 """Mounts an emulated bucket through FUSE, with the caches and limits of blobfuse or gcsfuse.
 
-An emulator does so with `real_mounts`, for tasks that run on the host. It needs libfuse and /dev/fuse. Each mount is
-in a mount namespace of its own, which ends with its process, and tasks reach it through /proc.
+An emulator uses these mounts when `real_mounts` is set, for tasks that run on the host. They need libfuse and
+/dev/fuse. Each mount is in a mount namespace of its own, which ends with its process, and tasks reach it through /proc.
 """
 
 import asyncio
@@ -17,12 +17,14 @@ _START_SECONDS = 60
 
 
 class MountRules(NamedTuple):
-    # How long a node goes on showing a file as it last saw it, and a name as missing. In real time.
+    """The cache lifetimes and limits that a mount's options give it."""
+
+    # How long a node caches a file's attributes, and how long it caches that a name is missing. Both are real time.
     file_seconds: float
     missing_seconds: float
-    # None for no limit.
+    # None means that a folder of any size can be renamed.
     most_files_in_renamed_folder: int | None = None
-    # Otherwise only closing a file does.
+    # Whether fsync uploads a file. Closing a file always does.
     fsync_publishes: bool = False
 
 
@@ -36,7 +38,7 @@ class _Mount(NamedTuple):
 
 
 class BucketMounts:
-    """Those of all nodes of one emulator."""
+    """Holds the FUSE mounts of all the nodes of one emulator, and starts each mount when it is first needed."""
 
     def __init__(self) -> None:
         self._mounts: dict[tuple[str, Path, MountRules], _Mount] = {}
@@ -45,7 +47,7 @@ class BucketMounts:
     async def redirect(
         self, node: str, buckets: Mapping[Path, MountRules], variables: Mapping[str, str]
     ) -> dict[str, str]:
-        """A variable that leads into the folder of a bucket gets the path in this node's mount of it."""
+        """Return the variables, with each path inside a bucket's folder changed to that path in this node's mount."""
         redirected = dict(variables)
         for name, value in variables.items():
             if bucket := max(filter(Path(value).is_relative_to, buckets), default=None):

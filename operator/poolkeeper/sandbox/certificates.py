@@ -15,7 +15,7 @@ LOOPBACK = "127.0.0.1"
 
 @dataclass(frozen=True)
 class Certificate:
-    """Self-signed, so clients trust `cert_file` itself."""
+    """The files of a self-signed certificate and its key. Clients trust `cert_file` itself as their CA."""
 
     cert_file: Path
     key_file: Path

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-# From SIGTERM to SIGKILL, in real time.
+# The grace period between SIGTERM and SIGKILL, in real time.
 SECONDS_AFTER_WARNING = 2
 _WAITERS = ThreadPoolExecutor(max_workers=2**16, thread_name_prefix="command")
 
@@ -24,7 +24,7 @@ async def run_command(
     """
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "stdout.txt").open("wb") as stdout, (folder / "stderr.txt").open("wb") as stderr:
-        # Not asyncio's subprocess: cancelled while it spawns, that would kill the process and miss its children.
+        # If asyncio's subprocess is cancelled while it spawns, it kills the process but not its children. So use Popen.
         process = subprocess.Popen(  # noqa: ASYNC220
             argv,
             env={"PATH": os.environ.get("PATH", os.defpath), **env},
@@ -35,7 +35,9 @@ async def run_command(
             start_new_session=True,
         )
     ended = asyncio.get_running_loop().run_in_executor(_WAITERS, process.wait)
-    warning = warned and asyncio.create_task(_pass_on(warned, process.pid))
+    warning = None
+    if warned:
+        warning = asyncio.create_task(_terminate_when_warned(warned, process.pid))
     try:
         code = await asyncio.shield(ended)
     finally:
@@ -43,10 +45,11 @@ async def run_command(
             warning.cancel()
         _signal_group(process.pid, signal.SIGKILL)
         await ended
-    return code if code >= 0 else 128 - code
+    killed_by_signal = code < 0
+    return 128 - code if killed_by_signal else code
 
 
-async def _pass_on(warned: asyncio.Event, group: int) -> None:
+async def _terminate_when_warned(warned: asyncio.Event, group: int) -> None:
     await warned.wait()
     _signal_group(group, signal.SIGTERM)
 

@@ -18,14 +18,14 @@ from poolkeeper.sandbox.programs import SandboxError
 _PROGRAMS = ("podman", "docker")
 _CALL_TIMEOUT = 120.0
 _PULL_TIMEOUT = 1800.0
-# The clients refuse a longer line in a file of variables.
+# podman and docker refuse a longer line in an --env-file.
 _LONGEST_LINE = 60_000
-_ADVICE = re.compile(r"--help|^Usage:")
+_USAGE_HINT = re.compile(r"--help|^Usage:")
 _BIND_SOURCE = re.compile(r"\bsource=(/[^,]*)")
 LABEL = "dev.poolkeeper.sandbox"
-# A container must outlast its process, to say whether that ever started.
-_ALWAYS = ("--network=none", "--rm=false", "--stop-timeout=0")
-_LIMITS = ("--memory", "--memory-swap", "-m", "--cpus")
+# A container is kept after its process exits, so that `inspect` can tell whether the process ever started.
+_FIXED_OPTIONS = ("--network=none", "--rm=false", "--stop-timeout=0")
+_LIMIT_OPTIONS = ("--memory", "--memory-swap", "-m", "--cpus")
 
 
 class ContainerError(Exception):
@@ -38,28 +38,32 @@ class _NotStarted(ContainerError):
 
 @dataclass(frozen=True)
 class Container:
+    """The image, options and arguments from which a task's container is created."""
+
     image: str
-    # Of `docker create`, as the cloud's agent would pass them.
+    # The options of `docker create`, as the cloud's agent would pass them.
     options: Sequence[str]
-    # What follows the image.
+    # The words that follow the image on the command line.
     arguments: Sequence[str]
 
 
 class Engine:
+    """Runs containers through the command-line client of podman or docker."""
+
     def __init__(self, program: str) -> None:
         self.program = program
 
     @classmethod
     async def find(cls) -> "Engine":
-        """The first of podman and docker that works."""
-        faults = []
+        """Return podman if it works, or else docker."""
+        errors = []
         for program in filter(None, map(shutil.which, _PROGRAMS)):
             try:
                 await cls(program).call("info")
                 return cls(program)
             except ContainerError as error:
-                faults.append(f"{program} doesn't work: {error}")
-        raise SandboxError(f"containers need podman or docker: {'; '.join(faults) or 'neither is on the PATH'}")
+                errors.append(f"{program} doesn't work: {error}")
+        raise SandboxError(f"containers need podman or docker: {'; '.join(errors) or 'neither is on the PATH'}")
 
     async def run(self, container: Container, env: Mapping[str, str], folder: Path, host_root: Path) -> int:
         """Return the exit code. Output goes to stdout.txt and stderr.txt in `folder`.
@@ -85,11 +89,11 @@ class Engine:
         creation = asyncio.create_task(self._create(name, container, env, host_root))
         try:
             await asyncio.shield(creation)
-            # The client's warnings would pass for the task's.
+            # The log level keeps the client's own warnings out of the task's stderr.
             await run_command([self.program, "--log-level=error", "start", "--attach", name], os.environ, folder)
             state = json.loads(await self.call("inspect", "--format={{json .State}}", name))
         finally:
-            await _despite_cancelling(asyncio.create_task(self._remove(name, creation)))
+            await _finish_despite_cancellation(asyncio.create_task(self._remove(name, creation)))
         if state["Status"] not in ("exited", "stopped"):
             raise _NotStarted(state["Error"] or _last_line(folder / "stderr.txt"))
         return int(state["ExitCode"])
@@ -110,27 +114,28 @@ class Engine:
             return (folder / "stdout.txt").read_text()
 
     async def _fetch(self, image: str) -> None:
-        """Apart from creating, since a pull is slow and may be cancelled."""
+        """Pull a missing image. This is separate from `create`, since a pull is slow and may be cancelled."""
         try:
             await self.call("image", "inspect", "--", image)
         except ContainerError:
             await self.call("pull", "--quiet", "--", image, timeout=_PULL_TIMEOUT)
 
     async def _create(self, name: str, container: Container, env: Mapping[str, str], host_root: Path) -> None:
-        # podman would add the host's proxies. Creating needs none, since the image is here.
-        client = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy")}
-        # A file can't hold every value, and the client itself obeys what it inherits. So it inherits only the rest.
+        # podman would pass the host's proxies to the container. `create` needs no proxy, as the image is already here.
+        client_env = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy")}
+        # An --env-file can't hold every value. The others go through the client's own environment, but only those,
+        # because the client obeys the variables that it inherits.
         inherited = {key: value for key, value in env.items() if not _fits_a_line(value)}
-        if clashes := inherited.keys() & client.keys():
+        if clashes := inherited.keys() & client_env.keys():
             raise ContainerError(f"{min(clashes)} must be one line, since the engine's client reads it too")
         with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
             file.writelines(f"{key}={value}\n" for key, value in env.items() if key not in inherited)
             file.flush()
             variables = [f"--env-file={file.name}", *(f"--env={key}" for key in inherited)]
             options = _rooted(container.options, host_root)
-            ours = [f"--name={name}", f"--label={LABEL}", *_ALWAYS]
-            arguments = [*variables, *options, *ours, "--", container.image, *container.arguments]
-            await self.call("create", *arguments, env=client | inherited)
+            own_options = [f"--name={name}", f"--label={LABEL}", *_FIXED_OPTIONS]
+            arguments = [*variables, *options, *own_options, "--", container.image, *container.arguments]
+            await self.call("create", *arguments, env=client_env | inherited)
 
     async def _remove(self, name: str, creation: asyncio.Task[None]) -> None:
         await asyncio.wait([creation])
@@ -138,7 +143,8 @@ class Engine:
             await self.call("rm", "--force", "--volumes", name)
 
 
-async def _despite_cancelling(task: asyncio.Task[None]) -> None:
+async def _finish_despite_cancellation(task: asyncio.Task[None]) -> None:
+    """Wait for the task to finish even if the caller is cancelled, and only then raise the cancellation."""
     cancelled = None
     while not task.done():
         try:
@@ -155,9 +161,9 @@ def _fits_a_line(value: str) -> bool:
 
 
 def _last_line(file: Path) -> str:
-    """Less the advice to read the help, with which the clients end."""
+    """Return the last line of a client's errors, skipping the hint to read --help that the clients end with."""
     lines = [
-        line for line in file.read_text(errors="replace").splitlines() if line.strip() and not _ADVICE.search(line)
+        line for line in file.read_text(errors="replace").splitlines() if line.strip() and not _USAGE_HINT.search(line)
     ]
     return lines[-1] if lines else "it gave no reason"
 
@@ -165,13 +171,14 @@ def _last_line(file: Path) -> str:
 def _without_limits(options: Sequence[str]) -> Iterator[str]:
     remaining = iter(options)
     for option in remaining:
-        if option in _LIMITS:
+        if option in _LIMIT_OPTIONS:
             next(remaining, None)
-        elif option.split("=")[0] not in _LIMITS:
+        elif option.split("=")[0] not in _LIMIT_OPTIONS:
             yield option
 
 
 def _rooted(options: Sequence[str], host_root: Path) -> Iterator[str]:
+    """Yield the options, with the source of each volume and bind mount moved under `host_root`."""
     remaining = iter(options)
     for option in remaining:
         if option in ("-v", "--volume"):
@@ -185,9 +192,11 @@ def _rooted(options: Sequence[str], host_root: Path) -> Iterator[str]:
 
 
 def require_bind_sources(options: Sequence[str], on_host: Callable[[str], Path]) -> None:
-    """Docker makes the missing source of a `--volume`, but not that of a `--mount`."""
+    """Fail if the source of a `--mount` is missing, as Docker does. Docker creates that of a `--volume`."""
     for option, value in itertools.pairwise(options):
-        found = _BIND_SOURCE.search(value) if option == "--mount" else None
+        if option != "--mount":
+            continue
+        found = _BIND_SOURCE.search(value)
         if found and not on_host(os.path.normpath(found[1])).exists():
             message = f'invalid mount config for type "bind": bind source path does not exist: {found[1]}'
             raise ContainerError(message)
@@ -207,7 +216,8 @@ def _volume(volume: str, host_root: Path) -> str:
         return f"--volume={volume}"
     path = _below(host_root, source)
     try:
-        for folder in [each for each in (*reversed(path.parents), path) if not each.exists()]:
+        missing = [folder for folder in (*reversed(path.parents), path) if not folder.exists()]
+        for folder in missing:
             folder.mkdir(exist_ok=True)
             # In a mounted bucket, a new folder shows the same mode as all others.
             folder.chmod(folder.parent.stat().st_mode & 0o777 | 0o755)

@@ -18,17 +18,21 @@ from poolkeeper.sandbox.service import Service, free_ports
 
 
 class ControlPlane:
+    """A real etcd and kube-apiserver, with an admin's kubeconfig and HTTP session."""
+
     def __init__(
         self, folder: Path, programs: Path, certificate: Certificate, port: int = 0, flags: Sequence[str] = ()
     ) -> None:
-        """`flags` override the API server's."""
-        self._folder, self._certificate = folder, certificate
+        """`flags` are passed to kube-apiserver last, so they override the flags given here."""
+        self._folder = folder
+        self._certificate = certificate
         client_port, peer_port, free_port = free_ports(3)
         api_port = port or free_port
         self.url = f"https://{LOOPBACK}:{api_port}"
         self.kubeconfig = folder / "kubeconfig"
         self._token = secrets.token_urlsafe()
-        etcd_url, peer_url = f"http://{LOOPBACK}:{client_port}", f"http://{LOOPBACK}:{peer_port}"
+        etcd_url = f"http://{LOOPBACK}:{client_port}"
+        peer_url = f"http://{LOOPBACK}:{peer_port}"
         self._etcd = Service(
             [
                 programs / "etcd",

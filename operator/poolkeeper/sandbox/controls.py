@@ -14,7 +14,7 @@ from poolkeeper.sandbox.google import GoogleEmulator
 
 @contextlib.asynccontextmanager
 async def serve(azure: AzureEmulator, google: GoogleEmulator) -> AsyncIterator[str]:
-    """Yields its URL."""
+    """Serve the controls, and yield their URL."""
     clouds: dict[str, AzureEmulator | GoogleEmulator] = {"azure": azure, "google": google}
 
     async def show(request: web.Request) -> web.Response:
@@ -22,11 +22,13 @@ async def serve(azure: AzureEmulator, google: GoogleEmulator) -> AsyncIterator[s
         return web.json_response({"behaviour": cloud.behaviour.model_dump(mode="json"), "calls": cloud.calls})
 
     async def act(request: web.Request) -> web.Response:
-        cloud, action = clouds[request.match_info["cloud"]], request.match_info["action"]
+        cloud = clouds[request.match_info["cloud"]]
+        action = request.match_info["action"]
         try:
             arguments: dict[str, Any] = dict(await request.json()) if request.can_read_body else {}
             if action != "behaviour":
-                return web.json_response({"result": validate_call(getattr(cloud, action))(**arguments)})
+                result = validate_call(getattr(cloud, action))(**arguments)
+                return web.json_response({"result": result})
             for name, value in arguments.items():
                 setattr(cloud.behaviour, name, value)
         except (ValueError, TypeError, KeyError) as error:

@@ -5,7 +5,11 @@ from pathlib import Path
 
 
 def show_modes(folder: Path, file_mode: int, dir_mode: int, admits_others: bool) -> None:
-    """A mount shows one mode for all its files. A folder has one set of modes, so the latest mount decides for all."""
+    """Set the modes of the folder and of everything in it.
+
+    A mount shows one mode for all its files. The folder on the host has only one set of modes, so the latest mount
+    decides for every mount of it.
+    """
     for path in folder.rglob("*"):
         if not path.is_symlink():
             # What a container's user wrote may belong to another uid.

@@ -1,4 +1,4 @@
-"""etcd, kube-apiserver and the rest, from conda-forge, once, into the user's cache."""
+"""Downloads etcd, kube-apiserver and the sandbox's other programs from conda-forge into the user's cache, once."""
 
 import asyncio
 import fcntl
@@ -19,6 +19,8 @@ _DOWNLOAD_TIMEOUT = 1800
 
 
 class SandboxError(Problem):
+    """The sandbox could not download, start or set up one of its parts."""
+
     def __init__(self, message: str) -> None:
         super().__init__(Reason.INTERNAL_ERROR, message)
 
@@ -30,9 +32,10 @@ def cache_dir() -> Path:
 async def install(
     packages: Sequence[str], announce: Callable[[str], None] = lambda _: None, platform: str | None = None
 ) -> Path:
-    """Returns the folder that holds the programs."""
+    """Download the packages unless they are cached, and return the folder that holds their programs."""
     subdir = rattler.Subdir(platform) if platform else rattler.Subdir.current()
-    prefix = cache_dir() / f"{subdir}-{hashlib.sha256(' '.join(packages).encode()).hexdigest()[:12]}"
+    digest = hashlib.sha256(" ".join(packages).encode()).hexdigest()[:12]
+    prefix = cache_dir() / f"{subdir}-{digest}"
     complete = prefix / ".complete"
     prefix.parent.mkdir(parents=True, exist_ok=True)
     with prefix.with_suffix(".lock").open("w") as lock:

@@ -1,4 +1,4 @@
-"""A control plane with the CRDs, the emulators and their Secrets."""
+"""Starts the whole sandbox: a control plane with the CRDs, the emulators, and Secrets with their credentials."""
 
 import contextlib
 import fcntl
@@ -29,6 +29,8 @@ SPEEDUP = 300
 
 @dataclass
 class Sandbox:
+    """The running control plane and emulators, and the environment that points an operator at them."""
+
     folder: Path
     certificate: Certificate
     control_plane: ControlPlane
@@ -36,7 +38,7 @@ class Sandbox:
     google: GoogleEmulator
     blob_storage: BlobStorage
     cloud_storage: CloudStorage
-    # What a shell needs to use it, and an operator to serve it.
+    # The variables that a shell needs to use the sandbox, and that an operator needs to serve it.
     env: dict[str, str]
 
     @property
@@ -44,11 +46,12 @@ class Sandbox:
         return f"http://{LOOPBACK}:{self.env['POOLKEEPER_METRICS_PORT']}/metrics"
 
     async def create_secrets(self, namespace: str) -> None:
-        blobs, for_tasks = self.blob_storage, {names.TASK_ENV_LABEL: "true"}
+        blobs = self.blob_storage
+        task_env_labels = {names.TASK_ENV_LABEL: "true"}
         azure = self.azure
         principal = {"tenantId": azure.tenant_id, "clientId": azure.client_id, "clientSecret": azure.client_secret}
         for name, labels, values in (
-            ("azure-storage", for_tasks, {"accountName": blobs.account_name, "accountKey": blobs.account_key}),
+            ("azure-storage", task_env_labels, {"accountName": blobs.account_name, "accountKey": blobs.account_key}),
             ("azure-batch", {}, {"accountName": self.azure.account_name, "accountKey": self.azure.account_key}),
             ("azure-principal", {}, principal),
             ("google-batch", {}, {"key.json": self.google.key_json}),
@@ -66,7 +69,7 @@ class Sandbox:
             await operator.wait_for(session, f"http://{LOOPBACK}:{port or self.env['POOLKEEPER_METRICS_PORT']}/healthz")
 
     def write_env(self) -> Path:
-        """In one step, since scripts wait for the file."""
+        """Write the variables as a shell script. The file appears atomically, since scripts wait for it."""
         draft = self.folder / "env.draft"
         draft.write_text("".join(f"export {name}={shlex.quote(value)}\n" for name, value in self.env.items()))
         return draft.replace(self.folder / "env")
@@ -76,7 +79,7 @@ class Sandbox:
 async def open_storage(
     folder: Path, certificate: Certificate, azure: AzureEmulator, google: GoogleEmulator
 ) -> AsyncIterator[tuple[BlobStorage, CloudStorage]]:
-    """Over the folders that the emulators mount, and for the logins that they accept."""
+    """Serve both clouds' storage from the folders that the Batch emulators mount, with the same credentials."""
     accepts_token = partial(azure.authenticator.accepts, audience=STORAGE_AUDIENCE)
     accepts_key = partial(google.account.accepts, api="storage")
     async with (
@@ -95,7 +98,7 @@ async def open_sandbox(
     engine: Engine | None = None,
     control_plane: ControlPlane | None = None,
 ) -> AsyncIterator[Sandbox]:
-    """`control_plane` is one that runs already."""
+    """Run a sandbox in `folder`. Pass `control_plane` to use one that is already running."""
     folder = folder.absolute()
     folder.mkdir(parents=True, exist_ok=True)
     async with contextlib.AsyncExitStack() as stack:
@@ -108,7 +111,8 @@ async def open_sandbox(
         binaries = await programs.install(programs.CONTROL_PLANE, announce)
         announce("Starting etcd, kube-apiserver and the cloud emulators")
         certificate = create_certificate(folder)
-        control_plane = control_plane or await stack.enter_async_context(ControlPlane(folder, binaries, certificate))
+        if control_plane is None:
+            control_plane = await stack.enter_async_context(ControlPlane(folder, binaries, certificate))
         if crds:
             await control_plane.install_crds()
         azure = await stack.enter_async_context(AzureEmulator(folder / "azure", certificate, speedup, engine=engine))

@@ -1,4 +1,4 @@
-"""A program that the sandbox starts and ends."""
+"""Starts and stops the programs that the sandbox runs in the background."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ from poolkeeper.sandbox.certificates import LOOPBACK
 from poolkeeper.sandbox.programs import SandboxError
 
 _START_TIMEOUT = 90.0
-# Becomes the program, which the kernel then ends if the sandbox dies without the chance to.
+# This script sets PR_SET_PDEATHSIG and execs the program, so the kernel kills the program if the sandbox dies first.
 _TIED_TO_PARENT = """\
 import ctypes, os, sys
 if sys.platform == "linux":
@@ -31,9 +31,12 @@ def free_ports(count: int) -> list[int]:
 
 
 class Service:
+    """A child process, such as etcd or the operator, whose output goes to a log file."""
+
     def __init__(self, argv: Sequence[str | Path], log: Path, env: Mapping[str, str] | None = None) -> None:
         self.log = log
-        self._argv, self._env = argv, env
+        self._argv = argv
+        self._env = env
         self.process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
@@ -57,7 +60,7 @@ class Service:
             raise SandboxError(f"{self.log.stem} stopped: {last_line[:300]} (see {self.log})")
 
     async def wait_for(self, session: aiohttp.ClientSession, url: str) -> None:
-        """Until the URL answers 200."""
+        """Wait until the URL answers 200. Raise SandboxError if the process exits or takes too long."""
         try:
             async with asyncio.timeout(_START_TIMEOUT):
                 while True:

@@ -9,7 +9,7 @@ UNVERIFIED = "unverified"
 
 
 def switches(behaviour: type[BaseModel]) -> dict[str, list[object]]:
-    """The values of each switch, with its default first."""
+    """Return the possible values of each unverified switch, with its default first."""
     found = {}
     for name, field in behaviour.model_fields.items():
         if UNVERIFIED in field.metadata:

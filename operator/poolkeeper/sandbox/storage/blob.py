@@ -1,4 +1,4 @@
-"""The storage account `mystore`, at /mystore/CONTAINER/BLOB."""
+"""Emulates Azure Blob Storage for one account, `mystore`, at /mystore/CONTAINER/BLOB."""
 
 import asyncio
 import base64
@@ -15,9 +15,10 @@ from aiohttp import web
 from poolkeeper.sandbox.certificates import Certificate
 from poolkeeper.sandbox.storage.objects import StoredObject
 from poolkeeper.sandbox.storage.server import StorageServer, download
-from poolkeeper.sandbox.storage.wire import StorageRefusal, element, xml_body, xml_response
+from poolkeeper.sandbox.storage.wire import ServiceError, element, xml_body, xml_response
 
 _PAGE = 5000
+_FOLDER_METADATA = {"x-ms-meta-hdi_isfolder": "true"}
 _SIGNED_HEADERS = (
     *("Content-Encoding", "Content-Language", "Content-Length", "Content-MD5", "Content-Type", "Date"),
     *("If-Modified-Since", "If-Match", "If-None-Match", "If-Unmodified-Since", "Range"),
@@ -25,6 +26,8 @@ _SIGNED_HEADERS = (
 
 
 class BlobStorage(StorageServer):
+    """A Blob Storage server that accepts a shared key, a SAS token or a bearer token."""
+
     account_name = "mystore"
     _metadata_prefix = "x-ms-meta-"
 
@@ -34,7 +37,7 @@ class BlobStorage(StorageServer):
         self.account_key = base64.b64encode(secrets.token_bytes(64)).decode()
 
     def sas_token(self, container: str, permissions: str = "rwl") -> str:
-        """Signed in a way of its own, and it never expires."""
+        """Return a SAS token that never expires. It is signed in the emulator's own way, not in Azure's."""
         return urlencode({"sr": "c", "sp": permissions, "sig": self._sign(f"{container}\n{permissions}")})
 
     def _sign(self, text: str) -> str:
@@ -55,33 +58,33 @@ class BlobStorage(StorageServer):
         signature = self._sign("\n".join(lines))
         return f"{self.account_name}:{signature}"
 
-    def _authorize(self, request: web.Request, container: str, right: str) -> None:
-        scheme, _, proof = request.headers.get("Authorization", "").partition(" ")
+    def _authorize(self, request: web.Request, container: str, permission: str) -> None:
+        scheme, _, credential = request.headers.get("Authorization", "").partition(" ")
         if scheme == "Bearer":
-            is_known = self._accepts_token(proof)
+            is_authenticated = self._accepts_token(credential)
         elif scheme == "SharedKey":
-            is_known = proof == self._shared_key(request)
+            is_authenticated = credential == self._shared_key(request)
         else:
             permissions = request.query.get("sp", "")
-            is_known = request.query.get("sig") == self._sign(f"{container}\n{permissions}")
-            if is_known and right not in permissions:
-                raise StorageRefusal(403, "AuthorizationPermissionMismatch")
-        if not is_known:
-            raise StorageRefusal(403, "AuthenticationFailed")
+            is_authenticated = request.query.get("sig") == self._sign(f"{container}\n{permissions}")
+            if is_authenticated and permission not in permissions:
+                raise ServiceError(403, "AuthorizationPermissionMismatch")
+        if not is_authenticated:
+            raise ServiceError(403, "AuthenticationFailed")
 
     async def _serve(self, request: web.Request) -> web.StreamResponse:
         account, _, rest = unquote(request.rel_url.raw_path).removeprefix("/").partition("/")
         container, _, name = rest.partition("/")
         if account != self.account_name:
-            raise StorageRefusal(403, "AuthenticationFailed")
+            raise ServiceError(403, "AuthenticationFailed")
         if request.method == "GET" and request.query.get("comp") == "list":
             self._authorize(request, container, "l")
             return await self._list(request, container)
         if request.method in ("GET", "HEAD"):
             self._authorize(request, container, "r")
             if not (stored := self._buckets.find(container, name)):
-                raise StorageRefusal(404, "BlobNotFound")
-            metadata = {"x-ms-meta-hdi_isfolder": "true"} if stored.is_folder else self._buckets.metadata(stored)
+                raise ServiceError(404, "BlobNotFound")
+            metadata = _FOLDER_METADATA if stored.is_folder else self._buckets.metadata(stored)
             return await download(request, stored, {**self._object_headers(stored), **metadata})
         if request.method == "PUT":
             self._authorize(request, container, "w")
@@ -89,7 +92,7 @@ class BlobStorage(StorageServer):
         if request.method == "POST" and request.query.get("comp") == "batch":
             self._authorize(request, container, "d")
             return self._delete_batch(container, await request.text())
-        raise StorageRefusal(405, "UnsupportedHttpVerb")
+        raise ServiceError(405, "UnsupportedHttpVerb")
 
     def _delete_batch(self, container: str, requests: str) -> web.Response:
         paths = re.findall(rf"^DELETE \S*?/{re.escape(container)}/([^\s?]+)", requests, re.MULTILINE)
@@ -102,16 +105,18 @@ class BlobStorage(StorageServer):
         return web.Response(status=202, body="".join([*answers, "--answers--"]).encode(), headers=content_type)
 
     async def _list(self, request: web.Request, container: str) -> web.Response:
-        prefix, marker = request.query.get("prefix", ""), request.query.get("marker", "")
+        prefix = request.query.get("prefix", "")
+        marker = request.query.get("marker", "")
         page = await asyncio.to_thread(self._buckets.page, container, prefix, marker, _PAGE)
         # blobfuse names a folder's marker without the slash.
         wanted = (stored for stored in page if stored.name.rstrip("/").startswith(prefix))
         blobs = await asyncio.to_thread(element, "Blobs", map(self._blob, wanted))
-        more = {"NextMarker": page[-1].name} if len(page) == _PAGE else {}
-        return xml_response(element("EnumerationResults", [blobs], Prefix=prefix, **more))
+        next_page = {"NextMarker": page[-1].name} if len(page) == _PAGE else {}
+        return xml_response(element("EnumerationResults", [blobs], Prefix=prefix, **next_page))
 
     async def _put(self, request: web.Request, container: str, name: str) -> web.Response:
-        upload, content = f"{container}/{name}", request.content.iter_any()
+        upload = f"{container}/{name}"
+        content = request.content.iter_any()
         if request.query.get("comp") == "block":
             await self._buckets.put_part(upload, request.query.get("blockid", ""), content)
             return web.Response(status=201)

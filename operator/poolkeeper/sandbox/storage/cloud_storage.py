@@ -13,30 +13,32 @@ from aiohttp import web
 from poolkeeper.sandbox.certificates import Certificate
 from poolkeeper.sandbox.storage.objects import StoredObject
 from poolkeeper.sandbox.storage.server import StorageServer, download
-from poolkeeper.sandbox.storage.wire import StorageRefusal, element, xml_body, xml_response
+from poolkeeper.sandbox.storage.wire import ServiceError, element, xml_body, xml_response
 
 _PAGE = 1000
 
 
 class CloudStorage(StorageServer):
+    """A Cloud Storage server that lists, reads, writes and deletes objects, and takes multipart uploads."""
+
     _metadata_prefix = "x-goog-meta-"
 
     def __init__(self, root: Path, certificate: Certificate, accepts_authorization: Callable[[str], bool]) -> None:
         super().__init__(root, certificate)
         self._accepts_authorization = accepts_authorization
-        # The metadata of each upload in parts that was neither completed nor aborted, by its id.
+        # The metadata of each multipart upload that is neither completed nor aborted, by upload id.
         self.open_uploads: dict[str, dict[str, str]] = {}
 
     async def _serve(self, request: web.Request) -> web.StreamResponse:
         if not self._accepts_authorization(request.headers.get("Authorization", "")):
-            raise StorageRefusal(401, "AuthenticationRequired")
+            raise ServiceError(401, "AuthenticationRequired")
         bucket, _, name = unquote(request.rel_url.raw_path).removeprefix("/").partition("/")
         if request.method == "GET" and not name:
             return await self._list(request, bucket)
         if request.method in ("GET", "HEAD"):
             stored = self._buckets.find(bucket, name)
             if not stored or stored.is_folder:
-                raise StorageRefusal(404, "NoSuchKey")
+                raise ServiceError(404, "NoSuchKey")
             return await download(request, stored, {**self._object_headers(stored), **self._buckets.metadata(stored)})
         if "uploadId" in request.query:
             return await self._continue_upload(request, bucket, name)
@@ -50,18 +52,20 @@ class CloudStorage(StorageServer):
         if request.method == "DELETE":
             self._buckets.delete(bucket, name)
             return web.Response(status=204)
-        raise StorageRefusal(405, "MethodNotAllowed")
+        raise ServiceError(405, "MethodNotAllowed")
 
     async def _list(self, request: web.Request, bucket: str) -> web.Response:
-        prefix, after = request.query.get("prefix", ""), request.query.get("continuation-token", "")
+        prefix = request.query.get("prefix", "")
+        after = request.query.get("continuation-token", "")
         page = await asyncio.to_thread(self._buckets.page, bucket, prefix, after, _PAGE)
-        more = {"NextContinuationToken": page[-1].name} if len(page) == _PAGE else {}
-        return xml_response(await asyncio.to_thread(element, "ListBucketResult", map(self._contents, page), **more))
+        next_page = {"NextContinuationToken": page[-1].name} if len(page) == _PAGE else {}
+        listing = await asyncio.to_thread(element, "ListBucketResult", map(self._contents, page), **next_page)
+        return xml_response(listing)
 
     async def _continue_upload(self, request: web.Request, bucket: str, name: str) -> web.Response:
         upload = request.query["uploadId"]
         if upload not in self.open_uploads:
-            raise StorageRefusal(404, "NoSuchUpload")
+            raise ServiceError(404, "NoSuchUpload")
         if request.method == "PUT":
             part = request.query.get("partNumber", "")
             await self._buckets.put_part(upload, part, request.content.iter_any())
@@ -76,7 +80,7 @@ class CloudStorage(StorageServer):
         return xml_response(element("CompleteMultipartUploadResult", ETag=f'"{e_tag}"'))
 
     def _e_tag(self, stored: StoredObject) -> str:
-        """The XML API's is a hash of the bytes, so an upload that changes only metadata leaves it as it was."""
+        """In the XML API an ETag is a hash of the bytes, so an upload that changes only metadata keeps the ETag."""
         return stored.content_hash
 
     def _contents(self, stored: StoredObject) -> Element:

@@ -1,4 +1,4 @@
-"""Buckets as folders, and their objects as files."""
+"""Stores buckets as folders, and their objects as files."""
 
 import contextlib
 import functools
@@ -13,14 +13,17 @@ from collections.abc import AsyncIterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from poolkeeper.sandbox.storage.wire import StorageRefusal
+from poolkeeper.sandbox.storage.wire import ServiceError
 
 _OPEN_LISTINGS = 64
 
 
 @dataclass(frozen=True)
 class StoredObject:
-    """A folder is shown as the empty object that a mount leaves for it. Its name ends in a slash."""
+    """An object in a bucket, with the file that holds it.
+
+    A folder is shown as the empty object that a mount leaves for it, whose name ends in a slash.
+    """
 
     name: str
     file: Path
@@ -36,12 +39,12 @@ class StoredObject:
 
     @property
     def generation(self) -> str:
-        """It stays through a rename or a chmod, and is new after an upload."""
+        """The version of the object. It survives a rename or a chmod, and changes with every upload."""
         return f"{self.status.st_mtime_ns:X}{self.status.st_ino:X}{self.size:X}"
 
     @property
     def content_hash(self) -> str:
-        """ETags include it, because a real one changes with the bytes even if the writer puts the file's time back."""
+        """ETags include this hash, since a real ETag changes with the bytes even if a writer restores the mtime."""
         if not stat.S_ISREG(self.status.st_mode):
             return ""
         return _content_hash(str(self.file), self.generation, self.status.st_ctime_ns)
@@ -57,23 +60,28 @@ def _content_hash(file: str, _generation: str, _changed: int) -> str:
 
 
 class Buckets:
-    """Every bucket exists. Uploads wait beside `root` until they are whole."""
+    """Reads and writes the objects under `root`, where every valid bucket name counts as existing.
+
+    An upload is kept in a folder beside `root` until it is complete.
+    """
 
     def __init__(self, root: Path) -> None:
-        self._root, self._uploads = root, root.with_name(f"{root.name}-uploads")
-        # By generation, so that what a task writes through a mount has none.
+        self._root = root
+        self._uploads = root.with_name(f"{root.name}-uploads")
+        # Metadata is keyed by generation, so a file that a task writes through a mount has no metadata.
         self._metadata: dict[str, Mapping[str, str]] = {}
-        # By bucket, prefix and the last name sent. Starting afresh would read a large folder again for every page.
+        # Unfinished listings, by bucket, prefix and the last name sent. Starting afresh would read a large folder
+        # again for every page.
         self._open_listings: dict[tuple[str, str, str], Iterator[StoredObject]] = {}
 
     def _file(self, bucket: str, name: str) -> Path:
         parts = name.split("/") if name else []
         if not re.fullmatch(r"[a-z0-9][a-z0-9._-]+", bucket) or {"", ".", ".."} & set(parts) or "\0" in name:
-            raise StorageRefusal(400, "InvalidResourceName")
+            raise ServiceError(400, "InvalidResourceName")
         file = self._root.joinpath(bucket, *parts)
         # A container can leave a link here, which must not lead the server to the host's files.
         if not Path(os.path.realpath(file)).is_relative_to(os.path.realpath(self._root / bucket)):
-            raise StorageRefusal(400, "InvalidResourceName")
+            raise ServiceError(400, "InvalidResourceName")
         return file
 
     def find(self, bucket: str, name: str) -> StoredObject | None:
@@ -83,7 +91,7 @@ class Buckets:
         return None
 
     def page(self, bucket: str, prefix: str, after: str, count: int) -> list[StoredObject]:
-        """In the order of their names."""
+        """Return up to `count` objects whose names have the prefix and sort later than `after`, in name order."""
         walk = self._open_listings.pop((bucket, prefix, after), None)
         if walk is None:
             walk = _walk(self._file(bucket, ""), "", prefix, after)
@@ -128,7 +136,7 @@ class Buckets:
     ) -> StoredObject:
         files = [self._part(upload, part) for part in parts]
         if not all(file.exists() for file in files):
-            raise StorageRefusal(400, "InvalidPart")
+            raise ServiceError(400, "InvalidPart")
         self._parts(upload).mkdir(parents=True, exist_ok=True)
         joined = self._parts(upload) / "joined"
         try:
@@ -145,7 +153,7 @@ class Buckets:
         shutil.rmtree(self._parts(upload), ignore_errors=True)
 
     def _publish(self, bucket: str, name: str, draft: Path, metadata: Mapping[str, str]) -> StoredObject:
-        """With modes that let a container's user, who has another uid, write there too."""
+        """Move a finished upload into place, with modes that let a container's user, who has another uid, write."""
         file = self._file(bucket, name)
         self._root.mkdir(parents=True, exist_ok=True)
         for folder in reversed(file.relative_to(self._root).parents):
@@ -156,16 +164,20 @@ class Buckets:
         try:
             draft.replace(file)
         except (IsADirectoryError, NotADirectoryError):
-            raise StorageRefusal(409, "PathConflict") from None
+            raise ServiceError(409, "PathConflict") from None
         stored = StoredObject(name, file, file.stat())
         self._metadata[stored.generation] = metadata
         return stored
 
 
-def _walk(folder: Path, above: str, prefix: str, after: str) -> Iterator[StoredObject]:
+def _walk(folder: Path, folder_name: str, prefix: str, after: str) -> Iterator[StoredObject]:
     try:
         with os.scandir(folder) as listing:
-            children = {above + each.name + "/" * each.is_dir(): each for each in listing if not each.is_symlink()}
+            children = {}
+            for entry in listing:
+                if not entry.is_symlink():
+                    slash = "/" if entry.is_dir() else ""
+                    children[folder_name + entry.name + slash] = entry
     except (FileNotFoundError, NotADirectoryError):
         return
     for name, child in sorted(children.items()):

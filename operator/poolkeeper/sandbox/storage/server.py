@@ -1,4 +1,4 @@
-"""What the two services share: the server, its refusals, and downloads."""
+"""What Blob Storage and Cloud Storage share: the HTTPS server, error responses and downloads."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -12,19 +12,22 @@ from aiohttp import web
 
 from poolkeeper.sandbox.certificates import LOOPBACK, Certificate
 from poolkeeper.sandbox.storage.objects import Buckets, StoredObject
-from poolkeeper.sandbox.storage.wire import StorageRefusal, element, xml_response
+from poolkeeper.sandbox.storage.wire import ServiceError, element, xml_response
 
 _CHUNK_BYTES = 2**20
 
 
 class StorageServer(ABC):
+    """The base of both storage emulators. It serves HTTPS on loopback, and turns errors into XML responses."""
+
     endpoint: str
-    # What the name of a header with an object's metadata starts with.
+    # The prefix of the headers that carry an object's metadata.
     _metadata_prefix: str
 
     def __init__(self, root: Path, certificate: Certificate) -> None:
-        self._buckets, self._certificate = Buckets(root), certificate
-        # By HTTP method.
+        self._buckets = Buckets(root)
+        self._certificate = certificate
+        # The number of requests, by HTTP method.
         self.calls: Counter[str] = Counter()
 
     async def __aenter__(self) -> Self:
@@ -44,8 +47,8 @@ class StorageServer(ABC):
         self.calls[request.method] += 1
         try:
             return await self._serve(request)
-        except StorageRefusal as refusal:
-            return xml_response(element("Error", Code=refusal.code), refusal.status)
+        except ServiceError as error:
+            return xml_response(element("Error", Code=error.code), error.status)
 
     @abstractmethod
     async def _serve(self, request: web.Request) -> web.StreamResponse: ...
@@ -64,11 +67,11 @@ class StorageServer(ABC):
 async def download(request: web.Request, stored: StoredObject, headers: Mapping[str, str]) -> web.StreamResponse:
     response = web.StreamResponse(headers=headers)
     if request.headers.get("If-Match") not in (None, response.headers["ETag"]):
-        raise StorageRefusal(412, "ConditionNotMet")
+        raise ServiceError(412, "ConditionNotMet")
     start, end, _ = request.http_range.indices(stored.size)
     if "Range" in request.headers:
         if start >= stored.size:
-            raise StorageRefusal(416, "InvalidRange")
+            raise ServiceError(416, "InvalidRange")
         response.set_status(206)
         response.headers["Content-Range"] = f"bytes {start}-{end - 1}/{stored.size}"
     response.content_length = end - start

@@ -1,4 +1,4 @@
-"""The XML that both services speak."""
+"""Builds and parses the XML of Blob Storage and Cloud Storage."""
 
 from collections.abc import Iterable
 from xml.etree import ElementTree
@@ -6,18 +6,21 @@ from xml.etree import ElementTree
 from aiohttp import web
 
 
-class StorageRefusal(Exception):
+class ServiceError(Exception):
+    """Ends a request with an HTTP status and the service's error code."""
+
     def __init__(self, status: int, code: str) -> None:
         super().__init__(code)
-        self.status, self.code = status, code
+        self.status = status
+        self.code = code
 
 
 def element(tag: str, children: Iterable[ElementTree.Element] = (), /, **texts: object) -> ElementTree.Element:
-    made = ElementTree.Element(tag)
+    parent = ElementTree.Element(tag)
     for name, text in texts.items():
-        ElementTree.SubElement(made, name).text = str(text)
-    made.extend(children)
-    return made
+        ElementTree.SubElement(parent, name).text = str(text)
+    parent.extend(children)
+    return parent
 
 
 def xml_response(root: ElementTree.Element, status: int = 200) -> web.Response:
@@ -29,4 +32,4 @@ async def xml_body(request: web.Request) -> ElementTree.Element:
     try:
         return ElementTree.fromstring(await request.read())
     except ElementTree.ParseError:
-        raise StorageRefusal(400, "MalformedXML") from None
+        raise ServiceError(400, "MalformedXML") from None
