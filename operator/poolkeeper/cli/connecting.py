@@ -1,4 +1,4 @@
-"""kubectl's flags, for the commands that talk to a cluster."""
+"""Connects commands to a cluster: kubectl's flags, the client, and shell completion of jobs and pools."""
 
 import functools
 import gc
@@ -26,7 +26,7 @@ def check_name(_context: click.Context, _option: click.Parameter, value: str | N
 def run_connected(
     work: Callable[[Any], Awaitable[T]], namespace: str | None, context: str | None, kubeconfig: str | None
 ) -> T:
-    # Imported late, so that --help is quick. Looking for garbage among the modules would add a tenth.
+    # The client is imported late, so that --help is quick. Garbage collection would make the import a tenth slower.
     gc.disable()
     import asyncio
 
@@ -48,7 +48,7 @@ def _completer(kind: str) -> Callable[[click.Context, click.Parameter, str], lis
 
         async def matching(client: "Client") -> list[str]:
             found = client.access.cluster.list_metadata(kind, client.namespace)
-            return [each["name"] async for each in found if each["name"].startswith(typed)]
+            return [metadata["name"] async for metadata in found if metadata["name"].startswith(typed)]
 
         try:
             return run_connected(matching, *map(ctx.params.get, ("namespace", "context", "kubeconfig")))
@@ -58,7 +58,8 @@ def _completer(kind: str) -> Callable[[click.Context, click.Parameter, str], lis
     return complete
 
 
-complete_job, complete_pool = _completer(names.JOB_KIND), _completer(names.POOL_KIND)
+complete_job = _completer(names.JOB_KIND)
+complete_pool = _completer(names.POOL_KIND)
 job_argument = click.argument("name", metavar="JOB", shell_complete=complete_job)
 
 
@@ -74,7 +75,7 @@ def kubectl_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def with_client(command: Callable[..., Awaitable[int | None]]) -> Callable[..., None]:
-    """Runs an async command with a `Client` as its first argument. What it returns is the exit status."""
+    """Runs an async command with a `Client` as its first argument. The command's return value is the exit status."""
 
     @kubectl_flags
     @functools.wraps(command)

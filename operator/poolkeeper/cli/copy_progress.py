@@ -1,4 +1,4 @@
-"""Shows a copy as it goes, and sums it up."""
+"""Shows a progress bar during a copy, and a summary after it."""
 
 import asyncio
 import contextlib
@@ -10,14 +10,14 @@ import click
 from rich import filesize, progress
 from rich.console import Console
 
-from poolkeeper.cli.text import printable
+from poolkeeper.cli.text import plural, printable
 from poolkeeper.client import Client, CopyTotals, Problem
 
 _REFRESH_SECONDS = 0.1
 
 
 async def copy_with_progress(client: Client, source: str, target: str) -> int:
-    """Returns the exit status."""
+    """Runs the copy, and returns the command's exit status."""
     totals = CopyTotals()
     try:
         async with _progress_bar(totals):
@@ -42,7 +42,7 @@ def _warn_of_old_files(names: list[str]) -> None:
 
 
 def _files(count: int) -> str:
-    return f"{count:,} file{'s' * (count != 1)}"
+    return f"{count:,} {plural('file', count)}"
 
 
 def _summary(totals: CopyTotals) -> str:
@@ -70,15 +70,16 @@ async def _progress_bar(totals: CopyTotals) -> AsyncIterator[None]:
     )
     task = bar.add_task(_files(0), total=None)
 
-    async def follow() -> None:
+    async def refresh() -> None:
         while True:
-            files, done = totals.copied_files + totals.skipped_files, totals.copied_bytes + totals.skipped_bytes
-            bar.update(task, description=_files(files), completed=done, total=totals.total_bytes)
+            files = totals.copied_files + totals.skipped_files
+            done_bytes = totals.copied_bytes + totals.skipped_bytes
+            bar.update(task, description=_files(files), completed=done_bytes, total=totals.total_bytes)
             await asyncio.sleep(_REFRESH_SECONDS)
 
-    following = asyncio.create_task(follow())
+    refreshing = asyncio.create_task(refresh())
     try:
         with bar:
             yield
     finally:
-        following.cancel()
+        refreshing.cancel()

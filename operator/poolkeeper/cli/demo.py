@@ -1,4 +1,4 @@
-"""`make demo`: applies the examples to a sandbox, and checks each claim against what the clouds' emulators saw."""
+"""`make demo`: applies the examples to a sandbox, and checks what it reports against the cloud emulators."""
 
 import asyncio
 import json
@@ -22,11 +22,13 @@ from poolkeeper.cli.interrupts import run_until_interrupted
 from poolkeeper.sandbox.programs import SandboxError
 from poolkeeper.sandbox.sandbox import Sandbox, open_sandbox
 
-_PATIENCE = 100.0
+_TIMEOUT_SECONDS = 100.0
 console = Console(highlight=False, markup=False)
 
 
 class Demo:
+    """Runs the examples in a sandbox and narrates them. Raises `SandboxError` if an expected step doesn't happen."""
+
     def __init__(self, sandbox: Sandbox) -> None:
         self._sandbox = sandbox
         self._started = time.monotonic()
@@ -43,7 +45,7 @@ class Demo:
         process = await asyncio.create_subprocess_exec(
             *words, env=os.environ | self._sandbox.env, stdout=pipe, stderr=pipe
         )
-        output, errors = await asyncio.wait_for(process.communicate(), _PATIENCE)
+        output, errors = await asyncio.wait_for(process.communicate(), _TIMEOUT_SECONDS)
         if process.returncode:
             raise SandboxError(f"{' '.join(words[:2])} failed: {(errors or output).decode().strip()}")
         if not quiet:
@@ -53,14 +55,14 @@ class Demo:
     def say(self, text: str) -> None:
         console.print(f"[{time.monotonic() - self._started:4.1f}s] {text}", soft_wrap=True)
 
-    def confirm(self, claim: str, holds: object) -> None:
+    def confirm(self, statement: str, holds: object) -> None:
         if not holds:
-            raise SandboxError(f"the demo expected this, and it didn't happen: {claim}")
-        self.say(claim)
+            raise SandboxError(f"the demo expected this, and it didn't happen: {statement}")
+        self.say(statement)
 
     async def until(self, what: str, happened: Callable[[], object]) -> None:
         while not happened():
-            if time.monotonic() - self._started > _PATIENCE:
+            if time.monotonic() - self._started > _TIMEOUT_SECONDS:
                 raise SandboxError(
                     f"gave up waiting for {what}:\n{await self.kubectl('get', 'poolkeeper', quiet=True)}"
                 )
@@ -92,7 +94,8 @@ class Demo:
             pools.add_row(name, *(f"{self._pool(name, field):g}" for field in ("supply", "demand", "queuedCores")))
         jobs = Table("JOB", "", "DONE", "RUNNING", "PREEMPTIONS", box=None)
         for name in self._jobs:
-            done, total = self._job(name, "succeeded"), self._job(name, "total")
+            done = self._job(name, "succeeded")
+            total = self._job(name, "total")
             counts = (str(self._job(name, field)) for field in ("running", "preemptions"))
             jobs.add_row(name, ProgressBar(total or 1, done, width=30), f"{done}/{total}", *counts)
         return Group("", pools, "", jobs)
@@ -113,14 +116,14 @@ class Demo:
         self.confirm(f"Azure: {lost} tries were lost to preemption, and none cost a retry", lost)
 
     async def _google(self) -> None:
-        for name, policy, most in (("render", "AS_SOON_AS_POSSIBLE", 8), ("migrate", "IN_ORDER", 1)):
+        for name, policy, max_tasks in (("render", "AS_SOON_AS_POSSIBLE", 8), ("migrate", "IN_ORDER", 1)):
             await self._succeeds(name)
             sent = [job.group for key, job in self._sandbox.google.jobs.items() if name in key]
-            widest = max(group.parallelism for group in sent)
+            parallelism = max(group.parallelism for group in sent)
             policies = {group.SchedulingPolicy.Name(group.scheduling_policy) for group in sent}
-            claim = f"Google: {name} went as {policy} with parallelism {widest}"
-            budget = f", inside the pool's budget of {most} tasks" if most > 1 else ""
-            self.confirm(claim + budget, policies == {policy} and widest <= most)
+            statement = f"Google: {name} went as {policy} with parallelism {parallelism}"
+            budget = f", inside the pool's budget of {max_tasks} tasks" if max_tasks > 1 else ""
+            self.confirm(statement + budget, policies == {policy} and parallelism <= max_tasks)
 
     async def _local(self) -> None:
         await self.until("the local pool to grow", lambda: self._pool("workstation", "supply") >= 6)

@@ -6,14 +6,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from itertools import zip_longest
+from pathlib import Path
 
 import click
 import durationpy
 
-from poolkeeper.cli.render import render
 from poolkeeper.clock import Clock
 from poolkeeper.formula import FormulaError, PoolState, check, evaluate, parse
 from poolkeeper.formula.errors import Fault, did_you_mean
+from poolkeeper.formula.generate import HOLD_SIZE, generate
 from poolkeeper.formula.samples import SAMPLE_PERIOD_SECONDS
 from poolkeeper.formula.symbols import MAX_TARGET, METRICS
 from poolkeeper.formula.times import parse_time
@@ -116,7 +117,8 @@ def eval_command(
     SAMPLES is one number, held for the whole history, or a list such as 4,8,15 that is the whole history:
     30 seconds apart, oldest first.
     """
-    now = Clock().now() if now is None else now
+    if now is None:
+        now = Clock().now()
     named = {"PendingTasks": pending, "ActiveTasks": active, "RunningTasks": running, "PreemptedNodeCount": preempted}
     given = {name: series for name, series in named.items() if series} | dict(metrics)
     series = _with_defaults(given, nodes=current_dedicated + current_low_priority)
@@ -133,8 +135,47 @@ def eval_command(
         click.echo(evaluate(parse(_read(file)), state, random.Random(seed)).results)
 
 
+@formula.command()
+@click.argument("file", type=click.Path(dir_okay=False, allow_dash=True, path_type=Path))
+@click.option("--pool", "chosen", metavar="NAME", help="Which pool, if the file has several.")
+def render(file: Path, chosen: str | None) -> None:
+    """Print the formula that an ElasticPool manifest gives its Azure pool.
+
+    While there is work, the operator adds its own figures to it, which lapse.
+    """
+    # These are slow to import, and the other formula commands don't need them.
+    from poolkeeper.api.conditions import Problem
+    from poolkeeper.backends.azure.pool_body import slots_per_node
+    from poolkeeper.backends.azure.provider import AzureProvider
+    from poolkeeper.cli.manifests import read_manifests
+    from poolkeeper.planning.stepwise import RuleTable
+
+    pools = {name: spec for name, spec in read_manifests([file]).pools.items() if spec.azure and chosen in (None, name)}
+    if len(pools) > 1:
+        raise click.ClickException(f"{file}: choose one of {', '.join(pools)} with --pool")
+    if not pools:
+        wanted = f"ElasticPool {chosen}" if chosen else "ElasticPool"
+        raise click.ClickException(f"{file}: no {wanted} with spec.azure")
+    (spec,) = pools.values()
+    assert spec.azure
+    try:
+        text = spec.scaling.formula
+        if not text:
+            node = AzureProvider().named_node(spec)
+            text = generate(spec, slots_per_node(spec.azure, node.cores))
+        RuleTable(spec.scaling.stepwise or []).check()
+        check(text)
+    except FormulaError as error:
+        raise click.ClickException(f"{file}: spec.scaling.formula: {error}") from None
+    except Problem as problem:
+        raise click.ClickException(f"{file}: {problem}") from None
+    if spec.scaling.mode == "Paused":
+        text = HOLD_SIZE
+    click.echo(text.rstrip("\n"))
+
+
 def _with_defaults(given: dict[str, Series], nodes: int) -> dict[str, Series]:
-    """Every metric, with those left out made to agree with those given."""
+    """A series for every metric. Those that were not given are derived to agree with those that were."""
     series: dict[str, Series] = {metric.removeprefix("$"): (0.0,) for metric in METRICS} | given
     if "PendingTasks" not in given:
         series["PendingTasks"] = _combined(series["ActiveTasks"], +1, series["RunningTasks"])
@@ -149,7 +190,8 @@ def _with_defaults(given: dict[str, Series], nodes: int) -> dict[str, Series]:
 
 def _combined(left: Series, sign: int, right: Series) -> Series:
     """A sum or difference, lined up at the newest sample. The shorter series is held at its oldest value."""
-    pairs = zip_longest(reversed(left), reversed(right), fillvalue=min(left, right, key=len)[0])
+    shorter = min(left, right, key=len)
+    pairs = zip_longest(reversed(left), reversed(right), fillvalue=shorter[0])
     return tuple(max(0.0, first + sign * second) for first, second in pairs)[::-1]
 
 
@@ -180,6 +222,3 @@ def _located_errors(file: str) -> Iterator[None]:
         yield
     except FormulaError as error:
         raise click.ClickException(f"{_label(file)}: {error}") from None
-
-
-formula.add_command(render)

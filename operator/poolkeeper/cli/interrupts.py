@@ -1,4 +1,4 @@
-"""Runs a coroutine that has things to clean up."""
+"""Runs a coroutine so that it can clean up after a signal."""
 
 import asyncio
 import signal
@@ -7,12 +7,17 @@ from typing import Any
 
 
 def run_until_interrupted(work: Coroutine[Any, Any, None]) -> bool:
-    """False if a signal cut it short. Only the first signal counts, so that clean-up isn't cut short too."""
+    """Returns False if a signal cancelled `work`. Later signals are ignored, so that the clean-up can finish."""
 
     async def supervise() -> bool:
         task = asyncio.create_task(work)
+
+        def cancel_once() -> None:
+            if not task.cancelling():
+                task.cancel()
+
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+            asyncio.get_running_loop().add_signal_handler(number, cancel_once)
         await asyncio.wait([task])
         return not task.cancelled() and task.result() is None
 

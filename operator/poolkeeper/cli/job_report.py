@@ -13,33 +13,33 @@ from poolkeeper.cli.text import printable
 from poolkeeper.client import JobView
 from poolkeeper.jobs.usage import format_size
 
-# So many different outputs of failed tries are shown.
-_MOST_OUTPUTS = 3
-_MOST_SKIPPED = 20
+# At most this many different outputs of failed tries are shown.
+_MAX_OUTPUTS = 3
+_MAX_SKIPPED = 20
 
 
 def counts(job: JobView) -> str:
     status = job.status
-    rest = f"{status.queued} not run" if status.queued else ""
+    parts = [f"{status.succeeded} succeeded, {status.failed} failed"]
+    if status.skipped:
+        parts.append(f"{status.skipped} skipped")
     if status.phase not in ("Succeeded", "Failed"):
-        rest = f"{status.running} running, {status.queued} queued"
-    skipped = f"{status.skipped} skipped" if status.skipped else ""
-    parts = (
-        f"{status.succeeded} succeeded, {status.failed} failed",
-        skipped,
-        rest,
-        f"{status.preemptions} preemptions",
-    )
-    return ", ".join(filter(None, parts))
+        parts.append(f"{status.running} running, {status.queued} queued")
+    elif status.queued:
+        parts.append(f"{status.queued} not run")
+    parts.append(f"{status.preemptions} preemptions")
+    return ", ".join(parts)
 
 
 def notices(job: JobView) -> list[str]:
-    """The deadline, and the conditions that are worth a look."""
-    status, lines = job.status, []
+    """Lines about the deadline, the conditions that deserve attention, the results and the job's notices."""
+    status = job.status
+    lines = []
     if status.deadline:
         estimate = f", estimated finish {status.estimated_finish}" if status.estimated_finish else ""
         lines.append(f"Deadline {status.deadline}{estimate}")
     for condition in status.conditions:
+        # Admitted is normally true, and every other condition is normally false.
         if (condition.status == "True") != (condition.type == "Admitted"):
             title = f"Stale ({condition.reason})" if condition.type == "Stale" else condition.reason
             lines.append(printable(f"{title}: {condition.message}"))
@@ -55,7 +55,8 @@ def notices(job: JobView) -> list[str]:
 
 def usage(summary: UsageSummary) -> Iterator[str]:
     if summary.median_seconds is not None and summary.longest_seconds is not None:
-        median, longest = format_duration(summary.median_seconds), format_duration(summary.longest_seconds)
+        median = format_duration(summary.median_seconds)
+        longest = format_duration(summary.longest_seconds)
         yield f"Task time: median {median}, longest {longest}"
     if summary.peak_memory:
         booked = format_bytes(summary.booked_memory) if summary.booked_memory else "none"
@@ -66,43 +67,70 @@ def usage(summary: UsageSummary) -> Iterator[str]:
         yield f"Advice: {printable(summary.advice)}"
 
 
-def pool_parts(job: JobView) -> Iterator[str]:
-    for part in job.status.pools or ():
-        counts = f"{part.succeeded} succeeded, {part.running} running, {part.preemptions} preemptions"
-        cost = "" if part.cost is None else f", cost {format_cost(part.cost)}"
-        yield printable(
-            f"Pool {part.name}: {counts}{cost}" + (f"; {part.reason}: {part.message}" if part.reason else "")
-        )
+def pool_usages(job: JobView) -> Iterator[str]:
+    for pool in job.status.pools or ():
+        line = f"Pool {pool.name}: {pool.succeeded} succeeded, {pool.running} running, {pool.preemptions} preemptions"
+        if pool.cost is not None:
+            line += f", cost {format_cost(pool.cost)}"
+        if pool.reason:
+            line += f"; {pool.reason}: {pool.message}"
+        yield printable(line)
 
 
 def format_cost(cost: float) -> str:
-    return f"{cost:.2f}" if cost >= 0.1 else f"{Decimal(f'{cost:.2g}'):f}"
+    if cost >= 0.1:
+        return f"{cost:.2f}"
+    # Two significant digits. Decimal prints them without an exponent.
+    rounded = Decimal(f"{cost:.2g}")
+    return f"{rounded:f}"
 
 
 def failures(job: JobView, failed: AbstractBitMap, items: Mapping[int, str]) -> Iterator[str]:
     recent = {failure.index: failure for failure in job.status.recent_failures or ()}
-    if failed:
-        yield from ("", "Failed tasks:")
-    for index in failed:
-        cause = f"  (try {recent[index].attempt}: {recent[index].message})" if index in recent else ""
-        yield printable(f"{index:>7}  {items.get(index, '')}".rstrip() + cause)
-    if len(failed) < job.status.failed:
-        yield f"and {job.status.failed - len(failed)} more, whose list is in a ConfigMap that you may not read"
-    if job.skipped:
-        yield from ("", "Skipped tasks:")
-        yield from (printable(f"{index:>7}  {items.get(index, '')}".rstrip()) for index in job.skipped[:_MOST_SKIPPED])
-        yield from [f"and {more} more"] if (more := (job.status.skipped or 0) - _MOST_SKIPPED) > 0 else []
+    yield from _failed_tasks(job, failed, items, recent)
+    yield from _skipped_tasks(job, items)
     unresolved = [failure for failure in recent.values() if failure.index not in job.succeeded]
     if retried := [failure for failure in unresolved if failure.index not in failed]:
         yield from ("", "Failed tries of unfinished tasks:")
-        for each in retried:
-            yield printable(f"{each.index:>7}  {each.item or ''}".rstrip() + f"  (try {each.attempt}: {each.message})")
-    for failure in list({each.output: each for each in unresolved if each.output}.values())[-_MOST_OUTPUTS:]:
+        for failure in retried:
+            yield _task_line(failure.index, failure.item or "", failure)
+    by_output = {failure.output: failure for failure in unresolved if failure.output}
+    for failure in list(by_output.values())[-_MAX_OUTPUTS:]:
         yield from _output(failure)
-    if (folder := job.status.failed_outputs) and (failed or unresolved):
+    folder = job.status.failed_outputs
+    if folder and (failed or unresolved):
         index = failed.min() if failed else unresolved[0].index
         yield from ("", f"To fetch what task {index} left in TASK_OUTPUT, if anything:")
         yield f"  poolkeeper cp {job.pool_names[0]}:{printable(folder)}/{index} failed-{index}"
+
+
+def _failed_tasks(
+    job: JobView, failed: AbstractBitMap, items: Mapping[int, str], recent: Mapping[int, TaskFailure]
+) -> Iterator[str]:
+    if failed:
+        yield from ("", "Failed tasks:")
+    for index in failed:
+        yield _task_line(index, items.get(index, ""), recent.get(index))
+    if len(failed) < job.status.failed:
+        yield f"and {job.status.failed - len(failed)} more, whose list is in a ConfigMap that you may not read"
+
+
+def _skipped_tasks(job: JobView, items: Mapping[int, str]) -> Iterator[str]:
+    if not job.skipped:
+        return
+    yield from ("", "Skipped tasks:")
+    for index in job.skipped[:_MAX_SKIPPED]:
+        yield _task_line(index, items.get(index, ""))
+    unlisted = (job.status.skipped or 0) - _MAX_SKIPPED
+    if unlisted > 0:
+        yield f"and {unlisted} more"
+
+
+def _task_line(index: int, item: str, failure: TaskFailure | None = None) -> str:
+    line = f"{index:>7}  {item}".rstrip()
+    if failure is not None:
+        line += f"  (try {failure.attempt}: {failure.message})"
+    return printable(line)
 
 
 def _output(failure: TaskFailure) -> Iterator[str]:
@@ -116,7 +144,7 @@ def done(job: JobView) -> int:
 
 
 def seconds_left(job: JobView, now: float) -> float | None:
-    """By the operator's forecast."""
+    """The time until the operator expects the job to finish. None if it has ended, is suspended or has no forecast."""
     status = job.status
     if job.has_ended or status.phase == "Suspended" or not status.estimated_finish:
         return None
@@ -124,7 +152,7 @@ def seconds_left(job: JobView, now: float) -> float | None:
 
 
 def as_json(job: JobView) -> dict[str, Any]:
-    """Its status, without the parts that only the operator reads."""
+    """The job's name, pool and status, without the fields that only the operator reads."""
     status = job.status.model_dump(mode="json", exclude_none=True, exclude={"ledger", "records"})
     meta = job.body["metadata"]
     return {"name": job.name, "pool": job.spec.get("pool"), "created": meta["creationTimestamp"], **status}

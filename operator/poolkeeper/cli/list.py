@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from poolkeeper.cli.connecting import with_client
-from poolkeeper.cli.table import table_lines
+from poolkeeper.cli.text import table_lines
 
 if TYPE_CHECKING:
     from poolkeeper.client import Client

@@ -2,7 +2,7 @@
 
 import click
 
-_TAKE_SEVERAL = (
+_MULTI_VALUE_FLAGS = (
     "--files",
     "--matrix",
     "--pool",
@@ -17,7 +17,7 @@ _TAKE_SEVERAL = (
 
 
 class ListFlagsCommand(click.Command):
-    """Its arguments are `name` and `command`."""
+    """A command that accepts several values after one flag. Its arguments must be `name` and `command`."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if ctx.resilient_parsing:
@@ -26,10 +26,10 @@ class ListFlagsCommand(click.Command):
             self._check_without_dashes(ctx, args)
             return super().parse_args(ctx, args)
         end = args.index("--") if "--" in args else len(args)
-        before, further_values = _spelled_out(args[:end])
-        words = self._words_in(ctx, before)
-        if not words and further_values == 1:
-            # The name follows such a flag, as in `--after trim align`.
+        before, flags_added = _repeat_flags(args[:end])
+        words = self._positionals(ctx, before)
+        if not words and flags_added == 1:
+            # The one extra value is the job's name, as in `--after trim align`.
             before = args[:end]
         elif not words and not {"-h", "--help"} & set(before):
             raise click.UsageError("give the job's name first, before the flags", ctx)
@@ -41,30 +41,35 @@ class ListFlagsCommand(click.Command):
     def _needs_a_command(self) -> bool:
         return any(parameter.required for parameter in self.params if parameter.name == "command")
 
-    def _words_in(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """Those that are neither flags nor their values."""
+    def _positionals(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """The arguments that are neither flags nor the values of flags."""
         values, _, _ = self.make_parser(ctx).parse_args(list(args))
-        name, command = values.get("name"), values.get("command")
-        return [name, *(command if isinstance(command, tuple) else ())] if isinstance(name, str) else []
+        name = values.get("name")
+        command = values.get("command")
+        if not isinstance(name, str):
+            return []
+        if isinstance(command, tuple):
+            return [name, *command]
+        return [name]
 
     def _check_without_dashes(self, ctx: click.Context, args: list[str]) -> None:
-        """The command must then be the last words, and not follow a flag that could take its first word too."""
-        command = self._words_in(ctx, args)[1:]
+        """Without --, the command must come last, and not after a flag that could take its first word as a value."""
+        command = self._positionals(ctx, args)[1:]
         start = len(args) - len(command)
-        follows_a_list = start >= 2 and args[start - 2] in _TAKE_SEVERAL and args[start - 2] != "--pool"
+        follows_a_list = start >= 2 and args[start - 2] in _MULTI_VALUE_FLAGS and args[start - 2] != "--pool"
         if command and (args[start:] != command or follows_a_list):
             raise click.UsageError("put -- before the command, so that none of its words is taken for a flag's", ctx)
 
 
-def _spelled_out(args: list[str]) -> tuple[list[str], int]:
-    """With its flag before each value, and how many values had none."""
-    spelled_out: list[str] = []
+def _repeat_flags(args: list[str]) -> tuple[list[str], int]:
+    """Rewrites `--files a b` as `--files a --files b`. Also returns how many flags it added."""
+    expanded: list[str] = []
     flag = None
     for position, argument in enumerate(args):
         if argument.startswith("-"):
             name = argument.partition("=")[0]
-            flag = name if name in _TAKE_SEVERAL else None
+            flag = name if name in _MULTI_VALUE_FLAGS else None
         elif flag and args[position - 1] != flag:
-            spelled_out.append(flag)
-        spelled_out.append(argument)
-    return spelled_out, len(spelled_out) - len(args)
+            expanded.append(flag)
+        expanded.append(argument)
+    return expanded, len(expanded) - len(args)

@@ -15,19 +15,19 @@ from poolkeeper.cli.text import printable
 from poolkeeper.client import disk
 from poolkeeper.jobs.files import digest_of
 
-_MOST_NAMED = 10
+_MAX_LISTED = 10
 
 
 def lay_out(paths: Sequence[Path], command: Sequence[str]) -> dict[str, str]:
-    """Absolute paths, by where each goes in a task's working directory.
+    """Maps each path in a task's working directory to the absolute path that it comes from.
 
-    A path inside the current folder keeps its place if the command names it so. Otherwise it goes by its last part,
-    and a folder that is given alone stands for its contents.
-    A path inside another that is given stays in its place there.
+    A path inside the current folder keeps its relative path if the command refers to it that way. Otherwise it goes by
+    its base name, and a folder that is given alone stands for its contents. A path inside another given path keeps its
+    place there.
     """
     absolute = [Path(os.path.abspath(path)) for path in paths]
-    inner = [path for path in absolute if not set(path.parents).isdisjoint(absolute)]
-    paths = [path for path, whole in zip(paths, absolute, strict=True) if whole not in inner]
+    nested = [path for path in absolute if not set(path.parents).isdisjoint(absolute)]
+    paths = [path for path, absolute_path in zip(paths, absolute, strict=True) if absolute_path not in nested]
     layout: dict[str, str] = {}
     for path in paths:
         name = Path(os.path.abspath(path)).name
@@ -40,22 +40,25 @@ def lay_out(paths: Sequence[Path], command: Sequence[str]) -> dict[str, str]:
             raise click.ClickException(f"{path} and {layout[name]} would have the same name in a task's folder")
         layout[name] = os.path.abspath(path)
     for name, folder in list(layout.items()):
-        inside = (path for path in inner if path.is_relative_to(folder))
+        inside = (path for path in nested if path.is_relative_to(folder))
         layout |= {Path(name, path.relative_to(folder)).as_posix(): str(path) for path in inside}
     return layout
 
 
 def _is_named(path: str, is_folder: bool, command: Sequence[str]) -> bool:
+    """Whether the command refers to this file, or to something in this folder."""
     words = (word.removeprefix("./") for argument in command for word in argument.replace("=", " ").split())
-    return any(word.startswith(f"{path}/") if is_folder else word.rstrip(";") == path for word in words)
+    if is_folder:
+        return any(word.startswith(f"{path}/") for word in words)
+    return any(word.rstrip(";") == path for word in words)
 
 
 def read_files(layout: Mapping[str, str]) -> dict[str, bytes]:
-    """It says what it leaves out."""
+    """Reads the files, and warns of any that are skipped."""
     files, left_out = disk.read_files(layout)
     if left_out:
-        more = f" and {len(left_out) - _MOST_NAMED} more" if len(left_out) > _MOST_NAMED else ""
-        what = f"Left out as hidden, ignored by git or no plain file: {', '.join(left_out[:_MOST_NAMED])}{more}"
+        more = f" and {len(left_out) - _MAX_LISTED} more" if len(left_out) > _MAX_LISTED else ""
+        what = f"Left out as hidden, ignored by git or no plain file: {', '.join(left_out[:_MAX_LISTED])}{more}"
         click.echo(printable(f"{what}. To send one, name it in --files"), err=True)
     return files
 
@@ -70,11 +73,15 @@ def read_sheet(path: str | Path) -> bytes:
 
 @dataclass
 class Sources:
-    """Kept on this machine. In the cluster, anyone who may edit the job could make it name any file of yours."""
+    """The local paths that a job's sheet and files came from.
+
+    They are stored on this machine. If they were in the cluster, anyone who may edit the job could make a reload upload
+    any file of yours.
+    """
 
     sheet: str | None = None
     layout: dict[str, str] = field(default_factory=dict)
-    # Of what was last sent, so that a ConfigMap which was edited since is not overwritten by an unchanged file.
+    # Digests of what was last sent, so that an unchanged file doesn't overwrite a ConfigMap that was edited since.
     sheet_digest: str = ""
     files_digest: str = ""
 
@@ -89,22 +96,31 @@ class Sources:
         return cls()
 
     def remember(self, job_uid: str, sheet: bytes | None, files: Mapping[str, bytes] | None) -> None:
-        self.sheet_digest = self.sheet_digest if sheet is None else hashlib.sha256(sheet).hexdigest()
-        self.files_digest = self.files_digest if files is None else digest_of(files)
-        # Without it, a reload only needs to be told the paths again.
+        if sheet is not None:
+            self.sheet_digest = hashlib.sha256(sheet).hexdigest()
+        if files is not None:
+            self.files_digest = digest_of(files)
+        # If the cache can't be written, a reload only has to be told the paths again.
         with contextlib.suppress(OSError):
             if self.sheet or self.layout:
                 self._file(job_uid).parent.mkdir(parents=True, exist_ok=True)
                 self._file(job_uid).write_text(json.dumps(asdict(self)))
 
     def changed_sheet(self) -> bytes | None:
-        content = read_sheet(self.sheet) if self.sheet else None
-        return None if content is None or hashlib.sha256(content).hexdigest() == self.sheet_digest else content
+        if not self.sheet:
+            return None
+        content = read_sheet(self.sheet)
+        if hashlib.sha256(content).hexdigest() == self.sheet_digest:
+            return None
+        return content
 
     def have_changed(self) -> bool:
-        files_differ = self.layout and digest_of(disk.read_files(self.layout).files) != self.files_digest
-        return bool(files_differ) or self.changed_sheet() is not None
+        if self.layout and digest_of(disk.read_files(self.layout).files) != self.files_digest:
+            return True
+        return self.changed_sheet() is not None
 
     def changed_files(self) -> dict[str, bytes] | None:
         files = read_files(self.layout)
-        return None if not self.layout or digest_of(files) == self.files_digest else files
+        if not self.layout or digest_of(files) == self.files_digest:
+            return None
+        return files

@@ -1,4 +1,4 @@
-"""Plain or JSON logs, one line each, with the object that the line is about."""
+"""Sets up the operator's logs: plain or JSON, one line a record, with the object that the record is about."""
 
 import logging
 

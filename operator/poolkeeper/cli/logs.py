@@ -28,7 +28,7 @@ async def logs(
     from poolkeeper.cli.task_output import print_output
     from poolkeeper.client import history
 
-    if sum(each is not None for each in (which, index, item)) > 1:
+    if sum(choice is not None for choice in (which, index, item)) > 1:
         raise click.UsageError("name the task once")
     job = await client.job(name)
     if item is not None:

@@ -6,7 +6,7 @@ from typing import Any
 import click
 from click.shell_completion import CompletionItem
 
-# Each lives in the module of its name. Importing them all would take seconds, so their one-line help is here.
+# Each command is in the module of its name. Importing them all would take seconds, so their one-line help is here.
 COMMANDS = {
     "submit": "Create an ArrayJob from a command, a sheet and scripts.",
     "list": "List jobs with their progress, time left and cost, or pools.",
@@ -23,10 +23,13 @@ COMMANDS = {
     "sandbox": "Start an API server and emulated clouds on this machine.",
     "run": "Run the operator.",
 }
+# For each optional module, the extra that installs it.
 _EXTRAS = {"rattler": "sandbox", "cryptography": "sandbox", "matplotlib": "plot"}
 
 
-class _Commands(click.Group):
+class _LazyGroup(click.Group):
+    """Imports a command only when it is used, and turns expected errors into one-line messages."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
@@ -34,7 +37,7 @@ class _Commands(click.Group):
         if cmd_name not in COMMANDS:
             return None
         defined = vars(importlib.import_module(f"poolkeeper.cli.{cmd_name}")).values()
-        return next(each for each in defined if isinstance(each, click.Command) and each.name == cmd_name)
+        return next(value for value in defined if isinstance(value, click.Command) and value.name == cmd_name)
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         with formatter.section("Commands"):
@@ -63,7 +66,7 @@ class _Commands(click.Group):
             raise
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="poolkeeper", prog_name="poolkeeper")
 def main() -> None:
     """Finish array jobs on preemptible Azure Batch, Google Batch and local compute."""

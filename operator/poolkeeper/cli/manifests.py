@@ -17,7 +17,7 @@ from poolkeeper.api.pool import PoolSpec
 
 @dataclass
 class Manifests:
-    """By name, in the order of the files."""
+    """The pools, jobs and ConfigMaps found in manifest files, by name and in the order of the files."""
 
     pools: dict[str, PoolSpec] = field(default_factory=dict)
     jobs: dict[str, JobSpec] = field(default_factory=dict)
@@ -43,24 +43,28 @@ def _documents(path: Path) -> Iterator[dict[str, Any]]:
         raise click.ClickException(f"{path}: not valid YAML: {str(error).splitlines()[0]}") from None
     for document in filter(None, documents):
         is_list = isinstance(document, dict) and document.get("kind") == "List"
-        for item in document.get("items") or [] if is_list else [document]:
+        items = (document.get("items") or []) if is_list else [document]
+        for item in items:
             if not isinstance(item, dict) or not isinstance(item.get("metadata"), dict):
                 raise click.ClickException(f"{path}: expected Kubernetes objects, each with kind and metadata")
             yield item
 
 
 def _without_nulls(value: Any) -> Any:
-    """The API server reads a key with nothing after it as no key."""
+    """Drops keys whose value is null, as the API server does."""
     if isinstance(value, dict):
         return {key: _without_nulls(child) for key, child in value.items() if child is not None}
-    return [_without_nulls(child) for child in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [_without_nulls(child) for child in value]
+    return value
 
 
 def read_manifests(paths: Sequence[Path]) -> Manifests:
     found = Manifests()
     for path in paths:
         for body in _documents(path):
-            kind, name = body.get("kind"), str(body["metadata"].get("name") or body["metadata"].get("generateName"))
+            kind = body.get("kind")
+            name = str(body["metadata"].get("name") or body["metadata"].get("generateName"))
             if (kind == names.POOL_KIND and name in found.pools) or (kind == names.JOB_KIND and name in found.jobs):
                 raise click.ClickException(f"{path}: there are two of {kind} {name}")
             try:

@@ -18,10 +18,9 @@ from poolkeeper.backends.provider import CloudObject, Context, PoolName
 from poolkeeper.backends.registry import PROVIDERS
 from poolkeeper.cli.connecting import check_name, with_client
 from poolkeeper.cli.manifests import Manifests, read_manifests
-from poolkeeper.cli.table import table_lines
-from poolkeeper.cli.text import printable
+from poolkeeper.cli.text import plural, printable, table_lines
 from poolkeeper.client import Client
-from poolkeeper.client.access import Access
+from poolkeeper.client.session import Session
 from poolkeeper.controller import restores
 from poolkeeper.controller.orphans import Listing, survey
 from poolkeeper.controller.secrets import Secrets
@@ -33,6 +32,8 @@ from poolkeeper.settings import Settings
 
 @dataclass
 class _Orphan:
+    """A cloud object whose pool or job no longer exists, with the account listing in which it was found."""
+
     listing: Listing
     cloud_object: CloudObject
     removed: bool = False
@@ -51,23 +52,23 @@ class _Orphan:
 
 @dataclass
 class _Search:
-    """One run of the command."""
+    """One search for orphans, with what it found and the errors that it met."""
 
-    access: Access
-    # None for all.
+    session: Session
+    # None searches all namespaces.
     namespace: str | None
     accounts: int = 0
     orphans: list[_Orphan] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
 
     async def run(self, context: Context, manifests: list[Manifests], remove: bool) -> None:
-        pools = [_pool(self.access.namespace, name, spec) for file in manifests for name, spec in file.pools.items()]
+        pools = [_pool(self.session.namespace, name, spec) for file in manifests for name, spec in file.pools.items()]
         pools += await self._pools_in_cluster()
-        async with survey(pools, Secrets(self.access.cluster, 0).read, PROVIDERS, context) as found:
+        async with survey(pools, Secrets(self.session.cluster, 0).read, PROVIDERS, context) as found:
             self.accounts = len(found.listings)
             for pool, _, cause in found.unlisted:
                 self.errors.append(f"can't list the account of pool {pool.namespace}/{pool.name}: {cause.message}")
-            # This raises for a user who may not list the owners, before anything is called an orphan.
+            # A user who may not list the owners gets an error here, before anything is taken for an orphan.
             owners, pool_names = await self._owners()
             scope = [self.namespace] if self.namespace else []
             for listing in found.listings.values():
@@ -79,8 +80,9 @@ class _Search:
 
     async def _pools_in_cluster(self) -> list[Pool]:
         pools = []
-        async for body in list_objects(self.access.connection, names.POOL_KIND, self.namespace):
-            namespace, name = body["metadata"]["namespace"], body["metadata"]["name"]
+        async for body in list_objects(self.session.connection, names.POOL_KIND, self.namespace):
+            namespace = body["metadata"]["namespace"]
+            name = body["metadata"]["name"]
             try:
                 pools.append(_pool(namespace, name, PoolSpec.model_validate(body["spec"])))
             except ValidationError as error:
@@ -88,15 +90,18 @@ class _Search:
         return pools
 
     async def _owners(self) -> tuple[set[str], list[PoolName]]:
-        """After a restore, cloud objects go by the uid in their owner's status."""
+        """The uids of all pools and jobs, and the pools' names.
+
+        The original uids count too, since cloud objects keep those after a restore.
+        """
         uids = set()
         pools = []
-        async for body in list_objects(self.access.connection, names.POOL_KIND, self.namespace):
+        async for body in list_objects(self.session.connection, names.POOL_KIND, self.namespace):
             meta = body["metadata"]
             for uid in (meta["uid"], restores.original_pool_uid(body["spec"], body.get("status", {}), meta["uid"])):
                 uids.add(uid)
                 pools.append(PoolName(meta["namespace"], meta["name"], uid))
-        async for body in list_objects(self.access.connection, names.JOB_KIND, self.namespace):
+        async for body in list_objects(self.session.connection, names.JOB_KIND, self.namespace):
             uid = body["metadata"]["uid"]
             uids |= {uid, restores.original_job_uid(body.get("status", {}), uid)}
         return uids, pools
@@ -110,16 +115,19 @@ class _Search:
 
 
 def _pool(namespace: str, name: str, spec: PoolSpec) -> Pool:
-    """It only names an account, so it needs no uid."""
+    """A pool that serves only to name a cloud account, and so needs no uid."""
     return Pool(namespace, name, "", spec, Resources(), PoolStatus(), PROVIDERS[spec.backend].traits(spec))
 
 
-async def _installation(access: Access, stated: str | None) -> str:
-    """Everything of another installation would look like an orphan here, so the cluster's own answer comes first."""
-    read = await read_installation(access.connection)
-    if read and stated not in (None, read):
-        raise click.ClickException(f"this cluster's installation is {read}, not {stated}; check the kubeconfig")
-    if installation := read or stated:
+async def _installation(session: Session, stated: str | None) -> str:
+    """The installation's id, from the cluster if the user may read it there.
+
+    With a wrong id, all the objects of that other installation would look like orphans.
+    """
+    from_cluster = await read_installation(session.connection)
+    if from_cluster and stated not in (None, from_cluster):
+        raise click.ClickException(f"this cluster's installation is {from_cluster}, not {stated}; check the kubeconfig")
+    if installation := from_cluster or stated:
         return installation
     raise click.ClickException(f"you may not read the CRD {CRD}; ask an admin for its uid, and give --installation")
 
@@ -171,7 +179,7 @@ async def orphans(
 def _print_table(search: _Search, remove: bool) -> None:
     if not search.orphans:
         if search.accounts:
-            click.echo(f"No orphans in {search.accounts} account{'s' * (search.accounts > 1)}")
+            click.echo(f"No orphans in {search.accounts} {plural('account', search.accounts)}")
         return
     columns = ["namespace", "kind", "id", "account"]
     rows = [[printable(str(orphan.fields()[column])) for column in columns] for orphan in search.orphans]

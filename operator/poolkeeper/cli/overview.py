@@ -1,4 +1,4 @@
-"""A line for each job or pool."""
+"""Builds the tables of `poolkeeper list`, with a row for each job or pool."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -10,25 +10,34 @@ from poolkeeper.client import JobView
 
 
 class Overview(NamedTuple):
+    """A list of jobs or pools, as a table for people and as objects for --json."""
+
     header: Sequence[str]
     rows: list[list[str]]
-    # The same for programs.
+    # One object for each row.
     objects: list[dict[str, Any]]
 
 
 def of_jobs(jobs: Sequence[JobView], now: float) -> Overview:
     found = Overview(("NAME", "POOL", "PHASE", "DONE", "RUNNING", "FAILED", "LEFT", "COST", "AGE", "REASON"), [], [])
     for job in sorted(jobs, key=lambda job: job.body["metadata"]["creationTimestamp"]):
-        status, fields, left = job.status, job_report.as_json(job), job_report.seconds_left(job, now)
+        status = job.status
+        fields = job_report.as_json(job)
+        left = job_report.seconds_left(job, now)
         cost = status.usage.cost if status.usage else None
+        age = max(0, round(now - datetime.fromisoformat(fields["created"]).timestamp()))
         found.objects.append(fields | {"secondsLeft": None if left is None else round(left), "cost": cost})
         found.rows.append(
             [
-                *(job.name, ",".join(job.pool_names), status.phase, f"{status.succeeded}/{status.total}"),
-                *(str(status.running), str(status.failed)),
+                job.name,
+                ",".join(job.pool_names),
+                status.phase,
+                f"{status.succeeded}/{status.total}",
+                str(status.running),
+                str(status.failed),
                 "" if left is None else format_duration(round(left)),
                 "" if cost is None else job_report.format_cost(cost),
-                format_duration(max(0, round(now - datetime.fromisoformat(fields["created"]).timestamp()))),
+                format_duration(age),
                 _reason(job),
             ]
         )
@@ -38,24 +47,36 @@ def of_jobs(jobs: Sequence[JobView], now: float) -> Overview:
 def _reason(job: JobView) -> str:
     others = [condition.reason for condition in job.status.conditions if condition.type != "Stale"]
     reasons = [reason for reason in others[:1] if reason not in ("Admitted", "AllTasksSucceeded")]
-    return ",".join([*reasons, "Stale"] if job.condition("Stale") else reasons)
+    if job.condition("Stale"):
+        reasons.append("Stale")
+    return ",".join(reasons)
 
 
 def of_pools(pools: Sequence[dict[str, Any]]) -> Overview:
     found = Overview(("NAME", "BACKEND", "READY", "NODES", "SUPPLY", "DEMAND", "QUEUED", "SPEND", "REASON"), [], [])
     for pool in pools:
-        name, status, most = pool["metadata"]["name"], pool.get("status", {}), pool["spec"].get("maxNodes", 1)
+        name = pool["metadata"]["name"]
+        status = pool.get("status", {})
+        max_nodes = pool["spec"].get("maxNodes", 1)
         conditions = status.get("conditions", [])
-        ready = next((each["status"] for each in conditions if each["type"] == "Ready"), "")
-        troubles = [each["reason"] for each in conditions if (each["status"] == "True") != (each["type"] == "Ready")]
+        ready = next((condition["status"] for condition in conditions if condition["type"] == "Ready"), "")
+        # Ready is normally true, and every other condition is normally false.
+        reasons = [
+            condition["reason"]
+            for condition in conditions
+            if (condition["status"] == "True") != (condition["type"] == "Ready")
+        ]
         usable = sum(counts.get("usable", 0) for counts in status.get("nodes", {}).values())
-        found.objects.append({"name": name, "maxNodes": most, **status})
+        found.objects.append({"name": name, "maxNodes": max_nodes, **status})
         found.rows.append(
             [
-                *(name, status.get("backend", ""), ready, f"{usable}/{most}"),
+                name,
+                status.get("backend", ""),
+                ready,
+                f"{usable}/{max_nodes}",
                 *(f"{status.get(field, 0):g}" for field in ("supply", "demand", "queuedCores")),
                 job_report.format_cost(status["cost"]["spend"]) if "cost" in status else "",
-                ",".join(troubles),
+                ",".join(reasons),
             ]
         )
     return found

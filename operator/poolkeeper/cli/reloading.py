@@ -1,4 +1,4 @@
-"""Before a reload: sends the sheet and files that have changed here, and takes them back if the rerun is refused."""
+"""Uploads a locally changed sheet and files before a reload, and restores the old ones if the rerun is refused."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ from poolkeeper.cli import local_files
 from poolkeeper.cli.local_files import Sources
 from poolkeeper.cli.text import printable
 from poolkeeper.client import Client, JobView, creation, history
-from poolkeeper.client.pipeline import SheetPlace
+from poolkeeper.client.pipeline import SheetRef
 from poolkeeper.client.submission import keys_for
 from poolkeeper.jobs import sheet_changes
 from poolkeeper.jobs.items import Items
@@ -30,19 +30,23 @@ def warn_of_changes(job: JobView) -> None:
 
 
 class LocalEdits:
-    """The job's sheet and files as they are on this machine. Each is None if it is as it was last sent."""
+    """The job's sheet and files as they are on this machine. Each is None if it hasn't changed since it was sent."""
 
     def __init__(self, job: JobView, sheet_path: Path | None, file_paths: Sequence[Path], command: Sequence[str]):
         if (sheet_path and "itemsFrom" not in job.spec) or (file_paths and "files" not in job.spec):
             raise click.UsageError(f"job {job.name} has no {'sheet' if sheet_path else 'files'} to replace")
-        self._job, self._sources = job, Sources.recall(job.original_uid)
+        self._job = job
+        self._sources = Sources.recall(job.original_uid)
         sources = self._sources
         if sheet_path:
-            sources.sheet, sources.sheet_digest = os.path.abspath(sheet_path), ""
+            sources.sheet = os.path.abspath(sheet_path)
+            sources.sheet_digest = ""
         if file_paths:
-            sources.layout, sources.files_digest = local_files.lay_out(file_paths, command), ""
+            sources.layout = local_files.lay_out(file_paths, command)
+            sources.files_digest = ""
         try:
-            self.sheet, self.files = sources.changed_sheet(), sources.changed_files()
+            self.sheet = sources.changed_sheet()
+            self.files = sources.changed_files()
         except FileNotFoundError as error:
             advice = "name its new place with --sheet or --files"
             raise click.ClickException(f"{error.filename} has gone; {advice}") from None
@@ -57,9 +61,12 @@ class LocalEdits:
             raise click.ClickException(printable(f"{self._sources.sheet or 'the sheet'}: {problem}")) from None
 
     async def require_successes_kept(self, client: Client, kept: AbstractBitMap) -> None:
-        """The operator checks this too, but by then the job's command or image has been changed for good."""
+        """Raises `Problem` if the new sheet changes the rows of tasks in `kept`, whose results must stay valid.
+
+        The operator checks this too, but by then the job's command or image has been changed for good.
+        """
         try:
-            content = self.sheet or await SheetPlace.of(self._job).read(client)
+            content = self.sheet or await SheetRef.of(self._job).read(client)
             old = await history.pinned_rows(client.access, self._job)
         except Problem:
             return
@@ -72,7 +79,10 @@ class LocalEdits:
 
     @contextlib.asynccontextmanager
     async def sent(self, client: Client, stages: Sequence[JobView]) -> AsyncIterator[None]:
-        """The sheet also goes to the ConfigMaps of `stages`, where the operator looks for it."""
+        """Uploads the changes, and restores the ConfigMaps if the block is refused.
+
+        The sheet also goes to the ConfigMaps of `stages`, where the operator looks for it.
+        """
         earlier: dict[str, Mapping[str, bytes]] = {}
 
         async def send(name: str, values: Mapping[str, bytes], keep_others: bool) -> None:
@@ -84,11 +94,11 @@ class LocalEdits:
             if self.files is not None:
                 await send(self._job.spec["files"]["configMap"], keys_for(self.files), keep_others=False)
             if self.sheet is not None:
-                for place in set(map(SheetPlace.of, (self._job, *stages))):
-                    await send(place.config_map, {place.key: self.sheet}, keep_others=True)
+                for sheet_ref in set(map(SheetRef.of, (self._job, *stages))):
+                    await send(sheet_ref.config_map, {sheet_ref.key: self.sheet}, keep_others=True)
             yield
         except Problem as problem:
-            # Without an answer, the operator may yet take them.
+            # If the API server or the operator gave no answer, the rerun may yet start with the new contents.
             if isinstance(problem, ApiRefusal) or problem.cause.reason is not Reason.KUBERNETES_UNAVAILABLE:
                 for name, values in earlier.items():
                     await creation.update_config_map(client.access, name, values, keep_others=False)

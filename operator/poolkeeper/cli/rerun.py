@@ -49,4 +49,6 @@ async def rerun(client: "Client", name: str, command: tuple[str, ...], timeout: 
     if (flags["indexes"] or flags["items"]) and flags["all_tasks"]:
         raise click.UsageError("choose tasks with --indexes and --item, or take --all, not both")
     job = await rerunning.rerun(client, name, command, flags)
-    return await following.follow(client, job, timeout, as_json=False) if flags["wait"] or timeout is not None else 0
+    if flags["wait"] or timeout is not None:
+        return await following.follow(client, job, timeout, as_json=False)
+    return 0

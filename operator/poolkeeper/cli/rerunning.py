@@ -1,4 +1,4 @@
-"""From the flags of `poolkeeper rerun` to a rerun that has begun, and what it will redo."""
+"""Starts a rerun from the flags of `poolkeeper rerun`, and reports which tasks it will redo."""
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -22,9 +22,11 @@ async def rerun(client: Client, name: str, command: Sequence[str], flags: Mappin
     chosen = await _chosen_tasks(client, before, flags["indexes"], flags["items"])
     indexes = format_indexes(chosen, sys.maxsize) or None
     require_rerunnable(before, reload, indexes, flags["all_tasks"])
-    changes = task_fields(flags) | ({"command": list(command)} if command else {})
+    changes = task_fields(flags)
+    if command:
+        changes["command"] = list(command)
     options = {flag: flags[flag] for flag in ("all_tasks", "fresh", "no_downstream")}
-    begin = partial(client.rerun, name, reload=reload, indexes=indexes, changes=changes, **options)
+    start_rerun = partial(client.rerun, name, reload=reload, indexes=indexes, changes=changes, **options)
     others = await pipeline.other_jobs(client, before)
     succeeded = await history.succeeded_tasks(client.access, before)
     redoes_all = flags["all_tasks"] or _has_no_results(before)
@@ -33,23 +35,23 @@ async def rerun(client: Client, name: str, command: Sequence[str], flags: Mappin
         has_sheet = "itemsFrom" in before.spec
         if has_sheet and changes and succeeded and not redoes_all:
             await local.require_successes_kept(client, succeeded - chosen)
-        shares_sheet = has_sheet and not flags["no_downstream"]
-        stages = await pipeline.stages_with_its_sheet(client, before, others) if shares_sheet else []
+        stages = []
+        if has_sheet and not flags["no_downstream"]:
+            stages = await pipeline.stages_with_its_sheet(client, before, others)
         async with local.sent(client, stages):
-            job = await begin()
-        for stage in stages if local.sheet is not None or before.condition("SourceChanged") else ():
-            click.echo(f"Job {stage.name} comes after it with the same sheet, and has been reloaded too")
+            job = await start_rerun()
+        if stages and (local.sheet is not None or before.condition("SourceChanged")):
+            for stage in stages:
+                click.echo(f"Job {stage.name} comes after it with the same sheet, and has been reloaded too")
     else:
         reloading.warn_of_changes(before)
-        job = await begin()
+        job = await start_rerun()
     everything = BitMap(range(job.status.total))
-    tasks = everything if redoes_all else chosen or everything - succeeded
+    tasks = everything if redoes_all else (chosen or everything - succeeded)
     # The operator may redo more than was asked for.
     tasks |= (succeeded & everything) - await history.succeeded_tasks(client.access, job)
-    dependents = pipeline.dependent_tasks(job.name, tasks, others)
-    totals = {later.name: later.status.total for later in await pipeline.other_jobs(client, job)} if dependents else {}
-    _report(job, tasks, _downstream_lines(job, dependents, totals, flags["no_downstream"]))
-    await _name_items_that_are_numbers(client, job, parse_indexes(",".join(flags["indexes"])))
+    await _report_with_downstream(client, job, tasks, others, flags["no_downstream"])
+    await _warn_of_numeric_items(client, job, parse_indexes(",".join(flags["indexes"])))
     if left_out := everything.difference(succeeded, before.failed, tasks):
         click.echo(f"Warning: this rerun leaves out {name_tasks(left_out)}, so the job will need another", err=True)
     if "checkpointEvery" in job.spec and (command or reload) and not (flags["fresh"] or redoes_all):
@@ -59,20 +61,24 @@ async def rerun(client: Client, name: str, command: Sequence[str], flags: Mappin
 
 async def _chosen_tasks(client: Client, job: JobView, indexes: Sequence[str], items: Sequence[str]) -> BitMap:
     chosen = parse_indexes(",".join(indexes))
-    known = await history.items_of(client.access, job) if items else {}
-    if items and 0 < len(known) < job.status.total:
+    if not items:
+        return chosen
+    known = await history.items_of(client.access, job)
+    if 0 < len(known) < job.status.total:
         raise click.ClickException(f"you may not read the sheet of job {job.name}, so name its tasks with --indexes")
     for item in items:
         chosen.update(task_choice.tasks_with(item, known, job))
     return chosen
 
 
-async def _name_items_that_are_numbers(client: Client, job: JobView, indexes: AbstractBitMap) -> None:
-    """Someone whose items are 1, 2 and 3 may take them for indexes."""
-    items = await task_choice.items_that_may_be_numbers(client, job) if indexes else {}
+async def _warn_of_numeric_items(client: Client, job: JobView, indexes: AbstractBitMap) -> None:
+    """Warns if an index is also another task's item. A user whose items are 1, 2 and 3 may confuse the two."""
+    if not indexes:
+        return
+    items = await task_choice.items_that_may_be_numbers(client, job)
     numbers = set(items.values())
-    doubtful = (index for index in indexes if str(index) in numbers and items.get(index, str(index)) != str(index))
-    if (index := next(doubtful, None)) is not None:
+    ambiguous = (index for index in indexes if str(index) in numbers and items.get(index, str(index)) != str(index))
+    if (index := next(ambiguous, None)) is not None:
         advice = f"To run the item {index}, pass --item {index}"
         click.echo(printable(f"Warning: index {index} is the task with the item {items[index]}. {advice}"), err=True)
 
@@ -82,11 +88,22 @@ def _has_no_results(job: JobView) -> bool:
     return failed is not None and failed.reason == "NoResults"
 
 
+async def _report_with_downstream(
+    client: Client, job: JobView, tasks: AbstractBitMap, others: Sequence[JobView], no_downstream: bool
+) -> None:
+    dependents = pipeline.dependent_tasks(job.name, tasks, others)
+    totals = {}
+    if dependents:
+        totals = {other.name: other.status.total for other in await pipeline.other_jobs(client, job)}
+    _report(job, tasks, _downstream_lines(job, dependents, totals, no_downstream))
+
+
 def _report(job: JobView, tasks: AbstractBitMap, downstream: Iterable[str]) -> None:
     if job.status.total and not tasks:
         click.echo(f"Job {job.name} has no new task to run. To redo tasks that succeeded, use --indexes or --all")
     else:
-        click.echo(f"Rerun {job.rerun} of job {job.name} has begun" + (f": {len(tasks)} to run" if tasks else ""))
+        to_run = f": {len(tasks)} to run" if tasks else ""
+        click.echo(f"Rerun {job.rerun} of job {job.name} has begun{to_run}")
         for line in downstream:
             click.echo(line)
     if changed := job.condition("SourceChanged"):
@@ -99,18 +116,24 @@ def _downstream_lines(
     totals: Mapping[str, int],
     no_downstream: bool,
 ) -> Iterator[str]:
-    """`dependents` are as they were before the rerun, and `totals` their numbers of tasks now."""
+    """`dependents` holds the downstream jobs as they were before the rerun, and `totals` their task counts now."""
     for later, dependent in dependents:
         total = totals.get(later.name, 0)
         everything = BitMap(range(total))
-        some = everything if dependent is None else dependent & everything
-        what = "all of its tasks" if dependent is None else name_tasks(some)
+        affected: AbstractBitMap
+        if dependent is None:
+            affected = everything
+            what = "all of its tasks"
+        else:
+            affected = dependent & everything
+            what = name_tasks(affected)
         if no_downstream:
-            if some & later.succeeded:
+            if affected & later.succeeded:
                 yield f"Job {later.name} keeps its results, and is now stale"
-        elif some and later.spec.get("cancel"):
+        elif affected and later.spec.get("cancel"):
             yield f"Job {later.name} was cancelled, so it runs {what} only when you rerun it"
-        elif some:
-            yield f"Job {later.name} will {'redo' if some & (later.succeeded | later.failed) else 'run'} {what}"
+        elif affected:
+            verb = "redo" if affected & (later.succeeded | later.failed) else "run"
+            yield f"Job {later.name} will {verb} {what}"
         if dependent is not None and total not in (0, job.status.total):
             yield f"Job {later.name} still has {total} tasks of {job.status.total}; see poolkeeper status {later.name}"

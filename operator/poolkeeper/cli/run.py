@@ -22,7 +22,9 @@ def _options() -> Iterator[click.Option]:
         if field.annotation is bool:
             yield click.Option([f"{_flag(name)}/{_flag(f'no_{name}')}"], default=None, help=description)
         else:
-            yield click.Option([_flag(name)], help=description + (f"  [{field.default}]" if field.default else ""))
+            if field.default:
+                description += f"  [{field.default}]"
+            yield click.Option([_flag(name)], help=description)
 
 
 @click.command(params=list(_options()))

@@ -22,13 +22,14 @@ def sandbox(folder: Path, no_operator: bool, containers: bool) -> None:
 
 
 async def _serve(folder: Path, with_operator: bool, containers: bool) -> None:
-    # Needs the sandbox extra, which --help doesn't.
+    # These imports need the sandbox extra, and --help must work without it.
     from poolkeeper.sandbox.containers import Engine
     from poolkeeper.sandbox.sandbox import open_sandbox
 
     engine = await Engine.find() if containers else None
     async with open_sandbox(folder, click.echo, engine=engine) as box:
-        services, operator = box.control_plane.services, box.operator()
+        services = box.control_plane.services
+        operator = box.operator()
         try:
             if with_operator:
                 await box.start_operator(operator)

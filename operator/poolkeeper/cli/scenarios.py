@@ -1,4 +1,4 @@
-"""From the files and flags of `poolkeeper simulate` to the scenarios that it compares."""
+"""Builds the scenarios that `poolkeeper simulate` compares, from its files and flags."""
 
 import base64
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -19,15 +19,18 @@ from poolkeeper.simulation.task_times import fitted_to, read_task_times
 from poolkeeper.simulation.trace import parse_trace, synthetic_trace
 
 T = TypeVar("T")
-_CLOUD_PRICES, _OWN_PRICES = Prices(spot=0.3, dedicated=1), Prices(spot=0, dedicated=0)
+_CLOUD_PRICES = Prices(spot=0.3, dedicated=1)
+_OWN_PRICES = Prices(spot=0, dedicated=0)
 # Keeps the seeds of different pools' synthetic traces apart.
-_SEEDS_A_POOL = 1_000_003
+_SEEDS_PER_POOL = 1_000_003
 
 
 @dataclass(frozen=True)
 class SimulationOptions:
+    """The values of the flags of `poolkeeper simulate`."""
+
     pool: str | None
-    # By the name of the pool or job. None is for all the others.
+    # These files are by the name of a pool and of a job. The key None holds the file for all that aren't named.
     traces: Mapping[str | None, Path]
     task_times: Mapping[str | None, Path]
     scale_trace: bool
@@ -45,66 +48,79 @@ class SimulationOptions:
 
 
 class Comparison:
+    """The pools and jobs to simulate. It builds a scenario for each policy in each of the `--runs`."""
+
     def __init__(self, manifests: Manifests, options: SimulationOptions) -> None:
         self.options = options
         self.assumptions = Assumptions(options.boot, options.sample_lag, options.restore_delay)
         self.pools = _choose_pools(manifests, options.pool)
         self.prices = {name: self._prices(pool) for name, pool in self.pools.items()}
         self._jobs = {name: job for name, job in manifests.jobs.items() if self.pools.keys() & job.pool_names}
-        self._counts = {name: _count(name, job, manifests) for name, job in self._jobs.items()}
+        self._counts = {name: _task_count(name, job, manifests) for name, job in self._jobs.items()}
         self._times = _read_each(options.task_times, "job", manifests.jobs, self._jobs, read_task_times)
         self._traces = _read_each(options.traces, "pool", manifests.pools, self.pools, parse_trace)
         if self._times and options.task_duration:
             raise click.UsageError("choose --task-times or --task-duration")
         for name, trace in self._traces.items():
-            most = self.pools[name].node_limit
+            max_nodes = self.pools[name].node_limit
             if options.scale_trace:
-                self._traces[name] = trace.scaled_to(most)
-            elif max(trace.nodes) < most and self.pools[name].on_spot:
+                self._traces[name] = trace.scaled_to(max_nodes)
+            elif max(trace.nodes) < max_nodes and self.pools[name].on_spot:
                 whose = f" of pool {name}" if len(self.pools) > 1 else ""
-                warning = f"The trace{whose} never offers more than {max(trace.nodes)} of {most} nodes"
+                warning = f"The trace{whose} never offers more than {max(trace.nodes)} of {max_nodes} nodes"
                 click.echo(f"{warning}; see --scale-trace.", err=True)
 
     def _prices(self, pool: PoolSpec) -> Prices:
         if not _is_rented(pool):
             return pool.prices or _OWN_PRICES
         stated = {"spot": self.options.spot_price, "dedicated": self.options.dedicated_price}
-        return (pool.prices or _CLOUD_PRICES).model_copy(update={k: v for k, v in stated.items() if v is not None})
+        overrides = {capacity: price for capacity, price in stated.items() if price is not None}
+        return (pool.prices or _CLOUD_PRICES).model_copy(update=overrides)
 
     def trace_name(self, pool_name: str) -> str:
         traces = self.options.traces
         return str(traces.get(pool_name) or traces.get(None) or "synthetic")
 
-    def workloads(self, draw: int) -> list[Workload]:
-        options, found = self.options, []
+    def workloads(self, run_index: int) -> list[Workload]:
+        options = self.options
+        found = []
         for name, job in self._jobs.items():
-            count, seed = self._counts[name], (options.seed + draw, name)
+            count = self._counts[name]
+            seed = (options.seed + run_index, name)
             mean = options.task_duration or job.expected_task_duration or 1800
-            real = self._times.get(name)
-            times = fitted_to(real, count, seed) if real else task_times(count, mean, options.task_spread, seed)
+            if real_times := self._times.get(name):
+                times = fitted_to(real_times, count, seed)
+            else:
+                times = task_times(count, mean, options.task_spread, seed)
             found.append(Workload(name, job, times))
         return found
 
-    def _sites(self, draw: int) -> dict[str, Site]:
-        """Traces of one period stay in step: they are cut to the shortest, and each draw starts further into them."""
-        options, sites = self.options, {}
+    def _sites(self, run_index: int) -> dict[str, Site]:
+        """Each pool with its trace for one run.
+
+        Traces of one period stay in step: all are cut to the shortest, and each run starts further into them.
+        """
+        options = self.options
+        sites = {}
         period = min((trace.seconds for trace in self._traces.values()), default=0)
         for number, (name, pool) in enumerate(self.pools.items()):
             if given := self._traces.get(name):
-                trace = given.part(0, max(period, given.gap)).starting_at(period * draw / options.runs)
+                trace = given.part(0, max(period, given.gap)).starting_at(period * run_index / options.runs)
             else:
-                trace = synthetic_trace(pool.node_limit, options.seed + draw + number * _SEEDS_A_POOL)
+                trace = synthetic_trace(pool.node_limit, options.seed + run_index + number * _SEEDS_PER_POOL)
             # The user's own machines keep their place in a job's list unless they have prices.
             prices = self.prices[name] if _is_rented(pool) else pool.prices
             sites[name] = Site(pool.model_copy(update={"prices": prices}), trace.starting_at(options.start))
         return sites
 
-    def variants(self, draw: int) -> Iterator[tuple[str, Scenario]]:
-        """With their labels. All-dedicated comes first."""
-        scenario = Scenario(self._sites(draw), self.workloads(draw), self.assumptions)
+    def variants(self, run_index: int) -> Iterator[tuple[str, Scenario]]:
+        """Yields each scenario of one run with its label. The one with only dedicated nodes comes first."""
+        scenario = Scenario(self._sites(run_index), self.workloads(run_index), self.assumptions)
         uncapped = [replace(job, spec=job.spec.model_copy(update={"max_cost": None})) for job in scenario.jobs]
         yield "Dedicated", _with_policy(replace(scenario, jobs=uncapped), "Dedicated")
-        policies = ["Never", "WhenShort", "ForDeadlines"][: 2 + any(job.finish_within for job in self._jobs.values())]
+        policies = ["Never", "WhenShort"]
+        if any(job.finish_within for job in self._jobs.values()):
+            policies.append("ForDeadlines")
         for policy in policies:
             yield policy, _with_policy(scenario, policy)
         if len(self.pools) > 1:
@@ -118,10 +134,10 @@ class Comparison:
         if pool.scaling.formula and not others:
             yield "scaling.formula", replace(scenario, formula=_checked("spec.scaling.formula", pool.scaling.formula))
         for path in self.options.formula:
-            if others or not pool.azure:
-                raise click.ClickException(
-                    "--formula needs an Azure pool" + ("; choose one with --pool" * bool(others))
-                )
+            if others:
+                raise click.ClickException("--formula needs an Azure pool; choose one with --pool")
+            if not pool.azure:
+                raise click.ClickException("--formula needs an Azure pool")
             yield str(path), replace(scenario, formula=_checked(str(path), read_text(path)))
 
 
@@ -130,18 +146,21 @@ def _is_rented(pool: PoolSpec) -> bool:
 
 
 def _choose_pools(manifests: Manifests, chosen: str | None) -> dict[str, PoolSpec]:
-    """Those of the one list of pools that jobs name, if it has a cloud or spot nodes."""
-    lists = {tuple(job.pool_names): name for name, job in manifests.jobs.items()}
-    named = {name for each in lists for name in each}
+    """The pools to simulate: `chosen`, or else the longest list of pools that a job names.
+
+    Only lists with a cloud pool or spot nodes count, and the longest must contain all the others.
+    """
+    job_by_pools = {tuple(job.pool_names): name for name, job in manifests.jobs.items()}
+    named = {name for pool_names in job_by_pools for name in pool_names}
     rented = [name for name, pool in manifests.pools.items() if name in named and _is_rented(pool)]
     if chosen and chosen in rented:
         return {chosen: manifests.pools[chosen]}
-    lists = {each: job for each, job in lists.items() if set(each).intersection(rented)}
-    widest = max(lists, key=len, default=())
-    if chosen is None and widest and all(set(each) <= set(widest) for each in lists):
-        if missing := [name for name in widest if name not in manifests.pools]:
-            raise click.ClickException(f"job {lists[widest]} names pool {missing[0]}; add that to the files")
-        return {name: manifests.pools[name] for name in widest}
+    job_by_pools = {pool_names: job for pool_names, job in job_by_pools.items() if set(pool_names).intersection(rented)}
+    longest = max(job_by_pools, key=len, default=())
+    if chosen is None and longest and all(set(pool_names) <= set(longest) for pool_names in job_by_pools):
+        if missing := [name for name in longest if name not in manifests.pools]:
+            raise click.ClickException(f"job {job_by_pools[longest]} names pool {missing[0]}; add that to the files")
+        return {name: manifests.pools[name] for name in longest}
     if rented:
         raise click.ClickException(f"choose one of {', '.join(rented)} with --pool")
     raise click.ClickException("the files need an Azure or Google ElasticPool, and an ArrayJob that names it")
@@ -154,6 +173,7 @@ def _read_each(
     used: Collection[str],
     parse: Callable[[str], T],
 ) -> dict[str, T]:
+    """Parses the files, and returns the result for each name in `used` that has its own file or a default one."""
     parsed = {}
     for name, path in files.items():
         if name is not None and name not in known:
@@ -162,10 +182,16 @@ def _read_each(
             parsed[name] = parse(read_text(path))
         except ValueError as error:
             raise click.ClickException(f"{path}: {error}") from None
-    return {name: parsed[name if name in parsed else None] for name in used if name in parsed or None in parsed}
+    by_name = {}
+    for name in used:
+        if name in parsed:
+            by_name[name] = parsed[name]
+        elif None in parsed:
+            by_name[name] = parsed[None]
+    return by_name
 
 
-def _count(name: str, job: JobSpec, manifests: Manifests) -> int:
+def _task_count(name: str, job: JobSpec, manifests: Manifests) -> int:
     if not (source := job.items_from):
         return job.stated_count
     key = source.config_map_key_ref
@@ -180,13 +206,16 @@ def _count(name: str, job: JobSpec, manifests: Manifests) -> int:
 
 
 def _with_policy(scenario: Scenario, policy: str) -> Scenario:
-    """`policy` is a fallback mode, or Dedicated. Among several pools, one that has no spot stays as it is."""
+    """Applies a fallback mode, or Dedicated, to every pool. Among several pools, one without spot stays dedicated."""
 
     def changed(pool: PoolSpec) -> PoolSpec:
         scaling = pool.scaling.model_copy(update={"formula": None, "mode": "Active"})
-        on_spot = policy != "Dedicated" and (pool.on_spot or (len(scenario.sites) == 1 and pool.backend in CLOUDS))
-        most = pool.node_limit if pool.spot.max_dedicated_nodes is None else pool.spot.max_dedicated_nodes
-        spot = pool.spot.model_copy(update={"fallback": policy if on_spot else "Never", "max_dedicated_nodes": most})
+        is_only_cloud_pool = len(scenario.sites) == 1 and pool.backend in CLOUDS
+        on_spot = policy != "Dedicated" and (pool.on_spot or is_only_cloud_pool)
+        max_dedicated = pool.node_limit if pool.spot.max_dedicated_nodes is None else pool.spot.max_dedicated_nodes
+        spot = pool.spot.model_copy(
+            update={"fallback": policy if on_spot else "Never", "max_dedicated_nodes": max_dedicated}
+        )
         return pool.model_copy(
             update={"capacity": "Spot" if on_spot else "Dedicated", "spot": spot, "scaling": scaling}
         )

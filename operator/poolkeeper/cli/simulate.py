@@ -19,7 +19,7 @@ from poolkeeper.simulation.parallel import simulate_all
 from poolkeeper.simulation.scenario import Report
 
 _FILE = click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path)
-_MOST_RUNS = 1000
+_MAX_RUNS = 1000
 
 
 def duration(text: str) -> float:
@@ -36,11 +36,14 @@ def number(text: str) -> float:
 
 
 def _named_files(context: click.Context, option: click.Parameter, texts: Sequence[str]) -> dict[str | None, Path]:
-    """By the name before the `=`, or None for a file that is given alone."""
+    """Parses [NAME=]FILE arguments into paths by name. A file that is given alone has the key None."""
     files = {}
     for text in texts:
         name, equals, path = text.partition("=")
-        key, path = (name, path) if equals and not Path(text).exists() else (None, text)
+        key: str | None = name
+        if not equals or Path(text).exists():
+            key = None
+            path = text
         if key in files:
             raise click.BadParameter(f"{key} has two files" if key else "give each file a name, as in NAME=FILE")
         files[key] = Path(str(_FILE.convert(str(Path(path).expanduser()), option, context)))
@@ -63,7 +66,7 @@ def _named_files(context: click.Context, option: click.Parameter, texts: Sequenc
 @click.option("--seed", default=0, help="For the synthetic traces and the task times.")
 @click.option(
     "--runs",
-    type=click.IntRange(1, _MOST_RUNS),
+    type=click.IntRange(1, _MAX_RUNS),
     default=1,
     help="Draws, each with its own seed and part of the traces.",
 )
@@ -102,34 +105,38 @@ def simulate(files: Sequence[Path], as_json: bool, plot: Path | None, **given: A
     runs = _run_all(comparison, options.runs, keeps_history=plot is not None)
     rows = [simulation_report.row(label, reports, comparison.prices) for label, reports in runs.items()]
     if as_json:
-        name = next(iter(comparison.pools))
-        settings = {
-            "prices": comparison.prices[name].wire(),
-            "trace": comparison.trace_name(name),
-            "seed": options.seed,
-        }
-        pools = {"pool": name, "pools": list(comparison.pools)}
-        click.echo(
-            json.dumps(pools | {"assumptions": asdict(comparison.assumptions) | settings, "runs": rows}, indent=2)
-        )
+        _print_json(comparison, rows)
     else:
         simulation_report.show(comparison, rows)
     if plot:
         draw({simulation_report.title(row): reports[0] for row, reports in zip(rows, runs.values(), strict=True)}, plot)
 
 
-def _run_all(comparison: Comparison, draws: int, keeps_history: bool) -> dict[str, list[Report]]:
-    """Each policy's reports, in the order of the draws."""
-    labelled = [each for draw in range(draws) for each in comparison.variants(draw)]
+def _print_json(comparison: Comparison, rows: Sequence[simulation_report.Row]) -> None:
+    first_pool = next(iter(comparison.pools))
+    assumptions = asdict(comparison.assumptions) | {
+        "prices": comparison.prices[first_pool].wire(),
+        "trace": comparison.trace_name(first_pool),
+        "seed": comparison.options.seed,
+    }
+    result = {"pool": first_pool, "pools": list(comparison.pools), "assumptions": assumptions, "runs": rows}
+    click.echo(json.dumps(result, indent=2))
+
+
+def _run_all(comparison: Comparison, run_count: int, keeps_history: bool) -> dict[str, list[Report]]:
+    """Simulates every scenario. Returns each policy's reports, in the order of the runs."""
+    labelled = [variant for run_index in range(run_count) for variant in comparison.variants(run_index)]
     runs: dict[str, list[Report]] = {}
     reports = zip(labelled, simulate_all([scenario for _, scenario in labelled]), strict=True)
     for done, ((label, _), report) in enumerate(reports, 1):
+        # Only the first run of each policy is plotted.
         if label in runs or not keeps_history:
-            for each in (report, *report.pools.values()):
-                each.history.clear()
+            report.history.clear()
+            for pool_report in report.pools.values():
+                pool_report.history.clear()
         runs.setdefault(label, []).append(report)
         if sys.stderr.isatty():
             click.echo(f"\rSimulated {done} of {len(labelled)}", err=True, nl=done == len(labelled))
-        elif draws > 1 and done % (len(labelled) // draws) == 0:
-            click.echo(f"Simulated {len(runs[label])} of {draws} runs", err=True)
+        elif run_count > 1 and done % (len(labelled) // run_count) == 0:
+            click.echo(f"Simulated {len(runs[label])} of {run_count} runs", err=True)
     return runs

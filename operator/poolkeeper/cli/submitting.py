@@ -1,4 +1,4 @@
-"""From the flags of `poolkeeper submit` to a job in the cluster."""
+"""Builds a job from the flags of `poolkeeper submit`, and creates or prints it."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.cli import following, local_files
 from poolkeeper.cli.local_files import Sources
 from poolkeeper.cli.task_flags import task_fields
-from poolkeeper.cli.text import printable
+from poolkeeper.cli.text import plural, printable
 from poolkeeper.client import Client, SheetFile, outputs, pipeline
 from poolkeeper.client.submission import Submission, prepare
 from poolkeeper.controller.not_found import not_found
@@ -35,7 +35,7 @@ _FIELDS = {
     "max_cost": "maxCost",
 }
 _WHEN = {"after": "Succeeded", "after_any": "Ended", "after_each": "EachTask"}
-_MOST_SHOWN = 12
+_MAX_VARIABLES_SHOWN = 12
 _TASK_FIELDS = ("count", "items", "itemsFrom", "matrix")
 
 
@@ -49,9 +49,9 @@ def _pairs(flag: str, texts: Sequence[str]) -> dict[str, str]:
     return pairs
 
 
-def _words(given: Sequence[str]) -> list[str]:
-    """Slurm separates names with commas."""
-    return [name.strip() for each in given for name in each.split(",") if name.strip()]
+def _split_names(given: Sequence[str]) -> list[str]:
+    """Splits each value at commas, which is how Slurm separates names."""
+    return [name.strip() for text in given for name in text.split(",") if name.strip()]
 
 
 def _matrix_values(name: str, text: str) -> list[str]:
@@ -73,21 +73,25 @@ def _read_sheet(flags: Mapping[str, Any]) -> SheetFile:
 
 
 class Request:
+    """The checked flags of one `poolkeeper submit`, with the sheet and files that they name read from disk."""
+
     def __init__(self, flags: Mapping[str, Any]) -> None:
-        flags = {**flags, **{name: _words(flags[name]) for name in _WHEN}}
-        self._flags, self._sources = flags, Sources()
-        self._pools = _words(flags["pool"]) or [""]
+        flags = {**flags, **{name: _split_names(flags[name]) for name in _WHEN}}
+        self._flags = flags
+        self._sources = Sources()
+        self._pools = _split_names(flags["pool"]) or [""]
         stated = [name for name in ("count", "sheet", "matrix") if flags[name]]
         if len(stated) > 1:
             raise click.UsageError("choose one of --count, --sheet and --matrix")
         self.inherits_tasks = bool(flags["after_each"]) and not stated
         pairs = _pairs("--matrix", flags["matrix"]).items()
         self._matrix = {name: _matrix_values(name, values) for name, values in pairs}
-        self._default = {} if stated or self.inherits_tasks else {"count": 1}
-        self._sheet = flags["sheet"] and _read_sheet(flags)
+        self._default_count = {} if stated or self.inherits_tasks else {"count": 1}
+        self._sheet = _read_sheet(flags) if flags["sheet"] else None
         if not self._sheet and (flags["sheet_format"] or flags["keep_all_rows"] or flags["header"] is not None):
             raise click.UsageError("--format, --header, --no-header and --keep-all-rows go with --sheet")
-        self._sources.sheet = os.path.abspath(flags["sheet"]) if self._sheet and flags["sheet"].is_file() else None
+        if self._sheet and flags["sheet"].is_file():
+            self._sources.sheet = os.path.abspath(flags["sheet"])
         self._sources.layout = local_files.lay_out(flags["files"], flags["command"])
         self._files = local_files.read_files(self._sources.layout) if flags["files"] else None
         program = flags["command"][0]
@@ -97,7 +101,7 @@ class Request:
     def _spec(self) -> dict[str, Any]:
         flags = self._flags
         spec: dict[str, Any] = {"pools": self._pools} if len(self._pools) > 1 else {"pool": self._pools[0]}
-        spec |= {field: flags[name] for name, field in _FIELDS.items() if flags[name] is not None} | self._default
+        spec |= {field: flags[name] for name, field in _FIELDS.items() if flags[name] is not None} | self._default_count
         optional = {
             "matrix": self._matrix,
             "after": [{"job": job, "when": when} for name, when in _WHEN.items() for job in flags[name]],
@@ -110,11 +114,11 @@ class Request:
 
     @property
     def needs_cluster(self) -> bool:
-        """Even for a dry run."""
+        """Whether even a dry run has to read from the cluster."""
         return self.inherits_tasks or outputs.needs_the_pool(self._spec())
 
     def print_dry_run(self, namespace: str | None) -> None:
-        """For a request that needs no cluster."""
+        """Prints the manifests of a request that needs no cluster."""
         self._print_manifests(self._prepared(outputs.without_own_pool(self._spec())), namespace)
 
     def _prepared(self, spec: Mapping[str, Any]) -> Submission:
@@ -130,14 +134,19 @@ class Request:
         return submission
 
     def _print_manifests(self, submission: Submission, namespace: str | None) -> None:
-        place = {"namespace": namespace} if namespace else {}
-        bodies = [each | {"metadata": each["metadata"] | place} for each in (*submission.config_maps, submission.job)]
+        namespace_field = {"namespace": namespace} if namespace else {}
+        bodies = [
+            body | {"metadata": body["metadata"] | namespace_field}
+            for body in (*submission.config_maps, submission.job)
+        ]
         click.echo(yaml.dump_all(bodies, Dumper=_Dumper, sort_keys=False, allow_unicode=True), nl=False)
         if submission.tasks:
             click.echo(f"Job {self._flags['name']} would have {_tasks(submission.tasks)}", err=True)
 
     async def send(self, client: Client, stated_namespace: str | None) -> int:
-        flags, inherited, tasks = self._flags, {}, 0
+        flags = self._flags
+        inherited = {}
+        tasks = 0
         if self.inherits_tasks:
             upstream = await client.job(flags["after_each"][0])
             inherited = {name: upstream.spec[name] for name in _TASK_FIELDS if name in upstream.spec}
@@ -146,20 +155,27 @@ class Request:
         if flags["dry_run"]:
             self._print_manifests(submission, stated_namespace)
             return 0
-        await self._refuse_unlike_tasks(client, submission)
+        await self._require_matching_tasks(client, submission)
         job = await client.create(submission)
-        self._sources.remember(job.body["metadata"]["uid"], self._sheet and self._sheet.as_bytes, self._files)
+        sheet_content = self._sheet.as_bytes if self._sheet else None
+        self._sources.remember(job.body["metadata"]["uid"], sheet_content, self._files)
         tasks = submission.tasks or tasks
-        click.echo(f"Submitted job {job.name}" + (f" with {_tasks(tasks)}" if tasks else ""))
+        with_tasks = f" with {_tasks(tasks)}" if tasks else ""
+        click.echo(f"Submitted job {job.name}{with_tasks}")
         await self._warn_of_missing(client)
         if flags["wait"] or flags["timeout"] is not None:
             return await following.follow(client, job, flags["timeout"], as_json=False)
         return 0
 
-    async def _refuse_unlike_tasks(self, client: Client, submission: Submission) -> None:
-        """The operator would too, but only after the job has taken its name."""
+    async def _require_matching_tasks(self, client: Client, submission: Submission) -> None:
+        """Refuses a job whose tasks don't pair up with those of its --after-each jobs.
+
+        The operator checks this too, but only after the job has taken its name.
+        """
         tasks = submission.tasks
-        for name in self._flags["after_each"] if tasks else ():
+        if not tasks:
+            return
+        for name in self._flags["after_each"]:
             with contextlib.suppress(Problem):
                 upstream = await client.job(name)
                 if (total := upstream.status.total) not in (0, tasks):
@@ -168,36 +184,44 @@ class Request:
                     raise click.ClickException(printable(why))
 
     async def _warn_of_missing(self, client: Client) -> None:
-        """They may be created later, and the job waits for that."""
+        """Warns of pools and upstream jobs that don't exist. That is no error: the job waits until they are created."""
         wanted = {
             names.POOL_KIND: self._pools,
             names.JOB_KIND: [job for name in _WHEN for job in self._flags[name]],
         }
         cluster = client.access.cluster
         with contextlib.suppress(Problem):
-            for kind, name in ((kind, name) for kind, some in wanted.items() for name in some):
-                if await cluster.read(kind, client.namespace, name) is None:
-                    existing = [each["name"] async for each in cluster.list_metadata(kind, client.namespace)]
-                    click.echo(f"Warning: {not_found(kind, name, existing)}", err=True)
+            for kind, wanted_names in wanted.items():
+                for name in wanted_names:
+                    if await cluster.read(kind, client.namespace, name) is None:
+                        existing = [meta["name"] async for meta in cluster.list_metadata(kind, client.namespace)]
+                        click.echo(f"Warning: {not_found(kind, name, existing)}", err=True)
 
 
 def _first_task(items: Items) -> str:
     variables = [f"{name}={value}" for name, value in items.variables(0).items()]
-    shown = " ".join(variables[:_MOST_SHOWN]) + " ..." * (len(variables) > _MOST_SHOWN)
+    shown = " ".join(variables[:_MAX_VARIABLES_SHOWN])
+    if len(variables) > _MAX_VARIABLES_SHOWN:
+        shown += " ..."
     advice = ". If the row above it is no header, use --no-header" if items.header_is_assumed else ""
     return f"The first task is row {items.row_number(0)}: {shown}{advice}"
 
 
 def _tasks(count: int) -> str:
-    return f"{count} task{'s' * (count != 1)}"
+    return f"{count} {plural('task', count)}"
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes what kubectl would read as a number or a truth value though Python doesn't, such as 1e-3 and y."""
+    """Quotes strings that kubectl would read as a number or a boolean though PyYAML doesn't, such as 1e-3 and y."""
 
     def represent_text(self, text: str) -> yaml.ScalarNode:
-        is_plain = len(text) > 1 and text[0].isalpha()
-        return self.represent_scalar("tag:yaml.org,2002:str", text, "|" if "\n" in text else None if is_plain else '"')
+        if "\n" in text:
+            style = "|"
+        elif len(text) > 1 and text[0].isalpha():
+            style = None
+        else:
+            style = '"'
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
 
 
 _Dumper.add_representer(str, _Dumper.represent_text)

@@ -10,8 +10,11 @@ from poolkeeper.api import spellings
 
 
 class Spelled(click.ParamType[str]):
+    """A flag's type that rewrites what a user typed, such as Slurm's 02:00:00, in the form that a manifest takes."""
+
     def __init__(self, rewrite: Callable[[str], str]) -> None:
-        self._rewrite, self.name = rewrite, rewrite.__name__
+        self._rewrite = rewrite
+        self.name = rewrite.__name__
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
         try:
@@ -47,17 +50,21 @@ def task_flags(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def task_fields(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """Only those that were given."""
+    """The fields of a job's spec for the flags that were given."""
     resources = {name: flags[name] for name in _RESOURCES if flags[name] is not None}
     fields = {field: flags[name] for name, field in _FIELDS.items() if flags[name] is not None}
-    return fields | ({"resources": resources} if resources else {})
+    if resources:
+        fields["resources"] = resources
+    return fields
 
 
 def _in_seconds(_context: click.Context, _option: click.Parameter, text: str | None) -> float | None:
-    """As for timeout(1) and unlike Slurm's times, a bare number is seconds."""
+    """Parses --timeout. A bare number is seconds, as for timeout(1) and unlike in Slurm."""
+    if text is None:
+        return None
     try:
-        if text is None or text.replace(".", "", 1).isdigit():
-            return None if text is None else float(text)
+        if text.replace(".", "", 1).isdigit():
+            return float(text)
         return float(durationpy.from_str(spellings.duration(text)).total_seconds())
     except ValueError as error:
         raise click.BadParameter(str(error)) from None

@@ -13,14 +13,13 @@ from pydantic.alias_generators import to_camel
 
 from poolkeeper.api.units import format_duration
 from poolkeeper.cli.job_report import format_cost
-from poolkeeper.cli.table import table_lines
-from poolkeeper.cli.text import printable
+from poolkeeper.cli.text import printable, table_lines
 from poolkeeper.client import Client, TaskTry
 from poolkeeper.jobs.usage import format_size
 
 _KEYS = ["index" if field == "task" else to_camel(field) for field in TaskTry._fields]
-_WIDEST_CELL = 40
-_FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@]")
+_MAX_CELL_WIDTH = 40
+_SPREADSHEET_FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@]")
 _SIGNED_NUMBER = re.compile(r"[-+]([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 # The table's heading for a field, and how a value is shown.
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
@@ -41,7 +40,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 async def print_tries(client: Client, name: str, failed: bool, as_csv: bool, as_json: bool) -> None:
     found = await client.tries(name)
-    tries = [each for each in found.tries if each.failed or not failed]
+    tries = [task_try for task_try in found.tries if task_try.failed or not failed]
     if as_csv:
         _print_csv(tries)
     elif as_json:
@@ -56,7 +55,7 @@ async def print_tries(client: Client, name: str, failed: bool, as_csv: bool, as_
 
 def _print_csv(tries: list[TaskTry]) -> None:
     for row in (_KEYS, *tries):
-        # The writer quotes only the line breaks that are in its own line ending, so that must have both.
+        # The writer quotes only the line breaks that occur in its line terminator, so that must have both CR and LF.
         line = io.StringIO()
         csv.writer(line, lineterminator="\r\n").writerow(map(_as_spreadsheet_text, row))
         sys.stdout.write(line.getvalue().removesuffix("\r\n") + "\n")
@@ -64,30 +63,34 @@ def _print_csv(tries: list[TaskTry]) -> None:
 
 def _as_spreadsheet_text(value: object) -> object:
     """An apostrophe keeps a spreadsheet from taking text for a formula."""
-    if isinstance(value, str) and _FORMULA.match(value) and not _SIGNED_NUMBER.fullmatch(value):
+    if isinstance(value, str) and _SPREADSHEET_FORMULA.match(value) and not _SIGNED_NUMBER.fullmatch(value):
         return f"'{value}"
     return value
 
 
 def _print_json(tries: list[TaskTry]) -> None:
-    """Row by row, since there may be a million."""
+    """Prints row by row, since there may be a million tries."""
     sys.stdout.write("[")
-    for position, each in enumerate(tries):
-        sys.stdout.write((",\n" if position else "\n") + json.dumps(dict(zip(_KEYS, each, strict=True))))
+    for position, task_try in enumerate(tries):
+        separator = ",\n" if position else "\n"
+        sys.stdout.write(separator + json.dumps(dict(zip(_KEYS, task_try, strict=True))))
     sys.stdout.write("\n]\n")
 
 
 def _print_table(tries: list[TaskTry]) -> None:
     """A column with nothing in it is left out."""
-    columns = {
-        heading: ["" if (value := getattr(each, field)) is None else _fitted(show(value)) for each in tries]
-        for field, (heading, show) in _COLUMNS.items()
-        if field != "rerun" or any(each.rerun for each in tries)
-    }
-    columns = {heading: cells for heading, cells in columns.items() if any(cells)}
-    sys.stdout.writelines(f"{line}\n" for line in table_lines(list(columns), list(zip(*columns.values(), strict=True))))
+    columns = {}
+    for field, (heading, show) in _COLUMNS.items():
+        if field == "rerun" and not any(task_try.rerun for task_try in tries):
+            continue
+        values = (getattr(task_try, field) for task_try in tries)
+        cells = ["" if value is None else _truncated(show(value)) for value in values]
+        if any(cells):
+            columns[heading] = cells
+    rows = list(zip(*columns.values(), strict=True))
+    sys.stdout.writelines(f"{line}\n" for line in table_lines(list(columns), rows))
 
 
-def _fitted(text: str) -> str:
-    """The end of a path or of a node's name tells more than its start."""
-    return text if len(text) <= _WIDEST_CELL else "..." + text[3 - _WIDEST_CELL :]
+def _truncated(text: str) -> str:
+    """Cuts off the start of a long cell, since the end of a path or of a node's name tells more."""
+    return text if len(text) <= _MAX_CELL_WIDTH else "..." + text[3 - _MAX_CELL_WIDTH :]

@@ -1,4 +1,4 @@
-"""poolkeeper from Python, with your own kubeconfig. The commands are built on this."""
+"""poolkeeper's Python client, which uses your own kubeconfig. The commands are built on this package."""
 
 from poolkeeper.api.conditions import Problem
 from poolkeeper.backends.output import Chunk

@@ -1,4 +1,4 @@
-"""A pod that mounts a pool's claim for as long as a copy takes. It is made with the user's own rights."""
+"""A pod that mounts a pool's PersistentVolumeClaim while a copy runs. It is created with the user's own rights."""
 
 import asyncio
 import contextlib
@@ -9,32 +9,33 @@ from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.backends.kube_api import FORBIDDEN, ApiRefusal, Json
 from poolkeeper.backends.kubernetes.pod_body import STORAGE_PATH, plain_pod_spec
 from poolkeeper.backends.kubernetes.pods import CONTAINER, pods_path, trouble_of
-from poolkeeper.client.access import Access
 from poolkeeper.client.pod_store import PodStore
+from poolkeeper.client.session import Session
 from poolkeeper.jobs.pool import Pool
 
-_START_PATIENCE = 300.0
-_LOOK_AGAIN = 0.25
-# It ends by itself after this long, in case the command that made it was killed.
-_LIFETIME = 24 * 3600
-_SIZE = {"cpu": "100m", "memory": "128Mi"}
+_START_TIMEOUT_SECONDS = 300.0
+_POLL_SECONDS = 0.25
+# The pod exits after this long, in case the command that created it was killed.
+_LIFETIME_SECONDS = 24 * 3600
+_REQUESTS = {"cpu": "100m", "memory": "128Mi"}
 _ANY_NON_ROOT_USER = 65532
 
 
 @contextlib.asynccontextmanager
-async def open_claim(access: Access, pool: Pool, unlistable: Callable[[Problem], None]) -> AsyncIterator[PodStore]:
-    connection, claim = access.connection, pool.spec.storage and pool.spec.storage.persistent_volume_claim
+async def open_claim(session: Session, pool: Pool, unlistable: Callable[[Problem], None]) -> AsyncIterator[PodStore]:
+    connection = session.connection
+    claim = pool.spec.storage.persistent_volume_claim if pool.spec.storage else None
     if not pool.status.copy_image:
         raise Problem(Reason.STORAGE_UNUSABLE, f"no operator serves pool {pool.name}; see kubectl describe epool")
-    owner = (await access.read(names.POOL_KIND, pool.name))["metadata"]["uid"]
+    owner = (await session.read(names.POOL_KIND, pool.name))["metadata"]["uid"]
     try:
         created = await connection.request("POST", pods_path(pool.namespace), _body(pool, owner))
-    except ApiRefusal as refusal:
-        reason = Reason.INVALID_CREDENTIALS if refusal.status == FORBIDDEN else Reason.STORAGE_UNUSABLE
-        raise Problem(reason, f"it takes a pod to reach claim {claim}, and that is refused: {refusal.said}") from None
+    except ApiRefusal as error:
+        reason = Reason.INVALID_CREDENTIALS if error.status == FORBIDDEN else Reason.STORAGE_UNUSABLE
+        raise Problem(reason, f"it takes a pod to reach claim {claim}, and that is refused: {error.said}") from None
     path = pods_path(pool.namespace, created["metadata"]["name"])
     try:
-        await _until_running(access, path, f"the pod that should reach claim {claim} can't start")
+        await _until_running(session, path, f"the pod that should reach claim {claim} can't start")
         yield PodStore(
             connection, path, CONTAINER, STORAGE_PATH, f"claim {pool.namespace}/{claim}", unlistable=unlistable
         )
@@ -49,8 +50,8 @@ def _body(pool: Pool, pool_uid: str) -> Json:
     container = {
         "name": CONTAINER,
         "image": pool.status.copy_image,
-        "command": ["sleep", str(_LIFETIME)],
-        "resources": {"requests": _SIZE, "limits": _SIZE | {"cpu": "1"}},
+        "command": ["sleep", str(_LIFETIME_SECONDS)],
+        "resources": {"requests": _REQUESTS, "limits": _REQUESTS | {"cpu": "1"}},
     }
     on_spot = pool.spec.on_spot and not settings.dedicated
     spec = plain_pod_spec(pool.spec, "Spot" if on_spot else "Dedicated", container)
@@ -62,16 +63,17 @@ def _body(pool: Pool, pool_uid: str) -> Json:
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata | {"generateName": "poolkeeper-cp-"}, "spec": spec}
 
 
-async def _until_running(access: Access, path: str, complaint: str) -> None:
-    """Only a lack of nodes is waited out, since an autoscaler may bring one."""
+async def _until_running(session: Session, path: str, error_prefix: str) -> None:
+    """Waits for the pod to run. Of its errors only a lack of nodes is waited out, since an autoscaler may add one."""
     loop = asyncio.get_running_loop()
-    give_up = loop.time() + _START_PATIENCE
-    while (status := (await access.connection.request("GET", path))["status"])["phase"] != "Running":
-        trouble = trouble_of(status)
-        is_hopeless = status["phase"] != "Pending" or (trouble and trouble.reason is not Reason.UNSCHEDULABLE)
-        if is_hopeless or loop.time() > give_up:
-            why = trouble.message if trouble else status.get("message", f"it is {status['phase']}")
-            advice = "; set the chart's kubernetesPools.copyImage to any image with a shell"
-            is_image = trouble and trouble.reason is Reason.IMAGE_NOT_PULLED
-            raise Problem(Reason.STORAGE_UNUSABLE, f"{complaint}: {why}{advice if is_image else ''}")
-        await asyncio.sleep(_LOOK_AGAIN)
+    deadline = loop.time() + _START_TIMEOUT_SECONDS
+    while (status := (await session.connection.request("GET", path))["status"])["phase"] != "Running":
+        cause = trouble_of(status)
+        is_hopeless = status["phase"] != "Pending" or (cause and cause.reason is not Reason.UNSCHEDULABLE)
+        if is_hopeless or loop.time() > deadline:
+            why = cause.message if cause else status.get("message", f"it is {status['phase']}")
+            message = f"{error_prefix}: {why}"
+            if cause and cause.reason is Reason.IMAGE_NOT_PULLED:
+                message += "; set the chart's kubernetesPools.copyImage to any image with a shell"
+            raise Problem(Reason.STORAGE_UNUSABLE, message)
+        await asyncio.sleep(_POLL_SECONDS)

@@ -1,4 +1,4 @@
-"""What a user can do with jobs and pools."""
+"""The public client: what a user can do with jobs and pools."""
 
 import asyncio
 import contextlib
@@ -13,9 +13,9 @@ from poolkeeper.api.conditions import ConditionType, Problem, Reason
 from poolkeeper.backends.kube_api import ApiRefusal
 from poolkeeper.backends.output import Chunk
 from poolkeeper.client import copying, history
-from poolkeeper.client.access import Access
 from poolkeeper.client.history import TryList
 from poolkeeper.client.job_view import JobView
+from poolkeeper.client.session import Session
 from poolkeeper.client.sheet_file import SheetFile
 from poolkeeper.kube.cluster import collection_path
 from poolkeeper.kube.connection import Connection, KubeLogin
@@ -28,18 +28,22 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 StrPath = str | os.PathLike[str]
 
-_POLL = 0.25
-_SLOWEST_POLL = 2.0
-_ANSWER_PATIENCE = 60.0
+_POLL_SECONDS = 0.25
+_MAX_POLL_SECONDS = 2.0
+_OPERATOR_TIMEOUT_SECONDS = 60.0
 # A job is watched through an outage of the API server that lasts this long.
-_OUTAGE_PATIENCE = 300.0
+_MAX_OUTAGE_SECONDS = 300.0
 
 
 class Client:
-    """Every method raises `Problem`, whose text says what went wrong."""
+    """Submits, watches and changes the jobs of one namespace. Get one from `connect`.
 
-    def __init__(self, access: Access) -> None:
-        self.access, self.namespace = access, access.namespace
+    Every method raises `Problem`, whose text says what went wrong.
+    """
+
+    def __init__(self, access: Session) -> None:
+        self.access = access
+        self.namespace = access.namespace
 
     async def job(self, name: str) -> JobView:
         return await self.access.job(name)
@@ -62,9 +66,9 @@ class Client:
         secret_env: Mapping[str, Any] | None = None,
         labels: Mapping[str, Any] | None = None,
     ) -> JobView:
-        """`spec` is as in a manifest, or with the Python values and the spellings that `python_values` takes.
+        """Creates a job. `spec` is as in a manifest, or has the Python values and spellings that `python_values` takes.
 
-        `sheet` and `files` become ConfigMaps that go with the job. `secret_env` becomes a Secret that does.
+        `sheet` and `files` become ConfigMaps, and `secret_env` becomes a Secret. All are deleted with the job.
         """
         from poolkeeper.client import outputs, python_values
         from poolkeeper.client.secret_env import SecretEnv
@@ -72,20 +76,24 @@ class Client:
 
         stated = {field: value for field, value in python_values.as_spec(spec).items() if value is not None}
         spec = await outputs.resolved(self.access, stated)
-        sheet = None if sheet is None else await asyncio.to_thread(python_values.as_sheet, sheet)
-        found = None if files is None else await asyncio.to_thread(python_values.as_files, files)
-        if found and found.left_out:
-            log.warning("left out of job %s, as hidden or ignored by git: %r", name, found.left_out)
-        contents = found.files if found else None
+        sheet_file = None
+        if sheet is not None:
+            sheet_file = await asyncio.to_thread(python_values.as_sheet, sheet)
+        contents = None
+        if files is not None:
+            found = await asyncio.to_thread(python_values.as_files, files)
+            if found.left_out:
+                log.warning("left out of job %s, as hidden or ignored by git: %r", name, found.left_out)
+            contents = found.files
         labels = python_values.as_texts_by_name("labels", labels or {})
         if not secret_env:
-            return await self.create(prepare(name, spec, sheet, contents).with_labels(labels))
+            return await self.create(prepare(name, spec, sheet_file, contents).with_labels(labels))
         secret = SecretEnv(self.access, name, python_values.as_texts_by_name("secret_env", secret_env))
-        submission = prepare(name, {**spec, "env": [*spec.get("env", ()), *secret.variables]}, sheet, contents)
+        submission = prepare(name, {**spec, "env": [*spec.get("env", ()), *secret.variables]}, sheet_file, contents)
         return await secret.create_with(submission.with_labels(labels))
 
     async def may_create_secrets(self) -> bool:
-        """As `secret_env` needs."""
+        """Whether the user may create Secrets in the namespace, which `submit` does for `secret_env`."""
         review = {
             "spec": {"resourceAttributes": {"namespace": self.namespace, "verb": "create", "resource": "secrets"}}
         }
@@ -98,26 +106,29 @@ class Client:
         return await creation.create(self.access, submission)
 
     async def watch(self, name: str | JobView) -> AsyncIterator[JobView]:
-        """The job as it is, and after each change, until it has ended. It fails if a namesake replaces the job."""
+        """Yields the job as it is, and after each change, until it has ended.
+
+        Raises `Problem` if another job takes its name.
+        """
         loop = asyncio.get_running_loop()
-        job = await (self.access.job_again(name) if isinstance(name, JobView) else self.job(name))
-        began = answered = loop.time()
+        if isinstance(name, JobView):
+            job = await self.access.job_again(name)
+        else:
+            job = await self.job(name)
+        started_at = last_read_at = loop.time()
         yield job
         while not job.has_ended:
-            await asyncio.sleep(min(_POLL + (loop.time() - began) / 60, _SLOWEST_POLL))
+            await asyncio.sleep(min(_POLL_SECONDS + (loop.time() - started_at) / 60, _MAX_POLL_SECONDS))
             try:
-                latest, answered = await self.access.job_again(job), loop.time()
+                latest = await self.access.job_again(job)
+                last_read_at = loop.time()
             except Problem as problem:
-                is_passing = (
-                    problem.status >= 429
-                    if isinstance(problem, ApiRefusal)
-                    else problem.cause.reason is Reason.KUBERNETES_UNAVAILABLE
-                )
-                if not is_passing or loop.time() - answered > _OUTAGE_PATIENCE:
+                if not _is_transient(problem) or loop.time() - last_read_at > _MAX_OUTAGE_SECONDS:
                     raise
             else:
                 if latest.body["metadata"]["resourceVersion"] != job.body["metadata"]["resourceVersion"]:
-                    yield (job := latest)
+                    job = latest
+                    yield job
 
     async def cancel(self, name: str) -> JobView:
         """Returns at once. The job ends when its tasks have."""
@@ -134,7 +145,7 @@ class Client:
     async def output(
         self, name: str, task: int, *, attempt: int | None = None, rerun: int | None = None, follow: bool = False
     ) -> AsyncIterator[Chunk]:
-        """Of the task's latest try, unless `attempt` or `rerun` picks another."""
+        """Yields the output of the task's latest try, unless `attempt` or `rerun` picks another try."""
         # The backends take a while to import, and most commands need none.
         from poolkeeper.client.output import JobOutput, own_chunks
 
@@ -142,7 +153,7 @@ class Client:
         if not isinstance(task, Integral):
             raise Problem(Reason.NO_SUCH_TASK, f"a task is named by its index, an int, unlike {task!r}")
         task = int(task)
-        if task < 0 or task >= job.status.total > 0:
+        if task < 0 or 0 < job.status.total <= task:
             raise Problem(Reason.NO_SUCH_TASK, f"job {job.name} has tasks 0 to {job.status.total - 1}")
         output = JobOutput(self.access, job)
         try:
@@ -158,18 +169,19 @@ class Client:
             await output.close()
 
     async def copy(self, source: StrPath, target: StrPath, totals: CopyTotals | None = None) -> CopyTotals:
-        """As `poolkeeper cp`. Pass `totals` to watch them grow, or to see how far a failed copy got."""
+        """Copies as `poolkeeper cp` does. Pass `totals` to watch them grow, or to see how far a failed copy got."""
         from poolkeeper.client.pool_storage import open_pool_storage
 
         # A `Path` is always local, even with a colon in its name.
-        ends = (os.path.join(".", end) if isinstance(end, os.PathLike) else str(end) for end in (source, target))
-        request, totals = copying.CopyRequest.of(*ends), totals or CopyTotals()
+        paths = (os.path.join(".", path) if isinstance(path, os.PathLike) else str(path) for path in (source, target))
+        request = copying.CopyRequest.of(*paths)
+        totals = totals or CopyTotals()
         async with open_pool_storage(self.access, request, totals) as storage:
             await copying.copy(request, storage, totals)
         return totals
 
     async def edit(self, name: str, spec: Mapping[str, Any]) -> JobView:
-        """`spec` is merged into the job's."""
+        """Merges `spec` into the job's spec."""
         return await self._edit(await self.job(name), spec)
 
     async def _edit(self, job: JobView, spec: Mapping[str, Any]) -> JobView:
@@ -179,10 +191,11 @@ class Client:
         if spec.get("outputs"):
             spec["outputs"] = (await outputs.resolved(self.access, job.spec | spec))["outputs"]
         path = f"{collection_path(names.JOB_KIND, self.namespace)}/{job.name}"
-        # Otherwise the API server drops a field that it doesn't know.
-        strict, merge = {"fieldValidation": "Strict"}, "application/merge-patch+json"
+        # Without strict validation, the API server silently drops a field that it doesn't know.
+        strict = {"fieldValidation": "Strict"}
+        merge = "application/merge-patch+json"
         request = self.access.connection.request
-        # The uid keeps the edit from a namesake.
+        # With the uid, the patch fails if another job has taken the name.
         patch = {"metadata": {"uid": job.uid}, "spec": spec}
         return JobView(await request("PATCH", path, patch, query=strict, content_type=merge))
 
@@ -208,22 +221,29 @@ class Client:
         # None removes what an earlier rerun had set.
         flags = {"reload": reload, "indexes": indexes, "all": all_tasks, "fresh": fresh, "noDownstream": no_downstream}
         options = {"rerun": number} | {flag: value or None for flag, value in flags.items()}
-        edit = {"rerun": number, "rerunOptions": options if any(flags.values()) else None, "cancel": None}
-        job = await self._answered(await self._edit(job, {**changes, **edit}))
+        rerun_fields = {"rerun": number, "rerunOptions": options if any(flags.values()) else None, "cancel": None}
+        job = await self._edit(job, {**changes, **rerun_fields})
+        job = await self._wait_until_observed(job)
         if refused := job.condition(ConditionType.RERUN_REFUSED):
             raise Problem(Reason(refused.reason), f"nothing was rerun: {refused.message}")
         return job
 
-    async def _answered(self, job: JobView) -> JobView:
+    async def _wait_until_observed(self, job: JobView) -> JobView:
         try:
-            async with asyncio.timeout(_ANSWER_PATIENCE):
+            async with asyncio.timeout(_OPERATOR_TIMEOUT_SECONDS):
                 while not job.is_current:
-                    await asyncio.sleep(_POLL)
+                    await asyncio.sleep(_POLL_SECONDS)
                     job = await self.access.job_again(job)
         except TimeoutError:
             message = f"job {job.name} was changed, but no operator has taken that up yet; is one running?"
             raise Problem(Reason.KUBERNETES_UNAVAILABLE, message) from None
         return job
+
+
+def _is_transient(problem: Problem) -> bool:
+    if isinstance(problem, ApiRefusal):
+        return problem.status >= 429
+    return problem.cause.reason is Reason.KUBERNETES_UNAVAILABLE
 
 
 def require_rerunnable(job: JobView, reload: bool, indexes: str | None, all_tasks: bool) -> None:
@@ -243,7 +263,7 @@ def require_rerunnable(job: JobView, reload: bool, indexes: str | None, all_task
 async def connect(
     namespace: str | None = None, context: str | None = None, kubeconfig: str | None = None
 ) -> AsyncIterator[Client]:
-    """The arguments are kubectl's, with its defaults."""
+    """Opens a `Client`. The arguments mean what kubectl's flags do, and have the same defaults."""
     login = KubeLogin(context, kubeconfig)
     async with contextlib.aclosing(await Connection.open(login)) as connection:
-        yield Client(Access(connection, login, namespace or login.default_namespace()))
+        yield Client(Session(connection, login, namespace or login.default_namespace()))

@@ -1,4 +1,4 @@
-"""Works out what `cp SOURCE TARGET` means, and has it done."""
+"""Works out which files `cp SOURCE TARGET` means, and copies them."""
 
 import asyncio
 import os
@@ -17,26 +17,33 @@ from poolkeeper.storage.transfer import FILES_AT_ONCE, CopyTotals, FileCopy, Tra
 
 
 class CopyRequest(NamedTuple):
+    """The parsed arguments of a copy between a local path and a path on a pool's storage."""
+
     pool: str
-    # Both as the user wrote them, since a slash at the end means a folder.
+    # Both paths are as the user wrote them, since a slash at the end means a folder.
     pool_path: str
     local_path: str
     is_upload: bool
 
     @classmethod
     def of(cls, source: str, target: str) -> "CopyRequest":
-        from_pool, to_pool = ON_POOL.fullmatch(source), ON_POOL.fullmatch(target)
-        on_pool, local_path = from_pool or to_pool, source if to_pool else target
+        from_pool = ON_POOL.fullmatch(source)
+        to_pool = ON_POOL.fullmatch(target)
+        on_pool = from_pool or to_pool
+        local_path = source if to_pool else target
         if not on_pool or (from_pool and to_pool) or not local_path:
             advice = "write ./ before a local name that holds a colon"
             raise Problem(Reason.INVALID_SPEC, f"give one local path and one POOL:path; {advice}")
         if on_pool["path"].startswith("//"):
             raise Problem(Reason.INVALID_SPEC, f"{on_pool.string} is a URL; name a pool's storage as POOL:path")
+        # Raises for an invalid path.
         normal_path(on_pool["path"])
         return cls(on_pool["pool"], on_pool["path"], local_path, is_upload=bool(to_pool))
 
 
 class _Side(NamedTuple):
+    """The source or the target of a copy."""
+
     store: Store
     path: str
     as_written: str
@@ -81,18 +88,18 @@ async def _record_download(notes: Notes, pool: str, disk: Store, file: FileCopy)
 
 
 async def _no_longer_on_storage(notes: Notes, pool: str, on_pool: _Side, local: _Side) -> list[str]:
-    """The local files that came from this folder of the storage, and have left it since."""
+    """The local files that were downloaded from this folder of the storage, and are no longer there."""
     local_folder = local.store.url("")
 
     async def name_if_gone(download: Download) -> str | None:
-        below = os.path.relpath(download.file, local_folder)
-        path = posixpath.join(on_pool.path, below)
+        relative_path = os.path.relpath(download.file, local_folder)
+        path = posixpath.join(on_pool.path, relative_path)
         if download.source != f"{pool}:{path}" or not await asyncio.to_thread(os.path.isfile, download.file):
             return None
-        # It may be there though this run passed it over, as in the storage's own folder.
+        # The file may exist though this copy skipped it, as it does those in the storage's own folder.
         if await on_pool.store.entry(path):
             return None
-        return os.path.join(local.as_written, below)
+        return os.path.join(local.as_written, relative_path)
 
     names: list[str] = []
     async for page in notes.earlier_downloads(local_folder, FILES_AT_ONCE):
@@ -110,8 +117,8 @@ async def _one_file(original: Entry, name: str, target: _Side) -> AsyncIterator[
 async def _contents(source: _Side, target: _Side, without: str | None) -> AsyncIterator[FileCopy]:
     may_exist = await target.store.is_folder(target.path)
     async for original in source.store.list(source.path, without=without):
-        below = original.path.removeprefix(source.path).lstrip("/")
-        yield FileCopy(original, posixpath.join(target.path, below), may_exist)
+        relative_path = original.path.removeprefix(source.path).lstrip("/")
+        yield FileCopy(original, posixpath.join(target.path, relative_path), may_exist)
 
 
 async def _require_no_file(side: _Side) -> None:
@@ -120,13 +127,14 @@ async def _require_no_file(side: _Side) -> None:
 
 
 async def _require_folders(source: _Side, target: _Side) -> None:
-    source_url, target_url = source.store.url(source.path), target.store.url(target.path)
+    source_url = source.store.url(source.path)
+    target_url = target.store.url(target.path)
     if not await source.store.is_folder(source.path):
         await _require_no_file(source)
         if isinstance(source.store, FolderStore) and os.path.exists(source_url):
             raise Problem(Reason.INVALID_SPEC, f"{source.as_written} is neither a file nor a folder")
         raise no_such_file(source_url)
     await _require_no_file(target)
-    are_both_here = isinstance(source.store, FolderStore) and isinstance(target.store, FolderStore)
-    if are_both_here and Path(os.path.realpath(target_url)).is_relative_to(os.path.realpath(source_url)):
+    are_both_local = isinstance(source.store, FolderStore) and isinstance(target.store, FolderStore)
+    if are_both_local and Path(os.path.realpath(target_url)).is_relative_to(os.path.realpath(source_url)):
         raise Problem(Reason.INVALID_SPEC, f"can't copy {source_url} into itself, at {target_url}")

@@ -1,4 +1,4 @@
-"""Puts a submission in the cluster, and later sheets and files in its ConfigMaps."""
+"""Creates a submission's objects in the cluster, and updates its ConfigMaps for a reload."""
 
 import contextlib
 from collections.abc import Mapping
@@ -6,80 +6,91 @@ from collections.abc import Mapping
 from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.backends.kube_api import CONFLICT, ApiRefusal, config_map_path, job_as_owner
-from poolkeeper.client.access import Access
 from poolkeeper.client.job_view import JobView
+from poolkeeper.client.session import Session
 from poolkeeper.client.submission import Submission, data_fields
 from poolkeeper.controller.cluster import Body
 from poolkeeper.kube.cluster import collection_path
 
 
-async def create(access: Access, submission: Submission) -> JobView:
-    """The ConfigMaps go first, since the operator reads them at once. Nothing is left if the job is refused."""
+async def create(session: Session, submission: Submission) -> JobView:
+    """Creates the ConfigMaps and then the job, since the operator reads the ConfigMaps at once.
+
+    Nothing is left behind if the API server refuses the job.
+    """
     if submission.config_maps:
-        await _create_job(access, submission.job, dry_run=True)
-    made = []
+        await _create_job(session, submission.job, dry_run=True)
+    created = []
     try:
         for body in submission.config_maps:
-            await _put(access, body, submission.job["metadata"]["name"])
-            made.append(body["metadata"]["name"])
-        job = await _create_job(access, submission.job, dry_run=False)
+            await _put_config_map(session, body, submission.job["metadata"]["name"])
+            created.append(body["metadata"]["name"])
+        job = await _create_job(session, submission.job, dry_run=False)
     except Problem as problem:
-        # With no answer, or with a namesake that came first, a job may be using them.
-        for name in made if isinstance(problem, ApiRefusal) else ():
-            await access.cluster.delete_config_map(access.namespace, name)
+        # After no answer, or if another job took the name first, a job may be using the ConfigMaps.
+        if isinstance(problem, ApiRefusal):
+            for name in created:
+                await session.cluster.delete_config_map(session.namespace, name)
         raise
     sheet = job.spec.get("itemsFrom", {}).get("configMapKeyRef", {}).get("name")
-    for name in {*made, *filter(None, [sheet])}:
-        # One that gets no owner only outstays its job.
+    for name in {*created, *filter(None, [sheet])}:
+        # A ConfigMap without an owner merely outlives its job, which is no reason to fail.
         with contextlib.suppress(Problem):
-            await _add_owner(access, name, job)
+            await _add_owner(session, name, job)
     return job
 
 
-async def _create_job(access: Access, body: Body, dry_run: bool) -> JobView:
-    path, name = collection_path(names.JOB_KIND, access.namespace), body["metadata"]["name"]
-    query = {"fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
+async def _create_job(session: Session, body: Body, dry_run: bool) -> JobView:
+    path = collection_path(names.JOB_KIND, session.namespace)
+    name = body["metadata"]["name"]
+    query = {"fieldValidation": "Strict"}
+    if dry_run:
+        query["dryRun"] = "All"
     try:
-        return JobView(await access.connection.request("POST", path, body, query=query))
-    except ApiRefusal as refusal:
-        if refusal.status != CONFLICT:
+        return JobView(await session.connection.request("POST", path, body, query=query))
+    except ApiRefusal as error:
+        if error.status != CONFLICT:
             raise
         advice = f"choose another name, rerun it, or delete it with: kubectl delete ajob {name}"
         raise Problem(Reason.INVALID_SPEC, f"job {name} exists already; {advice}") from None
 
 
-async def _put(access: Access, body: Body, job_name: str) -> None:
-    """One that an earlier job of this name left is replaced. Other jobs that use it have their own copies."""
-    name, request = body["metadata"]["name"], access.connection.request
+async def _put_config_map(session: Session, body: Body, job_name: str) -> None:
+    """Creates a ConfigMap, or replaces one that an earlier job of this name left.
+
+    Replacing is safe, since other jobs that use the ConfigMap have pinned their own copies.
+    """
+    name = body["metadata"]["name"]
+    request = session.connection.request
     try:
-        await request("POST", config_map_path(access.namespace), body)
-    except ApiRefusal as refusal:
-        if refusal.status != CONFLICT:
+        await request("POST", config_map_path(session.namespace), body)
+    except ApiRefusal as error:
+        if error.status != CONFLICT:
             raise
-        meta = (await request("GET", config_map_path(access.namespace, name)))["metadata"]
+        meta = (await request("GET", config_map_path(session.namespace, name)))["metadata"]
         if names.SUBMITTED_LABEL not in meta.get("labels", {}):
             raise Problem(
                 Reason.INVALID_SPEC, f"ConfigMap {name} is someone else's; give the job another name"
             ) from None
-        sharing = [owner for owner in meta.get("ownerReferences", []) if owner["name"] != job_name]
-        metadata = body["metadata"] | {"ownerReferences": sharing}
-        await request("PUT", config_map_path(access.namespace, name), body | {"metadata": metadata})
+        other_owners = [owner for owner in meta.get("ownerReferences", []) if owner["name"] != job_name]
+        metadata = body["metadata"] | {"ownerReferences": other_owners}
+        await request("PUT", config_map_path(session.namespace, name), body | {"metadata": metadata})
 
 
-async def _add_owner(access: Access, name: str, job: JobView) -> None:
-    """A ConfigMap that `submit` made goes with the last job that uses it."""
-    data = await access.cluster.read_config_map(access.namespace, name)
+async def _add_owner(session: Session, name: str, job: JobView) -> None:
+    """Makes the job an owner of a ConfigMap that `submit` created, so that it is deleted with its last job."""
+    data = await session.cluster.read_config_map(session.namespace, name)
     if data and names.SUBMITTED_LABEL in data.labels:
         patch = {"metadata": {"ownerReferences": [job_as_owner(job.name, job.body["metadata"]["uid"])]}}
         merge = "application/strategic-merge-patch+json"
-        await access.connection.request("PATCH", config_map_path(access.namespace, name), patch, content_type=merge)
+        await session.connection.request("PATCH", config_map_path(session.namespace, name), patch, content_type=merge)
 
 
-async def update_config_map(access: Access, name: str, values: Mapping[str, bytes], keep_others: bool) -> None:
-    path = config_map_path(access.namespace, name)
-    body = await access.connection.request("GET", path)
+async def update_config_map(session: Session, name: str, values: Mapping[str, bytes], keep_others: bool) -> None:
+    path = config_map_path(session.namespace, name)
+    body = await session.connection.request("GET", path)
     fields = data_fields(values)
-    for part in ("data", "binaryData"):
-        others = {key: each for key, each in body.get(part, {}).items() if keep_others and key not in values}
-        body[part] = others | fields.get(part, {})
-    await access.connection.request("PUT", path, body)
+    for field in ("data", "binaryData"):
+        others = {key: value for key, value in body.get(field, {}).items() if keep_others and key not in values}
+        body[field] = others | fields.get(field, {})
+    await session.connection.request("PUT", path, body)

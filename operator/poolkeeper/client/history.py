@@ -13,8 +13,8 @@ from poolkeeper.api.conditions import Problem, Reason, timestamp
 from poolkeeper.api.job_status import RecordPages
 from poolkeeper.api.matrix import read_matrix
 from poolkeeper.backends.kube_api import FORBIDDEN, ApiRefusal
-from poolkeeper.client.access import Access
 from poolkeeper.client.job_view import JobView
+from poolkeeper.client.session import Session
 from poolkeeper.controller.cluster import Ref
 from poolkeeper.controller.record_store import archive_name
 from poolkeeper.jobs.items import Combinations, Items
@@ -26,7 +26,7 @@ _NOT_FAILURES = (Outcome.SUCCEEDED, Outcome.INTERRUPTED, Outcome.STOPPED)
 
 
 class TaskTry(NamedTuple):
-    """A figure that the backend could not give is None."""
+    """The record of one try of a task that has ended. A figure that the backend could not give is None."""
 
     task: int
     item: str | None
@@ -49,14 +49,18 @@ class TaskTry(NamedTuple):
 
 
 class TryList(NamedTuple):
-    # By task, and then in the order in which they ended.
+    """A job's recorded tries, with an explanation if some are missing."""
+
+    # Sorted by task, and then in the order in which the tries ended.
     tries: list[TaskTry]
-    # Which tries are not among them, and why. Empty if all are.
+    # A sentence that says which tries are missing, and why. Empty if none is.
     gap: str
 
 
 def _as_try(row: TryRecord, items: Sequence[str]) -> TaskTry:
-    cost = None if row.price_an_hour is None or row.seconds is None else row.price_an_hour * row.seconds / 3600
+    cost = None
+    if row.price_an_hour is not None and row.seconds is not None:
+        cost = float(f"{row.price_an_hour * row.seconds / 3600:.4g}")
     return TaskTry(
         task=row.task,
         item=items[row.task] if items else row.item,
@@ -66,17 +70,17 @@ def _as_try(row: TryRecord, items: Sequence[str]) -> TaskTry:
         exit_code=row.exit_code,
         started=timestamp(row.started) if row.started else None,
         seconds=row.seconds,
-        peak_memory=row.peak_mib and row.peak_mib << 20,
+        peak_memory=None if row.peak_mib is None else row.peak_mib << 20,
         booked_memory=row.booked_memory,
         pool=row.pool,
         node=row.node,
         capacity=row.capacity,
-        cost=cost and float(f"{cost:.4g}"),
+        cost=cost,
     )
 
 
 def recent_tries(job: JobView) -> list[TaskTry]:
-    """Those in the job's status, in the order in which they ended."""
+    """The tries whose records are in the job's status, in the order in which they ended."""
     return _unpacked(job, job.status.records.pages if job.status.records else ())
 
 
@@ -87,46 +91,54 @@ def _unpacked(job: JobView, pages: Sequence[str]) -> list[TaskTry]:
         raise Problem(Reason.LEDGER_UNREADABLE, f"the records of job {job.name} can't be read: {error}") from None
 
 
-async def all_tries(access: Access, job: JobView) -> TryList:
-    records, why = job.status.records or RecordPages(), "are no longer kept"
+async def all_tries(session: Session, job: JobView) -> TryList:
+    records = job.status.records or RecordPages()
+    why_missing = "are no longer kept"
     archived: dict[int, str] = {}
     try:
         for number in records.archives:
-            data = await access.cluster.read_config_map(access.namespace, archive_name(job.original_uid, number))
-            archived |= {int(key): base64.b64encode(page).decode() for key, page in data.values.items()} if data else {}
-    except ApiRefusal as refusal:
-        if refusal.status != FORBIDDEN:
+            data = await session.cluster.read_config_map(session.namespace, archive_name(job.original_uid, number))
+            if data:
+                archived |= {int(key): base64.b64encode(page).decode() for key, page in data.values.items()}
+    except ApiRefusal as error:
+        if error.status != FORBIDDEN:
             raise
-        why = "are in ConfigMaps, which you may not read"
+        why_missing = "are in ConfigMaps, which you may not read"
     earlier = [page for number, page in sorted(archived.items()) if number < records.first_page]
     tries = sorted(_unpacked(job, [*earlier, *records.pages]), key=attrgetter("task"))
     if missing := records.tries - len(tries):
-        return TryList(tries, f"The first {missing} of {records.tries} tries {why}")
+        return TryList(tries, f"The first {missing} of {records.tries} tries {why_missing}")
     if records.tries < job.status.succeeded + job.status.failed:
         return TryList(tries, "Tries that ended under an earlier release have no records")
     return TryList(tries, "")
 
 
-async def ledger_of(access: Access, job: JobView) -> Ledger:
+async def ledger_of(session: Session, job: JobView) -> Ledger:
     from poolkeeper.controller.ledger_store import LedgerStore
 
-    ref = Ref(names.JOB_KIND, access.namespace, job.name, job.body["metadata"]["uid"])
-    return await LedgerStore(access.cluster, ref, job.status.ledger or "").load(job.original_uid, created=0)
+    ref = Ref(names.JOB_KIND, session.namespace, job.name, job.body["metadata"]["uid"])
+    return await LedgerStore(session.cluster, ref, job.status.ledger or "").load(job.original_uid, created=0)
 
 
-async def failed_tasks(access: Access, job: JobView) -> BitMap:
-    """The status may hold only the start of the list. That is all that a user gets who can't read the ledger."""
+async def failed_tasks(session: Session, job: JobView) -> BitMap:
+    """The indexes of the failed tasks, from the ledger if the list in the status is truncated.
+
+    A user who may not read the ledger gets the truncated list.
+    """
     with contextlib.suppress(Problem):
         if len(job.failed) < job.status.failed:
-            return (await ledger_of(access, job)).failed
+            return (await ledger_of(session, job)).failed
     return job.failed
 
 
-async def succeeded_tasks(access: Access, job: JobView) -> BitMap:
-    """Likewise."""
+async def succeeded_tasks(session: Session, job: JobView) -> BitMap:
+    """The indexes of the tasks that succeeded, from the ledger if the list in the status is truncated.
+
+    A user who may not read the ledger gets the truncated list.
+    """
     with contextlib.suppress(Problem):
         if len(job.succeeded) < job.status.succeeded:
-            return (await ledger_of(access, job)).succeeded
+            return (await ledger_of(session, job)).succeeded
     return job.succeeded
 
 
@@ -146,21 +158,23 @@ class _ByIndex(Mapping[int, str]):
         return len(self._items)
 
 
-async def pinned_rows(access: Access, job: JobView) -> Items:
-    """For a job that has read its sheet."""
+async def pinned_rows(session: Session, job: JobView) -> Items:
+    """The rows of the sheet as the operator pinned it. Only for a job whose sheet has been read."""
     from poolkeeper.api.job import ItemsFrom
     from poolkeeper.controller.pins import pinned_sheet
 
     source = ItemsFrom.model_validate(job.spec["itemsFrom"], extra="ignore")
-    return (await pinned_sheet(access.cluster, access.namespace, await ledger_of(access, job), source)).items
+    ledger = await ledger_of(session, job)
+    sheet = await pinned_sheet(session.cluster, session.namespace, ledger, source)
+    return sheet.items
 
 
-async def items_of(access: Access, job: JobView) -> Mapping[int, str]:
-    """By index. A user who can't read the sheet gets those of the tasks that have recent records."""
+async def items_of(session: Session, job: JobView) -> Mapping[int, str]:
+    """The job's items by index. A user who can't read the sheet gets only the items of tasks with recent records."""
     if "matrix" in job.spec and job.status.total:
         return _ByIndex(Combinations(read_matrix(job.spec["matrix"])).items)
     if "itemsFrom" not in job.spec or not job.status.total:
         return _ByIndex(job.spec.get("items", ()))
     with contextlib.suppress(Problem):
-        return _ByIndex((await pinned_rows(access, job)).items)
-    return {each.task: each.item for each in recent_tries(job) if each.item is not None}
+        return _ByIndex((await pinned_rows(session, job)).items)
+    return {task_try.task: task_try.item for task_try in recent_tries(job) if task_try.item is not None}

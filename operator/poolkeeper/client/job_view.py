@@ -1,4 +1,4 @@
-"""An ArrayJob as it was read at one moment."""
+"""The client's view of a job."""
 
 from functools import cached_property
 from typing import Any
@@ -11,6 +11,8 @@ from poolkeeper.jobs.indexes import parse_indexes
 
 
 class JobView:
+    """A copy of an ArrayJob as it was at one moment. It does not follow later changes."""
+
     def __init__(self, body: dict[str, Any]) -> None:
         # The resource, as `kubectl get -o json` shows it.
         self.body = body
@@ -28,6 +30,7 @@ class JobView:
 
     @property
     def original_uid(self) -> str:
+        """The uid that the job's stored and cloud objects are named after. It differs from `uid` after a restore."""
         from poolkeeper.controller import restores
 
         return restores.original_job_uid(self.body.get("status", {}), self.body["metadata"]["uid"])
@@ -43,13 +46,17 @@ class JobView:
 
     @property
     def rerun(self) -> int:
-        """The run that the status describes. An earlier release didn't say."""
+        """The number of the run that the status describes. A status that an earlier release wrote lacks that number."""
         refused = self.condition(ConditionType.RERUN_REFUSED)
-        return self.status.rerun or (0 if refused or not self.is_current else int(self.spec.get("rerun", 0)))
+        if self.status.rerun:
+            return self.status.rerun
+        if refused or not self.is_current:
+            return 0
+        return int(self.spec.get("rerun", 0))
 
     @cached_property
     def succeeded(self) -> BitMap:
-        """Only the first of them, if `status.indexesTruncated` is set."""
+        """The indexes of the tasks that succeeded. If `status.indexesTruncated` is set, only the first ones."""
         return parse_indexes(self.status.succeeded_indexes or "")
 
     @cached_property
@@ -61,5 +68,8 @@ class JobView:
         return parse_indexes(self.status.skipped_indexes or "")
 
     def condition(self, kind: str) -> Condition | None:
-        """If it holds."""
-        return next((each for each in self.status.conditions if each.type == kind and each.status == "True"), None)
+        """The condition of this type, or None unless its status is True."""
+        for condition in self.status.conditions:
+            if condition.type == kind and condition.status == "True":
+                return condition
+        return None

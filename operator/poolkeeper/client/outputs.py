@@ -6,7 +6,7 @@ from typing import Any
 from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.api.storage import ON_POOL
-from poolkeeper.client.access import Access
+from poolkeeper.client.session import Session
 from poolkeeper.jobs.mistakes import is_an_address
 
 
@@ -21,7 +21,7 @@ def _as_folder(path: str) -> str:
 
 
 def without_own_pool(spec: Mapping[str, Any]) -> dict[str, Any]:
-    """That much needs no cluster."""
+    """Strips POOL: from `outputs` if it names one of the job's own pools. This needs no cluster."""
     on_pool = ON_POOL.fullmatch(str(spec.get("outputs")))
     if on_pool and on_pool["pool"] in _pools_of(spec) and not on_pool["path"].startswith("//"):
         return {**spec, "outputs": _as_folder(on_pool["path"])}
@@ -29,28 +29,33 @@ def without_own_pool(spec: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def needs_the_pool(spec: Mapping[str, Any]) -> bool:
+    """Whether `outputs` can be resolved only by reading a pool's storage URL from the cluster."""
     outputs = without_own_pool(spec).get("outputs")
     return isinstance(outputs, str) and (is_an_address(outputs) or outputs.startswith("/"))
 
 
-async def resolved(access: Access, spec: Mapping[str, Any]) -> dict[str, Any]:
+async def resolved(session: Session, spec: Mapping[str, Any]) -> dict[str, Any]:
+    """The spec, with `outputs` as a folder of the pool's storage. Raises `Problem` if it lies outside that."""
     if not needs_the_pool(spec):
         return without_own_pool(spec)
-    outputs, pool = spec["outputs"], _pools_of(spec)[0]
-    storage = await _storage_url(access, pool)
+    outputs = spec["outputs"]
+    pool = _pools_of(spec)[0]
+    storage = await _storage_url(session, pool)
     url = f"file://{outputs}" if outputs.startswith("/") else outputs
     on_pool = ON_POOL.fullmatch(outputs)
     if on_pool and not on_pool["path"].startswith("//"):
-        url = f"{await _storage_url(access, on_pool['pool'])}/{on_pool['path'].lstrip('/')}"
+        url = f"{await _storage_url(session, on_pool['pool'])}/{on_pool['path'].lstrip('/')}"
     if storage and f"{url}/".startswith(f"{storage}/"):
         return {**spec, "outputs": _as_folder(url.removeprefix(storage))}
-    cause = f"outputs is {outputs!r}, which is not inside the storage of pool {pool}" + (storage and f", {storage}")
+    cause = f"outputs is {outputs!r}, which is not inside the storage of pool {pool}"
+    if storage:
+        cause += f", {storage}"
     advice = "name a folder there, such as results, and fetch it afterwards with poolkeeper cp"
     raise Problem(Reason.INVALID_SPEC, f"{cause}; {advice}")
 
 
-async def _storage_url(access: Access, pool: object) -> str:
-    """Empty if it has none, or there is no such pool."""
-    body = await access.cluster.read(names.POOL_KIND, access.namespace, str(pool)) or {}
+async def _storage_url(session: Session, pool: object) -> str:
+    """The URL of a pool's storage. Empty if the pool has no storage URL, or doesn't exist."""
+    body = await session.cluster.read(names.POOL_KIND, session.namespace, str(pool)) or {}
     url: str = body.get("spec", {}).get("storage", {}).get("url", "")
     return url.rstrip("/")

@@ -1,4 +1,4 @@
-"""The jobs that come after one, and what a rerun of it means for them."""
+"""Finds the jobs downstream of a job, and works out what a rerun of that job means for them."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -15,12 +15,14 @@ from poolkeeper.jobs import pairing
 from poolkeeper.jobs.items import Items, listed_items
 
 
-class SheetPlace(NamedTuple):
+class SheetRef(NamedTuple):
+    """The ConfigMap and key from which a job reads its sheet."""
+
     config_map: str
     key: str
 
     @classmethod
-    def of(cls, job: JobView) -> "SheetPlace":
+    def of(cls, job: JobView) -> "SheetRef":
         source = job.spec["itemsFrom"]["configMapKeyRef"]
         return cls(source["name"], source["key"])
 
@@ -30,53 +32,57 @@ class SheetPlace(NamedTuple):
 
 
 async def other_jobs(client: Client, job: JobView) -> list[JobView]:
-    """Empty for a user who may not list jobs."""
+    """The namespace's other jobs. Empty for a user who may not list jobs."""
     with contextlib.suppress(Problem):
         return [other for other in await client.jobs() if other.name != job.name]
     return []
 
 
 def _downstream(name: str, jobs: Sequence[JobView], only_each_task: bool = False) -> Iterator[JobView]:
-    """The nearest come first."""
+    """The jobs that follow job `name`, directly or through others, the nearest first."""
 
     def follows(job: JobView) -> bool:
         entries = job.spec.get("after", ())
-        return any(each["job"] in reached and (each["when"] == "EachTask" or not only_each_task) for each in entries)
+        return any(entry["job"] in reached and (entry["when"] == "EachTask" or not only_each_task) for entry in entries)
 
-    reached, left = {name}, list(jobs)
-    while found := list(filter(follows, left)):
+    reached = {name}
+    remaining = list(jobs)
+    while found := list(filter(follows, remaining)):
         yield from found
         reached |= {job.name for job in found}
-        left = [job for job in left if job.name not in reached]
+        remaining = [job for job in remaining if job.name not in reached]
 
 
 async def stages_with_its_sheet(client: Client, job: JobView, others: Sequence[JobView]) -> list[JobView]:
-    """The jobs that follow it task by task, and whose ConfigMaps hold the same sheet."""
+    """The jobs that follow `job` task by task, and whose ConfigMaps hold the same sheet as its own."""
     with_sheets = [other for other in others if "itemsFrom" in other.spec]
-    own = await SheetPlace.of(job).read(client)
+    own_sheet = await SheetRef.of(job).read(client)
     stages = _downstream(job.name, with_sheets, only_each_task=True)
-    return [stage for stage in stages if await SheetPlace.of(stage).read(client) == own]
+    return [stage for stage in stages if await SheetRef.of(stage).read(client) == own_sheet]
 
 
 def dependent_tasks(
     name: str, tasks: AbstractBitMap, others: Sequence[JobView]
 ) -> list[tuple[JobView, AbstractBitMap | None]]:
-    """The jobs after one that runs `tasks`, each with its tasks that depend on those. None stands for all."""
-    later = list(_downstream(name, others))
-    wholly: set[str] = set()
-    # A job may follow one job task by task, and all of another that comes later in this list.
-    for _ in later:
-        partly = {name, *(job.name for job in later)} - wholly
-        for job in later:
-            entries = job.spec["after"]
-            if any(each["job"] in wholly or (each["job"] in partly and each["when"] != "EachTask") for each in entries):
-                wholly.add(job.name)
-    return [(job, None if job.name in wholly else tasks) for job in later]
+    """The jobs downstream of job `name`, each with its tasks that depend on `tasks`. None stands for all tasks."""
+    downstream = list(_downstream(name, others))
+    fully_affected: set[str] = set()
+    # Several passes, since a job may follow one job task by task, and wait for all of another later in the list.
+    for _ in downstream:
+        partly_affected = {name, *(job.name for job in downstream)} - fully_affected
+        for job in downstream:
+            for entry in job.spec["after"]:
+                waits_for_whole_job = entry["job"] in partly_affected and entry["when"] != "EachTask"
+                if entry["job"] in fully_affected or waits_for_whole_job:
+                    fully_affected.add(job.name)
+    return [(job, None if job.name in fully_affected else tasks) for job in downstream]
 
 
 async def why_out_of_order(client: Client, items: Items, upstream: JobView) -> str:
-    """Empty if a job with these items can follow `upstream` task by task, or if that can't be told yet."""
-    theirs = listed_items(JobSpec.model_validate(upstream.spec, extra="ignore"))
+    """Why a job with these items can't follow `upstream` task by task. Empty if it can, or if that isn't known yet."""
+    upstream_items = listed_items(JobSpec.model_validate(upstream.spec, extra="ignore"))
     if "itemsFrom" in upstream.spec and upstream.status.total:
-        theirs = await history.pinned_rows(client.access, upstream)
-    return pairing.why_out_of_order(items, theirs, upstream.name) if theirs else ""
+        upstream_items = await history.pinned_rows(client.access, upstream)
+    if not upstream_items:
+        return ""
+    return pairing.why_out_of_order(items, upstream_items, upstream.name)

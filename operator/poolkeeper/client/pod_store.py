@@ -1,4 +1,4 @@
-"""A folder in a pod as a store, through shell commands that run there."""
+"""Reads and writes files in a pod, through shell commands that run there."""
 
 import posixpath
 import re
@@ -18,7 +18,7 @@ from poolkeeper.storage.store import (
     raise_problem,
 )
 
-# Paths reach these as arguments, never as shell text. No name holds two slashes, so those end an entry.
+# Paths reach the scripts as arguments, never as shell text. No path holds two slashes in a row, so // ends an entry.
 _END = b"//\n"
 _PRELUDE = r"""
 cd "$1" || exit; shift; umask 002
@@ -31,7 +31,7 @@ case "$(readlink -f "$existing")/" in "${root%/}"/*) ;; *) refuse "it leads thro
 """
 _ENTRY = '[ ! -f "$1" ] || stat -L -c "$format" "$1"'
 _IS_FOLDER = '[ ! -d "$1" ] || echo yes'
-# Its last line shows that no output was lost.
+# The listing's last line, "end", shows that no output was lost.
 _LIST = rf"""
 [ ! -d "$1" ] || find -L "$1" \( -path "$2" -o -name '{DRAFT_PREFIX}*' \) -prune \
   -o -type f -exec stat -L -c "$format" {{}} + -o ! -type d -exec printf 'other|%s//\n' {{}} \; || exit
@@ -55,7 +55,7 @@ chmod "$3" "$draft" 2>/dev/null; mv -f "$draft" "$1" && version "$1"
 
 
 class PodStore(Store):
-    """`unlistable` hears of what a listing has to leave out."""
+    """A `Store` for a folder in a running pod. `unlistable` is called for each file that a listing has to leave out."""
 
     def __init__(
         self,
@@ -67,8 +67,11 @@ class PodStore(Store):
         *,
         unlistable: Callable[[Problem], None] = raise_problem,
     ) -> None:
-        self._connection, self._pod_path, self._container = connection, pod_path, container
-        self._folder, self._label = folder, label
+        self._connection = connection
+        self._pod_path = pod_path
+        self._container = container
+        self._folder = folder
+        self._label = label
         self._unlistable = unlistable
 
     def url(self, path: str) -> str:
@@ -85,9 +88,12 @@ class PodStore(Store):
             async for content in run_in_pod(self._connection, self._pod_path, self._container, command, stdin):
                 yield content
         except CommandFailed as failure:
-            known = {"absent": no_such_file, "changed": changed_meanwhile}.get(failure.said)
             url = self.url(path)
-            raise known(url) if known else Problem(Reason.STORAGE_UNUSABLE, f"{url}: {failure.said}") from None
+            if failure.said == "absent":
+                raise no_such_file(url) from None
+            if failure.said == "changed":
+                raise changed_meanwhile(url) from None
+            raise Problem(Reason.STORAGE_UNUSABLE, f"{url}: {failure.said}") from None
 
     async def list(self, prefix: str = "", *, without: str | None = None) -> AsyncGenerator[Entry]:
         pending = b""
@@ -103,33 +109,36 @@ class PodStore(Store):
             raise Problem(Reason.STORAGE_UNUSABLE, f"the listing of {self.url(prefix)} was cut short")
 
     async def entry(self, path: str) -> Entry | None:
-        line = await _whole(self._run(_ENTRY, path))
+        line = await _read_all(self._run(_ENTRY, path))
         return _entry(line.removesuffix(_END)) if line else None
 
     async def is_folder(self, path: str) -> bool:
-        return bool(await _whole(self._run(_IS_FOLDER, path)))
+        return bool(await _read_all(self._run(_IS_FOLDER, path)))
 
     def read(self, path: str, start: int = 0, *, version: str | None = None) -> AsyncGenerator[bytes]:
         return self._run(_READ, path, version or "", str(start + 1))
 
     async def checksum(self, entry: Entry) -> str:
-        """Computed in the pod, so that the file need not cross the network."""
-        line = await _whole(self._run(_CHECKSUM, entry.path, entry.version))
+        """The file's SHA-256, computed in the pod so that the file need not cross the network."""
+        line = await _read_all(self._run(_CHECKSUM, entry.path, entry.version))
         return line.decode().partition(" ")[0]
 
     async def change_mode(self, path: str, mode: int) -> Entry | None:
-        line = await _whole(self._run(_CHANGE_MODE, path, f"{mode:o}"))
+        line = await _read_all(self._run(_CHANGE_MODE, path, f"{mode:o}"))
         return _entry(line.removesuffix(_END)) if line else None
 
     async def write(
         self, path: str, content: bytes | AsyncIterable[bytes], *, size: int = 0, mode: int = PLAIN_MODE
     ) -> str:
-        stream, size = (_once(content), len(content)) if isinstance(content, bytes) else (content, size)
-        return (await _whole(self._run(_WRITE, path, str(size), f"{mode & 0o775:o}", stdin=stream))).decode().strip()
+        if isinstance(content, bytes):
+            size = len(content)
+            content = _as_stream(content)
+        version = await _read_all(self._run(_WRITE, path, str(size), f"{mode & 0o775:o}", stdin=content))
+        return version.decode().strip()
 
 
 def _relative(path: str) -> str:
-    """With ./ in front, so that no name is taken for an option."""
+    """The path with ./ in front, so that no name is taken for an option."""
     return f"./{normal_path(path)}".removesuffix("/")
 
 
@@ -138,9 +147,9 @@ def _entry(line: bytes) -> Entry:
     return Entry(name.removeprefix("./"), int(size), float(modified), f"{size} {stamp}", int(mode, 8) & 0o777)
 
 
-async def _once(content: bytes) -> AsyncIterator[bytes]:
+async def _as_stream(content: bytes) -> AsyncIterator[bytes]:
     yield content
 
 
-async def _whole(chunks: AsyncIterable[bytes]) -> bytes:
+async def _read_all(chunks: AsyncIterable[bytes]) -> bytes:
     return b"".join([content async for content in chunks])

@@ -5,15 +5,17 @@ from typing import Literal, NamedTuple
 
 
 class SheetFile(NamedTuple):
+    """A sample sheet to submit, with the options for parsing it. Each row becomes a task."""
+
     # Bytes, text, or the `Path` of a file.
     content: bytes | str | PathLike[str]
-    # Default: by the file's name, and else Lines.
+    # By default the file's name decides, and otherwise the format is Lines.
     format: Literal["Lines", "CSV", "TSV"] | None = None
     keep_all_rows: bool = False
     header: bool | None = None
 
     @property
     def as_bytes(self) -> bytes:
-        """Once it has been read."""
+        """The content. Only for a sheet whose content has already been read into bytes."""
         assert isinstance(self.content, bytes)
         return self.content

@@ -1,4 +1,4 @@
-"""What a job is made of: its manifest, and the ConfigMaps of its sheet and files. No I/O."""
+"""Builds a job's manifest, and the ConfigMaps of its sheet and files. No I/O."""
 
 import base64
 import gzip
@@ -23,19 +23,21 @@ from poolkeeper.jobs.files import ARCHIVE_KEY, read_files
 from poolkeeper.jobs.items import Items, listed_items
 from poolkeeper.jobs.sheets import SheetOptions, read_sheet, refuse_ambiguity
 
-# With room for the ending of a ConfigMap's name.
+# 240 characters leave room for the suffix of a ConfigMap's name.
 _JOB_NAME = r"(?=.{1,240}$)[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*"
 _KEY = r"[-._a-zA-Z0-9]{1,253}"
 
 
 @dataclass(frozen=True)
 class Submission:
+    """A validated job with its ConfigMaps, ready to be created in the cluster or printed for a dry run."""
+
     job: Body
     config_maps: list[Body]
-    # 0 if its sheet is in the cluster.
+    # The number of tasks, or 0 if the job names a sheet that is already in the cluster.
     tasks: int
     notices: list[Cause]
-    # None if it has none, or its sheet is in the cluster.
+    # None if the job has no items, or names a sheet that is already in the cluster.
     items: Items | None = None
 
     def with_labels(self, labels: Mapping[str, str] | None) -> "Submission":
@@ -48,10 +50,14 @@ class Submission:
 def prepare(
     name: str, spec: Mapping[str, Any], sheet: SheetFile | None = None, files: Mapping[str, bytes] | None = None
 ) -> Submission:
-    """`files` are by path. Raises `Problem` for whatever can be found wrong without a cluster."""
+    """Builds and validates a submission. `files` holds contents by path.
+
+    Raises `Problem` for every mistake that can be found without a cluster.
+    """
     if not (isinstance(name, str) and re.fullmatch(_JOB_NAME, name)):
         raise Problem(Reason.INVALID_SPEC, f"a job's name takes lower-case letters, digits and dashes, unlike {name!r}")
-    spec, config_maps = dict(spec), []
+    spec = dict(spec)
+    config_maps = []
     if sheet:
         config_maps.append(_config_map(f"{name}-sheet", {SHEET_KEY: checked_size(sheet.as_bytes)}))
         stated = {"format": sheet.format, "header": sheet.header, "keepAllRows": sheet.keep_all_rows or None}
@@ -75,27 +81,33 @@ def prepare(
     if items:
         output_folders.check(checked, items)
     job = {"apiVersion": names.API_VERSION, "kind": names.JOB_KIND, "metadata": {"name": name}, "spec": spec}
-    tasks = len(items.items) if items else checked.stated_count
-    return Submission(job, config_maps, tasks, [*notices.of_job(checked), *(items.notices if items else ())], items)
+    task_count = len(items.items) if items else checked.stated_count
+    all_notices = list(notices.of_job(checked))
+    if items:
+        all_notices += items.notices
+    return Submission(job, config_maps, task_count, all_notices, items)
 
 
 def keys_for(files: Mapping[str, bytes]) -> dict[str, bytes]:
-    """A file whose path makes no key goes in the archive."""
-    keys, others = {}, {}
+    """The files by ConfigMap key. Files whose paths can't be written as keys go into one archive."""
+    keys = {}
+    archived = {}
     for path, content in sorted(files.items()):
         key = path.replace("/", "..")
-        if re.fullmatch(_KEY, key) and key.replace("..", "/") == path and key != ARCHIVE_KEY and ".." not in key[:2]:
+        is_valid_key = re.fullmatch(_KEY, key) and not key.startswith("..")
+        if is_valid_key and key.replace("..", "/") == path and key != ARCHIVE_KEY:
             keys[key] = content
         else:
-            others[path] = content
-    if others:
-        keys[ARCHIVE_KEY] = _archive(others)
+            archived[path] = content
+    if archived:
+        keys[ARCHIVE_KEY] = _archive(archived)
+    # Raises for files that the operator would refuse.
     read_files(keys)
     return keys
 
 
 def _archive(files: Mapping[str, bytes]) -> bytes:
-    """With no times in it, so that the same files give the same bytes."""
+    """A tar.gz without timestamps, so that the same files give the same bytes."""
     packed = io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w") as archive:
         for path, content in files.items():
@@ -106,7 +118,7 @@ def _archive(files: Mapping[str, bytes]) -> bytes:
 
 
 def data_fields(values: Mapping[str, bytes]) -> Body:
-    """Text stays readable in a manifest."""
+    """A ConfigMap's `data` and `binaryData`. Text goes into `data`, so that it stays readable in a manifest."""
     fields: Body = {}
     for key, content in values.items():
         try:

@@ -1,4 +1,4 @@
-"""One user's way into one namespace."""
+"""The connection that every client call goes through."""
 
 import asyncio
 import contextlib
@@ -19,23 +19,27 @@ _OPERATOR_LABEL = "app.kubernetes.io/name=poolkeeper"
 _CHUNK_BYTES = 2**18
 
 
-# As kubectl prints it before a name.
-_KIND = re.compile(r"(ajob|arrayjob|epool|elasticpool)s?(\.poolkeeper\.dev)?", re.IGNORECASE)
+# The kind that kubectl prints before a name, as in arrayjob.poolkeeper.dev/align.
+_KIND_PREFIX = re.compile(r"(ajob|arrayjob|epool|elasticpool)s?(\.poolkeeper\.dev)?", re.IGNORECASE)
 
 
-class Access:
+class Session:
+    """A connection to the API server with the user's own credentials, bound to one namespace."""
+
     def __init__(self, connection: Connection, login: KubeLogin, namespace: str) -> None:
-        self.connection, self.login, self.namespace = connection, login, namespace
+        self.connection = connection
+        self.login = login
+        self.namespace = namespace
         self.cluster = KubeCluster(connection)
 
     async def read(self, kind: str, name: str) -> Body:
         prefix, _, name = str(name).rpartition("/")
-        if prefix and not _KIND.fullmatch(prefix):
+        if prefix and not _KIND_PREFIX.fullmatch(prefix):
             raise Problem(Reason.INVALID_SPEC, f"{prefix}/{name} is no name; state the namespace on its own")
         try:
             body = await self.cluster.read(kind, self.namespace, name) if name else None
-        except ApiRefusal as refusal:
-            if refusal.status != FORBIDDEN:
+        except ApiRefusal as error:
+            if error.status != FORBIDDEN:
                 raise
             rights = f"get on {names.PLURALS[kind]} in namespace {self.namespace}"
             raise Problem(Reason.INVALID_CREDENTIALS, f"you may not read {kind} {name}; that takes {rights}") from None
@@ -47,14 +51,14 @@ class Access:
         return JobView(await self.read(names.JOB_KIND, name))
 
     async def job_again(self, job: JobView) -> JobView:
-        """That very job as it is now, and never one that has taken its name."""
+        """Reads the job again. Raises `Problem` if another job has taken its name."""
         latest = await self.job(job.name)
         if latest.uid != job.uid:
             raise Problem(Reason.INPUT_NOT_FOUND, f"job {job.name} was deleted, and another job has its name now")
         return latest
 
     async def operator_deployment(self) -> tuple[str, str]:
-        """Namespace and name; the usual ones if the user may not look."""
+        """The namespace and name of the operator's Deployment, or the defaults if the user may not list those."""
         with contextlib.suppress(Problem):
             query = {"labelSelector": _OPERATOR_LABEL}
             for item in (await self.connection.request("GET", "/apis/apps/v1/deployments", query=query))["items"]:
@@ -62,15 +66,16 @@ class Access:
         return "poolkeeper", "poolkeeper"
 
     async def run_at_operator(self, command: Sequence[str]) -> AsyncIterator[bytes]:
-        """See `backends.output.OperatorShell`."""
+        """Runs a command in the operator's pod with kubectl exec, and yields its standard output."""
         namespace, deployment = await self.operator_deployment()
-        words = ["kubectl", *self.login.kubectl_flags, "exec", "-n", namespace, f"deploy/{deployment}", "--", *command]
+        target = ["-n", namespace, f"deploy/{deployment}"]
+        kubectl = ["kubectl", *self.login.kubectl_flags, "exec", *target, "--", *command]
         where = "the output is on the operator's host"
         if not shutil.which("kubectl"):
-            raise Problem(Reason.INPUT_NOT_FOUND, f"{where}, and it takes kubectl to run: {shlex.join(words)}")
+            raise Problem(Reason.INPUT_NOT_FOUND, f"{where}, and it takes kubectl to run: {shlex.join(kubectl)}")
         pipe = asyncio.subprocess.PIPE
         process = await asyncio.create_subprocess_exec(
-            *words, stdin=asyncio.subprocess.DEVNULL, stdout=pipe, stderr=pipe
+            *kubectl, stdin=asyncio.subprocess.DEVNULL, stdout=pipe, stderr=pipe
         )
         assert process.stdout
         try:
