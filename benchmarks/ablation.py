@@ -21,6 +21,8 @@ OFF = {
     "BRIEF_SHORTAGE": 0,
     "SAMPLE_AFTER": 0,
     "SAMPLE_NODES": 0,
+    "SAMPLE_TASKS": 3,
+    "SAMPLE_PRECISION": math.inf,
     "FEARED_VARIATION": 0,
     "TREND_EVIDENCE": math.inf,
     "COVER_STANDARD_ERRORS": 1e-9,

@@ -169,7 +169,10 @@ class DeadlineModel:
     def _nodes_for_sample(self, deadline: Deadline) -> int:
         snapshot = self._snapshot
         limits = self._limits
-        is_known = snapshot.run_times.finished.tasks >= tuning.GUESS_WEIGHT
+        finished = snapshot.run_times.finished
+        variation = finished.deviation / finished.mean if finished.total else 0
+        least_tasks = tuning.GUESS_WEIGHT if snapshot.spec.expected_task_duration else tuning.SAMPLE_TASKS
+        is_known = finished.tasks >= max(least_tasks, (variation / tuning.SAMPLE_PRECISION) ** 2)
         if is_known or not deadline.has_waited_for_sample(self._now) or self._is_shortage_brief:
             return 0
         return whole_nodes(min(snapshot.slots / limits.per_node, limits.nodes) * tuning.SAMPLE_NODES)

@@ -23,7 +23,11 @@ BRIEF_SHORTAGE = 0.25
 SAMPLE_AFTER = 0.03
 # The sample keeps this share of the job's nodes working. Off: two more runs are late, one by 60 %.
 SAMPLE_NODES = 0.125
-# A job's run time counts as known after this many tasks, and `expectedTaskDuration` fades out over them.
+# The sample lasts until this many tasks have finished, and the standard error of their mean is this share of it.
+# Both off: no change on the first half of the traces. On the second, one run with rnaseq's times is late by 37 %.
+SAMPLE_TASKS = 8
+SAMPLE_PRECISION = 0.12
+# `expectedTaskDuration` fades out over this many finished tasks.
 GUESS_WEIGHT = 3
 # Neighbours in the sample must be this many standard errors more alike than chance makes them, to show a trend.
 # Off: with short tasks first, 3 of 11 runs are late instead of none.
