@@ -30,7 +30,9 @@ async def test_a_job_waits_at_its_cap_and_goes_on_when_that_is_raised(backend, p
         await rig.restart()
         await asyncio.sleep(HOUR)
         message = await rig.shows(job, "Admitted", "MaxCostReached")
-        spent, more = map(float, re.match(r"(.+) of maxCost 3.2 is spent.* take (.+) more", message).groups())
+        spent, more = map(
+            float, re.match(r"the job has spent (.+) of its maxCost of 3.2, .* about (.+) more", message).groups()
+        )
         assert 2.6 <= spend(rig, job) <= 3.2 and spent == pytest.approx(spend(rig, job), abs=0.02)
         assert not rig.cloud.vms
         rig.edit(job, maxCost=100)

@@ -1,5 +1,6 @@
 """Takes a snapshot of the jobs that compete for some pools, has it planned, and hands the plan to the jobs."""
 
+import json
 import math
 import operator
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -21,6 +22,7 @@ from poolkeeper.planning.snapshot import JobBudget, JobInPool, JobPlan, NodeNeed
 
 # After a plan, planning pauses for this many times as long as the plan took, to limit its share of the CPU.
 _PAUSE_FACTOR = 8
+_CAP_MARGIN = 1.25
 
 
 @dataclass
@@ -211,6 +213,10 @@ def _why_cap_blocks(job: Job, budget: JobBudget) -> Cause | None:
     if any(job.funds.tasks_at(pool_state.task_cost) >= 1 for pool_state in usable):
         return None
     spent = sum(map(job.cost_in, job.pool_states))
-    figures = f"{spent:.4g} of maxCost {job.spec.max_cost:g} is spent"
-    more = f"finishing should take {budget.cost_to_finish:.4g} more"
-    return Cause(Reason.MAX_COST_REACHED, f"{figures}, and {more}; raise maxCost to go on")
+    spending = f"the job has spent {spent:.4g} of its maxCost of {job.spec.max_cost:g}"
+    need = f"needs about {budget.cost_to_finish:.4g} more"
+    # An estimate can fall short, and a cap that is only just enough would stop the job again.
+    enough = math.ceil(spent + _CAP_MARGIN * budget.cost_to_finish)
+    patch = json.dumps({"spec": {"maxCost": enough}})
+    command = f"kubectl patch ajob {job.ref.name} -n {job.ref.namespace} --type merge -p '{patch}'"
+    return Cause(Reason.MAX_COST_REACHED, f"{spending}, and {need}; to go on, raise maxCost: {command}")

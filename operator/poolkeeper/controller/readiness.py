@@ -7,11 +7,14 @@ from poolkeeper.api.conditions import Cause, ConditionType, Reason
 from poolkeeper.controller.tracked_pool import TrackedPool
 from poolkeeper.planning.autoscaling import Target
 from poolkeeper.planning.observation import Observation
+from poolkeeper.planning.queue_waits import QueueWait
 
 _TRANSIENT = (Reason.CLOUD_UNAVAILABLE, Reason.KUBERNETES_UNAVAILABLE)
 # A transient error is shown only once a call has failed this many times in a row.
 _FAILURES_BEFORE_SHOWN = 3
 _NAMES_SHOWN = 5
+_SHORTEST_WAIT_SHOWN = 60.0
+_WAYS_AHEAD = "to start sooner, raise the job's priority or the pool's maxNodes"
 
 
 def is_persistent(cause: Cause, failures: int) -> bool:
@@ -64,4 +67,19 @@ def why_jobs_wait(
         return Cause(Reason.POOL_UNHEALTHY, f"the nodes of pool {name} fail; see its NodesUnhealthy condition")
     if not nodes.usable or nodes.booting:
         return Cause(Reason.POOL_BOOTING, f"pool {name} is waiting for nodes")
-    return Cause(Reason.POOL_FULL, f"pool {name} has no room for a task of this job yet")
+    return Cause(Reason.POOL_FULL, f"pool {name} has no room for a task of this job yet; {_WAYS_AHEAD}")
+
+
+def behind_other_job(pool_name: str, wait: QueueWait) -> Cause:
+    message = f"pool {pool_name} is full, and this job waits behind job {wait.behind}"
+    if wait.seconds is not None and wait.seconds >= _SHORTEST_WAIT_SHOWN:
+        message += f", for about {_roughly(wait.seconds)}"
+    return Cause(Reason.POOL_FULL, f"{message}; {_WAYS_AHEAD}")
+
+
+def _roughly(seconds: float) -> str:
+    """Round coarsely, since each change of the text is a write to the job's status."""
+    if seconds < 90 * 60:
+        minutes = min((2, 5, 10, 20, 30, 45, 60, 90), key=lambda minutes: abs(minutes * 60 - seconds))
+        return f"{minutes} minutes"
+    return f"{round(seconds / 3600)} hours"

@@ -18,6 +18,7 @@ from poolkeeper.controller.withdrawals import Withdrawals
 from poolkeeper.controller.work_queue import Step, WorkQueue
 from poolkeeper.jobs.admission import is_under_way
 from poolkeeper.jobs.pool import Pool
+from poolkeeper.planning.queue_waits import QueueWait, queue_waits
 
 T = TypeVar("T")
 # However fast the cloud, a call gets this long before the pass goes on without it.
@@ -126,8 +127,11 @@ class PoolSession:
         target = self.reconciler.target
         wait = readiness.why_jobs_wait(tracked, self.reconciler.seen, target, problem)
         blocker = problem if problem and problem.reason is not Reason.INVALID_RULE else None
+        waits_in_queue = self._waits_in_queue() if wait.reason is Reason.POOL_FULL else {}
         for job in pool_queue.live:
-            pool_queue.all[job.ref.uid].record_wait(pool_queue.name, wait, is_usable=blocker is None)
+            queue_wait = waits_in_queue.get(job.ref.uid)
+            own_wait = readiness.behind_other_job(pool_queue.name, queue_wait) if queue_wait else wait
+            pool_queue.all[job.ref.uid].record_wait(pool_queue.name, own_wait, is_usable=blocker is None)
             pool_queue.all[job.ref.uid].report()
         self._report_failures(blocker)
         if tracked.deleting:
@@ -135,6 +139,12 @@ class PoolSession:
             tracked.set_trouble(ConditionType.CLEANUP_BLOCKED, blocked)
             problem = readiness.why_deleting(self._jobs_under_way())
         tracked.report(problem)
+
+    def _waits_in_queue(self) -> dict[str, QueueWait]:
+        seen = self.reconciler.seen
+        assert seen
+        snapshots = [job.snapshot(self.pool) for job in self._pool_queue.live]
+        return queue_waits(snapshots, seen.packing, seen.nodes.usable, self._shared.context.clock.now())
 
     def _report_failures(self, blocker: Cause | None) -> None:
         """Show each call that keeps failing on its job, and name those jobs on the pool.

@@ -1,0 +1,31 @@
+"""A job that waits in a full pool says behind which job, and for about how long."""
+
+import asyncio
+from datetime import datetime
+
+import pytest
+
+from poolkeeper.simulation.cloud import Fate
+from tests.support.rig import Rig, clouds, on_virtual_time
+
+HOUR = 3600
+
+
+@clouds
+@on_virtual_time
+async def test_each_job_names_the_one_before_it_and_the_wait_that_then_comes_true(backend):
+    async with Rig(backend) as rig:
+        rig.tasks.fate = lambda _: Fate(HOUR / 2)
+        rig.pool(maxNodes=1)
+        rig.job("flood", count=12, expectedTaskDuration="30m")
+        await asyncio.sleep(600)
+        second = rig.job("second", count=4)
+        third = rig.job("third", count=1)
+        await asyncio.sleep(120)
+        asked_at = rig.clock.now()
+        assert rig.condition(second, "Admitted")["reason"] == "PoolFull"
+        assert "behind job flood, for about 90 minutes;" in rig.condition(second, "Admitted")["message"]
+        # Nobody knows yet how long the second job's tasks take.
+        assert "behind job second;" in rig.condition(third, "Admitted")["message"]
+        started = datetime.fromisoformat((await rig.succeeded(second))["startTime"]).timestamp()
+        assert started - asked_at == pytest.approx(1.5 * HOUR, rel=0.2)
