@@ -138,7 +138,7 @@ def test_a_note_that_is_too_new_or_damaged_is_refused(stored, advice):
 
 
 def test_the_backend_loads_no_sdk_until_it_connects():
-    script = "import sys, poolkeeper.backends.google.kind; print(*sys.modules)"
+    script = "import sys, poolkeeper.backends.google.provider; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not [name for name in loaded if name.startswith(("google.cloud.", "google.protobuf", "grpc"))]
 

@@ -33,8 +33,10 @@ class LocalEdits:
     """The job's sheet and files as they are on this machine. Each is None if it hasn't changed since it was sent."""
 
     def __init__(self, job: JobView, sheet_path: Path | None, file_paths: Sequence[Path], command: Sequence[str]):
-        if (sheet_path and "itemsFrom" not in job.spec) or (file_paths and "files" not in job.spec):
-            raise click.UsageError(f"job {job.name} has no {'sheet' if sheet_path else 'files'} to replace")
+        if sheet_path and "itemsFrom" not in job.spec:
+            raise click.UsageError(f"job {job.name} has no sheet to replace")
+        if file_paths and "files" not in job.spec:
+            raise click.UsageError(f"job {job.name} has no files to replace")
         self._job = job
         self._sources = Sources.recall(job.original_uid)
         sources = self._sources

@@ -64,7 +64,7 @@ async def _chosen_tasks(client: Client, job: JobView, indexes: Sequence[str], it
     if not items:
         return chosen
     known = await history.items_of(client.access, job)
-    if 0 < len(known) < job.status.total:
+    if "itemsFrom" in job.spec and len(known) < job.status.total:
         raise click.ClickException(f"you may not read the sheet of job {job.name}, so name its tasks with --indexes")
     for item in items:
         chosen.update(task_choice.tasks_with(item, known, job))

@@ -49,7 +49,8 @@ async def _tasks_to_show(client: Client, job: JobView, failed: bool) -> Iterable
     tasks = set(await history.failed_tasks(client.access, job))
     tasks |= {failure.index for failure in job.status.recent_failures or () if failure.index not in job.succeeded}
     if not failed:
-        tasks |= {*job.succeeded, *(task_try.task for task_try in (await client.tries(job.name)).tries)}
+        tasks.update(await history.succeeded_tasks(client.access, job))
+        tasks.update(task_try.task for task_try in (await client.tries(job.name)).tries)
     if not tasks:
         what = "failed" if failed else "ended; name one that runs"
         click.echo(f"No task of job {job.name} has {what}", err=True)

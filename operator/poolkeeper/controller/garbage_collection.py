@@ -22,3 +22,5 @@ async def collect_garbage_forever(known: KnownObjects, providers: Providers, con
                 await provider.tidy(known.owned_uids, context)
             except Problem as problem:
                 log.warning("can't tidy up after %s pools: %s", name, problem)
+            except Exception:
+                log.exception("can't tidy up after %s pools", name)

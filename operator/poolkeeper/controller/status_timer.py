@@ -85,6 +85,9 @@ class StatusTimer:
         except Problem as problem:
             log.warning("status not written: %s", problem, extra={"object": str(self._ref)})
             pause = _RETRY_AFTER
+        except Exception:
+            log.exception("status not written", extra={"object": str(self._ref)})
+            pause = _RETRY_AFTER
         finally:
             self._writing = None
         if self.unsaved:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import AsyncGenerator, AsyncIterable, Sequence
+from http import HTTPStatus
 from urllib.parse import urlencode
 
 import aiohttp
@@ -51,8 +52,10 @@ async def run_in_pod(
                 sending.cancel()
                 await asyncio.gather(sending, return_exceptions=True)
     except aiohttp.WSServerHandshakeError as error:
-        message = f"the Kubernetes API answered {error.status} to a command in a pod; that takes create on pods/exec"
-        raise Problem(Reason.INVALID_CREDENTIALS, message) from None
+        message = f"the Kubernetes API answered {error.status} to a command in a pod"
+        if error.status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            raise Problem(Reason.INVALID_CREDENTIALS, f"{message}; you need the right to create pods/exec") from None
+        raise Problem(Reason.KUBERNETES_UNAVAILABLE, f"{message}; check that the pod runs, and try again") from None
     except (aiohttp.ClientError, TimeoutError) as error:
         raise Problem(Reason.KUBERNETES_UNAVAILABLE, f"a command in a pod was cut off: {error}") from None
 

@@ -191,8 +191,7 @@ class Connection:
         response = await self.api.call_api(method, url, headers, body)
         if response.status >= 400:
             answer = await response.read()
-            is_json = answer.startswith(b"{")
-            message = json.loads(answer).get("message", "") if is_json else answer[:200].decode()
+            message = _error_message(answer)
             is_busy = response.status in (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
             if is_busy and "Retry-After" in response.headers:
                 self._pause(response.headers["Retry-After"])
@@ -211,3 +210,11 @@ class Connection:
 
     async def aclose(self) -> None:
         await self.api.close()
+
+
+def _error_message(answer: bytes) -> str:
+    """The API server answers with a Status, but a proxy in front of it may answer with any page."""
+    try:
+        return str(json.loads(answer)["message"])
+    except (ValueError, KeyError, TypeError):
+        return answer[:200].decode(errors="replace")

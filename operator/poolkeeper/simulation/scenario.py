@@ -103,7 +103,7 @@ class Report:
     def add_up_pools(self) -> None:
         for name in _SUMS:
             setattr(self, name, sum(getattr(pool, name) for pool in self.pools.values()))
-        self.last_formula_error = next((pool.last_formula_error for pool in self.pools.values()), None)
+        self.last_formula_error = next(filter(None, (pool.last_formula_error for pool in self.pools.values())), None)
         for moments in zip(*(pool.history for pool in self.pools.values()), strict=True):
             seconds, *figures = zip(*moments, strict=True)
             self.history.append(Moment(seconds[0], *map(sum, figures)))

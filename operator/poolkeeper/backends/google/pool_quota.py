@@ -131,8 +131,8 @@ class PoolQuota:
 
     def reserve(self, snapshot: JobSnapshot, wave: Wave) -> None:
         self._count_cache_key = None
-        terms = Terms.of(snapshot.task, wave.attempt, self._pool.node)
-        self._reserve([wave], self._cost(self._shape(wave, terms)))
+        assert wave.terms
+        self._reserve([wave], self._cost(self._shape(wave, wave.terms)))
 
 
 def _add(total: Counter[str], cost: Amounts, nodes: int) -> None:

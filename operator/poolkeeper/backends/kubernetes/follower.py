@@ -93,9 +93,9 @@ class PodFollower:
                 yield replace(pod, deadline=math.inf)
             else:
                 del self._vanished[pod]
-                self._report_vanished(pod, now)
+                self._report_vanished(pod)
 
-    def _report_vanished(self, pod: Pod, now: float) -> None:
+    def _report_vanished(self, pod: Pod) -> None:
         job = pod.try_spec.job
         task = pod.try_spec.task
         snapshot = self._host.snapshot(job)
@@ -104,7 +104,7 @@ class PodFollower:
         if snapshot and task in snapshot.submitted and not is_replaced:
             if pod.stage is not Stage.ENDED:
                 pod = replace(pod, disruption=_DELETED_BY_FORCE, deadline=0.0)
-            self._host.report(snapshot.job, result_of(pod, now))
+            self._host.report(snapshot.job, result_of(pod, self._clock.now()))
 
     def _since_of(self, pod: Pod, now: float) -> _StateSince:
         state = (pod.stage, pod.trouble.reason if pod.trouble else None, pod.gates)
