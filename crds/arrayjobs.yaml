@@ -71,6 +71,7 @@ spec:
           metadata:
             type: object
           spec:
+            description: What you ask for.
             properties:
               pool:
                 maxLength: 253
@@ -85,13 +86,13 @@ spec:
                 maxItems: 16
                 minItems: 1
                 type: array
-                description: In place of `pool`. Work goes where a task is cheapest and can be had now, and in this order
-                  where prices tie or are missing.
+                description: Several ElasticPools to run in, in place of `pool`. Tasks go to the cheapest pool that has capacity
+                  now. Where prices tie or are missing, the order of this list decides.
               count:
                 maximum: 1000000
                 minimum: 1
                 type: integer
-                description: How many tasks. Each gets TASK_INDEX, from 0.
+                description: The number of tasks. Each gets its index, from 0, as TASK_INDEX.
               items:
                 items:
                   maxLength: 4096
@@ -100,18 +101,20 @@ spec:
                 maxItems: 100000
                 minItems: 1
                 type: array
-                description: One task for each, which gets it as TASK_ITEM.
+                description: One task runs for each item, and gets the item as TASK_ITEM.
               itemsFrom:
+                description: One task runs for each row of a sample sheet. The sheet is pinned when the job starts.
                 properties:
                   configMapKeyRef:
+                    description: The ConfigMap and key that hold the sheet.
                     properties:
                       name:
-                        description: The object, in the job's namespace.
+                        description: The name of the ConfigMap or Secret, in the job's namespace.
                         maxLength: 253
                         pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                         type: string
                       key:
-                        description: The key in it.
+                        description: The key to read.
                         maxLength: 253
                         pattern: ^[-._a-zA-Z0-9]+$
                         type: string
@@ -119,23 +122,22 @@ spec:
                     - name
                     - key
                     type: object
-                    description: Where the sheet is.
                   format:
                     enum:
                     - Lines
                     - CSV
                     - TSV
                     type: string
-                    description: '`CSV` and `TSV` start with a header row. A column `read_1` becomes TASK_ITEM_READ_1. Default:
-                      by the ending of the key, and else `Lines`.'
+                    description: 'The sheet''s format. `CSV` and `TSV` start with a header row, and a column `read_1` becomes
+                      TASK_ITEM_READ_1. Default: chosen by the key''s file extension, or else `Lines`.'
                   header:
                     type: boolean
-                    description: With false, the first row is a task too, and the columns are TASK_ITEM_1, TASK_ITEM_2 and
-                      so on. With true, it is the header even if it looks like data.
+                    description: Whether the first row is a header. With false, it is a task too, and the columns are TASK_ITEM_1,
+                      TASK_ITEM_2 and so on. With true, it is the header even if it looks like data.
                   keepAllRows:
                     type: boolean
-                    description: '`CSV` and `TSV`: skip no comment, title or section. The first row is then the header, and
-                      every other a task.'
+                    description: 'For `CSV` and `TSV`: don''t skip rows that look like comments, titles or sections. The first
+                      row is then the header, and all other rows are tasks.'
                 required:
                 - configMapKeyRef
                 type: object
@@ -143,27 +145,28 @@ spec:
                 - fieldPath: .header
                   message: Lines has no header; choose CSV or TSV
                   rule: '!(has(self.header) && self.header && has(self.format) && self.format == ''Lines'')'
-                description: One task for each row of a sample sheet, which is pinned when the job starts.
               matrix:
                 maxProperties: 32
                 minProperties: 1
                 type: object
-                description: 'One task for each combination, such as {lr: [0.1, 0.01], seed: [1, 2]}, which gives TASK_ITEM_LR
-                  and TASK_ITEM_SEED. Names are sorted, and the last varies fastest.'
+                description: 'One task runs for each combination of values. For example, {lr: [0.1, 0.01], seed: [1, 2]} gives
+                  four tasks, each with TASK_ITEM_LR and TASK_ITEM_SEED. Names are sorted, and the last varies fastest.'
                 x-kubernetes-preserve-unknown-fields: true
               after:
-                description: Jobs to wait for. When their tasks are redone, so are the tasks that depend on them.
+                description: Jobs to wait for. When their tasks are redone, so are the tasks of this job that depend on them.
                 items:
+                  description: An upstream job that this job waits for.
                   properties:
                     job:
-                      description: An ArrayJob in the same namespace, in any pool.
+                      description: The name of the upstream ArrayJob, which is in the same namespace, in any pool.
                       maxLength: 253
                       pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                       type: string
                     when:
                       default: Succeeded
-                      description: Start when it has succeeded, or has ended either way; or start each task when its task
-                        of that index has succeeded.
+                      description: 'When this job starts. `Succeeded`: once the upstream job has succeeded. `Ended`: once
+                        it has succeeded or failed. `EachTask`: each task starts once the upstream task with the same index
+                        has succeeded.'
                       enum:
                       - Succeeded
                       - Ended
@@ -181,7 +184,8 @@ spec:
                 description: A container image, which a kubernetes pool requires. A local pool runs the command on the host,
                   and warns.
               command:
-                description: Replaces the image's entrypoint. It arrives unchanged, with no shell or $(VAR) expansion.
+                description: The command that each task runs, in place of the image's entrypoint. It is passed unchanged,
+                  with no shell or $(VAR) expansion.
                 items:
                   maxLength: 32768
                   pattern: ^[^\x00]*$
@@ -190,11 +194,12 @@ spec:
                 minItems: 1
                 type: array
               env:
-                description: Variables for every task.
+                description: Environment variables for every task.
                 items:
+                  description: An environment variable that every task gets.
                   properties:
                     name:
-                      description: Letters, digits and underscores.
+                      description: The variable's name, made of letters, digits and underscores.
                       maxLength: 128
                       pattern: ^[A-Za-z_][A-Za-z0-9_]*$
                       type: string
@@ -202,39 +207,20 @@ spec:
                       maxLength: 32768
                       pattern: ^[^\x00]*$
                       type: string
-                      description: Arrives unchanged.
+                      description: The variable's value, which reaches the task unchanged.
                     valueFrom:
+                      description: Read the value from a Secret, a ConfigMap or Secret Manager.
                       properties:
                         secretKeyRef:
-                          properties:
-                            name:
-                              description: The object, in the job's namespace.
-                              maxLength: 253
-                              pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
-                              type: string
-                            key:
-                              description: The key in it.
-                              maxLength: 253
-                              pattern: ^[-._a-zA-Z0-9]+$
-                              type: string
-                            optional:
-                              default: false
-                              description: Leave the variable unset if the object or key is missing.
-                              type: boolean
-                          required:
-                          - name
-                          - key
-                          type: object
                           description: 'A key of a Secret labelled `poolkeeper.dev/task-env: "true"`.'
-                        configMapKeyRef:
                           properties:
                             name:
-                              description: The object, in the job's namespace.
+                              description: The name of the ConfigMap or Secret, in the job's namespace.
                               maxLength: 253
                               pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                               type: string
                             key:
-                              description: The key in it.
+                              description: The key to read.
                               maxLength: 253
                               pattern: ^[-._a-zA-Z0-9]+$
                               type: string
@@ -246,7 +232,27 @@ spec:
                           - name
                           - key
                           type: object
+                        configMapKeyRef:
                           description: A key of a ConfigMap.
+                          properties:
+                            name:
+                              description: The name of the ConfigMap or Secret, in the job's namespace.
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                              type: string
+                            key:
+                              description: The key to read.
+                              maxLength: 253
+                              pattern: ^[-._a-zA-Z0-9]+$
+                              type: string
+                            optional:
+                              default: false
+                              description: Leave the variable unset if the object or key is missing.
+                              type: boolean
+                          required:
+                          - name
+                          - key
+                          type: object
                         secretManager:
                           maxLength: 512
                           pattern: ^projects/[^/]+/secrets/[^/]+/versions/[^/]+$
@@ -257,7 +263,6 @@ spec:
                       - message: set exactly one of secretKeyRef, configMapKeyRef, secretManager
                         rule: '[has(self.secretKeyRef), has(self.configMapKeyRef), has(self.secretManager)].exists_one(present,
                           present)'
-                      description: Take the value from elsewhere.
                   required:
                   - name
                   type: object
@@ -270,6 +275,7 @@ spec:
                 maxItems: 128
                 type: array
               resources:
+                description: The resources that one task needs.
                 properties:
                   cpu:
                     anyOf:
@@ -280,7 +286,7 @@ spec:
                       - or any other number
                     - pattern: ^(0*[1-9][0-9]*(\.[0-9]*)?|0*\.[0-9]*[1-9][0-9]*)m?$
                     default: '1'
-                    description: Cores, such as 2, 0.5 or 500m.
+                    description: Cores for each task, such as 2, 0.5 or 500m.
                     exclusiveMinimum: true
                     maxItems: 0
                     maxLength: 16
@@ -312,10 +318,10 @@ spec:
                       - []
                       - {}
                     x-kubernetes-preserve-unknown-fields: true
-                    description: Such as 4Gi.
+                    description: Memory for each task, such as 4Gi.
                   gpu:
                     default: 0
-                    description: Whole GPUs.
+                    description: Whole GPUs for each task.
                     maximum: 1024
                     minimum: 0
                     type: integer
@@ -343,19 +349,19 @@ spec:
                 default:
                   cpu: '1'
                   gpu: 0
-                description: What one task needs.
               volumes:
-                description: Data that tasks see.
+                description: Buckets and file systems to mount in every task.
                 items:
+                  description: A bucket or file system that is mounted in every task.
                   properties:
                     mountPath:
-                      description: Where tasks see it.
+                      description: The path at which tasks see the volume.
                       maxLength: 1024
                       pattern: ^/[^\x00-\x1f:,]*$
                       type: string
                     readOnly:
                       default: false
-                      description: Refuse writes.
+                      description: Mount the volume read-only.
                       type: boolean
                     gcs:
                       maxLength: 1024
@@ -364,9 +370,10 @@ spec:
                       type: string
                       description: 'Google: a bucket or a folder in it, such as gs://bucket/dir.'
                     nfs:
+                      description: 'Google: an NFS export.'
                       properties:
                         server:
-                          description: Host name or address.
+                          description: The NFS server's host name or address.
                           maxLength: 1024
                           minLength: 1
                           pattern: ^[^\x00-\x20]+$
@@ -380,11 +387,10 @@ spec:
                       - server
                       - path
                       type: object
-                      description: 'Google: an NFS export.'
                     poolMount:
                       pattern: ^[A-Za-z0-9][A-Za-z0-9_-]{0,62}$
                       type: string
-                      description: 'Azure: one of the pool''s `mounts`.'
+                      description: 'Azure: the name of one of the pool''s `mounts`.'
                   required:
                   - mountPath
                   type: object
@@ -394,23 +400,24 @@ spec:
                 maxItems: 16
                 type: array
               files:
+                description: Scripts and small files, which are put in each task's own working directory. They are pinned
+                  when the job starts.
                 properties:
                   configMap:
-                    description: Each key is a file, and `..` in a key stands for a slash. The key `files.tar.gz` is unpacked.
+                    description: The name of a ConfigMap. Each key is a file, and `..` in a key stands for a slash. The key
+                      `files.tar.gz` is unpacked.
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                     type: string
                 required:
                 - configMap
                 type: object
-                description: Scripts and small files, laid in a working directory of each task's own. They are pinned when
-                  the job starts.
               outputs:
                 maxLength: 512
                 pattern: ^[^\x00-\x1f]+$
                 type: string
-                description: A folder of the pool's storage. What a task leaves in TASK_OUTPUT is copied there if it succeeds.
-                  With `{item}` or `{index}` in it, each task has a folder of its own.
+                description: The folder of the pool's storage for results. When a task succeeds, what it left in TASK_OUTPUT
+                  is copied there. With `{item}` or `{index}` in the path, each task has a folder of its own.
               schedulingPolicy:
                 default: AsSoonAsPossible
                 description: '`InOrder` runs one task at a time by rising index, retries included.'
@@ -426,17 +433,18 @@ spec:
                 maximum: 1000000
                 minimum: 1
                 type: integer
-                description: 'The most tasks at once, retries included. Default: as many as fit.'
+                description: 'The most tasks that may run at once, retries included. Default: as many as fit.'
               priority:
                 default: 0
-                description: Higher goes first, then older. Running tasks are never evicted.
+                description: Jobs with a higher priority go first, and among equals the older job does. Running tasks are
+                  never evicted.
                 exclusiveMaximum: true
                 minimum: -2147483648
                 type: integer
                 maximum: 2147483648
               retries:
                 default: 0
-                description: More tries for each task after its own failures. Preemptions spend none.
+                description: More tries for each task after its own failures. Preemptions spend none of these retries.
                 maximum: 100
                 minimum: 0
                 type: integer
@@ -444,7 +452,8 @@ spec:
                 maximum: 1000000
                 minimum: 0
                 type: integer
-                description: 'Stop once more than this many have failed for good. Default: run all, then fail if any did.'
+                description: 'Stop the job once more than this many tasks have failed for good. Default: run all tasks, then
+                  fail if any did.'
               taskTimeout:
                 maxLength: 32
                 type: string
@@ -461,9 +470,9 @@ spec:
                   rule: self.matches(r'^([0-9]{1,6}(\.[0-9]+)?(ms|s|m|h|d))+$')
                 - message: must not be 0
                   rule: self.matches('[1-9]')
-                description: End a try that runs longer. That counts as a failure.
+                description: End a try that runs longer than this. The try counts as a failure.
               noRetryExitCodes:
-                description: Exit codes that fail a task for good.
+                description: Exit codes that fail a task for good, with no retry.
                 items:
                   maximum: 255
                   minimum: 1
@@ -472,28 +481,29 @@ spec:
                 type: array
               retryMemoryFactor:
                 default: 1
-                description: After a failure that memory could explain, the retry books this many times as much, up to a whole
-                  node.
+                description: After a failure that a lack of memory could explain, the retry books this many times as much
+                  memory, up to a whole node.
                 maximum: 16
                 minimum: 1
                 type: number
               suspend:
                 default: false
-                description: Start no more tasks. Running ones finish.
+                description: Start no more tasks. Running tasks finish.
                 type: boolean
               cancel:
                 type: boolean
                 description: End the running tasks and fail the job. Its records and logs stay.
               rerun:
                 default: 0
-                description: Raise it on a failed job to run what did not succeed, with fresh retries.
+                description: Raise this number on a failed job to run the tasks that did not succeed, with fresh retries.
                 maximum: 10000
                 minimum: 0
                 type: integer
               rerunOptions:
+                description: Options for one rerun. With them, a job that succeeded can be rerun too.
                 properties:
                   rerun:
-                    description: The value of `spec.rerun` that these are for. A later rerun ignores them.
+                    description: The value of `spec.rerun` that these options are for. A later rerun ignores them.
                     maximum: 10000
                     minimum: 1
                     type: integer
@@ -514,14 +524,13 @@ spec:
                     description: Drop the checkpoints of the tasks that run.
                   noDownstream:
                     type: boolean
-                    description: Redo nothing of the jobs that come after this one. They get the condition `Stale`.
+                    description: Don't redo any task of the jobs that come after this one. Those jobs get the condition `Stale`.
                 required:
                 - rerun
                 type: object
                 x-kubernetes-validations:
                 - message: set indexes or all, not both
                   rule: '!(has(self.indexes) && has(self.all) && self.all)'
-                description: What one rerun does besides. With them, a job that succeeded can be rerun too.
               ttlSecondsAfterFinished:
                 exclusiveMaximum: true
                 minimum: 0
@@ -544,8 +553,8 @@ spec:
                   rule: self.matches(r'^([0-9]{1,6}(\.[0-9]+)?(ms|s|m|h|d))+$')
                 - message: must not be 0
                   rule: self.matches('[1-9]')
-                description: 'A deadline, from creation. A pool with `spot.fallback: ForDeadlines` buys dedicated nodes to
-                  meet it.'
+                description: 'A deadline, counted from the job''s creation. A pool with `spot.fallback: ForDeadlines` buys
+                  dedicated nodes to meet it.'
               expectedTaskDuration:
                 maxLength: 32
                 type: string
@@ -562,7 +571,7 @@ spec:
                   rule: self.matches(r'^([0-9]{1,6}(\.[0-9]+)?(ms|s|m|h|d))+$')
                 - message: must not be 0
                   rule: self.matches('[1-9]')
-                description: A first guess, until tasks have finished.
+                description: Your estimate of one task's run time, which is used until tasks have finished.
               checkpointEvery:
                 maxLength: 32
                 type: string
@@ -580,13 +589,13 @@ spec:
                 - message: must not be 0
                   rule: self.matches('[1-9]')
                 description: Your promise that a task saves its state in TASK_CHECKPOINT this often, and resumes from there.
-                  Needs storage.
+                  The pool needs storage for this.
               maxCost:
                 exclusiveMinimum: true
                 maximum: 1000000000000000.0
                 type: number
-                description: Start nothing that is expected to take the job's cost past this, in the currency of the pools'
-                  `prices`.
+                description: A cap on the job's cost, in the currency of the pools' `prices`. No task starts that is expected
+                  to take the cost past the cap.
                 minimum: 0
             required:
             - command
@@ -687,12 +696,12 @@ spec:
               message: rerunOptions can change only with rerun
               rule: self.rerun > oldSelf.rerun || (has(self.rerunOptions) == has(oldSelf.rerunOptions) && (!has(self.rerunOptions)
                 || self.rerunOptions == oldSelf.rerunOptions))
-            description: What you ask for.
           status:
+            description: What the operator last saw.
             properties:
               observedGeneration:
                 type: integer
-                description: The generation of the spec that this describes.
+                description: The generation of the spec that this status describes.
               phase:
                 description: Where the job stands.
                 enum:
@@ -703,7 +712,7 @@ spec:
                 - Failed
                 type: string
               total:
-                description: All tasks.
+                description: The number of tasks in the job.
                 type: integer
               succeeded:
                 description: Tasks that succeeded.
@@ -715,54 +724,56 @@ spec:
                 description: Tasks running now.
                 type: integer
               queued:
-                description: All other tasks. In a job that was stopped, those that never finished.
+                description: Tasks that no other count includes. In a job that was stopped, these are the tasks that never
+                  finished.
                 type: integer
               skipped:
                 type: integer
-                description: Tasks that can't run, because a job in `after` failed. They go on if it is rerun.
+                description: Tasks that can't run, because a job in `after` failed. They go on if that job is rerun.
               publishedNothing:
                 type: integer
-                description: Tasks of a job with `outputs` that succeeded, and left no file in TASK_OUTPUT.
+                description: 'In a job with `outputs`: tasks that succeeded, but left no file in TASK_OUTPUT.'
               preemptions:
                 description: Tries lost to preemption or a VM fault.
                 type: integer
               succeededIndexes:
                 type: string
-                description: Such as 0-77,79-412. Ends in `...` if cut.
+                description: The indexes of the tasks that succeeded, such as 0-77,79-412. Ends in `...` if truncated.
               failedIndexes:
                 type: string
-                description: Likewise.
+                description: The indexes of the tasks that failed for good, in the form of `succeededIndexes`.
               skippedIndexes:
                 type: string
-                description: Likewise.
+                description: The indexes of the skipped tasks, in the form of `succeededIndexes`.
               indexesTruncated:
                 type: boolean
-                description: Set when an index string was cut. The counts are always exact.
+                description: Set when a list of indexes was truncated. The counts are always exact.
               recentFailures:
                 items:
+                  description: One failed try of a task, with its cause.
                   properties:
                     index:
-                      description: The task.
+                      description: The task's index.
                       type: integer
                     item:
                       type: string
-                      description: The start of its item.
+                      description: The first characters of the task's item.
                     attempt:
                       description: Which try failed.
                       type: integer
                     exitCode:
                       type: integer
-                      description: Absent if the command never ran or was ended.
+                      description: The command's exit code. Absent if the command never ran, or was killed.
                     reason:
-                      description: Error, Timeout, OOMKilled, StartFailed, StagingFailed, StorageMissing, OutputConflict or
-                        TooManyInterruptions.
+                      description: 'Why the try failed: Error, Timeout, OOMKilled, StartFailed, StagingFailed, StorageMissing,
+                        OutputConflict or TooManyInterruptions.'
                       type: string
                     message:
-                      description: The cause.
+                      description: Why the try failed, in words.
                       type: string
                     output:
                       type: string
-                      description: The last lines that it printed, with Secrets' values masked.
+                      description: The last lines that the try printed, with Secrets' values masked.
                   required:
                   - index
                   - attempt
@@ -773,75 +784,77 @@ spec:
                 description: The last few failed tries.
               storage:
                 type: string
-                description: 'With `outputs`: the storage that its results are on, even if the pool has another by now.'
+                description: 'In a job with `outputs`: the storage that holds its results, even if the pool''s storage has
+                  changed since.'
               failedOutputs:
                 type: string
-                description: The folder of the pool's storage that has, under each task's index, what its last failed try
-                  wrote.
+                description: The folder of the pool's storage that holds what each task's last failed try wrote, under the
+                  task's index.
               usage:
+                description: The time, memory and money that the job has used.
                 properties:
                   medianSeconds:
                     type: number
-                    description: Of the tries that succeeded, to two digits.
+                    description: The median run time of the tries that succeeded, to two significant digits.
                   longestSeconds:
                     type: number
-                    description: The longest of them.
+                    description: The longest run time of a try that succeeded.
                   peakMemory:
                     type: integer
-                    description: 'Bytes: the most that any try was seen to use.'
+                    description: The most memory that any try was seen to use, in bytes.
                   bookedMemory:
                     type: integer
-                    description: 'Bytes: what a first try books.'
+                    description: The memory that a task's first try books, in bytes.
                   cost:
                     type: number
-                    description: 'So far, at the pools'' `prices`: an estimate, not a bill.'
+                    description: The job's cost so far, at the pools' `prices`. It is an estimate, not a bill.
                   advice:
                     type: string
-                    description: A better request, if one is plain.
+                    description: A better resource request, if the usage clearly suggests one.
                 type: object
-                description: Time, memory and cost.
               pools:
                 items:
+                  description: The progress of a job in one of its pools.
                   properties:
                     name:
-                      description: The pool.
+                      description: The pool's name.
                       type: string
                     running:
-                      description: Tasks running there now.
+                      description: Tasks that are running in this pool now.
                       type: integer
                     queued:
-                      description: Tasks that it holds, and has not started.
+                      description: Tasks that are assigned to this pool, and have not started.
                       type: integer
                     succeeded:
-                      description: Tries that succeeded there.
+                      description: Tries that succeeded in this pool.
                       type: integer
                     failed:
-                      description: Tasks that failed for good there, and have not been rerun.
+                      description: Tasks that failed for good in this pool, and have not been rerun.
                       type: integer
                     preemptions:
-                      description: Tries lost there.
+                      description: Tries lost to preemption or a VM fault in this pool.
                       type: integer
                     cost:
                       type: number
-                      description: So far, at its `prices`.
+                      description: The job's cost in this pool so far, at the pool's `prices`.
                     reason:
                       type: string
-                      description: Why it can't take more of the job, as in the condition `Admitted`.
+                      description: Why this pool can't take more of the job's tasks, as in the condition `Admitted`.
                     message:
                       type: string
-                      description: The same in words.
+                      description: Why this pool can't take more of the job's tasks, in words.
                     logs:
                       type: string
-                      description: Where the output of its tasks is.
+                      description: Where to find the output of the tasks that ran in this pool.
                   required:
                   - name
                   type: object
                 type: array
-                description: Each pool's part of a job that has several.
+                description: 'For a job with several pools: its progress in each pool.'
               rerun:
                 type: integer
-                description: The rerun that this describes. Absent in the first run. It also rises when the operator redoes
-                  tasks.
+                description: The rerun that this status describes. Absent in the first run. It also rises when the operator
+                  redoes tasks.
               startTime:
                 format: date-time
                 type: string
@@ -853,11 +866,11 @@ spec:
               deadline:
                 format: date-time
                 type: string
-                description: Creation plus `finishWithin`.
+                description: The job's creation time plus `finishWithin`.
               estimatedFinish:
                 format: date-time
                 type: string
-                description: When it should end. A job without a deadline has this only while it runs.
+                description: When the job is expected to end. A job without a deadline has this estimate only while it runs.
               logs:
                 type: string
                 description: 'Where task output is: a folder, a Batch job, a Cloud Logging query or a selector of pods.'
@@ -868,17 +881,18 @@ spec:
                 type: string
                 description: The operator's own record of the job. Don't edit or parse it.
               records:
+                description: A record of each try, for `poolkeeper tasks`. Don't edit or parse it.
                 properties:
                   tries:
                     description: How many tries have been recorded.
                     type: integer
                   pages:
-                    description: The newest records, packed.
+                    description: The newest pages of records, packed.
                     items:
                       type: string
                     type: array
                   firstPage:
-                    description: The number of the first of those pages.
+                    description: The number of the first page in `pages`.
                     type: integer
                   archives:
                     description: The numbers of the ConfigMaps that hold earlier pages.
@@ -886,12 +900,12 @@ spec:
                       type: integer
                     type: array
                 type: object
-                description: A record of each try, for `poolkeeper tasks`. Don't edit or parse it.
               notices:
                 items:
+                  description: A warning about something that stops nothing, but may be a mistake.
                   properties:
                     reason:
-                      description: What kind of thing it is, as one word for programs.
+                      description: The kind of notice, as one word for programs.
                       type: string
                     message:
                       description: What was noticed, and what to change if it is wrong.
@@ -901,16 +915,17 @@ spec:
                   - message
                   type: object
                 type: array
-                description: What stops nothing, but may not be what you meant.
+                description: Warnings about things that stop nothing, but may not be what you meant.
               conditions:
-                description: '`Admitted`, `Complete`, `Failed`, and what is wrong.'
+                description: '`Admitted`, `Complete` and `Failed`, and conditions that say what is wrong.'
                 items:
+                  description: One aspect of the state of a pool or a job, in the standard form of Kubernetes.
                   properties:
                     type:
                       description: What the condition is about.
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: Whether the condition holds.
                       enum:
                       - 'True'
                       - 'False'
@@ -927,7 +942,7 @@ spec:
                       format: date-time
                       type: string
                     observedGeneration:
-                      description: The generation of the spec that it describes.
+                      description: The generation of the spec that the condition describes.
                       type: integer
                   required:
                   - type
@@ -942,7 +957,6 @@ spec:
                 - type
                 x-kubernetes-list-type: map
             type: object
-            description: What the operator last saw.
         x-kubernetes-validations:
         - rule: self.spec.rerun <= oldSelf.spec.rerun || (has(oldSelf.status) && has(oldSelf.status.phase) && (oldSelf.status.phase
             == 'Failed' || (oldSelf.status.phase == 'Succeeded' && has(self.spec.rerunOptions) && self.spec.rerunOptions.rerun

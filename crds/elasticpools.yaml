@@ -67,8 +67,10 @@ spec:
           metadata:
             type: object
           spec:
+            description: What you ask for.
             properties:
               azure:
+                description: Run tasks in an Azure Batch pool, which the operator creates or adopts.
                 properties:
                   endpoint:
                     description: The Batch account's endpoint, such as https://myaccount.westeurope.batch.azure.com.
@@ -86,24 +88,26 @@ spec:
                     minLength: 1
                     pattern: ^[^\x00-\x20]+$
                     type: string
-                    description: Such as Standard_D8ds_v5.
+                    description: The size of the nodes' VMs, such as Standard_D8ds_v5.
                   poolId:
                     maxLength: 64
                     pattern: ^[A-Za-z0-9_-]+$
                     type: string
-                    description: Adopt this existing pool and manage only its scaling.
+                    description: The id of an existing Batch pool to adopt. The operator manages only its scaling.
                   taskSlotsPerNode:
                     maximum: 256
                     minimum: 1
                     type: integer
-                    description: 'How finely a node is divided. Default: one slot a core.'
+                    description: 'How many slots a node is divided into. Default: one slot for each core.'
                   assumedSlotsPerTask:
                     maximum: 256
                     minimum: 1
                     type: integer
-                    description: 'The size of other clients'' tasks when the operator has no fresher figure. Default: that
-                      of the tasks which it last saw, or a whole node if the pool was idle.'
+                    description: 'How many slots each task of another Batch client is assumed to take, when the operator has
+                      no fresher figure. Default: as many as the tasks that the operator last saw, or a whole node if the
+                      pool was idle.'
                   image:
+                    description: The nodes' disk image. The default has a container runtime and GPU drivers.
                     properties:
                       publisher:
                         default: microsoft-dsvm
@@ -151,12 +155,12 @@ spec:
                       sku: '2404'
                       version: latest
                       nodeAgentSku: batch.node.ubuntu 24.04
-                    description: The nodes' disk image. The default has a container runtime and GPU drivers.
                   containers:
+                    description: How tasks run in containers.
                     properties:
                       enabled:
                         default: true
-                        description: Whether tasks run in containers. Azure allows one kind of task a pool.
+                        description: Whether tasks run in containers. Azure requires the same choice for all tasks of a pool.
                         type: boolean
                       defaultImage:
                         default: ubuntu:24.04
@@ -166,8 +170,8 @@ spec:
                         type: string
                       runAs:
                         default: Image
-                        description: '`Image`: as Batch''s admin, which is root, in the image''s working directory. `BatchUser`:
-                          as Batch''s non-admin user, in the task''s folder on the node.'
+                        description: 'The user that a task runs as. `Image`: Batch''s admin, which is root, in the image''s
+                          working directory. `BatchUser`: Batch''s non-admin user, in the task''s folder on the node.'
                         enum:
                         - Image
                         - BatchUser
@@ -189,8 +193,9 @@ spec:
                         maxItems: 32
                         type: array
                       registries:
-                        description: Private registries.
+                        description: The private registries that nodes pull images from.
                         items:
+                          description: A private container registry, and how nodes log in to it.
                           properties:
                             server:
                               description: Host name of the registry.
@@ -214,11 +219,12 @@ spec:
                       enabled: true
                       defaultImage: ubuntu:24.04
                       runAs: Image
-                    description: How tasks run in containers.
                   startTask:
+                    description: A command that prepares each new node.
                     properties:
                       command:
-                        description: Runs on the host of each new node before it takes tasks, with no shell.
+                        description: The command to run, with no shell, on the host of each new node before the node takes
+                          tasks.
                         items:
                           maxLength: 32768
                           pattern: ^[^\x00]*$
@@ -228,12 +234,11 @@ spec:
                         type: array
                       elevated:
                         default: true
-                        description: Whether it runs as root.
+                        description: Whether the command runs as root.
                         type: boolean
                     required:
                     - command
                     type: object
-                    description: Prepares each node.
                   subnetId:
                     maxLength: 1024
                     minLength: 1
@@ -241,42 +246,23 @@ spec:
                     type: string
                     description: Resource id of the subnet that nodes join.
                   mounts:
-                    description: File systems on every node.
+                    description: File systems to mount on every node.
                     items:
+                      description: A file system that every node mounts.
                       properties:
                         name:
-                          description: What a job's `volumes[].poolMount` refers to.
+                          description: The name by which a job's `volumes[].poolMount` refers to this mount.
                           pattern: ^[A-Za-z0-9][A-Za-z0-9_-]{0,62}$
                           type: string
                         blob:
-                          properties:
-                            account:
-                              description: Storage account.
-                              pattern: ^[a-z0-9]{3,24}$
-                              type: string
-                            name:
-                              description: Blob container or file share.
-                              pattern: ^[a-z0-9-]{3,63}$
-                              type: string
-                            credentialsSecret:
-                              maxLength: 253
-                              pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
-                              type: string
-                              description: 'A Secret labelled for tasks, with `accountKey` (or `sasToken`, for blobs). Omitted:
-                                the managed identity.'
-                          required:
-                          - account
-                          - name
-                          type: object
                           description: A Blob Storage container.
-                        fileShare:
                           properties:
                             account:
-                              description: Storage account.
+                              description: The name of the storage account.
                               pattern: ^[a-z0-9]{3,24}$
                               type: string
                             name:
-                              description: Blob container or file share.
+                              description: The name of the blob container or file share.
                               pattern: ^[a-z0-9-]{3,63}$
                               type: string
                             credentialsSecret:
@@ -289,7 +275,27 @@ spec:
                           - account
                           - name
                           type: object
+                        fileShare:
                           description: An Azure Files share.
+                          properties:
+                            account:
+                              description: The name of the storage account.
+                              pattern: ^[a-z0-9]{3,24}$
+                              type: string
+                            name:
+                              description: The name of the blob container or file share.
+                              pattern: ^[a-z0-9-]{3,63}$
+                              type: string
+                            credentialsSecret:
+                              maxLength: 253
+                              pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
+                              type: string
+                              description: 'A Secret labelled for tasks, with `accountKey` (or `sasToken`, for blobs). Omitted:
+                                the managed identity.'
+                          required:
+                          - account
+                          - name
+                          type: object
                         nfs:
                           maxLength: 1024
                           minLength: 1
@@ -310,6 +316,7 @@ spec:
                     maxItems: 10
                     type: array
                   identity:
+                    description: The nodes' managed identity.
                     properties:
                       resourceId:
                         description: Resource id of a user-assigned managed identity for the nodes.
@@ -318,7 +325,8 @@ spec:
                         pattern: ^[^\x00-\x20]+$
                         type: string
                       batchAccountId:
-                        description: Resource id of the Batch account. Only Resource Manager can give a pool an identity.
+                        description: Resource id of the Batch account. It is needed because only Resource Manager can give
+                          a pool an identity.
                         maxLength: 512
                         pattern: ^/subscriptions/[0-9a-fA-F-]{36}/resource[gG]roups/[A-Za-z0-9_()-][A-Za-z0-9._()-]*/providers/Microsoft\.Batch/batchAccounts/[a-z0-9]+$
                         type: string
@@ -326,8 +334,8 @@ spec:
                     - resourceId
                     - batchAccountId
                     type: object
-                    description: The nodes' managed identity.
                   outputs:
+                    description: Where to upload task output, so that it is kept after its node is gone.
                     properties:
                       containerUrl:
                         description: The Blob Storage container that receives each task's stdout.txt and stderr.txt.
@@ -342,7 +350,6 @@ spec:
                     required:
                     - containerUrl
                     type: object
-                    description: Keep task output after its node is gone.
                   keepTaskFiles:
                     maxLength: 32
                     type: string
@@ -361,8 +368,8 @@ spec:
                       Default: 1d, or 1h if tasks work in that folder.'
                   extraPoolFields:
                     type: object
-                    description: Any other field of the Batch REST API's pool, by its wire name. It can't replace what the
-                      operator sets.
+                    description: Any other fields of the Batch REST API's pool, named as in that API. They can't replace what
+                      the operator sets.
                     x-kubernetes-preserve-unknown-fields: true
                 required:
                 - endpoint
@@ -380,21 +387,22 @@ spec:
                 - fieldPath: .vmSize
                   message: vmSize is required unless poolId adopts a pool
                   rule: has(self.vmSize) || has(self.poolId)
-                description: An Azure Batch pool, created or adopted.
               google:
+                description: Run tasks on Google Batch, within a share of a project's regional quota.
                 properties:
                   project:
-                    description: Project id.
+                    description: The id of the Google Cloud project.
                     maxLength: 63
                     pattern: ^[a-z][a-z0-9-]*$
                     type: string
                   region:
-                    description: Such as europe-west4.
+                    description: The region that tasks run in, such as europe-west4.
                     maxLength: 63
                     pattern: ^[a-z][a-z0-9-]*$
                     type: string
                   machineType:
-                    description: Such as n2-standard-8. With `instanceTemplate`, the template's type.
+                    description: The VMs' machine type, such as n2-standard-8. With `instanceTemplate`, give the template's
+                      type.
                     maxLength: 63
                     pattern: ^[a-z][a-z0-9-]*$
                     type: string
@@ -421,20 +429,21 @@ spec:
                     maxLength: 63
                     pattern: ^[a-z][a-z0-9-]*$
                     type: string
-                    description: 'Such as nvidia-tesla-t4: attaches `node.gpu` of them, or one if `node` is omitted. Not for
-                      built-in GPUs.'
+                    description: The type of GPU to attach, such as nvidia-tesla-t4. Each VM gets `node.gpu` of them, or one
+                      if `node` is omitted. Not for machine types with built-in GPUs.
                   installGpuDrivers:
                     default: true
                     description: Whether Batch installs drivers on nodes that have GPUs.
                     type: boolean
                   bootDisk:
+                    description: Each VM's boot disk.
                     properties:
                       sizeGb:
                         maximum: 65536
                         minimum: 10
                         type: integer
-                        description: 'Raised to Google''s least, 30. Default: 10 GB plus each task''s `resources.disk`, and
-                          at least 30.'
+                        description: 'The disk''s size in GB. A size under Google''s minimum of 30 is raised to 30. Default:
+                          10 GB plus each task''s `resources.disk`, and at least 30.'
                       type:
                         enum:
                         - pd-balanced
@@ -442,8 +451,8 @@ spec:
                         - pd-standard
                         - hyperdisk-balanced
                         type: string
-                        description: 'Default: pd-balanced, which means hyperdisk-balanced on machines that take only Hyperdisk,
-                          such as N4.'
+                        description: 'The disk''s type. Default: pd-balanced, which means hyperdisk-balanced on machines that
+                          take only Hyperdisk, such as N4.'
                       image:
                         maxLength: 1024
                         minLength: 1
@@ -452,11 +461,11 @@ spec:
                         description: A VM image, such as batch-debian.
                     type: object
                     default: {}
-                    description: Each VM's boot disk.
                   network:
+                    description: 'The network that VMs join. Default: the project''s default network, with external addresses.'
                     properties:
                       network:
-                        description: A name, or projects/P/global/networks/N.
+                        description: 'The VPC network: its name, or projects/P/global/networks/N.'
                         maxLength: 1024
                         minLength: 1
                         pattern: ^[^\x00-\x20]+$
@@ -466,16 +475,15 @@ spec:
                         minLength: 1
                         pattern: ^[^\x00-\x20]+$
                         type: string
-                        description: A name, or projects/P/regions/R/subnetworks/S.
+                        description: 'The subnetwork: its name, or projects/P/regions/R/subnetworks/S.'
                       externalIp:
                         default: true
-                        description: Without one, VMs need Private Google Access or NAT, and a `subnetwork` unless the network
-                          is `default`.
+                        description: Whether each VM gets an external address. Without one, VMs need Private Google Access
+                          or NAT, and a `subnetwork` unless the network is `default`.
                         type: boolean
                     required:
                     - network
                     type: object
-                    description: 'Default: the project''s default network, with external addresses.'
                   serviceAccount:
                     maxLength: 1024
                     minLength: 1
@@ -484,7 +492,8 @@ spec:
                     description: 'Email of the service account that VMs run as. Default: Compute Engine''s.'
                   labels:
                     default: {}
-                    description: Labels for jobs and VMs, and so for the bill. They are rewritten to Google's rules.
+                    description: Labels for Batch jobs and VMs, which also appear on the bill. They are rewritten to fit Google's
+                      rules.
                     maxProperties: 32
                     type: object
                     additionalProperties:
@@ -496,7 +505,7 @@ spec:
                     type: boolean
                   quotaLimits:
                     default: {}
-                    description: Limits by quota metric, for those that Compute doesn't report, such as CPUS_PER_VM_FAMILY.
+                    description: Limits by quota metric, for quotas that Compute Engine doesn't report, such as CPUS_PER_VM_FAMILY.
                     maxProperties: 32
                     type: object
                     additionalProperties:
@@ -518,8 +527,8 @@ spec:
                       rule: self.matches(r'^([0-9]{1,6}(\.[0-9]+)?(ms|s|m|h|d))+$')
                     - message: must not be 0
                       rule: self.matches('[1-9]')
-                    description: 'How long one Batch job should run. Edits and priorities take hold between them. Default:
-                      1h.'
+                    description: 'How long one wave (one Batch job) should run. Edits and priorities take effect between waves.
+                      Default: 1h.'
                   maxWaveTasks:
                     default: 100000
                     description: The most tasks in one Batch job. Above 200, images need /bin/sh.
@@ -534,8 +543,8 @@ spec:
                     type: integer
                   extraJobFields:
                     type: object
-                    description: Any other field of the Batch REST API's job, by its wire name. It can't replace what the
-                      operator sets.
+                    description: Any other fields of the Batch REST API's job, named as in that API. They can't replace what
+                      the operator sets.
                     x-kubernetes-preserve-unknown-fields: true
                 required:
                 - project
@@ -549,10 +558,12 @@ spec:
                 - fieldPath: .region
                   message: region is immutable
                   rule: has(self.region) == has(oldSelf.region) && (!has(self.region) || self.region == oldSelf.region)
-                description: A share of a project's regional quota on Google Batch.
               kubernetes:
+                description: 'Run tasks as pods in the pool''s namespace, within a budget of `node` times `maxNodes`. `kubernetes:
+                  {}` is enough.'
                 properties:
                   spot:
+                    description: The nodes that spot pods run on. When this is set, the pool's `capacity` is Spot by default.
                     properties:
                       nodeSelector:
                         default: {}
@@ -564,8 +575,9 @@ spec:
                           pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
                           type: string
                       tolerations:
-                        description: As in a pod.
+                        description: Tolerations for pods on these nodes, as in a pod's spec.
                         items:
+                          description: Lets a task's pod run on nodes that have a matching taint.
                           properties:
                             key:
                               maxLength: 317
@@ -576,7 +588,7 @@ spec:
                               - Equal
                               - Exists
                               type: string
-                              description: 'Default: Equal.'
+                              description: 'How the taint''s value is matched. Default: Equal.'
                             value:
                               maxLength: 63
                               pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
@@ -588,7 +600,7 @@ spec:
                               - PreferNoSchedule
                               - NoExecute
                               type: string
-                              description: 'Default: any.'
+                              description: 'The taint effect to tolerate. Default: any.'
                             tolerationSeconds:
                               type: integer
                               description: How long a pod stays after a NoExecute taint.
@@ -597,7 +609,7 @@ spec:
                         type: array
                       annotations:
                         default: {}
-                        description: For these pods, over those for each pod.
+                        description: Annotations for pods on these nodes. They override `kubernetes.annotations`.
                         maxProperties: 32
                         type: object
                         additionalProperties:
@@ -611,8 +623,8 @@ spec:
                       rule: '!has(self.annotations) || !self.annotations.exists(key, key.startsWith(''poolkeeper.dev/'') ||
                         key.startsWith(''container.apparmor.security.'') || key.startsWith(''container.seccomp.security.'')
                         || key.startsWith(''seccomp.security.''))'
-                    description: Where spot pods go. With it, the pool's `capacity` is Spot by default.
                   dedicated:
+                    description: 'The nodes that all other pods run on. Default: any node.'
                     properties:
                       nodeSelector:
                         default: {}
@@ -624,8 +636,9 @@ spec:
                           pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
                           type: string
                       tolerations:
-                        description: As in a pod.
+                        description: Tolerations for pods on these nodes, as in a pod's spec.
                         items:
+                          description: Lets a task's pod run on nodes that have a matching taint.
                           properties:
                             key:
                               maxLength: 317
@@ -636,7 +649,7 @@ spec:
                               - Equal
                               - Exists
                               type: string
-                              description: 'Default: Equal.'
+                              description: 'How the taint''s value is matched. Default: Equal.'
                             value:
                               maxLength: 63
                               pattern: ^([A-Za-z0-9]([-A-Za-z0-9_.]*[A-Za-z0-9])?)?$
@@ -648,7 +661,7 @@ spec:
                               - PreferNoSchedule
                               - NoExecute
                               type: string
-                              description: 'Default: any.'
+                              description: 'The taint effect to tolerate. Default: any.'
                             tolerationSeconds:
                               type: integer
                               description: How long a pod stays after a NoExecute taint.
@@ -657,7 +670,7 @@ spec:
                         type: array
                       annotations:
                         default: {}
-                        description: For these pods, over those for each pod.
+                        description: Annotations for pods on these nodes. They override `kubernetes.annotations`.
                         maxProperties: 32
                         type: object
                         additionalProperties:
@@ -671,7 +684,6 @@ spec:
                       rule: '!has(self.annotations) || !self.annotations.exists(key, key.startsWith(''poolkeeper.dev/'') ||
                         key.startsWith(''container.apparmor.security.'') || key.startsWith(''container.seccomp.security.'')
                         || key.startsWith(''seccomp.security.''))'
-                    description: 'Where all other pods go. Default: any node.'
                   serviceAccountName:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
@@ -679,11 +691,12 @@ spec:
                     description: 'A ServiceAccount labelled for tasks. Default: `poolkeeper-task`, which the operator makes,
                       with no token.'
                   imagePullSecrets:
-                    description: For private images.
+                    description: Secrets for pulling private images.
                     items:
+                      description: Names a Secret with the credentials of an image registry.
                       properties:
                         name:
-                          description: A Secret labelled for tasks.
+                          description: The name of a Secret labelled for tasks.
                           maxLength: 253
                           pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                           type: string
@@ -703,26 +716,31 @@ spec:
                     type: string
                     description: The pods' RuntimeClass, such as `nvidia` or `gvisor`.
                   affinity:
+                    description: The pods' affinity, as in a pod's spec. Its terms can select only pods of the pool's namespace.
                     properties:
                       nodeAffinity:
+                        description: Nodes to run on.
                         properties:
                           requiredDuringSchedulingIgnoredDuringExecution:
+                            description: A pod is scheduled only on a node that matches.
                             properties:
                               nodeSelectorTerms:
-                                description: One must hold.
+                                description: A node must match at least one of these terms.
                                 items:
+                                  description: Selects nodes by their labels.
                                   properties:
                                     matchExpressions:
-                                      description: All must hold.
+                                      description: Tests of a node's labels. The node must pass all of them.
                                       items:
+                                        description: A test of one label of a node or a pod.
                                         properties:
                                           key:
-                                            description: The label.
+                                            description: The key of the label to test.
                                             maxLength: 317
                                             minLength: 1
                                             type: string
                                           operator:
-                                            description: '`Gt` and `Lt` are for nodes only.'
+                                            description: How the label is tested. `Gt` and `Lt` are for nodes only.
                                             enum:
                                             - In
                                             - NotIn
@@ -737,7 +755,7 @@ spec:
                                               type: string
                                             maxItems: 256
                                             type: array
-                                            description: What it is compared with.
+                                            description: The values that the label is compared with.
                                         required:
                                         - key
                                         - operator
@@ -753,28 +771,30 @@ spec:
                             required:
                             - nodeSelectorTerms
                             type: object
-                            description: What must hold.
                           preferredDuringSchedulingIgnoredDuringExecution:
                             items:
+                              description: A weighted preference for some nodes.
                               properties:
                                 weight:
-                                  description: How much it counts.
+                                  description: How much this preference counts against the others.
                                   maximum: 100
                                   minimum: 1
                                   type: integer
                                 preference:
+                                  description: The nodes to prefer.
                                   properties:
                                     matchExpressions:
-                                      description: All must hold.
+                                      description: Tests of a node's labels. The node must pass all of them.
                                       items:
+                                        description: A test of one label of a node or a pod.
                                         properties:
                                           key:
-                                            description: The label.
+                                            description: The key of the label to test.
                                             maxLength: 317
                                             minLength: 1
                                             type: string
                                           operator:
-                                            description: '`Gt` and `Lt` are for nodes only.'
+                                            description: How the label is tested. `Gt` and `Lt` are for nodes only.
                                             enum:
                                             - In
                                             - NotIn
@@ -789,7 +809,7 @@ spec:
                                               type: string
                                             maxItems: 256
                                             type: array
-                                            description: What it is compared with.
+                                            description: The values that the label is compared with.
                                         required:
                                         - key
                                         - operator
@@ -799,177 +819,48 @@ spec:
                                   required:
                                   - matchExpressions
                                   type: object
-                                  description: The nodes.
                               required:
                               - weight
                               - preference
                               type: object
                             maxItems: 16
                             type: array
-                            description: What should hold.
+                            description: The scheduler prefers nodes that match, but may choose others.
                         type: object
-                        description: Nodes to run on.
                       podAffinity:
-                        properties:
-                          requiredDuringSchedulingIgnoredDuringExecution:
-                            items:
-                              properties:
-                                topologyKey:
-                                  description: The label that nodes of one place share.
-                                  maxLength: 317
-                                  minLength: 1
-                                  type: string
-                                labelSelector:
-                                  properties:
-                                    matchLabels:
-                                      maxProperties: 32
-                                      type: object
-                                      description: All must match.
-                                      additionalProperties:
-                                        maxLength: 253
-                                        type: string
-                                    matchExpressions:
-                                      items:
-                                        properties:
-                                          key:
-                                            description: The label.
-                                            maxLength: 317
-                                            minLength: 1
-                                            type: string
-                                          operator:
-                                            description: '`Gt` and `Lt` are for nodes only.'
-                                            enum:
-                                            - In
-                                            - NotIn
-                                            - Exists
-                                            - DoesNotExist
-                                            - Gt
-                                            - Lt
-                                            type: string
-                                          values:
-                                            items:
-                                              maxLength: 253
-                                              type: string
-                                            maxItems: 256
-                                            type: array
-                                            description: What it is compared with.
-                                        required:
-                                        - key
-                                        - operator
-                                        type: object
-                                      maxItems: 32
-                                      type: array
-                                      description: All must hold.
-                                  type: object
-                                  description: The pods.
-                              required:
-                              - topologyKey
-                              - labelSelector
-                              type: object
-                            maxItems: 16
-                            type: array
-                            description: What must hold.
-                          preferredDuringSchedulingIgnoredDuringExecution:
-                            items:
-                              properties:
-                                weight:
-                                  description: How much it counts.
-                                  maximum: 100
-                                  minimum: 1
-                                  type: integer
-                                podAffinityTerm:
-                                  properties:
-                                    topologyKey:
-                                      description: The label that nodes of one place share.
-                                      maxLength: 317
-                                      minLength: 1
-                                      type: string
-                                    labelSelector:
-                                      properties:
-                                        matchLabels:
-                                          maxProperties: 32
-                                          type: object
-                                          description: All must match.
-                                          additionalProperties:
-                                            maxLength: 253
-                                            type: string
-                                        matchExpressions:
-                                          items:
-                                            properties:
-                                              key:
-                                                description: The label.
-                                                maxLength: 317
-                                                minLength: 1
-                                                type: string
-                                              operator:
-                                                description: '`Gt` and `Lt` are for nodes only.'
-                                                enum:
-                                                - In
-                                                - NotIn
-                                                - Exists
-                                                - DoesNotExist
-                                                - Gt
-                                                - Lt
-                                                type: string
-                                              values:
-                                                items:
-                                                  maxLength: 253
-                                                  type: string
-                                                maxItems: 256
-                                                type: array
-                                                description: What it is compared with.
-                                            required:
-                                            - key
-                                            - operator
-                                            type: object
-                                          maxItems: 32
-                                          type: array
-                                          description: All must hold.
-                                      type: object
-                                      description: The pods.
-                                  required:
-                                  - topologyKey
-                                  - labelSelector
-                                  type: object
-                                  description: The pods and the place.
-                              required:
-                              - weight
-                              - podAffinityTerm
-                              type: object
-                            maxItems: 16
-                            type: array
-                            description: What should hold.
-                        type: object
                         description: Pods to run near.
-                      podAntiAffinity:
                         properties:
                           requiredDuringSchedulingIgnoredDuringExecution:
                             items:
+                              description: Selects pods to run near, or away from, and says what counts as near.
                               properties:
                                 topologyKey:
-                                  description: The label that nodes of one place share.
+                                  description: A node label. Nodes with the same value of it count as one place, such as a
+                                    zone.
                                   maxLength: 317
                                   minLength: 1
                                   type: string
                                 labelSelector:
+                                  description: The pods to run near, or away from.
                                   properties:
                                     matchLabels:
                                       maxProperties: 32
                                       type: object
-                                      description: All must match.
+                                      description: A pod must have all of these labels.
                                       additionalProperties:
                                         maxLength: 253
                                         type: string
                                     matchExpressions:
                                       items:
+                                        description: A test of one label of a node or a pod.
                                         properties:
                                           key:
-                                            description: The label.
+                                            description: The key of the label to test.
                                             maxLength: 317
                                             minLength: 1
                                             type: string
                                           operator:
-                                            description: '`Gt` and `Lt` are for nodes only.'
+                                            description: How the label is tested. `Gt` and `Lt` are for nodes only.
                                             enum:
                                             - In
                                             - NotIn
@@ -984,57 +875,61 @@ spec:
                                               type: string
                                             maxItems: 256
                                             type: array
-                                            description: What it is compared with.
+                                            description: The values that the label is compared with.
                                         required:
                                         - key
                                         - operator
                                         type: object
                                       maxItems: 32
                                       type: array
-                                      description: All must hold.
+                                      description: Tests of a pod's labels. The pod must pass all of them.
                                   type: object
-                                  description: The pods.
                               required:
                               - topologyKey
                               - labelSelector
                               type: object
                             maxItems: 16
                             type: array
-                            description: What must hold.
+                            description: A pod is scheduled only where all of these terms hold.
                           preferredDuringSchedulingIgnoredDuringExecution:
                             items:
+                              description: A weighted preference for running near some pods, or away from them.
                               properties:
                                 weight:
-                                  description: How much it counts.
+                                  description: How much this preference counts against the others.
                                   maximum: 100
                                   minimum: 1
                                   type: integer
                                 podAffinityTerm:
+                                  description: The pods that the preference is about, and what counts as near them.
                                   properties:
                                     topologyKey:
-                                      description: The label that nodes of one place share.
+                                      description: A node label. Nodes with the same value of it count as one place, such
+                                        as a zone.
                                       maxLength: 317
                                       minLength: 1
                                       type: string
                                     labelSelector:
+                                      description: The pods to run near, or away from.
                                       properties:
                                         matchLabels:
                                           maxProperties: 32
                                           type: object
-                                          description: All must match.
+                                          description: A pod must have all of these labels.
                                           additionalProperties:
                                             maxLength: 253
                                             type: string
                                         matchExpressions:
                                           items:
+                                            description: A test of one label of a node or a pod.
                                             properties:
                                               key:
-                                                description: The label.
+                                                description: The key of the label to test.
                                                 maxLength: 317
                                                 minLength: 1
                                                 type: string
                                               operator:
-                                                description: '`Gt` and `Lt` are for nodes only.'
+                                                description: How the label is tested. `Gt` and `Lt` are for nodes only.
                                                 enum:
                                                 - In
                                                 - NotIn
@@ -1049,35 +944,169 @@ spec:
                                                   type: string
                                                 maxItems: 256
                                                 type: array
-                                                description: What it is compared with.
+                                                description: The values that the label is compared with.
                                             required:
                                             - key
                                             - operator
                                             type: object
                                           maxItems: 32
                                           type: array
-                                          description: All must hold.
+                                          description: Tests of a pod's labels. The pod must pass all of them.
                                       type: object
-                                      description: The pods.
                                   required:
                                   - topologyKey
                                   - labelSelector
                                   type: object
-                                  description: The pods and the place.
                               required:
                               - weight
                               - podAffinityTerm
                               type: object
                             maxItems: 16
                             type: array
-                            description: What should hold.
+                            description: The scheduler prefers nodes where these terms hold, but may choose others.
                         type: object
+                      podAntiAffinity:
                         description: Pods to keep away from.
+                        properties:
+                          requiredDuringSchedulingIgnoredDuringExecution:
+                            items:
+                              description: Selects pods to run near, or away from, and says what counts as near.
+                              properties:
+                                topologyKey:
+                                  description: A node label. Nodes with the same value of it count as one place, such as a
+                                    zone.
+                                  maxLength: 317
+                                  minLength: 1
+                                  type: string
+                                labelSelector:
+                                  description: The pods to run near, or away from.
+                                  properties:
+                                    matchLabels:
+                                      maxProperties: 32
+                                      type: object
+                                      description: A pod must have all of these labels.
+                                      additionalProperties:
+                                        maxLength: 253
+                                        type: string
+                                    matchExpressions:
+                                      items:
+                                        description: A test of one label of a node or a pod.
+                                        properties:
+                                          key:
+                                            description: The key of the label to test.
+                                            maxLength: 317
+                                            minLength: 1
+                                            type: string
+                                          operator:
+                                            description: How the label is tested. `Gt` and `Lt` are for nodes only.
+                                            enum:
+                                            - In
+                                            - NotIn
+                                            - Exists
+                                            - DoesNotExist
+                                            - Gt
+                                            - Lt
+                                            type: string
+                                          values:
+                                            items:
+                                              maxLength: 253
+                                              type: string
+                                            maxItems: 256
+                                            type: array
+                                            description: The values that the label is compared with.
+                                        required:
+                                        - key
+                                        - operator
+                                        type: object
+                                      maxItems: 32
+                                      type: array
+                                      description: Tests of a pod's labels. The pod must pass all of them.
+                                  type: object
+                              required:
+                              - topologyKey
+                              - labelSelector
+                              type: object
+                            maxItems: 16
+                            type: array
+                            description: A pod is scheduled only where all of these terms hold.
+                          preferredDuringSchedulingIgnoredDuringExecution:
+                            items:
+                              description: A weighted preference for running near some pods, or away from them.
+                              properties:
+                                weight:
+                                  description: How much this preference counts against the others.
+                                  maximum: 100
+                                  minimum: 1
+                                  type: integer
+                                podAffinityTerm:
+                                  description: The pods that the preference is about, and what counts as near them.
+                                  properties:
+                                    topologyKey:
+                                      description: A node label. Nodes with the same value of it count as one place, such
+                                        as a zone.
+                                      maxLength: 317
+                                      minLength: 1
+                                      type: string
+                                    labelSelector:
+                                      description: The pods to run near, or away from.
+                                      properties:
+                                        matchLabels:
+                                          maxProperties: 32
+                                          type: object
+                                          description: A pod must have all of these labels.
+                                          additionalProperties:
+                                            maxLength: 253
+                                            type: string
+                                        matchExpressions:
+                                          items:
+                                            description: A test of one label of a node or a pod.
+                                            properties:
+                                              key:
+                                                description: The key of the label to test.
+                                                maxLength: 317
+                                                minLength: 1
+                                                type: string
+                                              operator:
+                                                description: How the label is tested. `Gt` and `Lt` are for nodes only.
+                                                enum:
+                                                - In
+                                                - NotIn
+                                                - Exists
+                                                - DoesNotExist
+                                                - Gt
+                                                - Lt
+                                                type: string
+                                              values:
+                                                items:
+                                                  maxLength: 253
+                                                  type: string
+                                                maxItems: 256
+                                                type: array
+                                                description: The values that the label is compared with.
+                                            required:
+                                            - key
+                                            - operator
+                                            type: object
+                                          maxItems: 32
+                                          type: array
+                                          description: Tests of a pod's labels. The pod must pass all of them.
+                                      type: object
+                                  required:
+                                  - topologyKey
+                                  - labelSelector
+                                  type: object
+                              required:
+                              - weight
+                              - podAffinityTerm
+                              type: object
+                            maxItems: 16
+                            type: array
+                            description: The scheduler prefers nodes where these terms hold, but may choose others.
+                        type: object
                     type: object
-                    description: As in a pod. Its terms can select only pods of the pool's namespace.
                   limitCpu:
                     type: boolean
-                    description: 'Hold each container to the cores that its task booked. Default: only if the cluster refuses
+                    description: 'Limit each container to the cores that its task booked. Default: only if the cluster refuses
                       the pod otherwise.'
                   sharedMemory:
                     anyOf:
@@ -1101,18 +1130,19 @@ spec:
                     description: 'The size of `/dev/shm`, such as 2Gi. What a task puts there counts as its memory. Default:
                       the runtime''s 64Mi.'
                   securityContext:
+                    description: The user, groups and seccomp profile that tasks run with.
                     properties:
                       runAsUser:
                         exclusiveMaximum: true
                         minimum: 0
                         type: integer
-                        description: 'Default: the image''s.'
+                        description: 'The user id that tasks run as. Default: the image''s.'
                         maximum: 2147483648
                       runAsGroup:
                         exclusiveMaximum: true
                         minimum: 0
                         type: integer
-                        description: 'Default: the image''s.'
+                        description: 'The group id that tasks run as. Default: the image''s.'
                         maximum: 2147483648
                       runAsNonRoot:
                         type: boolean
@@ -1125,7 +1155,8 @@ spec:
                         maximum: 2147483648
                       fsGroupChangePolicy:
                         default: OnRootMismatch
-                        description: '`Always` goes through all of the storage for every task.'
+                        description: When the storage's files are given to `fsGroup`. `Always` walks through all of the storage
+                          for every task.
                         enum:
                         - Always
                         - OnRootMismatch
@@ -1138,11 +1169,12 @@ spec:
                           maximum: 2147483648
                         maxItems: 32
                         type: array
-                        description: More groups.
+                        description: More groups that tasks belong to.
                       seccompProfile:
+                        description: 'The pods'' seccomp profile. Default: RuntimeDefault.'
                         properties:
                           type:
-                            description: Which kind of profile.
+                            description: Whether to use the container runtime's default profile, or a file on the node.
                             enum:
                             - RuntimeDefault
                             - Localhost
@@ -1150,16 +1182,14 @@ spec:
                           localhostProfile:
                             maxLength: 256
                             type: string
-                            description: Its path on the node.
+                            description: 'For `Localhost`: the profile''s path on the node.'
                         required:
                         - type
                         type: object
-                        description: 'Default: RuntimeDefault.'
                     type: object
-                    description: Whom tasks run as.
                   labels:
                     default: {}
-                    description: For each pod.
+                    description: Labels for every pod.
                     maxProperties: 32
                     type: object
                     additionalProperties:
@@ -1168,7 +1198,7 @@ spec:
                       type: string
                   annotations:
                     default: {}
-                    description: For each pod.
+                    description: Annotations for every pod.
                     maxProperties: 32
                     type: object
                     additionalProperties:
@@ -1187,13 +1217,13 @@ spec:
                 - fieldPath: .priorityClassName
                   message: tasks may not have a system priority class
                   rule: '!has(self.priorityClassName) || !self.priorityClassName.startsWith(''system-'')'
-                description: 'Pods in the pool''s namespace, within a budget of `node` times `maxNodes`. `kubernetes: {}`
-                  is enough.'
               local:
+                description: 'Run tasks as processes beside the operator. Write `local: {}`.'
                 properties: {}
                 type: object
-                description: 'Processes beside the operator. Write `local: {}`.'
               node:
+                description: The resources that tasks may use on one node. Omit it where the machine type or the cloud gives
+                  the size.
                 properties:
                   cpu:
                     anyOf:
@@ -1235,44 +1265,48 @@ spec:
                       - []
                       - {}
                     x-kubernetes-preserve-unknown-fields: true
-                    description: 'Such as 30Gi. Default: the host''s on a local pool. On a cloud, the machine''s less a reserve
-                      for its system, or not booked if `cpu` is set. Not booked on a kubernetes pool.'
+                    description: 'Memory, such as 30Gi. Default on a local pool: the host''s. Default on a cloud: the machine''s,
+                      less a reserve for its system; but if `cpu` is set, memory is not booked. Default on a kubernetes pool:
+                      not booked.'
                   gpu:
                     maximum: 64
                     minimum: 0
                     type: integer
-                    description: 'GPUs. Default: those in the operator''s CUDA_VISIBLE_DEVICES on a local pool. On a cloud,
-                      the machine''s, or none if `cpu` is set. None on a kubernetes pool.'
+                    description: 'The number of GPUs. Default on a local pool: those in the operator''s CUDA_VISIBLE_DEVICES.
+                      Default on a cloud: the machine''s, or none if `cpu` is set. Default on a kubernetes pool: none.'
                 type: object
-                description: What tasks may use of one node. Omit it where the machine type or the cloud can tell.
               limitMemory:
                 type: boolean
-                description: 'Hold each container to the memory that its task booked, and end it if it takes more. Default:
-                  on for pods, else off.'
+                description: 'Limit each container to the memory that its task booked, and kill the container if it takes
+                  more. Default: on for kubernetes pools, and off for others.'
               storage:
+                description: 'One place for the pool''s data, which tasks find at TASK_STORAGE. Default on a local pool: a
+                  folder of the state directory.'
                 properties:
                   url:
                     maxLength: 512
                     pattern: ^((gs://[a-z0-9][a-z0-9._-]{1,220}[a-z0-9]|https://[a-z0-9]{3,24}\.blob\.core\.windows\.net/[a-z0-9-]{3,63})(/[A-Za-z0-9_][A-Za-z0-9._=+@-]*)*/?|file:///[^\x00-\x1f]+)$
                     type: string
-                    description: 'gs://BUCKET/FOLDER on Google, https://ACCOUNT.blob.core.windows.net/CONTAINER/FOLDER on
-                      Azure, or file:///FOLDER on a local pool. Beside a claim: the bucket or container that it shows, if
-                      any.'
+                    description: 'Where the storage is: gs://BUCKET/FOLDER on Google, https://ACCOUNT.blob.core.windows.net/CONTAINER/FOLDER
+                      on Azure, or file:///FOLDER on a local pool. With `persistentVolumeClaim`: the bucket or container behind
+                      the claim, if any.'
                   persistentVolumeClaim:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                     type: string
-                    description: 'On a kubernetes pool: a claim that all of its pods can mount at once.'
+                    description: 'On a kubernetes pool: a PersistentVolumeClaim that all of the pool''s pods can mount at
+                      once.'
                   credentialsSecret:
                     maxLength: 253
                     pattern: ^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$
                     type: string
-                    description: 'Azure: a Secret labelled for tasks, with `accountKey` or `sasToken`; omitted, the pool''s
-                      managed identity. Google: a Secret with `key.json`, for `poolkeeper cp`; omitted, the pool''s own. Beside
-                      a claim: either kind, with which `poolkeeper cp` goes straight to `url`.'
+                    description: 'Azure: a Secret labelled for tasks, with `accountKey` or `sasToken`; if omitted, the pool''s
+                      managed identity is used. Google: a Secret with `key.json`, for `poolkeeper cp`; if omitted, the pool''s
+                      own credentials are used. With `persistentVolumeClaim`: either kind of Secret, with which `poolkeeper
+                      cp` goes straight to `url`.'
                   mountOptions:
-                    description: For blobfuse or gcsfuse, one to an entry. Each replaces the default of the same name. The
-                      defaults turn the caches off, so that a task sees every change.
+                    description: Options for blobfuse or gcsfuse, one in each entry. Each replaces the default of the same
+                      name. The defaults turn the caches off, so that a task sees every change.
                     items:
                       maxLength: 200
                       pattern: ^(--|-o )[a-z][a-z0-9_-]*(=[A-Za-z0-9_.,:/-]+)?$
@@ -1284,14 +1318,12 @@ spec:
                 - fieldPath: .url
                   message: the path must name a folder, without ..
                   rule: '!has(self.url) || !self.url.matches(''/[.][.](/|$)|^file:/+$'')'
-                description: 'One place for the pool''s data, which tasks find at TASK_STORAGE. Default on a local pool: a
-                  folder of the state directory.'
               showFailedOutput:
                 type: boolean
                 description: 'Whether a job''s status shows the last lines of its failed tries. Default: on.'
               minNodes:
                 default: 0
-                description: The fewest nodes.
+                description: The fewest nodes that the pool keeps.
                 maximum: 10000
                 minimum: 0
                 type: integer
@@ -1299,20 +1331,22 @@ spec:
                 maximum: 10000
                 minimum: 1
                 type: integer
-                description: The most nodes, spot and dedicated together, preempted ones aside. Required on clouds, and else
-                  1.
+                description: 'The most nodes that the pool may have, spot and dedicated together, not counting preempted ones.
+                  Required on clouds. Default elsewhere: 1.'
               capacity:
                 enum:
                 - Spot
                 - Dedicated
                 type: string
-                description: 'Default: Spot on clouds, and with `kubernetes.spot`.'
+                description: 'Whether the pool uses spot or dedicated nodes. Default: Spot on clouds and with `kubernetes.spot`,
+                  and otherwise Dedicated.'
               spot:
+                description: What to do when spot nodes are taken away.
                 properties:
                   fallback:
                     default: Never
-                    description: 'When dedicated nodes stand in: never, whenever spot is short, or only as far as deadlines
-                      need.'
+                    description: 'When dedicated nodes replace spot nodes. `WhenShort`: whenever spot capacity is short. `ForDeadlines`:
+                      only as far as jobs'' deadlines need.'
                     enum:
                     - Never
                     - WhenShort
@@ -1320,8 +1354,8 @@ spec:
                     type: string
                   fallbackAfter:
                     default: 10m
-                    description: How long spot must be short before `WhenShort` acts, and back before it lets dedicated nodes
-                      go.
+                    description: 'For `WhenShort`: how long spot capacity must be short before dedicated nodes are bought,
+                      and how long it must be back before they are released.'
                     maxLength: 32
                     type: string
                     x-kubernetes-validations:
@@ -1342,8 +1376,8 @@ spec:
                     description: The most dedicated nodes that a fallback may buy.
                   preempted:
                     default: Replace
-                    description: 'Azure: ask for working nodes in place of preempted ones, or lower the target until they
-                      leave.'
+                    description: 'Azure: what to do about preempted nodes. `Replace` asks for working nodes in their place.
+                      `Shed` lowers the target until they leave.'
                     enum:
                     - Replace
                     - Shed
@@ -1357,12 +1391,13 @@ spec:
                   fallback: Never
                   fallbackAfter: 10m
                   preempted: Replace
-                description: What to do when spot nodes are taken away.
               scaling:
+                description: How the pool's demand is set.
                 properties:
                   mode:
                     default: Active
-                    description: '`Paused` holds the size. `Observe` shows what it would do and writes nothing to the cloud.'
+                    description: '`Active` scales the pool. `Paused` keeps its size. `Observe` shows what the operator would
+                      do, and writes nothing to the cloud.'
                     enum:
                     - Active
                     - Paused
@@ -1413,14 +1448,17 @@ spec:
                     minimum: 0
                   stepwise:
                     items:
+                      description: The stepwise rules for one range of supply.
                       properties:
                         fromSupply:
                           description: The band applies from this many cores of supply, inclusive, up to the next band.
                           minimum: 0
                           type: number
                         rules:
-                          description: The first match wins; no match keeps demand.
+                          description: The band's rules. The first that matches sets demand. If none matches, demand stays
+                            as it is.
                           items:
+                            description: A rule that sets the pool's demand when its condition holds.
                             properties:
                               when:
                                 maxLength: 1024
@@ -1452,7 +1490,7 @@ spec:
                     maxItems: 32
                     minItems: 1
                     type: array
-                    description: 'Rules that set demand. Omitted: follow queued and running work.'
+                    description: 'Rules that set demand, in bands by supply. Omitted: demand follows queued and running work.'
                   formula:
                     maxLength: 8192
                     minLength: 1
@@ -1469,28 +1507,29 @@ spec:
                 default:
                   mode: Active
                   interval: 10s
-                description: How demand is set.
               deletionPolicy:
                 enum:
                 - Delete
                 - Retain
                 type: string
-                description: 'Whether the Azure pool goes with this resource. Default: Retain if adopted, else Delete.'
+                description: 'Whether the Azure Batch pool is deleted with this resource. Default: Retain if it was adopted,
+                  else Delete.'
               prices:
+                description: Your node prices. They are used to show spend and saving, to choose among a job's pools, and
+                  for a job's `maxCost`.
                 properties:
                   spot:
-                    description: Per node-hour.
+                    description: The price of one spot node for an hour.
                     minimum: 0
                     type: number
                   dedicated:
-                    description: Per node-hour.
+                    description: The price of one dedicated node for an hour.
                     minimum: 0
                     type: number
                 required:
                 - spot
                 - dedicated
                 type: object
-                description: Your node prices, to show spend and saving, to choose among a job's pools, and for its `maxCost`.
             type: object
             x-kubernetes-validations:
             - message: set exactly one of azure, google, kubernetes, local
@@ -1545,12 +1584,12 @@ spec:
             - fieldPath: .storage.url
               message: a pool with spec.local can mount only storage that starts with file://
               rule: '!has(self.local) || !has(self.storage) || (has(self.storage.url) && self.storage.url.startsWith(''file:''))'
-            description: What you ask for.
           status:
+            description: What the operator last saw.
             properties:
               observedGeneration:
                 type: integer
-                description: The generation of the spec that this describes.
+                description: The generation of the spec that this status describes.
               backend:
                 enum:
                 - azure
@@ -1570,98 +1609,100 @@ spec:
                 description: Cores that the scaling policy wants.
                 type: number
               appliedDemand:
-                description: Cores that the operator has asked the backend for, in whole nodes. 0 while it only observes a
-                  cloud.
+                description: Cores that the operator has asked the backend for, in whole nodes. 0 while a cloud pool is in
+                  `Observe` mode.
                 type: number
               queuedCores:
                 description: Cores of the tasks that would start if there were room.
                 type: number
               allocation:
-                description: 'Share of supply handed out: the highest ratio over CPU, memory and GPU.'
+                description: 'The share of supply that is handed out to tasks: the highest ratio over CPU, memory and GPU.'
                 type: number
               utilisation:
-                description: 'How well it is filled: the lowest ratio over the resources that running tasks request.'
+                description: 'How well supply is filled: the lowest ratio over the resources that running tasks request.'
                 type: number
               targetNodes:
                 description: Demand in nodes, after `scaleDownAfter`.
                 type: integer
               targetDedicatedNodes:
-                description: How many of them should be dedicated.
+                description: How many of `targetNodes` should be dedicated.
                 type: integer
               surplusSince:
                 format: date-time
                 type: string
-                description: Since when it has had more nodes than it needs. They go `scaleDownAfter` later.
+                description: Since when the pool has had more nodes than it needs. They are removed `scaleDownAfter` later.
               node:
+                description: The resources that tasks may use on one node, with the defaults filled in.
                 properties:
                   cpu:
-                    description: Cores.
+                    description: The number of cores.
                     type: number
                   memory:
                     type: integer
-                    description: Bytes. Absent if memory is not booked.
+                    description: Memory in bytes. Absent if memory is not booked.
                   gpu:
-                    description: GPUs.
+                    description: The number of GPUs.
                     type: integer
                 required:
                 - cpu
                 type: object
-                description: What tasks may use of one node, with the defaults filled in.
               nodes:
+                description: Nodes by capacity and state.
                 properties:
                   spot:
+                    description: Spot nodes, by state.
                     properties:
                       usable:
-                        description: Can run a task now.
+                        description: Nodes that can run a task now.
                         type: integer
                       booting:
-                        description: On their way.
+                        description: Nodes that are starting.
                         type: integer
                       draining:
-                        description: Finishing their tasks before they leave.
+                        description: Nodes that are finishing their tasks before they leave.
                         type: integer
                       idle:
-                        description: 'Google: out of tasks, but paid for until their wave ends.'
+                        description: 'Google: nodes that have run out of tasks, but are paid for until their wave ends.'
                         type: integer
                       preempted:
-                        description: Taken away, but still listed.
+                        description: Nodes that were preempted, but are still listed.
                         type: integer
                       unusable:
-                        description: Broken.
+                        description: Nodes that are broken.
                         type: integer
                     type: object
-                    description: Spot nodes.
                   dedicated:
+                    description: Dedicated nodes, by state. The slices of a local pool's machine count here.
                     properties:
                       usable:
-                        description: Can run a task now.
+                        description: Nodes that can run a task now.
                         type: integer
                       booting:
-                        description: On their way.
+                        description: Nodes that are starting.
                         type: integer
                       draining:
-                        description: Finishing their tasks before they leave.
+                        description: Nodes that are finishing their tasks before they leave.
                         type: integer
                       idle:
-                        description: 'Google: out of tasks, but paid for until their wave ends.'
+                        description: 'Google: nodes that have run out of tasks, but are paid for until their wave ends.'
                         type: integer
                       preempted:
-                        description: Taken away, but still listed.
+                        description: Nodes that were preempted, but are still listed.
                         type: integer
                       unusable:
-                        description: Broken.
+                        description: Nodes that are broken.
                         type: integer
                     type: object
-                    description: Dedicated nodes, and a local pool's slices.
                 type: object
-                description: Nodes by capacity and state.
               bootSeconds:
                 type: number
-                description: How long its nodes have lately taken to start. Deadlines are planned with it.
+                description: How long the pool's nodes have lately taken to start. Plans for deadlines use this figure.
               cost:
+                description: The pool's spend and saving. Present when `spec.prices` is set.
                 properties:
                   spend:
-                    description: 'Node time so far at `spec.prices`: the costs of its jobs, deleted ones too, and `own`.'
+                    description: The cost of all node time so far, at `spec.prices`. It is the sum of `own` and the costs
+                      of the pool's jobs, deleted jobs included.
                     type: number
                   saving:
                     description: How much more the same node time would have cost as dedicated nodes.
@@ -1675,38 +1716,41 @@ spec:
                     description: The time up to which `spend` is counted. After a restart, the operator goes on from there.
                   spotNodes:
                     type: integer
-                    description: The spot nodes that were being billed at that time.
+                    description: The spot nodes that were being billed at `meteredAt`.
                   dedicatedNodes:
                     type: integer
-                    description: The dedicated nodes that were being billed at that time.
+                    description: The dedicated nodes that were being billed at `meteredAt`.
                   minNodes:
                     type: integer
-                    description: The pool's `minNodes` at that time.
+                    description: The pool's `minNodes` at `meteredAt`.
                   recentJobs:
                     type: object
-                    description: The jobs that were being charged at that time, by uid.
+                    description: The jobs that were being charged at `meteredAt`, by uid.
                     additionalProperties:
+                      description: What one job was being charged at `meteredAt`.
                       properties:
                         cost:
                           description: The job's cost in this pool, as far as `spend` includes it.
                           type: number
                         nodes:
-                          description: The nodes that it is being charged for.
+                          description: The number of nodes that the job is being charged for.
                           type: number
                       required:
                       - cost
                       type: object
                 type: object
-                description: Present when `spec.prices` is.
               azure:
+                description: The Batch pool and its formula.
                 properties:
                   poolId:
                     type: string
-                    description: The Batch pool.
+                    description: The id of the Batch pool.
                   formula:
                     type: string
                     description: The formula in force; in `Observe` mode, the one that would be sent.
                   evaluation:
+                    description: Azure's last evaluation of the formula; in `Observe` mode, its preview of the formula that
+                      would be sent.
                     properties:
                       time:
                         format: date-time
@@ -1714,31 +1758,30 @@ spec:
                         description: When the formula ran.
                       results:
                         type: string
-                        description: The values that it gave.
+                        description: The values that the formula gave.
                       error:
                         type: string
-                        description: Why it failed.
+                        description: Why the formula failed.
                     type: object
-                    description: Azure's last evaluation; in `Observe` mode, its preview of our formula.
                   original:
+                    description: How an adopted pool scaled before. These settings are restored when the pool is released.
                     properties:
                       formula:
                         type: string
-                        description: The pool's own formula, if it had one.
+                        description: The Batch pool's own formula, if it had one.
                       interval:
                         type: string
-                        description: Its evaluation interval.
+                        description: The evaluation interval of the Batch pool's own formula.
                       dedicatedNodes:
-                        description: Its dedicated target.
+                        description: The Batch pool's own target of dedicated nodes.
                         type: integer
                       spotNodes:
-                        description: Its spot target.
+                        description: The Batch pool's own target of spot nodes.
                         type: integer
                     type: object
-                    description: How an adopted pool scaled before, to restore on release.
                   removingNodes:
                     type: boolean
-                    description: Set while the operator has autoscale off, to remove dead nodes or to restart it.
+                    description: Set while the operator has turned autoscale off, to remove dead nodes or to restart autoscale.
                   closedNodes:
                     items:
                       type: string
@@ -1751,64 +1794,64 @@ spec:
                     description: Nodes that fail tasks which succeed on others. They are removed in `Active` mode.
                   vmSize:
                     type: string
-                    description: The size of the pool's VMs, which trails the spec's until the pool is empty.
+                    description: The size of the pool's VMs. A new size in the spec takes effect only once the pool is empty.
                   node:
+                    description: The resources that tasks may use on a VM of that `vmSize`.
                     properties:
                       cpu:
-                        description: Cores.
+                        description: The number of cores.
                         type: number
                       memory:
                         type: integer
-                        description: Bytes. Absent if memory is not booked.
+                        description: Memory in bytes. Absent if memory is not booked.
                       gpu:
-                        description: GPUs.
+                        description: The number of GPUs.
                         type: integer
                     required:
                     - cpu
                     type: object
-                    description: What tasks may use of such a VM.
                 type: object
-                description: The Batch pool and its formula.
               pods:
+                description: A kubernetes pool's pods, by state.
                 properties:
                   unscheduled:
-                    description: They have no node yet.
+                    description: Pods that have no node yet.
                     type: integer
                   starting:
-                    description: On a node, but their task hasn't begun.
+                    description: Pods that have a node, but whose task hasn't begun.
                     type: integer
                   running:
-                    description: Their task runs.
+                    description: Pods whose task is running.
                     type: integer
                   ending:
-                    description: Being deleted, or waiting for their result to be recorded.
+                    description: Pods that are being deleted, or are waiting for their result to be recorded.
                     type: integer
                 type: object
-                description: A kubernetes pool's pods.
               copyImage:
                 type: string
-                description: The image with which `poolkeeper cp` reaches a kubernetes pool's claim.
+                description: The image with which `poolkeeper cp` reaches a kubernetes pool's PersistentVolumeClaim.
               localStorage:
+                description: Where a local pool's storage is.
                 properties:
                   host:
                     description: The machine or pod that has the folder.
                     type: string
                   path:
-                    description: The folder.
+                    description: The folder's path.
                     type: string
                   marker:
                     type: string
-                    description: The file in it by which the pool knows that the folder is mounted.
+                    description: A file in the folder, by which the pool knows that the folder is mounted.
                 required:
                 - host
                 - path
                 type: object
-                description: Where a local pool's storage is.
               notices:
                 items:
+                  description: A warning about something that stops nothing, but may be a mistake.
                   properties:
                     reason:
-                      description: What kind of thing it is, as one word for programs.
+                      description: The kind of notice, as one word for programs.
                       type: string
                     message:
                       description: What was noticed, and what to change if it is wrong.
@@ -1818,16 +1861,17 @@ spec:
                   - message
                   type: object
                 type: array
-                description: What stops nothing, but may not be what you meant.
+                description: Warnings about things that stop nothing, but may not be what you meant.
               conditions:
-                description: '`Ready`, and what is wrong.'
+                description: '`Ready`, and conditions that say what is wrong.'
                 items:
+                  description: One aspect of the state of a pool or a job, in the standard form of Kubernetes.
                   properties:
                     type:
                       description: What the condition is about.
                       type: string
                     status:
-                      description: Whether it holds.
+                      description: Whether the condition holds.
                       enum:
                       - 'True'
                       - 'False'
@@ -1844,7 +1888,7 @@ spec:
                       format: date-time
                       type: string
                     observedGeneration:
-                      description: The generation of the spec that it describes.
+                      description: The generation of the spec that the condition describes.
                       type: integer
                   required:
                   - type
@@ -1859,4 +1903,3 @@ spec:
                 - type
                 x-kubernetes-list-type: map
             type: object
-            description: What the operator last saw.

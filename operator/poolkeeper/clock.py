@@ -5,10 +5,12 @@ import time
 
 
 class Clock:
+    """Tells the real time. Simulations and tests pass a clock with virtual time instead."""
+
     def now(self) -> float:
         """Seconds since 1970, for what is stored, shown, or compared with a cloud's times."""
         return time.time()
 
     def steady(self) -> float:
-        """Seconds that never jump, for waits and intervals. They are the event loop's own."""
+        """The event loop's monotonic time in seconds, for waits and intervals."""
         return asyncio.get_running_loop().time()

@@ -22,7 +22,10 @@ OTHER_TYPES = (
 
 
 class SelfSignedCredentials(Credentials):
-    """google-auth's own JWT credentials also look up a regional access boundary in the background."""
+    """Credentials that sign their own JWT, with no network call.
+
+    google-auth's JWT credentials won't do, because they look up a regional access boundary in the background.
+    """
 
     def __init__(self, signer: crypt.Signer, email: str) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

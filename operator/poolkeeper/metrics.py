@@ -55,6 +55,7 @@ ALL = [metric for metric in list(globals().values()) if isinstance(metric, Gauge
 
 
 def forget_pool(namespace: str, pool: str) -> None:
+    """Removes all of a pool's series."""
     for metric in ALL:
         if metric not in (ORPHANS, LEADER):
             metric.remove_by_labels({"namespace": namespace, "pool": pool})

@@ -8,7 +8,9 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 
 def _split(value: object) -> object:
-    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+    if not isinstance(value, str):
+        return value
+    return [part.strip() for part in value.split(",") if part.strip()]
 
 
 _Names = Annotated[list[Annotated[str, Field(pattern=r"^[a-z0-9-]+$")]], NoDecode, BeforeValidator(_split)]
@@ -18,6 +20,8 @@ _Grants = Annotated[
 
 
 class Settings(BaseSettings):
+    """The operator's configuration. Each field's docstring is its flag's help, and its row in docs/reference.md."""
+
     model_config = SettingsConfigDict(env_prefix="POOLKEEPER_", use_attribute_docstrings=True, env_ignore_empty=True)
 
     allow_local: bool = False

@@ -1,1 +1,1 @@
-"""The two resources, as the one source of the CRDs and the field reference."""
+"""The models of ElasticPool and ArrayJob. The CRDs and docs/reference.md are generated from them."""

@@ -25,6 +25,8 @@ OWNED_POOL_FIELDS = (
 
 
 class NodeImage(Model):
+    """The disk image that a pool's nodes boot, from the Marketplace or a Compute Gallery."""
+
     publisher: Word = "microsoft-dsvm"
     """Marketplace publisher."""
     offer: Word = "ubuntu-hpc"
@@ -40,6 +42,8 @@ class NodeImage(Model):
 
 
 class Registry(Model):
+    """A private container registry, and how nodes log in to it."""
+
     server: Word
     """Host name of the registry."""
     credentials_secret: ObjectName | None = None
@@ -47,43 +51,50 @@ class Registry(Model):
 
 
 class Containers(Model):
+    """Says whether and how an Azure pool runs its tasks in containers."""
+
     enabled: bool = True
-    """Whether tasks run in containers. Azure allows one kind of task a pool."""
+    """Whether tasks run in containers. Azure requires the same choice for all tasks of a pool."""
     default_image: Image = "ubuntu:24.04"
     """The image of jobs that name none."""
     run_as: Literal["Image", "BatchUser"] = "Image"
-    """`Image`: as Batch's admin, which is root, in the image's working directory.
-    `BatchUser`: as Batch's non-admin user, in the task's
-    folder on the node."""
+    """The user that a task runs as. `Image`: Batch's admin, which is root, in the image's working directory.
+    `BatchUser`: Batch's non-admin user, in the task's folder on the node."""
     prefetch: Annotated[list[Image], Field(max_length=32)] = []
     """Images that each node pulls as it boots."""
     run_options: Annotated[list[Argument], Field(max_length=32)] = []
     """More arguments for `docker create`, such as `--shm-size=8g`."""
     registries: Annotated[list[Registry], Field(max_length=8)] = []
-    """Private registries."""
+    """The private registries that nodes pull images from."""
 
 
 class StartTask(Model):
+    """A command that prepares each new node."""
+
     command: Annotated[list[Argument], Field(min_length=1, max_length=256)]
-    """Runs on the host of each new node before it takes tasks, with no shell."""
+    """The command to run, with no shell, on the host of each new node before the node takes tasks."""
     elevated: bool = True
-    """Whether it runs as root."""
+    """Whether the command runs as root."""
 
 
 class StorageMount(Model):
+    """A blob container or file share, and the credentials with which nodes mount it."""
+
     account: _StorageAccount
-    """Storage account."""
+    """The name of the storage account."""
     name: _StorageName
-    """Blob container or file share."""
+    """The name of the blob container or file share."""
     credentials_secret: ObjectName | None = None
     """A Secret labelled for tasks, with `accountKey` (or `sasToken`, for blobs). Omitted: the managed identity."""
 
 
 class Mount(Model):
+    """A file system that every node mounts."""
+
     rules: ClassVar = [exactly_one_of("blob", "file_share", "nfs")]
 
     name: MountName
-    """What a job's `volumes[].poolMount` refers to."""
+    """The name by which a job's `volumes[].poolMount` refers to this mount."""
     blob: StorageMount | None = None
     """A Blob Storage container."""
     file_share: StorageMount | None = None
@@ -95,15 +106,19 @@ class Mount(Model):
 
 
 class ManagedIdentity(Model):
+    """The identity with which a pool's nodes reach other Azure services."""
+
     resource_id: Word
     """Resource id of a user-assigned managed identity for the nodes."""
     batch_account_id: Annotated[
         str, Field(max_length=512, pattern=rf"{_ARM_PREFIX}/Microsoft\.Batch/batchAccounts/[a-z0-9]+$")
     ]
-    """Resource id of the Batch account. Only Resource Manager can give a pool an identity."""
+    """Resource id of the Batch account. It is needed because only Resource Manager can give a pool an identity."""
 
 
 class Outputs(Model):
+    """Says where nodes upload what each task printed."""
+
     container_url: Annotated[
         str, Field(max_length=256, pattern=r"^https://[a-z0-9]{3,24}\.blob\.core\.windows\.net/[a-z0-9-]{3,63}$")
     ]
@@ -113,6 +128,8 @@ class Outputs(Model):
 
 
 class AzureSpec(Model):
+    """Describes an Azure Batch pool that the operator creates or adopts."""
+
     rules: ClassVar = [
         *immutable("endpoint", "poolId", "identity"),
         Rule(
@@ -132,33 +149,34 @@ class AzureSpec(Model):
     """A Secret with `accountName` and `accountKey`, or `tenantId`, `clientId` and `clientSecret`.
     Omitted: the operator's workload identity."""
     vm_size: Word | None = None
-    """Such as Standard_D8ds_v5."""
+    """The size of the nodes' VMs, such as Standard_D8ds_v5."""
     pool_id: Annotated[str, Field(max_length=64, pattern=r"^[A-Za-z0-9_-]+$")] | None = None
-    """Adopt this existing pool and manage only its scaling."""
+    """The id of an existing Batch pool to adopt. The operator manages only its scaling."""
     task_slots_per_node: Annotated[int, Field(ge=1, le=256)] | None = None
-    """How finely a node is divided. Default: one slot a core."""
+    """How many slots a node is divided into. Default: one slot for each core."""
     assumed_slots_per_task: Annotated[int, Field(ge=1, le=256)] | None = None
-    """The size of other clients' tasks when the operator has no fresher figure. Default: that of the tasks which it
-    last saw, or a whole node if the pool was idle."""
+    """How many slots each task of another Batch client is assumed to take, when the operator has no fresher figure.
+    Default: as many as the tasks that the operator last saw, or a whole node if the pool was idle."""
     image: NodeImage = NodeImage()
     """The nodes' disk image. The default has a container runtime and GPU drivers."""
     containers: Containers = Containers()
     """How tasks run in containers."""
     start_task: StartTask | None = None
-    """Prepares each node."""
+    """A command that prepares each new node."""
     subnet_id: Word | None = None
     """Resource id of the subnet that nodes join."""
     mounts: Annotated[list[Mount], Field(max_length=10)] = []
-    """File systems on every node."""
+    """File systems to mount on every node."""
     identity: ManagedIdentity | None = None
     """The nodes' managed identity."""
     outputs: Outputs | None = None
-    """Keep task output after its node is gone."""
+    """Where to upload task output, so that it is kept after its node is gone."""
     keep_task_files: Seconds | None = None
     """How long a node keeps an ended task's folder, with the output that `poolkeeper logs` shows. Default: 1d, or 1h
     if tasks work in that folder."""
     extra_pool_fields: dict[str, Any] | None = None
-    """Any other field of the Batch REST API's pool, by its wire name. It can't replace what the operator sets."""
+    """Any other fields of the Batch REST API's pool, named as in that API. They can't replace what the operator
+    sets."""
 
     @property
     def host(self) -> str:

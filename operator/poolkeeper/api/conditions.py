@@ -10,6 +10,8 @@ from poolkeeper.api.model import Model
 
 
 class ConditionType(StrEnum):
+    """The `type` of each condition that a pool or a job can have."""
+
     READY = "Ready"
     ADMITTED = "Admitted"
     COMPLETE = "Complete"
@@ -32,6 +34,8 @@ class ConditionType(StrEnum):
 
 
 class Reason(StrEnum):
+    """The `reason` of each condition, notice and Event."""
+
     # All is well.
     READY = "Ready"
     OBSERVING = "Observing"
@@ -62,7 +66,7 @@ class Reason(StrEnum):
     WAITING_FOR_JOBS = "WaitingForJobs"
     DELETING = "Deleting"
     INTERNAL_ERROR = "InternalError"
-    # A pool works, badly.
+    # A pool works, but badly.
     NO_RULE_GROWS_POOL = "NoRuleGrowsPool"
     QUOTA_EXCEEDED = "QuotaExceeded"
     ALLOCATION_FAILED = "AllocationFailed"
@@ -77,7 +81,7 @@ class Reason(StrEnum):
     SAMPLES_STOPPED = "SamplesStopped"
     TASK_EXCEEDS_SLOTS = "TaskExceedsSlots"
     QUEUE_MISCOUNTED = "QueueMiscounted"
-    # A pod doesn't get on.
+    # A pod makes no progress.
     SCHEDULING_GATED = "SchedulingGated"
     UNSCHEDULABLE = "Unschedulable"
     IMAGE_NOT_PULLED = "ImageNotPulled"
@@ -132,7 +136,7 @@ class Reason(StrEnum):
     ROWS_DIFFER = "RowsDiffer"
     COMMAND_CHANGED = "CommandChanged"
     RESULTS_OVERWRITTEN = "ResultsOverwritten"
-    # A job's sheet or files are not what it runs with, or can't be taken.
+    # A job's sheet or files have changed since they were pinned, or a rerun is refused.
     SHEET_CHANGED = "SheetChanged"
     FILES_CHANGED = "FilesChanged"
     SUCCEEDED_ROW_CHANGED = "SucceededRowChanged"
@@ -156,19 +160,21 @@ class Reason(StrEnum):
 
 
 class Cause(NamedTuple):
+    """A reason for programs, with a message for people."""
+
     reason: Reason
     message: str
 
 
 class Problem(Exception):
-    """Something to show the user as a condition."""
+    """An error whose cause is shown to the user, for example as a condition."""
 
     def __init__(self, reason: Reason, message: str) -> None:
         super().__init__(message)
         self.cause = Cause(reason, message)
 
     def __reduce__(self) -> tuple[type["Problem"], tuple[Reason, str]]:
-        """So that a worker process can raise it."""
+        """Makes a Problem picklable, so that a worker process can raise one."""
         return Problem, (self.cause.reason, self.cause.message)
 
 
@@ -180,10 +186,12 @@ def timestamp(epoch: float) -> str:
 
 
 class Condition(Model):
+    """One aspect of the state of a pool or a job, in the standard form of Kubernetes."""
+
     type: str
     """What the condition is about."""
     status: Literal["True", "False", "Unknown"]
-    """Whether it holds."""
+    """Whether the condition holds."""
     reason: str
     """The cause, as one word for programs."""
     message: str
@@ -191,12 +199,14 @@ class Condition(Model):
     last_transition_time: Timestamp
     """When `status` last changed."""
     observed_generation: int
-    """The generation of the spec that it describes."""
+    """The generation of the spec that the condition describes."""
 
 
 class Notice(Model):
+    """A warning about something that stops nothing, but may be a mistake."""
+
     reason: str
-    """What kind of thing it is, as one word for programs."""
+    """The kind of notice, as one word for programs."""
     message: str
     """What was noticed, and what to change if it is wrong."""
 

@@ -1,9 +1,9 @@
-"""CustomResourceDefinitions from the models."""
+"""Builds the CustomResourceDefinitions from the models."""
 
 from typing import Any
 
 from poolkeeper.api import names
-from poolkeeper.api.job import RERUN_NEEDS_AN_END, JobSpec
+from poolkeeper.api.job import RERUN_NEEDS_FINISHED_JOB, JobSpec
 from poolkeeper.api.job_status import JobStatus
 from poolkeeper.api.model import Model, Rule
 from poolkeeper.api.pool import PoolSpec
@@ -13,7 +13,10 @@ Schema = dict[str, Any]
 
 
 def _structural(schema: Schema, definitions: Schema, defaults: bool) -> Schema:
-    """Kubernetes takes a subset of JSON Schema: no references, no null, and the older exclusiveMinimum."""
+    """Converts a JSON Schema to the subset that Kubernetes takes.
+
+    That subset has no references and no null, and its exclusiveMinimum is a boolean.
+    """
     schema = dict(schema)
     if {"type": "null"} in schema.get("anyOf", ()):
         (only,) = (option for option in schema.pop("anyOf") if option != {"type": "null"})
@@ -58,7 +61,10 @@ def schema_of(model: type[Model], description: str, defaults: bool) -> Schema:
 
 
 def _column(name: str, kind: str, path: str, wide: bool = False) -> Schema:
-    return {"name": name, "type": kind, "jsonPath": path} | ({"priority": 1} if wide else {})
+    column: Schema = {"name": name, "type": kind, "jsonPath": path}
+    if wide:
+        column["priority"] = 1
+    return column
 
 
 def _condition(kind: str, field: str) -> str:
@@ -90,6 +96,16 @@ def _definition(
     }
     if rules:
         root["x-kubernetes-validations"] = [rule.schema() for rule in rules]
+    version: Schema = {
+        "name": names.VERSION,
+        "served": True,
+        "storage": True,
+        "subresources": {"status": {}},
+        "additionalPrinterColumns": [*columns, _column("Age", "date", ".metadata.creationTimestamp")],
+        "schema": {"openAPIV3Schema": root},
+    }
+    if selectable:
+        version["selectableFields"] = [{"jsonPath": path} for path in selectable]
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
@@ -104,17 +120,7 @@ def _definition(
                 "shortNames": short_names,
                 "categories": ["poolkeeper"],
             },
-            "versions": [
-                {
-                    "name": names.VERSION,
-                    "served": True,
-                    "storage": True,
-                    "subresources": {"status": {}},
-                    "additionalPrinterColumns": [*columns, _column("Age", "date", ".metadata.creationTimestamp")],
-                    "schema": {"openAPIV3Schema": root},
-                }
-                | ({"selectableFields": [{"jsonPath": path} for path in selectable]} if selectable else {})
-            ],
+            "versions": [version],
         },
     }
 
@@ -157,7 +163,7 @@ def definitions() -> list[Schema]:
             # kubectl shows the first match, and the operator lists the most telling condition first.
             _column("Reason", "string", ".status.conditions[0].reason"),
         ],
-        (RERUN_NEEDS_AN_END,),
+        (RERUN_NEEDS_FINISHED_JOB,),
         (".spec.pool", ".status.phase"),
     )
     return [pool, job]

@@ -26,7 +26,8 @@ from poolkeeper.api.units import Bytes, Millicores, PositiveSeconds, Resources, 
 MAX_ITEMS = 100_000
 MAX_RETRIES = 100
 MAX_POOLS = 16
-ITEM_PLACEHOLDER, INDEX_PLACEHOLDER = "{item}", "{index}"
+ITEM_PLACEHOLDER = "{item}"
+INDEX_PLACEHOLDER = "{index}"
 _IN_ORDER = ("InOrder", "IN_ORDER", "in-order")
 _RESERVED_VARIABLES = r"^TASK_(INDEX|COUNT|ATTEMPT|CPU|MEMORY|ITEM|ITEM_.*)$"
 _CHANGE_WITH_RERUN = (
@@ -44,25 +45,31 @@ _CHANGE_WITH_RERUN = (
 )
 _RANGE = "[0-9]{1,7}(-[0-9]{1,7})?"
 INDEXES_PATTERN = f"^{_RANGE}(,{_RANGE})*$"
-_CLIMBS_OUT = f"^/|(^|/)[.][.](/|$)|^([.]/+)*{OWN_FOLDER.replace('.', '[.]')}(/|$)"
+_FORBIDDEN_OUTPUTS = f"^/|(^|/)[.][.](/|$)|^([.]/+)*{OWN_FOLDER.replace('.', '[.]')}(/|$)"
 
 SheetFormat = Literal["Lines", "CSV", "TSV"]
 _Path = Annotated[str, Field(max_length=1024, pattern=r"^/[^\x00-\x1f:,]*$")]
 
 
 class KeyRef(Model):
+    """Selects one key of a ConfigMap or a Secret."""
+
     name: ObjectName
-    """The object, in the job's namespace."""
+    """The name of the ConfigMap or Secret, in the job's namespace."""
     key: Annotated[str, Field(max_length=253, pattern=r"^[-._a-zA-Z0-9]+$")]
-    """The key in it."""
+    """The key to read."""
 
 
 class OptionalKeyRef(KeyRef):
+    """Selects one key of a ConfigMap or a Secret, which may be allowed to be missing."""
+
     optional: bool = False
     """Leave the variable unset if the object or key is missing."""
 
 
 class ItemsFrom(Model):
+    """Says where a job's sample sheet is, and how to read it."""
+
     rules: ClassVar = [
         Rule(
             "!(has(self.header) && self.header && has(self.format) && self.format == 'Lines')",
@@ -73,18 +80,21 @@ class ItemsFrom(Model):
     ]
 
     config_map_key_ref: KeyRef
-    """Where the sheet is."""
+    """The ConfigMap and key that hold the sheet."""
     format: SheetFormat | None = None
-    """`CSV` and `TSV` start with a header row. A column `read_1` becomes TASK_ITEM_READ_1. Default: by the ending of
-    the key, and else `Lines`."""
+    """The sheet's format. `CSV` and `TSV` start with a header row, and a column `read_1` becomes TASK_ITEM_READ_1.
+    Default: chosen by the key's file extension, or else `Lines`."""
     header: bool | None = None
-    """With false, the first row is a task too, and the columns are TASK_ITEM_1, TASK_ITEM_2 and so on. With true, it is
-    the header even if it looks like data."""
+    """Whether the first row is a header. With false, it is a task too, and the columns are TASK_ITEM_1, TASK_ITEM_2 and
+    so on. With true, it is the header even if it looks like data."""
     keep_all_rows: bool | None = None
-    """`CSV` and `TSV`: skip no comment, title or section. The first row is then the header, and every other a task."""
+    """For `CSV` and `TSV`: don't skip rows that look like comments, titles or sections. The first row is then the
+    header, and all other rows are tasks."""
 
 
 class ValueFrom(Model):
+    """The source of an environment variable's value."""
+
     rules: ClassVar = [exactly_one_of("secret_key_ref", "config_map_key_ref", "secret_manager")]
 
     secret_key_ref: OptionalKeyRef | None = None
@@ -98,6 +108,8 @@ class ValueFrom(Model):
 
 
 class EnvVar(Model):
+    """An environment variable that every task gets."""
+
     rules: ClassVar = [
         Rule(
             "!(has(self.value) && has(self.valueFrom))",
@@ -113,20 +125,22 @@ class EnvVar(Model):
     ]
 
     name: Annotated[str, Field(max_length=128, pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
-    """Letters, digits and underscores."""
+    """The variable's name, made of letters, digits and underscores."""
     value: Argument | None = None
-    """Arrives unchanged."""
+    """The variable's value, which reaches the task unchanged."""
     value_from: ValueFrom | None = None
-    """Take the value from elsewhere."""
+    """Read the value from a Secret, a ConfigMap or Secret Manager."""
 
 
 class TaskResources(Model):
+    """The CPU, memory, GPUs and disk that one task requests."""
+
     cpu: Millicores = written("1")
-    """Cores, such as 2, 0.5 or 500m."""
+    """Cores for each task, such as 2, 0.5 or 500m."""
     memory: Bytes | None = None
-    """Such as 4Gi."""
+    """Memory for each task, such as 4Gi."""
     gpu: Annotated[int, Field(ge=0, le=1024)] = 0
-    """Whole GPUs."""
+    """Whole GPUs for each task."""
     disk: Bytes | None = None
     """Scratch space: on Google's boot disk, or a pod's ephemeral storage."""
 
@@ -136,41 +150,52 @@ class TaskResources(Model):
 
 
 class Nfs(Model):
+    """An NFS export that tasks mount."""
+
     server: Word
-    """Host name or address."""
+    """The NFS server's host name or address."""
     path: _Path
     """The exported path."""
 
 
 class Volume(Model):
+    """A bucket or file system that is mounted in every task."""
+
     rules: ClassVar = [exactly_one_of("gcs", "nfs", "pool_mount")]
 
     mount_path: _Path
-    """Where tasks see it."""
+    """The path at which tasks see the volume."""
     read_only: bool = False
-    """Refuse writes."""
+    """Mount the volume read-only."""
     gcs: Word | None = None
     """Google: a bucket or a folder in it, such as gs://bucket/dir."""
     nfs: Nfs | None = None
     """Google: an NFS export."""
     pool_mount: MountName | None = None
-    """Azure: one of the pool's `mounts`."""
+    """Azure: the name of one of the pool's `mounts`."""
 
 
 class Files(Model):
+    """Says where the scripts and small files that every task gets come from."""
+
     config_map: ObjectName
-    """Each key is a file, and `..` in a key stands for a slash. The key `files.tar.gz` is unpacked."""
+    """The name of a ConfigMap. Each key is a file, and `..` in a key stands for a slash. The key `files.tar.gz` is
+    unpacked."""
 
 
 class Dependency(Model):
+    """An upstream job that this job waits for."""
+
     job: ObjectName
-    """An ArrayJob in the same namespace, in any pool."""
+    """The name of the upstream ArrayJob, which is in the same namespace, in any pool."""
     when: Literal["Succeeded", "Ended", "EachTask"] = "Succeeded"
-    """Start when it has succeeded, or has ended either way; or start each task when its task of that index has
-    succeeded."""
+    """When this job starts. `Succeeded`: once the upstream job has succeeded. `Ended`: once it has succeeded or failed.
+    `EachTask`: each task starts once the upstream task with the same index has succeeded."""
 
 
 class RerunOptions(Model):
+    """Changes which tasks one rerun runs, and with what inputs."""
+
     rules: ClassVar = [
         Rule(
             "!(has(self.indexes) && has(self.all) && self.all)",
@@ -180,7 +205,7 @@ class RerunOptions(Model):
     ]
 
     rerun: Annotated[int, Field(ge=1, le=10_000)]
-    """The value of `spec.rerun` that these are for. A later rerun ignores them."""
+    """The value of `spec.rerun` that these options are for. A later rerun ignores them."""
     reload: bool = False
     """Read the sheet and `files` again."""
     indexes: Annotated[str, Field(max_length=32768, pattern=INDEXES_PATTERN)] | None = None
@@ -190,10 +215,12 @@ class RerunOptions(Model):
     fresh: bool | None = None
     """Drop the checkpoints of the tasks that run."""
     no_downstream: bool | None = None
-    """Redo nothing of the jobs that come after this one. They get the condition `Stale`."""
+    """Don't redo any task of the jobs that come after this one. Those jobs get the condition `Stale`."""
 
 
 class JobSpec(Model):
+    """Describes the tasks of an ArrayJob, and where and how they run."""
+
     rules: ClassVar = [
         exactly_one_of("pool", "pools"),
         Rule(
@@ -211,10 +238,10 @@ class JobSpec(Model):
         ),
         Rule("size(self.command) == 0 || self.command[0] != ''", "the program must not be empty", "command"),
         Rule(
-            f"!has(self.outputs) || !self.outputs.matches('{_CLIMBS_OUT}')",
+            f"!has(self.outputs) || !self.outputs.matches('{_FORBIDDEN_OUTPUTS}')",
             f"outputs is a folder inside the pool's storage, so it can't start with / or {OWN_FOLDER}, or hold ..",
             "outputs",
-            lambda job: not re.search(_CLIMBS_OUT, job.outputs or ""),
+            lambda job: not re.search(_FORBIDDEN_OUTPUTS, job.outputs or ""),
         ),
         Rule(
             f"!has(self.outputs) || !has(self.count) || !self.outputs.contains('{ITEM_PLACEHOLDER}')",
@@ -243,85 +270,95 @@ class JobSpec(Model):
     pool: ObjectName | None = None
     """The ElasticPool to run in, in the same namespace."""
     pools: Annotated[list[ObjectName], Field(min_length=1, max_length=MAX_POOLS)] | None = None
-    """In place of `pool`. Work goes where a task is cheapest and can be had now, and in this order where prices tie or
-    are missing."""
+    """Several ElasticPools to run in, in place of `pool`. Tasks go to the cheapest pool that has capacity now. Where
+    prices tie or are missing, the order of this list decides."""
     count: Annotated[int, Field(ge=1, le=MAX_TASKS)] | None = None
-    """How many tasks. Each gets TASK_INDEX, from 0."""
+    """The number of tasks. Each gets its index, from 0, as TASK_INDEX."""
     items: (
         Annotated[list[Annotated[Text, Field(max_length=MAX_ITEM_LENGTH)]], Field(min_length=1, max_length=MAX_ITEMS)]
         | None
     ) = None
-    """One task for each, which gets it as TASK_ITEM."""
+    """One task runs for each item, and gets the item as TASK_ITEM."""
     items_from: ItemsFrom | None = None
-    """One task for each row of a sample sheet, which is pinned when the job starts."""
+    """One task runs for each row of a sample sheet. The sheet is pinned when the job starts."""
     matrix: Matrix | None = None
-    """One task for each combination, such as {lr: [0.1, 0.01], seed: [1, 2]}, which gives TASK_ITEM_LR and
-    TASK_ITEM_SEED. Names are sorted, and the last varies fastest."""
+    """One task runs for each combination of values. For example, {lr: [0.1, 0.01], seed: [1, 2]} gives four tasks, each
+    with TASK_ITEM_LR and TASK_ITEM_SEED. Names are sorted, and the last varies fastest."""
     after: Annotated[list[Dependency], Field(max_length=64)] = []
-    """Jobs to wait for. When their tasks are redone, so are the tasks that depend on them."""
+    """Jobs to wait for. When their tasks are redone, so are the tasks of this job that depend on them."""
     image: Image | None = None
     """A container image, which a kubernetes pool requires. A local pool runs the command on the host, and warns."""
     command: Annotated[list[Argument], Field(min_length=1, max_length=256)]
-    """Replaces the image's entrypoint. It arrives unchanged, with no shell or $(VAR) expansion."""
+    """The command that each task runs, in place of the image's entrypoint. It is passed unchanged, with no shell or
+    $(VAR) expansion."""
     env: Annotated[list[EnvVar], Field(max_length=128)] = []
-    """Variables for every task."""
+    """Environment variables for every task."""
     resources: TaskResources = TaskResources()
-    """What one task needs."""
+    """The resources that one task needs."""
     volumes: Annotated[list[Volume], Field(max_length=16)] = []
-    """Data that tasks see."""
+    """Buckets and file systems to mount in every task."""
     files: Files | None = None
-    """Scripts and small files, laid in a working directory of each task's own. They are pinned when the job starts."""
+    """Scripts and small files, which are put in each task's own working directory. They are pinned when the job
+    starts."""
     outputs: Annotated[str, Field(max_length=512, pattern=r"^[^\x00-\x1f]+$")] | None = None
-    """A folder of the pool's storage. What a task leaves in TASK_OUTPUT is copied there if it succeeds. With
-    `{item}` or `{index}` in it, each task has a folder of its own."""
+    """The folder of the pool's storage for results. When a task succeeds, what it left in TASK_OUTPUT is copied there.
+    With `{item}` or `{index}` in the path, each task has a folder of its own."""
     scheduling_policy: Literal[
         "AsSoonAsPossible", "AS_SOON_AS_POSSIBLE", "as-soon-as-possible", "InOrder", "IN_ORDER", "in-order"
     ] = "AsSoonAsPossible"
     """`InOrder` runs one task at a time by rising index, retries included."""
     parallelism: Annotated[int, Field(ge=1, le=MAX_TASKS)] | None = None
-    """The most tasks at once, retries included. Default: as many as fit."""
+    """The most tasks that may run at once, retries included. Default: as many as fit."""
     priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] = 0
-    """Higher goes first, then older. Running tasks are never evicted."""
+    """Jobs with a higher priority go first, and among equals the older job does. Running tasks are never evicted."""
     retries: Annotated[int, Field(ge=0, le=MAX_RETRIES)] = 0
-    """More tries for each task after its own failures. Preemptions spend none."""
+    """More tries for each task after its own failures. Preemptions spend none of these retries."""
     max_failed_tasks: Annotated[int, Field(ge=0, le=MAX_TASKS)] | None = None
-    """Stop once more than this many have failed for good. Default: run all, then fail if any did."""
+    """Stop the job once more than this many tasks have failed for good. Default: run all tasks, then fail if any
+    did."""
     task_timeout: PositiveSeconds | None = None
-    """End a try that runs longer. That counts as a failure."""
+    """End a try that runs longer than this. The try counts as a failure."""
     no_retry_exit_codes: Annotated[list[Annotated[int, Field(ge=1, le=255)]], Field(max_length=255)] = []
-    """Exit codes that fail a task for good."""
+    """Exit codes that fail a task for good, with no retry."""
     retry_memory_factor: Annotated[float, Field(ge=1, le=16)] = 1
-    """After a failure that memory could explain, the retry books this many times as much, up to a whole node."""
+    """After a failure that a lack of memory could explain, the retry books this many times as much memory, up to a
+    whole node."""
     suspend: bool = False
-    """Start no more tasks. Running ones finish."""
+    """Start no more tasks. Running tasks finish."""
     cancel: bool | None = None
     """End the running tasks and fail the job. Its records and logs stay."""
     rerun: Annotated[int, Field(ge=0, le=10_000)] = 0
-    """Raise it on a failed job to run what did not succeed, with fresh retries."""
+    """Raise this number on a failed job to run the tasks that did not succeed, with fresh retries."""
     rerun_options: RerunOptions | None = None
-    """What one rerun does besides. With them, a job that succeeded can be rerun too."""
+    """Options for one rerun. With them, a job that succeeded can be rerun too."""
     ttl_seconds_after_finished: Annotated[int, Field(ge=0, lt=2**31)] | None = None
     """Delete the job this long after it ends."""
     finish_within: PositiveSeconds | None = None
-    """A deadline, from creation. A pool with `spot.fallback: ForDeadlines` buys dedicated nodes to meet it."""
+    """A deadline, counted from the job's creation. A pool with `spot.fallback: ForDeadlines` buys dedicated nodes to
+    meet it."""
     expected_task_duration: PositiveSeconds | None = None
-    """A first guess, until tasks have finished."""
+    """Your estimate of one task's run time, which is used until tasks have finished."""
     checkpoint_every: PositiveSeconds | None = None
-    """Your promise that a task saves its state in TASK_CHECKPOINT this often, and resumes from there. Needs storage."""
+    """Your promise that a task saves its state in TASK_CHECKPOINT this often, and resumes from there. The pool needs
+    storage for this."""
     max_cost: Annotated[float, Field(gt=0, le=1e15)] | None = None
-    """Start nothing that is expected to take the job's cost past this, in the currency of the pools' `prices`."""
+    """A cap on the job's cost, in the currency of the pools' `prices`. No task starts that is expected to take the cost
+    past the cap."""
 
     @property
     def pool_names(self) -> list[str]:
-        return self.pools or ([self.pool] if self.pool else [])
+        if self.pools:
+            return self.pools
+        return [self.pool] if self.pool else []
 
     @property
     def is_spread(self) -> bool:
+        """Whether the job has several pools."""
         return self.pools is not None and len(self.pools) > 1
 
     @property
     def is_rationed(self) -> bool:
-        """Whether a pool may be told at any time to hand back tasks that wait."""
+        """Whether a pool may be told at any time to hand back the job's queued tasks."""
         return self.is_spread or self.max_cost is not None
 
     @property
@@ -330,15 +367,20 @@ class JobSpec(Model):
 
     @property
     def stated_count(self) -> int:
-        """How many tasks it has. 0 if only its sheet can tell."""
-        return math.prod(map(len, self.matrix.values())) if self.matrix else self.count or len(self.items or ())
+        """The number of tasks, or 0 if only the job's sheet can tell."""
+        if self.matrix:
+            return math.prod(map(len, self.matrix.values()))
+        return self.count or len(self.items or ())
 
     @property
     def present_rerun_options(self) -> RerunOptions | None:
-        return self.rerun_options if self.rerun_options and self.rerun_options.rerun == self.rerun else None
+        """The options of the current rerun. None if there are none, or they were for an earlier rerun."""
+        if self.rerun_options and self.rerun_options.rerun == self.rerun:
+            return self.rerun_options
+        return None
 
 
-RERUN_NEEDS_AN_END = Rule(
+RERUN_NEEDS_FINISHED_JOB = Rule(
     "self.spec.rerun <= oldSelf.spec.rerun || (has(oldSelf.status) && has(oldSelf.status.phase) && "
     "(oldSelf.status.phase == 'Failed' || (oldSelf.status.phase == 'Succeeded' && "
     "has(self.spec.rerunOptions) && self.spec.rerunOptions.rerun == self.spec.rerun)))",

@@ -9,79 +9,89 @@ Phase = Literal["Queued", "Running", "Suspended", "Succeeded", "Failed"]
 
 
 class TaskFailure(Model):
+    """One failed try of a task, with its cause."""
+
     index: int
-    """The task."""
+    """The task's index."""
     item: str | None = None
-    """The start of its item."""
+    """The first characters of the task's item."""
     attempt: int
     """Which try failed."""
     exit_code: int | None = None
-    """Absent if the command never ran or was ended."""
+    """The command's exit code. Absent if the command never ran, or was killed."""
     reason: str
-    """Error, Timeout, OOMKilled, StartFailed, StagingFailed, StorageMissing,
-    OutputConflict or TooManyInterruptions."""
+    """Why the try failed: Error, Timeout, OOMKilled, StartFailed, StagingFailed, StorageMissing, OutputConflict or
+    TooManyInterruptions."""
     message: str
-    """The cause."""
+    """Why the try failed, in words."""
     output: str | None = None
-    """The last lines that it printed, with Secrets' values masked."""
+    """The last lines that the try printed, with Secrets' values masked."""
 
 
 class UsageSummary(Model):
+    """The time, memory and money that a job's tries have used."""
+
     median_seconds: float | None = None
-    """Of the tries that succeeded, to two digits."""
+    """The median run time of the tries that succeeded, to two significant digits."""
     longest_seconds: float | None = None
-    """The longest of them."""
+    """The longest run time of a try that succeeded."""
     peak_memory: int | None = None
-    """Bytes: the most that any try was seen to use."""
+    """The most memory that any try was seen to use, in bytes."""
     booked_memory: int | None = None
-    """Bytes: what a first try books."""
+    """The memory that a task's first try books, in bytes."""
     cost: float | None = None
-    """So far, at the pools' `prices`: an estimate, not a bill."""
+    """The job's cost so far, at the pools' `prices`. It is an estimate, not a bill."""
     advice: str | None = None
-    """A better request, if one is plain."""
+    """A better resource request, if the usage clearly suggests one."""
 
 
 class PoolPart(Model):
+    """The progress of a job in one of its pools."""
+
     name: str
-    """The pool."""
+    """The pool's name."""
     running: int = 0
-    """Tasks running there now."""
+    """Tasks that are running in this pool now."""
     queued: int = 0
-    """Tasks that it holds, and has not started."""
+    """Tasks that are assigned to this pool, and have not started."""
     succeeded: int = 0
-    """Tries that succeeded there."""
+    """Tries that succeeded in this pool."""
     failed: int = 0
-    """Tasks that failed for good there, and have not been rerun."""
+    """Tasks that failed for good in this pool, and have not been rerun."""
     preemptions: int = 0
-    """Tries lost there."""
+    """Tries lost to preemption or a VM fault in this pool."""
     cost: float | None = None
-    """So far, at its `prices`."""
+    """The job's cost in this pool so far, at the pool's `prices`."""
     reason: str | None = None
-    """Why it can't take more of the job, as in the condition `Admitted`."""
+    """Why this pool can't take more of the job's tasks, as in the condition `Admitted`."""
     message: str | None = None
-    """The same in words."""
+    """Why this pool can't take more of the job's tasks, in words."""
     logs: str | None = None
-    """Where the output of its tasks is."""
+    """Where to find the output of the tasks that ran in this pool."""
 
 
 class RecordPages(Model):
+    """The records of a job's tries: the newest pages, and where the earlier ones are."""
+
     tries: int = 0
     """How many tries have been recorded."""
     pages: list[str] = []
-    """The newest records, packed."""
+    """The newest pages of records, packed."""
     first_page: int = 0
-    """The number of the first of those pages."""
+    """The number of the first page in `pages`."""
     archives: list[int] = []
     """The numbers of the ConfigMaps that hold earlier pages."""
 
 
 class JobStatus(Model):
+    """The progress of an ArrayJob, as the operator last saw it."""
+
     observed_generation: int | None = None
-    """The generation of the spec that this describes."""
+    """The generation of the spec that this status describes."""
     phase: Phase = "Queued"
     """Where the job stands."""
     total: int = 0
-    """All tasks."""
+    """The number of tasks in the job."""
     succeeded: int = 0
     """Tasks that succeeded."""
     failed: int = 0
@@ -89,41 +99,41 @@ class JobStatus(Model):
     running: int = 0
     """Tasks running now."""
     queued: int = 0
-    """All other tasks. In a job that was stopped, those that never finished."""
+    """Tasks that no other count includes. In a job that was stopped, these are the tasks that never finished."""
     skipped: int | None = None
-    """Tasks that can't run, because a job in `after` failed. They go on if it is rerun."""
+    """Tasks that can't run, because a job in `after` failed. They go on if that job is rerun."""
     published_nothing: int | None = None
-    """Tasks of a job with `outputs` that succeeded, and left no file in TASK_OUTPUT."""
+    """In a job with `outputs`: tasks that succeeded, but left no file in TASK_OUTPUT."""
     preemptions: int = 0
     """Tries lost to preemption or a VM fault."""
     succeeded_indexes: str | None = None
-    """Such as 0-77,79-412. Ends in `...` if cut."""
+    """The indexes of the tasks that succeeded, such as 0-77,79-412. Ends in `...` if truncated."""
     failed_indexes: str | None = None
-    """Likewise."""
+    """The indexes of the tasks that failed for good, in the form of `succeededIndexes`."""
     skipped_indexes: str | None = None
-    """Likewise."""
+    """The indexes of the skipped tasks, in the form of `succeededIndexes`."""
     indexes_truncated: bool | None = None
-    """Set when an index string was cut. The counts are always exact."""
+    """Set when a list of indexes was truncated. The counts are always exact."""
     recent_failures: list[TaskFailure] | None = None
     """The last few failed tries."""
     storage: str | None = None
-    """With `outputs`: the storage that its results are on, even if the pool has another by now."""
+    """In a job with `outputs`: the storage that holds its results, even if the pool's storage has changed since."""
     failed_outputs: str | None = None
-    """The folder of the pool's storage that has, under each task's index, what its last failed try wrote."""
+    """The folder of the pool's storage that holds what each task's last failed try wrote, under the task's index."""
     usage: UsageSummary | None = None
-    """Time, memory and cost."""
+    """The time, memory and money that the job has used."""
     pools: list[PoolPart] | None = None
-    """Each pool's part of a job that has several."""
+    """For a job with several pools: its progress in each pool."""
     rerun: int | None = None
-    """The rerun that this describes. Absent in the first run. It also rises when the operator redoes tasks."""
+    """The rerun that this status describes. Absent in the first run. It also rises when the operator redoes tasks."""
     start_time: Timestamp | None = None
     """When the first task started."""
     completion_time: Timestamp | None = None
     """When the job ended."""
     deadline: Timestamp | None = None
-    """Creation plus `finishWithin`."""
+    """The job's creation time plus `finishWithin`."""
     estimated_finish: Timestamp | None = None
-    """When it should end. A job without a deadline has this only while it runs."""
+    """When the job is expected to end. A job without a deadline has this estimate only while it runs."""
     logs: str | None = None
     """Where task output is: a folder, a Batch job, a Cloud Logging query or a selector of pods."""
     original_uid: str | None = None
@@ -133,6 +143,6 @@ class JobStatus(Model):
     records: RecordPages | None = None
     """A record of each try, for `poolkeeper tasks`. Don't edit or parse it."""
     notices: list[Notice] | None = None
-    """What stops nothing, but may not be what you meant."""
+    """Warnings about things that stop nothing, but may not be what you meant."""
     conditions: Conditions = []
-    """`Admitted`, `Complete`, `Failed`, and what is wrong."""
+    """`Admitted`, `Complete` and `Failed`, and conditions that say what is wrong."""

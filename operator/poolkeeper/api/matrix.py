@@ -13,13 +13,13 @@ _MAX_NAMES = 32
 
 
 def variable_for(title: str) -> str | None:
-    """Of a sheet's column, or a name of a matrix. None if it has no Latin letter or digit."""
+    """The environment variable for a sheet's column or a matrix's name. None if it has no Latin letter or digit."""
     name = re.sub(r"[^A-Z0-9_]+", "_", title.upper()).strip("_")
     return f"TASK_ITEM_{name}" if name else None
 
 
 class TruthValue(str):
-    """The text true or false, where the manifest has a truth value."""
+    """The text `true` or `false`, where the manifest has a boolean."""
 
 
 class NumberValue(str):
@@ -29,11 +29,13 @@ class NumberValue(str):
 def _text_of(value: object) -> str:
     if isinstance(value, str):
         return value
-    return (TruthValue if isinstance(value, bool) else NumberValue)(json.dumps(value))
+    if isinstance(value, bool):
+        return TruthValue(json.dumps(value))
+    return NumberValue(json.dumps(value))
 
 
 def _as_text(name: str, values: Any) -> list[str]:
-    if not isinstance(values, list) or not values or any(isinstance(each, dict | list | None) for each in values):
+    if not isinstance(values, list) or not values or any(isinstance(value, dict | list | None) for value in values):
         raise ValueError(f"{name} needs a list of texts or numbers, such as [1, 2]")
     texts = list(map(_text_of, values))
     if any("\0" in text for text in texts):
@@ -42,7 +44,7 @@ def _as_text(name: str, values: Any) -> list[str]:
 
 
 def read_matrix(written: Any) -> dict[str, list[str]]:
-    """Sorted by name. Raises ValueError."""
+    """Returns each name's values as text, sorted by name. Raises ValueError if the matrix is invalid."""
     if not isinstance(written, dict) or not 0 < len(written) <= _MAX_NAMES:
         raise ValueError(f"it needs 1 to {_MAX_NAMES} names, each with a list of values")
     matrix = dict(sorted((str(name), _as_text(name, values)) for name, values in written.items()))
@@ -56,7 +58,7 @@ def read_matrix(written: Any) -> dict[str, list[str]]:
     return matrix
 
 
-# Its values have no one type, and a schema that said so would hide the field from the API server's rules.
+# A matrix's values may be of several types. A schema that said so would hide the field from the API server's rules.
 Matrix = Annotated[
     dict[str, list[str]],
     PlainValidator(read_matrix),

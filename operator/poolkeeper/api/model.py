@@ -10,7 +10,10 @@ from pydantic.alias_generators import to_camel
 
 @dataclass(frozen=True)
 class Rule:
-    """A CEL rule. `holds` says the same in Python for offline commands; rules on edits have none."""
+    """A CEL validation rule of a CRD.
+
+    `holds` makes the same check in Python, for offline commands. A rule about edits has no `holds`.
+    """
 
     cel: str
     message: str
@@ -18,10 +21,14 @@ class Rule:
     holds: Callable[[Any], object] | None = None
 
     def schema(self) -> dict[str, str]:
-        return {"rule": self.cel, "message": self.message} | ({"fieldPath": f".{self.field}"} if self.field else {})
+        schema = {"rule": self.cel, "message": self.message}
+        if self.field:
+            schema["fieldPath"] = f".{self.field}"
+        return schema
 
 
 def unchanged(field: str) -> str:
+    """A CEL expression that is true if an edit leaves the field as it was."""
     return f"has(self.{field}) == has(oldSelf.{field}) && (!has(self.{field}) || self.{field} == oldSelf.{field})"
 
 
@@ -44,6 +51,8 @@ def _add_rules(schema: dict[str, Any], model: type["Model"]) -> None:
 
 
 class Model(BaseModel):
+    """The base class of every object in a spec or a status. It refuses unknown fields, and checks `rules`."""
+
     model_config = ConfigDict(
         alias_generator=to_camel,
         validate_by_name=True,
@@ -63,6 +72,7 @@ class Model(BaseModel):
         return self
 
     def wire(self) -> dict[str, Any]:
+        """The model as the API server takes it: JSON values, camelCase names and no nulls."""
         return self.model_dump(mode="json", exclude_none=True)
 
 

@@ -14,9 +14,13 @@ TASK_ENV_LABEL = f"{GROUP}/task-env"
 JOB_UID_LABEL = f"{GROUP}/job-uid"
 # Label on the ConfigMaps that `poolkeeper submit` made, and may replace.
 SUBMITTED_LABEL = f"{GROUP}/submitted"
-# Annotation, "true": let a deleted object go without cleaning up after it.
+# Annotation, "true": remove a deleted object's finalizer without cleaning up after the object.
 ABANDON_ANNOTATION = f"{GROUP}/abandon"
 # On a task's pod: labels with its job's name, its index and its pool's name, each cut to a label's length.
-JOB_LABEL, INDEX_LABEL, POOL_LABEL = f"{GROUP}/job", f"{GROUP}/index", f"{GROUP}/pool"
-# Annotations there: what the try was given, and that it ran past its timeout.
-TRY_ANNOTATION, TIMED_OUT_ANNOTATION = f"{GROUP}/try", f"{GROUP}/timed-out"
+JOB_LABEL = f"{GROUP}/job"
+INDEX_LABEL = f"{GROUP}/index"
+POOL_LABEL = f"{GROUP}/pool"
+# Annotation on a task's pod: the TrySpec, which says what the try was given.
+TRY_ANNOTATION = f"{GROUP}/try"
+# Annotation on a task's pod: the try ran past its timeout.
+TIMED_OUT_ANNOTATION = f"{GROUP}/timed-out"

@@ -25,21 +25,25 @@ _Cores = Annotated[float, Field(gt=0)]
 
 
 class LocalSpec(Model):
-    pass
+    """Selects the local backend, which has no settings."""
 
 
 class Node(Model):
+    """The resources that tasks may use on one node."""
+
     cpu: Millicores | None = None
     """Cores, such as 8 or 7500m. Default: the machine's, or 4 on a kubernetes pool."""
     memory: Bytes | None = None
-    """Such as 30Gi. Default: the host's on a local pool. On a cloud, the machine's less a reserve for its system,
-    or not booked if `cpu` is set. Not booked on a kubernetes pool."""
+    """Memory, such as 30Gi. Default on a local pool: the host's. Default on a cloud: the machine's, less a reserve for
+    its system; but if `cpu` is set, memory is not booked. Default on a kubernetes pool: not booked."""
     gpu: Annotated[int, Field(ge=0, le=64)] | None = None
-    """GPUs. Default: those in the operator's CUDA_VISIBLE_DEVICES on a local pool. On a cloud, the machine's,
-    or none if `cpu` is set. None on a kubernetes pool."""
+    """The number of GPUs. Default on a local pool: those in the operator's CUDA_VISIBLE_DEVICES. Default on a cloud:
+    the machine's, or none if `cpu` is set. Default on a kubernetes pool: none."""
 
 
 class Spot(Model):
+    """Says what a pool does when spot nodes are preempted or can't be had."""
+
     rules: ClassVar = [
         Rule(
             "self.fallback == 'Never' || has(self.maxDedicatedNodes)",
@@ -50,16 +54,21 @@ class Spot(Model):
     ]
 
     fallback: Literal["Never", "WhenShort", "ForDeadlines"] = "Never"
-    """When dedicated nodes stand in: never, whenever spot is short, or only as far as deadlines need."""
+    """When dedicated nodes replace spot nodes. `WhenShort`: whenever spot capacity is short. `ForDeadlines`: only as
+    far as jobs' deadlines need."""
     fallback_after: Seconds = written("10m")
-    """How long spot must be short before `WhenShort` acts, and back before it lets dedicated nodes go."""
+    """For `WhenShort`: how long spot capacity must be short before dedicated nodes are bought, and how long it must be
+    back before they are released."""
     max_dedicated_nodes: _NodeCount | None = None
     """The most dedicated nodes that a fallback may buy."""
     preempted: Literal["Replace", "Shed"] = "Replace"
-    """Azure: ask for working nodes in place of preempted ones, or lower the target until they leave."""
+    """Azure: what to do about preempted nodes. `Replace` asks for working nodes in their place. `Shed` lowers the
+    target until they leave."""
 
 
 class StepRule(Model):
+    """A rule that sets the pool's demand when its condition holds."""
+
     when: Annotated[str, Field(min_length=1, max_length=MAX_EXPRESSION_LENGTH)] | None = None
     """A condition, such as `allocation > 0.9`. Omitted: always."""
     demand: Annotated[float | str, scalar(minLength=1, maxLength=MAX_EXPRESSION_LENGTH)]
@@ -67,14 +76,18 @@ class StepRule(Model):
 
 
 class Band(Model):
+    """The stepwise rules for one range of supply."""
+
     from_supply: Annotated[float, Field(ge=0)]
     """The band applies from this many cores of supply, inclusive, up to the next band."""
     # `rules` is taken by the base class.
     steps: Annotated[list[StepRule], Field(alias="rules", max_length=32)]
-    """The first match wins; no match keeps demand."""
+    """The band's rules. The first that matches sets demand. If none matches, demand stays as it is."""
 
 
 class Scaling(Model):
+    """Says how a pool decides on its size."""
+
     rules: ClassVar = [
         Rule(
             "!(has(self.stepwise) && has(self.formula))",
@@ -92,7 +105,8 @@ class Scaling(Model):
     ]
 
     mode: Literal["Active", "Paused", "Observe"] = "Active"
-    """`Paused` holds the size. `Observe` shows what it would do and writes nothing to the cloud."""
+    """`Active` scales the pool. `Paused` keeps its size. `Observe` shows what the operator would do, and writes nothing
+    to the cloud."""
     interval: PositiveSeconds = written("10s")
     """How often the stepwise rules run."""
     scale_down_after: Seconds | None = None
@@ -102,16 +116,18 @@ class Scaling(Model):
     backlog: _Cores | None = None
     """How many cores demand may stand below supply."""
     stepwise: Annotated[list[Band], Field(min_length=1, max_length=32)] | None = None
-    """Rules that set demand. Omitted: follow queued and running work."""
+    """Rules that set demand, in bands by supply. Omitted: demand follows queued and running work."""
     formula: Annotated[str, Field(min_length=1, max_length=8192)] | None = None
     """Azure: your own autoscale formula, in place of the generated one."""
 
 
 class Prices(Model):
+    """The hourly prices of a pool's nodes, in any currency."""
+
     spot: Annotated[float, Field(ge=0)]
-    """Per node-hour."""
+    """The price of one spot node for an hour."""
     dedicated: Annotated[float, Field(ge=0)]
-    """Per node-hour."""
+    """The price of one dedicated node for an hour."""
 
     def of_node(self, spot: bool) -> float:
         return min(self.spot if spot else self.dedicated, _HIGHEST_PRICE)
@@ -128,6 +144,8 @@ def _needs_scheme(backend: str, scheme: str) -> Rule:
 
 
 class PoolSpec(Model):
+    """Describes an ElasticPool's backend, nodes, storage and scaling."""
+
     rules: ClassVar = [
         exactly_one_of(*_BACKENDS),
         Rule(
@@ -222,37 +240,41 @@ class PoolSpec(Model):
     ]
 
     azure: AzureSpec | None = None
-    """An Azure Batch pool, created or adopted."""
+    """Run tasks in an Azure Batch pool, which the operator creates or adopts."""
     google: GoogleSpec | None = None
-    """A share of a project's regional quota on Google Batch."""
+    """Run tasks on Google Batch, within a share of a project's regional quota."""
     kubernetes: KubernetesSpec | None = None
-    """Pods in the pool's namespace, within a budget of `node` times `maxNodes`. `kubernetes: {}` is enough."""
+    """Run tasks as pods in the pool's namespace, within a budget of `node` times `maxNodes`. `kubernetes: {}` is
+    enough."""
     local: LocalSpec | None = None
-    """Processes beside the operator. Write `local: {}`."""
+    """Run tasks as processes beside the operator. Write `local: {}`."""
     node: Node | None = None
-    """What tasks may use of one node. Omit it where the machine type or the cloud can tell."""
+    """The resources that tasks may use on one node. Omit it where the machine type or the cloud gives the size."""
     limit_memory: bool | None = None
-    """Hold each container to the memory that its task booked, and end it if it takes more. Default: on for pods,
-    else off."""
+    """Limit each container to the memory that its task booked, and kill the container if it takes more. Default: on for
+    kubernetes pools, and off for others."""
     storage: Storage | None = None
     """One place for the pool's data, which tasks find at TASK_STORAGE. Default on a local pool: a folder of the state
     directory."""
     show_failed_output: bool | None = None
     """Whether a job's status shows the last lines of its failed tries. Default: on."""
     min_nodes: _NodeCount = 0
-    """The fewest nodes."""
+    """The fewest nodes that the pool keeps."""
     max_nodes: Annotated[int, Field(ge=1, le=MAX_NODES)] | None = None
-    """The most nodes, spot and dedicated together, preempted ones aside. Required on clouds, and else 1."""
+    """The most nodes that the pool may have, spot and dedicated together, not counting preempted ones. Required on
+    clouds. Default elsewhere: 1."""
     capacity: Literal["Spot", "Dedicated"] | None = None
-    """Default: Spot on clouds, and with `kubernetes.spot`."""
+    """Whether the pool uses spot or dedicated nodes. Default: Spot on clouds and with `kubernetes.spot`, and otherwise
+    Dedicated."""
     spot: Spot = Spot()
     """What to do when spot nodes are taken away."""
     scaling: Scaling = Scaling()
-    """How demand is set."""
+    """How the pool's demand is set."""
     deletion_policy: Literal["Delete", "Retain"] | None = None
-    """Whether the Azure pool goes with this resource. Default: Retain if adopted, else Delete."""
+    """Whether the Azure Batch pool is deleted with this resource. Default: Retain if it was adopted, else Delete."""
     prices: Prices | None = None
-    """Your node prices, to show spend and saving, to choose among a job's pools, and for its `maxCost`."""
+    """Your node prices. They are used to show spend and saving, to choose among a job's pools, and for a job's
+    `maxCost`."""
 
     @property
     def backend(self) -> BackendName:
@@ -264,19 +286,25 @@ class PoolSpec(Model):
 
     @property
     def on_spot(self) -> bool:
-        has_spot = self.kubernetes.spot is not None if self.kubernetes else self.local is None
-        return has_spot and self.capacity != "Dedicated"
+        if self.capacity == "Dedicated":
+            return False
+        if self.kubernetes:
+            return self.kubernetes.spot is not None
+        return self.local is None
 
     @property
     def dedicated_limit(self) -> int:
+        """The most dedicated nodes that the pool may have."""
         if not self.on_spot:
             return self.node_limit
-        return 0 if self.spot.fallback == "Never" else self.spot.max_dedicated_nodes or 0
+        if self.spot.fallback == "Never":
+            return 0
+        return self.spot.max_dedicated_nodes or 0
 
     def node_price(self, spot: bool) -> float | None:
         return self.prices.of_node(spot) if self.prices else None
 
     @property
     def scale_down_after(self) -> float:
-        """On a cloud."""
+        """`scaling.scaleDownAfter` in seconds, with the default of a cloud pool filled in."""
         return CLOUD_SCALE_DOWN_AFTER if self.scaling.scale_down_after is None else self.scaling.scale_down_after

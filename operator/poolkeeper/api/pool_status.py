@@ -9,22 +9,24 @@ from poolkeeper.api.units import UNLIMITED, Resources
 
 
 class NodeCounts(Model):
+    """Counts a pool's spot nodes, or its dedicated nodes, by state."""
+
     usable: int = 0
-    """Can run a task now."""
+    """Nodes that can run a task now."""
     booting: int = 0
-    """On their way."""
+    """Nodes that are starting."""
     draining: int = 0
-    """Finishing their tasks before they leave."""
+    """Nodes that are finishing their tasks before they leave."""
     idle: int = 0
-    """Google: out of tasks, but paid for until their wave ends."""
+    """Google: nodes that have run out of tasks, but are paid for until their wave ends."""
     preempted: int = 0
-    """Taken away, but still listed."""
+    """Nodes that were preempted, but are still listed."""
     unusable: int = 0
-    """Broken."""
+    """Nodes that are broken."""
 
     @property
     def working(self) -> int:
-        """Those that run tasks, or are about to."""
+        """The nodes that run tasks, or are about to."""
         return self.usable + self.booting + self.draining
 
     @property
@@ -33,10 +35,12 @@ class NodeCounts(Model):
 
 
 class PoolNodes(Model):
+    """Counts a pool's nodes by capacity and state."""
+
     spot: NodeCounts = Field(default_factory=NodeCounts)
-    """Spot nodes."""
+    """Spot nodes, by state."""
     dedicated: NodeCounts = Field(default_factory=NodeCounts)
-    """Dedicated nodes, and a local pool's slices."""
+    """Dedicated nodes, by state. The slices of a local pool's machine count here."""
 
     @property
     def usable(self) -> int:
@@ -52,12 +56,14 @@ class PoolNodes(Model):
 
 
 class NodeSize(Model):
+    """The resources that tasks may use on one node."""
+
     cpu: float
-    """Cores."""
+    """The number of cores."""
     memory: int | None = None
-    """Bytes. Absent if memory is not booked."""
+    """Memory in bytes. Absent if memory is not booked."""
     gpu: int = 0
-    """GPUs."""
+    """The number of GPUs."""
 
     @classmethod
     def of(cls, size: Resources) -> "NodeSize":
@@ -69,56 +75,67 @@ class NodeSize(Model):
 
 
 class LastEvaluation(Model):
+    """The outcome of the latest run of a pool's autoscale formula."""
+
     time: Timestamp | None = None
     """When the formula ran."""
     results: str | None = None
-    """The values that it gave."""
+    """The values that the formula gave."""
     error: str | None = None
-    """Why it failed."""
+    """Why the formula failed."""
 
 
 class OriginalScaling(Model):
+    """The scaling settings that a Batch pool had before it was adopted."""
+
     formula: str | None = None
-    """The pool's own formula, if it had one."""
+    """The Batch pool's own formula, if it had one."""
     interval: str | None = None
-    """Its evaluation interval."""
+    """The evaluation interval of the Batch pool's own formula."""
     dedicated_nodes: int = 0
-    """Its dedicated target."""
+    """The Batch pool's own target of dedicated nodes."""
     spot_nodes: int = 0
-    """Its spot target."""
+    """The Batch pool's own target of spot nodes."""
 
 
 class AzureStatus(Model):
+    """The state of the Batch pool behind an ElasticPool."""
+
     pool_id: str | None = None
-    """The Batch pool."""
+    """The id of the Batch pool."""
     formula: str | None = None
     """The formula in force; in `Observe` mode, the one that would be sent."""
     evaluation: LastEvaluation | None = None
-    """Azure's last evaluation; in `Observe` mode, its preview of our formula."""
+    """Azure's last evaluation of the formula; in `Observe` mode, its preview of the formula that would be sent."""
     original: OriginalScaling | None = None
-    """How an adopted pool scaled before, to restore on release."""
+    """How an adopted pool scaled before. These settings are restored when the pool is released."""
     removing_nodes: bool | None = None
-    """Set while the operator has autoscale off, to remove dead nodes or to restart it."""
+    """Set while the operator has turned autoscale off, to remove dead nodes or to restart autoscale."""
     closed_nodes: list[str] | None = None
     """Nodes on which the operator has disabled scheduling, because they keep failing tasks."""
     sick_nodes: list[str] | None = None
     """Nodes that fail tasks which succeed on others. They are removed in `Active` mode."""
     vm_size: str | None = None
-    """The size of the pool's VMs, which trails the spec's until the pool is empty."""
+    """The size of the pool's VMs. A new size in the spec takes effect only once the pool is empty."""
     node: NodeSize | None = None
-    """What tasks may use of such a VM."""
+    """The resources that tasks may use on a VM of that `vmSize`."""
 
 
 class RecentJob(Model):
+    """What one job was being charged at `meteredAt`."""
+
     cost: float
     """The job's cost in this pool, as far as `spend` includes it."""
     nodes: float = 0
-    """The nodes that it is being charged for."""
+    """The number of nodes that the job is being charged for."""
 
 
 class Cost(Model):
+    """A pool's spend, and what the operator needs to go on counting it after a restart."""
+
     spend: float = 0
-    """Node time so far at `spec.prices`: the costs of its jobs, deleted ones too, and `own`."""
+    """The cost of all node time so far, at `spec.prices`. It is the sum of `own` and the costs of the pool's jobs,
+    deleted jobs included."""
     saving: float = 0
     """How much more the same node time would have cost as dedicated nodes."""
     own: float | None = None
@@ -126,38 +143,44 @@ class Cost(Model):
     metered_at: Timestamp | None = None
     """The time up to which `spend` is counted. After a restart, the operator goes on from there."""
     spot_nodes: int | None = None
-    """The spot nodes that were being billed at that time."""
+    """The spot nodes that were being billed at `meteredAt`."""
     dedicated_nodes: int | None = None
-    """The dedicated nodes that were being billed at that time."""
+    """The dedicated nodes that were being billed at `meteredAt`."""
     min_nodes: int | None = None
-    """The pool's `minNodes` at that time."""
+    """The pool's `minNodes` at `meteredAt`."""
     recent_jobs: dict[str, RecentJob] | None = None
-    """The jobs that were being charged at that time, by uid."""
+    """The jobs that were being charged at `meteredAt`, by uid."""
 
 
 class LocalStorage(Model):
+    """Says where the folder that is a local pool's storage can be found."""
+
     host: str
     """The machine or pod that has the folder."""
     path: str
-    """The folder."""
+    """The folder's path."""
     marker: str | None = None
-    """The file in it by which the pool knows that the folder is mounted."""
+    """A file in the folder, by which the pool knows that the folder is mounted."""
 
 
 class PodCounts(Model):
+    """Counts a kubernetes pool's pods by state."""
+
     unscheduled: int = 0
-    """They have no node yet."""
+    """Pods that have no node yet."""
     starting: int = 0
-    """On a node, but their task hasn't begun."""
+    """Pods that have a node, but whose task hasn't begun."""
     running: int = 0
-    """Their task runs."""
+    """Pods whose task is running."""
     ending: int = 0
-    """Being deleted, or waiting for their result to be recorded."""
+    """Pods that are being deleted, or are waiting for their result to be recorded."""
 
 
 class PoolStatus(Model):
+    """The size, load and health of an ElasticPool, as the operator last saw them."""
+
     observed_generation: int | None = None
-    """The generation of the spec that this describes."""
+    """The generation of the spec that this status describes."""
     backend: BackendName | None = None
     """Which backend the pool uses."""
     original_uid: str | None = None
@@ -167,36 +190,36 @@ class PoolStatus(Model):
     demand: float = 0
     """Cores that the scaling policy wants."""
     applied_demand: float = 0
-    """Cores that the operator has asked the backend for, in whole nodes. 0 while it only observes a cloud."""
+    """Cores that the operator has asked the backend for, in whole nodes. 0 while a cloud pool is in `Observe` mode."""
     queued_cores: float = 0
     """Cores of the tasks that would start if there were room."""
     allocation: float = 0
-    """Share of supply handed out: the highest ratio over CPU, memory and GPU."""
+    """The share of supply that is handed out to tasks: the highest ratio over CPU, memory and GPU."""
     utilisation: float = 0
-    """How well it is filled: the lowest ratio over the resources that running tasks request."""
+    """How well supply is filled: the lowest ratio over the resources that running tasks request."""
     target_nodes: int = 0
     """Demand in nodes, after `scaleDownAfter`."""
     target_dedicated_nodes: int = 0
-    """How many of them should be dedicated."""
+    """How many of `targetNodes` should be dedicated."""
     surplus_since: Timestamp | None = None
-    """Since when it has had more nodes than it needs. They go `scaleDownAfter` later."""
+    """Since when the pool has had more nodes than it needs. They are removed `scaleDownAfter` later."""
     node: NodeSize | None = None
-    """What tasks may use of one node, with the defaults filled in."""
+    """The resources that tasks may use on one node, with the defaults filled in."""
     nodes: PoolNodes | None = None
     """Nodes by capacity and state."""
     boot_seconds: float | None = None
-    """How long its nodes have lately taken to start. Deadlines are planned with it."""
+    """How long the pool's nodes have lately taken to start. Plans for deadlines use this figure."""
     cost: Cost | None = None
-    """Present when `spec.prices` is."""
+    """The pool's spend and saving. Present when `spec.prices` is set."""
     azure: AzureStatus | None = None
     """The Batch pool and its formula."""
     pods: PodCounts | None = None
-    """A kubernetes pool's pods."""
+    """A kubernetes pool's pods, by state."""
     copy_image: str | None = None
-    """The image with which `poolkeeper cp` reaches a kubernetes pool's claim."""
+    """The image with which `poolkeeper cp` reaches a kubernetes pool's PersistentVolumeClaim."""
     local_storage: LocalStorage | None = None
     """Where a local pool's storage is."""
     notices: list[Notice] | None = None
-    """What stops nothing, but may not be what you meant."""
+    """Warnings about things that stop nothing, but may not be what you meant."""
     conditions: Conditions = []
-    """`Ready`, and what is wrong."""
+    """`Ready`, and conditions that say what is wrong."""

@@ -1,4 +1,4 @@
-"""Sizes, durations and indexes as users of Slurm type them, rewritten as a manifest has them."""
+"""Converts sizes, durations and indexes from the forms that Slurm users type to the forms that a manifest takes."""
 
 import re
 
@@ -29,7 +29,7 @@ def cores(text: str) -> str:
 
 
 def duration(text: str) -> str:
-    """Slurm's forms too: minutes, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
+    """Takes forms such as 90min, and Slurm's too: minutes, M:S, H:M:S, D-H, D-H:M and D-H:M:S."""
     if clock := re.fullmatch(r"(?:(?P<days>[0-9]+)-)?(?P<rest>[0-9]+(?::[0-9]+){0,2})", text):
         parts = clock["rest"].split(":")
         units = "hms" if clock["days"] or len(parts) == 3 else "ms"
@@ -37,9 +37,9 @@ def duration(text: str) -> str:
         return "".join(f"{int(amount)}{unit}" for amount, unit in amounts if int(amount)) or "0s"
     part = re.compile(rf" *{_NUMBER} *(?P<unit>[a-z]+)")
     found = list(part.finditer(text.lower()))
-    if not found or part.sub("", text.lower()) or any(each["unit"] not in _UNIT_OF for each in found):
+    if not found or part.sub("", text.lower()) or any(match["unit"] not in _UNIT_OF for match in found):
         raise ValueError(f"write {text!r} like 90min, 1h30m or 01:30:00")
-    return "".join(each["number"] + _UNIT_OF[each["unit"]] for each in found)
+    return "".join(match["number"] + _UNIT_OF[match["unit"]] for match in found)
 
 
 def indexes(text: str) -> str:

@@ -31,8 +31,11 @@ def scalar(**limits: Any) -> WithJsonSchema:
 
 
 def _spelled_like(pattern: str, *examples: str) -> list[dict[str, Any]]:
-    """Rules can't see a field that has no type. But the API server reports the first alternative that fails, so it
-    shows the examples in place of the pattern."""
+    """Schema alternatives that accept the pattern, and show the examples when a value is refused.
+
+    CEL rules can't see a field that has no type, so no rule can give the message. But the API server reports the first
+    alternative that fails, so its error shows the examples in place of the pattern.
+    """
     return [{"enum": list(examples)}, {"pattern": pattern}]
 
 
@@ -52,7 +55,7 @@ def _parser(
 
 
 def _quantity(text: str, scale: int = 1) -> int:
-    # It takes a third of a second to import, and most commands parse no quantity.
+    # The kubernetes package takes a third of a second to import, and most commands parse no quantity.
     from kubernetes.utils import parse_quantity
 
     whole: int = math.ceil(parse_quantity(text) * scale)
@@ -69,7 +72,7 @@ _BYTES = rf"^{_NUMBER}([KMGTP]i|[kMGTP]|[eE]\+?[0-9]{{1,2}})?$"
 
 
 def is_size(text: str) -> bool:
-    """As a manifest takes it."""
+    """Whether a manifest would take the text as a size in bytes."""
     return re.fullmatch(_BYTES, text) is not None
 
 
@@ -87,7 +90,7 @@ Bytes = Annotated[
         maxLength=24,
     ),
 ]
-# Longer words first.
+# Longer words come first, so that `seconds` is replaced before `sec`.
 _UNIT_WORDS = (
     "seconds",
     "minutes",
@@ -123,7 +126,7 @@ PositiveSeconds = Annotated[float, Field(gt=0), _duration, _duration_schema(_IS_
 
 
 def written(value: str) -> Any:
-    """A default as a user would write it."""
+    """Hides a default's type from mypy, so that the default can be given as a user would write it."""
     return value
 
 
@@ -132,7 +135,9 @@ def format_duration(seconds: float) -> str:
     hours, minutes = divmod(minutes, 60)
     if hours:
         return f"{hours}h{minutes:02}m"
-    return f"{minutes}m" + (f"{rest:02}s" if rest else "") if minutes else f"{seconds:.3g}s"
+    if not minutes:
+        return f"{seconds:.3g}s"
+    return f"{minutes}m{rest:02}s" if rest else f"{minutes}m"
 
 
 def format_bytes(size: int) -> str:
@@ -143,7 +148,7 @@ def format_bytes(size: int) -> str:
 
 
 class Resources(NamedTuple):
-    """Millicores, bytes and GPUs."""
+    """An amount of CPU in millicores, memory in bytes, and GPUs."""
 
     cpu: int = 0
     memory: int = 0
@@ -163,9 +168,11 @@ class Resources(NamedTuple):
         return self.cpu <= room.cpu and self.memory <= room.memory and self.gpu <= room.gpu
 
     def times_in(self, room: "Resources") -> int:
+        """How many requests of this size fit in `room`."""
         return min(have // need for need, have in zip(self, room, strict=True) if need)
 
     def excess_over(self, limit: "Resources", ours: str = "requested", theirs: str = "on a node") -> str:
+        """Describes each resource of which this is more than `limit`. Empty if there is none."""
         shown: dict[str, Callable[[int], str]] = {"cpu": lambda n: f"{n / 1000:g}", "memory": format_bytes, "gpu": str}
         return ", ".join(
             f"{name} {show(need)} {ours}, {show(have)} {theirs}"
