@@ -4,20 +4,20 @@ from collections.abc import Iterator, Sequence
 
 from poolkeeper.formula import symbols, syntax
 from poolkeeper.formula.errors import FormulaWarning, closest_name
-from poolkeeper.formula.inference import Ending, ShortVector, UnguardedWindow, infer
+from poolkeeper.formula.inference import Exit, ShortVector, UnguardedWindow, infer
 from poolkeeper.formula.lengths import Window
 from poolkeeper.formula.parser import parse
 from poolkeeper.formula.samples import SAMPLE_LAG
 
 _KILLING_OPTIONS = frozenset({"requeue", "terminate"})
-# A setting's name with a word added, such as Max, is no slip.
-_SHORTEST_WORD = 3
+# A setting's name with a whole word added, such as Max, is not taken for a typo.
+_SHORTEST_ADDED_WORD = 3
 _SEES_RUNNING_WORK = frozenset({"$PendingTasks", "$RunningTasks"})
 _SEES_PREEMPTION = frozenset({"$PreemptedNodeCount", "$UsableNodeCount"})
 
 
 def check(text: str) -> list[FormulaWarning]:
-    """Warnings in order of position. Raises FormulaError for what fails without a pool, in any branch."""
+    """Returns warnings in order of position. Raises FormulaError if any branch would fail, whatever the pool."""
     formula = parse(text)
     findings = infer(formula)
     nodes = [node for statement in formula.statements for node, _ in syntax.walk(statement)]
@@ -28,12 +28,14 @@ def check(text: str) -> list[FormulaWarning]:
         *map(_empty_operand, findings.empty_operands),
         *_doubtful_names(nodes),
         *_misspelt_settings(nodes),
-        *_queued_tasks_only(findings.endings, nodes),
-        *_ignored_preemption(findings.endings),
-        *_no_target(findings.endings),
+        *_queued_tasks_only(findings.exits, nodes),
+        *_ignored_preemption(findings.exits),
+        *_no_target(findings.exits),
     }
-    for ending in findings.endings:
-        warnings.update(_fractional_targets(ending), _killing_scale_in(ending), _cap_on_a_new_pool(ending))
+    for formula_exit in findings.exits:
+        warnings.update(
+            _fractional_targets(formula_exit), _killing_scale_in(formula_exit), _cap_on_a_new_pool(formula_exit)
+        )
     return sorted(warnings)
 
 
@@ -52,10 +54,11 @@ def _short_argument(vector: ShortVector) -> FormulaWarning:
         trap = f"{vector.operation}() can get an empty vector here, as on a new pool"
     else:
         trap = f"{vector.operation}() needs {vector.needed:g} values here, and can get fewer"
-    cure = f"Call it only in a ?: branch that has tested len(...) >= {vector.needed:g}"
     if vector.operation == "max":
-        cure = "Write max(0, ...)"
-    return _too_few_samples(vector, f"{trap}. Azure may then fail the run or set a wrong target. {cure}")
+        advice = "Write max(0, ...)"
+    else:
+        advice = f"Call it only in a ?: branch that has tested len(...) >= {vector.needed:g}"
+    return _too_few_samples(vector, f"{trap}. Azure may then fail the run or set a wrong target. {advice}")
 
 
 def _empty_divisor(vector: ShortVector) -> FormulaWarning:
@@ -79,17 +82,18 @@ def _too_few_samples(vector: ShortVector, message: str) -> FormulaWarning:
     return FormulaWarning(*vector.position, "too-few-samples", message)
 
 
-def _deciding_metrics(endings: Sequence[Ending]) -> set[str]:
-    metrics = {metric for ending in endings for metric in ending.stop_metrics}
-    for ending in endings:
-        metrics.update(*(fact.metrics for name, (_, fact) in ending.settings.items() if name in symbols.TARGETS))
+def _deciding_metrics(exits: Sequence[Exit]) -> set[str]:
+    """The metrics on which a target, or a call of stop(), depends."""
+    metrics = {metric for formula_exit in exits for metric in formula_exit.stop_metrics}
+    for formula_exit in exits:
+        metrics.update(*(fact.metrics for name, (_, fact) in formula_exit.settings.items() if name in symbols.TARGETS))
     return metrics
 
 
 def _queued_tasks_only(
-    endings: Sequence[Ending], nodes: Sequence[syntax.Assignment | syntax.Term]
+    exits: Sequence[Exit], nodes: Sequence[syntax.Assignment | syntax.Term]
 ) -> Iterator[FormulaWarning]:
-    metrics = _deciding_metrics(endings)
+    metrics = _deciding_metrics(exits)
     if "$ActiveTasks" in metrics and not metrics & _SEES_RUNNING_WORK:
         yield FormulaWarning(
             *next(node.position for node in nodes if isinstance(node, syntax.Name) and node.name == "$ActiveTasks"),
@@ -98,11 +102,11 @@ def _queued_tasks_only(
         )
 
 
-def _ignored_preemption(endings: Sequence[Ending]) -> Iterator[FormulaWarning]:
-    if _deciding_metrics(endings) & _SEES_PREEMPTION:
+def _ignored_preemption(exits: Sequence[Exit]) -> Iterator[FormulaWarning]:
+    if _deciding_metrics(exits) & _SEES_PREEMPTION:
         return
-    for ending in endings:
-        if (spot := ending.settings.get(symbols.SPOT_TARGET)) and spot.fact.can_be(True):
+    for formula_exit in exits:
+        if (spot := formula_exit.settings.get(symbols.SPOT_TARGET)) and spot.fact.can_be(True):
             yield FormulaWarning(
                 *spot.assignment.position,
                 "preemption-ignored",
@@ -111,15 +115,15 @@ def _ignored_preemption(endings: Sequence[Ending]) -> Iterator[FormulaWarning]:
             )
 
 
-def _no_target(endings: Sequence[Ending]) -> Iterator[FormulaWarning]:
-    if not any(name in symbols.TARGETS for ending in endings for name in ending.settings):
+def _no_target(exits: Sequence[Exit]) -> Iterator[FormulaWarning]:
+    if not any(name in symbols.TARGETS for formula_exit in exits for name in formula_exit.settings):
         message = f"Neither {' nor '.join(symbols.TARGETS)} is ever set, so the pool keeps its size"
         yield FormulaWarning(1, 1, "no-target", message)
 
 
-def _cap_on_a_new_pool(ending: Ending) -> Iterator[FormulaWarning]:
-    for name, (assignment, fact) in ending.settings.items():
-        if name in symbols.TARGETS and fact.is_cap_when_new and not ending.has_samples:
+def _cap_on_a_new_pool(formula_exit: Exit) -> Iterator[FormulaWarning]:
+    for name, (assignment, fact) in formula_exit.settings.items():
+        if name in symbols.TARGETS and fact.is_cap_when_new and not formula_exit.has_samples:
             yield FormulaWarning(
                 *assignment.position,
                 "cap-on-new-pool",
@@ -128,8 +132,8 @@ def _cap_on_a_new_pool(ending: Ending) -> Iterator[FormulaWarning]:
             )
 
 
-def _fractional_targets(ending: Ending) -> Iterator[FormulaWarning]:
-    for name, (assignment, fact) in ending.settings.items():
+def _fractional_targets(formula_exit: Exit) -> Iterator[FormulaWarning]:
+    for name, (assignment, fact) in formula_exit.settings.items():
         if name in symbols.TARGETS and not fact.whole:
             yield FormulaWarning(
                 *assignment.position,
@@ -139,13 +143,13 @@ def _fractional_targets(ending: Ending) -> Iterator[FormulaWarning]:
             )
 
 
-def _killing_scale_in(ending: Ending) -> Iterator[FormulaWarning]:
+def _killing_scale_in(formula_exit: Exit) -> Iterator[FormulaWarning]:
     shrinking = [
         assignment
-        for name, (assignment, fact) in ending.settings.items()
+        for name, (assignment, fact) in formula_exit.settings.items()
         if name in symbols.TARGETS and fact.constant is None and name not in fact.holds
     ]
-    option = ending.settings.get(symbols.DEALLOCATION)
+    option = formula_exit.settings.get(symbols.DEALLOCATION)
     options = option.fact.options if option else {symbols.DEFAULT_DEALLOCATION}
     if shrinking and (killing := _KILLING_OPTIONS.intersection(options or ())):
         yield FormulaWarning(
@@ -180,6 +184,6 @@ def _misspelt_settings(nodes: Sequence[syntax.Assignment | syntax.Term]) -> Iter
         if assignment.name in read or assignment.name in symbols.SERVICE_NAMES:
             continue
         meant = closest_name(assignment.name, unset, cutoff=0.85)
-        if meant and len(assignment.name.lstrip("$")) - len(meant.lstrip("$")) < _SHORTEST_WORD:
+        if meant and len(assignment.name.lstrip("$")) - len(meant.lstrip("$")) < _SHORTEST_ADDED_WORD:
             message = f"{assignment.name} is a variable of your own that nothing reads. Did you mean {meant}?"
             yield FormulaWarning(*assignment.position, "misspelt-setting", message)

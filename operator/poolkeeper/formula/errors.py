@@ -12,6 +12,8 @@ INSUFFICIENT_SAMPLES = "InsufficientSampleData"
 
 
 class Position(NamedTuple):
+    """A place in a formula's text. Lines and columns count from 1."""
+
     line: int
     column: int
 
@@ -44,7 +46,7 @@ class FormulaWarning:
 
 
 class Fault(Exception):
-    """A failure in code that sees only values. Whoever walks the tree adds the position."""
+    """An error raised by code that sees only values. The code that walks the tree adds the position, with `at`."""
 
     def __init__(self, cause: str, code: str = EVALUATION_ERROR) -> None:
         super().__init__(cause)
@@ -56,7 +58,7 @@ class Fault(Exception):
 
 
 def closest_name(name: str, known: Iterable[str], cutoff: float = 0.75) -> str | None:
-    """The known name that `name` is probably a slip for; case and the dollar sign don't count."""
+    """The known name that `name` is probably a typo of. Case and the dollar sign don't count."""
     spellings = {candidate.lstrip("$").lower(): candidate for candidate in sorted(known)}
     matches = get_close_matches(name.lstrip("$").lower(), spellings, n=1, cutoff=cutoff)
     return spellings[matches[0]] if matches else None

@@ -1,4 +1,4 @@
-"""One autoscale run: a formula and a pool in, targets out."""
+"""Runs an autoscale formula once against a pool's state, to get the pool's targets."""
 
 import random
 from collections.abc import Mapping, Sequence
@@ -19,6 +19,8 @@ from poolkeeper.formula.values import Timestamp, Value, finite, wrong_type
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The outcome of one run of a formula: the targets, the formula's own variables, and Azure's `results` text."""
+
     target_dedicated: int
     target_low_priority: int
     deallocation: str
@@ -48,6 +50,8 @@ class _Stopped(Exception):
 
 
 class _Run(Interpreter):
+    """One run of a formula, with the variables that it has set so far."""
+
     def __init__(self, state: PoolState, rng: random.Random | None, empty_result: float | None) -> None:
         self._state = state
         self._empty_result = empty_result
@@ -75,7 +79,8 @@ class _Run(Interpreter):
             metric = symbols.sampled_metric(node.owner, node.method)
         except Fault as fault:
             raise fault.at(node.owner.position) from None
-        return History(metric, self._state).call(node.method, [self.value_of(each) for each in node.arguments])
+        history = History(metric, self._state)
+        return history.call(node.method, [self.value_of(argument) for argument in node.arguments])
 
     def call_function(self, name: str, arguments: Sequence[Value]) -> Value:
         if arguments:
@@ -87,7 +92,9 @@ class _Run(Interpreter):
                 return finite(float(self._empty_result))
         if name == "stop":
             raise _Stopped
-        return self._random() if name == "rand" else Timestamp.from_epoch(self._state.now)
+        if name == "rand":
+            return self._random()
+        return Timestamp.from_epoch(self._state.now)
 
     def assign(self, statement: Assignment) -> None:
         try:

@@ -12,18 +12,20 @@ from poolkeeper.formula.interpreter import Interpreter
 from poolkeeper.formula.parser import parse_lone_expression
 from poolkeeper.formula.values import Value
 
-# The rest need a clock, chance, a vector or a formula to stop.
+# The functions left out need a clock, random numbers, a vector, or a formula to stop.
 _RULE_FUNCTIONS = FUNCTIONS - {"time", "rand", "stop", "val", "percentile"}
 
 
 @dataclass(frozen=True)
 class Expression:
+    """The parsed condition or demand of a stepwise rule. `names` are the variables that it reads."""
+
     text: str
     names: frozenset[str]
     _root: syntax.Term = field(repr=False, compare=False)
 
     def evaluate(self, values: Mapping[str, float]) -> float:
-        """A finite number, or a FormulaError. Truth is 1 or 0."""
+        """Returns a finite number, or raises FormulaError. True is 1, and false is 0."""
         return cast(float, _PlainScope(values).value_of(self._root))
 
 

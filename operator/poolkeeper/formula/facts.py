@@ -16,7 +16,7 @@ _ONE_VALUE = Length(1)
 
 
 class PercentGuard(NamedTuple):
-    """The window is known to hold at least this percentage of its samples."""
+    """Proof that a window holds at least a certain percentage of its samples."""
 
     window: Window
     percent_identity: int
@@ -27,7 +27,7 @@ Guard: TypeAlias = PercentGuard | LengthGuard
 
 
 class Ordering(NamedTuple):
-    """A test that one value is at least another, or the other way round if it fails."""
+    """What a comparison shows if it holds: `larger` is at least `smaller`. If it fails, the reverse is true."""
 
     larger: "Fact"
     smaller: "Fact"
@@ -35,37 +35,41 @@ class Ordering(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Fact:
-    """Each default claims nothing, except that `length` must be set for a vector."""
+    """What is known about the value of one expression, whatever the pool.
+
+    Each field's default means that nothing is known, except that `length` must be set for a vector.
+    """
 
     # Equal for expressions that are sure to have the same value.
     identity: int
-    # More than one when branches differ; none for stop().
+    # The types that the value can have: several when branches differ, and none for stop().
     types: tuple[type, ...]
-    # Every value it can take, where that is a short list.
+    # Every possible value, where that is a short list.
     options: frozenset[Value] | None = None
     whole: bool = False
     non_negative: bool = False
     at_most: float = math.inf
     single_sample: bool = False
-    # How many values it adds to a list of arguments.
+    # How many numbers the value adds to a list of arguments.
     length: Length = _ONE_VALUE
-    # The samples or vectors that it shows to have values, if it is large enough.
+    # The samples or vectors that can't be empty if the value is large enough.
     measures: frozenset[Measure] = frozenset()
-    # For the result of len() or Count(), the length that it is.
+    # For the result of len() or Count(), the length that was counted.
     counted: Length | None = None
-    # On a new pool, it follows from a cap alone, because the samples beside that cap are missing.
+    # On a new pool, the value follows from a cap alone, because the samples beside that cap are missing.
     is_cap_when_new: bool = False
-    # It depends on how many samples there are.
+    # The value depends on how many samples there are.
     counts_samples: bool = False
-    # The metrics whose values it depends on.
+    # The metrics that the value depends on.
     metrics: frozenset[str] = frozenset()
-    # The targets that it would not lower.
+    # The targets that would not be lowered by being set to this value.
     holds: frozenset[str] = frozenset()
-    # The identities of other values that it is no less than, a fixed cap aside.
+    # The identities of other values that this value is no less than, ignoring any fixed cap.
     at_least: frozenset[int] = frozenset()
     ordering: Ordering | None = None
     # The windows whose sample percentage is at least this value.
     coverage: frozenset[Window] = frozenset()
+    # What is proved when the value is true, and when it is false.
     if_true: frozenset[Guard] = frozenset()
     if_false: frozenset[Guard] = frozenset()
     # For the result of `?:`, the condition and both branches.
@@ -89,10 +93,12 @@ class Fact:
         return self.length.at_least == 0
 
     def measuring(self, *measures: Measure) -> "Fact":
+        """A copy of this fact for a number that shows whether the measured vectors have values."""
         proved = [measure.guards_if_changed() for measure in measures if measure.when_empty == 0]
         return replace(self, measures=frozenset(measures), if_true=frozenset[Guard]().union(*proved))
 
     def counting(self, length: Length) -> "Fact":
+        """A copy of this fact for a number that is the length of a vector."""
         count = replace(self, whole=True, non_negative=True, counts_samples=True, counted=length)
         return count if length.source is None else count.measuring(Measure(length.source, per_value=1))
 
@@ -100,6 +106,7 @@ class Fact:
         return self.options is None or any(bool(option) == truth for option in self.options)
 
     def guards(self, truth: bool) -> frozenset[Guard]:
+        """What is proved if the value is true, or if it is false."""
         return self.if_true if truth else self.if_false
 
 
@@ -110,6 +117,7 @@ class Facts:
         self._identities: dict[Hashable, int] = {}
 
     def derived(self, key: Hashable, types: Iterable[type], sources: Sequence[Fact] = ()) -> Fact:
+        """A fact with only its types, and what it inherits from `sources`. `key` names the computation."""
         computation = (key, *(source.identity for source in sources))
         return Fact(
             self._identities.setdefault(computation, len(self._identities)),
@@ -129,6 +137,7 @@ class Facts:
         )
 
     def count(self, key: Hashable, sources: Sequence[Fact] = ()) -> Fact:
+        """The fact for a whole number that is not negative."""
         return replace(self.derived(key, [float], sources), whole=True, non_negative=True)
 
     def length_of(self, arguments: Sequence[Fact]) -> Length:
@@ -142,28 +151,23 @@ class Facts:
         )
 
     def operated(self, sign: str, types: Iterable[type], operands: Sequence[Fact]) -> Fact:
+        """The fact for the result of an operator."""
         result = self.derived(sign, types, operands)
         if sign in COMPARISONS or sign in ("&&", "||", "!"):
-            if_true, if_false = _guards(sign, operands)
-            if sign in COMPARISONS:
-                if_true |= _length_guards(sign, *operands)
-                if_false |= _length_guards(_NEGATED[sign], *operands)
-            test = replace(result, options=_ZERO_OR_ONE, whole=True, non_negative=True, is_cap_when_new=False)
-            return replace(test, if_true=if_true, if_false=if_false, ordering=_ordering(sign, operands))
-        left, right = operands[0], operands[-1]
-        pairs = [(left, right), (right, left)]
-        grown = [
-            base for base, by in pairs if (by.non_negative if sign == "+" else sign == "*" and (by.number or 0) >= 1)
-        ]
+            return _test_result(result, sign, operands)
+        left = operands[0]
+        right = operands[-1]
+        not_lowered = [base for base, other in [(left, right), (right, left)] if _never_lowers(sign, other)]
         return replace(
             result,
             whole=left.whole and right.whole and (sign != "/" or right.number == 1),
             non_negative=left.non_negative and right.non_negative and sign != "-",
-            holds=frozenset().union(*(base.holds for base in grown)),
+            holds=frozenset().union(*(base.holds for base in not_lowered)),
             length=left.length._replace(includes=left.length.includes | right.length.sources),
         )
 
     def called(self, function: str, types: Iterable[type], arguments: Sequence[Fact]) -> Fact:
+        """The fact for the result of a function call."""
         result = self.derived(function, types, arguments)
         if tuple in result.types:
             return replace(result, length=self.length_of(arguments))
@@ -175,7 +179,7 @@ class Facts:
                 return result.counting(self.length_of(arguments))
             case "ceil" | "floor" | "round", [number]:
                 return replace(
-                    result, whole=True, non_negative=non_negative, holds=number.holds, at_least=_floors(number)
+                    result, whole=True, non_negative=non_negative, holds=number.holds, at_least=_lower_bounds(number)
                 )
             case "max", _:
                 return self._largest(replace(result, whole=whole), arguments)
@@ -216,7 +220,7 @@ class Facts:
             at_most=at_most,
             non_negative=any(argument.non_negative for argument in arguments),
             holds=frozenset[str]().union(*(argument.holds for argument in arguments)),
-            at_least=frozenset[int]().union(*map(_floors, arguments)),
+            at_least=frozenset[int]().union(*map(_lower_bounds, arguments)),
         )
 
     def _smallest(self, result: Fact, arguments: Sequence[Fact]) -> Fact:
@@ -230,12 +234,13 @@ class Facts:
             result,
             at_most=at_most,
             holds=frozenset.intersection(*(argument.holds for argument in varying)) if varying else frozenset(),
-            at_least=frozenset.intersection(*map(_floors, varying)) if varying else frozenset(),
+            at_least=frozenset.intersection(*map(_lower_bounds, varying)) if varying else frozenset(),
             is_cap_when_new=bool(varying) and all_missing and 0 < at_most < math.inf,
             coverage=frozenset[Window]().union(*(argument.coverage for argument in arguments)),
         )
 
     def chosen(self, condition: Fact, then: Fact, otherwise: Fact) -> Fact:
+        """The fact for `condition ? then : otherwise`."""
         result = self.derived("?", then.types + otherwise.types, [condition, then, otherwise])
         branches = [
             (truth, branch)
@@ -243,11 +248,15 @@ class Facts:
             if condition.can_be(truth) and branch.types
         ]
         possible = [branch for _, branch in branches]
-        if len(possible) < 2:
-            return replace(possible[0], types=result.types, metrics=result.metrics) if possible else result
+        if not possible:
+            return result
+        if len(possible) == 1:
+            return replace(possible[0], types=result.types, metrics=result.metrics)
 
         def guards(outcome: bool) -> frozenset[Guard]:
-            ways = [condition.guards(truth) | b.guards(outcome) for truth, b in branches if b.can_be(outcome)]
+            ways = [
+                condition.guards(truth) | branch.guards(outcome) for truth, branch in branches if branch.can_be(outcome)
+            ]
             return frozenset.intersection(*ways) if ways else frozenset()
 
         return replace(
@@ -255,7 +264,8 @@ class Facts:
             options=then.options | otherwise.options if then.options and otherwise.options else None,
             whole=then.whole and otherwise.whole,
             non_negative=then.non_negative and otherwise.non_negative,
-            holds=_held(condition, then, otherwise, True) & _held(condition, otherwise, then, False),
+            holds=_targets_not_lowered(condition, then, otherwise, True)
+            & _targets_not_lowered(condition, otherwise, then, False),
             is_cap_when_new=not condition.counts_samples
             and any(branch.is_cap_when_new and not condition.guards(truth) for truth, branch in branches),
             length=Length(
@@ -269,24 +279,44 @@ class Facts:
         )
 
 
-def _floors(fact: Fact) -> frozenset[int]:
+def _test_result(result: Fact, sign: str, operands: Sequence[Fact]) -> Fact:
+    """Adds to `result` what is known about a comparison or a logical operator."""
+    if_true, if_false = _guards(sign, operands)
+    if sign in COMPARISONS:
+        if_true |= _length_guards(sign, *operands)
+        if_false |= _length_guards(_NEGATED[sign], *operands)
+    test = replace(result, options=_ZERO_OR_ONE, whole=True, non_negative=True, is_cap_when_new=False)
+    return replace(test, if_true=if_true, if_false=if_false, ordering=_ordering(sign, operands))
+
+
+def _never_lowers(sign: str, operand: Fact) -> bool:
+    """Whether adding this operand, or multiplying by it, leaves a node count at least as large."""
+    if sign == "+":
+        return operand.non_negative
+    return sign == "*" and (operand.number or 0) >= 1
+
+
+def _lower_bounds(fact: Fact) -> frozenset[int]:
+    """The identities of the values that a value is no less than, its own included."""
     return fact.at_least | {fact.identity}
 
 
 def _ordering(sign: str, operands: Sequence[Fact]) -> Ordering | None:
     if sign in (">", ">="):
         return Ordering(*operands)
-    return Ordering(*reversed(operands)) if sign in ("<", "<=") else None
+    if sign in ("<", "<="):
+        return Ordering(*reversed(operands))
+    return None
 
 
-def _held(condition: Fact, branch: Fact, other: Fact, truth: bool) -> frozenset[str]:
+def _targets_not_lowered(condition: Fact, branch: Fact, other: Fact, truth: bool) -> frozenset[str]:
     """The targets that a branch would not lower when it is taken."""
     if (branch.number or 0) > 0 and other.choice is None:
         # The target goes to this one size, and then stays.
         return other.holds
     if condition.ordering:
         larger, smaller = condition.ordering if truth else reversed(condition.ordering)
-        if larger.identity in _floors(branch):
+        if larger.identity in _lower_bounds(branch):
             return branch.holds | smaller.holds
     return branch.holds
 
@@ -305,7 +335,8 @@ def _length_guards(sign: str, left: Fact, right: Fact) -> frozenset[LengthGuard]
 
 def _guards(sign: str, operands: Sequence[Fact]) -> tuple[frozenset[Guard], frozenset[Guard]]:
     """What a test proves about sample windows when it holds, and when it doesn't."""
-    left, right = operands[0], operands[-1]
+    left = operands[0]
+    right = operands[-1]
     if sign == "!":
         return left.if_false, left.if_true
     if sign == "&&":
@@ -313,10 +344,14 @@ def _guards(sign: str, operands: Sequence[Fact]) -> tuple[frozenset[Guard], froz
     if sign == "||":
         return left.if_true & right.if_true, left.if_false | right.if_false
     if right.coverage or left.constant is not None:
-        left, right, sign = right, left, _MIRRORED[sign]
+        left, right = right, left
+        sign = _MIRRORED[sign]
     if left.options == _ZERO_OR_ONE and right.number is not None:
-        if_one, if_zero = (COMPARISONS[sign](flag, right.number) for flag in (1.0, 0.0))
+        if_one = COMPARISONS[sign](1.0, right.number)
+        if_zero = COMPARISONS[sign](0.0, right.number)
         if if_one != if_zero:
             return left.guards(if_one), left.guards(if_zero)
     proved = frozenset[Guard](PercentGuard(window, right.identity, right.number) for window in left.coverage)
-    return (proved, frozenset()) if sign in (">", ">=", "==") else (frozenset(), proved)
+    if sign in (">", ">=", "=="):
+        return proved, frozenset()
+    return frozenset(), proved

@@ -90,7 +90,9 @@ def values_needed(name: str) -> int:
     """The fewest values that a function has a result for. For `val` that depends on the index instead."""
     if name == "std":
         return 2
-    return int(name == "percentile" or (name in _REDUCTIONS and name not in _DEFINED_WHEN_EMPTY))
+    if name == "percentile" or (name in _REDUCTIONS and name not in _DEFINED_WHEN_EMPTY):
+        return 1
+    return 0
 
 
 def wrong_arguments(name: str, wanted: str, found: Sequence[type]) -> Fault:
@@ -102,7 +104,7 @@ def _listed(types: Sequence[type]) -> str:
 
 
 def result_type(name: str, arguments: tuple[type, ...]) -> type:
-    """The type that a known function returns; a Fault if the arguments don't fit it."""
+    """The type that a known function returns. Raises Fault if the arguments don't fit the function."""
     if name in _SIGNATURES:
         if arguments not in _SIGNATURES[name]:
             raise wrong_arguments(name, " or ".join(map(_listed, _SIGNATURES[name])), arguments)
@@ -113,7 +115,7 @@ def result_type(name: str, arguments: tuple[type, ...]) -> type:
 
 
 def apply_function(name: str, arguments: Sequence[Any]) -> Value:
-    """Call a function whose arguments passed `result_type`. `rand()`, `stop()` and `time()` are the evaluator's."""
+    """Calls a function whose arguments passed `result_type`. The evaluator handles `rand()`, `stop()` and `time()`."""
     if name in _REDUCTIONS:
         return _reduce(name, _flatten(arguments))
     if name in _LOGARITHMS:

@@ -8,12 +8,13 @@ from datetime import UTC, datetime
 from poolkeeper.api.pool import PoolSpec
 
 # The share of a window's samples below which it isn't read. Azure's own default of 70 fails on every new pool.
-_COVERAGE = 20
+_MIN_SAMPLE_PERCENT = 20
 _SHORTEST_WINDOW = 60
 # Azure may stop sampling, and the last sample then stays the newest for hours.
 _OLDEST_SAMPLE = "TimeInterval_Minute * 10"
 # The operator removes preempted nodes sooner than this, unless it is away.
-_STUCK_FOR, _STUCK_COVERAGE = "TimeInterval_Minute * 15", 70
+_STUCK_FOR = "TimeInterval_Minute * 15"
+_STUCK_COVERAGE = 70
 
 SIGNATURE = "// Written by poolkeeper."
 
@@ -27,7 +28,10 @@ $NodeDeallocationOption = taskcompletion;
 
 @dataclass(frozen=True)
 class Advice:
-    """What the operator knows and Azure's metrics don't. It lapses, so a pool drains if the operator stays away."""
+    """What the operator knows and Azure's metrics don't, to be written into the formula.
+
+    The figures expire, so that a pool drains if the operator stays away.
+    """
 
     nodes: int
     dedicated: int
@@ -35,11 +39,11 @@ class Advice:
     spot_limit: int
     slots_per_task: float
     expires: float
-    # Samples lag, so until then they may count nodes that were removed, or tasks of another size.
+    # Samples lag, so until this time they may count nodes that were removed, or tasks of another size.
     ignore_samples_until: float = 0.0
     # Tasks that Azure counts as queued, though they will never run.
     unrunnable_tasks: int = 0
-    # Overrides minNodes too.
+    # A cap on all nodes, which overrides even minNodes.
     most_nodes: int | None = None
 
     @property
@@ -48,12 +52,12 @@ class Advice:
 
 
 def operator_sets_size(spec: PoolSpec) -> bool:
-    """Otherwise its figure is a floor, and the formula also follows the queue by itself."""
+    """Whether the operator's node count is exact. If not, it is a floor, and the formula also follows the queue."""
     return bool(spec.scaling.stepwise or spec.scaling.surplus or spec.scaling.backlog)
 
 
 def generate(spec: PoolSpec, slots_per_node: int, advice: Advice | None = None) -> str:
-    """Only numbers reach the text, never a user's words."""
+    """Writes a pool's formula. Only numbers from the spec reach the text, never a user's words."""
     lines = [
         f"{SIGNATURE} Change the ElasticPool, not this text.",
         *_demand(spec, slots_per_node, advice),
@@ -65,9 +69,11 @@ def generate(spec: PoolSpec, slots_per_node: int, advice: Advice | None = None) 
 
 @functools.lru_cache(maxsize=1024)
 def advice_expiry(formula: str) -> float:
-    """When the operator's figures in a generated formula lapse. 0 if it has none."""
+    """When the operator's figures in a generated formula expire. 0 if the formula has none."""
     found = re.search(r'^fresh = time\(\) < time\("(.+)"\);$', formula, re.MULTILINE)
-    return datetime.fromisoformat(found[1]).timestamp() if found and formula.startswith(SIGNATURE) else 0.0
+    if found and formula.startswith(SIGNATURE):
+        return datetime.fromisoformat(found[1]).timestamp()
+    return 0.0
 
 
 def _time(epoch: float) -> str:
@@ -78,8 +84,11 @@ def _newest(metric: str) -> str:
     return f"(${metric}.GetSamplePercent({_OLDEST_SAMPLE}) > 0 ? max(0, ${metric}.GetSample(1)) : 0)"
 
 
-def _tasks_a_node_unadvised(spec: PoolSpec, slots: int, advice: Advice | None) -> int:
-    """If each of the tasks that the operator left behind counted as a whole node, the pool would grow without it."""
+def _tasks_per_node_without_advice(spec: PoolSpec, slots: int, advice: Advice | None) -> int:
+    """How many tasks the formula expects a node to run once the operator's figures have expired.
+
+    If each task that the operator left queued counted as a whole node, the pool would grow while the operator is away.
+    """
     if spec.azure and spec.azure.assumed_slots_per_task:
         return max(1, slots // spec.azure.assumed_slots_per_task)
     if advice and advice.nodes > spec.min_nodes:
@@ -94,31 +103,35 @@ def _demand(spec: PoolSpec, slots: int, advice: Advice | None) -> list[str]:
         recent = "recentTasks"
         lines += [
             f"window = TimeInterval_Second * {round(spec.scale_down_after)};",
-            f"recentTasks = $PendingTasks.GetSamplePercent(window) < {_COVERAGE} ? tasks"
-            f" : max(tasks, $PendingTasks.GetSample(window, {_COVERAGE}));",
+            f"recentTasks = $PendingTasks.GetSamplePercent(window) < {_MIN_SAMPLE_PERCENT} ? tasks"
+            f" : max(tasks, $PendingTasks.GetSample(window, {_MIN_SAMPLE_PERCENT}));",
         ]
     lines += [
-        f"tasksPerNode = {_tasks_a_node_unadvised(spec, slots, advice)};",
+        f"tasksPerNode = {_tasks_per_node_without_advice(spec, slots, advice)};",
         f"nodes = ceil({recent} / tasksPerNode);",
     ]
     if advice:
-        lines += [
-            "// The operator's figures lapse if it stays away.",
-            f"fresh = time() < {_time(advice.expires)};",
-            f"sampled = time() >= {_time(advice.ignore_samples_until)};"
-            if advice.ignore_samples_until
-            else "sampled = 1;",
-        ]
-        advised = str(advice.nodes)
-        if not operator_sets_size(spec):
-            # Rounded down, so that no rounding error buys a node.
-            lines.append(f"slotsPerTask = {int(advice.slots_per_task * 1024) / 1024:.14g};")
-            tasks = f"max(0, tasks - {advice.unrunnable_tasks})" if advice.unrunnable_tasks else "tasks"
-            advised = f"max({advice.nodes}, sampled * ceil({tasks} * slotsPerTask / {slots}))"
-        lines.append(f"nodes = fresh ? {advised} : nodes;")
+        lines += _advised_demand(spec, slots, advice)
     lines.append(f"nodes = max({spec.min_nodes}, min(nodes, {spec.node_limit}));")
     if advice and advice.most_nodes is not None:
         lines.append(f"nodes = fresh ? min(nodes, {advice.most_nodes}) : nodes;")
+    return lines
+
+
+def _advised_demand(spec: PoolSpec, slots: int, advice: Advice) -> list[str]:
+    """The lines that set `nodes` from the operator's figures, until those expire."""
+    lines = ["// The operator's figures lapse if it stays away.", f"fresh = time() < {_time(advice.expires)};"]
+    if advice.ignore_samples_until:
+        lines.append(f"sampled = time() >= {_time(advice.ignore_samples_until)};")
+    else:
+        lines.append("sampled = 1;")
+    advised = str(advice.nodes)
+    if not operator_sets_size(spec):
+        # The task size is rounded down, so that no rounding error buys a node.
+        lines.append(f"slotsPerTask = {int(advice.slots_per_task * 1024) / 1024:.14g};")
+        tasks = f"max(0, tasks - {advice.unrunnable_tasks})" if advice.unrunnable_tasks else "tasks"
+        advised = f"max({advice.nodes}, sampled * ceil({tasks} * slotsPerTask / {slots}))"
+    lines.append(f"nodes = fresh ? {advised} : nodes;")
     return lines
 
 

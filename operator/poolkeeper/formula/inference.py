@@ -24,20 +24,26 @@ _PRESENT_SIZES = {
 
 
 class Setting(NamedTuple):
+    """An assignment to a service variable, with what is known about the value."""
+
     assignment: syntax.Assignment
     fact: Fact
 
 
-class Ending(NamedTuple):
-    """One way out of the formula: the service variables set by then, and the metrics that decide on a stop()."""
+class Exit(NamedTuple):
+    """One way in which a formula can end: at a stop(), or after its last statement."""
 
+    # The service variables that are set by then.
     settings: dict[str, Setting]
+    # The metrics that decide whether this stop(), or an earlier one, is called.
     stop_metrics: frozenset[str]
-    # Whether it is reached only by a pool that has samples.
+    # Whether only a pool that has samples reaches this exit.
     has_samples: bool
 
 
 class UnguardedWindow(NamedTuple):
+    """A GetSample call that fails the run if its window has too few samples, with no test before it."""
+
     position: Position
     metric: str
     percent: float | None
@@ -55,7 +61,9 @@ class ShortVector(NamedTuple):
 
 @dataclass
 class Findings:
-    endings: list[Ending] = field(default_factory=list)
+    """Everything that the walk found, which the checker turns into warnings."""
+
+    exits: list[Exit] = field(default_factory=list)
     unguarded_windows: list[UnguardedWindow] = field(default_factory=list)
     short_arguments: list[ShortVector] = field(default_factory=list)
     # Divisions by the length of a vector that can be empty.
@@ -95,7 +103,7 @@ class _Path:
         return _Path(True, self.truths & other.truths, self.guards & other.guards, self.metrics & other.metrics)
 
     def narrowed(self, fact: Fact) -> Fact:
-        """The branch that a variable must hold, where its condition has been tested again."""
+        """For the result of a `?:` whose condition this path has tested again, the branch that was taken."""
         while fact.choice:
             condition, then, otherwise = fact.choice
             if (condition.identity, True) in self.truths:
@@ -107,6 +115,7 @@ class _Path:
         return fact
 
     def covers(self, window: Window, required: Fact) -> bool:
+        """Whether the window is known to hold the required percentage of its samples."""
         percent = required.number
         return percent == 0 or any(
             guard.percent_identity == required.identity
@@ -120,6 +129,8 @@ class _Path:
 
 
 class _Walker:
+    """Goes through a formula's statements, and collects findings."""
+
     def __init__(self) -> None:
         self.findings = Findings()
         self._facts = Facts()
@@ -161,7 +172,7 @@ class _Walker:
             except Fault as fault:
                 raise fault.at(assignment.position) from None
         self._stop_metrics |= self._path.metrics
-        self.findings.endings.append(Ending(settings, self._stop_metrics, bool(self._path.guards)))
+        self.findings.exits.append(Exit(settings, self._stop_metrics, bool(self._path.guards)))
         self._path = replace(self._path, reachable=False)
 
     def fact_of(self, node: syntax.Term) -> Fact:
@@ -169,7 +180,9 @@ class _Walker:
             fact = _RULES[type(node)](self, node)
         except Fault as fault:
             raise fault.at(node.position) from None
-        return replace(fact, length=self._path.known_length(fact.length)) if tuple in fact.types else fact
+        if tuple in fact.types:
+            return replace(fact, length=self._path.known_length(fact.length))
+        return fact
 
     def _literal(self, node: syntax.Literal) -> Fact:
         return self._facts.constant(node.value)
@@ -202,13 +215,13 @@ class _Walker:
                     left = self._logical(sign, left, operand)
                 else:
                     right = self.fact_of(operand)
-                    self._note_if_operand_empty(position, sign, left, right)
+                    self._record_if_operand_empty(position, sign, left, right)
                     left = self._operate(sign, [left, right])
             except Fault as fault:
                 raise fault.at(position) from None
         return left
 
-    def _note_if_operand_empty(self, position: Position, sign: str, left: Fact, right: Fact) -> None:
+    def _record_if_operand_empty(self, position: Position, sign: str, left: Fact, right: Fact) -> None:
         if not self._path.reachable:
             return
         if sign == "/" and right.counted and self._path.known_length(right.counted).at_least == 0:
@@ -219,13 +232,19 @@ class _Walker:
                 self.findings.empty_operands.append(ShortVector(position, sign, 1, empty.length))
 
     def _logical(self, sign: str, left: Fact, operand: syntax.Term) -> Fact:
-        before, goes_on = self._path, sign == "&&"
+        before = self._path
+        evaluates_right_if = sign == "&&"
         # The service may not short-circuit, so the left side guards no window on the right.
-        self._path = replace(before.assuming(left, goes_on), guards=before.guards)
+        self._path = replace(before.assuming(left, evaluates_right_if), guards=before.guards)
         right = self.fact_of(operand)
         self._path = before
-        result = self._operate(sign, [left, right if right.types else self._facts.constant(float(not goes_on))])
-        return result if left.can_be(goes_on) else self._facts.constant(float(not goes_on))
+        short_circuit_value = float(not evaluates_right_if)
+        if not right.types:
+            right = self._facts.constant(short_circuit_value)
+        result = self._operate(sign, [left, right])
+        if left.can_be(evaluates_right_if):
+            return result
+        return self._facts.constant(short_circuit_value)
 
     def _operate(self, sign: str, operands: Sequence[Fact]) -> Fact:
         types = [operation(sign, *kinds).result for kinds in product(*(operand.types for operand in operands))]
@@ -235,12 +254,15 @@ class _Walker:
         return self._folded(result, operands, lambda values: operation(sign, *map(type, values)).apply(*values))
 
     def _folded(self, result: Fact, sources: Sequence[Fact], compute: Callable[[list[Any]], Value]) -> Fact:
+        """The result as a constant, if all of its sources are constants."""
         values = [source.constant for source in sources]
         if None in values or len(result.types) != 1 or not self._path.reachable:
             return result
         value = compute(values)
         # Vectors stay symbolic, since a formula can make them grow without bound.
-        return result if isinstance(value, tuple) else replace(self._facts.constant(value), metrics=result.metrics)
+        if isinstance(value, tuple):
+            return result
+        return replace(self._facts.constant(value), metrics=result.metrics)
 
     def _conditional(self, node: syntax.Conditional) -> Fact:
         cases = []
@@ -276,11 +298,11 @@ class _Walker:
             for text in sorted(map(str, arguments[0].options or ())):
                 parse_time(text)
         if types:
-            self._note_if_too_short(node, arguments)
+            self._record_if_too_short(node, arguments)
         result = self._facts.called(name, types, arguments)
         return self._folded(result, arguments, lambda values: apply_function(name, values))
 
-    def _note_if_too_short(self, node: syntax.Call, arguments: Sequence[Fact]) -> None:
+    def _record_if_too_short(self, node: syntax.Call, arguments: Sequence[Fact]) -> None:
         values = arguments[:1] if node.function in ("val", "percentile") else arguments
         needed = _values_needed_for_index(arguments[1]) if node.function == "val" else values_needed(node.function)
         length = self._path.known_length(self._facts.length_of(values))
@@ -294,6 +316,7 @@ class _Walker:
         return self._facts.count(node.member, [owner])
 
     def _method_call(self, node: syntax.MethodCall) -> Fact:
+        """The fact for a call of a sample method, such as `$PendingTasks.GetSample(1)`."""
         try:
             metric = symbols.sampled_metric(node.owner, node.method)
         except Fault as fault:
@@ -305,13 +328,15 @@ class _Walker:
                 require_sensible_argument(argument.constant, index)
         result = self._facts.derived((metric, node.method), types, arguments)
         if node.method == "GetSample":
-            self._note_if_unguarded(node.position, metric, arguments)
+            self._record_if_unguarded(node.position, metric, arguments)
             length = self._read_samples(metric, arguments, result.identity)
             return replace(_sampled(result, metric), single_sample=arguments[0].number == 1, length=length)
         if node.method == "GetSamplePercent":
             window = _window(metric, arguments)
             return replace(result, non_negative=True, coverage=frozenset({window})).measuring(_percent_of(window))
-        return result.counting(Length(0, NewestSamples(metric, math.inf))) if node.method == "Count" else result
+        if node.method == "Count":
+            return result.counting(Length(0, NewestSamples(metric, math.inf)))
+        return result
 
     def _read_samples(self, metric: str, arguments: Sequence[Fact], identity: int) -> Length:
         """The length of a GetSample call's result."""
@@ -328,7 +353,7 @@ class _Walker:
         self._path = replace(self._path, guards=self._path.guards | proved)
         return Length(0, window)
 
-    def _note_if_unguarded(self, position: Position, metric: str, arguments: Sequence[Fact]) -> None:
+    def _record_if_unguarded(self, position: Position, metric: str, arguments: Sequence[Fact]) -> None:
         bounds = _bounds(arguments)
         if not bounds or not self._path.reachable:
             return

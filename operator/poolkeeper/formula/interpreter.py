@@ -15,7 +15,7 @@ MAX_VECTOR_WORK = 1_000_000
 
 
 class Interpreter:
-    """Operators and pure functions. A subclass supplies the names, and whatever else needs a pool."""
+    """Evaluates operators and pure functions. A subclass supplies the names, and whatever else needs a pool."""
 
     _vector_work = 0
 
@@ -45,7 +45,7 @@ class Interpreter:
                 return float(bool(left))
             right = self.value_of(operand)
             try:
-                self._charge(left)
+                self._count_vector_work(left)
                 left = operation(sign, type(left), type(right)).apply(left, right)
             except Fault as fault:
                 raise fault.at(position) from None
@@ -62,7 +62,7 @@ class Interpreter:
 
     def _call(self, node: syntax.Call) -> Value:
         require_function(node.function)
-        arguments = [self._charge(self.value_of(argument)) for argument in node.arguments]
+        arguments = [self._count_vector_work(self.value_of(argument)) for argument in node.arguments]
         result_type(node.function, tuple(map(type, arguments)))
         return self.call_function(node.function, arguments)
 
@@ -70,7 +70,7 @@ class Interpreter:
         owner = self.value_of(node.owner)
         return member_reader(type(owner), node.member)(cast(Timestamp, owner))
 
-    def _charge(self, operand: Value) -> Value:
+    def _count_vector_work(self, operand: Value) -> Value:
         if isinstance(operand, tuple):
             self._vector_work += len(operand)
             if self._vector_work > MAX_VECTOR_WORK:

@@ -8,15 +8,17 @@ from poolkeeper.formula.samples import expected_samples
 
 # More samples than any history has. It keeps a huge threshold from overflowing.
 _MOST_SAMPLES = 1e9
-# Each source is compared with each guard at each use, which is slow for a vector joined from hundreds.
+# Each source is compared with each guard at each use, which is slow for a vector joined from hundreds of sources.
 _MOST_INCLUDED_SOURCES = 8
 
 
 class Window(NamedTuple):
+    """The samples of one metric between two times, as GetSample or GetSamplePercent reads them."""
+
     metric: str
-    # The identities of its bounds.
+    # The identities of the window's bounds.
     bounds: frozenset[int]
-    # How far back its near and far ends are, in ticks, if both are constant.
+    # How far back the window's near and far ends are, in ticks, if both are constant.
     ages: tuple[int, int] | None
 
     @property
@@ -30,6 +32,8 @@ class Window(NamedTuple):
 
 
 class NewestSamples(NamedTuple):
+    """The newest samples of one metric, up to a limit, as `GetSample(count)` reads them."""
+
     metric: str
     limit: float
 
@@ -39,17 +43,19 @@ Source: TypeAlias = Window | NewestSamples | int
 
 
 class LengthGuard(NamedTuple):
-    """The source is known to have at least this many values."""
+    """Proof that a source has at least a certain number of values."""
 
     source: Source
     at_least: int
 
 
 class Length(NamedTuple):
+    """What is known about how many values a vector has."""
+
     at_least: int
-    # What it is exactly as long as. None for anything but a vector.
+    # The source that the vector is exactly as long as. None for anything but a vector.
     source: Source | None = None
-    # Other sources that it is no shorter than.
+    # Other sources that the vector is no shorter than.
     includes: frozenset[Source] = frozenset()
 
     @property
@@ -58,11 +64,12 @@ class Length(NamedTuple):
         return included if self.source is None else included | {self.source}
 
     def given(self, guards: Iterable[LengthGuard]) -> "Length":
+        """This length, with its minimum raised to what the guards prove."""
         proved = [_proved_length(source, guard) for guard in guards for source in self.sources]
         return self._replace(at_least=max([self.at_least, *proved]))
 
     def matches(self, other: "Length") -> bool:
-        """Whether both were read in the same way. Metrics are taken to be sampled together."""
+        """Whether both vectors were read in the same way. All metrics are assumed to be sampled together."""
         match self.source, other.source:
             case Window(bounds=ours), Window(bounds=theirs):
                 return ours == theirs

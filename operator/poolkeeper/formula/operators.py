@@ -9,6 +9,8 @@ from poolkeeper.formula.values import TYPE_NAMES, Interval, Timestamp, Value, Ve
 
 
 class Operation(NamedTuple):
+    """What an operator does to operands of certain types, and the type of its result."""
+
     result: type
     apply: Callable[..., Value]
 

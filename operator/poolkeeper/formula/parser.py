@@ -1,4 +1,4 @@
-"""Text to syntax tree, within the service's size limits."""
+"""Parses a formula's text to a syntax tree, within the service's size limits."""
 
 import math
 from collections.abc import Sequence
@@ -69,9 +69,11 @@ def _unexpected_token(error: UnexpectedToken) -> FormulaError:
     token = error.token
     if token.type == "$END":
         # Lark gives the end of the input the extent of the last token.
-        found, position = "end of input", Position(token.end_line or 1, token.end_column or 1)
+        found = "end of input"
+        position = Position(token.end_line or 1, token.end_column or 1)
     else:
-        found, position = repr(str(token)), _position(token)
+        found = repr(str(token))
+        position = _position(token)
     # LALR merges states, so `expected` overstates; `accepts` tries each terminal on the real stack.
     accepted = error.accepts or error.expected
     if "NUMBER" in accepted:
@@ -102,6 +104,8 @@ def _groups(parts: Sequence[Any], size: int) -> "zip[tuple[Any, ...]]":
 
 @v_args(inline=True)
 class _TreeBuilder(Transformer[Token, Any]):
+    """Builds the syntax tree. Lark calls the method that is named after each rule of grammar.lark."""
+
     def formula(self, *nodes: Assignment | Term) -> tuple[Assignment | Term, ...]:
         return nodes
 

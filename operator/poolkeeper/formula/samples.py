@@ -1,4 +1,4 @@
-"""The methods of sampled variables. They touch only the samples asked for, however long the history."""
+"""The methods of sampled variables. Each method reads only the samples asked for, however long the history is."""
 
 import math
 from bisect import bisect_right
@@ -20,7 +20,7 @@ _BOUNDS: list[tuple[type, ...]] = [(Interval,), (Timestamp,)]
 _WINDOWS = [*_BOUNDS, *(start + end for start in _BOUNDS for end in _BOUNDS)]
 _WINDOW_TEXT = "one or two timestamps or timeintervals"
 
-# Result type, signatures, and the signatures in words.
+# For each method: its result type, its signatures, and the signatures in words.
 _METHODS: dict[str, tuple[type, list[tuple[type, ...]], str]] = {
     "GetSample": (
         tuple,
@@ -65,6 +65,8 @@ def _time_of(sample: tuple[float, float]) -> float:
 
 
 class History:
+    """The samples of one metric, with the methods that a formula can call on them."""
+
     def __init__(self, metric: str, state: PoolState) -> None:
         self._metric = metric
         self._now = state.now
@@ -102,7 +104,8 @@ class History:
         return self._values(indexes)
 
     def _locate(self, bounds: Sequence[Interval | Timestamp]) -> tuple[range, float]:
-        """The samples after the far bound and up to the near one, and their share of those expected."""
+        """The indexes of the samples after the far bound and up to the near one, and their percentage of those
+        expected."""
         ages = [self._age_in_ticks(bound) for bound in bounds]
         near, far = sorted(ages if len(ages) == 2 else [0, *ages])
         first, end = (
@@ -114,7 +117,7 @@ class History:
         return bound.ticks if isinstance(bound, Interval) else Timestamp.from_epoch(self._now).ticks - bound.ticks
 
     def _values(self, indexes: range) -> Vector:
-        # By index, because a deque is a Sequence but can't be sliced.
+        # Samples are read by index, because a deque is a Sequence but can't be sliced.
         values = tuple([float(value) for _, value in map(self._samples.__getitem__, indexes)])
         if not all(map(math.isfinite, values)):
             raise Fault(f"{self._metric} has a sample that is not a finite number")

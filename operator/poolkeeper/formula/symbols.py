@@ -22,7 +22,7 @@ ALIASES = {
     "$CurrentDedicated": "$CurrentDedicatedNodes",
 }
 
-# Each with the field of PoolState that it starts from.
+# The service's plain numbers, each with the field of PoolState that gives its first value.
 POOL_NUMBERS = {
     DEDICATED_TARGET: "target_dedicated",
     SPOT_TARGET: "target_low_priority",
@@ -80,7 +80,7 @@ def undefined_symbol(name: str, known: Iterable[str] = ()) -> Fault:
 
 
 def assigned_variable(written: str) -> str:
-    """The full name of the variable that an assignment writes; a Fault if it is read-only."""
+    """The full name of the variable that an assignment writes. Raises Fault if the variable is read-only."""
     name = ALIASES.get(written, written)
     if name in SERVICE_NAMES and name not in WRITABLE:
         raise Fault(f"{written} is read-only")
@@ -88,7 +88,7 @@ def assigned_variable(written: str) -> str:
 
 
 def is_outranked(assignment: Assignment, earlier: Assignment | None) -> bool:
-    """Once a target has been set by its full name, setting its alias changes nothing."""
+    """Whether the assignment is ignored: once a target is set by its full name, setting its alias changes nothing."""
     return assignment.name in ALIASES and earlier is not None and earlier.name not in ALIASES
 
 

@@ -9,24 +9,32 @@ from poolkeeper.formula.errors import Position
 
 @dataclass(frozen=True, slots=True)
 class Literal:
+    """A number or a string that is written in the formula."""
+
     position: Position
     value: float | str
 
 
 @dataclass(frozen=True, slots=True)
 class Name:
+    """A use of a variable or a constant."""
+
     position: Position
     name: str
 
 
 @dataclass(frozen=True, slots=True)
 class Prefix:
+    """A unary operator, `-` or `!`, with its operand."""
+
     position: Position
     operator: str
     operand: "Term"
 
 
 class Link(NamedTuple):
+    """One operator of a Chain, with the operand on its right."""
+
     position: Position
     operator: str
     operand: "Term"
@@ -34,7 +42,7 @@ class Link(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Chain:
-    """Binary operators of one precedence, applied from the left."""
+    """A run of binary operators of one precedence, which are applied from the left."""
 
     position: Position
     first: "Term"
@@ -42,6 +50,8 @@ class Chain:
 
 
 class Case(NamedTuple):
+    """One `condition ? result` pair of a Conditional."""
+
     position: Position
     condition: "Term"
     result: "Term"
@@ -49,7 +59,7 @@ class Case(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Conditional:
-    """`a ? b : c ? d : e`: the result of the first case that holds."""
+    """`a ? b : c ? d : e`, whose value is the result of the first case that holds."""
 
     position: Position
     cases: tuple[Case, ...]
@@ -58,6 +68,8 @@ class Conditional:
 
 @dataclass(frozen=True, slots=True)
 class Call:
+    """A call of a built-in function, such as `max(a, b)`."""
+
     position: Position
     function: str
     arguments: tuple["Term", ...]
@@ -65,6 +77,8 @@ class Call:
 
 @dataclass(frozen=True, slots=True)
 class Member:
+    """A read of one part of a timestamp, such as `time().hour`."""
+
     position: Position
     owner: "Term"
     member: str
@@ -72,7 +86,10 @@ class Member:
 
 @dataclass(frozen=True, slots=True)
 class MethodCall:
-    """Positioned at the opening parenthesis, where the service reports missing samples."""
+    """A call of a sample method, such as `$PendingTasks.GetSample(1)`.
+
+    Its position is that of the opening parenthesis, where the service reports missing samples.
+    """
 
     position: Position
     owner: "Term"
@@ -85,6 +102,8 @@ Term: TypeAlias = Literal | Name | Prefix | Chain | Conditional | Call | Member 
 
 @dataclass(frozen=True, slots=True)
 class Assignment:
+    """A statement that sets a variable."""
+
     position: Position
     name: str
     value: Term
@@ -92,6 +111,8 @@ class Assignment:
 
 @dataclass(frozen=True, slots=True)
 class Formula:
+    """A whole parsed formula, as `parse` returns it and `evaluate` takes it."""
+
     statements: tuple[Assignment | Term, ...]
 
 
@@ -112,7 +133,8 @@ def children(node: Assignment | Term) -> tuple[Term, ...]:
 
 
 def walk(root: Assignment | Term) -> Iterator[tuple[Assignment | Term, int]]:
-    """Every node with its depth, from left to right. No recursion: this is what finds trees that are too deep."""
+    """Yields every node with its depth, from left to right. It can't recurse, since it finds trees that are too
+    deep."""
     waiting = [(root, 0)]
     while waiting:
         node, depth = waiting.pop()

@@ -25,6 +25,8 @@ _TIMESTAMP_TICKS = range(
 
 @dataclass(frozen=True, order=True, slots=True)
 class Interval:
+    """A length of time in ticks, which the language calls a timeinterval."""
+
     ticks: int
 
     def __post_init__(self) -> None:
@@ -38,6 +40,8 @@ class Interval:
 
 @dataclass(frozen=True, order=True, slots=True)
 class Timestamp:
+    """A moment, in ticks since 1970."""
+
     ticks: int
 
     def __post_init__(self) -> None:
