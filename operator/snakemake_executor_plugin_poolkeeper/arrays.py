@@ -13,23 +13,26 @@ from snakemake_executor_plugin_poolkeeper.tasks import Task
 
 _MAX_ITEMS = 100_000
 _MAX_ITEM_LENGTH = 4096
-# A little under the limits, for the rest of the object.
+# These are a little under the real limits, to leave room for the rest of the object.
 _MAX_ITEMS_BYTES = 1_000_000
 _MAX_FILES_BYTES = 400_000
 _MAX_FILES = 250
 # Few enough that a task reads little of others' scripts, and enough that a mounted bucket gets few writes.
-_SCRIPTS_A_FILE = 50
+_SCRIPTS_PER_FILE = 50
 _PREAMBLE_FILE = ".poolkeeper-start"
 
 
 @dataclass(frozen=True)
 class Array:
+    """The items, command and files of one ArrayJob."""
+
     tasks: Sequence[Task]
     items: list[str]
-    # For /bin/sh.
+    # A script for /bin/sh.
     command: str
-    # By name: those that travel with the ArrayJob, and those that go in its folder on the shared file system.
+    # The files that travel with the ArrayJob, by name.
     files: dict[str, bytes] = field(default_factory=dict)
+    # The files that go in the ArrayJob's folder on the shared file system, by name.
     shared_files: dict[str, bytes] = field(default_factory=dict)
 
 
@@ -39,18 +42,25 @@ def array_name(rule: str, run: str, number: int) -> str:
 
 
 def split(tasks: Sequence[Task], is_shared: bool) -> Iterator[Sequence[Task]]:
-    """Into as few parts as the limits allow."""
+    """Splits the tasks among as few ArrayJobs as the limits allow."""
     part: list[Task] = []
-    items_bytes = files_bytes = files = 0
+    items_bytes = 0
+    files_bytes = 0
+    files = 0
     for task in tasks:
         needs_file = not is_shared and _is_too_long(task)
         item_bytes = len(json.dumps(task.label if is_shared or needs_file else task.script)) + len(", ")
         file_bytes = len(task.script.encode()) if needs_file else 0
-        items_bytes, files_bytes, files = items_bytes + item_bytes, files_bytes + file_bytes, files + needs_file
+        items_bytes += item_bytes
+        files_bytes += file_bytes
+        files += int(needs_file)
         is_full = items_bytes > _MAX_ITEMS_BYTES or files_bytes > _MAX_FILES_BYTES or files > _MAX_FILES
         if part and (is_full or len(part) == _MAX_ITEMS):
             yield part
-            part, items_bytes, files_bytes, files = [], item_bytes, file_bytes, int(needs_file)
+            part = []
+            items_bytes = item_bytes
+            files_bytes = file_bytes
+            files = int(needs_file)
         part.append(task)
     yield part
 
@@ -60,20 +70,21 @@ def _is_too_long(task: Task) -> bool:
 
 
 def with_shared_scripts(tasks: Sequence[Task], folder_word: str, await_function: str) -> Array:
-    """`folder_word` is shell text for the folder that `shared_files` will be in."""
+    """Puts the scripts on the shared file system. `folder_word` is shell text for the folder of `shared_files`."""
     files = {}
-    for number, start in enumerate(range(0, len(tasks), _SCRIPTS_A_FILE)):
+    for number, start in enumerate(range(0, len(tasks), _SCRIPTS_PER_FILE)):
         cases = (
-            f"{index})\n{task.script};;\n" for index, task in enumerate(tasks[start : start + _SCRIPTS_A_FILE], start)
+            f"{index})\n{task.script};;\n" for index, task in enumerate(tasks[start : start + _SCRIPTS_PER_FILE], start)
         )
         text = f"{tasks[0].kind.preamble}case $TASK_INDEX in\n{''.join(cases)}esac\n"
         files[f"{number}.sh"] = text.encode(errors="surrogateescape")
-    script = f"{folder_word}/$((TASK_INDEX / {_SCRIPTS_A_FILE})).sh"
+    script = f"{folder_word}/$((TASK_INDEX / {_SCRIPTS_PER_FILE})).sh"
     command = f'{await_function}_pk_script={script}\n_pk_await "$_pk_script"\n. "$_pk_script"'
     return Array(tasks, [task.label for task in tasks], command, shared_files=files)
 
 
 def with_own_scripts(tasks: Sequence[Task]) -> Array:
+    """Puts each script in its task's item, or in one of the job's `files` if it is too long for an item."""
     files = {
         f"{_PREAMBLE_FILE}-{index}": task.script.encode() for index, task in enumerate(tasks) if _is_too_long(task)
     }

@@ -7,11 +7,14 @@ from snakemake_interface_common.exceptions import WorkflowError
 from poolkeeper.client import Client, Problem
 
 # A cloud may take minutes to stop a task.
-_PATIENCE = 300.0
+_TIMEOUT = 300.0
 
 
-async def cancel_and_wait(client: Client, name: str, patience: float = _PATIENCE) -> bool:
-    """Returns whether it had yet to end. Raises WorkflowError if one of its tasks may still run."""
+async def cancel_and_wait(client: Client, name: str, patience: float = _TIMEOUT) -> bool:
+    """Cancels an ArrayJob and waits until it has ended. Returns False if it had already ended.
+
+    Raises WorkflowError if one of its tasks may still run.
+    """
     had_ended = True
     try:
         async with asyncio.timeout(patience):

@@ -1,4 +1,4 @@
-"""Gathers tasks, submits them and ends them."""
+"""Gathers tasks into ArrayJobs, submits those, and cancels them when the workflow stops."""
 
 import asyncio
 import contextlib
@@ -22,16 +22,19 @@ from snakemake_executor_plugin_poolkeeper.settings import ExecutorSettings
 from snakemake_executor_plugin_poolkeeper.site import Site
 from snakemake_executor_plugin_poolkeeper.tasks import Kind, Task, await_function
 
-_LOCAL_GATHER, _CLOUD_GATHER = 0.2, 5.0
-_CANCEL_PATIENCE = 30.0
+# How many seconds a task waits for others that can share its ArrayJob.
+_LOCAL_GATHER = 0.2
+_CLOUD_GATHER = 5.0
+_CANCEL_TIMEOUT = 30.0
 _OUTPUT_READERS = 8
 
 
 class _Reporter:
-    """Tells Snakemake of one ArrayJob's tasks."""
+    """Tells Snakemake when the tasks of one ArrayJob start, succeed and fail."""
 
     def __init__(self, executor: RealExecutor, name: str, tasks: Sequence[Task], call: Callable[..., None]) -> None:
-        self._executor, self._call = executor, call
+        self._executor = executor
+        self._call = call
         self._jobs = [SubmittedJobInfo(task.job, f"{name}/{index}") for index, task in enumerate(tasks)]
 
     def mark_started(self) -> None:
@@ -46,7 +49,7 @@ class _Reporter:
 
 
 class Dispatcher:
-    """Its public methods are for Snakemake's thread."""
+    """Runs a workflow's ArrayJobs on an event loop of its own. Call its public methods from Snakemake's thread."""
 
     def __init__(self, workflow: Any, executor: RealExecutor, site: Site, mask: Callable[[str], str]) -> None:
         self._workflow = workflow
@@ -77,7 +80,7 @@ class Dispatcher:
         self._loop.call_soon_threadsafe(self._gather, tasks)
 
     def close(self) -> None:
-        """Cancels whatever has not ended."""
+        """Cancels every ArrayJob that has not ended, and disconnects."""
         if self._loop.is_closed():
             return
         self._thread.wait_for(self._cancel_all())
@@ -107,7 +110,7 @@ class Dispatcher:
         self._callbacks.submit(callback, *arguments).add_done_callback(self._stop_workflow_on_fault)
 
     def _stop_workflow_on_fault(self, done: asyncio.Task[None] | Future[None]) -> None:
-        """Snakemake would otherwise wait for ever."""
+        """Passes an unexpected exception to Snakemake, which would otherwise wait for ever."""
         if not done.cancelled() and (fault := done.exception()):
             self._callbacks.submit(internals.stop_workflow, self._workflow, fault)
 
@@ -119,15 +122,15 @@ class Dispatcher:
 
     async def _send_gathered(self, kind: Kind) -> None:
         # Jobs whose inputs were finished together still reach us in several rounds of Snakemake's scheduler.
-        usual = _LOCAL_GATHER if self._site.is_local else _CLOUD_GATHER
-        await asyncio.sleep(usual if self._settings.gather is None else self._settings.gather)
+        default_wait = _LOCAL_GATHER if self._site.is_local else _CLOUD_GATHER
+        await asyncio.sleep(default_wait if self._settings.gather is None else self._settings.gather)
         for part in arrays.split(self._gathering.pop(kind), self._is_shared):
             self._start(self._run_array(arrays.array_name(kind.rule, self._run.id, next(self._numbers)), kind, part))
 
     async def _run_array(self, name: str, kind: Kind, tasks: Sequence[Task]) -> None:
         reporter = _Reporter(self._executor, name, tasks, self._call_back)
         array = await asyncio.to_thread(self._pack, name, tasks)
-        # Before any task can write, so that Snakemake knows its outputs for incomplete even after a crash.
+        # This comes before any task can write, so that Snakemake treats the outputs as incomplete even after a crash.
         await asyncio.to_thread(reporter.mark_started)
         spec = kind.needs.spec | {
             "pool": self._site.pool,
@@ -169,11 +172,11 @@ class Dispatcher:
         await asyncio.gather(*map(self._cancel, list(self._live)))
 
     async def _cancel(self, name: str) -> None:
-        """Waits for its tasks to end, since the next run may write the same files."""
+        """Cancels an ArrayJob and waits for its tasks to end, since the next run may write the same files."""
         with contextlib.suppress(Problem):
             await self._live[name]
         try:
-            if await cancel_and_wait(self._client, name, _CANCEL_PATIENCE):
+            if await cancel_and_wait(self._client, name, _CANCEL_TIMEOUT):
                 logger.info(f"ArrayJob {name}: cancelled")
         except WorkflowError as error:
             logger.error(f"{error}\nThe next run in this folder will wait for it")

@@ -1,4 +1,7 @@
-"""Which of this process's variables a task gets, and how. Values travel in a Secret, and scripts hold only names."""
+"""Chooses which of this process's environment variables a task gets.
+
+Values travel in a Secret, and scripts hold only names.
+"""
 
 import contextlib
 import os
@@ -16,9 +19,9 @@ from snakemake_executor_plugin_poolkeeper.site import Site
 # An ArrayJob takes 128 variables and 64 KiB. The rest is for its command and for storage plugins.
 _MAX_OWN_KEYS = 100
 _MAX_BYTES = 60_000
-# Holds the other values, one to a line, which is how the operator finds them to mask.
+# This key holds the values that have no key of their own. Each is on its own line, so that the operator can mask it.
 _PACKED = "POOLKEEPER_SNAKEMAKE_VALUES"
-# As in the operator. A shorter line would mask too much else.
+# The operator has the same limit. Masking a shorter line would hide too much other text.
 _SHORTEST_MASKED = 6
 
 _SEARCH_PATHS = re.compile(r"(LD_LIBRARY_|LIBRARY_|C|CLASS|MAN|PYTHON|PKG_CONFIG_)?PATH|PERL5?LIB|R_LIBS(_USER|_SITE)?")
@@ -30,9 +33,9 @@ _SET_BY_POOLKEEPER = re.compile(r"(TASK|POOLKEEPER)_.*|CUDA_VISIBLE_DEVICES")
 # Snakemake chooses its temporary folder before it reads the Snakefile, and gives that to every command.
 _TEMPORARY_FOLDER = ("TMPDIR", "TMP", "TEMP", "TEMPDIR")
 _SET_BY_SHELL = {"_", "PWD", "OLDPWD", "SHLVL"}
-# A local pool's tasks have these from the operator.
+# A local pool's tasks inherit these variables from the operator.
 _OF_THE_OPERATOR = {"LANG", "LC_ALL", "TZ"}
-# /bin/sh may be bash, which lets no script set some of these.
+# The names that a script can set. /bin/sh may be bash, which reserves some of the names that are excluded here.
 _SHELL_NAME = re.compile(r"(?!(SHELLOPTS|BASHOPTS|BASH_VERSINFO|E?UID|PPID|IFS|OPTIND)$|_pk_)[A-Za-z_]\w{0,127}", re.A)
 _WORD = re.compile(r"\w+")
 _SCRIPT_PATH = re.compile(r"[\w./+-]+\.(?:sh|bash|py|[Rr]|pl|rb|jl|awk)\b")
@@ -42,12 +45,16 @@ _LONGEST_SCRIPT = 1_000_000
 
 @dataclass(frozen=True)
 class Variables:
-    # Shell text that sets them, and defines `_pk_exec`, which starts a program with all of them.
+    """A task's environment: a Secret's keys, and the script that turns them into variables."""
+
+    # Shell text that sets the variables, and defines `_pk_exec`, which starts a program with all of them.
     script: str
     secret_env: dict[str, str] = field(repr=False)
 
 
 class Environment:
+    """Tracks which environment variables the workflow uses, and prepares them for tasks."""
+
     def __init__(self, workflow: Any, site: Site, initial: Mapping[str, str]) -> None:
         """`initial` has the variables from before the Snakefile was read."""
         self._workflow = workflow
@@ -66,9 +73,10 @@ class Environment:
     def for_tasks(
         self, commands: Iterable[str] = (), reads_snakefile: bool = False, has_own_process: bool = False
     ) -> Variables:
-        """As they are now: `onstart` and input functions may change them too.
+        """Packs the variables as they are at this moment, since `onstart` and input functions may change them.
 
-        `has_own_process`: the local executor would start another Snakemake, which chooses its temporary folder anew.
+        `has_own_process` means that the local executor would start another Snakemake for the job, which chooses its
+        temporary folder anew.
         """
         self._record_uses(commands)
         present = dict(os.environ)
@@ -76,7 +84,7 @@ class Environment:
             present = {name: value for name, value in present.items() if name not in _TEMPORARY_FOLDER}
             present |= {name: self._initial[name] for name in _TEMPORARY_FOLDER if name in self._initial}
         if reads_snakefile:
-            # It will remove them again, and may fail if they aren't there.
+            # The Snakefile will remove these variables again, and may fail if they aren't there.
             present = self._removed_by_snakefile | present
         named = self._named(present)
         inherited = present.keys() - named - _SET_BY_SHELL if self._passes_all else set()
@@ -92,7 +100,7 @@ class Environment:
                 "namespace. Ask for the right to create, patch and delete them. Or, if the workflow declares and sets "
                 "no variable, pass --poolkeeper-only-declared-env"
             )
-        self._require_room(variables, {name: present[name] for name in (*named, *inherited)})
+        self._require_within_size_limit(variables, {name: present[name] for name in (*named, *inherited)})
         return variables
 
     def masked(self, text: str) -> str:
@@ -107,14 +115,17 @@ class Environment:
         return text
 
     def _record_uses(self, texts: Iterable[str]) -> None:
-        """A name counts wherever it stands as a word, since every language has several ways to read a variable."""
+        """Records the variables that the texts may read.
+
+        A name counts wherever it stands as a word, since every language has several ways to read a variable.
+        """
         if not self._passes_used:
             return
         text = "\n".join(texts)
         lines = "\n".join([text, *self._scripts_named_in(text)]).splitlines()
         words = {word for line in lines if not line.lstrip().startswith("#") for word in _WORD.findall(line)}
         names = (words & {*self._initial, *os.environ}) | variable_reads.names()
-        # Replaced, and not changed, since another thread reads it.
+        # The set is replaced, and not changed in place, since another thread reads it.
         self._used = self._used | {name for name in names if not _OF_THIS_MACHINE.fullmatch(name)}
 
     def _scripts_named_in(self, text: str) -> Iterator[str]:
@@ -126,7 +137,7 @@ class Environment:
                     yield file.read(_LONGEST_SCRIPT)
 
     def _named(self, present: Mapping[str, str]) -> list[str]:
-        """Those that the workflow declares, and then those that it sets or uses."""
+        """The variables that the workflow declares, followed by those that it sets or uses."""
         declared = present.keys() & self._workflow.envvars
         changed = {name for name, value in present.items() if self._initial.get(name) != value}
         others = (changed | (self._used & present.keys())) - declared - _SET_BY_SHELL
@@ -137,7 +148,7 @@ class Environment:
         is_declared = name in self._workflow.envvars
         is_as_inherited = value == initial and not is_declared
         is_search_path = bool(_SEARCH_PATHS.fullmatch(name))
-        # Such as JAVA_HOME, for which an image knows better.
+        # For a path on this machine, such as JAVA_HOME, the image's own value is the better one.
         is_path_here = not self._passes_all and value.startswith("/") and not self._site.is_named_in(value)
         if is_as_inherited and (is_path_here or _SET_BY_POOLKEEPER.fullmatch(name)):
             packer.set_default(name, value)
@@ -149,7 +160,7 @@ class Environment:
             packer.set(name, value)
 
     @staticmethod
-    def _require_room(variables: Variables, values: Mapping[str, str]) -> None:
+    def _require_within_size_limit(variables: Variables, values: Mapping[str, str]) -> None:
         size = sum(len(name) + len(value.encode()) for name, value in variables.secret_env.items())
         if size > _MAX_BYTES:
             largest = sorted(values, key=lambda name: len(values[name]), reverse=True)[:3]
@@ -172,7 +183,7 @@ class _Packer:
         self._env_arguments: list[str] = []
 
     def set_from_own_key(self, name: str, value: str) -> None:
-        """If it can be. The operator then masks the value, however short it is."""
+        """Gives the variable its own key in the Secret if possible, so that the operator masks even a short value."""
         is_allowed = _SHELL_NAME.fullmatch(name) and not _SET_BY_POOLKEEPER.fullmatch(name)
         if is_allowed and _is_text(value) and not self._mount.search(value) and len(self._own_keys) < _MAX_OWN_KEYS:
             self._own_keys[name] = value
@@ -188,7 +199,7 @@ class _Packer:
             self._env_arguments.append(f'{shlex.quote(name)}="${holder}"')
 
     def set_default(self, name: str, value: str) -> None:
-        """A value that the task has already stays."""
+        """Sets the variable only if the task doesn't have it already."""
         if _SHELL_NAME.fullmatch(name):
             self._commands.append(f'[ -n "${{{name}+set}}" ] || export {name}="{self._expansion(value)}"')
 
@@ -208,7 +219,7 @@ class _Packer:
         self._commands += [f"unset {name}" for name in sorted(names) if _SHELL_NAME.fullmatch(name)]
 
     def _expansion(self, value: str) -> str:
-        """Shell text for between double quotes."""
+        """Shell text that expands to the value, for use between double quotes."""
         return "\n".join("${TASK_STORAGE}".join(map(self._line, self._mount.split(line))) for line in value.split("\n"))
 
     def _line(self, text: str) -> str:
@@ -234,5 +245,5 @@ class _Packer:
 
 
 def _is_text(value: str) -> bool:
-    """Python holds a byte that is not UTF-8 as a surrogate."""
+    """Whether the value is valid UTF-8. Python holds any other byte as a surrogate."""
     return not re.search("[\ud800-\udfff]", value)

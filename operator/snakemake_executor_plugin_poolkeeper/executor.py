@@ -1,7 +1,7 @@
-"""What Snakemake calls.
+"""The executor class that Snakemake calls.
 
-Every Snakemake process imports this module while it is still importing itself. So the rest of the plugin, which needs
-Snakemake and a Kubernetes client, is imported only when this executor is chosen.
+Every Snakemake process imports this module while Snakemake is still importing itself. So the rest of the plugin, which
+needs Snakemake and a Kubernetes client, is imported only when this executor is chosen.
 """
 
 import os
@@ -17,14 +17,17 @@ from snakemake_executor_plugin_poolkeeper.settings import ExecutorSettings
 if TYPE_CHECKING:
     from snakemake_executor_plugin_poolkeeper.dispatcher import Dispatcher
 
-# A job must outlast the wait between two looks at it.
+# A finished ArrayJob must not be deleted before the plugin has next read its status.
 _SHORTEST_TTL = 60
 # Snakemake loads its plugins before it reads the Snakefile.
 _INITIAL_VARIABLES = dict(os.environ)
 
 
 class Executor(RealExecutor):
-    """Not a RemoteExecutor, which polls job by job under a rate limit."""
+    """Runs Snakemake's jobs as the tasks of ArrayJobs.
+
+    It is not a RemoteExecutor, because that class polls job by job under a rate limit.
+    """
 
     def __post_init__(self) -> None:
         from snakemake_executor_plugin_poolkeeper import internals, preflight
@@ -38,10 +41,12 @@ class Executor(RealExecutor):
             raise WorkflowError("poolkeeper can't run a workflow with --immediate-submit")
         if settings.ttl < _SHORTEST_TTL:
             raise WorkflowError(f"--poolkeeper-ttl must be at least {_SHORTEST_TTL} seconds")
-        # It spares a cluster one request a job. Here it would only cut a fan-out into many ArrayJobs.
+        # The rate limit protects clusters that get one request for each job. Here it would only cut a fan-out into
+        # many ArrayJobs.
         internals.lift_submission_rate_limit(workflow)
         self._dispatcher: Dispatcher | None = None
-        self._site = site = preflight.prepare(workflow)
+        site = preflight.prepare(workflow)
+        self._site = site
         if site is None:
             return
         internals.limit_cores(workflow, site.node.cores)
@@ -49,7 +54,7 @@ class Executor(RealExecutor):
         self._resource_check = preflight.ResourceCheck(workflow, site)
         self._resource_check.check_planned_jobs()
         self._environment = Environment(workflow, site, _INITIAL_VARIABLES)
-        # This refuses variables that are too large.
+        # Fail before any job runs if the variables are too large.
         self._environment.for_tasks()
         self._task_maker = TaskMaker(workflow, site, self._environment)
 
@@ -62,8 +67,8 @@ class Executor(RealExecutor):
             self._task_maker.resolve_tmpdir(job)
             self.run_job_pre(job)
         tasks = self._task_maker.tasks_for(jobs)
-        self._resource_check.name_unmapped((task.kind.rule, task.kind.needs) for task in tasks)
-        # Not earlier: Snakemake never shuts down an executor that it had no work for.
+        self._resource_check.warn_of_unmapped((task.kind.rule, task.kind.needs) for task in tasks)
+        # The dispatcher is made only now, because Snakemake never shuts down an executor that it had no work for.
         if self._dispatcher is None:
             self._dispatcher = Dispatcher(self.workflow, self, self._site, self._environment.masked)
         self._dispatcher.add(tasks)

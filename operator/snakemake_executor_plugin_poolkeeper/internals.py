@@ -21,7 +21,7 @@ import snakemake.utils
 from snakemake.shell import shell
 from snakemake_interface_common.exceptions import WorkflowError
 
-# As in pyproject.toml. The second is the first that we refuse.
+# The lowest Snakemake release that we accept, and the first that we refuse. pyproject.toml has the same range.
 VERSIONS = ((9, 15), (9, 28))
 # Snakemake's stand-in for a value that it doesn't know yet.
 NOT_YET_KNOWN = "<TBD>"
@@ -33,7 +33,7 @@ _resources: Any = snakemake.resources
 
 
 def require_accepted_version() -> None:
-    """pip checks this only when the extra is installed, and not when Snakemake is upgraded later."""
+    """Checks Snakemake's version. pip does so only when the extra is installed, and not when Snakemake is upgraded."""
     installed = importlib.metadata.version("snakemake")
     version = tuple(int(number) for number in re.findall(r"\d+", installed)[:2])
     if not VERSIONS[0] <= version < VERSIONS[1]:
@@ -51,16 +51,17 @@ def stop_workflow(workflow: Any, fault: BaseException) -> None:
 
 
 def members(job: Any) -> Sequence[Any]:
+    """The jobs of a group, or the job itself if it is not a group."""
     return list(job.jobs) if job.is_group() else [job]
 
 
 def has_own_process(job: Any) -> bool:
-    """The local executor starts another Snakemake for these. Other jobs see the state of the main process."""
+    """Whether the local executor would start another Snakemake for the job. Other jobs see the main process's state."""
     return not job.is_group() and bool(job.is_run or job.is_shadow)
 
 
 def remote_jobs(workflow: Any) -> list[Any]:
-    """Those that the executor will be given, as far as checkpoints let Snakemake see."""
+    """The jobs that the executor will be given, as far as checkpoints let Snakemake see."""
     dag = workflow.dag
     jobs = dict.fromkeys(dag.get_job_group(job) or job for job in dag.needrun_jobs())
     return [job for job in jobs if not job.is_local]
@@ -71,17 +72,17 @@ def has_checkpoints(workflow: Any) -> bool:
 
 
 def files_of(job: Any) -> list[str]:
-    """Those that it writes."""
-    return [str(file) for each in members(job) for file in (*each.output, *each.log, each.benchmark) if file]
+    """The files that the job writes."""
+    return [str(file) for member in members(job) for file in (*member.output, *member.log, member.benchmark) if file]
 
 
 def files_of_workflow(workflow: Any) -> set[str]:
-    """Those that its jobs read or write."""
+    """The files that the workflow's jobs read or write."""
     return {str(file) for job in workflow.dag.jobs for file in (*job.input, *files_of(job))}
 
 
 def source_texts(workflow: Any) -> Iterator[str]:
-    """Of the Snakefiles, and of those scripts that lie beside them."""
+    """Yields the text of each Snakefile, and of each rule's script or notebook that lies beside one."""
     for source in workflow.included:
         with workflow.sourcecache.open(source) as file:
             yield file.read()
@@ -106,59 +107,60 @@ def require_unprotected_output(job: Any, workflow: Any) -> None:
 
 
 def _value(resource: Any) -> Any:
-    """A number, a text or a function. Later releases wrap each in an object."""
+    """A resource's number, text or function. Later releases of Snakemake wrap each in an object."""
     return getattr(resource, "_value", resource)
 
 
 def resource_limits(workflow: Any) -> dict[str, Any]:
-    """Those of `--resources`."""
+    """The limits that were given with `--resources`."""
     return {name: _value(limit) for name, limit in workflow.global_resources.items() if not name.startswith("_")}
 
 
 def limit_cores(workflow: Any, cores: int) -> None:
-    """As `--cores` does for the local executor: it scales `threads` down, and spreads a group's jobs over time."""
+    """Caps cores as `--cores` does for the local executor: `threads` is scaled down, and a group's jobs take turns."""
     workflow.global_resources["_cores"] = min(cores, _value(workflow.global_resources["_cores"]) or cores)
     forget_resources(workflow)
 
 
 def forget_resources(workflow: Any) -> None:
-    """Has Snakemake work them out again."""
+    """Drops the jobs' cached resources and params, so that Snakemake works them out again."""
     dag = workflow.dag
     for job in dag.needrun_jobs():
         job._params = None
-        for each in filter(None, (job, dag.get_job_group(job))):
-            each._resources = None
-            each._scheduler_resources = None
+        for job_or_group in filter(None, (job, dag.get_job_group(job))):
+            job_or_group._resources = None
+            job_or_group._scheduler_resources = None
 
 
 def resources_of(job: Any) -> dict[str, Any]:
-    """Without Snakemake's own counts of cores and nodes, and without those that it doesn't know yet."""
+    """The job's resources, without Snakemake's own counts of cores and nodes, and without values not yet known."""
     items = job.resources.items()
     return {name: value for name, value in items if not name.startswith("_") and str(value) != NOT_YET_KNOWN}
 
 
 def is_stated(job: Any, name: str) -> bool:
-    return any(name in each.rule.resources for each in members(job))
+    return any(name in member.rule.resources for member in members(job))
 
 
 def has_resource_functions(job: Any, workflow: Any) -> bool:
-    """Whether the user's resources may differ between the jobs of its rule."""
+    """Whether the resources that the user set may differ between the jobs of this job's rule."""
     names = (name for name, resource in job.rule.resources.items() if callable(_value(resource)))
     return not all(has_builtin_default(job, name, workflow) for name in names)
 
 
 def settle_known_resources(job: Any, workflow: Any) -> bool:
-    """Leaves unknown those from functions, which may read files that earlier jobs have yet to make.
+    """Works out the job's resources, except those from functions that may read files which don't exist yet.
 
     Returns whether the job's threads are known. `forget_resources` undoes this.
     """
     dag = workflow.dag
-    for each in members(job):
-        if any(map(dag.needrun, dag.dependencies[each])):
-            functions = {name for name, resource in each.rule.resources.items() if callable(_value(resource))}
+    for member in members(job):
+        if any(map(dag.needrun, dag.dependencies[member])):
+            rule = member.rule
+            functions = {name for name, resource in rule.resources.items() if callable(_value(resource))}
             if "_cores" in functions:
                 return False
-            each._resources = each.rule.expand_resources(each.wildcards_dict, each.input, each.attempt, functions)
+            member._resources = rule.expand_resources(member.wildcards_dict, member.input, member.attempt, functions)
     return True
 
 
@@ -187,13 +189,13 @@ def has_params_from_resources(job: Any) -> bool:
             parameters = inspect.signature(function).parameters.values()
         except (TypeError, ValueError):
             continue
-        if any(each.name == "resources" or each.kind is each.VAR_KEYWORD for each in parameters):
+        if any(parameter.name == "resources" or parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
             return True
     return False
 
 
 def resolve_tmpdir(job: Any) -> None:
-    """To what it is on this machine. For a remote job, Snakemake leaves it unknown."""
+    """Sets the job's `resources.tmpdir` to its value on this machine. Snakemake leaves it unknown for a remote job."""
     job._resources = job.rule.expand_resources(job.wildcards_dict, job.input, job.attempt)
     # The local executor keeps the params of the first attempt.
     if job.attempt == 1:
@@ -250,14 +252,14 @@ def shell_command(job: Any) -> str:
 
 
 def displayed_commands(job: Any) -> Iterator[str]:
-    for each in members(job):
+    for member in members(job):
         # The Snakemake in the task reports a command that can't be filled in.
         with contextlib.suppress(Exception):
-            yield each.shellcmd or ""
+            yield member.shellcmd or ""
 
 
 def workflow_cores(workflow: Any) -> int | None:
-    """For the jobs that run now. The Snakefile may have been read with more."""
+    """The limit on cores for the jobs that run now. The Snakefile may have been read with a higher limit."""
     cores: int | None = _value(workflow.global_resources["_cores"])
     return cores
 
@@ -314,5 +316,5 @@ def _run_in_task() -> None:
 
 
 def task_program() -> str:
-    """For `python -c`."""
+    """The source text of the program that runs a job in a task, for `python -c`."""
     return f"{inspect.getsource(_run_in_task)}\n{_run_in_task.__name__}()\n"

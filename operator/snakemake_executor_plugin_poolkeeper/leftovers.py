@@ -14,7 +14,10 @@ from snakemake_executor_plugin_poolkeeper.settings import ExecutorSettings
 
 
 async def cancel_recorded(others: Sequence[runs.OtherRun], our_files: set[str], settings: ExecutorSettings) -> None:
-    """Several runs may share a working directory, as long as they share no file."""
+    """Cancels the ArrayJobs of dead runs that left a record in `.snakemake`.
+
+    Several live runs may share a working directory, as long as they share no file.
+    """
     for run in others:
         shared = run.outputs() & our_files
         if run.is_alive and shared:
@@ -43,7 +46,7 @@ async def _cancel_run(run: runs.OtherRun, settings: ExecutorSettings) -> None:
 
 
 async def cancel_unrecorded(client: Client) -> None:
-    """People often delete `.snakemake` to unlock it."""
+    """Cancels this folder's ArrayJobs whose run has no record, since people often delete `.snakemake` to unlock it."""
     try:
         jobs = await client.jobs(f"{runs.WORKDIR_LABEL}={runs.workdir_id()}")
     except Problem as problem:

@@ -9,6 +9,8 @@ Result = TypeVar("Result")
 
 
 class LoopThread:
+    """Runs an event loop in the background, and lets another thread wait for coroutines on it."""
+
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self.loop.run_forever, daemon=True)
@@ -24,7 +26,7 @@ class LoopThread:
         self.loop.close()
 
     async def _wind_down(self) -> None:
-        """Ctrl-C leaves the work that it interrupts running."""
+        """Cancels what still runs on the loop. Ctrl-C interrupts `wait_for`, but leaves its coroutine running."""
         unfinished = asyncio.all_tasks() - {asyncio.current_task()}
         for task in unfinished:
             task.cancel()

@@ -17,13 +17,17 @@ from snakemake_executor_plugin_poolkeeper.internals import (
 )
 from snakemake_executor_plugin_poolkeeper.site import Site
 
-# We map these, or Snakemake acts on them itself.
+# The resources that we map to an ArrayJob's fields, or that Snakemake acts on itself.
 _STANDARD = {"mem", "mem_mb", "mem_mib", "disk", "disk_mb", "disk_mib", "runtime", "tmpdir", "shell_exec"}
-_MB, _MIB, _GB = 10**6, 2**20, 10**9
+_MB = 10**6
+_MIB = 2**20
+_GB = 10**9
 
 
 @dataclass(frozen=True)
 class Needs:
+    """The resources, time limit and image that one task needs."""
+
     cores: float
     # Bytes, or 0 for no request.
     memory: int
@@ -39,10 +43,15 @@ class Needs:
         sizes = {name: _written(size) for name, size in (("memory", self.memory), ("disk", self.disk)) if size}
         # Snakemake allows a job no threads at all.
         resources = {"cpu": self.cores or "100m", "gpu": self.gpus, **sizes}
-        optional = {"taskTimeout": self.minutes and f"{self.minutes}m", "image": self.image}
-        return {"resources": resources} | {name: value for name, value in optional.items() if value}
+        spec: dict[str, Any] = {"resources": resources}
+        if self.minutes:
+            spec["taskTimeout"] = f"{self.minutes}m"
+        if self.image:
+            spec["image"] = self.image
+        return spec
 
     def excess_over(self, site: Site) -> str | None:
+        """Says why no node of the pool can run the task. None if one can."""
         node = site.node
         if self.gpus > node.gpus:
             return f"needs {self.gpus} GPUs, and a node of pool {site.pool} has {node.gpus}"
@@ -73,7 +82,7 @@ def _slurm_request(job: Any) -> slurm.Request:
     resources = {name: value for name, value in resources_of(job).items() if name not in _STANDARD}
     if job.is_group():
         for name in resources.keys() & slurm.RATIOS:
-            resources[name] = max(_number(each, name) for each in members(job))
+            resources[name] = max(_number(member, name) for member in members(job))
     try:
         return slurm.read(resources)
     except ValueError as error:
@@ -89,7 +98,9 @@ def _memory(job: Any, workflow: Any, site: Site, request: slurm.Request, cores: 
         return for_slurm
     # Snakemake's guesses follow the size of the input. Left exact, they would give each job an ArrayJob of its own.
     guess = math.ceil(memory / _GB) * _GB
-    return guess if site.node.memory is None else min(guess, site.node.memory // _MB * _MB)
+    if site.node.memory is None:
+        return guess
+    return min(guess, site.node.memory // _MB * _MB)
 
 
 def _disk(job: Any, workflow: Any, site: Site) -> int:
@@ -99,7 +110,10 @@ def _disk(job: Any, workflow: Any, site: Site) -> int:
     # The guess for a job with no input is 50 GB, which would keep a pod off most nodes.
     if not site.sizes_disk:
         return 0
-    return 2 ** math.ceil(math.log2(max(disk / _GB, 1))) * _GB if job.input else disk
+    if not job.input:
+        return disk
+    gigabytes: int = 2 ** math.ceil(math.log2(max(disk / _GB, 1)))
+    return gigabytes * _GB
 
 
 def _written(size: int) -> str:
@@ -121,9 +135,10 @@ def _size(job: Any, kind: str) -> int:
 
 
 def _is_guessed(job: Any, kind: str, workflow: Any) -> bool:
+    """Whether the job's `mem` or `disk` is Snakemake's default guess, and not something that the user set."""
     if is_stated(job, kind) or is_stated(job, f"{kind}_mib"):
         return False
-    return all(has_builtin_default(each, f"{kind}_mb", workflow) for each in members(job))
+    return all(has_builtin_default(member, f"{kind}_mb", workflow) for member in members(job))
 
 
 def _image(job: Any, workflow: Any) -> str:
@@ -131,7 +146,7 @@ def _image(job: Any, workflow: Any) -> str:
     # Snakemake then starts the rule's container itself, inside the task's.
     if DeploymentMethod.APPTAINER in workflow.deployment_settings.deployment_method:
         return default.removeprefix("docker://")
-    images = {str(each.container_img_url) for each in members(job) if each.container_img_url} or {default}
+    images = {str(member.container_img_url) for member in members(job) if member.container_img_url} or {default}
     if len(images) > 1:
         raise WorkflowError(f"group {job.name} runs as one task, but its rules name {' and '.join(sorted(images))}")
     image = images.pop().removeprefix("docker://")

@@ -39,7 +39,7 @@ _pk_shell() {
 
 
 def script_for(job: Any, workflow: Any, site: Site) -> str | None:
-    """None if the job needs Snakemake."""
+    """The shell script that runs the job. None if the job needs a Snakemake process in its task."""
     if not _is_plain(job, workflow):
         return None
     try:
@@ -79,7 +79,7 @@ def _is_plain(job: Any, workflow: Any) -> bool:
 
 
 def _needs_tmpdir(job: Any, workflow: Any, site: Site, command: str) -> bool:
-    """Whether it needs a `resources.tmpdir` that only the task can work out."""
+    """Whether the job needs a `resources.tmpdir` that only the task can work out."""
     if not internals.has_builtin_default(job, "tmpdir", workflow):
         return not (site.is_this_host and "tmpdir" in internals.resources_of(job))
     if site.is_this_host or not internals.has_params_from_resources(job):

@@ -1,4 +1,4 @@
-"""What is settled before any job runs, local ones included."""
+"""The checks and clean-up that come before any job runs, even a local job."""
 
 import asyncio
 import contextlib
@@ -14,49 +14,49 @@ from snakemake_executor_plugin_poolkeeper.needs import Needs, needs_of
 from snakemake_executor_plugin_poolkeeper.settings import ExecutorSettings
 from snakemake_executor_plugin_poolkeeper.site import Site
 
-# For the operator to take up a pool that was just made or edited.
-_POOL_PATIENCE = 30.0
-_POLL = 0.25
+# Seconds to wait for the operator to reconcile a pool that was just made or edited.
+_POOL_TIMEOUT = 30.0
+_POLL_INTERVAL = 0.25
 
 
 def prepare(workflow: Any) -> Site | None:
-    """Ends what earlier runs have left, and looks up the pool. None if no job needs one."""
+    """Cancels what earlier runs have left, and looks up the pool. Returns None if no job needs a pool."""
     others = list(runs.other_runs())
     our_files = internals.files_of_workflow(workflow) if others else set()
     needs_pool = bool(internals.remote_jobs(workflow)) or internals.has_checkpoints(workflow)
 
     async def work() -> Site | None:
         await leftovers.cancel_recorded(others, our_files, workflow.executor_settings)
-        return await _visit_cluster(workflow) if needs_pool else None
+        return await _prepare_site(workflow) if needs_pool else None
 
     with contextlib.closing(LoopThread()) as thread:
         return thread.wait_for(work())
 
 
-async def _visit_cluster(workflow: Any) -> Site:
+async def _prepare_site(workflow: Any) -> Site:
     settings: ExecutorSettings = workflow.executor_settings
     try:
         async with connect(settings.namespace, settings.context, settings.kubeconfig) as client:
             await leftovers.cancel_unrecorded(client)
-            pool = await _described_pool(client, settings)
+            pool = await _wait_for_node_size(client, settings)
             may_create_secrets = await client.may_create_secrets()
     except Problem as problem:
         raise WorkflowError(f"can't look up pool {settings.pool}: {problem}") from None
     return Site.of(pool, settings.mount, workflow.storage_settings.assume_common_workdir, may_create_secrets)
 
 
-async def _described_pool(client: Client, settings: ExecutorSettings) -> dict[str, Any]:
-    """Once its status has the size of a node, or as it is when our patience ends."""
+async def _wait_for_node_size(client: Client, settings: ExecutorSettings) -> dict[str, Any]:
+    """Returns the pool once its status has the size of a node, or as it is when the wait times out."""
     pool = await _pool(client, settings)
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(_POOL_PATIENCE):
-            while not _is_described(pool):
-                await asyncio.sleep(_POLL)
+        async with asyncio.timeout(_POOL_TIMEOUT):
+            while not _has_current_node_size(pool):
+                await asyncio.sleep(_POLL_INTERVAL)
                 pool = await _pool(client, settings)
     return pool
 
 
-def _is_described(pool: dict[str, Any]) -> bool:
+def _has_current_node_size(pool: dict[str, Any]) -> bool:
     status = pool.get("status", {})
     return "node" in status and status.get("observedGeneration") == pool["metadata"]["generation"]
 
@@ -70,10 +70,12 @@ async def _pool(client: Client, settings: ExecutorSettings) -> dict[str, Any]:
 
 
 class ResourceCheck:
+    """Refuses jobs that fit no node of the pool, and warns of resources that have no effect there."""
+
     def __init__(self, workflow: Any, site: Site) -> None:
         self._workflow = workflow
         self._site = site
-        self._named: set[str] = set()
+        self._warned_of: set[str] = set()
 
     def check_planned_jobs(self) -> None:
         planned = []
@@ -87,11 +89,11 @@ class ResourceCheck:
                 raise WorkflowError(
                     f"{job.name} {excess}. Choose a pool with larger nodes, or ask for less with --set-resources"
                 )
-        self.name_unmapped(planned)
+        self.warn_of_unmapped(planned)
         internals.forget_resources(self._workflow)
 
     def _distinct_jobs(self) -> Iterator[Any]:
-        """One job stands for its rule if all need the same, which keeps a fan-out fast."""
+        """Yields the jobs to check. If all jobs of a rule need the same, only one is checked, so a fan-out is fast."""
         seen: set[tuple[str, Any]] = set()
         for job in internals.remote_jobs(self._workflow):
             if job.is_group():
@@ -101,12 +103,12 @@ class ResourceCheck:
                     seen.add(key)
                 yield job
 
-    def name_unmapped(self, jobs: Iterable[tuple[str, Needs]]) -> None:
-        """Each resource once, with the first rule that has it."""
+    def warn_of_unmapped(self, jobs: Iterable[tuple[str, Needs]]) -> None:
+        """Warns once of each resource that has no effect, and names the first rule that has it."""
         found: dict[str, list[str]] = {}
         for rule, needs in jobs:
-            if new := needs.unmapped - self._named:
-                self._named |= new
+            if new := needs.unmapped - self._warned_of:
+                self._warned_of |= new
                 found.setdefault(rule, []).extend(sorted(new))
         for rule, names in found.items():
             internals.logger.warning(

@@ -26,12 +26,14 @@ _OUTPUTS = "outputs.json"
 
 
 def workdir_id() -> str:
-    """Of the working directory on this machine. The inode tells containers of one host name apart."""
+    """An id for the working directory on this machine. The inode tells apart containers that share a host name."""
     return hashlib.sha256(os.fsencode(f"{socket.gethostname()}:{os.getcwd()}:{os.stat('.').st_ino}")).hexdigest()[:32]
 
 
 @dataclass(frozen=True)
 class Record:
+    """The contents of run.json: the process that runs the workflow, and the cluster that has its ArrayJobs."""
+
     host: str
     pid: int
     namespace: str
@@ -40,7 +42,7 @@ class Record:
 
 
 class Run:
-    """This one."""
+    """The folder of the current run, with a lock that shows other runs that this one is alive."""
 
     def __init__(self, settings: ExecutorSettings, namespace: str) -> None:
         self.id = secrets.token_hex(5)
@@ -83,6 +85,8 @@ def _absolute(path: str) -> str:
 
 @dataclass(frozen=True)
 class OtherRun:
+    """Another run in the same working directory, alive or dead, as its folder shows it."""
+
     folder: Path
     record: Record
     # None if we can't tell: a lock may not show on another machine.
@@ -98,7 +102,7 @@ class OtherRun:
     def outputs(self) -> set[str]:
         found: set[str] = set()
         for path in self.folder.glob(f"*/{_OUTPUTS}"):
-            # Its ArrayJob may have just ended, or may not be made yet.
+            # The file's ArrayJob may have just ended, or may not be made yet.
             with contextlib.suppress(FileNotFoundError, ValueError):
                 found.update(json.loads(path.read_text()))
         return found

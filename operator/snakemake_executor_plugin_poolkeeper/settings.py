@@ -10,15 +10,17 @@ common_settings = CommonSettings(
     non_local_exec=True,
     implies_no_shared_fs=False,
     job_deploy_sources=True,
-    # They go in a Secret.
+    # Environment variables go in a Secret, and not on the command line.
     pass_envvar_declarations_to_cmd=False,
-    # That would run pip in every task.
+    # Deploying the storage provider would run pip in every task.
     auto_deploy_default_storage_provider=False,
 )
 
 
 @dataclass
 class ExecutorSettings(ExecutorSettingsBase):
+    """The values of the `--poolkeeper-*` flags."""
+
     pool: str | None = field(
         default=None, metadata={"help": "The ElasticPool to run in.", "type": str, "metavar": "NAME", "required": True}
     )
@@ -51,4 +53,4 @@ class ExecutorSettings(ExecutorSettingsBase):
 
     def __post_init__(self) -> None:
         # Snakemake makes these settings only for the chosen executor, and before it reads the Snakefile.
-        variable_reads.start_noting()
+        variable_reads.start_recording()

@@ -14,6 +14,8 @@ from snakemake_interface_common.exceptions import WorkflowError
 
 @dataclass(frozen=True)
 class Node:
+    """The resources that tasks may use on one node of the pool."""
+
     cpu: float
     # Bytes. None if the pool doesn't book memory.
     memory: int | None
@@ -21,12 +23,14 @@ class Node:
 
     @property
     def cores(self) -> int:
-        """For `threads`, which counts whole ones."""
+        """The number of whole cores, and at least one, for Snakemake's `threads`."""
         return max(int(self.cpu), 1)
 
 
 @dataclass(frozen=True)
 class Site:
+    """What the plugin knows about the chosen pool, and about where this machine has the pool's storage."""
+
     pool: str
     node: Node
     is_local: bool
@@ -41,7 +45,8 @@ class Site:
 
     @classmethod
     def of(cls, pool: Mapping[str, Any], mount: str | None, shares_files: bool, may_create_secrets: bool) -> "Site":
-        name, spec = pool["metadata"]["name"], pool["spec"]
+        name = pool["metadata"]["name"]
+        spec = pool["spec"]
         is_local = "local" in spec
         if mount and not os.path.isdir(mount):
             raise WorkflowError(f"--poolkeeper-mount names {mount}, which is not a folder")
@@ -72,7 +77,7 @@ class Site:
         return sys.executable if self.is_this_host else "python"
 
     def shell_word(self, path: str | Path) -> str:
-        """By which a task finds this machine's `path`."""
+        """The shell word by which a task finds this machine's `path`."""
         if self.mount is None:
             return shlex.quote(os.path.abspath(path))
         if not self.can_see(path):
@@ -84,10 +89,11 @@ class Site:
 
     @property
     def mount_paths(self) -> list[str]:
-        """Those that lead to the storage on this machine only."""
+        """The paths that lead to the pool's storage on this machine, but not in a task."""
         return [] if self.mount is None else [str(self.mount), str(self.mount.resolve())]
 
     def is_named_in(self, text: str) -> bool:
+        """Whether the text holds one of `mount_paths`."""
         return any(path in text for path in self.mount_paths)
 
 

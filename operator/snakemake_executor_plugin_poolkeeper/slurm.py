@@ -7,11 +7,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-# Counts for each core, GPU or task. Snakemake adds them up over a group's jobs, which makes no sense.
+# These resources are counts for each core, GPU or task. Snakemake adds them up over a group's jobs, which makes
+# no sense.
 RATIOS = ("mem_mb_per_cpu", "cpus_per_gpu", "tasks", "ntasks", "tasks_per_node", "tasks_per_gpu", "nodes")
 _COUNTS = (*RATIOS, "cpus_per_task")
 _GPU_NAMES = ("gpu", "gpus", "nvidia_gpu")
-# Those of sbatch that `slurm_extra` may hold, and the resource that each stands for.
+# The options of sbatch that `slurm_extra` may hold, and the resource that each stands for.
 _OPTIONS = {
     "--cpus-per-task": "cpus_per_task",
     "-c": "cpus_per_task",
@@ -31,14 +32,14 @@ _MB_IN = {"K": 2**10 / 10**6, "M": 2**20 / 10**6, "G": 2**30 / 10**6, "T": 2**40
 
 @dataclass
 class Request:
-    """0 stands for no request."""
+    """What a job's Slurm resources ask for. 0 stands for no request."""
 
     cpus_per_task: int = 0
     tasks: int = 1
     gpus: int = 0
     mem_mb: int = 0
     mem_mb_per_cpu: int = 0
-    # What an ArrayJob has no field for.
+    # The resources that an ArrayJob has no field for.
     unmapped: set[str] = field(default_factory=set)
 
 
@@ -69,7 +70,7 @@ def read(resources: Mapping[str, Any]) -> Request:
 
 
 def _unquoted(text: str) -> str:
-    """Profiles quote a text twice, so that Snakemake doesn't take it for Python."""
+    """Removes the second pair of quotes, which profiles add so that Snakemake doesn't take a text for Python."""
     text = text.strip()
     return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"" else text
 
@@ -88,7 +89,7 @@ def _options(text: str) -> Iterator[tuple[str, str]]:
 
 
 def _count(name: str, value: Any) -> int:
-    """The Slurm executor takes a negative number for no request."""
+    """Reads a whole number. A negative number gives 0, since the Slurm executor takes it for no request."""
     text = _unquoted(str(value or 0))
     if not re.fullmatch(r"-?[0-9]+", text):
         raise ValueError(f"{name} must be a whole number, unlike {value!r}")
@@ -102,7 +103,7 @@ def _megabytes(option: str, size: str) -> int:
 
 
 def _gpus(name: str, text: str, request: Request) -> int:
-    """From `2` or `a100:2`."""
+    """The number of GPUs in a text such as `2` or `a100:2`."""
     model, _, count = _unquoted(text).rpartition(":")
     if model:
         request.unmapped.add(f"the GPU model {model}")
@@ -110,7 +111,7 @@ def _gpus(name: str, text: str, request: Request) -> int:
 
 
 def _gres_gpus(text: str, request: Request) -> int:
-    """From a list such as `gpu:a100:2,scratch:100G`, in which the model and the count are optional."""
+    """The number of GPUs in a list such as `gpu:a100:2,scratch:100G`. The model and the count are optional."""
     total = 0
     for entry in filter(None, _unquoted(text).split(",")):
         name, *details = re.split("[:=]", entry.strip().removeprefix("gres:").removeprefix("gres/"))

@@ -21,7 +21,10 @@ _PATHS_OF_THIS_HOST = ("--scheduler-solver-path", "--conda-base-path", "--runtim
 
 
 def words_of(arguments: str) -> list[str]:
-    """Snakemake quotes arguments as Python does. A shell would run a `$(...)` in one that also holds an apostrophe."""
+    """Splits Snakemake's arguments into words, which it quotes as Python does.
+
+    A shell can't be left to split them: it would run a `$(...)` in an argument that also holds an apostrophe.
+    """
     return shlex.split(_PYTHON_STRING.sub(lambda string: shlex.quote(ast.literal_eval(string[0])), arguments))
 
 
@@ -30,7 +33,8 @@ def _by_flag(words: Iterable[str]) -> dict[str, list[str]]:
     values: list[str] = []
     for word in words:
         if re.fullmatch(r"--[a-z][-a-z0-9]*", word):
-            values = flags[word] = []
+            values = []
+            flags[word] = values
         else:
             values.append(word)
     return flags
@@ -41,16 +45,20 @@ def _as_text(flags: dict[str, list[str]]) -> str:
 
 
 def _retries_in_task(job: Any) -> dict[str, int]:
-    """By rule. A group's member is retried alone, as with the local executor."""
+    """How often the task's own Snakemake retries each rule. A group's member is retried alone, as it is locally."""
     if job.is_group():
         return {member.rule.name: member.restart_times for member in internals.members(job)}
-    # Another job's retry is for the main process to send, since it may book more.
+    # The main process submits the retry of any other job, since a retry may book more resources.
     return {} if internals.has_own_process(job) else {job.rule.name: 0}
 
 
 class Spawner:
+    """Writes the shell text that starts Snakemake in a task, to run one job or group."""
+
     def __init__(self, workflow: Any, site: Site) -> None:
-        self._workflow, self._site, self._factory = workflow, site, workflow.spawned_job_args_factory
+        self._workflow = workflow
+        self._site = site
+        self._factory = workflow.spawned_job_args_factory
         self._shared = workflow.storage_settings.shared_fs_usage
         # A storage plugin may take a credential as a flag, and so may the workflow through `--config`.
         self._secret_flags = _by_flag(words_of(" ".join(self._factory.get_storage_provider_args())))
@@ -95,18 +103,19 @@ class Spawner:
             dropped.update(_PATHS_OF_THIS_HOST)
             # The image has its own software, whatever the flags say.
             own = ("software-deployment", "source-cache")
-            flags["--shared-fs-usage"] = [each for each in flags["--shared-fs-usage"] if each not in own] or ["none"]
+            shared = [usage for usage in flags["--shared-fs-usage"] if usage not in own]
+            flags["--shared-fs-usage"] = shared or ["none"]
         flags = {flag: values for flag, values in flags.items() if flag not in dropped}
         # The Snakefile may compute with `workflow.cores`.
         cores = self._workflow.resource_settings.cores
         flags["--cores"] = [str(self._site.node.cores if cores in (None, sys.maxsize) else cores)]
         if self._workflow.overwrite_workdir is not None:
-            # The task starts there. The flag turns the Snakefile's `workdir` off.
+            # The task starts in that directory. The flag turns the Snakefile's `workdir` off.
             flags["--directory"] = ["."]
         return flags
 
     def _main_process_flags(self) -> dict[str, list[str]]:
-        """Those that shape a job, but that Snakemake passes to no other process."""
+        """The flags that affect a job, but that Snakemake passes to no other process."""
         workflow = self._workflow
         flags: dict[str, list[str]] = {}
         if limits := internals.resource_limits(workflow):
@@ -138,9 +147,12 @@ class Spawner:
         else:
             flags |= {"--local-groupid": [workflow.group_settings.local_groupid], "--force-use-threads": []}
         script = f"_pk_job {shlex.quote(json.dumps(description))} {_as_text(flags)}"
-        return f"_pk_await {' '.join(awaited)}\n{script}" if (awaited := self._awaited(job)) else script
+        if awaited := self._awaited(job):
+            return f"_pk_await {' '.join(awaited)}\n{script}"
+        return script
 
     def _awaited(self, job: Any) -> list[str]:
+        """Shell words for the files that the task must see before it starts the job."""
         if SharedFSUsage.INPUT_OUTPUT not in self._shared:
             return []
         files = (str(file) for file in job.get_wait_for_files() if not getattr(file, "is_storage", False))

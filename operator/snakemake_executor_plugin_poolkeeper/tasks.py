@@ -35,9 +35,9 @@ _pk_await() {
 
 @dataclass(frozen=True)
 class Kind:
-    """Tasks that are equal in this can share an ArrayJob."""
+    """What tasks must have in common to share an ArrayJob."""
 
-    # Or the group's name.
+    # The name of the rule, or of the group.
     rule: str
     needs: Needs
     # Shell text that runs before each task's script.
@@ -47,9 +47,11 @@ class Kind:
 
 @dataclass(frozen=True)
 class Task:
+    """One Snakemake job or group, ready to run as a task of an ArrayJob."""
+
     job: Any
     kind: Kind
-    # Its wildcards, by which people know it.
+    # The job's wildcards, by which people recognise the task.
     label: str
     script: str
 
@@ -59,6 +61,8 @@ def await_function(workflow: Any) -> str:
 
 
 class TaskMaker:
+    """Turns Snakemake's jobs into tasks: plain shell scripts where possible, and otherwise Snakemake processes."""
+
     def __init__(self, workflow: Any, site: Site, environment: Environment) -> None:
         self._workflow = workflow
         self._site = site
@@ -69,23 +73,24 @@ class TaskMaker:
         self._plain_preamble = self._start_in(os.getcwd()) + plain_shell.FUNCTIONS
 
     def _start_in(self, folder: str) -> str:
-        is_shared = self._workflow.storage_settings.assume_common_workdir
-        return (f"cd {self._site.shell_word(folder)} || exit\n" if is_shared else "") + self._precommand
+        if self._workflow.storage_settings.assume_common_workdir:
+            return f"cd {self._site.shell_word(folder)} || exit\n{self._precommand}"
+        return self._precommand
 
     @cached_property
     def _spawned_preamble(self) -> str:
         return self._start_in(self._workflow.workdir_init) + self._spawner.functions()
 
     def resolve_tmpdir(self, job: Any) -> None:
-        """Before Snakemake prints the job, which calls the functions in its params."""
-        for each in internals.members(job):
+        """Resolves `resources.tmpdir`. Call this before Snakemake prints the job, which calls its params' functions."""
+        for member in internals.members(job):
             is_stated_here = self._site.is_this_host and not internals.has_builtin_default(
-                each, "tmpdir", self._workflow
+                member, "tmpdir", self._workflow
             )
-            if is_stated_here or internals.has_params_from_resources(each):
-                # The rule may derive it from something that only a node has.
+            if is_stated_here or internals.has_params_from_resources(member):
+                # The rule may derive its tmpdir from something that only a node has.
                 with contextlib.suppress(Exception):
-                    internals.resolve_tmpdir(each)
+                    internals.resolve_tmpdir(member)
 
     def tasks_for(self, jobs: Sequence[Any]) -> list[Task]:
         scripts = [plain_shell.script_for(job, self._workflow, self._site) for job in jobs]
@@ -106,15 +111,17 @@ class TaskMaker:
         return tasks
 
     def _spawned_variables(self, jobs: Sequence[Any]) -> dict[bool, Variables]:
-        """By whether the local executor would give the job a process of its own."""
+        """The variables for jobs that need Snakemake in their task, keyed by `internals.has_own_process`."""
         commands = [command for job in jobs for command in internals.displayed_commands(job)]
         return {
-            has_own_process: self._environment.for_tasks(commands, True, has_own_process)
+            has_own_process: self._environment.for_tasks(
+                commands, reads_snakefile=True, has_own_process=has_own_process
+            )
             for has_own_process in set(map(internals.has_own_process, jobs))
         }
 
 
 def _label(job: Any) -> str:
     members = internals.members(job)
-    pairs = sorted({f"{name}={value}" for each in members for name, value in each.wildcards_dict.items()})
+    pairs = sorted({f"{name}={value}" for member in members for name, value in member.wildcards_dict.items()})
     return "".join(filter(str.isprintable, ",".join(pairs) or job.name))[:_LONGEST_LABEL]

@@ -1,4 +1,7 @@
-"""Notes which variables the workflow's own Python code reads. Its text can't show a name that it computes."""
+"""Records which environment variables the workflow's own Python code reads.
+
+Searching the code's text is not enough, since the code may compute a name.
+"""
 
 import inspect
 import os
@@ -18,13 +21,16 @@ def names() -> set[str]:
     return _names.copy()
 
 
-def start_noting() -> None:
-    """Call it before the Snakefile is read. The object stays the same, since modules already hold it."""
-    os.environ.__class__ = _NotingEnviron
+def start_recording() -> None:
+    """Call this before the Snakefile is read. `os.environ` stays the same object, since modules already hold it."""
+    os.environ.__class__ = _RecordingEnviron
 
 
-class _NotingEnviron(type(os.environ)):  # type: ignore[misc]
-    """A library's reads don't count, and nor does a copy of all variables: either would send credentials away."""
+class _RecordingEnviron(type(os.environ)):  # type: ignore[misc]
+    """An `os.environ` that records the name of each variable that is read.
+
+    A library's reads don't count, and nor does a copy of all variables: either would send credentials to tasks.
+    """
 
     _copied_at: tuple[int, int] | None = None
 
@@ -44,7 +50,7 @@ class _NotingEnviron(type(os.environ)):  # type: ignore[misc]
 
 
 def _caller() -> FrameType:
-    """Of the method that calls this."""
+    """The frame that called the method which calls this function."""
     frame = inspect.currentframe()
     assert frame and frame.f_back and frame.f_back.f_back
     return frame.f_back.f_back
