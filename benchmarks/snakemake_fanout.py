@@ -15,7 +15,7 @@ from benchmarks.report import print_table
 from poolkeeper.backends.google.sdk.project import Project
 from poolkeeper.google_key import key_credentials
 from poolkeeper.planning.pace import Pace
-from poolkeeper.sandbox.google.fleet import INSTANCE_IDS
+from poolkeeper.sandbox.google.vm_group import INSTANCE_IDS
 from poolkeeper.settings import Settings
 from tests.support.cluster import JOB, eventually
 from tests.support.storage import storage_for

@@ -36,7 +36,7 @@ class DrivenPool:
     def report(self, ref, *task_events):
         job = self._jobs[ref]
         for task_event in task_events:
-            job.take_in(self.pool, task_event, time.time())
+            job.apply_event(self.pool, task_event, time.time())
         assert (
             BitMap().union(*(wave.unreported for wave in self.provider_state(job).waves))
             == self.snapshot(ref).submitted

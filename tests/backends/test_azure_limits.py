@@ -5,7 +5,7 @@ import tracemalloc
 import pytest
 
 from poolkeeper.backends.azure.submission import TASKS_A_PASS
-from poolkeeper.simulation.cloud import Fate
+from poolkeeper.simulation.cloud import TryOutcome
 from tests.support.rig import Rig, on_virtual_time
 
 
@@ -14,7 +14,7 @@ async def test_a_job_of_one_task_takes_at_most_five_calls_and_jobs_end_together(
     async with Rig("azure", latency=0.2) as rig:
         pool = rig.pool(minNodes=50, maxNodes=50)
         await rig.until(lambda: rig.status(pool).get("supply") == 200)
-        rig.tasks.fate, moments = lambda _: Fate(1), []
+        rig.tasks.fate, moments = lambda _: TryOutcome(1), []
 
         async def record_termination(_, name, args):
             if name == "terminate_job":
@@ -60,7 +60,7 @@ async def test_a_long_script_is_held_once_and_sent_in_small_calls():
 @on_virtual_time
 async def test_a_broken_script_stops_its_job_within_eighty_tries(seconds, nodes):
     async with Rig("azure") as rig:
-        rig.tasks.fate = lambda _: Fate(seconds, 1)
+        rig.tasks.fate = lambda _: TryOutcome(seconds, 1)
         pool = rig.pool(minNodes=nodes, maxNodes=2)
         await rig.until(lambda: rig.status(pool).get("supply") == 4 * nodes)
         job = rig.job(count=300, retries=2, maxFailedTasks=0)
@@ -74,7 +74,7 @@ async def test_a_broken_script_stops_its_job_within_eighty_tries(seconds, nodes)
 async def test_the_trial_costs_a_healthy_job_two_polls_at_most(seconds, nodes):
     async def time_taken(**rules):
         async with Rig("azure") as rig:
-            rig.tasks.fate, began = lambda _: Fate(seconds), rig.clock.now()
+            rig.tasks.fate, began = lambda _: TryOutcome(seconds), rig.clock.now()
             rig.pool(maxNodes=nodes)
             await rig.succeeded(rig.job(count=300, **rules))
             return max(run.ended for run in rig.tasks.runs) - began

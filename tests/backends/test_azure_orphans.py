@@ -34,7 +34,7 @@ async def inventory_of(kind, context, secret=no_keys, **azure):
 
 async def cloud_objects(rig, installation):
     context = Context(Settings.model_construct(), clock=rig.clock, installation=installation)
-    async with inventory_of(rig.cloud.kind(), context) as inventory:
+    async with inventory_of(rig.cloud.provider(), context) as inventory:
         return {(held.what, held.namespace, held.owner_uid) for held in await inventory.cloud_objects()}
 
 

@@ -9,7 +9,7 @@ import pytest
 from poolkeeper.api import names
 from poolkeeper.controller.cluster import Data
 from poolkeeper.jobs import launcher
-from poolkeeper.simulation.cloud import Fate
+from poolkeeper.simulation.cloud import TryOutcome
 from tests.support.rig import Rig, on_virtual_time
 
 SICK = "vm-1"
@@ -18,7 +18,7 @@ WHOLE_NODE = {"cpu": 4}
 
 
 def sick_node(seconds=300, since=0):
-    return lambda run: Fate(0.2, 1) if run.vm == SICK and run.index >= since else Fate(seconds)
+    return lambda run: TryOutcome(0.2, 1) if run.vm == SICK and run.index >= since else TryOutcome(seconds)
 
 
 def has_node(rig, name=SICK):
@@ -152,7 +152,7 @@ async def test_a_node_that_someone_else_closed_is_named_and_left_closed():
 @on_virtual_time
 async def test_tasks_that_fail_everywhere_close_no_node_and_get_no_extra_try(bad, cpu):
     async with Rig("azure") as rig:
-        rig.tasks.fate = lambda run: Fate(0.2, 1) if run.index in bad else Fate(300)
+        rig.tasks.fate = lambda run: TryOutcome(0.2, 1) if run.index in bad else TryOutcome(300)
         await four_nodes(rig)
         status = await rig.ended(rig.job(count=60, resources={"cpu": cpu}, retries=2))
         assert Counter(run.index for run in rig.tasks.runs if run.exit_code) == dict.fromkeys(bad, 3)
@@ -162,7 +162,7 @@ async def test_tasks_that_fail_everywhere_close_no_node_and_get_no_extra_try(bad
 @on_virtual_time
 async def test_bad_inputs_that_look_like_a_sick_node_are_tried_once_more_and_the_node_is_cleared():
     async with Rig("azure") as rig:
-        rig.tasks.fate = lambda run: Fate(0.2, 1) if run.index >= 20 else Fate(300 + run.index)
+        rig.tasks.fate = lambda run: TryOutcome(0.2, 1) if run.index >= 20 else TryOutcome(300 + run.index)
         await four_nodes(rig)
         status = await rig.ended(rig.job(count=26, resources=WHOLE_NODE))
         await asyncio.sleep(60)
@@ -175,7 +175,7 @@ async def test_bad_inputs_that_look_like_a_sick_node_are_tried_once_more_and_the
 async def test_tasks_that_fail_at_random_get_no_node_removed(seed):
     async with Rig("azure") as rig:
         chance = random.Random(seed)
-        rig.tasks.fate = lambda _: Fate(1, 1) if chance.random() < 0.3 else Fate(30)
+        rig.tasks.fate = lambda _: TryOutcome(1, 1) if chance.random() < 0.3 else TryOutcome(30)
         await four_nodes(rig)
         await rig.succeeded(rig.job(count=400, resources=WHOLE_NODE, retries=10))
         assert rig.calls["remove_nodes"] == 0
@@ -185,7 +185,7 @@ async def test_tasks_that_fail_at_random_get_no_node_removed(seed):
 @on_virtual_time
 async def test_the_launchers_codes_for_outputs_blame_no_node(code):
     async with Rig("azure") as rig:
-        rig.tasks.fate = lambda run: Fate(0.2, code) if run.vm == SICK else Fate(300)
+        rig.tasks.fate = lambda run: TryOutcome(0.2, code) if run.vm == SICK else TryOutcome(300)
         rig.cluster.secrets["default", "key"] = Data({names.TASK_ENV_LABEL: "true"}, {"accountKey": b"a2V5"})
         storage = {"url": "https://mystore.blob.core.windows.net/work", "credentialsSecret": "key"}
         await four_nodes(rig, storage=storage)

@@ -55,18 +55,18 @@ def test_a_container_sees_only_the_folder_and_keeps_the_other_mounts():
 )
 def test_a_volume_may_not_clash_with_the_storage(path, clashes):
     task = make_task(volumes=[{"poolMount": "refs", "mountPath": path}])
-    refusal = support.refusal(task, support.Equipment(True, frozenset(["refs"]), has_storage=True))
+    refusal = support.refusal(task, support.PoolFeatures(True, frozenset(["refs"]), has_storage=True))
     assert ("clashes" in refusal.message if refusal else False) == clashes
 
 
 def test_files_count_towards_the_size_of_a_request_and_are_never_quoted():
     task = make_task(files={"configMap": "scripts"})
     task = replace(task, inputs=replace(task.inputs, files={"a": b"abc" * 170_000}))
-    equipment = support.Equipment(True, frozenset(), has_storage=False)
-    assert support.refusal(task, equipment) is None
+    features = support.PoolFeatures(True, frozenset(), has_storage=False)
+    assert support.refusal(task, features) is None
     assert "YWJj" * 8000 in launcher.hidden_values(task)
     crowded = replace(task, inputs=replace(task.inputs, env={"BIG": "x" * 400_000}))
-    assert "Azure takes 990" in support.refusal(crowded, equipment).message
+    assert "Azure takes 990" in support.refusal(crowded, features).message
 
 
 @pytest.mark.parametrize(

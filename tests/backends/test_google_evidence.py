@@ -18,7 +18,7 @@ from tests.support.builders import make_job
 def restored(job, backup, **changes):
     ledger = replace(migrations.decode(backup, "", 0), **changes)
     copy = Job(job.ref.namespace, job.ref.name, job.spec, ledger)
-    copy.provide(job.task.inputs)
+    copy.set_inputs(job.task.inputs)
     return copy
 
 
@@ -84,7 +84,7 @@ async def test_a_wave_that_is_claimed_and_not_created_is_handed_back_when_its_jo
     await driven.until(lambda: job.submitted, job)
     google.behaviour.mutations_per_minute = 6000
     pool_state = job.pool_states["pool"]
-    pool_state.hold, pool_state.snapshot = Cause(Reason.STORAGE_DIFFERS, "the storage was edited"), None
+    pool_state.wait_cause, pool_state.snapshot = Cause(Reason.STORAGE_DIFFERS, "the storage was edited"), None
     await driven.until(lambda: not job.submitted, job)
     assert not google.jobs
 
@@ -93,7 +93,7 @@ async def test_a_wave_that_is_claimed_and_not_created_is_handed_back_when_its_jo
 async def test_the_launchers_codes_for_outputs_cost_no_other_task_its_try(open_pool, google, stops_siblings):
     google.behaviour.run_commands, google.behaviour.failure_stops_siblings = True, stops_siblings
     script = 'cd "$TASK_OUTPUT"; case $TASK_INDEX in 0) ;; 1 | 2) echo $TASK_INDEX >both;; 3) touch own;; esac'
-    marker = google._world.folder / "buckets/work" / marker_path("gs://work")
+    marker = google._emulator_state.folder / "buckets/work" / marker_path("gs://work")
     marker.parent.mkdir(parents=True, exist_ok=True)
     marker.touch()
     driven = open_pool(storage={"url": "gs://work"})

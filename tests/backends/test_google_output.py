@@ -13,7 +13,7 @@ from poolkeeper.backends.accounts import Accounts
 from poolkeeper.backends.google import checks, launcher, log_files, traces
 from poolkeeper.backends.google.connection import GoogleConnection
 from poolkeeper.backends.google.log_tails import LogTailReader
-from poolkeeper.backends.google.order import WaveOrder
+from poolkeeper.backends.google.order import WaveRequest
 from poolkeeper.backends.google.pool_quota import PoolQuota
 from poolkeeper.backends.google.provider import GoogleProvider
 from poolkeeper.backends.google.sdk import job_body
@@ -177,7 +177,7 @@ async def test_a_tail_that_starts_within_the_agents_line_shows_none_of_it(tmp_pa
 
 
 def with_files(job, content=b"\xfe" * MAX_FILES_BYTES, **env):
-    job.provide(replace(job.task.inputs, files={"blob": content}, env=env))
+    job.set_inputs(replace(job.task.inputs, files={"blob": content}, env=env))
     return job
 
 
@@ -201,7 +201,7 @@ def test_a_container_sees_the_storages_folder_and_needs_no_shell_for_it():
     disk = {"taskGroups": [{"taskSpec": {"volumes": [{"deviceName": "scratch", "mountPath": "/mnt/disks/scratch"}]}}]}
     pool = make_pool("google", storage=STORAGE, google={"cloudLogging": False, "extraJobFields": disk})
     job = make_job(image="distroless")
-    sent = job_body.build(WaveOrder(pool, PACKING, job.ref, job.task, wave_of(job)))
+    sent = job_body.build(WaveRequest(pool, PACKING, job.ref, job.task, wave_of(job)))
     task = sent.task_groups[0].task_spec
     container, (_, storage, logs) = task.runnables[0].container, task.volumes
     assert (container.entrypoint, task.environment.variables["TASK_STORAGE"]) == ("true", "/mnt/storage")

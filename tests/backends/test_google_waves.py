@@ -16,7 +16,7 @@ from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.backends.google import launcher, provider_state, waves
 from poolkeeper.backends.google.budget import Budget, held_nodes, packing_of
 from poolkeeper.backends.google.job_waves import JobWaves
-from poolkeeper.backends.google.order import WaveOrder
+from poolkeeper.backends.google.order import WaveRequest
 from poolkeeper.backends.google.sdk import job_body
 from poolkeeper.jobs import migrations
 from poolkeeper.jobs.snapshot import Assignment
@@ -43,7 +43,7 @@ def wave_of(job, nodes=3, rounds=10**6):
 
 
 def definition_size(job, wave):
-    return len(batch_v1.Job.serialize(job_body.build(WaveOrder(POOL, PACKING, job.ref, job.task, wave))))
+    return len(batch_v1.Job.serialize(job_body.build(WaveRequest(POOL, PACKING, job.ref, job.task, wave))))
 
 
 def test_a_wave_is_bounded_by_duration_and_by_googles_limits():

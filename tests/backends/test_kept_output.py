@@ -1,6 +1,6 @@
 import random
 
-from poolkeeper.backends.kubernetes.kept_output import CUT, MOST_LINES, KeptOutput, ending_of, unpacked
+from poolkeeper.backends.kubernetes.kept_output import CUT, MOST_LINES, KeptOutput, log_tail_of, unpacked
 from poolkeeper.backends.kubernetes.output import PodOutputReader
 from poolkeeper.backends.output import TryAddress
 from poolkeeper.jobs.snapshot import JobRef
@@ -11,9 +11,9 @@ JOB = JobRef("lab", "job", "uid", 0)
 
 def test_the_end_of_a_long_log_is_kept_masked_and_marked():
     log = b"".join(b"T%d line %d hush\n" % (number, number) for number in range(MOST_LINES + 1))
-    ending = ending_of(log, ("hush",))
+    ending = log_tail_of(log, ("hush",))
     assert ending.startswith(CUT + b"T1 line 1 [hidden]\n") and b"hush" not in ending
-    assert ending_of(b"T0 short", ()) == b"T0 short"
+    assert log_tail_of(b"T0 short", ()) == b"T0 short"
 
 
 async def test_successes_push_out_no_failure_and_the_pages_stay_few_through_restarts():

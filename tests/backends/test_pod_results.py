@@ -133,7 +133,7 @@ def test_a_sidecar_that_never_starts_does_not_keep_a_finished_task():
 def test_an_init_container_that_cannot_start_is_named(reason):
     init = [{"name": "istio-proxy", "state": {"waiting": {"reason": reason}}}]
     pod = pod_with({"waiting": {"reason": "PodInitializing"}}, "Pending", initContainerStatuses=init)
-    assert pod.trouble.message == f"init container istio-proxy: {reason}"
+    assert pod.wait_cause.message == f"init container istio-proxy: {reason}"
 
 
 @pytest.mark.parametrize(("metadata", "seconds"), [({"deletionTimestamp": at(8)}, 7), ({}, 50)])

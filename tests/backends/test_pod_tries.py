@@ -8,7 +8,7 @@ import pytest
 from poolkeeper.api.conditions import Cause, Reason
 from poolkeeper.backends import kube_api
 from poolkeeper.backends.kubernetes.collector import Collector
-from poolkeeper.backends.kubernetes.pod_body import terms_of
+from poolkeeper.backends.kubernetes.pod_body import settings_digest_of
 from poolkeeper.backends.kubernetes.pods import ContainerExit, Pod, Stage
 from poolkeeper.backends.kubernetes.starter import Starter
 from poolkeeper.backends.kubernetes.try_spec import TrySpec
@@ -34,21 +34,21 @@ def host_of(job):
 
 def try_spec_of(job, pool):
     place = {"slice": 0, "capacity": "Dedicated", "timeout": None, "expected_seconds": None}
-    terms = terms_of(pool.spec, job.task)
+    terms = settings_digest_of(pool.spec, job.task)
     return TrySpec(pool="pool", job=job.ref, task=0, attempt=1, request=job.task.base_request, terms=terms, **place)
 
 
 @pytest.mark.parametrize("change", ["storage", "hold"])
 async def test_a_try_that_was_admitted_before_an_edit_gets_no_pod(change):
     job, pool = make_job(image="busybox", outputs="results"), pool_with("old")
-    api = SimpleNamespace(request=AsyncMock(side_effect=kube_api.ApiRefusal(kube_api.NOT_FOUND, "not found")))
+    api = SimpleNamespace(request=AsyncMock(side_effect=kube_api.ApiError(kube_api.NOT_FOUND, "not found")))
     starter = Starter(pool, host_of(job), Context(Settings()), api, None, AsyncMock())
     take(job)
     starter.try_specs[job.ref] = {0: try_spec_of(job, pool)}
     if change == "storage":
         pool.spec = pool_with("new").spec
     else:
-        job.pool_states["pool"].hold = Cause(Reason.STORAGE_DIFFERS, "the storage was edited")
+        job.pool_states["pool"].wait_cause = Cause(Reason.STORAGE_DIFFERS, "the storage was edited")
     await starter.start(job.snapshot(ANY_POOL))
     assert [call.args[0] for call in api.request.call_args_list] == ["GET"]
     assert (list(job.ready), starter.try_specs[job.ref]) == ([0], {})

@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from poolkeeper.backends.kube_api import ApiRefusal
+from poolkeeper.backends.kube_api import ApiError
 from poolkeeper.backends.kubernetes.watch import PodWatch
 from poolkeeper.simulation.virtual_time import run_on_virtual_time
 
@@ -46,7 +46,7 @@ def error(code, **more):
 
 @pytest.mark.parametrize(
     "trouble",
-    [{"refusal": ApiRefusal(500, "no")}, {"events": error(500)}, {"events": error(410)}],
+    [{"refusal": ApiError(500, "no")}, {"events": error(500)}, {"events": error(410)}],
     ids=["refused", "error", "expired"],
 )
 def test_a_watch_that_keeps_failing_lists_ever_less_often(trouble):

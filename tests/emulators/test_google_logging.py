@@ -46,7 +46,7 @@ async def test_lines_lag_and_only_jobs_that_ask_for_it_have_any(cloud):
 
 
 async def test_a_project_has_sixty_calls_a_minute(cloud, monkeypatch):
-    monkeypatch.setattr(cloud.emulator._world, "speedup", 1)
+    monkeypatch.setattr(cloud.emulator._emulator_state, "speedup", 1)
     answers = [await list_entries(cloud) for _ in range(61)]
     assert [answer.get("error", {}).get("code") for answer in answers] == [None] * 60 + [429]
     assert await list_entries(cloud, resourceNames=["projects/other"]) == {}

@@ -10,7 +10,7 @@ import pytest
 import yaml
 from kubernetes.aio.config import incluster_config
 
-from poolkeeper.backends.kube_api import ApiRefusal
+from poolkeeper.backends.kube_api import ApiError
 from poolkeeper.clock import Clock
 from poolkeeper.kube.connection import Connection
 from poolkeeper.kube.leader import Leadership
@@ -55,7 +55,7 @@ async def connection(give_token):
 
 
 async def test_a_refused_request_goes_again_with_the_new_token(connection, give_token, good_token):
-    with pytest.raises(ApiRefusal, match="401"):
+    with pytest.raises(ApiError, match="401"):
         await connection.request("GET", "/api/v1/namespaces/default")
     give_token(good_token)
     assert (await connection.request("GET", "/api/v1/namespaces/default"))["kind"] == "Namespace"

@@ -63,7 +63,7 @@ def test_memory_grows_with_each_try_up_to_the_node():
 
 def test_a_short_variable_does_not_garble_our_own_words():
     job = make_job()
-    job.provide(Inputs(hidden=("3",)))
+    job.set_inputs(Inputs(hidden=("3",)))
     end(job, *take(job), exit_code=3)
     assert job.ledger.recent_failures[0].message == "exited with code 3"
 
@@ -95,7 +95,7 @@ def test_one_rule_limits_interruptions_on_every_cloud(backend, limit):
     job = make_job(retries=5)
     pool = make_pool(backend, **({"google": {"maxInterruptions": limit}} if limit != 25 else {}))
     while job.ready:
-        job.take_in(pool, Interrupted(*take(job), handed_back=True), 0)
+        job.apply_event(pool, Interrupted(*take(job), handed_back=True), 0)
     (failure,) = job.ledger.recent_failures
     assert (job.ledger.preemptions, failure.reason, failure.attempt) == (limit + 1, "TooManyInterruptions", 1)
 
@@ -136,7 +136,7 @@ def test_a_namesake_pool_inherits_a_share_only_on_the_same_backend(backend, read
     job, namesake = make_job(2), make_pool(backend)
     take(job)
     namesake.uid = "another"
-    job.enter(namesake)
+    job.attach_pool(namesake)
     assert (list(job.ready), job.snapshot(namesake).unfinished) == (ready, 2)
 
 

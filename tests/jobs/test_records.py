@@ -20,7 +20,7 @@ def rows(job):
 
 def succeed(job, pool=ANY_POOL, **fields):
     for index in take(job):
-        job.take_in(pool, Ended(index, 1, Outcome.SUCCEEDED, exit_code=0, **fields), 0)
+        job.apply_event(pool, Ended(index, 1, Outcome.SUCCEEDED, exit_code=0, **fields), 0)
 
 
 def test_pages_give_back_what_went_in_across_restarts():
@@ -88,9 +88,9 @@ def test_a_job_pays_for_the_whole_of_its_own_nodes():
     pool, job = make_pool("google", prices=PRICES), make_job()
     succeed(job, pool, seconds=1800, place=Place(capacity="Spot"))
     for billed in (Billed(0, 100, True, False), Billed(1, 900, False, False), Billed(0, 36000, True, True)):
-        job.take_in(pool, billed, 0)
+        job.apply_event(pool, billed, 0)
     # After a restart, the backend knows less of a wave that still runs.
-    job.take_in(pool, Billed(1, 300, False, False), 0)
+    job.apply_event(pool, Billed(1, 300, False, False), 0)
     assert describe(job).usage.cost == pytest.approx(4 + 1)
 
 
@@ -132,7 +132,7 @@ def test_a_kill_names_the_memory_that_the_try_itself_had_booked():
 def test_the_launchers_exit_code_is_checked_against_its_line(output, reason, message):
     pool, job = make_pool(showFailedOutput=False), make_job(outputs="out")
     take(job)
-    job.take_in(pool, Ended(0, 1, Outcome.ERROR, 1, STAGING_EXIT_CODE), 0)
+    job.apply_event(pool, Ended(0, 1, Outcome.ERROR, 1, STAGING_EXIT_CODE), 0)
     job.record_log_tail(pool, *job.unread, output)
     (failure,) = describe(job).recent_failures
     assert (failure.reason, failure.message, failure.output, rows(job)[0].outcome) == (reason, message, None, reason)

@@ -8,7 +8,7 @@ from urllib.parse import parse_qs, urlsplit
 import pytest
 
 from poolkeeper.api import names
-from poolkeeper.backends.kube_api import ApiRefusal
+from poolkeeper.backends.kube_api import ApiError
 from poolkeeper.kube.connection import Connection
 from poolkeeper.kube.listing import list_objects
 from tests.support.rig import on_virtual_time
@@ -53,7 +53,7 @@ async def test_a_long_pause_fails_the_call_and_holds_back_the_next():
     server = throttling(1, "45")
     connection = Connection(server)
     for _ in range(2):
-        with pytest.raises(ApiRefusal, match="429"):
+        with pytest.raises(ApiError, match="429"):
             await connection.request("GET", "/")
         await asyncio.sleep(10)
     await connection.request("GET", "/")
@@ -64,7 +64,7 @@ async def test_a_long_pause_fails_the_call_and_holds_back_the_next():
 @pytest.mark.parametrize("retry_after", ["0", "1", "soon", "-1"])
 async def test_a_server_that_always_throttles_gets_a_call_a_second_at_most(retry_after):
     server = throttling(1000, retry_after)
-    with pytest.raises(ApiRefusal, match="429"):
+    with pytest.raises(ApiError, match="429"):
         await Connection(server).request("GET", "/")
     assert len(server.asked_at) == len(set(server.asked_at))
 

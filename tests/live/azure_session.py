@@ -68,7 +68,7 @@ class Session:
 
     async def create_job(self, variables=None):
         job = make_job()
-        job.provide(Inputs(env=variables or {}))
+        job.set_inputs(Inputs(env=variables or {}))
         body = job_body(job.snapshot(self._pool), self.id, self.id, priority=0, marks={}, has_storage=False)
         await self.client.create_job(models.BatchJobCreateOptions(body))
 

@@ -12,7 +12,7 @@ from google.cloud import batch_v1
 from pyroaring import BitMap
 
 from poolkeeper.api.google import GoogleSpec
-from poolkeeper.backends.google.order import WaveOrder
+from poolkeeper.backends.google.order import WaveRequest
 from poolkeeper.backends.google.provider_state import Wave
 from poolkeeper.backends.google.sdk import job_body
 from poolkeeper.backends.google.sdk.project import Project
@@ -55,7 +55,7 @@ class Session:
         pool = replace(make_pool("google", google=self._trial.account.settings, node=None), name=self.label)
         job = make_job()
         wave = Wave(0, BitMap([0]), BitMap([0]), attempt=1, parallelism=1, nodes=1, dedicated=True, created=0.0)
-        definition = job_body.build(WaveOrder(pool, Packing(pool.node), job.ref, job.task, wave))
+        definition = job_body.build(WaveRequest(pool, Packing(pool.node), job.ref, job.task, wave))
         return batch_v1.Job.to_dict(definition, always_print_fields_with_no_presence=False)
 
     def request(self, script, retries=0, **group):

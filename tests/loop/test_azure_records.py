@@ -9,7 +9,7 @@ from poolkeeper.api.names import TASK_ENV_LABEL
 from poolkeeper.backends.azure import provider_state
 from poolkeeper.controller.cluster import Data
 from poolkeeper.jobs.records import Records
-from poolkeeper.simulation.cloud import Fate
+from poolkeeper.simulation.cloud import TryOutcome
 from poolkeeper.simulation.trace import Trace
 from tests.support.rig import NAMESPACE, Rig, on_virtual_time
 
@@ -33,7 +33,7 @@ def storage(rig, container="work"):
 @on_virtual_time
 async def test_an_edit_reaches_queued_tasks_while_a_long_try_runs_on(rows, restart_after):
     async with Rig("azure") as rig:
-        rig.tasks.fate = lambda run: Fate(5000 if (run.index, run.attempt) == (0, 1) else 7)
+        rig.tasks.fate = lambda run: TryOutcome(5000 if (run.index, run.attempt) == (0, 1) else 7)
         rig.pool(maxNodes=1)
         job = rig.job(count=150, resources={"memory": "1Gi"}, taskTimeout="1h")
         await rig.until(lambda: rig.tasks.successes)
@@ -72,7 +72,7 @@ async def test_tasks_sent_with_no_terms_in_the_note_are_left_alone(monkeypatch):
 @on_virtual_time
 async def test_a_superseded_batch_job_that_someone_terminates_gives_its_tasks_back():
     async with Rig("azure") as rig:
-        rig.tasks.fate = lambda _: Fate(1000)
+        rig.tasks.fate = lambda _: TryOutcome(1000)
         rig.pool(maxNodes=1)
         job = rig.job(count=6)
         await rig.running(job, 4)
@@ -88,7 +88,7 @@ async def test_a_superseded_batch_job_that_someone_terminates_gives_its_tasks_ba
 @on_virtual_time
 async def test_no_task_starts_on_a_node_that_lacks_the_new_storage(had_storage):
     async with Rig("azure") as rig:
-        rig.tasks.fate = lambda _: Fate(600)
+        rig.tasks.fate = lambda _: TryOutcome(600)
         pool = rig.pool(minNodes=1, maxNodes=1, storage=storage(rig, "old") if had_storage else None)
         job = rig.job(count=8)
         await rig.running(job, 4)
@@ -110,7 +110,7 @@ async def test_no_task_starts_on_a_node_that_lacks_the_new_storage(had_storage):
 @on_virtual_time
 async def test_nodes_are_listed_for_their_capacity_only_in_a_mixed_pool(rows, is_mixed):
     async with Rig("azure", trace=Trace(300, (1 if is_mixed else 4,))) as rig:
-        rig.tasks.fate = lambda _: Fate(600)
+        rig.tasks.fate = lambda _: TryOutcome(600)
         rig.pool(maxNodes=4, spot={"fallback": "WhenShort", "maxDedicatedNodes": 1} if is_mixed else None)
         job, kinds = rig.job(count=60), {}
 
@@ -140,7 +140,7 @@ async def test_the_capacity_of_a_node_that_came_and_went_unseen_is_unknown(rows)
 @on_virtual_time
 async def test_a_preempted_try_is_recorded_with_its_node_and_time(rows):
     async with Rig("azure", trace=Trace(900, (1, 0, 1, 1, 1, 1, 1, 1))) as rig:
-        rig.tasks.fate = lambda _: Fate(1500)
+        rig.tasks.fate = lambda _: TryOutcome(1500)
         rig.pool(maxNodes=1)
         await rig.succeeded(rig.job())
         lost, _ = rig.tasks.runs

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from poolkeeper.simulation.cloud import Fate
+from poolkeeper.simulation.cloud import TryOutcome
 from poolkeeper.simulation.trace import Trace
 from tests.loop.test_cost import billing_rig
 from tests.support.bills import HOUR, PRICES
@@ -16,7 +16,7 @@ from tests.support.rig import clouds, on_virtual_time
 @on_virtual_time
 async def test_a_task_waits_if_the_cap_cannot_pay_for_the_rest_of_its_node(backend, count):
     async with billing_rig(backend) as rig:
-        rig.tasks.fate = lambda _: Fate(2 * HOUR)
+        rig.tasks.fate = lambda _: TryOutcome(2 * HOUR)
         rig.pool(prices=PRICES)
         job = rig.job(count=count, maxCost=3, expectedTaskDuration="2h")
         await rig.shows(job, "Admitted", "MaxCostReached")
@@ -26,7 +26,9 @@ async def test_a_task_waits_if_the_cap_cannot_pay_for_the_rest_of_its_node(backe
         await rig.running(job, min(count, 4))
 
 
-@pytest.mark.parametrize(("cap", "fate"), [(1, Fate(10)), (3, Fate(600, 1))], ids=["short tasks", "failing tasks"])
+@pytest.mark.parametrize(
+    ("cap", "fate"), [(1, TryOutcome(10)), (3, TryOutcome(600, 1))], ids=["short tasks", "failing tasks"]
+)
 @on_virtual_time
 async def test_the_one_task_that_goes_without_a_guess_is_not_cancelled_and_sent_again(cap, fate):
     async with billing_rig("google") as rig:
@@ -43,7 +45,7 @@ async def test_the_one_task_that_goes_without_a_guess_is_not_cancelled_and_sent_
 @on_virtual_time
 async def test_a_small_cap_goes_on_tasks_and_not_on_boots(backend, boot):
     async with billing_rig(backend, boot=boot) as rig:
-        rig.tasks.fate = lambda _: Fate(60)
+        rig.tasks.fate = lambda _: TryOutcome(60)
         rig.pool(prices=PRICES, maxNodes=20)
         job = rig.job(count=1000, maxCost=8, expectedTaskDuration="60s")
         await rig.shows(job, "Admitted", "MaxCostReached", patience=4 * HOUR)
@@ -56,7 +58,7 @@ async def test_a_small_cap_goes_on_tasks_and_not_on_boots(backend, boot):
 @on_virtual_time
 async def test_dedicated_waves_leave_the_money_that_the_other_tasks_need_on_spot():
     async with billing_rig("google", trace=Trace(HOUR, (0, 0, 9, 9, 9, 9, 9, 9))) as rig:
-        rig.tasks.fate = lambda _: Fate(900)
+        rig.tasks.fate = lambda _: TryOutcome(900)
         rig.pool(prices=PRICES, spot={"fallback": "ForDeadlines", "maxDedicatedNodes": 2})
         await rig.succeeded(rig.job(count=32, maxCost=15, expectedTaskDuration="15m", finishWithin="2h30m"))
         assert rig.report.dedicated_seconds

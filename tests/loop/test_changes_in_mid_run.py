@@ -2,7 +2,7 @@
 
 from poolkeeper.api import names
 from poolkeeper.controller.cluster import Data
-from poolkeeper.simulation.cloud import Fate
+from poolkeeper.simulation.cloud import TryOutcome
 from tests.support.rig import NAMESPACE, Rig, clouds, on_virtual_time
 
 
@@ -14,7 +14,7 @@ def container(name):
 @on_virtual_time
 async def test_a_run_that_begins_as_the_last_is_withdrawn_shares_nothing_with_it(backend):
     async with Rig(backend) as rig:
-        rig.tasks.fate = lambda run: Fate(300, int(run.rerun == 0 and run.index > 0))
+        rig.tasks.fate = lambda run: TryOutcome(300, int(run.rerun == 0 and run.index > 0))
         rig.pool()
         job = rig.job(count=3, retries=0)
         await rig.running(job, 3)
@@ -28,7 +28,7 @@ async def test_a_run_that_begins_as_the_last_is_withdrawn_shares_nothing_with_it
 @on_virtual_time
 async def test_azure_takes_queued_tasks_back_before_its_nodes_get_another_storage():
     async with Rig("azure") as rig:
-        rig.tasks.fate = lambda _: Fate(600)
+        rig.tasks.fate = lambda _: TryOutcome(600)
         rig.cluster.secrets[NAMESPACE, "key"] = Data({names.TASK_ENV_LABEL: "true"}, {"accountKey": b"a2V5"})
         pool, job = rig.pool(storage=container("old")), rig.job(count=20, outputs="results")
         await rig.running(job, 8)

@@ -7,8 +7,8 @@ import pytest
 
 from poolkeeper.api import names
 from poolkeeper.api.conditions import Reason
-from poolkeeper.backends.kube_api import FORBIDDEN, ApiRefusal
-from poolkeeper.simulation.cloud import Fate
+from poolkeeper.backends.kube_api import FORBIDDEN, ApiError
+from poolkeeper.simulation.cloud import TryOutcome
 from tests.support.rig import Rig, busy_rig, clouds, failing, on_virtual_time
 
 pytestmark = clouds
@@ -51,7 +51,7 @@ async def test_a_pool_that_vanishes_is_released_and_its_jobs_finish_in_a_namesak
         rig.force_delete(pool)
         await is_cleaned(rig)
         await rig.shows(job, "Admitted", "PoolNotFound")
-        rig.tasks.fate = lambda _: Fate(60)
+        rig.tasks.fate = lambda _: TryOutcome(60)
         rig.pool()
         await rig.succeeded(job)
         assert rig.tasks.successes == list(range(8))
@@ -120,7 +120,7 @@ async def test_after_a_restart_without_the_secret_the_advice_can_be_followed(bac
 @on_virtual_time
 async def test_a_secret_is_forgotten_with_its_pool(backend):
     async with busy_rig(backend) as (rig, *_):
-        secrets = rig.manager._services.secrets
+        secrets = rig.manager._shared.secrets
         await rig.leaves_nothing()
         await asyncio.sleep(60)
         assert not secrets._reads and not rig.manager.owned_uids()
@@ -154,7 +154,7 @@ async def test_an_abandoned_pool_leaves_nothing_in_its_jobs(backend):
 @pytest.mark.parametrize("how", ["abandoned", "abandoned before a restart", "removed while away"])
 async def test_no_task_runs_both_in_a_new_pool_and_in_the_one_that_it_replaces(backend, pools, how):
     async with Rig(backend) as rig:
-        rig.tasks.fate = lambda _: Fate(10_000)
+        rig.tasks.fate = lambda _: TryOutcome(10_000)
         pool, job = rig.pool(), rig.job(count=8, pools=pools)
         await rig.running(job, 8)
         if how == "removed while away":
@@ -177,11 +177,11 @@ async def test_no_task_runs_both_in_a_new_pool_and_in_the_one_that_it_replaces(b
 @on_virtual_time
 async def test_a_redo_is_stale_while_an_abandoned_try_could_replace_its_results(backend):
     async with Rig(backend) as rig:
-        rig.tasks.fate = lambda _: Fate(1_000_000)
+        rig.tasks.fate = lambda _: TryOutcome(1_000_000)
         pool, job = rig.pool(), rig.job(count=2, pools=["pool", "other"])
         await rig.running(job, 2)
         await abandon_in_an_outage(rig, pool)
-        rig.tasks.fate = lambda _: Fate(60)
+        rig.tasks.fate = lambda _: TryOutcome(60)
         rig.pool("other")
         await rig.succeeded(job)
         assert not rig.condition(job, "Stale")
@@ -247,7 +247,7 @@ async def test_abandon_ends_a_cleanup_that_hangs_without_an_error(backend, monke
 async def test_a_namespace_that_takes_the_operators_role_with_it_is_cleaned_up(backend):
     async def forbid(reason, *_):
         if reason is Reason.KUBERNETES_UNAVAILABLE:
-            raise ApiRefusal(FORBIDDEN, "forbidden")
+            raise ApiError(FORBIDDEN, "forbidden")
 
     async with busy_rig(backend) as (rig, pool, job):
         rig.faults.append(forbid)

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from poolkeeper.simulation.cloud import Fate
+from poolkeeper.simulation.cloud import TryOutcome
 from poolkeeper.simulation.trace import Trace
 from tests.support.bills import BILLING, HOUR, PRICES
 from tests.support.rig import Rig, clouds, failing, on_virtual_time
@@ -52,7 +52,7 @@ async def no_trouble(rig, seconds):
 @on_virtual_time
 async def test_a_job_and_its_pool_show_the_bill(backend, trouble, count):
     async with billing_rig(backend) as rig:
-        rig.tasks.fate = lambda run: Fate(1200 + 50 * (run.index % 7))
+        rig.tasks.fate = lambda run: TryOutcome(1200 + 50 * (run.index % 7))
         pool = rig.pool(prices=PRICES)
         job = rig.job(count=count, expectedTaskDuration="20m")
         await rig.running(job, 8)
@@ -70,7 +70,7 @@ async def test_a_job_and_its_pool_show_the_bill(backend, trouble, count):
 @on_virtual_time
 async def test_a_running_job_shows_what_it_has_cost_so_far(backend):
     async with billing_rig(backend) as rig:
-        rig.tasks.fate = lambda _: Fate(10 * HOUR)
+        rig.tasks.fate = lambda _: TryOutcome(10 * HOUR)
         rig.pool(prices=PRICES)
         job = rig.job(count=8)
         await asyncio.sleep(2 * HOUR)
@@ -81,7 +81,7 @@ async def test_a_running_job_shows_what_it_has_cost_so_far(backend):
 @on_virtual_time
 async def test_preempted_nodes_cost_until_they_are_lost(backend):
     async with billing_rig(backend, trace=Trace(1500, (2, 1, 0, 2, 2, 0))) as rig:
-        rig.tasks.fate = lambda _: Fate(900)
+        rig.tasks.fate = lambda _: TryOutcome(900)
         rig.pool(prices=PRICES)
         job = rig.job(count=64)
         assert (await rig.succeeded(job, patience=24 * HOUR))["preemptions"]
@@ -92,7 +92,7 @@ async def test_preempted_nodes_cost_until_they_are_lost(backend):
 @on_virtual_time
 async def test_idle_min_nodes_stay_with_the_pool():
     async with billing_rig("azure") as rig:
-        rig.tasks.fate = lambda _: Fate(HOUR)
+        rig.tasks.fate = lambda _: TryOutcome(HOUR)
         pool = rig.pool(prices=PRICES, minNodes=2)
         await asyncio.sleep(HOUR)
         job = rig.job(count=2)
@@ -109,7 +109,7 @@ async def test_boots_and_idle_time_go_to_the_job_that_caused_them():
     async with billing_rig("azure") as rig:
         rig.pool(prices=PRICES, maxNodes=9)
         steady = rig.job("steady", count=4)
-        rig.tasks.fate = lambda run: Fate(3 * HOUR if run.job_uid == steady.uid else 60)
+        rig.tasks.fate = lambda run: TryOutcome(3 * HOUR if run.job_uid == steady.uid else 60)
         await asyncio.sleep(HOUR)
         burst = rig.job("burst", count=32)
         await rig.succeeded(steady)
@@ -123,7 +123,7 @@ async def test_boots_and_idle_time_go_to_the_job_that_caused_them():
 @on_virtual_time
 async def test_tries_that_are_cancelled_count_against_the_cap(backend):
     async with billing_rig(backend) as rig:
-        rig.tasks.fate = lambda _: Fate(HOUR)
+        rig.tasks.fate = lambda _: TryOutcome(HOUR)
         rig.pool(prices=PRICES)
         job = rig.job(count=8, maxCost=10, expectedTaskDuration="1h")
         for rerun in range(1, 6):
@@ -141,7 +141,7 @@ async def test_tries_that_are_cancelled_count_against_the_cap(backend):
 @on_virtual_time
 async def test_long_tasks_behind_short_ones_pass_the_cap_by_one_try_a_slot_at_most(backend):
     async with billing_rig(backend) as rig:
-        rig.tasks.fate = lambda run: Fate(30 if run.index < 16 else HOUR)
+        rig.tasks.fate = lambda run: TryOutcome(30 if run.index < 16 else HOUR)
         rig.pool(prices=PRICES)
         job = rig.job(count=400, maxCost=10)
         await rig.shows(job, "Admitted", "MaxCostReached", patience=24 * HOUR)
@@ -152,7 +152,7 @@ async def test_long_tasks_behind_short_ones_pass_the_cap_by_one_try_a_slot_at_mo
 @on_virtual_time
 async def test_the_cap_allows_for_boots_and_idle_time():
     async with billing_rig("azure") as rig:
-        rig.tasks.fate = lambda _: Fate(30)
+        rig.tasks.fate = lambda _: TryOutcome(30)
         rig.pool(prices=PRICES, maxNodes=20)
         job = rig.job(count=5000, maxCost=5, expectedTaskDuration="30s")
         await rig.shows(job, "Admitted", "MaxCostReached", patience=24 * HOUR)
@@ -165,7 +165,7 @@ async def test_the_cap_allows_for_boots_and_idle_time():
 @on_virtual_time
 async def test_with_the_operator_down_only_the_tasks_that_a_cloud_holds_can_pass_the_cap(backend):
     async with billing_rig(backend) as rig:
-        rig.tasks.fate = lambda _: Fate(HOUR)
+        rig.tasks.fate = lambda _: TryOutcome(HOUR)
         rig.pool(prices=PRICES)
         job = rig.job(count=400, maxCost=10, expectedTaskDuration="20m")
         await rig.running(job, 8)
@@ -193,7 +193,7 @@ async def test_a_stage_that_follows_task_by_task_costs_about_as_much_as_one_subm
         rig.pool("first", prices=PRICES)
         rig.pool(prices=PRICES, maxNodes=8)
         upstream = rig.job("upstream", pool="first", count=64)
-        rig.tasks.fate = lambda run: Fate(600 + 97 * (run.index % 11) if run.job_uid == upstream.uid else 300)
+        rig.tasks.fate = lambda run: TryOutcome(600 + 97 * (run.index % 11) if run.job_uid == upstream.uid else 300)
         following = rig.job("following", count=64, after=[{"job": "upstream", "when": "EachTask"}])
         await rig.succeeded(upstream)
         assert rig.status(following)["succeeded"] > 16
@@ -208,7 +208,7 @@ async def test_a_stage_that_follows_task_by_task_costs_about_as_much_as_one_subm
 async def test_a_wave_that_is_given_up_has_paid_for_the_vms_that_it_lost(trouble):
     async with billing_rig("google", trace=Trace(HOUR, (9,) + (0,) * 20)) as rig:
         began = rig.clock.now()
-        rig.tasks.fate = lambda run: Fate(4 * HOUR if run.began < began + HOUR else 60)
+        rig.tasks.fate = lambda run: TryOutcome(4 * HOUR if run.began < began + HOUR else 60)
         rig.pool(prices=PRICES, spot={"fallback": "WhenShort", "maxDedicatedNodes": 2})
         job = rig.job(count=8)
         await asyncio.sleep(HOUR / 2)
@@ -222,7 +222,7 @@ async def test_a_wave_that_is_given_up_has_paid_for_the_vms_that_it_lost(trouble
 @on_virtual_time
 async def test_min_nodes_that_were_lowered_while_the_operator_was_down_stay_with_the_pool():
     async with billing_rig("azure") as rig:
-        rig.tasks.fate = lambda _: Fate(1200)
+        rig.tasks.fate = lambda _: TryOutcome(1200)
         pool = rig.pool(prices=PRICES, minNodes=1)
         job = rig.job(count=16)
         await asyncio.sleep(900)

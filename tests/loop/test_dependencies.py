@@ -8,7 +8,7 @@ import zlib
 import pytest
 
 from poolkeeper.controller import pins
-from poolkeeper.simulation.cloud import Fate
+from poolkeeper.simulation.cloud import TryOutcome
 from tests.loop.test_reruns import rerun, write
 from tests.support.rig import Rig, clouds, failing, on_virtual_time
 
@@ -34,7 +34,7 @@ async def test_one_bad_sample_holds_up_only_itself_and_a_rerun_lets_it_go_on(bac
         trim = rig.job("trim", count=4)
         slow = {3: 5000}
         rig.tasks.fate = lambda run: (
-            Fate(slow.get(run.index, 60), run.index == 1) if run.job_uid == trim.uid else Fate(60)
+            TryOutcome(slow.get(run.index, 60), run.index == 1) if run.job_uid == trim.uid else TryOutcome(60)
         )
         await rig.until(lambda: rig.status(align).get("succeeded") == 2)
         assert await rig.shows(align, "Admitted", "WaitingForUpstream") == "waits for task 3 of job trim"
@@ -44,7 +44,7 @@ async def test_one_bad_sample_holds_up_only_itself_and_a_rerun_lets_it_go_on(bac
         status = rig.status(align)
         assert (status["phase"], status["succeededIndexes"], status["queued"]) == ("Failed", "0,2-3", 0)
         assert "1 skipped for a failure in job trim" in await rig.shows(align, "Failed", "UpstreamFailed")
-        rig.tasks.fate = lambda _: Fate(60)
+        rig.tasks.fate = lambda _: TryOutcome(60)
         rig.edit(trim, rerun=1)
         await asyncio.sleep(2)
         assert (rig.status(report)["phase"], rig.condition(report, "Failed")) == ("Queued", {})
@@ -80,7 +80,7 @@ async def test_a_time_to_live_upstream_erases_no_outcome(when, exit_code, phase)
         rig.pool()
         first = rig.job("first", ttlSecondsAfterFinished=0)
         job = rig.job(itemsFrom=SHEET, **after("first", when))
-        rig.tasks.fate = lambda run: Fate(60, exit_code if run.job_uid == first.uid else 0)
+        rig.tasks.fate = lambda run: TryOutcome(60, exit_code if run.job_uid == first.uid else 0)
         await rig.running(first, 1)
         rig.faults.append(failing(lambda name, args: name == "write_status" and args[0] == job))
         await rig.ended(first)
@@ -135,7 +135,7 @@ async def test_in_order_waits_for_the_lowest_index():
         rig.pool()
         first = rig.job("first", count=3)
         job = rig.job(count=3, schedulingPolicy="InOrder", **after("first", "EachTask"))
-        rig.tasks.fate = lambda run: Fate(3000 if (run.job_uid, run.index) == (first.uid, 0) else 60)
+        rig.tasks.fate = lambda run: TryOutcome(3000 if (run.job_uid, run.index) == (first.uid, 0) else 60)
         await rig.succeeded(job)
         assert [run.index for run in rig.tasks.runs if run.job_uid == job.uid] == [0, 1, 2]
 
@@ -145,14 +145,14 @@ async def test_in_order_waits_for_the_lowest_index():
 async def test_a_cancelled_job_ends_its_tasks_and_keeps_its_records(backend):
     async with Rig(backend) as rig:
         rig.pool()
-        rig.tasks.fate = lambda run: Fate(60 if run.index == 0 else 10**6)
+        rig.tasks.fate = lambda run: TryOutcome(60 if run.index == 0 else 10**6)
         job, later = rig.job(count=3), rig.job("later", **after("job"))
         await rig.until(lambda: (rig.status(job).get("succeeded"), rig.status(job).get("running")) == (1, 2))
         for each in (later, job):
             rig.edit(each, cancel=True)
             await rig.shows(each, "Failed", "Cancelled")
         assert (rig.tasks.running, rig.status(job)["records"]["tries"]) == ([], 3)
-        rig.tasks.fate = lambda _: Fate(60)
+        rig.tasks.fate = lambda _: TryOutcome(60)
         rig.edit(job, cancel=None, rerun=1)
         await rig.succeeded(job)
         await asyncio.sleep(600)
@@ -163,7 +163,7 @@ async def test_a_cancelled_job_ends_its_tasks_and_keeps_its_records(backend):
 async def test_a_failure_in_a_matrix_shows_its_whole_combination():
     async with Rig("google") as rig:
         rig.pool()
-        rig.tasks.fate = lambda run: Fate(60, run.index == 4)
+        rig.tasks.fate = lambda run: TryOutcome(60, run.index == 4)
         status = await rig.ended(rig.job(count=None, matrix={"seed": [1, 2, 3], "lr": [0.1, 0.01], "fast": [True]}))
         assert (status["total"], status["recentFailures"][0]["item"]) == (6, "fast=true,lr=0.01,seed=2")
 
@@ -192,7 +192,7 @@ async def test_a_sheet_that_the_last_release_pinned_keeps_its_rows():
         job = rig.job(itemsFrom=SHEET)
         ledger = {"format": 1, "arrival": 1, "total": 3, "sheet_digest": pins.sheet_digest(text.encode())}
         rig.set_status(job, {"ledger": base64.b64encode(zlib.compress(json.dumps(ledger).encode())).decode()})
-        rig.tasks.fate = lambda run: Fate(60, run.index == 2)
+        rig.tasks.fate = lambda run: TryOutcome(60, run.index == 2)
         rig.start()
         assert (await rig.ended(job))["recentFailures"][0]["item"] == "skin"
         write(rig, "sheet", csv=text + "gut\n")

@@ -5,7 +5,7 @@ import contextlib
 
 import pytest
 
-from poolkeeper.simulation.cloud import Fate
+from poolkeeper.simulation.cloud import TryOutcome
 from tests.loop.test_dependencies import SHEET, after, runs_of
 from tests.loop.test_reruns import rerun, write
 from tests.support.rig import Rig, clouds, failing, on_virtual_time
@@ -106,7 +106,7 @@ async def test_a_later_job_that_is_still_running_redoes_only_that_task(backend, 
         rig.pool()
         trim = rig.job("trim", count=3)
         await rig.succeeded(trim)
-        rig.tasks.fate = lambda run: Fate(5000 if run.job_uid != trim.uid and run.index in slow else 60)
+        rig.tasks.fate = lambda run: TryOutcome(5000 if run.job_uid != trim.uid and run.index in slow else 60)
         align = rig.job("align", count=3, **after("trim", "EachTask"))
         await rig.until(lambda: rig.status(align).get("succeeded") == 3 - len(slow))
         await rerun(rig, trim, indexes="1")
@@ -135,11 +135,11 @@ async def test_a_redo_stays_within_the_later_jobs_cap():
 async def test_a_redo_that_fails_fails_the_later_jobs_and_a_cancelled_one_stays_so():
     async with pipeline() as (rig, trim, align, report):
         rig.edit(report, cancel=True)
-        rig.tasks.fate = lambda _: Fate(60, 1)
+        rig.tasks.fate = lambda _: TryOutcome(60, 1)
         await rerun(rig, trim, indexes="1")
         await rig.shows(align, "Failed", "UpstreamFailed")
         assert (rig.status(align)["succeededIndexes"], rig.condition(align, "Complete")) == ("0,2", {})
-        rig.tasks.fate = lambda _: Fate(60)
+        rig.tasks.fate = lambda _: TryOutcome(60)
         await rerun(rig, trim)
         await rig.succeeded(align)
         await rig.shows(report, "Failed", "Cancelled")
@@ -203,11 +203,11 @@ async def test_a_later_job_that_keeps_its_own_copy_of_a_corrected_sheet_is_stale
         rig.pool()
         for name in ("sheet", "copy"):
             write(rig, name, csv=ROWS)
-        rig.tasks.fate = lambda run: Fate(60, run.index == 1)
+        rig.tasks.fate = lambda run: TryOutcome(60, run.index == 1)
         trim = rig.job("trim", itemsFrom=SHEET)
         copy = SHEET | {"configMapKeyRef": {"name": "copy", "key": "csv"}}
         await rig.ended(align := rig.job("align", itemsFrom=copy, **after("trim", "EachTask")))
-        rig.tasks.fate = lambda _: Fate(60)
+        rig.tasks.fate = lambda _: TryOutcome(60)
         write(rig, "sheet", csv=MENDED)
         await rerun(rig, trim, reload=True)
         await rig.succeeded(align)
@@ -236,7 +236,7 @@ async def test_a_later_job_takes_the_rows_that_the_first_pinned(sheet_now):
         write(rig, "sheet", csv=ROWS)
         await rig.succeeded(rig.job("trim", itemsFrom=SHEET))
         write(rig, "sheet", csv=sheet_now)
-        rig.tasks.fate = lambda _: Fate(60, 1)
+        rig.tasks.fate = lambda _: TryOutcome(60, 1)
         align = rig.job("align", itemsFrom=SHEET, **after("trim", "EachTask"))
         await rig.ended(align)
         assert sorted(items_tried(rig, align)) == ["liver", "lung", "skin"]
@@ -299,12 +299,12 @@ async def test_a_variable_whose_config_map_has_changed_makes_earlier_results_sta
     async with Rig("google") as rig:
         rig.pool()
         write(rig, "ref", id="hg19")
-        rig.tasks.fate = lambda run: Fate(60, run.index)
+        rig.tasks.fate = lambda run: TryOutcome(60, run.index)
         job = rig.job(count=2, env=[{"name": "REF", "valueFrom": {"configMapKeyRef": {"name": "ref", "key": "id"}}}])
         await rig.ended(job)
         await rerun(rig, job)
         assert not stale(rig, job)
         write(rig, "ref", id="hg38")
-        rig.tasks.fate = lambda _: Fate(60)
+        rig.tasks.fate = lambda _: TryOutcome(60)
         await rerun(rig, job)
         assert "task 0 succeeded" in await rig.shows(job, "Stale", "CommandChanged")

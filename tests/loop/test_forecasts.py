@@ -5,7 +5,7 @@ from datetime import datetime
 
 import pytest
 
-from poolkeeper.simulation.cloud import Fate
+from poolkeeper.simulation.cloud import TryOutcome
 from poolkeeper.simulation.trace import Trace
 from tests.support.rig import Rig, clouds, on_virtual_time
 
@@ -21,7 +21,7 @@ def time_in(status, field):
 @on_virtual_time
 async def test_a_rerun_has_its_whole_time_again_and_so_waits_for_spot(backend):
     async with Rig(backend, trace=Trace(4 * HOUR, (9, 0, 0, 0, 0))) as rig:
-        rig.tasks.fate = lambda _: Fate(600)
+        rig.tasks.fate = lambda _: TryOutcome(600)
         rig.pool(spot=FOR_DEADLINES)
         job = rig.job(count=8, finishWithin="5h", expectedTaskDuration="10m")
         await rig.succeeded(job)
@@ -42,7 +42,7 @@ async def test_a_rerun_has_its_whole_time_again_and_so_waits_for_spot(backend):
 @on_virtual_time
 async def test_the_forecast_of_a_running_job_is_when_it_ends(backend, fields):
     async with Rig(backend) as rig:
-        rig.tasks.fate = lambda _: Fate(1800)
+        rig.tasks.fate = lambda _: TryOutcome(1800)
         rig.pool(spot=FOR_DEADLINES)
         job = rig.job(count=80, **fields)
         await asyncio.sleep(1.4 * HOUR)
@@ -56,7 +56,7 @@ async def test_the_forecast_of_a_running_job_is_when_it_ends(backend, fields):
 @on_virtual_time
 async def test_the_forecast_allows_for_the_job_that_it_waits_for(backend, hours, is_at_risk):
     async with Rig(backend) as rig:
-        rig.tasks.fate = lambda _: Fate(1800)
+        rig.tasks.fate = lambda _: TryOutcome(1800)
         rig.pool()
         rig.job("first", count=80)
         job = rig.job(count=32, after=[{"job": "first"}], finishWithin=f"{hours}h", expectedTaskDuration="30m")
@@ -73,7 +73,7 @@ async def test_the_forecast_allows_for_running_tasks_of_a_job_that_ranks_behind(
     async with Rig(backend) as rig:
         rig.pool(spot=FOR_DEADLINES)
         earlier = rig.job("earlier", count=8, expectedTaskDuration="3h")
-        rig.tasks.fate = lambda run: Fate(3 * HOUR if run.job_uid == earlier.uid else 900)
+        rig.tasks.fate = lambda run: TryOutcome(3 * HOUR if run.job_uid == earlier.uid else 900)
         await rig.running(earlier, 8)
         job = rig.job(count=8, expectedTaskDuration="15m", finishWithin="2h")
         await rig.shows(job, "DeadlineAtRisk", "ProjectedLate", patience=300)
@@ -85,7 +85,7 @@ async def test_the_forecast_allows_for_running_tasks_of_a_job_that_ranks_behind(
 @on_virtual_time
 async def test_a_job_that_its_cap_will_stop_has_no_forecast_and_is_at_risk(backend):
     async with Rig(backend) as rig:
-        rig.tasks.fate = lambda _: Fate(900)
+        rig.tasks.fate = lambda _: TryOutcome(900)
         rig.pool(prices={"spot": 4, "dedicated": 12})
         job = rig.job(count=200, maxCost=10, expectedTaskDuration="15m", finishWithin="9h")
         assert "maxCost" in await rig.shows(job, "DeadlineAtRisk", "ProjectedLate", patience=300)
@@ -97,7 +97,7 @@ async def test_a_job_that_its_cap_will_stop_has_no_forecast_and_is_at_risk(backe
 @on_virtual_time
 async def test_a_deadline_gets_its_dedicated_vms_from_an_operator_that_keeps_restarting():
     async with Rig("google", trace=Trace(300, (0,))) as rig:
-        rig.tasks.fate = lambda _: Fate(900)
+        rig.tasks.fate = lambda _: TryOutcome(900)
         rig.pool(spot=FOR_DEADLINES)
         job = rig.job(count=32, expectedTaskDuration="15m", finishWithin="2h")
         for _ in range(2 * HOUR // 120):

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from poolkeeper.simulation.cloud import Fate
+from poolkeeper.simulation.cloud import TryOutcome
 from tests.support.rig import Rig, on_virtual_time
 
 EIGHT_SLOTS = {"maxNodes": 2, "node": {"cpu": 4}}
@@ -28,7 +28,7 @@ async def wave_sizes(fate, **fields):
 @on_virtual_time
 async def test_a_broken_script_stops_early(seconds, guess):
     async with Rig("google") as rig:
-        rig.tasks.fate = lambda run: Fate(seconds(run), 1)
+        rig.tasks.fate = lambda run: TryOutcome(seconds(run), 1)
         rig.pool(**EIGHT_SLOTS)
         job = rig.job(count=300, retries=2, maxFailedTasks=0, **guess)
         await rig.shows(job, "Failed", "MaxFailedTasksExceeded")
@@ -42,18 +42,18 @@ async def test_a_broken_script_stops_early(seconds, guess):
 )
 @on_virtual_time
 async def test_a_healthy_job_pays_one_short_wave_and_only_if_failures_can_stop_it(fields, sizes):
-    assert await wave_sizes(lambda _: Fate(1), **fields) == sizes
+    assert await wave_sizes(lambda _: TryOutcome(1), **fields) == sizes
 
 
 @on_virtual_time
 async def test_the_failures_that_a_job_tolerates_are_not_spread_over_many_boots():
-    assert await wave_sizes(lambda _: Fate(1, 1), maxFailedTasks=99) == [100]
+    assert await wave_sizes(lambda _: TryOutcome(1, 1), maxFailedTasks=99) == [100]
 
 
 @on_virtual_time
 async def test_a_vm_that_fails_everything_costs_a_task_one_try_at_most():
     async with Rig("google") as rig:
-        rig.tasks.fate = lambda run: Fate(0.1, 1) if run.vm == "vm-0" else Fate(60)
+        rig.tasks.fate = lambda run: TryOutcome(0.1, 1) if run.vm == "vm-0" else TryOutcome(60)
         rig.pool(maxNodes=4, node={"cpu": 1})
         await rig.succeeded(rig.job(count=24, retries=1, expectedTaskDuration="1m"))
         lost = Counter(run.index for run in rig.tasks.runs if run.exit_code)

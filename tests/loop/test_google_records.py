@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from poolkeeper import metrics
-from poolkeeper.simulation.cloud import Fate
+from poolkeeper.simulation.cloud import TryOutcome
 from poolkeeper.simulation.trace import Trace
 from tests.support.rig import NAMESPACE, Rig, on_virtual_time
 
@@ -14,7 +14,7 @@ PRICES = {"spot": 3600, "dedicated": 3600}
 
 
 def one_straggler(run):
-    return Fate(3600 if run.index == 0 else 60)
+    return TryOutcome(3600 if run.index == 0 else 60)
 
 
 @pytest.mark.parametrize("restarts", [False, True])
@@ -53,7 +53,7 @@ async def test_vms_that_a_wave_never_got_are_not_paid_for():
 @on_virtual_time
 async def test_a_wave_keeps_what_it_was_sent_with_through_an_edit_and_a_restart():
     async with Rig("google") as rig:
-        rig.tasks.fate = lambda _: Fate(1000)
+        rig.tasks.fate = lambda _: TryOutcome(1000)
         pool = rig.pool(maxNodes=1, node={"cpu": 4, "memory": "8Gi"})
         job = rig.job(resources={"cpu": 1, "memory": "1Gi"}, taskTimeout="10m")
         await rig.running(job, 1)

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from poolkeeper.simulation.cloud import Fate
+from poolkeeper.simulation.cloud import TryOutcome
 from tests.support.rig import Rig, about, busy_rig, clouds, failing, on_virtual_time
 
 pytestmark = clouds
@@ -16,7 +16,7 @@ hangs = pytest.mark.parametrize("hang", [0, 30], ids=["failing", "hanging"])
 async def test_a_job_whose_calls_fail_holds_up_no_other(backend, hang):
     async with busy_rig(backend, maxNodes=4) as (rig, pool, job):
         rig.faults.append(failing(about(job), hang, cloud_only=True))
-        rig.tasks.fate = lambda _: Fate(60)
+        rig.tasks.fate = lambda _: TryOutcome(60)
         await rig.succeeded(rig.job("healthy", count=20), patience=3000)
         assert "no answer" in await rig.shows(job, "Degraded", "CloudUnavailable")
         assert "job" in await rig.shows(pool, "Degraded", "CloudUnavailable")
@@ -30,13 +30,13 @@ async def test_a_job_whose_calls_fail_holds_up_no_other(backend, hang):
 async def test_jobs_that_cannot_be_ended_say_so_and_stop_no_status(backend, hang):
     async with Rig(backend) as rig:
         rig.pool(maxNodes=30)
-        rig.tasks.fate = lambda _: Fate(20_000)
+        rig.tasks.fate = lambda _: TryOutcome(20_000)
         stuck = [rig.job(f"stuck-{number}") for number in range(20)]
         await rig.until(lambda: len(rig.tasks.running) == 20)
         rig.faults += [failing(about(job), hang, cloud_only=True) for job in stuck]
         for job in stuck:
             rig.delete(job)
-        rig.tasks.fate = lambda _: Fate(60)
+        rig.tasks.fate = lambda _: TryOutcome(60)
         await rig.succeeded(rig.job("healthy"), patience=900)
         for job in stuck:
             await rig.shows(job, "CleanupBlocked", "CloudUnavailable")
@@ -90,7 +90,7 @@ async def test_a_status_that_cannot_be_read_is_kept_and_stops_no_other_pool(back
 async def test_shrinking_the_node_holds_a_running_job_and_fails_only_one_that_never_began(backend):
     async with Rig(backend) as rig:
         pool = rig.pool()
-        rig.tasks.fate = lambda _: Fate(3000)
+        rig.tasks.fate = lambda _: TryOutcome(3000)
         job, suspended = (
             rig.job(count=4, parallelism=2, resources={"cpu": 4}),
             rig.job("new", resources={"cpu": 4}, suspend=True),

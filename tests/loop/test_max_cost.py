@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from poolkeeper.simulation.cloud import Fate
+from poolkeeper.simulation.cloud import TryOutcome
 from poolkeeper.simulation.trace import Trace
 from tests.support.rig import Rig, clouds, on_virtual_time
 
@@ -22,7 +22,7 @@ def spend(rig, job):
 @on_virtual_time
 async def test_a_job_waits_at_its_cap_and_goes_on_when_that_is_raised(backend, pools):
     async with Rig(backend) as rig:
-        rig.tasks.fate = lambda _: Fate(HOUR / 2)
+        rig.tasks.fate = lambda _: TryOutcome(HOUR / 2)
         for name in pools:
             rig.pool(name, maxNodes=1, node={"cpu": 1}, prices={"spot": 1, "dedicated": 3})
         job = rig.job(pools=pools, count=12, maxCost=3.2)
@@ -47,7 +47,7 @@ async def test_a_job_waits_at_its_cap_and_goes_on_when_that_is_raised(backend, p
 async def test_it_overshoots_by_no_more_than_the_tries_in_hand(backend):
     """The worst case: tasks turn out to run until their timeout, after the first few were short."""
     async with Rig(backend) as rig:
-        rig.tasks.fate = lambda run: Fate(600 if run.index < 8 else DAY)
+        rig.tasks.fate = lambda run: TryOutcome(600 if run.index < 8 else DAY)
         rig.pool(prices=PRICES, **{"google": {"waveDuration": "20m"}} if backend == "google" else {})
         job = rig.job(count=200, maxCost=12, taskTimeout="3h", expectedTaskDuration="10m")
         await rig.shows(job, "Admitted", "MaxCostReached", patience=DAY)
@@ -59,7 +59,7 @@ async def test_it_overshoots_by_no_more_than_the_tries_in_hand(backend):
 @on_virtual_time
 async def test_no_node_boots_for_a_task_that_the_cap_holds_back(pools):
     async with Rig("azure") as rig:
-        rig.tasks.fate = lambda _: Fate(HOUR)
+        rig.tasks.fate = lambda _: TryOutcome(HOUR)
         for name in pools:
             rig.pool(name, maxNodes=9, prices=PRICES)
         await rig.running(rig.job(pools=pools, count=100, maxCost=9.9, expectedTaskDuration="1h"), 8)
@@ -70,7 +70,7 @@ async def test_no_node_boots_for_a_task_that_the_cap_holds_back(pools):
 @on_virtual_time
 async def test_the_cap_outranks_the_deadline(backend):
     async with Rig(backend, trace=Trace(3 * HOUR, (0, 2))) as rig:
-        rig.tasks.fate = lambda _: Fate(HOUR / 2)
+        rig.tasks.fate = lambda _: TryOutcome(HOUR / 2)
         rig.pool(prices=PRICES, spot={"fallback": "ForDeadlines", "maxDedicatedNodes": 2})
         job = rig.job(count=16, maxCost=10, finishWithin="2h", expectedTaskDuration="30m")
         await rig.succeeded(job)

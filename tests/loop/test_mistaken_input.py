@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from poolkeeper.jobs import migrations, mistakes
-from poolkeeper.simulation.cloud import Fate
+from poolkeeper.simulation.cloud import TryOutcome
 from tests.loop.test_dependencies import SHEET
 from tests.loop.test_reruns import rerun, write
 from tests.support.real_launcher import storage_named
@@ -63,7 +63,7 @@ async def test_a_mistake_fails_the_job_before_anything_runs(fields, reason, mess
 async def test_the_name_of_a_key_gives_its_format_unless_one_is_stated(fields, items):
     async with Rig("google") as rig:
         rig.pool()
-        rig.tasks.fate = lambda _: Fate(60, 1)
+        rig.tasks.fate = lambda _: TryOutcome(60, 1)
         write(rig, "sheet", **{"s.CSV": "sample,reads\nliver,l.fq\n"})
         assert failed_items(await rig.ended(rig.job(**fields))) == items
 
@@ -83,7 +83,7 @@ async def test_a_reload_refuses_a_new_row_of_totals():
 async def test_a_job_that_an_earlier_release_pinned_keeps_its_rows():
     async with Rig("google") as rig:
         rig.pool()
-        rig.tasks.fate = lambda _: Fate(60, 1)
+        rig.tasks.fate = lambda _: TryOutcome(60, 1)
         write(rig, "sheet", csv=TOTALS)
         await rig.ended(job := rig.job(itemsFrom=SHEET | {"keepAllRows": True}))
         await rig.kill()

@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from poolkeeper.simulation.cloud import Fate
+from poolkeeper.simulation.cloud import TryOutcome
 from tests.support.rig import Rig, clouds, on_virtual_time
 
 pytestmark = clouds
@@ -32,7 +32,7 @@ def overwritten(rig, job):
 @on_virtual_time
 async def test_every_task_runs_though_the_ledger_never_knew_the_last_ones_sent(backend, keep_uids, seconds):
     async with Rig(backend) as rig:
-        rig.tasks.fate = lambda _: Fate(seconds)
+        rig.tasks.fate = lambda _: TryOutcome(seconds)
         rig.pool()
         job = rig.job(count=7, parallelism=3, suspend=True)
         await rig.until(lambda: "ledger" in rig.status(job))
@@ -53,7 +53,7 @@ async def test_every_task_runs_though_the_ledger_never_knew_the_last_ones_sent(b
 @on_virtual_time
 async def test_no_task_starts_in_one_pool_while_a_lost_try_of_it_runs_in_another(backend, keep_uids):
     async with Rig(backend) as rig:
-        rig.tasks.fate = lambda _: Fate(3000)
+        rig.tasks.fate = lambda _: TryOutcome(3000)
         rig.pool("north", minNodes=2)
         south = rig.pool("south")
         job = rig.job(count=16, pools=["south", "north"], suspend=True)
@@ -81,7 +81,7 @@ async def test_nothing_of_a_lost_run_counts_for_a_new_one_with_its_number(backen
         job = rig.job(count=4)
         await rig.succeeded(job)
         backup = rig.back_up()
-        rig.tasks.fate = lambda _: Fate(3000)
+        rig.tasks.fate = lambda _: TryOutcome(3000)
         await rerun(rig, job, "0-2")
         await (rig.succeeded(job) if has_ended else rig.running(job, 3))
         # The rerun is asked for again before any pool has been asked.
@@ -108,7 +108,7 @@ async def test_a_finished_job_learns_what_lost_runs_redid_and_they_are_ended(bac
         backup = rig.back_up()
         await rerun(rig, job, "1")
         await rig.succeeded(job)
-        rig.tasks.fate = lambda _: Fate(30_000)
+        rig.tasks.fate = lambda _: TryOutcome(30_000)
         await rerun(rig, job, "3,4")
         await rig.running(job, 2)
         job = (await rig.go_back_to(backup, keep_uids))["job"]
@@ -134,7 +134,7 @@ async def test_a_restored_jobs_own_runs_are_not_lost_runs(backend):
 @on_virtual_time
 async def test_a_success_that_is_found_after_the_restore_may_be_overwritten_too(backend):
     async with Rig(backend) as rig:
-        rig.tasks.fate = lambda _: Fate(600)
+        rig.tasks.fate = lambda _: TryOutcome(600)
         rig.pool()
         job = rig.job(count=3)
         await rig.running(job, 3)
@@ -150,7 +150,7 @@ async def test_a_success_that_is_found_after_the_restore_may_be_overwritten_too(
 @on_virtual_time
 async def test_a_job_from_before_its_first_task_gets_its_finalizer_back(backend):
     async with Rig(backend) as rig:
-        rig.tasks.fate = lambda _: Fate(30_000)
+        rig.tasks.fate = lambda _: TryOutcome(30_000)
         rig.pool()
         job = rig.job(count=3, suspend=True)
         await asyncio.sleep(60)

@@ -5,7 +5,7 @@ from datetime import datetime
 
 import pytest
 
-from poolkeeper.simulation.cloud import Fate
+from poolkeeper.simulation.cloud import TryOutcome
 from tests.support.rig import Rig, clouds, on_virtual_time
 
 HOUR = 3600
@@ -15,7 +15,7 @@ HOUR = 3600
 @on_virtual_time
 async def test_each_job_names_the_one_before_it_and_the_wait_that_then_comes_true(backend):
     async with Rig(backend) as rig:
-        rig.tasks.fate = lambda _: Fate(HOUR / 2)
+        rig.tasks.fate = lambda _: TryOutcome(HOUR / 2)
         rig.pool(maxNodes=1)
         rig.job("flood", count=12, expectedTaskDuration="30m")
         await asyncio.sleep(600)

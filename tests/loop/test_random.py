@@ -11,7 +11,7 @@ import pytest
 from poolkeeper.api.conditions import Problem
 from poolkeeper.controller.ledger_store import read_inline
 from poolkeeper.jobs.records import unpack
-from poolkeeper.simulation.cloud import Fate
+from poolkeeper.simulation.cloud import TryOutcome
 from poolkeeper.simulation.trace import Trace
 from tests.support.cluster import indexes
 from tests.support.random_acts import NotNowError, act_at_random
@@ -64,7 +64,7 @@ class Monkey:
             "ran beyond the job's parallelism": len(siblings) >= (1 if run.job_uid in self.ordered else WIDEST),
         }
         self.faults += [f"{run} {fault}" for fault, found in checks.items() if found]
-        return Fate(self.chance.uniform(1, 90), exit_code(run.index, run.attempt))
+        return TryOutcome(self.chance.uniform(1, 90), exit_code(run.index, run.attempt))
 
     async def _maybe_fail(self, reason, name, args):
         if name != "close" and self._error_rate and self.chance.random() < self._error_rate:

@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from poolkeeper.simulation.cloud import Fate
+from poolkeeper.simulation.cloud import TryOutcome
 from poolkeeper.simulation.trace import Trace
 from tests.support.bills import BILLING, HOUR, PRICES
 from tests.support.rig import Rig, clouds, failing, on_virtual_time
@@ -33,7 +33,7 @@ class Lab:
     def _fate(self, run):
         """From a fifth of the job's usual time to twice that, and longer towards its end."""
         chance = random.Random(f"{run.job_uid} {run.index}")
-        return Fate(self.task_seconds[run.job_uid] * chance.uniform(0.2, min(2, 1 + run.index / 20)))
+        return TryOutcome(self.task_seconds[run.job_uid] * chance.uniform(0.2, min(2, 1 + run.index / 20)))
 
     def submit(self, **fields):
         chance = self.chance

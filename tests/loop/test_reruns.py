@@ -7,7 +7,7 @@ import itertools
 import pytest
 
 from poolkeeper.controller.cluster import Data
-from poolkeeper.simulation.cloud import Fate
+from poolkeeper.simulation.cloud import TryOutcome
 from tests.support.rig import NAMESPACE, Rig, clouds, failing, on_virtual_time
 
 SHEET = "sample,reads\nliver,1\n\nlung,bad\nskin,3\n"
@@ -23,14 +23,14 @@ def write(rig, name, **keys):
 @contextlib.asynccontextmanager
 async def ended_job(backend="google", failing_tasks=(1,), **fields):
     async with Rig(backend) as rig:
-        rig.tasks.fate = lambda run: Fate(60, int(run.index in failing_tasks))
+        rig.tasks.fate = lambda run: TryOutcome(60, int(run.index in failing_tasks))
         write(rig, "sheet", csv=SHEET)
         write(rig, "scripts", run="old")
         rig.pool()
         source = {"configMapKeyRef": {"name": "sheet", "key": "csv"}, "format": "CSV"}
         job = rig.job(itemsFrom=source, files={"configMap": "scripts"}, **fields)
         await rig.ended(job)
-        rig.tasks.fate, rig.tasks.runs = lambda _: Fate(60), []
+        rig.tasks.fate, rig.tasks.runs = lambda _: TryOutcome(60), []
         yield rig, job
 
 

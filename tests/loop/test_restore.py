@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from poolkeeper.simulation.cloud import Fate
+from poolkeeper.simulation.cloud import TryOutcome
 from tests.support.rig import Rig, busy_rig, clouds, on_virtual_time
 
 pytestmark = clouds
@@ -16,7 +16,7 @@ async def test_a_restore_takes_the_work_back(backend, operator_runs):
     async with Rig(backend) as rig:
         rig.pool()
         await rig.succeeded(rig.job("finished"))
-        rig.tasks.fate = lambda _: Fate(3000)
+        rig.tasks.fate = lambda _: TryOutcome(3000)
         job = rig.job(count=12, finishWithin="9h")
         await rig.running(job, 8)
         held, deadline = rig.cloud.leftovers(), rig.status(job)["deadline"]

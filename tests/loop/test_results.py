@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from poolkeeper.jobs.launcher import CONFLICT_EXIT_CODE, NOTHING_PUBLISHED_EXIT_CODE
-from poolkeeper.simulation.cloud import Fate
+from poolkeeper.simulation.cloud import TryOutcome
 from tests.loop.test_dependencies import SHEET, after, runs_of
 from tests.loop.test_reruns import rerun, write
 from tests.support.real_launcher import RealLauncher, storage_named
@@ -17,11 +17,11 @@ from tests.support.rig import Rig, clouds, failing, on_virtual_time
 async def test_tasks_that_publish_nothing_are_counted_and_fail_a_job_if_all_do(backend):
     async with Rig(backend) as rig:
         rig.pool(storage=storage_named(rig, "work"))
-        rig.tasks.fate = lambda _: Fate(1, NOTHING_PUBLISHED_EXIT_CODE)
+        rig.tasks.fate = lambda _: TryOutcome(1, NOTHING_PUBLISHED_EXIT_CODE)
         job = rig.job(count=20, outputs="out", retries=2)
         await rig.shows(job, "Failed", "NoResults")
         assert (rig.status(job)["publishedNothing"], len(rig.tasks.runs)) == (20, 20)
-        rig.tasks.fate = lambda run: Fate(1, NOTHING_PUBLISHED_EXIT_CODE if run.index else 0)
+        rig.tasks.fate = lambda run: TryOutcome(1, NOTHING_PUBLISHED_EXIT_CODE if run.index else 0)
         status = await rerun(rig, job)
         assert (status["phase"], status["publishedNothing"], len(rig.tasks.runs)) == ("Succeeded", 19, 40)
         assert "recentFailures" not in status
@@ -31,7 +31,7 @@ async def test_tasks_that_publish_nothing_are_counted_and_fail_a_job_if_all_do(b
 async def test_the_launchers_exit_codes_mean_nothing_in_a_job_without_outputs():
     async with Rig("google") as rig:
         rig.pool()
-        rig.tasks.fate = lambda run: Fate(1, (NOTHING_PUBLISHED_EXIT_CODE, CONFLICT_EXIT_CODE)[run.index])
+        rig.tasks.fate = lambda run: TryOutcome(1, (NOTHING_PUBLISHED_EXIT_CODE, CONFLICT_EXIT_CODE)[run.index])
         status = await rig.ended(rig.job(count=2))
         assert [failure["reason"] for failure in status["recentFailures"]] == ["Error", "Error"]
 
@@ -41,7 +41,7 @@ async def test_the_launchers_exit_codes_mean_nothing_in_a_job_without_outputs():
 async def test_a_conflict_fails_the_job_without_retries(backend):
     async with Rig(backend) as rig:
         rig.pool(storage=storage_named(rig, "work"))
-        rig.tasks.fate = lambda run: Fate(1, CONFLICT_EXIT_CODE if run.index else 0)
+        rig.tasks.fate = lambda run: TryOutcome(1, CONFLICT_EXIT_CODE if run.index else 0)
         job = rig.job(count=6, outputs="out", retries=2)
         message = await rig.shows(job, "Failed", "OutputConflict")
         assert rig.status(job)["failedOutputs"] in message and len(rig.tasks.runs) == 6
@@ -79,10 +79,10 @@ async def test_each_item_needs_a_folder_of_its_own(tasks, outputs, refusal):
 async def test_a_rerun_to_other_outputs_runs_every_task():
     async with Rig("google") as rig:
         rig.pool(storage=storage_named(rig, "work"))
-        rig.tasks.fate = lambda run: Fate(60, run.index)
+        rig.tasks.fate = lambda run: TryOutcome(60, run.index)
         job = rig.job(count=2, outputs="first")
         await rig.ended(job)
-        rig.tasks.fate = lambda _: Fate(60)
+        rig.tasks.fate = lambda _: TryOutcome(60)
         rig.edit(job, outputs="second", rerun=1)
         await rig.succeeded(job)
         assert runs_of(rig, job) == [0, 0, 1, 1]
@@ -151,7 +151,7 @@ async def test_a_job_that_comes_back_to_a_storage_clears_up_after_the_rows_that_
 async def test_a_job_with_no_result_yet_follows_a_corrected_storage(backend):
     async with Rig(backend) as rig:
         pool = rig.pool(storage=storage_named(rig, "typo"))
-        rig.tasks.fate = lambda run: Fate(600, run.attempt == 1)
+        rig.tasks.fate = lambda run: TryOutcome(600, run.attempt == 1)
         job = rig.job(count=2, outputs="out", retries=1)
         await rig.running(job, 2)
         rig.edit(pool, storage=storage_named(rig, "work"))
@@ -195,10 +195,10 @@ async def test_a_rerun_that_succeeds_leaves_no_failure_in_any_pool():
     async with Rig("google") as rig:
         rig.pool("north")
         rig.pool("south")
-        rig.tasks.fate = lambda run: Fate(60, run.index < 3)
+        rig.tasks.fate = lambda run: TryOutcome(60, run.index < 3)
         job = rig.job(pools=["north", "south"], count=6)
         assert sum(part["failed"] for part in (await rig.ended(job))["pools"]) == 3
-        rig.tasks.fate = lambda _: Fate(60)
+        rig.tasks.fate = lambda _: TryOutcome(60)
         assert sum(part["failed"] for part in (await rerun(rig, job, indexes="1"))["pools"]) == 2
         assert sum(part["failed"] for part in (await rerun(rig, job))["pools"]) == 0
 
@@ -212,7 +212,7 @@ async def test_rows_that_swap_places_go_downstream_only_when_both_are_redone():
         trim = rig.job("trim", itemsFrom=SHEET, outputs="out/{item}")
         align = rig.job("align", itemsFrom=SHEET, **after("trim", "EachTask"))
         await rig.succeeded(align)
-        rig.tasks.fate = lambda run: Fate(5000 if (run.job_uid, run.index) == (trim.uid, 1) else 60)
+        rig.tasks.fate = lambda run: TryOutcome(5000 if (run.job_uid, run.index) == (trim.uid, 1) else 60)
         write(rig, "sheet", csv="sample\nlung\nliver\nskin\n")
         rig.edit(trim, rerun=1, rerunOptions={"rerun": 1, "reload": True, "all": True})
         await asyncio.sleep(3000)
@@ -226,11 +226,11 @@ async def test_a_job_that_gathers_the_old_result_of_a_failed_redo_is_stale():
         rig.pool(storage=storage_named(rig, "work"))
         first, report = rig.job("first", count=2, outputs="out"), rig.job("report", **after("first", "Ended"))
         await rig.succeeded(report)
-        rig.tasks.fate = lambda run: Fate(60, run.job_uid == first.uid)
+        rig.tasks.fate = lambda run: TryOutcome(60, run.job_uid == first.uid)
         await rerun(rig, first, indexes="1")
         await rig.succeeded(report)
         await rig.shows(report, "Stale", "UpstreamStale", patience=0)
-        rig.tasks.fate = lambda _: Fate(60)
+        rig.tasks.fate = lambda _: TryOutcome(60)
         await rerun(rig, first)
         await rig.succeeded(report)
         assert rig.condition(report, "Stale")["status"] == "False"
@@ -255,7 +255,7 @@ async def test_a_job_waits_while_its_inputs_are_on_a_storage_that_the_pool_has_l
 async def test_a_job_costs_at_least_its_tries_whether_they_are_stopped_or_unwatched(backend):
     async with Rig(backend) as rig:
         rig.pool(prices={"spot": 3600, "dedicated": 3600})
-        rig.tasks.fate = lambda _: Fate(5000)
+        rig.tasks.fate = lambda _: TryOutcome(5000)
         stopped, unwatched = (rig.job(name, resources={"cpu": 4}) for name in ("stopped", "unwatched"))
         await asyncio.gather(rig.running(stopped, 1), rig.running(unwatched, 1))
         await asyncio.sleep(1000)

@@ -7,7 +7,7 @@ import pytest
 
 from poolkeeper.api.names import TASK_ENV_LABEL
 from poolkeeper.controller.cluster import Data
-from poolkeeper.simulation.cloud import Fate
+from poolkeeper.simulation.cloud import TryOutcome
 from tests.support.rig import NAMESPACE, Rig, clouds, on_virtual_time
 
 BOTH = {"pools": ["first", "second"]}
@@ -56,7 +56,7 @@ async def test_a_task_that_fits_in_no_pool_fails_the_job_at_once():
 @on_virtual_time
 async def test_a_deleted_pool_finishes_what_runs_and_hands_back_the_rest(backend):
     async with Rig(backend) as rig:
-        rig.tasks.fate = lambda _: Fate(2000)
+        rig.tasks.fate = lambda _: TryOutcome(2000)
         first, _ = rig.pool("first", maxNodes=1), rig.pool("second", maxNodes=1)
         job = rig.job(count=24, **BOTH)
         await rig.running(job, 8)
@@ -72,7 +72,7 @@ async def test_a_deleted_pool_finishes_what_runs_and_hands_back_the_rest(backend
 async def test_parallelism_bounds_the_sum_through_kills(backend):
     async with Rig(backend) as rig:
         widths = []
-        rig.tasks.fate = lambda run: widths.append(len(rig.tasks.running)) or Fate(100 + 37 * (run.index % 7))
+        rig.tasks.fate = lambda run: widths.append(len(rig.tasks.running)) or TryOutcome(100 + 37 * (run.index % 7))
         rig.pool("first", maxNodes=1)
         rig.pool("second")
         job = rig.job(count=60, parallelism=6, **BOTH)
@@ -90,7 +90,7 @@ async def test_a_pool_that_is_full_of_other_work_is_passed_over(backend):
         rig.pool("first")
         rig.pool("second")
         other = rig.job("other", pool="first", count=8, priority=-1)
-        rig.tasks.fate = lambda run: Fate(10**5 if run.job_uid == other.uid else 60)
+        rig.tasks.fate = lambda run: TryOutcome(10**5 if run.job_uid == other.uid else 60)
         await rig.running(other, 8)
         job = rig.job(count=8, parallelism=4, **BOTH)
         await rig.succeeded(job, patience=1800)

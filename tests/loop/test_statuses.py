@@ -10,7 +10,7 @@ import pytest
 from poolkeeper.api.conditions import Cause, Reason
 from poolkeeper.controller.cluster import Data
 from poolkeeper.jobs import migrations
-from poolkeeper.simulation.cloud import Fate
+from poolkeeper.simulation.cloud import TryOutcome
 from tests.support.builders import make_job
 from tests.support.rig import Rig, busy_rig, on_virtual_time
 
@@ -38,7 +38,7 @@ async def test_a_later_ledger_that_the_watch_missed_is_not_overwritten():
         watcher, rig.cluster.watcher = rig.cluster.watcher, None
         rig.set_status(job, rig.status(job) | {"ledger": base64.b64encode(migrations.encode(theirs)).decode()})
         rig.cluster.watcher = watcher
-        watcher.known[job.uid].set_trouble("Degraded", Cause(Reason.CLOUD_UNAVAILABLE, "a reason to write"))
+        watcher.known[job.uid].set_error_condition("Degraded", Cause(Reason.CLOUD_UNAVAILABLE, "a reason to write"))
         await rig.until(lambda: rig.status(job)["succeeded"] == 2, patience=10)
 
 
@@ -108,10 +108,10 @@ async def test_a_time_to_live_starts_anew_after_a_rerun_and_adds_no_polls():
     async def calls_in_an_hour(**ttl):
         async with Rig("azure", latency=0) as rig:
             rig.pool()
-            rig.tasks.fate = lambda _: Fate(60, exit_code=1)
+            rig.tasks.fate = lambda _: TryOutcome(60, exit_code=1)
             job = rig.job(**ttl)
             await rig.ended(job)
-            rig.tasks.fate = lambda _: Fate(9000)
+            rig.tasks.fate = lambda _: TryOutcome(9000)
             rig.edit(job, rerun=1)
             await rig.running(job, 1)
             rig.calls.clear()

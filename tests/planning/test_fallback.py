@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from poolkeeper.api.pool_status import NodeCounts, PoolNodes
-from poolkeeper.backends.azure.autoscale import ADVICE_LIFETIME, Adviser, DeadNodes
+from poolkeeper.backends.azure.autoscale import ADVICE_LIFETIME, DeadNodes, FormulaBuilder
 from poolkeeper.planning.autoscaling import Scaler
 from poolkeeper.planning.pace import Pace
 from tests.support.builders import make_job, make_pool, observed, snapshots
@@ -49,7 +49,7 @@ def test_the_cover_stops_at_max_dedicated_nodes():
 
 
 def test_advice_is_sent_again_only_for_news_or_before_it_lapses():
-    pool, adviser = make_pool("azure"), Adviser(Pace())
+    pool, adviser = make_pool("azure"), FormulaBuilder(Pace())
     busy, idle = (
         Scaler(pool.status, Pace()).decide(pool, observed(pool), jobs, 0) for jobs in (snapshots(make_job()), [])
     )

@@ -42,7 +42,7 @@ def make_job(count=1, cpu=1, memory=None, gpu=0, created=0.0, items=None, **fiel
     arrival = next(_arrivals)
     ledger = Ledger(2, f"00000000-0000-0000-0000-{arrival:012}", created, arrival, total=len(items) if items else count)
     job = Job("default", f"job-{arrival}", spec, ledger)
-    job.provide(Inputs(items=items and Items(items)))
+    job.set_inputs(Inputs(items=items and Items(items)))
     return job
 
 
@@ -58,7 +58,7 @@ def snapshots(*jobs):
 
 def report(job, *task_events):
     for task_event in task_events:
-        job.take_in(ANY_POOL, task_event, 0.0)
+        job.apply_event(ANY_POOL, task_event, 0.0)
 
 
 def take(job, count=1):
@@ -70,7 +70,7 @@ def take(job, count=1):
 
 def end(job, index, exit_code=0, seconds=1.0):
     outcome = Outcome.ERROR if exit_code else Outcome.SUCCEEDED
-    job.take_in(ANY_POOL, Ended(index, job.ledger.failures.get(index) + 1, outcome, seconds, exit_code), 0.0)
+    job.apply_event(ANY_POOL, Ended(index, job.ledger.failures.get(index) + 1, outcome, seconds, exit_code), 0.0)
 
 
 def observed(pool, dedicated=0, spot=0, **fields):

@@ -10,7 +10,7 @@ class ConfigMaps:
     async def request(self, method, path, body=None, **_):
         path = f"{path}/{body['metadata']['name']}" if method == "POST" else path
         if method != "POST" and path not in self.bodies:
-            raise kube_api.ApiRefusal(kube_api.NOT_FOUND, "not found")
+            raise kube_api.ApiError(kube_api.NOT_FOUND, "not found")
         if method == "DELETE":
             return self.bodies.pop(path)
         if body:

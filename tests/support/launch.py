@@ -9,7 +9,7 @@ import pytest
 
 from poolkeeper.jobs import launcher
 from poolkeeper.jobs.log_tails import read_log_tail
-from poolkeeper.jobs.task import RunTerms
+from poolkeeper.jobs.task import RunInfo
 from tests.support.builders import make_task
 
 UID = "00000000-0000-0000-0000-000000000001"
@@ -27,11 +27,11 @@ class Launch:
         self.storage, self.scratch, self.tools = (folder / name for name in ("the storage", "tmp", "tools"))
         for each in (self.storage, self.scratch, self.tools):
             each.mkdir()
-        self.uid, self.count, self.terms = UID, 100, RunTerms("job", 0, "0-99")
+        self.uid, self.count, self.terms = UID, 100, RunInfo("job", 0, "0-99")
         self.read_at = 0
 
     def begin_rerun(self, tasks, **terms):
-        self.terms = RunTerms("job", self.terms.began + 1, tasks, **terms)
+        self.terms = RunInfo("job", self.terms.began + 1, tasks, **terms)
         self.read_at += 1
 
     def start(self, script, *arguments, index=7, files=None, outputs="out", env=None, command=None, **fields):

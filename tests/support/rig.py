@@ -20,7 +20,7 @@ from poolkeeper.controller.ledger_store import read_inline
 from poolkeeper.controller.manager import Manager
 from poolkeeper.planning.pace import Pace
 from poolkeeper.settings import Settings
-from poolkeeper.simulation.cloud import TICK, Fate
+from poolkeeper.simulation.cloud import TICK, TryOutcome
 from poolkeeper.simulation.cluster import MemoryCluster
 from poolkeeper.simulation.scenario import Assumptions, Report
 from poolkeeper.simulation.trace import Trace
@@ -127,7 +127,7 @@ class Tasks:
     """Records every try. `fate(run)` says how long one takes and how it ends."""
 
     def __init__(self):
-        self.fate = lambda run: Fate(60)
+        self.fate = lambda run: TryOutcome(60)
         self.runs, self._running = [], {}
 
     def begin(self, run, vm, now):
@@ -185,7 +185,7 @@ class Rig:
         self.cloud.client = Line(self._client, self, Reason.CLOUD_UNAVAILABLE)
         self._lines = [cluster, self.cloud.client]
         context = replace(Context(Settings.model_construct(), Pace(), self.clock), **self._context)
-        self.manager = Manager(cluster, context, {self.backend: self.cloud.kind()})
+        self.manager = Manager(cluster, context, {self.backend: self.cloud.provider()})
         self.cluster.watch(self.manager)
 
     async def stop(self):
@@ -328,7 +328,7 @@ class Rig:
 async def busy_rig(backend, **pool_fields):
     """A rig with a pool, and a job whose eight long tasks all run."""
     async with Rig(backend) as rig:
-        rig.tasks.fate = lambda _: Fate(10_000)
+        rig.tasks.fate = lambda _: TryOutcome(10_000)
         pool, job = rig.pool(**pool_fields), rig.job(count=8)
         await rig.running(job, 8)
         yield rig, pool, job

@@ -352,14 +352,14 @@ class JobSpec(Model):
         return [self.pool] if self.pool else []
 
     @property
-    def is_spread(self) -> bool:
+    def has_several_pools(self) -> bool:
         """Whether the job has several pools."""
         return self.pools is not None and len(self.pools) > 1
 
     @property
-    def is_rationed(self) -> bool:
+    def may_hand_back_tasks(self) -> bool:
         """Whether a pool may be told at any time to hand back the job's queued tasks."""
-        return self.is_spread or self.max_cost is not None
+        return self.has_several_pools or self.max_cost is not None
 
     @property
     def in_order(self) -> bool:
@@ -373,7 +373,7 @@ class JobSpec(Model):
         return self.count or len(self.items or ())
 
     @property
-    def present_rerun_options(self) -> RerunOptions | None:
+    def current_rerun_options(self) -> RerunOptions | None:
         """The options of the current rerun. None if there are none, or they were for an earlier rerun."""
         if self.rerun_options and self.rerun_options.rerun == self.rerun:
             return self.rerun_options

@@ -45,7 +45,7 @@ class UsageSummary(Model):
     """A better resource request, if the usage clearly suggests one."""
 
 
-class PoolPart(Model):
+class JobPoolStatus(Model):
     """The progress of a job in one of its pools."""
 
     name: str
@@ -122,7 +122,7 @@ class JobStatus(Model):
     """The folder of the pool's storage that holds what each task's last failed try wrote, under the task's index."""
     usage: UsageSummary | None = None
     """The time, memory and money that the job has used."""
-    pools: list[PoolPart] | None = None
+    pools: list[JobPoolStatus] | None = None
     """For a job with several pools: its progress in each pool."""
     rerun: int | None = None
     """The rerun that this status describes. Absent in the first run. It also rises when the operator redoes tasks."""

@@ -18,7 +18,7 @@ CONFLICT = 409
 _PAGE_SIZE = "500"
 
 
-class ApiRefusal(Problem):
+class ApiError(Problem):
     """The Kubernetes API server answered a request with an error status."""
 
     def __init__(self, status: int, message: str) -> None:
@@ -28,7 +28,7 @@ class ApiRefusal(Problem):
 
 
 class KubeApi(Protocol):
-    """A client of the Kubernetes API. Calls raise `ApiRefusal`, or another `Problem` if the server can't be reached."""
+    """A client of the Kubernetes API. Calls raise `ApiError`, or another `Problem` if the server can't be reached."""
 
     async def request(
         self,
@@ -50,7 +50,7 @@ class KubeApi(Protocol):
 async def read_if_there(api: KubeApi, path: str, accept: str = JSON) -> Json | None:
     try:
         body: Json = await api.request("GET", path, accept=accept)
-    except ApiRefusal as error:
+    except ApiError as error:
         if error.status == NOT_FOUND:
             return None
         raise
@@ -85,7 +85,7 @@ async def write_config_map(api: KubeApi, namespace: str, name: str, owner: Json,
     body = job_config_map(name, owner, content)
     try:
         written = await api.request("PUT", config_map_path(namespace, name), body, accept=METADATA)
-    except ApiRefusal as error:
+    except ApiError as error:
         if error.status != NOT_FOUND:
             raise
         written = await api.request("POST", config_map_path(namespace), body, accept=METADATA)
@@ -97,6 +97,6 @@ async def delete_config_map(api: KubeApi, namespace: str, name: str) -> bool:
     """Return False if the ConfigMap doesn't exist, or may not be deleted."""
     try:
         await api.request("DELETE", config_map_path(namespace, name))
-    except ApiRefusal:
+    except ApiError:
         return False
     return True

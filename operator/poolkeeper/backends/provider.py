@@ -107,6 +107,6 @@ class Provider(ABC):
         """Remove what this provider keeps of a deleted job, even if the pool has gone. False if nothing was kept."""
         return False
 
-    async def tidy(self, owned_uids: Callable[[], Collection[str]], context: Context) -> None:
+    async def collect_garbage(self, owned_uids: Callable[[], Collection[str]], context: Context) -> None:
         """Remove what must not outlast its job, even if the job was abandoned."""
         return

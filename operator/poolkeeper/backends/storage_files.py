@@ -32,10 +32,10 @@ class StorageFiles:
     """Writes the operator's files to a pool's storage, including the marker by which tasks verify their mount."""
 
     def __init__(
-        self, pool: Pool, host: Host, context: Context, write: WriteFile, weaker_proof: str = launcher.ANY_FUSE_MOUNT
+        self, pool: Pool, host: Host, context: Context, write: WriteFile, fallback_proof: str = launcher.ANY_FUSE_MOUNT
     ) -> None:
-        """`weaker_proof` becomes the pool's `storage_proof` if the marker can't be written."""
-        self._weaker_proof = weaker_proof
+        """`fallback_proof` becomes the pool's `storage_proof` if the marker can't be written."""
+        self._fallback_proof = fallback_proof
         self._pool = pool
         self._host = host
         self._context = context
@@ -81,6 +81,6 @@ class StorageFiles:
         if cause.reason is not Reason.CLOUD_UNAVAILABLE:
             self._next_check = self._context.clock.steady() + _POLLS_AFTER_REFUSAL * self._context.pace.poll
         if is_new:
-            self._pool.storage_proof = self._weaker_proof
+            self._pool.storage_proof = self._fallback_proof
             message = f"can't write the storage's marker, so tasks can't tell it from another mount: {cause.message}"
             self._host.event(Cause(Reason.STORAGE_UNUSABLE, message))

@@ -22,7 +22,7 @@ from poolkeeper.cli.text import plural, printable, table_lines
 from poolkeeper.client import Client
 from poolkeeper.client.session import Session
 from poolkeeper.controller import restores
-from poolkeeper.controller.orphans import Listing, survey
+from poolkeeper.controller.orphans import Listing, list_accounts
 from poolkeeper.controller.secrets import Secrets
 from poolkeeper.jobs.pool import Pool
 from poolkeeper.kube.installation import CRD, read_installation
@@ -64,7 +64,7 @@ class _Search:
     async def run(self, context: Context, manifests: list[Manifests], remove: bool) -> None:
         pools = [_pool(self.session.namespace, name, spec) for file in manifests for name, spec in file.pools.items()]
         pools += await self._pools_in_cluster()
-        async with survey(pools, Secrets(self.session.cluster, 0).read, PROVIDERS, context) as found:
+        async with list_accounts(pools, Secrets(self.session.cluster, 0).read, PROVIDERS, context) as found:
             self.accounts = len(found.listings)
             for pool, _, cause in found.unlisted:
                 self.errors.append(f"can't list the account of pool {pool.namespace}/{pool.name}: {cause.message}")

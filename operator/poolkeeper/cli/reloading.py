@@ -10,7 +10,7 @@ from pyroaring import AbstractBitMap
 
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.api.job import ItemsFrom
-from poolkeeper.backends.kube_api import ApiRefusal
+from poolkeeper.backends.kube_api import ApiError
 from poolkeeper.cli import local_files
 from poolkeeper.cli.local_files import Sources
 from poolkeeper.cli.text import printable
@@ -101,7 +101,7 @@ class LocalEdits:
             yield
         except Problem as problem:
             # If the API server or the operator gave no answer, the rerun may yet start with the new contents.
-            if isinstance(problem, ApiRefusal) or problem.cause.reason is not Reason.KUBERNETES_UNAVAILABLE:
+            if isinstance(problem, ApiError) or problem.cause.reason is not Reason.KUBERNETES_UNAVAILABLE:
                 for name, values in earlier.items():
                     await creation.update_config_map(client.access, name, values, keep_others=False)
             raise

@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator, Callable
 
 from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem, Reason
-from poolkeeper.backends.kube_api import FORBIDDEN, ApiRefusal, Json
+from poolkeeper.backends.kube_api import FORBIDDEN, ApiError, Json
 from poolkeeper.backends.kubernetes.pod_body import STORAGE_PATH, plain_pod_spec
-from poolkeeper.backends.kubernetes.pods import CONTAINER, pods_path, trouble_of
+from poolkeeper.backends.kubernetes.pods import CONTAINER, pods_path, wait_cause_of_status
 from poolkeeper.client.pod_store import PodStore
 from poolkeeper.client.session import Session
 from poolkeeper.jobs.pool import Pool
@@ -30,7 +30,7 @@ async def open_claim(session: Session, pool: Pool, unlistable: Callable[[Problem
     owner = (await session.read(names.POOL_KIND, pool.name))["metadata"]["uid"]
     try:
         created = await connection.request("POST", pods_path(pool.namespace), _body(pool, owner))
-    except ApiRefusal as error:
+    except ApiError as error:
         reason = Reason.INVALID_CREDENTIALS if error.status == FORBIDDEN else Reason.STORAGE_UNUSABLE
         raise Problem(reason, f"it takes a pod to reach claim {claim}, and that is refused: {error.said}") from None
     path = pods_path(pool.namespace, created["metadata"]["name"])
@@ -68,7 +68,7 @@ async def _until_running(session: Session, path: str, error_prefix: str) -> None
     loop = asyncio.get_running_loop()
     deadline = loop.time() + _START_TIMEOUT_SECONDS
     while (status := (await session.connection.request("GET", path))["status"])["phase"] != "Running":
-        cause = trouble_of(status)
+        cause = wait_cause_of_status(status)
         is_hopeless = status["phase"] != "Pending" or (cause and cause.reason is not Reason.UNSCHEDULABLE)
         if is_hopeless or loop.time() > deadline:
             why = cause.message if cause else status.get("message", f"it is {status['phase']}")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from poolkeeper.api import names
 from poolkeeper.api.conditions import ConditionType, Problem, Reason
-from poolkeeper.backends.kube_api import ApiRefusal
+from poolkeeper.backends.kube_api import ApiError
 from poolkeeper.backends.output import Chunk
 from poolkeeper.client import copying, history
 from poolkeeper.client.history import TryList
@@ -241,7 +241,7 @@ class Client:
 
 
 def _is_transient(problem: Problem) -> bool:
-    if isinstance(problem, ApiRefusal):
+    if isinstance(problem, ApiError):
         return problem.status >= 429
     return problem.cause.reason is Reason.KUBERNETES_UNAVAILABLE
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.api.storage import ON_POOL, OWN_FOLDER
+from poolkeeper.storage.copy_cache import CopyCache, Download, open_copy_cache
 from poolkeeper.storage.folder import FolderStore
-from poolkeeper.storage.notes import Download, Notes, open_notes
 from poolkeeper.storage.store import Entry, Store, no_such_file, normal_path
 from poolkeeper.storage.transfer import FILES_AT_ONCE, CopyTotals, FileCopy, Transfer
 
@@ -72,7 +72,7 @@ async def copy(request: CopyRequest, storage: Store, totals: CopyTotals) -> None
         await _require_folders(source, target)
         # The storage's own folder is left out, unless the path on the pool lies in it.
         files = _contents(source, target, without=None if on_pool.path else OWN_FOLDER)
-    async with open_notes() as notes:
+    async with open_copy_cache() as notes:
         on_done = None if request.is_upload else partial(_record_download, notes, request.pool, disk)
         await Transfer(source.store, target.store, notes, totals, on_done).run(files)
         if not request.is_upload and not original and not totals.failed_files:
@@ -83,11 +83,11 @@ async def copy(request: CopyRequest, storage: Store, totals: CopyTotals) -> None
         raise Problem(Reason.STORAGE_UNUSABLE, "; ".join(totals.first_failures) + more)
 
 
-async def _record_download(notes: Notes, pool: str, disk: Store, file: FileCopy) -> None:
+async def _record_download(notes: CopyCache, pool: str, disk: Store, file: FileCopy) -> None:
     await notes.add_download(Download(disk.url(file.target_path), f"{pool}:{file.original.path}"))
 
 
-async def _no_longer_on_storage(notes: Notes, pool: str, on_pool: _Side, local: _Side) -> list[str]:
+async def _no_longer_on_storage(notes: CopyCache, pool: str, on_pool: _Side, local: _Side) -> list[str]:
     """The local files that were downloaded from this folder of the storage, and are no longer there."""
     local_folder = local.store.url("")
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem, Reason
-from poolkeeper.backends.kube_api import CONFLICT, ApiRefusal, config_map_path, job_as_owner
+from poolkeeper.backends.kube_api import CONFLICT, ApiError, config_map_path, job_as_owner
 from poolkeeper.client.job_view import JobView
 from poolkeeper.client.session import Session
 from poolkeeper.client.submission import Submission, data_fields
@@ -28,7 +28,7 @@ async def create(session: Session, submission: Submission) -> JobView:
         job = await _create_job(session, submission.job, dry_run=False)
     except Problem as problem:
         # After no answer, or if another job took the name first, a job may be using the ConfigMaps.
-        if isinstance(problem, ApiRefusal):
+        if isinstance(problem, ApiError):
             for name in created:
                 await session.cluster.delete_config_map(session.namespace, name)
         raise
@@ -48,7 +48,7 @@ async def _create_job(session: Session, body: Body, dry_run: bool) -> JobView:
         query["dryRun"] = "All"
     try:
         return JobView(await session.connection.request("POST", path, body, query=query))
-    except ApiRefusal as error:
+    except ApiError as error:
         if error.status != CONFLICT:
             raise
         advice = f"choose another name, rerun it, or delete it with: kubectl delete ajob {name}"
@@ -64,7 +64,7 @@ async def _put_config_map(session: Session, body: Body, job_name: str) -> None:
     request = session.connection.request
     try:
         await request("POST", config_map_path(session.namespace), body)
-    except ApiRefusal as error:
+    except ApiError as error:
         if error.status != CONFLICT:
             raise
         meta = (await request("GET", config_map_path(session.namespace, name)))["metadata"]

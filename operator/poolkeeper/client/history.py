@@ -12,7 +12,7 @@ from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem, Reason, timestamp
 from poolkeeper.api.job_status import RecordPages
 from poolkeeper.api.matrix import read_matrix
-from poolkeeper.backends.kube_api import FORBIDDEN, ApiRefusal
+from poolkeeper.backends.kube_api import FORBIDDEN, ApiError
 from poolkeeper.client.job_view import JobView
 from poolkeeper.client.session import Session
 from poolkeeper.controller.cluster import Ref
@@ -100,7 +100,7 @@ async def all_tries(session: Session, job: JobView) -> TryList:
             data = await session.cluster.read_config_map(session.namespace, archive_name(job.original_uid, number))
             if data:
                 archived |= {int(key): base64.b64encode(page).decode() for key, page in data.values.items()}
-    except ApiRefusal as error:
+    except ApiError as error:
         if error.status != FORBIDDEN:
             raise
         why_missing = "are in ConfigMaps, which you may not read"

@@ -10,7 +10,7 @@ from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
 from poolkeeper.api.conditions import Problem, Reason
-from poolkeeper.backends.kube_api import FORBIDDEN, ApiRefusal
+from poolkeeper.backends.kube_api import FORBIDDEN, ApiError
 from poolkeeper.backends.kubernetes.pods import pods_path
 from poolkeeper.client.claim_pod import open_claim
 from poolkeeper.client.copying import CopyRequest
@@ -64,7 +64,7 @@ async def _local_store(session: Session, pool: Pool, request: CopyRequest, total
     namespace, _ = await session.operator_deployment()
     pod_path = pods_path(namespace, local.host)
     # If the API server refuses, the host is not a pod, or not one that this user may see.
-    with contextlib.suppress(ApiRefusal):
+    with contextlib.suppress(ApiError):
         await session.connection.request("GET", pod_path)
         label = f"{local.host}:{local.path}"
         return PodStore(session.connection, pod_path, _OPERATOR_CONTAINER, local.path, label, unlistable=totals.fail)
@@ -85,7 +85,7 @@ async def _secret(session: Session, pool: Pool, settings: Settings) -> dict[str,
     if name := storage.credentials_secret or cloud.credentials_secret:
         try:
             secret = await secret_reader(session)(name)
-        except ApiRefusal as error:
+        except ApiError as error:
             if error.status != FORBIDDEN:
                 raise
             cause = f"you may not read Secret {name}"

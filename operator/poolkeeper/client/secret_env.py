@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem, Reason
-from poolkeeper.backends.kube_api import ApiRefusal, job_as_owner
+from poolkeeper.backends.kube_api import ApiError, job_as_owner
 from poolkeeper.client import creation
 from poolkeeper.client.job_view import JobView
 from poolkeeper.client.session import Session
@@ -42,7 +42,7 @@ class SecretEnv:
             job = await creation.create(self._session, submission)
         except Problem as problem:
             # If the API server gave no answer, the job may exist and need the Secret.
-            if isinstance(problem, ApiRefusal) or problem.cause.reason is not Reason.KUBERNETES_UNAVAILABLE:
+            if isinstance(problem, ApiError) or problem.cause.reason is not Reason.KUBERNETES_UNAVAILABLE:
                 with contextlib.suppress(Problem):
                     await request("DELETE", path)
             raise

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Sequence
 
 from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem, Reason
-from poolkeeper.backends.kube_api import FORBIDDEN, ApiRefusal
+from poolkeeper.backends.kube_api import FORBIDDEN, ApiError
 from poolkeeper.client.job_view import JobView
 from poolkeeper.controller.cluster import Body
 from poolkeeper.kube.cluster import KubeCluster
@@ -38,7 +38,7 @@ class Session:
             raise Problem(Reason.INVALID_SPEC, f"{prefix}/{name} is no name; state the namespace on its own")
         try:
             body = await self.cluster.read(kind, self.namespace, name) if name else None
-        except ApiRefusal as error:
+        except ApiError as error:
             if error.status != FORBIDDEN:
                 raise
             rights = f"get on {names.PLURALS[kind]} in namespace {self.namespace}"

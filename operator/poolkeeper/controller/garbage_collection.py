@@ -19,7 +19,7 @@ async def collect_garbage_forever(known: KnownObjects, providers: Providers, con
         await asyncio.sleep(max(_INTERVAL / context.settings.cloud_speedup, _MIN_INTERVAL))
         for name, provider in providers.items():
             try:
-                await provider.tidy(known.owned_uids, context)
+                await provider.collect_garbage(known.owned_uids, context)
             except Problem as problem:
                 log.warning("can't tidy up after %s pools: %s", name, problem)
             except Exception:

@@ -46,7 +46,7 @@ class PoolHost:
             check = self._pool_queue.checks.get(job.uid)
             now = self._tracked.clock.now()
             for task_event in task_events:
-                found.take_in(self._pool, task_event, now)
+                found.apply_event(self._pool, task_event, now)
                 if check and isinstance(task_event, Ended) and task_event.outcome is Outcome.SUCCEEDED:
                     check.check_success(found, task_event)
 

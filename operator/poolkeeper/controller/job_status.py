@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from poolkeeper.api.conditions import Cause, Notice, Reason, timestamp
-from poolkeeper.api.job_status import JobStatus, Phase, PoolPart, TaskFailure
+from poolkeeper.api.job_status import JobPoolStatus, JobStatus, Phase, TaskFailure
 from poolkeeper.jobs import launcher, notices
 from poolkeeper.jobs.indexes import format_indexes
 from poolkeeper.jobs.job import Job
@@ -45,8 +45,8 @@ def phase(job: Job) -> Phase:
 
 def wait_in(pool_state: JobPoolState, pool_wait: Cause) -> Cause:
     """Why the job waits in one pool. `pool_wait` is the cause that applies to all of that pool's jobs."""
-    if pool_state.obstacle and (pool_state.refusal or pool_state.obstacle.reason in _SHOWN_WHILE_RUNNING):
-        return pool_state.obstacle
+    if pool_state.blocking_cause and (pool_state.refusal or pool_state.blocking_cause.reason in _SHOWN_WHILE_RUNNING):
+        return pool_state.blocking_cause
     return pool_state.backend_wait or pool_wait
 
 
@@ -68,7 +68,7 @@ def home_pool(job: Job) -> str:
     return next((name for name, pool_state in job.pool_states.items() if pool_state.pool), job.spec.pool_names[0])
 
 
-def parts(job: Job, waits: Mapping[str, Cause], logs: Mapping[str, str | None]) -> list[PoolPart]:
+def parts(job: Job, waits: Mapping[str, Cause], logs: Mapping[str, str | None]) -> list[JobPoolStatus]:
     """The entries of `status.pools`. `waits` and `logs` are by pool name."""
     usage = job.ledger.usage or Usage()
     entries = []
@@ -79,7 +79,7 @@ def parts(job: Job, waits: Mapping[str, Cause], logs: Mapping[str, str | None]) 
         if job.finished or (wait and wait.reason in ORDINARY_WAITS and wait.reason is not Reason.POOL_SHORT):
             wait = None
         entries.append(
-            PoolPart(
+            JobPoolStatus(
                 name=name,
                 running=running,
                 queued=len(job.held_in(name)) - running,

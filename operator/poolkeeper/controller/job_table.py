@@ -177,7 +177,7 @@ class JobTable:
             if tracked.deleting and (tracked.given_up or not tracked.needs_cleanup):
                 self._work_queue.start(tracked, "let go", partial(self._remove_finalizer, tracked))
             elif tracked.deleting and tracked.problem:
-                tracked.set_trouble(ConditionType.CLEANUP_BLOCKED, cleanup_blocked(tracked.problem))
+                tracked.set_error_condition(ConditionType.CLEANUP_BLOCKED, cleanup_blocked(tracked.problem))
         self.dependencies.update_dependents(tracked)
         for pool_queue in pool_queues:
             self.drop_if_unused(tracked.ref.namespace, pool_queue.name)
@@ -205,10 +205,10 @@ class JobTable:
         if not tracked.leaving:
             self._sync_with_dependencies(tracked, job)
         if tracked.leaving:
-            job.dismiss()
+            job.mark_deleting()
         elif not job.finished:
             self._prepare(tracked, job, pool_queues)
-        elif job.wants_rerun and (options := job.spec.present_rerun_options):
+        elif job.wants_rerun and (options := job.spec.current_rerun_options):
             self._work_queue.start(tracked, "rerun", partial(reruns.rerun_with_options, tracked, job, options))
         self._sources.record(tracked, job)
         for pool_queue in pool_queues:
@@ -262,7 +262,7 @@ class JobTable:
             else:
                 tracked.problem = None
                 try:
-                    job.provide(inputs.inline_inputs(job, self._clock.now()))
+                    job.set_inputs(inputs.inline_inputs(job, self._clock.now()))
                 except Problem as problem:
                     job.stop(problem.cause)
         self._finish_if_withdrawn(tracked, job, pool_queues)
@@ -320,7 +320,7 @@ class JobTable:
                 stranded = None if tracked.abandoned or tracked.is_overdue else problem.cause
         if stranded and not has_erased:
             tracked.problem = stranded
-            tracked.set_trouble(ConditionType.CLEANUP_BLOCKED, cleanup_blocked(stranded))
+            tracked.set_error_condition(ConditionType.CLEANUP_BLOCKED, cleanup_blocked(stranded))
             raise Problem(stranded.reason, stranded.message)
         await self.dependencies.save_dependents(tracked)
         was_in_cluster = not tracked.gone
@@ -372,5 +372,5 @@ async def _read_inputs(tracked: TrackedJob, job: Job, upstreams: Sequence[Job | 
             raise
         job.stop(problem.cause)
     else:
-        job.provide(None if job.finished else read)
+        job.set_inputs(None if job.finished else read)
     tracked.problem = None

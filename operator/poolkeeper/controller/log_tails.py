@@ -33,7 +33,7 @@ class LogTails:
     async def read(self, backend: Backend, jobs: Sequence[Job]) -> None:
         now = self._context.clock.steady()
         name = self._pool.name
-        due = {job.ref.uid: job for job in jobs if job.unread_in(name) and not job.dismissed}
+        due = {job.ref.uid: job for job in jobs if job.unread_in(name) and not job.is_deleting}
         self._asked = {
             uid: {ended_try: self._asked.get(uid, {}).get(ended_try, now) for ended_try in job.unread_in(name)}
             for uid, job in due.items()

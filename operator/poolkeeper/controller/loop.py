@@ -165,7 +165,7 @@ class PoolLoop:
         self._table.set_unavailable(self._pool_queue, tracked.error)
         pool_metrics.count_error(tracked.ref)
         if tracked.deleting and tracked.error:
-            tracked.set_trouble(ConditionType.CLEANUP_BLOCKED, readiness.cleanup_blocked(tracked.error))
+            tracked.set_error_condition(ConditionType.CLEANUP_BLOCKED, readiness.cleanup_blocked(tracked.error))
         tracked.report(tracked.error)
         self._report_jobs(tracked.error)
 

@@ -39,7 +39,7 @@ class Manager:
         uids = UidRegistry(self.known)
         self._table = JobTable(context, providers, uids)
         secrets = Secrets(cluster, 2 * context.pace.poll)
-        self._services = LoopContext(
+        self._shared = LoopContext(
             context, providers, self._table, uids, secrets, PassThrottle(), Plans(self._table, context)
         )
         self._tracking = TrackingContext(
@@ -92,7 +92,7 @@ class Manager:
             key = (tracked.ref.namespace, tracked.ref.name)
             if key not in self._loops:
                 self._table.record_pool(*key, exists=True)
-                self._loops[key] = PoolLoop(tracked.ref.namespace, tracked.ref.name, self._services)
+                self._loops[key] = PoolLoop(tracked.ref.namespace, tracked.ref.name, self._shared)
             if (namesake := self._loops[key].latest) and not namesake.gone:
                 if namesake.version > tracked.version:
                     # This is a late watch event about a pool that has been deleted.
@@ -130,16 +130,16 @@ class Manager:
     def owned_uids(self) -> set[str]:
         """Every uid that may name a cloud object which is still looked after."""
         original = (tracked.original_uid for tracked in self.known.values())
-        return {*self.known, *original, *self._services.uids.by_uid}
+        return {*self.known, *original, *self._shared.uids.by_uid}
 
     def pool_names(self) -> set[PoolName]:
         """Includes pools that can't be used, and pools that have vanished and are still being cleaned up."""
-        everything = (*self.known.values(), *self._services.uids.by_uid.values())
+        everything = (*self.known.values(), *self._shared.uids.by_uid.values())
         pools = (tracked for tracked in everything if isinstance(tracked, TrackedPool))
         return {PoolName(pool.ref.namespace, pool.ref.name, pool.original_uid) for pool in pools}
 
     async def secret(self, namespace: str, name: str) -> dict[str, str]:
-        return await self._services.secrets.read(namespace, name)
+        return await self._shared.secrets.read(namespace, name)
 
     def export_metrics(self) -> None:
         for loop in self._loops.values():
@@ -147,7 +147,7 @@ class Manager:
         pool_metrics.export_waiting(self.known.values())
 
     def stuck_pools(self) -> Iterator[str]:
-        now = self._services.context.clock.steady()
+        now = self._shared.context.clock.steady()
         for loop, task in self._running.items():
             if task.done() or now - (loop.pass_began or now) > _STUCK_AFTER:
                 yield f"{loop.namespace}/{loop.name}"
@@ -162,4 +162,4 @@ class Manager:
         await asyncio.gather(self._table.stop(), *tasks, return_exceptions=True)
         if flushes := [asyncio.create_task(tracked.flush()) for tracked in self.known.values()]:
             await asyncio.wait(flushes, timeout=_FLUSH_TIMEOUT)
-        await self._services.context.accounts.close()
+        await self._shared.context.accounts.close()

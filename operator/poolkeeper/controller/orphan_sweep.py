@@ -10,7 +10,7 @@ from poolkeeper import metrics
 from poolkeeper.api.conditions import Reason
 from poolkeeper.backends.provider import CloudObject, Context, PoolName
 from poolkeeper.backends.registry import Providers
-from poolkeeper.controller.orphans import AccountListings, survey
+from poolkeeper.controller.orphans import AccountListings, list_accounts
 from poolkeeper.jobs.pool import Pool
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ class OrphanSweep:
         pool_names = set(self._known.pool_names())
         former = [account.pool for account in self._accounts.values() if account.pool.uid not in pools]
         searched = [*pools.values(), *former]
-        async with survey(searched, self._known.secret, self._providers, self._context) as found:
+        async with list_accounts(searched, self._known.secret, self._providers, self._context) as found:
             owners.update(self._known.owned_uids())
             pool_names.update(self._known.pool_names())
             self._record_listings(found, owners, pool_names, pools.keys())

@@ -64,7 +64,7 @@ class AccountListings:
 
 
 @contextlib.asynccontextmanager
-async def survey(
+async def list_accounts(
     pools: Iterable[Pool], secret: SecretSource, providers: Providers, context: Context
 ) -> AsyncIterator[AccountListings]:
     """Lists each of the pools' accounts once. The inventories stay open until the block ends."""

@@ -41,7 +41,7 @@ class _PoolEntry:
 
 def needs_plan(job: Job) -> bool:
     """Whether the job needs the planner. Any other job just takes its pool's free slots, in queue order."""
-    return job.spec.is_rationed or job.spec.finish_within is not None
+    return job.spec.may_hand_back_tasks or job.spec.finish_within is not None
 
 
 class Plans:
@@ -150,9 +150,9 @@ def _has_dedicated_pool_behind_spot(pool_states: Iterable[JobPoolState]) -> bool
 
 
 def _is_ruled_out(pool_state: JobPoolState, tracked: TrackedJob, has_published: bool) -> bool:
-    if pool_state.obstacle:
+    if pool_state.blocking_cause:
         # A pool that is about to look at the job for the first time is waited for.
-        return has_published or pool_state.obstacle is not UNCHECKED
+        return has_published or pool_state.blocking_cause is not UNCHECKED
     if len(tracked.pool_names) == 1:
         return False
     return pool_state.name in tracked.unusable_pools or (pool_state.pool is not None and pool_state.pool.only_watches)
@@ -206,7 +206,7 @@ def _why_cap_blocks(job: Job, budget: JobBudget) -> Cause | None:
     usable = [
         pool_state
         for pool_state in job.pool_states.values()
-        if pool_state.name in budget.task_costs and not pool_state.obstacle
+        if pool_state.name in budget.task_costs and not pool_state.blocking_cause
     ]
     if job.submitted or not job.ready or not usable:
         return None

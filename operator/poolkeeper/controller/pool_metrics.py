@@ -100,10 +100,10 @@ def _export_jobs(labels: tuple[str, str], jobs: Iterable[TrackedJob]) -> None:
     at_risk = 0
     for tracked in jobs:
         if job := tracked.job:
-            is_home = not job.spec.is_spread or job_status.home_pool(job) == labels[1]
+            is_home = not job.spec.has_several_pools or job_status.home_pool(job) == labels[1]
             phases[job_status.phase(job)] += is_home
             at_risk += is_home and not job.finished and tracked.holds(ConditionType.DEADLINE_AT_RISK)
-            counts = _counts_in(job, labels[1], is_home) if job.spec.is_spread else job_status.counts(job)
+            counts = _counts_in(job, labels[1], is_home) if job.spec.has_several_pools else job_status.counts(job)
             for state, count in counts.items():
                 if not (job.finished and state == "queued"):
                     tasks[state] += count

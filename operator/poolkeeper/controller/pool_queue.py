@@ -52,7 +52,7 @@ class PoolQueue:
         self.pool = pool
         for tracked in self.all.values():
             if tracked.job:
-                tracked.job.enter(pool)
+                tracked.job.attach_pool(pool)
                 self._look_for_abandoned_work(tracked.job)
 
     def _look_for_abandoned_work(self, job: Job) -> None:
@@ -77,7 +77,7 @@ class PoolQueue:
         uid = job.ref.uid
         self.replaced |= self.all.get(uid, tracked) is not tracked
         if self.pool:
-            job.enter(self.pool)
+            job.attach_pool(self.pool)
         if self.all.get(uid) is not tracked:
             self.checks.pop(uid, None)
             if tracked.store.text:

@@ -73,7 +73,7 @@ class RestoreCheck:
         """
         if self._waits_for_all and self._unanswered and now - self._heard_at < timeout:
             return False
-        has_changed = self._has_new_runs or (self._waits_for_all and job.spec.is_spread)
+        has_changed = self._has_new_runs or (self._waits_for_all and job.spec.has_several_pools)
         if self._has_new_runs:
             unmarked = (tasks for run, tasks in self._lost_runs.items() if run.number > self._marked_up_to)
             job.record_lost_runs(max(run.number for run in self._lost_runs), BitMap().union(BitMap(), *unmarked))

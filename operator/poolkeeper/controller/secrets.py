@@ -3,7 +3,7 @@
 import asyncio
 
 from poolkeeper.api.conditions import Cause, Problem, Reason
-from poolkeeper.backends.kube_api import FORBIDDEN, ApiRefusal
+from poolkeeper.backends.kube_api import FORBIDDEN, ApiError
 from poolkeeper.controller.cluster import Cluster, Data
 from poolkeeper.controller.inputs import require_task_label
 
@@ -54,7 +54,7 @@ class Credentials:
         try:
             values = await self._secrets.read(self._namespace, name)
         except Problem as problem:
-            is_forbidden = isinstance(problem, ApiRefusal) and problem.status == FORBIDDEN
+            is_forbidden = isinstance(problem, ApiError) and problem.status == FORBIDDEN
             is_lost = is_forbidden or problem.cause.reason is Reason.SECRET_NOT_FOUND
             if not (is_lost and for_cleanup and name in self._last_good):
                 raise

@@ -6,12 +6,12 @@ from typing import TypeVar
 from poolkeeper.api.conditions import Cause, ConditionType, Problem, Reason
 from poolkeeper.backends.protocol import Backend
 from poolkeeper.controller import pool_metrics, readiness
-from poolkeeper.controller.balancer import PoolReconciler
 from poolkeeper.controller.host import PoolHost
 from poolkeeper.controller.log_tails import LogTails
 from poolkeeper.controller.loop_context import LoopContext
 from poolkeeper.controller.lost_work import LostWork
 from poolkeeper.controller.pool_queue import PoolQueue
+from poolkeeper.controller.reconciler import PoolReconciler
 from poolkeeper.controller.tracked_job import TrackedJob
 from poolkeeper.controller.tracked_pool import TrackedPool
 from poolkeeper.controller.withdrawals import Withdrawals
@@ -98,7 +98,7 @@ class PoolSession:
 
     def _jobs_under_way(self) -> list[str]:
         return [
-            job.ref.name for job in self._pool_queue.live if is_under_way(job, self.pool.name) and not job.dismissed
+            job.ref.name for job in self._pool_queue.live if is_under_way(job, self.pool.name) and not job.is_deleting
         ]
 
     async def _release(self, backend: Backend) -> bool:
@@ -112,7 +112,7 @@ class PoolSession:
         for job in self._pool_queue.live:
             tracked = self._pool_queue.all[job.ref.uid]
             if job.ledger.shares or tracked.needs_cleanup:
-                has_been_here = not job.spec.is_spread or self.pool.uid in job.ledger.shares
+                has_been_here = not job.spec.has_several_pools or self.pool.uid in job.ledger.shares
                 if has_been_here and (self.pool.name not in tracked.logs or job.ledger.run):
                     tracked.logs[self.pool.name] = backend.logs(job.ref)
                 pool_metrics.count_progress(self.tracked.ref, tracked, job)
@@ -136,7 +136,7 @@ class PoolSession:
         self._report_failures(blocker)
         if tracked.deleting:
             blocked = readiness.cleanup_blocked(blocker) if blocker else None
-            tracked.set_trouble(ConditionType.CLEANUP_BLOCKED, blocked)
+            tracked.set_error_condition(ConditionType.CLEANUP_BLOCKED, blocked)
             problem = readiness.why_deleting(self._jobs_under_way())
         tracked.report(problem)
 
@@ -152,7 +152,7 @@ class PoolSession:
         `blocker` is the error that keeps the whole pool from working, if there is one.
         """
         if not (blocker or self._pool_queue.jobs_with_errors or self._work_queue.has_failures):
-            self.tracked.set_trouble(ConditionType.DEGRADED, None)
+            self.tracked.set_error_condition(ConditionType.DEGRADED, None)
             return
         persistent: dict[TrackedJob, Cause] = {}
         for step, failures in self._work_queue.failures.items():
@@ -173,7 +173,7 @@ class PoolSession:
         if cause_of_first := next(iter(persistent.values()), None):
             jobs = readiness.abbreviate_names(sorted(tracked.ref.name for tracked in persistent))
             summary = Cause(cause_of_first.reason, f"calls for these jobs keep failing: {jobs}; see their conditions")
-        self.tracked.set_trouble(ConditionType.DEGRADED, summary)
+        self.tracked.set_error_condition(ConditionType.DEGRADED, summary)
 
     async def close(self) -> None:
         self._shared.plans.withdraw(self.pool.namespace, self.pool.name)

@@ -75,7 +75,7 @@ class SourceWatch:
         watched = self._watched.get(tracked)
         if sources != (watched.sources if watched else []):
             if watched:
-                tracked.set_trouble(ConditionType.SOURCE_CHANGED, None)
+                tracked.set_error_condition(ConditionType.SOURCE_CHANGED, None)
             self._watched[tracked] = _Watched(job, sources, (tracked.generation, job.finished))
             if self._task is None:
                 self._task = asyncio.create_task(self._run(tracked.cluster))
@@ -158,7 +158,7 @@ class SourceWatch:
             watched.differences[source] = await _difference(cluster, watched.job, source, data)
             watched.versions[source] = version
             if self._watched.get(tracked) is watched and len(watched.versions) == len(watched.sources):
-                tracked.set_trouble(ConditionType.SOURCE_CHANGED, _cause(tracked, watched))
+                tracked.set_error_condition(ConditionType.SOURCE_CHANGED, _cause(tracked, watched))
 
 
 def _cause(tracked: TrackedJob, watched: _Watched) -> Cause | None:

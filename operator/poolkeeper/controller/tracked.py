@@ -237,7 +237,7 @@ class Tracked(ABC):
             self.event(cause, warn)
         self.save_soon(urgent=not same_reason)
 
-    def set_trouble(self, kind: ConditionType, cause: Cause | None) -> None:
+    def set_error_condition(self, kind: ConditionType, cause: Cause | None) -> None:
         """Set a condition that is absent until there is a cause, and turns False once the cause has passed."""
         if cause:
             was_given_up = self.given_up

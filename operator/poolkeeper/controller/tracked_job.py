@@ -58,7 +58,7 @@ class Progress(NamedTuple):
     @classmethod
     def of(cls, job: Job, pool_name: str) -> "Progress":
         ledger = job.ledger
-        if not job.spec.is_spread:
+        if not job.spec.has_several_pools:
             return cls(ledger.preemptions, len(ledger.succeeded), len(ledger.failed), ledger.started_at is not None)
         usage = (ledger.usage and ledger.usage.parts.get(pool_name)) or PoolUsage()
         has_started = ledger.started_at is not None and pool_name == job_status.home_pool(job)
@@ -210,7 +210,7 @@ class TrackedJob(Tracked):
             self.cap_wait = None
         if job.spec.finish_within is None:
             self.forecast = None
-        if job.wants_rerun and not self.leaving and not job.spec.present_rerun_options:
+        if job.wants_rerun and not self.leaving and not job.spec.current_rerun_options:
             self.begin_rerun(job, RerunPlan())
         if job.spec.cancel and not job.over:
             job.stop(Cause(Reason.CANCELLED, "the job was cancelled"))
@@ -219,7 +219,7 @@ class TrackedJob(Tracked):
             self._observed_generation = self.generation
         if self.spec_error:
             self.problem = self.spec_error
-            job.provide(None)
+            job.set_inputs(None)
 
     def begin_rerun(self, job: Job, plan: RerunPlan) -> None:
         job.rerun(plan, self.clock.now())
@@ -298,7 +298,7 @@ class TrackedJob(Tracked):
         """Show why that pool's calls about this job fail, or with None that they no longer do."""
         self._pool_errors = {**self._pool_errors, pool_name: cause}
         cause = next(filter(None, self._pool_errors.values()), None)
-        self.set_trouble(ConditionType.CLEANUP_BLOCKED if self.leaving else ConditionType.DEGRADED, cause)
+        self.set_error_condition(ConditionType.CLEANUP_BLOCKED if self.leaving else ConditionType.DEGRADED, cause)
 
     def record_blocked_in(self, pool_name: str) -> None:
         """Record that the job can't be cleaned up in that pool.
@@ -370,7 +370,7 @@ class TrackedJob(Tracked):
         return self.cap_wait or pool_wait
 
     def _report_staleness(self, job: Job) -> None:
-        self.set_trouble(ConditionType.STALE, staleness.why_stale(self.ref.name, job.spec, job.ledger))
+        self.set_error_condition(ConditionType.STALE, staleness.why_stale(self.ref.name, job.spec, job.ledger))
 
     def _report_conditions(self, job: Job, wait: Cause | None) -> None:
         if wait:
@@ -379,7 +379,7 @@ class TrackedJob(Tracked):
             self.set_condition(ConditionType.ADMITTED, cause.reason is Reason.ADMITTED, cause, warn=warn)
             return
         if refused := job.ledger.refused_rerun:
-            self.set_trouble(ConditionType.RERUN_REFUSED, job_status.why_failed(refused.why))
+            self.set_error_condition(ConditionType.RERUN_REFUSED, job_status.why_failed(refused.why))
         failure = job_status.why_failed(job.ledger.verdict) if job.ledger.verdict else None
         if failure and job.ledger.started_at is None:
             self.set_condition(ConditionType.ADMITTED, False, failure)
@@ -417,7 +417,7 @@ class TrackedJob(Tracked):
             finish = forecast.finish if forecast and job.ledger.finished_at is None else None
             if self._update_estimate(finish, now):
                 self.save_soon()
-        self.set_trouble(ConditionType.DEADLINE_AT_RISK, self._why_deadline_at_risk(job, forecast, now))
+        self.set_error_condition(ConditionType.DEADLINE_AT_RISK, self._why_deadline_at_risk(job, forecast, now))
 
     def _why_deadline_at_risk(self, job: Job, forecast: Forecast | None, now: float) -> Cause | None:
         deadline = job.deadline
@@ -460,7 +460,7 @@ class TrackedJob(Tracked):
         status = job_status.describe(job)
         status.observed_generation = self._observed_generation
         status.logs = next(filter(None, map(self.logs.get, job.pool_states)), None)
-        status.pools = job_status.parts(job, self._pool_waits(job), self.logs) if job.spec.is_spread else None
+        status.pools = job_status.parts(job, self._pool_waits(job), self.logs) if job.spec.has_several_pools else None
         status.original_uid = None if job.ref.uid == self.ref.uid else job.ref.uid
         status.estimated_finish = job_status.optional_timestamp(self._estimated_finish)
         status.records = records.stored() if records and records.tries else None

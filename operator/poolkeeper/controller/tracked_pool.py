@@ -109,7 +109,7 @@ class TrackedPool(Tracked):
     def record_target(self, pool: Pool, seen: Observation, target: Target) -> None:
         status = self.status
         load = target.load
-        self.set_trouble(ConditionType.STALLED, _STALLED if target.stalled else None)
+        self.set_error_condition(ConditionType.STALLED, _STALLED if target.stalled else None)
         if pool.spec.on_spot and target.dedicated != status.target_dedicated_nodes:
             message = f"{target.dedicated} dedicated nodes stand in for spot, where {status.target_dedicated_nodes} did"
             self.event(Cause(Reason.DEDICATED_NODES_CHANGED, message), warning=False)
@@ -140,7 +140,7 @@ class TrackedPool(Tracked):
             self.status.demand = self.status.applied_demand
         for kind in _BACKEND_CONDITIONS:
             if kind in conditions or kind in self.conditions:
-                self.set_trouble(kind, conditions.get(kind))
+                self.set_error_condition(kind, conditions.get(kind))
 
     @property
     def _cost_spacing(self) -> float:

@@ -27,7 +27,7 @@ class Withdrawals:
     async def run(self, backend: Backend, closing: bool) -> None:
         """`closing` means that the pool is being deleted, so every job is withdrawn."""
         pool_queue = self._pool_queue
-        over = (job for job in pool_queue.live if job.over and not job.dismissed)
+        over = (job for job in pool_queue.live if job.over and not job.is_deleting)
         uids = [
             *pool_queue.to_erase,
             *(job.ref.uid for job in over if not job.pool_states[pool_queue.name].is_withdrawn),
@@ -65,4 +65,4 @@ class Withdrawals:
         self._table.withdrawn(tracked, job, self._pool_queue, erase)
         if closing:
             self._cleared.add(uid)
-            job.leave(pool.name, pool.uid)
+            job.detach_pool(pool.name, pool.uid)

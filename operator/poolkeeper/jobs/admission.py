@@ -28,9 +28,9 @@ class Screening:
 
 def is_under_way(job: Job, pool_name: str) -> bool:
     """Whether a pool that is being deleted waits for this job. A job with several pools continues in the others."""
-    cause = job.pool_states[pool_name].hold
+    cause = job.pool_states[pool_name].wait_cause
     is_admitted = cause is None or cause is UNCHECKED
-    can_continue = is_admitted and not (job.spec.suspend or job.spec.is_spread)
+    can_continue = is_admitted and not (job.spec.suspend or job.spec.has_several_pools)
     return bool(job.held_in(pool_name)) or (job.ledger.started_at is not None and can_continue)
 
 
@@ -51,7 +51,9 @@ class Admission:
             pool_state = job.pool_states[pool.name]
             if pool_state.screened_for is not self._pool_version or pool.deleting or len(job.pool_states) > 1:
                 cause = self._screen(job, pool_state, pool, check, result)
-                if pool.deleting and (closing or job.spec.is_spread or not _keeps_running(job, pool_state, cause)):
+                if pool.deleting and (
+                    closing or job.spec.has_several_pools or not _keeps_running(job, pool_state, cause)
+                ):
                     cause = Cause(Reason.POOL_DELETING, f"pool {pool.name} is being deleted")
                 _set_hold(pool_state, cause or _why_storage_differs(job))
         return result
@@ -59,9 +61,9 @@ class Admission:
     def _screen(self, job: Job, pool_state: JobPoolState, pool: Pool, check: Check, result: Screening) -> Cause | None:
         """Returns why the job must wait in this pool, if it must."""
         if pool_state.screened_for is self._pool_version:
-            if pool_state.hold and pool_state.hold.reason in _REASONS_DECIDED_EACH_PASS:
+            if pool_state.wait_cause and pool_state.wait_cause.reason in _REASONS_DECIDED_EACH_PASS:
                 return None
-            return pool_state.hold
+            return pool_state.wait_cause
         result.ranks_changed |= job.rank_by_deadline(pool_state, pool.spec.spot.fallback == "ForDeadlines")
         findings: Sequence[Cause] | None = ()
         if not pool.only_watches and job.task.inputs is not None:
@@ -98,8 +100,8 @@ def _admit(job: Job, pool: Pool, warnings: Sequence[Cause], result: Screening) -
 
 
 def _set_hold(pool_state: JobPoolState, cause: Cause | None) -> None:
-    if cause != pool_state.hold:
-        pool_state.hold = cause
+    if cause != pool_state.wait_cause:
+        pool_state.wait_cause = cause
         pool_state.snapshot = None
 
 

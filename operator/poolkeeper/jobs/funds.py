@@ -16,7 +16,7 @@ class Funds(NamedTuple):
     # The rest of the job is known to cost more than the cap leaves.
     falls_short: bool = False
     # More tasks at once would spend too much of the cap on boots and idle time.
-    most_slots: float = math.inf
+    max_slots: float = math.inf
 
     def tasks_at(self, cost: float) -> float:
         """How many more tasks of this cost the job can afford. Negative if that many should be handed back."""

@@ -32,7 +32,7 @@ from poolkeeper.jobs.reruns import RerunPlan
 from poolkeeper.jobs.sheet_changes import PinnedSheet
 from poolkeeper.jobs.snapshot import Assignment, JobSnapshot
 from poolkeeper.jobs.snapshot_builder import snapshot_in, whole_snapshot
-from poolkeeper.jobs.task import NO_RUN_TERMS, Inputs, TaskSpec
+from poolkeeper.jobs.task import NO_RUN_INFO, Inputs, TaskSpec
 from poolkeeper.jobs.task_events import (
     Billed,
     CutShort,
@@ -164,7 +164,7 @@ class Job(JobState):
             replace(gate, rows=gate.rows._replace(own=own_version) if gate.rows else None) for gate in self.gates
         )
         inputs = self.task.inputs
-        self.provide(replace(inputs, items=items) if inputs else None)
+        self.set_inputs(replace(inputs, items=items) if inputs else None)
         self._after_gates_changed(now)
         return True
 
@@ -216,7 +216,7 @@ class Job(JobState):
     def edit(self, spec: JobSpec) -> None:
         if spec is not self.spec:
             self.spec = spec
-            self.provide(self.task.inputs)
+            self.set_inputs(self.task.inputs)
 
     def rank_by_deadline(self, pool_state: JobPoolState, deadlines_first: bool) -> bool:
         """Sets whether the pool orders jobs by deadline. Returns True if that changes the job's rank in the pool."""
@@ -233,11 +233,11 @@ class Job(JobState):
             pool_state.rank = self.rank(pool_state.deadlines_first)
         self._renew_snapshots()
 
-    def provide(self, inputs: Inputs | None) -> None:
+    def set_inputs(self, inputs: Inputs | None) -> None:
         """Gives the job its inputs. With None, no task starts until the inputs have been read again."""
-        run = NO_RUN_TERMS
+        run = NO_RUN_INFO
         if inputs and (self.spec.outputs or self.spec.checkpoint_every):
-            run = reruns.run_terms(self.ledger, self.ref.namespace, self.ref.name)
+            run = reruns.run_info(self.ledger, self.ref.namespace, self.ref.name)
         self.task = TaskSpec.of(self.spec, self.ledger.total, inputs, run)
         self._reset_admission()
 
@@ -255,7 +255,7 @@ class Job(JobState):
 
     def record_pool_notices(self, pool_name: str, notices: Sequence[Cause]) -> None:
         stored = tuple(map(_stored, notices))
-        if self.spec.is_spread:
+        if self.spec.has_several_pools:
             prefix = f"pool {pool_name}: "
             others = (notice for notice in self.ledger.pool_notices if not notice.message.startswith(prefix))
             own = (StoredCause(notice.reason, prefix + notice.message) for notice in stored)
@@ -282,9 +282,9 @@ class Job(JobState):
         self.ledger.storage = None
         self._reset_admission()
 
-    def dismiss(self) -> None:
+    def mark_deleting(self) -> None:
         """Keeps a job that is being deleted from starting more tasks."""
-        self.dismissed = True
+        self.is_deleting = True
         self._renew_snapshots()
 
     def refuse(self, pool_state: JobPoolState, cause: Cause) -> None:
@@ -316,7 +316,7 @@ class Job(JobState):
             pool_state.snapshot = snapshot_in(self, self.whole_snapshot(), pool_state, self.ledger.shares.get(pool.uid))
         return pool_state.snapshot
 
-    def enter(self, pool: Pool) -> None:
+    def attach_pool(self, pool: Pool) -> None:
         """Attaches the job to a pool.
 
         The pool inherits the share of an earlier pool of its name if both have the same backend. Otherwise that share
@@ -331,7 +331,7 @@ class Job(JobState):
                 continue
             self.record_storage(pool)
             if share.backend not in ("", pool.spec.backend):
-                self.leave(pool.name, uid)
+                self.detach_pool(pool.name, uid)
             elif (uid, share.backend) != (pool.uid, pool.spec.backend) and not self.finished:
                 if uid != pool.uid:
                     self._leave_tries_behind(pool.name, uid)
@@ -339,7 +339,7 @@ class Job(JobState):
                 self.ledger.shares[pool.uid] = self.ledger.shares.pop(uid)
                 self._touch()
 
-    def leave(self, pool_name: str, pool_uid: str) -> None:
+    def detach_pool(self, pool_name: str, pool_uid: str) -> None:
         """Detaches the job from a pool that has gone. The tasks that the pool held become ready again."""
         self.pool_states[pool_name].reset()
         if not self.finished and (share := self.ledger.shares.pop(pool_uid, None)):
@@ -350,7 +350,7 @@ class Job(JobState):
         """Detaches the job from a pool that has gone without ending the job's tries."""
         if pool.uid in self.ledger.shares and pool.traits.polled and not self.finished:
             self._leave_tries_behind(pool.name, pool.uid)
-        self.leave(pool.name, pool.uid)
+        self.detach_pool(pool.name, pool.uid)
 
     def _leave_tries_behind(self, pool_name: str, pool_uid: str) -> None:
         """Records the pool's tries as abandoned.
@@ -359,7 +359,7 @@ class Job(JobState):
         """
         abandoned.record_pool_gone(self.ledger, pool_name, pool_uid)
         if inputs := self.task.inputs:
-            self.provide(replace(inputs, read_at=inputs.read_at + 1))
+            self.set_inputs(replace(inputs, read_at=inputs.read_at + 1))
 
     def record_abandoned_work_ended(self, pool_uid: str) -> None:
         abandoned.record_work_ended(self.ledger, pool_uid)
@@ -373,7 +373,7 @@ class Job(JobState):
         pool_state.is_withdrawn = False
         share = ledger.shares.get(pool.uid)
         if share is None:
-            share = PoolShare(pool.spec.backend, pool=pool.name if self.spec.is_spread else "")
+            share = PoolShare(pool.spec.backend, pool=pool.name if self.spec.has_several_pools else "")
             ledger.shares[pool.uid] = share
             self._touch()
         if assignment.tasks or assignment.serials:
@@ -387,7 +387,7 @@ class Job(JobState):
         if assignment.provider_state is not None:
             self._set_provider_state(share, assignment.provider_state)
 
-    def take_in(self, pool: Pool, task_event: TaskEvent, now: float) -> None:
+    def apply_event(self, pool: Pool, task_event: TaskEvent, now: float) -> None:
         """Applies a task event. `now` serves as the end time of a stopped try, since no backend reports one."""
         share = self.ledger.shares.get(pool.uid)
         match task_event:
@@ -599,7 +599,7 @@ class Job(JobState):
         if not self._resume(now):
             ledger.verdict = ledger.verdict or self._failure_cause()
             ledger.finished_at = now
-        self.provide(None)
+        self.set_inputs(None)
         self._touch()
 
     def _failure_cause(self) -> StoredCause | None:
@@ -631,7 +631,7 @@ class Job(JobState):
         if self.finished:
             ledger.reopened_at = now
         reruns.begin_run(ledger, self.spec, least_number, now)
-        self.provide(None)
+        self.set_inputs(None)
         self.ref = self.ref._replace(rerun=ledger.run, began=ledger.run_began)
         self._sort_unassigned()
         self._touch()

@@ -21,8 +21,8 @@ class JobState:
 
     # There may be many thousands of jobs, most of them waiting or finished.
     __slots__ = (
-        "dismissed",
         "funds",
+        "is_deleting",
         "ledger",
         "pool_states",
         "ready",
@@ -47,7 +47,7 @@ class JobState:
         # By the pool's name, in the order of the spec.
         self.pool_states = {pool_name: JobPoolState(pool_name, self.rank(False)) for pool_name in spec.pool_names}
         self.funds = NO_FUNDS
-        self.dismissed = False
+        self.is_deleting = False
         # A task that is assigned to no pool is ready, waits for an upstream job, or is skipped since that job failed.
         self.ready = NO_INDEXES
         self.waiting: AbstractBitMap = NO_INDEXES

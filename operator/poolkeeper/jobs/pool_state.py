@@ -21,7 +21,7 @@ class JobPoolState:
     snapshot: JobSnapshot | None = None
     deadlines_first: bool = False
     # Why admission keeps the job from starting tasks here.
-    hold: Cause | None = None
+    wait_cause: Cause | None = None
     # The version of the pool that admission last checked the job against. None makes it check again.
     screened_for: object = None
     # Why the job can never run here, until the job or the pool is edited.
@@ -38,11 +38,11 @@ class JobPoolState:
     task_cost: float = math.inf
 
     @property
-    def obstacle(self) -> Cause | None:
-        return self.refusal or self.hold
+    def blocking_cause(self) -> Cause | None:
+        return self.refusal or self.wait_cause
 
     def reset(self) -> None:
-        self.hold = None
+        self.wait_cause = None
         self.screened_for = None
         self.refusal = None
         self.backend_wait = None

@@ -44,7 +44,7 @@ def drop_checkpoints(ledger: Ledger, tasks: AbstractBitMap, now: float) -> None:
 
 
 def fresh_checkpoints(ledger: Ledger) -> str:
-    """The value of `RunTerms.fresh_checkpoints`."""
+    """The value of `RunInfo.fresh_checkpoints`."""
     by_moment = (ledger.fresh_checkpoints or {}).items()
     return " ".join(f"{at}:{format_indexes(tasks, MOST_CHARACTERS)}" for at, tasks in by_moment)
 

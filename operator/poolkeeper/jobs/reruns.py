@@ -15,7 +15,7 @@ from poolkeeper.jobs.indexes import NO_INDEXES, Tally, format_indexes, parse_ind
 from poolkeeper.jobs.ledger import Ledger, PinnedFiles, Recipe
 from poolkeeper.jobs.sheet_changes import PinnedSheet
 from poolkeeper.jobs.sheets import SheetOptions
-from poolkeeper.jobs.task import RunTerms
+from poolkeeper.jobs.task import RunInfo
 
 
 class RerunPlan(NamedTuple):
@@ -62,10 +62,10 @@ def has_no_results(ledger: Ledger, spec: JobSpec) -> bool:
     return has_moved or (ledger.verdict is not None and ledger.verdict.reason == Reason.NO_RESULTS)
 
 
-def run_terms(ledger: Ledger, namespace: str, job_name: str) -> RunTerms:
+def run_info(ledger: Ledger, namespace: str, job_name: str) -> RunInfo:
     # A task that is cut from this list can only be taken for one in conflict, which loses no result.
     tasks = format_indexes(BitMap(range(ledger.total)) - (ledger.kept or NO_INDEXES), redos.MOST_CHARACTERS)
-    return RunTerms(
+    return RunInfo(
         job_name=job_name,
         began=ledger.run_began,
         tasks=tasks.removesuffix(",..."),

@@ -41,7 +41,7 @@ def whole_snapshot(job: JobState) -> JobSnapshot:
         free_slots=max(0, slots - len(submitted)),
         max_running=max_running,
         over=job.over,
-        held=job.dismissed,
+        held=job.is_deleting,
         stale=False,
         may_hit_failure_limit=could_stop and len(ledger.succeeded) <= failed + ledger.failures.total,
         has_share=bool(ledger.shares),
@@ -68,13 +68,13 @@ def snapshot_in(job: JobState, whole: JobSnapshot, pool_state: JobPoolState, sha
     submitted = whole.submitted
     running = whole.running
     max_running = whole.max_running
-    is_held = whole.held or bool(pool_state.obstacle)
+    is_held = whole.held or bool(pool_state.blocking_cause)
     may_start = whole.slots > 0 and not is_held
     planned = None
     affordable = math.inf
-    if spec.is_spread or share is None:
+    if spec.has_several_pools or share is None:
         submitted = frozen(share.submitted) if share else NO_INDEXES
-    if spec.is_spread:
+    if spec.has_several_pools:
         running = dict(job.running_in(pool_state.name)) or _EMPTY_MAPPING
         planned = pool_state.planned or PlannedSlots()
         if pool_state.planned is None:
@@ -84,7 +84,7 @@ def snapshot_in(job: JobState, whole: JobSnapshot, pool_state: JobPoolState, sha
             max_running = min(max_running, 0 if is_held else planned.total)
     if spec.max_cost is not None:
         affordable = job.funds.tasks_at(pool_state.task_cost)
-        within_cap = min(job.funds.most_slots, len(submitted) + affordable)
+        within_cap = min(job.funds.max_slots, len(submitted) + affordable)
         # The cap never stops a task that is already running.
         max_running = min(max_running, max(len(running), within_cap))
     slots = 0
@@ -95,7 +95,7 @@ def snapshot_in(job: JobState, whole: JobSnapshot, pool_state: JobPoolState, sha
         free_slots = int(max(0, min(slots - len(submitted), affordable)))
     provider_state = share.note if share else _EMPTY_MAPPING
     if (slots, free_slots, max_running, is_held) == (whole.slots, whole.free_slots, whole.max_running, whole.held):
-        has_pool_details = spec.is_rationed or provider_state or pool_state.stale
+        has_pool_details = spec.may_hand_back_tasks or provider_state or pool_state.stale
         if not has_pool_details and whole.has_share == (share is not None):
             return whole
     return whole._replace(
@@ -126,7 +126,7 @@ def _parallelism(spec: JobSpec) -> float:
 
 def _may_start(job: JobState) -> bool:
     ledger = job.ledger
-    if job.dismissed or job.task.inputs is None or ledger.verdict is not None:
+    if job.is_deleting or job.task.inputs is None or ledger.verdict is not None:
         return False
     return not (ledger.outdated and job.over)
 
@@ -152,6 +152,6 @@ def _sample(job: JobState) -> Sequence[FrozenBitMap]:
     """The tasks to run first. Changing the order pays only where a deadline can affect which nodes the job gets."""
     if job.spec.finish_within is None or job.spec.in_order:
         return ()
-    if job.spec.is_spread or any(pool_state.deadlines_first for pool_state in job.pool_states.values()):
+    if job.spec.has_several_pools or any(pool_state.deadlines_first for pool_state in job.pool_states.values()):
         return sample_rounds(job.ledger.total)
     return ()

@@ -27,7 +27,7 @@ class Inputs:
     read_at: int = 0
 
 
-class RunTerms(NamedTuple):
+class RunInfo(NamedTuple):
     """Holds what the launcher must know of the job's present run."""
 
     job_name: str = ""
@@ -42,7 +42,7 @@ class RunTerms(NamedTuple):
     namespace: str = ""
 
 
-NO_RUN_TERMS = RunTerms()
+NO_RUN_INFO = RunInfo()
 
 
 def redact(text: str, secrets: tuple[str, ...]) -> str:
@@ -80,11 +80,11 @@ class TaskSpec:
     has_files: bool = False
     outputs: str | None = None
     checkpoints: bool = False
-    run: RunTerms = NO_RUN_TERMS
+    run: RunInfo = NO_RUN_INFO
     uses_storage_in_shell: bool = False
 
     @classmethod
-    def of(cls, spec: JobSpec, count: int, inputs: Inputs | None, run: RunTerms = NO_RUN_TERMS) -> "TaskSpec":
+    def of(cls, spec: JobSpec, count: int, inputs: Inputs | None, run: RunInfo = NO_RUN_INFO) -> "TaskSpec":
         paths = {
             variable.name: variable.value_from.secret_manager
             for variable in spec.env

@@ -8,7 +8,7 @@ from urllib.parse import quote
 from poolkeeper.api import names
 from poolkeeper.api.conditions import Cause
 from poolkeeper.backends import kube_api
-from poolkeeper.backends.kube_api import CONFLICT, METADATA, METADATA_LIST, NOT_FOUND, ApiRefusal, read_if_there
+from poolkeeper.backends.kube_api import CONFLICT, METADATA, METADATA_LIST, NOT_FOUND, ApiError, read_if_there
 from poolkeeper.clock import Clock
 from poolkeeper.controller.cluster import Body, Conflict, Data, Gone, Ref, version_of
 from poolkeeper.kube import paging
@@ -47,7 +47,7 @@ class KubeCluster:
     async def current(self, ref: Ref) -> Body:
         try:
             body: Body = await self._connection.request("GET", _path(ref))
-        except ApiRefusal as error:
+        except ApiError as error:
             # A server that is starting, or a proxy, may answer 404 for the whole kind. That mustn't start a clean-up.
             if error.status == 404 and f'"{ref.name}" not found' in str(error):
                 raise Gone(ref) from None
@@ -65,7 +65,7 @@ class KubeCluster:
             written = await self._connection.request(
                 "PATCH", _path(ref) + subresource, patch, content_type="application/json-patch+json", accept=METADATA
             )
-        except ApiRefusal:
+        except ApiError:
             current = await self.current(ref)
             if version_of(current["metadata"]) != version:
                 raise Conflict(ref, current) from None
@@ -118,7 +118,7 @@ class KubeCluster:
             body["metadata"]["resourceVersion"] = str(version)
         try:
             written = await self._connection.request(method, path, body, accept=METADATA)
-        except ApiRefusal as error:
+        except ApiError as error:
             if error.status == CONFLICT or (error.status == NOT_FOUND and version is not None):
                 return None
             raise

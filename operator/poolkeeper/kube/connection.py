@@ -16,7 +16,7 @@ import yaml
 from kubernetes.aio import client, config
 
 from poolkeeper.api.conditions import Problem, Reason
-from poolkeeper.backends.kube_api import JSON, ApiRefusal, Json
+from poolkeeper.backends.kube_api import JSON, ApiError, Json
 
 _TIMEOUT = 10.0
 _CONNECTIONS = 24
@@ -33,7 +33,7 @@ class ApiTimeout(Problem):
     """The API server gave no answer in time."""
 
 
-class _Throttled(ApiRefusal):
+class _Throttled(ApiError):
     """The API server did not take the call, and said when to try again."""
 
 
@@ -175,7 +175,7 @@ class Connection:
     async def _wait_out_pause(self, deadline: float) -> None:
         while (wait := self._paused_until - asyncio.get_running_loop().time()) > 0:
             if self._paused_until > deadline:
-                raise ApiRefusal(HTTPStatus.TOO_MANY_REQUESTS, "it is busy, and has asked for a pause")
+                raise ApiError(HTTPStatus.TOO_MANY_REQUESTS, "it is busy, and has asked for a pause")
             await asyncio.sleep(wait)
 
     def _pause(self, retry_after: str) -> None:
@@ -196,7 +196,7 @@ class Connection:
             if is_busy and "Retry-After" in response.headers:
                 self._pause(response.headers["Retry-After"])
                 raise _Throttled(response.status, message)
-            raise ApiRefusal(response.status, message)
+            raise ApiError(response.status, message)
         return response
 
     @contextlib.contextmanager

@@ -9,7 +9,7 @@ from http import HTTPStatus
 
 from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem
-from poolkeeper.backends.kube_api import ApiRefusal
+from poolkeeper.backends.kube_api import ApiError
 from poolkeeper.kube.connection import Connection
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ async def read_installation(connection: Connection) -> str | None:
     """The installation's id, or None if reading the CRD is forbidden."""
     try:
         definition = await connection.request("GET", f"/apis/apiextensions.k8s.io/v1/customresourcedefinitions/{CRD}")
-    except ApiRefusal as error:
+    except ApiError as error:
         if error.status == HTTPStatus.FORBIDDEN:
             return None
         raise

@@ -9,7 +9,7 @@ import contextlib
 import logging
 
 from poolkeeper.api.conditions import Problem
-from poolkeeper.backends.kube_api import FORBIDDEN, METADATA, ApiRefusal, KubeApi, read_if_there
+from poolkeeper.backends.kube_api import FORBIDDEN, METADATA, ApiError, KubeApi, read_if_there
 from poolkeeper.controller.cluster import Gone
 from poolkeeper.controller.manager import Manager
 
@@ -33,7 +33,7 @@ async def empty_deleted_namespaces_forever(api: KubeApi, manager: Manager, speed
 async def _is_being_deleted(api: KubeApi, namespace: str) -> bool:
     try:
         body = await read_if_there(api, f"/api/v1/namespaces/{namespace}", METADATA)
-    except ApiRefusal as error:
+    except ApiError as error:
         # The operator's Role goes only after the pods, and then Kubernetes deletes the rest by itself.
         if error.status == FORBIDDEN:
             return False

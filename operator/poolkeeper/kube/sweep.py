@@ -8,7 +8,7 @@ import logging
 
 from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem, Reason
-from poolkeeper.backends.kube_api import FORBIDDEN, NOT_FOUND, ApiRefusal
+from poolkeeper.backends.kube_api import FORBIDDEN, NOT_FOUND, ApiError
 from poolkeeper.clock import Clock
 from poolkeeper.controller.cluster import Ref, version_of
 from poolkeeper.controller.manager import Manager
@@ -44,7 +44,7 @@ class Sweeper:
         for scope in self._scopes:
             try:
                 listed |= await self._list(scope)
-            except ApiRefusal as error:
+            except ApiError as error:
                 if error.status == NOT_FOUND:
                     message = "the CRDs are not installed; install the chart, or run: kubectl apply -f crds/"
                     raise Problem(Reason.KUBERNETES_UNAVAILABLE, message) from None

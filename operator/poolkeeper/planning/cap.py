@@ -82,7 +82,7 @@ def within_budget(job: QueuedJob, budget: JobBudget) -> JobSnapshot:
     snapshot = job.snapshot
     costs = (task for name, task in budget.task_costs.items() if not job.pools[name].is_ruled_out)
     more = max(map(budget.funds.tasks_at, costs), default=0)
-    slots = min(budget.funds.most_slots, len(snapshot.submitted) + more)
+    slots = min(budget.funds.max_slots, len(snapshot.submitted) + more)
     return snapshot._replace(slots=int(min(snapshot.slots, max(len(snapshot.running), slots))))
 
 

@@ -105,7 +105,7 @@ def _shortage_profile() -> RiskProfile:
 
 def _leave_spot_profile() -> RiskProfile:
     """Return the optimistic profile, which decides when to give up spot altogether, since that is dear."""
-    return RiskProfile(0, LIKELY.risk, tuning.LEAVE_SPOT_SURPRISE, tuning.LEAVE_SPOT_DISCOUNT)
+    return RiskProfile(0, LIKELY.risk, tuning.LEAVE_SPOT_TAIL_MARGIN, tuning.LEAVE_SPOT_DISCOUNT)
 
 
 class DeadlineModel:
@@ -219,7 +219,7 @@ def _with_wave_overhead(duration: TaskDuration, snapshot: JobSnapshot, limits: N
     if limits.wave_seconds is None:
         return duration
     rounds = 1 if snapshot.spec.in_order else duration.rounds_in(limits.wave_seconds)
-    idle = duration.straggling(rounds) if min(snapshot.slots, limits.per_node) > 1 else 0
+    idle = duration.idle_seconds_after(rounds) if min(snapshot.slots, limits.per_node) > 1 else 0
     extra = (limits.boot + idle) / rounds
     longest = duration.longest
     if longest:

@@ -43,7 +43,7 @@ class TaskDuration(NamedTuple):
         # A rounding error mustn't leave the last round to a wave of its own.
         return max(1, int(seconds / self.mean + 1e-9))
 
-    def straggling(self, rounds: int) -> float:
+    def idle_seconds_after(self, rounds: int) -> float:
         """How long a slot that has run this many tasks idles, on average, until the slowest slot is done."""
         return min(self.mean / 2, (self.high - self.mean) * math.sqrt(rounds))
 
@@ -73,7 +73,7 @@ def begun_tasks(snapshot: JobSnapshot, now: float) -> dict[int, Begun]:
 
 def _cautious_variation(variation: float, known: float) -> float:
     """Widen the coefficient of variation as if one more task had varied a lot. A few may be alike by chance."""
-    return math.sqrt((known * variation**2 + tuning.FEARED_VARIATION**2) / (known + 1))
+    return math.sqrt((known * variation**2 + tuning.CAUTIOUS_VARIATION**2) / (known + 1))
 
 
 def estimate(snapshot: JobSnapshot, now: float, begun: Mapping[int, Begun] | None = None) -> TaskDuration | None:
@@ -88,7 +88,7 @@ def estimate(snapshot: JobSnapshot, now: float, begun: Mapping[int, Begun] | Non
         if guess:
             mean = max(guess, 2 * longest - guess)
             return _with_variation(mean, tuning.EARLY_VARIATION, tuning.GUESS_WEIGHT * (guess / mean) ** 2)
-        return _with_variation(longest, tuning.FEARED_VARIATION, 0) if longest > 0 else None
+        return _with_variation(longest, tuning.CAUTIOUS_VARIATION, 0) if longest > 0 else None
     pooled = _fitted(snapshot, bounds)
     return _by_index_trend(snapshot, begun, pooled) or pooled
 

@@ -41,7 +41,7 @@ EARLY_VARIATION = 0.125
 UNSEEN_VARIATION = 0.25
 # For a job that gives no guess. A few tasks may be alike by chance, so one more is also taken to have varied so much.
 # Off: single cases change by up to 0.04 either way, and the mean not at all.
-FEARED_VARIATION = 0.6
+CAUTIOUS_VARIATION = 0.6
 
 # --- Caution
 
@@ -52,12 +52,12 @@ COVER_STANDARD_ERRORS = 1.5
 COVER_RISK = 0.05
 # Leaving spot is dear. So that plan lets the slowest task outdo those seen by at most this many times their run time,
 # and by less as more finish. Off: skewed run times cost 0.08 to 0.14 more, and one run fewer is late.
-LEAVE_SPOT_SURPRISE = 6
+LEAVE_SPOT_TAIL_MARGIN = 6
 # First estimates run high. So that plan lowers the mean as if this many more tasks had taken no time.
 # Off: 0.01 more, and 0.03 with long tasks.
 LEAVE_SPOT_DISCOUNT = 4
 # A preemption may cost this share of the slowest task's run time. Off: one more run is late, for 0.01 less.
-SHARE_AT_STAKE = 0.4
+PREEMPTION_LOSS_SHARE = 0.4
 # However long a task has run, the cap and the forecast expect it to take this many times as long. Off: no change,
 # since no measured job has a cap.
 OVERDUE_FACTOR = 1.25

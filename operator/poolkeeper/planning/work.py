@@ -72,7 +72,7 @@ class Work:
         # A task that has run past the mean has done no more than the mean.
         done = sum(min(task.done, times.mean) for task in begun.values())
         overhang = min(longest, times.overhang(max(1, min(snapshot.slots, tasks, _MAX_SLOTS)), risk))
-        loss_without_checkpoints = max(times.mean, overhang * tuning.SHARE_AT_STAKE)
+        loss_without_checkpoints = max(times.mean, overhang * tuning.PREEMPTION_LOSS_SHARE)
         return cls(
             tasks=tasks,
             per_node=per_node,

@@ -20,5 +20,5 @@ class AzureCloud(AzureService):
         super().__init__(clock, script, trace, assumptions, report)
         self.client = MemoryAzureClient(self)
 
-    def kind(self) -> Provider:
+    def provider(self) -> Provider:
         return AzureProvider(connect=lambda login, context: contextlib.nullcontext(self.client), write=write_nowhere)

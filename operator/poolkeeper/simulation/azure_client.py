@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from poolkeeper.api.azure import AzureSpec
 from poolkeeper.api.conditions import Reason
 from poolkeeper.backends.azure import ids, marks
-from poolkeeper.backends.azure.client import JobSummary, Refusal, Snapshot, TaskCounts
+from poolkeeper.backends.azure.client import AccountPools, AzureApiError, JobSummary, TaskCounts
 from poolkeeper.backends.azure.task_state import Block, TaskState
 from poolkeeper.backends.azure.wire import Json, metadata, seconds
 from poolkeeper.backends.history import RunId
@@ -18,8 +18,8 @@ _STOPPED = {"code": "ResizeStopped", "message": "A user stopped the resize."}
 _UNENDED = ("active", "disabling", "disabled", "enabling")
 
 
-def _call_error(status: int, code: str, reason: Reason = Reason.CLOUD_UNAVAILABLE) -> Refusal:
-    return Refusal(reason, f"the call failed with {status} {code}", status, code)
+def _call_error(status: int, code: str, reason: Reason = Reason.CLOUD_UNAVAILABLE) -> AzureApiError:
+    return AzureApiError(reason, f"the call failed with {status} {code}", status, code)
 
 
 class MemoryAzureClient:
@@ -49,11 +49,11 @@ class MemoryAzureClient:
         job = self._cloud.jobs.get(job_id)
         return job if job and (not states or job.summary.state in states) else None
 
-    async def snapshot(self) -> Snapshot:
+    async def snapshot(self) -> AccountPools:
         cloud = self._cloud
         cloud.catch_up()
         nodes = {pool_id: pool.count_nodes(cloud.now) for pool_id, pool in cloud.pools.items()}
-        return Snapshot({pool_id: pool.view for pool_id, pool in cloud.pools.items()}, nodes)
+        return AccountPools({pool_id: pool.view for pool_id, pool in cloud.pools.items()}, nodes)
 
     async def get_pool(self, pool_id: str) -> Json | None:
         pool = self._find_pool(pool_id)

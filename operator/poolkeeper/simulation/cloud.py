@@ -32,7 +32,7 @@ class Try(NamedTuple):
     began: int = 0
 
 
-class Fate(NamedTuple):
+class TryOutcome(NamedTuple):
     """How long a try will run, and how it will exit, unless it is killed first."""
 
     seconds: float
@@ -42,7 +42,7 @@ class Fate(NamedTuple):
 class Script(Protocol):
     """Decides what the simulated tasks do. No backend sees it."""
 
-    def begin(self, run: Try, vm: "Vm", now: float) -> Fate: ...
+    def begin(self, run: Try, vm: "Vm", now: float) -> TryOutcome: ...
 
     def end(self, run: Try, exit_code: int | None, now: float) -> None:
         """`exit_code` is None if the try was killed."""
@@ -94,7 +94,7 @@ class Cloud(ABC):
         self._preemption_rand = random.Random(0)
 
     @abstractmethod
-    def kind(self) -> Provider:
+    def provider(self) -> Provider:
         """Return the provider of the real backend, connected to this cloud."""
 
     @abstractmethod

@@ -10,7 +10,7 @@ from poolkeeper.api.units import Resources
 from poolkeeper.backends.google import machines
 from poolkeeper.backends.google.client import GoogleClient
 from poolkeeper.backends.google.names import Label
-from poolkeeper.backends.google.order import WaveOrder
+from poolkeeper.backends.google.order import WaveRequest
 from poolkeeper.backends.google.provider import GoogleProvider
 from poolkeeper.backends.google.states import (
     PREEMPTED,
@@ -49,7 +49,7 @@ class GoogleCloud(Cloud):
         self._unended: dict[str, MemoryBatchJob] = {}
         self._owners: dict[Vm, MemoryBatchJob] = {}
 
-    def kind(self) -> Provider:
+    def provider(self) -> Provider:
         async def connect(pool: Pool, secret: dict[str, str] | None, context: Context) -> GoogleClient:
             return self.client
 
@@ -58,7 +58,7 @@ class GoogleCloud(Cloud):
     def leftovers(self) -> list[str]:
         return list(self._unended)
 
-    def create(self, order: WaveOrder) -> None:
+    def create(self, order: WaveRequest) -> None:
         if order.id not in self.jobs:
             job = MemoryBatchJob(order, self.now)
             self.jobs[job.id] = self._unended[job.id] = job
@@ -92,12 +92,12 @@ class GoogleCloud(Cloud):
         del self._unended[job.id]
 
     def _grow(self, job: MemoryBatchJob) -> None:
-        missing = math.ceil(min(job.wave.parallelism, job.tasks_left) / job.tasks_a_vm) - len(job.vms)
+        missing = math.ceil(min(job.wave.parallelism, job.tasks_left) / job.tasks_per_vm) - len(job.vms)
         granted = missing if job.wave.dedicated else min(missing, self.spare_spot)
         if granted < missing:
             job.report_shortage(self.now)
         for _ in range(granted):
-            vm = self._add_vm(job.wave.dedicated, job.tasks_a_vm)
+            vm = self._add_vm(job.wave.dedicated, job.tasks_per_vm)
             self._owners[vm] = job
             job.vms.append(vm)
 
@@ -134,10 +134,10 @@ class MemoryGoogleClient:
     def __init__(self, cloud: GoogleCloud) -> None:
         self._cloud = cloud
 
-    def check_order(self, order: WaveOrder) -> None:
+    def check_order(self, order: WaveRequest) -> None:
         """No request is made here, so any order will do."""
 
-    async def create_job(self, order: WaveOrder) -> BatchJob:
+    async def create_job(self, order: WaveRequest) -> BatchJob:
         self._cloud.catch_up()
         self._cloud.create(order)
         return self._cloud.jobs[order.id].show()

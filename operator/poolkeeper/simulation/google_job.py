@@ -5,7 +5,7 @@ from collections import deque
 from pyroaring import BitMap
 
 from poolkeeper.backends.google.names import pool_digest
-from poolkeeper.backends.google.order import WaveOrder
+from poolkeeper.backends.google.order import WaveRequest
 from poolkeeper.backends.google.states import (
     VM_FAULTS,
     BatchJob,
@@ -24,12 +24,12 @@ from poolkeeper.simulation.cloud import Try, Vm
 class MemoryBatchJob:
     """The in-memory service's record of one wave. Tasks go by their positions in the wave, as in the service."""
 
-    def __init__(self, order: WaveOrder, now: float) -> None:
+    def __init__(self, order: WaveRequest, now: float) -> None:
         self.id = order.id
         self.owner = order.job
         self.wave = order.wave
         self.created = now
-        self.tasks_a_vm = order.tasks_a_vm
+        self.tasks_per_vm = order.tasks_per_vm
         self.timeout = order.task.timeout
         self._retries = order.native_retries
         self.labels = dict(order.labels)

@@ -31,7 +31,7 @@ class ProviderByPool(Provider):
         return PROVIDERS[spec.backend].named_node(spec)
 
     async def open(self, pool: Pool, host: Host, context: Context) -> Backend:
-        return await self._clouds[pool.name].kind().open(pool, host, context)
+        return await self._clouds[pool.name].provider().open(pool, host, context)
 
     async def open_output(self, pool: Pool, secret: SecretReader, context: Context) -> OutputReader:
-        return await self._clouds[pool.name].kind().open_output(pool, secret, context)
+        return await self._clouds[pool.name].provider().open_output(pool, secret, context)

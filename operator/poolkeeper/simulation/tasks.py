@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from poolkeeper.simulation.cloud import Fate, Try, Vm
+from poolkeeper.simulation.cloud import Try, TryOutcome, Vm
 from poolkeeper.simulation.scenario import START, Assumptions, Report, Workload
 
 
@@ -26,17 +26,17 @@ class ScenarioTasks:
     def cores_wanted(self) -> float:
         return sum(len(left) * self._jobs[uid].spec.resources.request.cores for uid, left in self.unfinished.items())
 
-    def begin(self, run: Try, now: float) -> Fate:
+    def begin(self, run: Try, now: float) -> TryOutcome:
         job = self._jobs[run.job_uid]
         key = (run.job_uid, run.task)
         if not (every := job.spec.checkpoint_every):
-            return Fate(job.task_seconds[run.task])
+            return TryOutcome(job.task_seconds[run.task])
         saved = self._saved.get(key, 0.0)
         assumed = self._assumptions
         reading = assumed.checkpoint_read if saved else 0
         left = job.task_seconds[run.task] - saved
         self._resumed_at[key] = now + reading
-        return Fate(reading + left + left // every * assumed.checkpoint_write)
+        return TryOutcome(reading + left + left // every * assumed.checkpoint_write)
 
     def interrupt(self, run: Try, now: float) -> float:
         """Record that a try was killed, and return the seconds of work that its checkpoints saved."""
@@ -64,7 +64,7 @@ class PoolScript(NamedTuple):
     # The report of this pool alone.
     report: Report
 
-    def begin(self, run: Try, vm: Vm, now: float) -> Fate:
+    def begin(self, run: Try, vm: Vm, now: float) -> TryOutcome:
         return self.tasks.begin(run, now)
 
     def end(self, run: Try, exit_code: int | None, now: float) -> None:

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from poolkeeper.api.conditions import Problem, Reason
+from poolkeeper.storage.copy_cache import CopyCache
 from poolkeeper.storage.modes import guess_mode, is_executable, with_run_bits
 from poolkeeper.storage.name_clashes import NameClashes, open_name_clashes
-from poolkeeper.storage.notes import Notes
 from poolkeeper.storage.store import CHUNK_BYTES, Entry, Sha256, Store, WrongStart, no_such_file, wrong_size
 
 FILES_AT_ONCE = 16
@@ -59,7 +59,7 @@ class FileComparison:
     Only checksums count. Sizes, times and inodes can all stay as they were while a file's bytes change.
     """
 
-    def __init__(self, source: Store, target: Store, notes: Notes) -> None:
+    def __init__(self, source: Store, target: Store, notes: CopyCache) -> None:
         self._source = source
         self._target = target
         self._notes = notes
@@ -102,7 +102,7 @@ class Transfer:
         self,
         source: Store,
         target: Store,
-        notes: Notes,
+        notes: CopyCache,
         totals: CopyTotals,
         on_done: Callable[[FileCopy], Awaitable[None]] | None = None,
     ) -> None:

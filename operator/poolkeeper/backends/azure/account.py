@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from poolkeeper.backends.accounts import SharedRead, require_identity_grant
-from poolkeeper.backends.azure.client import AzureClient, Connect, JobSummary, Login, Snapshot
+from poolkeeper.backends.azure.client import AccountPools, AzureClient, Connect, JobSummary, Login
 from poolkeeper.backends.provider import Context, SecretReader
 from poolkeeper.jobs.pool import Pool
 from poolkeeper.planning.pace import Pace
@@ -25,7 +25,7 @@ _FORGET_AFTER_TRIES = 5
 class PoolListing:
     """The account's pools and their node counts, with the time of the request."""
 
-    snapshot: Snapshot
+    snapshot: AccountPools
     # By the steady clock.
     asked_at: float
     # By the wall clock.

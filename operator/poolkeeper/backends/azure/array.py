@@ -15,7 +15,7 @@ from poolkeeper.backends.accounts import run_concurrently
 from poolkeeper.backends.azure import ids, launcher, provider_state, task_body
 from poolkeeper.backends.azure.account import Api
 from poolkeeper.backends.azure.batch_job import ABSENT, UNKNOWN, BatchJobHandle
-from poolkeeper.backends.azure.client import Refusal, TaskCounts
+from poolkeeper.backends.azure.client import AzureApiError, TaskCounts
 from poolkeeper.backends.azure.managed_pool import ManagedPool
 from poolkeeper.backends.azure.node_judge import FailureAction, NodeTry, TaskKey
 from poolkeeper.backends.azure.task_body import TaskBuilder
@@ -282,7 +282,7 @@ class Array:
             self._watch.record_added(sent, BitMap())
             try:
                 errors = await api.client.add_tasks(self.batch_job.id, list(batch.values()))
-            except Refusal as refusal:
+            except AzureApiError as refusal:
                 self._fail(snapshot, refusal)
                 return
             added = BitMap([index for index, body in batch.items() if body["id"] not in errors])

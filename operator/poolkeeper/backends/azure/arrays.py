@@ -210,7 +210,7 @@ class Arrays:
 
         A Batch job that was merely disabled would start nothing more until its running tasks had ended.
         """
-        if not snapshot.spec.is_rationed:
+        if not snapshot.spec.may_hand_back_tasks:
             return False
         array = self._arrays.get(snapshot.job)
         if array is None or not array.has_running_tasks:
@@ -338,7 +338,7 @@ class Arrays:
         self, api: Api, array: Array, snapshot: JobSnapshot, tasks: AbstractBitMap, builder: TaskBuilder | None
     ) -> None:
         # The pool may have changed since the job was checked.
-        if builder and (cause := support.refusal(snapshot.task, builder.equipment)):
+        if builder and (cause := support.refusal(snapshot.task, builder.features)):
             self._host.report(snapshot.job, Returned(tasks), Refused(cause))
         elif snapshot.held or not builder or not self._managed.takes_tasks or array.batch_job.state != "active":
             self._host.report(snapshot.job, Returned(tasks))

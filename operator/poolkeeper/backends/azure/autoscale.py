@@ -42,7 +42,7 @@ class _Generated(NamedTuple):
     desired: DesiredFormula
 
 
-class Adviser:
+class FormulaBuilder:
     """Writes the operator's target of nodes into a pool's formula, and changes the formula as seldom as it can."""
 
     def __init__(self, pace: Pace) -> None:

@@ -91,13 +91,13 @@ class AzureBackend:
         actual = managed.actual if managed.azure.pool_id or managed.is_set_up else None
         if cause := storage.why_not_in_adopted_pool(self._pool.spec, actual):
             return [cause]
-        equipment = support.Equipment.of(self._pool.spec, actual)
-        if cause := support.refusal(task, equipment):
+        features = support.PoolFeatures.of(self._pool.spec, actual)
+        if cause := support.refusal(task, features):
             if not actual and managed.azure.extra_pool_fields:
                 # Until the pool exists, extraPoolFields may yet give it what the task needs.
                 return None
             return [cause]
-        return support.warnings(task, equipment, bool(self._pool.spec.limit_memory))
+        return support.warnings(task, features, bool(self._pool.spec.limit_memory))
 
     async def active_jobs(self) -> Collection[str]:
         api = await self._access.api()

@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Mapping
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.backends.azure import marks
 from poolkeeper.backends.azure.account import Api, JobListing
-from poolkeeper.backends.azure.client import JobSummary, Refusal
+from poolkeeper.backends.azure.client import AzureApiError, JobSummary
 from poolkeeper.backends.azure.wire import Json, metadata, metadata_items
 from poolkeeper.clock import Clock
 
@@ -81,7 +81,7 @@ class BatchJobHandle:
             await self._change(api.client.create_job(body), "active")
             self._priority = body["priority"]
             self._metadata = metadata(body)
-        except Refusal as refusal:
+        except AzureApiError as refusal:
             if refusal.cause.reason is Reason.QUOTA_EXCEEDED:
                 self.state = ABSENT
             elif refusal.status != 409:

@@ -1,7 +1,7 @@
 """The calls that the backend makes to a Batch account. `sdk/` sends them, and `simulate` answers them itself.
 
-A call raises `Refusal` if Azure refuses it, and `Problem` if no answer comes. Pools and request bodies are JSON as on
-the wire.
+A call raises `AzureApiError` if Azure refuses it, and `Problem` if no answer comes. Pools and request bodies are JSON
+as on the wire.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -19,7 +19,7 @@ from poolkeeper.jobs.pool import Pool
 from poolkeeper.jobs.task import redact
 
 
-class Refusal(Problem):
+class AzureApiError(Problem):
     """Azure answered a call with an error, whose HTTP status and error code are kept."""
 
     def __init__(self, reason: Reason, message: str, status: int, code: str) -> None:
@@ -28,7 +28,7 @@ class Refusal(Problem):
         self.code = code
 
 
-class Snapshot(NamedTuple):
+class AccountPools(NamedTuple):
     """The account's pools and their node counts, by lower-case pool id. A pool without nodes may have no counts."""
 
     pools: Mapping[str, Json]
@@ -65,7 +65,7 @@ class TaskCounts(NamedTuple):
 class AzureClient(Protocol):
     """Makes calls to one Batch account on behalf of one pool."""
 
-    async def snapshot(self) -> Snapshot:
+    async def snapshot(self) -> AccountPools:
         """List every pool of the account."""
 
     async def get_pool(self, pool_id: str) -> Json | None: ...

@@ -20,7 +20,7 @@ _DELETIONS_A_PASS = 500
 
 def prefix_of(snapshot: JobSnapshot, pool: Pool) -> str:
     """Return the id prefix of the job's Batch jobs that this pool may end. Its other pools may share the account."""
-    return ids.job_prefix(snapshot.job.uid, pool.uid if snapshot.spec.is_spread else "")
+    return ids.job_prefix(snapshot.job.uid, pool.uid if snapshot.spec.has_several_pools else "")
 
 
 async def check(
@@ -29,7 +29,7 @@ async def check(
     runs: dict[str, RunId] = {}
     is_ending = False
     batch_jobs = list(await client.find_jobs(prefix_of(snapshot, pool)))
-    if snapshot.spec.is_spread:
+    if snapshot.spec.has_several_pools:
         for pool_uid in earlier_pools:
             batch_jobs += await client.find_jobs(ids.job_prefix(snapshot.job.uid, pool_uid))
     for batch_job in batch_jobs:
@@ -88,7 +88,7 @@ def _adopt(pool: Pool, host: Host, snapshot: JobSnapshot, tasks: list[TaskState]
     A rationed job adopts nothing, since its tries must first be planned and paid for.
     """
     storage = pool.spec.storage
-    if snapshot.over or snapshot.spec.is_rationed or provider_state.after_edit(snapshot, storage):
+    if snapshot.over or snapshot.spec.may_hand_back_tasks or provider_state.after_edit(snapshot, storage):
         return
     due = BitMap([task.task for task in tasks if task.attempt == snapshot.attempt(task.task)]) & snapshot.ready
     if due:

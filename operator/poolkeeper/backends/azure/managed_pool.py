@@ -8,7 +8,7 @@ from poolkeeper.api.pool_status import AzureStatus, PoolNodes
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.azure import ownership, pool_body, pool_state, provisioning, sizing, storage
 from poolkeeper.backends.azure.account import Api
-from poolkeeper.backends.azure.autoscale import Adviser, DeadNodes, DesiredFormula, formula_fault
+from poolkeeper.backends.azure.autoscale import DeadNodes, DesiredFormula, FormulaBuilder, formula_fault
 from poolkeeper.backends.azure.boot_failures import BootFailures
 from poolkeeper.backends.azure.capacities import Capacities
 from poolkeeper.backends.azure.health import Health
@@ -41,7 +41,7 @@ class ManagedPool:
         self.provisioner = PoolProvisioner(pool, self.status, self.scaler, host, context)
         self.quarantine = Quarantine(pool, self.id, self.status, host, context)
         self.capacities = Capacities(self.id, pace)
-        self._adviser = Adviser(pace)
+        self._adviser = FormulaBuilder(pace)
         self._dead = DeadNodes(pace)
         self._has_sent_formula = False
         # In Observe mode, the last formula that Azure evaluated without applying it.

@@ -7,7 +7,7 @@ from poolkeeper.api.conditions import Cause, Reason
 from poolkeeper.api.pool_status import AzureStatus, OriginalScaling
 from poolkeeper.backends.azure import pool_state
 from poolkeeper.backends.azure.account import Api
-from poolkeeper.backends.azure.client import Refusal
+from poolkeeper.backends.azure.client import AzureApiError
 from poolkeeper.backends.azure.pool_body import EVALUATION_INTERVAL
 from poolkeeper.backends.azure.wire import Json
 from poolkeeper.backends.protocol import Host
@@ -82,7 +82,7 @@ class PoolScaler:
         try:
             with self.changing():
                 await api.client.resize_pool(self._id, {"targetDedicatedNodes": 0, "targetLowPriorityNodes": 0})
-        except Refusal as refusal:
+        except AzureApiError as refusal:
             # Azure may not take a resize that changes nothing.
             if refusal.status != 400:
                 raise

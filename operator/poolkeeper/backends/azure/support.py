@@ -17,7 +17,7 @@ from poolkeeper.jobs.task import TaskSpec
 _MOST_VARIABLE_BYTES = 990_000
 
 
-class Equipment(NamedTuple):
+class PoolFeatures(NamedTuple):
     """The features of a pool that a job may depend on: containers, named mounts and storage."""
 
     containers: bool
@@ -25,7 +25,7 @@ class Equipment(NamedTuple):
     has_storage: bool
 
     @classmethod
-    def of(cls, spec: PoolSpec, actual: Json | None) -> "Equipment":
+    def of(cls, spec: PoolSpec, actual: Json | None) -> "PoolFeatures":
         """Read the features from the Batch pool, or from the spec alone if `actual` is None."""
         assert spec.azure
         mounts = frozenset(mount.name for mount in spec.azure.mounts)
@@ -36,40 +36,40 @@ class Equipment(NamedTuple):
         return cls(containers, mounts.union(storage.mount_names(actual)) - {storage.MOUNT_NAME}, has_storage)
 
 
-def refusal(task: TaskSpec, equipment: Equipment) -> Cause | None:
-    message = next(_unsupported(task, equipment), None)
+def refusal(task: TaskSpec, features: PoolFeatures) -> Cause | None:
+    message = next(_unsupported(task, features), None)
     return Cause(Reason.UNSUPPORTED_BY_BACKEND, message) if message else None
 
 
-def _unsupported(task: TaskSpec, equipment: Equipment) -> Iterator[str]:
+def _unsupported(task: TaskSpec, features: PoolFeatures) -> Iterator[str]:
     if task.secret_paths:
         yield "env from secretManager needs a Google pool"
-    if not equipment.containers and (task.image or task.volumes):
+    if not features.containers and (task.image or task.volumes):
         yield "the pool doesn't run containers, so a job can have no image or volumes"
     for volume in task.volumes:
         if volume.pool_mount is None:
             yield "Azure mounts only by pool; add the volume to the pool's mounts, and name it in poolMount"
-        if volume.pool_mount not in equipment.mounts:
+        if volume.pool_mount not in features.mounts:
             yield f"the pool has no mount {volume.pool_mount}"
         if launcher.may_be_expanded(volume.mount_path):
             yield f"Azure would take the $ in mountPath {volume.mount_path} for a variable; choose another path"
-        if equipment.has_storage and _overlap(volume.mount_path, storage.IN_CONTAINER):
+        if features.has_storage and _overlap(volume.mount_path, storage.IN_CONTAINER):
             yield f"mountPath {volume.mount_path} clashes with the pool's storage at {storage.IN_CONTAINER}"
-    if task.inputs and (length := _command_length(task, equipment)) > LONGEST_COMMAND_LINE:
+    if task.inputs and (length := _command_length(task, features)) > LONGEST_COMMAND_LINE:
         limit = f"and Azure takes {LONGEST_COMMAND_LINE:,}"
         yield f"the command comes to {length:,} characters as sent, {limit}; move its script to files"
     if task.has_files and task.inputs:
-        size = len(json.dumps(launcher.job_settings(task, "", equipment.has_storage)))
+        size = len(json.dumps(launcher.job_settings(task, "", features.has_storage)))
         if size > _MOST_VARIABLE_BYTES:
             limit = f"and Azure takes {_MOST_VARIABLE_BYTES // 1000}"
             yield f"files and env come to {size // 1000} kB as sent, {limit}; move some to the storage"
 
 
-def _command_length(task: TaskSpec, equipment: Equipment) -> int:
+def _command_length(task: TaskSpec, features: PoolFeatures) -> int:
     """Measure the command line, without the few shell lines that depend on the node or the item."""
-    stored = script_for(task) if equipment.has_storage else None
-    program, *rest = launcher.arguments(task, task.base_request, {}, equipment.containers, stored=stored)
-    return len(shlex.join(rest if equipment.containers else [program, *rest]))
+    stored = script_for(task) if features.has_storage else None
+    program, *rest = launcher.arguments(task, task.base_request, {}, features.containers, stored=stored)
+    return len(shlex.join(rest if features.containers else [program, *rest]))
 
 
 def _overlap(one: str, other: str) -> bool:
@@ -77,11 +77,11 @@ def _overlap(one: str, other: str) -> bool:
     return first.is_relative_to(second) or second.is_relative_to(first)
 
 
-def warnings(task: TaskSpec, equipment: Equipment, limit_memory: bool) -> list[Cause]:
+def warnings(task: TaskSpec, features: PoolFeatures, limit_memory: bool) -> list[Cause]:
     messages = []
     if task.disk:
         disk = "its tasks share the disk that the vmSize and image come with"
         messages.append(f"an Azure pool ignores resources.disk; {disk}")
-    if limit_memory and not equipment.containers:
+    if limit_memory and not features.containers:
         messages.append("the pool doesn't run containers, so limitMemory holds no task to its memory")
     return [Cause(Reason.FIELD_IGNORED, message) for message in messages]

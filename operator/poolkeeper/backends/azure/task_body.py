@@ -13,7 +13,7 @@ from poolkeeper.backends import gpus
 from poolkeeper.backends.azure import container, ids, launcher, stored_script
 from poolkeeper.backends.azure.storage import IN_CONTAINER, NodeStorage
 from poolkeeper.backends.azure.stored_script import StoredScript
-from poolkeeper.backends.azure.support import Equipment
+from poolkeeper.backends.azure.support import PoolFeatures
 from poolkeeper.backends.azure.uploads import Upload
 from poolkeeper.backends.azure.wire import Json, metadata_items
 from poolkeeper.backends.output import TryAddress
@@ -73,8 +73,8 @@ class TaskBuilder:
         return self.spec.azure
 
     @property
-    def equipment(self) -> Equipment:
-        return Equipment.of(self.spec, self.actual_pool)
+    def features(self) -> PoolFeatures:
+        return PoolFeatures.of(self.spec, self.actual_pool)
 
     async def store_script(self, task: TaskSpec) -> StoredScript | None:
         """Write the task's script to the storage if it is too large. None if the requests are to hold the script."""
@@ -132,7 +132,7 @@ class TaskBuilder:
         """`own_variables` are one task's, and are used only to tell which names must be escaped."""
         node = self.packing.node
         containers = self.azure.containers
-        in_container = self.equipment.containers
+        in_container = self.features.containers
         runs_as_image = in_container and containers.run_as == "Image"
         arguments = launcher.arguments(
             task, node, own_variables, in_container, self.storage, self.storage_proof, stored

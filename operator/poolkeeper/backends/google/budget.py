@@ -249,8 +249,8 @@ class Budget:
         if tasks >= len(job.ready):
             return math.inf
         # A VM's unfilled slots cost as much as tasks.
-        tasks_a_vm = min(packing_of(self._pool).per_node(job.snapshot.task.base_request), job.snapshot.slots)
-        return tasks - tasks % max(1, tasks_a_vm)
+        tasks_per_vm = min(packing_of(self._pool).per_node(job.snapshot.task.base_request), job.snapshot.slots)
+        return tasks - tasks % max(1, tasks_per_vm)
 
     def _cancel_blocking_waves(self, jobs: Sequence[JobWaves], held: VmCounts, target: Target, now: float) -> None:
         """Give up the waves that stand in the way of an edit or a fallback, where little or no work is lost."""
@@ -265,7 +265,7 @@ class Budget:
                 continue
             if snapshot.is_at_cap:
                 _cancel_waves_with_queued_tasks(job)
-            if snapshot.spec.is_rationed:
+            if snapshot.spec.may_hand_back_tasks:
                 self._cancel_excess_waves(job, now)
             if snapshot.planned and not snapshot.held:
                 continue
@@ -318,7 +318,7 @@ class Budget:
             return waves.WaveLimits(nodes, vm_class, None, max_tasks)
         rounds = duration.rounds_in(seconds)
         # A wave holds every VM until its slowest task ends. Where that would waste much, VMs go in separate waves.
-        if duration.straggling(rounds) > max(_MAX_IDLE_FRACTION * rounds * duration.mean, self._pace.reaction):
+        if duration.idle_seconds_after(rounds) > max(_MAX_IDLE_FRACTION * rounds * duration.mean, self._pace.reaction):
             nodes = min(nodes, math.ceil(target.nodes / _MOST_WAVES))
         return waves.WaveLimits(nodes, vm_class, rounds, max_tasks)
 

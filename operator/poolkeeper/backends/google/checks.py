@@ -9,7 +9,7 @@ from poolkeeper.api.conditions import Cause, Problem, Reason
 from poolkeeper.api.job import JobSpec
 from poolkeeper.backends.google import disks, extra_fields, launcher, machines, mounts
 from poolkeeper.backends.google.budget import packing_of
-from poolkeeper.backends.google.order import PULL_SECONDS, WaveOrder, google_of
+from poolkeeper.backends.google.order import PULL_SECONDS, WaveRequest, google_of
 from poolkeeper.backends.google.provider_state import Wave
 from poolkeeper.jobs.launcher import cloud_time_limit
 from poolkeeper.jobs.pool import Pool
@@ -22,7 +22,7 @@ _LONGEST_SECONDS = 315_576_000_000
 _RESTRICTING_MOUNT_OPTION = re.compile(r"-o ro|(--|-o )only[-_]dir.*")
 
 
-def check_pool(pool: Pool, check_order: Callable[[WaveOrder], None]) -> list[Cause]:
+def check_pool(pool: Pool, check_order: Callable[[WaveRequest], None]) -> list[Cause]:
     """Raises `Problem` if the pool can't work, and returns warnings."""
     google = google_of(pool.spec)
     extra_fields.refuse_owned(google.extra_job_fields)
@@ -52,10 +52,10 @@ def check_pool(pool: Pool, check_order: Callable[[WaveOrder], None]) -> list[Cau
     return []
 
 
-def _sample_order(pool: Pool, image: str | None) -> WaveOrder:
+def _sample_order(pool: Pool, image: str | None) -> WaveRequest:
     task = TaskSpec.of(JobSpec(pool="pool", count=1, command=["true"], image=image), 1, Inputs())
     wave = Wave(0, BitMap([0]), BitMap([0]), attempt=1, parallelism=1, nodes=1, dedicated=False, created=0)
-    return WaveOrder(pool, packing_of(pool), JobRef(pool.namespace, "job", pool.uid, 0), task, wave)
+    return WaveRequest(pool, packing_of(pool), JobRef(pool.namespace, "job", pool.uid, 0), task, wave)
 
 
 def check_task(pool: Pool, task: TaskSpec) -> list[Cause]:

@@ -7,7 +7,7 @@ from pyroaring import AbstractBitMap
 
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.google.names import Label
-from poolkeeper.backends.google.order import WaveOrder
+from poolkeeper.backends.google.order import WaveRequest
 from poolkeeper.backends.google.states import (
     BatchJob,
     BatchTaskState,
@@ -25,10 +25,10 @@ from poolkeeper.jobs.pool import Pool
 class GoogleClient(Protocol):
     """A client for one project and region. Every call is safe to repeat, has a time limit, and raises `Problem`."""
 
-    def check_order(self, order: WaveOrder) -> None:
+    def check_order(self, order: WaveRequest) -> None:
         """Raise InvalidSpec if the order can't be put into a request. This makes no call to Google."""
 
-    async def create_job(self, order: WaveOrder) -> BatchJob:
+    async def create_job(self, order: WaveRequest) -> BatchJob:
         """Return the Batch job that has the order's id, which may be an earlier Batch job with other tasks.
 
         Raises as `check_order` does, or CloudRejected if Google refuses the order.

@@ -11,7 +11,7 @@ from poolkeeper.backends.google.client import GoogleClient
 from poolkeeper.backends.google.follower import Follower
 from poolkeeper.backends.google.job_waves import JobWaves
 from poolkeeper.backends.google.launcher import redact
-from poolkeeper.backends.google.order import WaveOrder
+from poolkeeper.backends.google.order import WaveRequest
 from poolkeeper.backends.google.states import ENDED, BatchJob, BatchJobState, SentWave
 from poolkeeper.backends.google.wave_state import WaveState
 from poolkeeper.backends.history import RunHistory, tasks_by_run
@@ -143,7 +143,9 @@ class JobRunner:
         pool = self._pool
         installation = self._context.installation
         task = state.terms.applied_to(snapshot.task)
-        order = WaveOrder(pool, packing_of(pool), snapshot.job, task, state.wave, snapshot.spec.in_order, installation)
+        order = WaveRequest(
+            pool, packing_of(pool), snapshot.job, task, state.wave, snapshot.spec.in_order, installation
+        )
         try:
             created = await client.create_job(order)
         except Problem as problem:

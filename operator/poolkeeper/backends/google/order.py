@@ -24,14 +24,14 @@ def google_of(spec: PoolSpec) -> GoogleSpec:
     return spec.google
 
 
-def tasks_a_vm(packing: Packing, request: Resources, wave: Wave) -> int:
+def tasks_per_vm(packing: Packing, request: Resources, wave: Wave) -> int:
     if wave.alone:
         return 1
     return min(packing.per_node(request), wave.parallelism)
 
 
 @dataclass(frozen=True)
-class WaveOrder:
+class WaveRequest:
     """A request to create one wave's Batch job, with the pool, job and task that the request is built from."""
 
     pool: Pool
@@ -56,8 +56,8 @@ class WaveOrder:
         return google_of(self.pool.spec)
 
     @property
-    def tasks_a_vm(self) -> int:
-        return tasks_a_vm(self.packing, self.task.base_request, self.wave)
+    def tasks_per_vm(self) -> int:
+        return tasks_per_vm(self.packing, self.task.base_request, self.wave)
 
     @property
     def native_retries(self) -> int:

@@ -9,7 +9,7 @@ from poolkeeper.api.conditions import Cause, Reason
 from poolkeeper.backends.google import costs, waves
 from poolkeeper.backends.google.budget import packing_of
 from poolkeeper.backends.google.job_waves import JobWaves
-from poolkeeper.backends.google.order import google_of, tasks_a_vm
+from poolkeeper.backends.google.order import google_of, tasks_per_vm
 from poolkeeper.backends.google.provider_state import Terms, VmClass, Wave
 from poolkeeper.backends.google.quota import Amounts, PoolQuotaUsage, ProjectQuota
 from poolkeeper.backends.google.wave_state import WaveState
@@ -67,7 +67,7 @@ class PoolQuota:
         return self._costs[shape]
 
     def _shape(self, wave: Wave, terms: Terms) -> _VmShape:
-        return _VmShape(wave.vm_class, (terms.disk or 0) * tasks_a_vm(packing_of(self._pool), terms.request, wave))
+        return _VmShape(wave.vm_class, (terms.disk or 0) * tasks_per_vm(packing_of(self._pool), terms.request, wave))
 
     def count(self, jobs: Sequence[JobWaves], only_seen: bool = False) -> None:
         """Record the quota that the open waves take. With `only_seen`, skip waves that Google has never shown."""

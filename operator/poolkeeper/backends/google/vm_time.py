@@ -17,9 +17,9 @@ class _Vm:
 class VmTimes:
     """Infers the lifetimes of one wave's VMs from the tries that ran on them, to work out the wave's cost."""
 
-    def __init__(self, nodes: int, tasks_a_vm: int) -> None:
+    def __init__(self, nodes: int, tasks_per_vm: int) -> None:
         self._nodes = nodes
-        self._tasks_a_vm = tasks_a_vm
+        self._tasks_a_vm = tasks_per_vm
         # By instance id.
         self._vms: dict[str, _Vm] = {}
         # By the task's position: the VM of its latest try, and the time of its tries on VMs that Google didn't name.

@@ -76,9 +76,9 @@ def _max_tasks_while_unproven(job: JobWaves, slots: int) -> float:
     return max(slots * _ROUNDS_WHILE_UNPROVEN, tolerated + 1 - failed_or_under_way)
 
 
-def _fill_last_vm(due: AbstractBitMap, ready: AbstractBitMap, tasks_a_vm: int) -> AbstractBitMap:
+def _fill_last_vm(due: AbstractBitMap, ready: AbstractBitMap, tasks_per_vm: int) -> AbstractBitMap:
     """Add ready tasks to `due`, since the few tasks of a sample would leave a VM partly empty."""
-    lacking = -len(due) % tasks_a_vm
+    lacking = -len(due) % tasks_per_vm
     if lacking and len(due) < len(ready):
         return due | first(ready - due, lacking)
     return due

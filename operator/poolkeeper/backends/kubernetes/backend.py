@@ -14,13 +14,13 @@ from poolkeeper.api.units import UNLIMITED, Resources
 from poolkeeper.backends.accounts import run_concurrently
 from poolkeeper.backends.history import RunHistory, RunId, tasks_by_run
 from poolkeeper.backends.kube_api import KubeApi
-from poolkeeper.backends.kubernetes import setbacks
+from poolkeeper.backends.kubernetes import wait_causes
 from poolkeeper.backends.kubernetes.access import AccessChecker
 from poolkeeper.backends.kubernetes.budget import PodBudget
 from poolkeeper.backends.kubernetes.calls import PodCalls
 from poolkeeper.backends.kubernetes.collector import Collector
 from poolkeeper.backends.kubernetes.follower import PodFollower
-from poolkeeper.backends.kubernetes.pod_body import terms_of
+from poolkeeper.backends.kubernetes.pod_body import settings_digest_of
 from poolkeeper.backends.kubernetes.pods import Pod, Stage
 from poolkeeper.backends.kubernetes.stalled import is_job_stuck, is_stalled, pods_to_move_off_spot, pods_to_take_back
 from poolkeeper.backends.kubernetes.starter import Starter
@@ -67,7 +67,7 @@ class PodBackend:
         self._follower = PodFollower(pool, host, context.clock, watch, self._starter.try_specs)
         self._budget = PodBudget(pool)
         # A PersistentVolumeClaim need not be a FUSE mount, even if a bucket is behind it.
-        self._storage_files = StorageFiles(pool, host, context, write_if_missing, weaker_proof="")
+        self._storage_files = StorageFiles(pool, host, context, write_if_missing, fallback_proof="")
         self._problem: Cause | None = None
         # Stalled pods that this pass deletes, so that their tasks can run elsewhere or later.
         self._to_take_back: dict[JobRef, list[Pod]] = {}
@@ -114,8 +114,8 @@ class PodBackend:
     def _raise_if_node_lost(self, pods: Sequence[Pod]) -> None:
         """A pod on a lost node may still be running, so it must not count as stopped."""
         now = self._context.clock.now()
-        if lost := next((pod for pod in pods if setbacks.is_lost(pod, now)), None):
-            raise Problem(*setbacks.node_lost(lost))
+        if lost := next((pod for pod in pods if wait_causes.is_lost(pod, now)), None):
+            raise Problem(*wait_causes.node_lost(lost))
 
     async def observe(self, snapshots: Sequence[JobSnapshot]) -> Observation:
         await self._watch.require_current()
@@ -171,7 +171,7 @@ class PodBackend:
                 continue
             waits[job] = cause
             if cause.reason is not Reason.SCHEDULING_GATED:
-                condition = setbacks.POOL_CONDITIONS.get(cause.reason, ConditionType.UNRUNNABLE_TASKS)
+                condition = wait_causes.POOL_CONDITIONS.get(cause.reason, ConditionType.UNRUNNABLE_TASKS)
                 self.conditions.setdefault(condition, cause._replace(message=f"job {job.name}: {cause.message}"))
             if cause.reason is Reason.POD_NOT_STARTING and job not in self._waits:
                 # Someone may have deleted the ConfigMap with the job's files, so the next pod writes it again.
@@ -223,7 +223,7 @@ class PodBackend:
         by_job = {snapshot.job: snapshot for snapshot in snapshots}
         placeable = () if self._problem else self._placeable(snapshots)
         for assignment, bookings in place(placeable, slices, now):
-            settings_digest = terms_of(pool.spec, by_job[assignment.job].task)
+            settings_digest = settings_digest_of(pool.spec, by_job[assignment.job].task)
             try_specs = {booking.index: self._try_spec(booking, settings_digest, now) for booking in bookings}
             self._starter.try_specs.setdefault(assignment.job, {}).update(try_specs)
             assignments.append(assignment)
@@ -243,7 +243,7 @@ class PodBackend:
         holds_all = self._budget.holds_all()
         for snapshot in self._follower.snapshots_with_pods():
             if stalled := self._follower.stalled_of(snapshot.job):
-                settings_digest = terms_of(self._pool.spec, snapshot.task)
+                settings_digest = settings_digest_of(self._pool.spec, snapshot.task)
                 unwanted = pods_to_take_back(snapshot, stalled, settings_digest, open_slices, holds_all)
                 moving = pods_to_move_off_spot(stalled, free_dedicated, spot_wait)
                 self._to_take_back[snapshot.job] = list({*unwanted, *moving})

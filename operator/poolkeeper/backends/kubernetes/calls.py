@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from poolkeeper.api import names
-from poolkeeper.backends.kube_api import CONFLICT, METADATA, NOT_FOUND, ApiRefusal, Json, KubeApi
+from poolkeeper.backends.kube_api import CONFLICT, METADATA, NOT_FOUND, ApiError, Json, KubeApi
 from poolkeeper.backends.kubernetes.pods import Pod, pods_path
 
 # Seconds between SIGTERM and SIGKILL when we end a try, as on a local pool. An eviction gives Kubernetes' usual 30 s.
@@ -18,7 +18,7 @@ _INVALID = 422
 def _unless_gone() -> Iterator[None]:
     try:
         yield
-    except ApiRefusal as refusal:
+    except ApiError as refusal:
         is_another = refusal.status == CONFLICT or (refusal.status == _INVALID and "metadata.uid" in refusal.said)
         if refusal.status != NOT_FOUND and not is_another:
             raise

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from poolkeeper.api.conditions import Problem
 from poolkeeper.backends.accounts import run_concurrently
 from poolkeeper.backends.history import RunId
-from poolkeeper.backends.kube_api import ApiRefusal, KubeApi, job_as_owner
+from poolkeeper.backends.kube_api import ApiError, KubeApi, job_as_owner
 from poolkeeper.backends.kubernetes import kept_output
 from poolkeeper.backends.kubernetes.access import AccessChecker
 from poolkeeper.backends.kubernetes.calls import GRACE, PodCalls
@@ -77,7 +77,7 @@ class Collector:
                 log = await read_log(self._api, self._pool.namespace, pod.name, **limits)
                 failed = _has_failed(pod, snapshot.task)
                 address = TryAddress(snapshot.job, pod.try_spec.task, pod.try_spec.attempt)
-                found[failed][address] = kept_output.ending_of(log, secret_parts(secrets))
+                found[failed][address] = kept_output.log_tail_of(log, secret_parts(secrets))
 
         await run_concurrently(map(read, pods))
         for failed, log_tails in found.items():
@@ -95,7 +95,7 @@ class Collector:
     async def _store(self, job: JobRef, failed: bool, log_tails: Mapping[TryAddress, bytes]) -> None:
         if self._pool.spec.show_failed_output is not False:
             # The write may be refused, as by a quota on ConfigMaps, which must not hold up the job.
-            with contextlib.suppress(ApiRefusal):
+            with contextlib.suppress(ApiError):
                 await self._kept_of(job).add(job_as_owner(job.name, self._host.resource_uid(job)), log_tails, failed)
 
     def _kept_of(self, job: JobRef) -> KeptOutput:

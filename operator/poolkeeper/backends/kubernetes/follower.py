@@ -10,7 +10,7 @@ from pyroaring import BitMap
 
 from poolkeeper.api.conditions import Cause, Reason
 from poolkeeper.api.pool_status import PodCounts
-from poolkeeper.backends.kubernetes import setbacks
+from poolkeeper.backends.kubernetes import wait_causes
 from poolkeeper.backends.kubernetes.backoff import StartBackoff
 from poolkeeper.backends.kubernetes.budget import BookedTry
 from poolkeeper.backends.kubernetes.disruptions import Disruption, EndedBy
@@ -107,7 +107,7 @@ class PodFollower:
             self._host.report(snapshot.job, result_of(pod, self._clock.now()))
 
     def _since_of(self, pod: Pod, now: float) -> _StateSince:
-        state = (pod.stage, pod.trouble.reason if pod.trouble else None, pod.gates)
+        state = (pod.stage, pod.wait_cause.reason if pod.wait_cause else None, pod.gates)
         known = self._since.get(pod.uid)
         if known and known.state == state:
             return known
@@ -131,7 +131,7 @@ class PodFollower:
                     self.orphans.append(pod)
             elif pod.stage is Stage.ENDED:
                 self._report_end(snapshot, pod)
-            elif setbacks.is_lost(pod, now):
+            elif wait_causes.is_lost(pod, now):
                 self._host.report(job, Requeued(BitMap([task])))
             elif pod.stage is Stage.RUNNING and task not in snapshot.running:
                 self._backoff.record_start(job)
@@ -140,7 +140,7 @@ class PodFollower:
     def _report_end(self, snapshot: JobSnapshot, pod: Pod) -> None:
         task = pod.try_spec.task
         result = result_of(pod, self._clock.now())
-        if cause := setbacks.of_failed_start(pod):
+        if cause := wait_causes.of_failed_start(pod):
             self._backoff.record_failure(snapshot.job, cause, self._clock.steady())
         elif pod.started and task not in snapshot.running:
             self._backoff.record_start(snapshot.job)
@@ -171,13 +171,13 @@ class PodFollower:
         return [pod for pod in self._present(job) if pod.stage is Stage.ENDED]
 
     def _wait_cause(self, pod: Pod) -> Cause | None:
-        return setbacks.of_pod(pod, self._clock.steady() - self._since[pod.uid].at, self._clock.now())
+        return wait_causes.of_pod(pod, self._clock.steady() - self._since[pod.uid].at, self._clock.now())
 
     def wait_cause_of(self, job: JobRef) -> Cause | None:
         now = self._clock.steady()
         pods = list(self._present(job))
         faults = filter(None, map(self._wait_cause, pods))
-        gates = filter(None, (setbacks.of_gate(pod, now - self._since[pod.uid].at) for pod in pods))
+        gates = filter(None, (wait_causes.of_gate(pod, now - self._since[pod.uid].at) for pod in pods))
         return next(faults, None) or self._backoff.cause_of(job) or next(gates, None)
 
     def new_pods_allowed(self, job: JobRef) -> int | None:

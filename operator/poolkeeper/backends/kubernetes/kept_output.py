@@ -41,7 +41,7 @@ def stamped_lines(log: bytes) -> Iterator[tuple[bytes, bytes]]:
         yield stamp, text
 
 
-def ending_of(log: bytes, secrets: tuple[str, ...]) -> bytes:
+def log_tail_of(log: bytes, secrets: tuple[str, ...]) -> bytes:
     """Returns the log tail, with its timestamps and with secrets masked. `log` has up to one line more than is kept."""
     lines = list(stamped_lines(log))
     room = MOST_BYTES

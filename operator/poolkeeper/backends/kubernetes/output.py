@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.api.job import MAX_RETRIES
 from poolkeeper.backends.history import RunId, run_meant
-from poolkeeper.backends.kube_api import BAD_REQUEST, FORBIDDEN, NOT_FOUND, ApiRefusal, KubeApi, read_if_there
+from poolkeeper.backends.kube_api import BAD_REQUEST, FORBIDDEN, NOT_FOUND, ApiError, KubeApi, read_if_there
 from poolkeeper.backends.kubernetes.kept_output import CUT, KeptByRun, KeptOutput, stamped_lines, unpacked
 from poolkeeper.backends.kubernetes.pods import CONTAINER, Pod, Stage, pods_path, read_pod
 from poolkeeper.backends.kubernetes.try_spec import pod_name
@@ -55,7 +55,7 @@ class PodOutput:
             since["sinceTime"] = f"{self._last_stamp[:_WHOLE_SECOND_LENGTH].decode()}Z"
         try:
             log = await read_log(reader.api, job.namespace, pod_name(job, self.address.task), **since)
-        except ApiRefusal as refusal:
+        except ApiError as refusal:
             log = None
             if refusal.status not in (NOT_FOUND, BAD_REQUEST):
                 raise
@@ -102,7 +102,7 @@ class PodOutputReader:
             if pod and attempt in (None, pod.try_spec.attempt):
                 return PodOutput(self, TryAddress(job, task, pod.try_spec.attempt), pod)
             kept = await self._all_kept(job, read_again=is_asked_again)
-        except ApiRefusal as refusal:
+        except ApiError as refusal:
             if refusal.status != FORBIDDEN:
                 raise
             rights = f"get on pods, pods/log and configmaps in namespace {job.namespace}"

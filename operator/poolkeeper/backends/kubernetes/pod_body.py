@@ -30,7 +30,7 @@ _MANAGED_BY = "app.kubernetes.io/managed-by"
 _KEEP_ON_NODE = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "karpenter.sh/do-not-disrupt": "true"}
 
 
-def terms_of(spec: PoolSpec, task: TaskSpec) -> str:
+def settings_digest_of(spec: PoolSpec, task: TaskSpec) -> str:
     """Returns the settings digest, which changes with every edit that could help a pod that doesn't start."""
     pool = spec.model_dump(mode="json", include={"kubernetes", "storage", "limit_memory"})
     return hashlib.sha256(json.dumps([pool, task.base_request, task.disk]).encode()).hexdigest()[:12]

@@ -60,7 +60,7 @@ class Pod:
     # What ended the pod from outside, if anything did.
     disruption: Disruption | None
     # Why the pod isn't scheduled or doesn't start, in the cluster's words.
-    trouble: Cause | None
+    wait_cause: Cause | None
     # Whether the pod's node has stopped reporting.
     is_out_of_touch: bool
     # The pod's scheduling gates. Kueue holds a pod with one until its queue has quota.
@@ -72,9 +72,9 @@ class Pod:
 
     @property
     def finds_no_node(self) -> bool:
-        if self.stage is not Stage.UNSCHEDULED or self.trouble is None:
+        if self.stage is not Stage.UNSCHEDULED or self.wait_cause is None:
             return False
-        return self.trouble.reason is Reason.UNSCHEDULABLE
+        return self.wait_cause.reason is Reason.UNSCHEDULABLE
 
 
 def pods_path(namespace: str | None, name: str = "") -> str:
@@ -113,7 +113,7 @@ def read_pod(body: Json) -> Pod | None:
         deadline=_epoch(meta.get("deletionTimestamp")),
         timed_out=names.TIMED_OUT_ANNOTATION in annotations or status.get("reason") == "DeadlineExceeded",
         disruption=disruption_of(body, state),
-        trouble=trouble_of(status),
+        wait_cause=wait_cause_of_status(status),
         is_out_of_touch="running" in state and _is_marked_not_ready(status),
         gates=tuple(gate["name"] for gate in body["spec"].get("schedulingGates", ())),
     )
@@ -169,7 +169,7 @@ def _stage(body: Json, state: Json) -> Stage:
     return Stage.RUNNING if "running" in state else Stage.STARTING
 
 
-def trouble_of(status: Json) -> Cause | None:
+def wait_cause_of_status(status: Json) -> Cause | None:
     """Returns why a pod with this status isn't scheduled or can't start, in the cluster's words."""
     scheduled = _conditions(status).get("PodScheduled", {})
     # The reason SchedulingGated stays after the last gate has gone, until the scheduler looks at the pod.

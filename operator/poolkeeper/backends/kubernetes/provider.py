@@ -44,7 +44,7 @@ class KubernetesProvider(Provider):
     def open_kept_output(self, logs: str, access: ClusterAccess) -> OutputReader | None:
         return PodOutputReader(access.connection) if logs.startswith(LOGS) else None
 
-    async def tidy(self, owned_uids: Callable[[], Collection[str]], context: Context) -> None:
+    async def collect_garbage(self, owned_uids: Callable[[], Collection[str]], context: Context) -> None:
         """Removes the pods of jobs that were deleted without the operator seeing it.
 
         Our finalizer would otherwise keep those pods for good, and their namespace with them.

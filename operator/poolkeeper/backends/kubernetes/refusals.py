@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from poolkeeper.api.conditions import Cause, Reason
 from poolkeeper.api.pool import PoolSpec
-from poolkeeper.backends.kubernetes.pod_body import terms_of
+from poolkeeper.backends.kubernetes.pod_body import settings_digest_of
 from poolkeeper.backends.kubernetes.try_spec import TrySpec
 from poolkeeper.jobs.snapshot import JobRef, JobSnapshot
 
@@ -89,7 +89,7 @@ class Refusals:
             snapshot = waiting.get(refusal.try_spec.job)
             is_current = (
                 snapshot is not None
-                and refusal.try_spec.terms == terms_of(spec, snapshot.task)
+                and refusal.try_spec.terms == settings_digest_of(spec, snapshot.task)
                 and key == _key(snapshot, refusal.try_spec, refusal.cause)
             )
             if not is_current:

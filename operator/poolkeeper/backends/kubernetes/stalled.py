@@ -24,7 +24,7 @@ class StalledPod(NamedTuple):
 def is_stalled(pod: Pod) -> bool:
     if pod.deleting:
         return False
-    return pod.stage is Stage.UNSCHEDULED or (pod.stage is Stage.STARTING and bool(pod.trouble))
+    return pod.stage is Stage.UNSCHEDULED or (pod.stage is Stage.STARTING and bool(pod.wait_cause))
 
 
 def _is_stuck(stalled: StalledPod) -> bool:

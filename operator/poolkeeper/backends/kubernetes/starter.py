@@ -8,11 +8,11 @@ from pyroaring import BitMap
 from poolkeeper.api.conditions import Cause, Problem, Reason
 from poolkeeper.backends import kube_api
 from poolkeeper.backends.accounts import CALLS_AT_ONCE, run_concurrently
-from poolkeeper.backends.kube_api import ApiRefusal, Json, KubeApi
-from poolkeeper.backends.kubernetes import setbacks
+from poolkeeper.backends.kube_api import ApiError, Json, KubeApi
+from poolkeeper.backends.kubernetes import wait_causes
 from poolkeeper.backends.kubernetes.access import AccessChecker, Reference, references_of
 from poolkeeper.backends.kubernetes.calls import PodCalls
-from poolkeeper.backends.kubernetes.pod_body import files_map_name, pod_body, terms_of, without_pool_metadata
+from poolkeeper.backends.kubernetes.pod_body import files_map_name, pod_body, settings_digest_of, without_pool_metadata
 from poolkeeper.backends.kubernetes.pods import has_our_labels, pods_path
 from poolkeeper.backends.kubernetes.refusals import PodRefusal, Refusals
 from poolkeeper.backends.kubernetes.try_spec import Capacity, TrySpec
@@ -36,7 +36,7 @@ class _NameInUse(Exception):
     """The pod of the task's previous try has the same name, and is still terminating."""
 
 
-def _is_transient(refusal: ApiRefusal) -> bool:
+def _is_transient(refusal: ApiError) -> bool:
     return refusal.status >= 500 or refusal.status in _TRANSIENT_STATUSES
 
 
@@ -101,7 +101,7 @@ class Starter:
         The `TrySpec` is kept while the pod's name is in use, and after a call with no clear answer, since the pod may
         exist.
         """
-        if snapshot.held or try_spec.terms != terms_of(self._pool.spec, snapshot.task):
+        if snapshot.held or try_spec.terms != settings_digest_of(self._pool.spec, snapshot.task):
             await self._return_unless_created(try_spec)
         elif self.refusal_of(snapshot):
             self._host.report(snapshot.job, Returned(BitMap([try_spec.task])))
@@ -138,12 +138,12 @@ class Starter:
             await self._access.secret_values(snapshot.task)
             await self._provide_files(snapshot, owner)
             created = await self._send_with_fallback(try_spec, bodies, dry_run)
-        except ApiRefusal as refusal:
+        except ApiError as refusal:
             if _is_transient(refusal):
                 raise
             if refusal.status == kube_api.CONFLICT:
                 return await self._adopt(try_spec)
-            return setbacks.of_refusal(snapshot.task.redact(refusal.said))
+            return wait_causes.of_refusal(snapshot.task.redact(refusal.said))
         except Problem as problem:
             if problem.cause.reason is Reason.KUBERNETES_UNAVAILABLE:
                 raise
@@ -168,8 +168,8 @@ class Starter:
         """Sends the first body. A second is the same pod with a CPU limit, and is sent if the cluster asks for one."""
         try:
             return await self._send(try_spec, bodies[0], dry_run)
-        except ApiRefusal as refusal:
-            if len(bodies) == 1 or not setbacks.asks_for_cpu_limit(refusal.said):
+        except ApiError as refusal:
+            if len(bodies) == 1 or not wait_causes.asks_for_cpu_limit(refusal.said):
                 raise
         created = await self._send(try_spec, bodies[1], dry_run)
         self._needs_cpu_limit.add(try_spec.job)
@@ -196,7 +196,7 @@ class Starter:
             return added
         try:
             return added - references_of(await self._calls.create(plain, dry_run=True))
-        except ApiRefusal as refusal:
+        except ApiError as refusal:
             if _is_transient(refusal):
                 raise
             # A policy may require the pool's labels. With no plain pod to compare, all additions count as the pool's.

@@ -27,7 +27,7 @@ class TrySpec(BaseModel):
     capacity: Capacity
     timeout: float | None
     expected_seconds: float | None
-    # The settings digest: a hash of the settings that the pod was made from. See `terms_of`.
+    # The settings digest: a hash of the settings that the pod was made from. See `settings_digest_of`.
     terms: str
 
     @property

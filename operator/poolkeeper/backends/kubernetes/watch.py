@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 
 from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem, Reason
-from poolkeeper.backends.kube_api import FORBIDDEN, ApiRefusal, Json, KubeApi, pages
+from poolkeeper.backends.kube_api import FORBIDDEN, ApiError, Json, KubeApi, pages
 from poolkeeper.backends.kubernetes.calls import PodCalls
 from poolkeeper.backends.kubernetes.kept_output import KeptOutput
 from poolkeeper.backends.kubernetes.pods import OURS, Pod, Stage, pods_path, read_pod
@@ -133,7 +133,7 @@ class PodWatch:
             listener()
 
     def _explained(self, problem: Problem) -> Problem:
-        if isinstance(problem, ApiRefusal) and problem.status == FORBIDDEN:
+        if isinstance(problem, ApiError) and problem.status == FORBIDDEN:
             advice = "set the chart's kubernetesPools.enabled, and kubernetesPools.namespaces if you use it"
             return Problem(Reason.PODS_NOT_ALLOWED, f"the operator may not watch pods in this namespace; {advice}")
         return problem
@@ -163,7 +163,7 @@ class PodWatch:
                     return ""
                 # This field stands in for the Retry-After header, since the headers have already been sent.
                 self._retry_after = error.get("details", {}).get("retryAfterSeconds", 0)
-                raise ApiRefusal(error.get("code", 500), error.get("message", ""))
+                raise ApiError(error.get("code", 500), error.get("message", ""))
             meta = event["object"]["metadata"]
             version = meta["resourceVersion"]
             if event["type"] != "BOOKMARK":

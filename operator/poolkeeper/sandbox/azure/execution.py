@@ -58,7 +58,7 @@ def _place(account: Account, job: JobRecord, pool: PoolRecord) -> None:
         if 0 < max_parallel <= len(job.running):
             return
         most_free_slots = slots - min(node.used_slots for node in nodes)
-        task = queueing.pop_oldest(job, most_slots=most_free_slots)
+        task = queueing.pop_oldest(job, max_slots=most_free_slots)
         if not task:
             return
         most_used = slots - task.slots

@@ -36,7 +36,7 @@ def break_down(node: NodeRecord, state: str) -> None:
     execution.stop(node.tasks, "preempt")
 
 
-def dismiss(node: NodeRecord, deallocation: str) -> None:
+def mark_deleting(node: NodeRecord, deallocation: str) -> None:
     if not node.leaving_since:
         node.leaving_since = node.changed_at = now()
     if deallocation != "taskcompletion":

@@ -181,7 +181,7 @@ async def remove_nodes(call: RestCall) -> web.Response:
         raise wrong_state("Nodes can't be removed from a pool with autoscale.")
     resizing.require_steady(pool)
     for node in [_node(pool, node_id) for node_id in node_ids]:
-        nodes.dismiss(node, deallocation)
+        nodes.mark_deleting(node, deallocation)
     staying = [node for node in pool.nodes.values() if not node.leaving_since]
     dedicated = sum(node.dedicated for node in staying)
     pool.resize_timeout = timeout

@@ -66,7 +66,7 @@ def resize(account: Account, pool: PoolRecord, body: Json) -> None:
 def delete(pool: PoolRecord) -> None:
     pool.enter("deleting")
     for node in pool.nodes.values():
-        nodes.dismiss(node, "requeue")
+        nodes.mark_deleting(node, "requeue")
 
 
 def advance(account: Account, pool: PoolRecord) -> None:

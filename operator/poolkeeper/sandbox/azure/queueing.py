@@ -39,15 +39,15 @@ def remove(task: TaskRecord) -> None:
     del task.job.tasks[task.id]
 
 
-def pop_oldest(job: JobRecord, most_slots: int) -> TaskRecord | None:
-    """Take the oldest queued task that needs at most `most_slots` slots."""
+def pop_oldest(job: JobRecord, max_slots: int) -> TaskRecord | None:
+    """Take the oldest queued task that needs at most `max_slots` slots."""
     for slots, queue in list(job.queues.items()):
         # Tasks that were terminated or deleted while queued are dropped only here.
         while queue and queue[0].task.state != "active":
             heapq.heappop(queue)
         if not queue:
             del job.queues[slots]
-    fitting = [queue for slots, queue in job.queues.items() if slots <= most_slots]
+    fitting = [queue for slots, queue in job.queues.items() if slots <= max_slots]
     if not fitting:
         return None
     queue_with_oldest = min(fitting, key=lambda queue: queue[0].serial)

@@ -23,7 +23,7 @@ def start(account: Account, pool: PoolRecord, dedicated: int, low_priority: int,
         staying = sorted(_staying(pool, is_dedicated), key=lambda node: (len(node.tasks), node.dead != dead_first))
         surplus = max(0, len(staying) - pool.target(is_dedicated))
         for node in staying[:surplus]:
-            nodes.dismiss(node, deallocation)
+            nodes.mark_deleting(node, deallocation)
         _grow(account, pool, is_dedicated)
 
 

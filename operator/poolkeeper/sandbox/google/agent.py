@@ -11,7 +11,7 @@ from pathlib import Path
 from poolkeeper.sandbox.commands import run_command
 from poolkeeper.sandbox.containers import Container, ContainerError, require_bind_sources
 from poolkeeper.sandbox.google import volumes
-from poolkeeper.sandbox.google.behaviour import World
+from poolkeeper.sandbox.google.behaviour import EmulatorState
 from poolkeeper.sandbox.google.wire import Message
 
 CANNOT_START = 127
@@ -20,9 +20,9 @@ CANNOT_START = 127
 class Agent:
     """Batch's agent on one VM. It runs each runnable in a container if there is an engine, or else on the host."""
 
-    def __init__(self, world: World, instance_id: int) -> None:
-        self._world = world
-        self._root = world.folder.absolute() / "vms" / str(instance_id)
+    def __init__(self, emulator_state: EmulatorState, instance_id: int) -> None:
+        self._emulator_state = emulator_state
+        self._root = emulator_state.folder.absolute() / "vms" / str(instance_id)
         self._pulled_at: dict[str, float] = {}
 
     def pull(self, runnable: Message) -> float:
@@ -30,7 +30,7 @@ class Agent:
         if not runnable.HasField("container"):
             return 0
         now = time.monotonic()
-        seconds = self._world.real_seconds(self._world.behaviour.image_pull_seconds)
+        seconds = self._emulator_state.real_seconds(self._emulator_state.behaviour.image_pull_seconds)
         pulled_at = self._pulled_at.setdefault(runnable.container.image_uri, now + seconds)
         return max(0, pulled_at - now)
 
@@ -47,17 +47,17 @@ class Agent:
             if runnable.HasField("container"):
                 container = _container(runnable.container, task_volumes)
                 require_bind_sources(container.options, lambda path: self._as_mounted(path, task_volumes) or Path(path))
-                if self._world.engine:
+                if self._emulator_state.engine:
                     for volume in task_volumes:
-                        volumes.mount(volume, self._world.folder.absolute(), self._root)
-                    return await self._world.engine.run(container, env, folder, self._root)
+                        volumes.mount(volume, self._emulator_state.folder.absolute(), self._root)
+                    return await self._emulator_state.engine.run(container, env, folder, self._root)
             argv = _host_command(runnable, position, folder)
             temporary = self._root / "tmp"
             temporary.mkdir(parents=True, exist_ok=True)
             env = {name: self._with_host_path(value, runnable, task_volumes) for name, value in env.items()}
-            if self._world.behaviour.real_mounts:
-                buckets = volumes.buckets(task_volumes, self._world.folder.absolute(), self._root)
-                env = await self._world.mounts.redirect(self._root.name, buckets, env)
+            if self._emulator_state.behaviour.real_mounts:
+                buckets = volumes.buckets(task_volumes, self._emulator_state.folder.absolute(), self._root)
+                env = await self._emulator_state.mounts.redirect(self._root.name, buckets, env)
             if not argv:
                 return CANNOT_START
             return await run_command(argv, {"TMPDIR": str(temporary)} | env, folder, warned)
@@ -68,7 +68,7 @@ class Agent:
             return CANNOT_START
 
     def on_host(self, vm_path: str, task_volumes: Sequence[Message]) -> Path | None:
-        return volumes.on_host(vm_path, task_volumes, self._world.folder.absolute(), self._root)
+        return volumes.on_host(vm_path, task_volumes, self._emulator_state.folder.absolute(), self._root)
 
     def _with_host_path(self, value: str, runnable: Message, task_volumes: Sequence[Message]) -> str:
         """A process on the host has no mounts, so change a path inside a volume to the folder behind that volume."""
@@ -78,13 +78,15 @@ class Agent:
         return value
 
     def _as_mounted(self, vm_path: str, task_volumes: Sequence[Message]) -> Path | None:
-        storage = self._root if self._world.behaviour.mounts_are_empty else self._world.folder.absolute()
+        storage = (
+            self._root if self._emulator_state.behaviour.mounts_are_empty else self._emulator_state.folder.absolute()
+        )
         return volumes.on_host(vm_path, task_volumes, storage, self._root)
 
     def pull_progress(self, runnable: Message) -> str:
         """Return what Docker prints while it pulls the image, or "" if this runnable doesn't have to pull it."""
         image = runnable.container.image_uri
-        if not image or image in self._pulled_at or not self._world.behaviour.image_pull_seconds:
+        if not image or image in self._pulled_at or not self._emulator_state.behaviour.image_pull_seconds:
             return ""
         digest = hashlib.sha256(image.encode()).hexdigest()
         name, _, tag = image.partition(":")

@@ -48,7 +48,7 @@ class Attempt:
         except KeyError:  # a secret that doesn't exist
             return UNKNOWN_FAILURE
         else:
-            if self._job.world.behaviour.run_commands:
+            if self._job.emulator_state.behaviour.run_commands:
                 return await self._run_runnables(environments)
             return await self._simulate(environments[-1])
         finally:
@@ -58,7 +58,7 @@ class Attempt:
     async def _simulate(self, environment: dict[str, str]) -> int:
         """Wait instead of running commands. Earlier runnables only pull images, and the last takes the task's time."""
         try:
-            seconds = float(environment.get("EMULATED_SECONDS", self._job.world.behaviour.task_seconds))
+            seconds = float(environment.get("EMULATED_SECONDS", self._job.emulator_state.behaviour.task_seconds))
         except ValueError:
             return CANNOT_START
         if not math.isfinite(seconds):
@@ -73,7 +73,7 @@ class Attempt:
         return TIMED_OUT if seconds > limit else 0
 
     async def _run_runnables(self, environments: list[dict[str, str]]) -> int:
-        folder = self._job.world.folder.absolute() / self._job.id / str(self.index)
+        folder = self._job.emulator_state.folder.absolute() / self._job.id / str(self.index)
         first_error = 0
         background: dict[asyncio.Task[int], Message] = {}
         for position, runnable in enumerate(self._spec.runnables):
@@ -125,7 +125,7 @@ class Attempt:
         if process.done():
             return 0 if runnable.ignore_exit_status else process.result()
         timed_out = await self.pause(0) in (0, TIMED_OUT)
-        if timed_out and self._job.world.behaviour.warns_at_time_limit:
+        if timed_out and self._job.emulator_state.behaviour.warns_at_time_limit:
             self._warned.set()
             await asyncio.wait([process], timeout=SECONDS_AFTER_WARNING)
             self._warned = asyncio.Event()
@@ -140,7 +140,7 @@ class Attempt:
         variables = dict(self._spec.environments)
         for layer in (self._spec.environment, *task_environment, runnable.environment):
             variables.update(layer.variables)
-            variables.update({name: job.world.secrets[path] for name, path in layer.secret_variables.items()})
+            variables.update({name: job.emulator_state.secrets[path] for name, path in layer.secret_variables.items()})
         return variables | {
             "BATCH_JOB_ID": job.id,
             "BATCH_JOB_UID": job.uid,

@@ -97,7 +97,7 @@ class GoogleBehaviour(BaseModel):
 
 
 @dataclass
-class World:
+class EmulatorState:
     """The state that all parts of the emulator share. They read it at each use, since a caller may change it."""
 
     folder: Path

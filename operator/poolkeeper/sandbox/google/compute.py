@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from poolkeeper.sandbox.google.behaviour import World
+from poolkeeper.sandbox.google.behaviour import EmulatorState
 from poolkeeper.sandbox.google.machines import find_machine
 from poolkeeper.sandbox.google.names import Location, project_number
 from poolkeeper.sandbox.google.quotas import Quotas
@@ -25,14 +25,14 @@ NO_RESULTS = {"warning": {"code": "NO_RESULTS_ON_PAGE", "message": "There are no
 class ComputeService:
     """The read-only part of Compute Engine's API, answered from the emulator's quotas and VMs."""
 
-    def __init__(self, world: World, quotas: Quotas, scheduler: Scheduler) -> None:
-        self._world = world
+    def __init__(self, emulator_state: EmulatorState, quotas: Quotas, scheduler: Scheduler) -> None:
+        self._emulator_state = emulator_state
         self._quotas = quotas
         self._scheduler = scheduler
 
     def get_region(self, request: Parameters) -> Json:
         self._require("compute.regions.get")
-        behaviour = self._world.behaviour
+        behaviour = self._emulator_state.behaviour
         location = Location(project_number(request["project"]), request["region"])
         region: Json = {"kind": "compute#region", "name": location.region, "status": "UP"}
         regional_metrics = (metric for metric in behaviour.quotas if metric not in NOT_IN_REGIONS)
@@ -75,12 +75,12 @@ class ComputeService:
         return {"items": {zone: {"instances": instances} for zone, instances in zones.items()}}
 
     def _require(self, permission: str) -> None:
-        if not self._world.behaviour.compute_readable:
+        if not self._emulator_state.behaviour.compute_readable:
             raise ServiceError("PERMISSION_DENIED", f"Required '{permission}' permission")
 
     def _visible_quotas(self, location: Location, metrics: Iterable[str]) -> list[Json]:
-        limits = self._world.behaviour.quotas
-        hidden = self._world.behaviour.hidden_quotas
+        limits = self._emulator_state.behaviour.quotas
+        hidden = self._emulator_state.behaviour.hidden_quotas
         return [
             {"metric": metric, "limit": float(limits[metric]), "usage": float(self._quotas.usage(location, metric))}
             for metric in metrics

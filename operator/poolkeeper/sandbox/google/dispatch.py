@@ -7,9 +7,9 @@ from google.cloud import batch_v1
 
 from poolkeeper.sandbox.google import wording
 from poolkeeper.sandbox.google.attempt import Attempt
-from poolkeeper.sandbox.google.fleet import EmulatedVm
 from poolkeeper.sandbox.google.job import EmulatedJob
 from poolkeeper.sandbox.google.validation import IN_ORDER
+from poolkeeper.sandbox.google.vm_group import EmulatedVm
 from poolkeeper.sandbox.google.wire import JobState, TaskPhase
 
 
@@ -18,7 +18,7 @@ class Dispatcher:
 
     def __init__(self, job: EmulatedJob) -> None:
         self._job = job
-        self._world = job.world
+        self._emulator_state = job.emulator_state
         self._in_order = job.group.scheduling_policy == IN_ORDER
         self._waiting = deque((index, 0) for index in range(job.group.task_count))
         self._free_slots: deque[EmulatedVm] = deque()
@@ -58,7 +58,9 @@ class Dispatcher:
                 self.running[attempt] = asyncio.create_task(self._run(attempt, vm))
 
     async def _run(self, attempt: Attempt, vm: EmulatedVm) -> None:
-        exit_code = await attempt.pause(self._world.real_seconds(self._world.behaviour.assigned_seconds))
+        exit_code = await attempt.pause(
+            self._emulator_state.real_seconds(self._emulator_state.behaviour.assigned_seconds)
+        )
         if not exit_code:
             if self._job.state == JobState.SCHEDULED:
                 self._job.set_state(JobState.RUNNING)
@@ -78,7 +80,7 @@ class Dispatcher:
         self._fill_slots()
 
     def _fail(self, attempt: Attempt, vm: EmulatedVm, exit_code: int) -> None:
-        behaviour = self._world.behaviour
+        behaviour = self._emulator_state.behaviour
         event = self._job.report_task(attempt.index, TaskPhase.FAILED, vm.path, exit_code)
         if self._may_retry(attempt, exit_code):
             if not behaviour.failed_between_attempts:

@@ -9,7 +9,7 @@ from typing import Self
 from poolkeeper.sandbox.certificates import Certificate
 from poolkeeper.sandbox.containers import Engine
 from poolkeeper.sandbox.google.batch_server import serve_batch
-from poolkeeper.sandbox.google.behaviour import GoogleBehaviour, World
+from poolkeeper.sandbox.google.behaviour import EmulatorState, GoogleBehaviour
 from poolkeeper.sandbox.google.compute import ComputeService
 from poolkeeper.sandbox.google.gate import Fault, RequestGate
 from poolkeeper.sandbox.google.identity import ServiceAccount
@@ -37,25 +37,25 @@ class GoogleEmulator:
     ) -> None:
         self.account = ServiceAccount()
         self._certificate = certificate
-        self._world = World(folder, speedup, engine)
-        self._quotas = Quotas(self._world)
-        self._gate = RequestGate(self._world, self.account)
-        self._scheduler = Scheduler(self._world, self._quotas)
+        self._emulator_state = EmulatorState(folder, speedup, engine)
+        self._quotas = Quotas(self._emulator_state)
+        self._gate = RequestGate(self._emulator_state, self.account)
+        self._scheduler = Scheduler(self._emulator_state, self._quotas)
         self.key_json = self.account.key_json
         self.calls: Counter[str] = self._gate.calls
         self.peak_usage = self._quotas.peak_usage  # counts the emulator's own VMs, but not `other_usage`
 
     async def __aenter__(self) -> Self:
-        world = self._world
+        emulator_state = self._emulator_state
         gate = self._gate
         certificate = self._certificate
         async with AsyncExitStack() as stack:
             stack.push_async_callback(_cancel_and_wait, asyncio.create_task(self._scheduler.run()))
-            batch = serve_batch(BatchService(world, self._scheduler), gate, certificate)
+            batch = serve_batch(BatchService(emulator_state, self._scheduler), gate, certificate)
             compute = serve_rest(
-                compute_routes(ComputeService(world, self._quotas, self._scheduler), gate), certificate
+                compute_routes(ComputeService(emulator_state, self._quotas, self._scheduler), gate), certificate
             )
-            logging = serve_rest(logging_routes(LogService(world, self._scheduler), gate), certificate)
+            logging = serve_rest(logging_routes(LogService(emulator_state, self._scheduler), gate), certificate)
             self.batch_endpoint = await stack.enter_async_context(batch)
             self.compute_endpoint = await stack.enter_async_context(compute)
             self.logging_endpoint = await stack.enter_async_context(logging)
@@ -64,20 +64,20 @@ class GoogleEmulator:
 
     async def __aexit__(self, *_: object) -> None:
         await self._stack.aclose()
-        await self._world.mounts.close()
+        await self._emulator_state.mounts.close()
 
     @property
     def behaviour(self) -> GoogleBehaviour:
-        return self._world.behaviour
+        return self._emulator_state.behaviour
 
     @behaviour.setter
     def behaviour(self, behaviour: GoogleBehaviour) -> None:
-        self._world.behaviour = behaviour
+        self._emulator_state.behaviour = behaviour
 
     @property
     def secrets(self) -> dict[str, str]:
         """The values in Secret Manager, by `projects/P/secrets/S/versions/V`."""
-        return self._world.secrets
+        return self._emulator_state.secrets
 
     @property
     def jobs(self) -> dict[str, EmulatedJob]:

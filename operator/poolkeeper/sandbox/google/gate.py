@@ -7,7 +7,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable
 from typing import Literal, TypeVar, get_args
 
-from poolkeeper.sandbox.google.behaviour import World
+from poolkeeper.sandbox.google.behaviour import EmulatorState
 from poolkeeper.sandbox.google.identity import ServiceAccount
 from poolkeeper.sandbox.google.names import project_number
 from poolkeeper.sandbox.google.wire import ServiceError
@@ -23,8 +23,8 @@ RPCS = (*MUTATIONS, "GetJob", "ListJobs", "GetTask", "ListTasks", "GetOperation"
 class RequestGate:
     """Counts and authenticates each call, and then answers it, throttles it or fails it with an injected fault."""
 
-    def __init__(self, world: World, account: ServiceAccount) -> None:
-        self._world = world
+    def __init__(self, emulator_state: EmulatorState, account: ServiceAccount) -> None:
+        self._emulator_state = emulator_state
         self._account = account
         self._planned: defaultdict[str, deque[Fault]] = defaultdict(deque)
         self._recent: defaultdict[tuple[str, ...], deque[float]] = defaultdict(deque)
@@ -66,7 +66,7 @@ class RequestGate:
     def _next_fault(self, rpc: str) -> Fault | None:
         if self._planned[rpc]:
             return self._planned[rpc].popleft()
-        behaviour = self._world.behaviour
+        behaviour = self._emulator_state.behaviour
         rates: dict[Fault, float] = {
             "throttle": behaviour.throttle_rate,
             "error": behaviour.error_rate,
@@ -76,13 +76,13 @@ class RequestGate:
         return next((fault for fault, rate in rates.items() if rate and self._random.random() < rate), None)
 
     def _is_within_rate(self, rpc: str, resource: str) -> bool:
-        behaviour = self._world.behaviour
+        behaviour = self._emulator_state.behaviour
         now = time.monotonic()
         parts = resource.split("/")
         if rpc == LOG_READ:
             kind = "logs"
             limit = behaviour.log_reads_per_minute
-            minute = self._world.real_seconds(60)
+            minute = self._emulator_state.real_seconds(60)
         elif rpc in MUTATIONS:
             kind = "mutations"
             limit = behaviour.mutations_per_minute

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from poolkeeper.sandbox.google import wording
-from poolkeeper.sandbox.google.behaviour import World
+from poolkeeper.sandbox.google.behaviour import EmulatorState
 from poolkeeper.sandbox.google.names import Location
 from poolkeeper.sandbox.google.plan import plan_vms
 from poolkeeper.sandbox.google.task_log import WrittenLog
@@ -21,17 +21,19 @@ UNKNOWN_ENUM = 99
 class EmulatedJob:
     """A Batch job as the service stores it: its definition, its state, and its tasks' states, events and logs."""
 
-    def __init__(self, world: World, parent: str, location: Location, job_id: str, definition: Message) -> None:
-        self.world = world
+    def __init__(
+        self, emulator_state: EmulatorState, parent: str, location: Location, job_id: str, definition: Message
+    ) -> None:
+        self.emulator_state = emulator_state
         self.location = location
         self.id = job_id
         message = copy_of(definition)
         self._message = message
         self.group = message.task_groups[0]
         fill_defaults(self.group)
-        self.plan = plan_vms(message, location.region, world.behaviour)
-        self.config_error = world.behaviour.reject_jobs or self.plan.config_error
-        self.project = location.project_number if world.behaviour.use_project_number else parent.split("/")[1]
+        self.plan = plan_vms(message, location.region, emulator_state.behaviour)
+        self.config_error = emulator_state.behaviour.reject_jobs or self.plan.config_error
+        self.project = location.project_number if emulator_state.behaviour.use_project_number else parent.split("/")[1]
         self.internal_name = f"projects/{self.project}/locations/{location.region}/jobs/{job_id}"
         self.uid = f"{job_id[:20]}-{uuid.uuid4()}"
         message.uid = self.uid
@@ -111,8 +113,8 @@ class EmulatedJob:
         return text
 
     def listed_indexes(self) -> Sequence[int]:
-        behaviour = self.world.behaviour
-        listed_at = self.created_at + self.world.real_seconds(behaviour.tasks_listed_after_seconds)
+        behaviour = self.emulator_state.behaviour
+        listed_at = self.created_at + self.emulator_state.real_seconds(behaviour.tasks_listed_after_seconds)
         if self.config_error or (time.monotonic() < listed_at and not self.has_ended):
             return ()
         return self._shuffled_indexes if behaviour.shuffle_tasks else range(len(self.task_states))
@@ -135,12 +137,12 @@ class EmulatedJob:
 
     def _distort(self, status: Message, passing_state: int) -> None:
         """Apply the `shuffle_events` and `unknown_enums` behaviours to a status that is about to be sent."""
-        if self.world.behaviour.shuffle_events:
+        if self.emulator_state.behaviour.shuffle_events:
             status.status_events.reverse()
             # Neither end of the list may be trusted to hold the newest event.
             if len(status.status_events) > 2:
                 status.status_events.insert(0, copy_of(status.status_events.pop()))
-        if self.world.behaviour.unknown_enums:
+        if self.emulator_state.behaviour.unknown_enums:
             if status.state == passing_state:
                 status.state = UNKNOWN_ENUM
             for event in status.status_events:

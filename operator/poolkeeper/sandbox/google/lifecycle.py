@@ -5,10 +5,10 @@ import time
 
 from poolkeeper.sandbox.google import wording
 from poolkeeper.sandbox.google.dispatch import Dispatcher
-from poolkeeper.sandbox.google.fleet import VmGroup
 from poolkeeper.sandbox.google.job import EmulatedJob
 from poolkeeper.sandbox.google.quotas import Quotas
 from poolkeeper.sandbox.google.validation import SKIP_QUOTA_CHECK
+from poolkeeper.sandbox.google.vm_group import VmGroup
 from poolkeeper.sandbox.google.wire import JobState, TaskPhase
 
 AGENT_WINDOW_SECONDS = 1080
@@ -24,7 +24,7 @@ class Lifecycle:
 
     def __init__(self, job: EmulatedJob, quotas: Quotas) -> None:
         self.job = job
-        self._world = job.world
+        self._emulator_state = job.emulator_state
         self.vm_group = VmGroup(job, quotas)
         self.dispatcher = Dispatcher(job)
         self._failure = ""
@@ -33,7 +33,7 @@ class Lifecycle:
         """Begin a cancellation or a deletion."""
         if self.job.state != state:
             self.job.set_state(state)
-            self.dispatcher.halt(*RUNNING_AND_WAITING_AFTER_CANCEL[self._world.behaviour.tasks_after_cancel])
+            self.dispatcher.halt(*RUNNING_AND_WAITING_AFTER_CANCEL[self._emulator_state.behaviour.tasks_after_cancel])
 
     def step(self) -> None:
         self.vm_group.release_removed()
@@ -44,13 +44,13 @@ class Lifecycle:
         elif self.job.state == JobState.SCHEDULED:
             self._step_scheduled()
         elif self.job.state == JobState.RUNNING:
-            if time.monotonic() - self.job.changed_at > self._world.behaviour.max_running_seconds:
+            if time.monotonic() - self.job.changed_at > self._emulator_state.behaviour.max_running_seconds:
                 self._fail("Job failed because it ran for longer than the limit.")
             self._resize()
 
     def _step_queued(self) -> None:
         job = self.job
-        behaviour = self._world.behaviour
+        behaviour = self._emulator_state.behaviour
         if not self._has_passed(job.changed_at, behaviour.queue_seconds):
             return
         checks_quota = behaviour.quota_check == "Queued" and job.message.labels.get(SKIP_QUOTA_CHECK) != "true"
@@ -75,7 +75,7 @@ class Lifecycle:
 
     def _step_scheduled(self) -> None:
         job = self.job
-        behaviour = self._world.behaviour
+        behaviour = self._emulator_state.behaviour
         self._resize()
         if not self.vm_group.vms:
             if self._has_passed(job.changed_at, behaviour.lap_seconds):
@@ -88,7 +88,7 @@ class Lifecycle:
         self.vm_group.grow_to(wanted)
         for vm in self.vm_group.newly_booted():
             self.dispatcher.add_vm(vm)
-        if self._world.behaviour.idle_vms_removed:
+        if self._emulator_state.behaviour.idle_vms_removed:
             live = self.vm_group.live_vms
             idle = [vm for vm in reversed(live) if not vm.attempts]
             for vm in idle[: max(len(live) - wanted, 0)]:
@@ -109,7 +109,7 @@ class Lifecycle:
         if self.vm_group.vms:
             return
         if job.state == JobState.DELETION_IN_PROGRESS:
-            job.is_deleted = self._has_passed(job.changed_at, self._world.behaviour.vm_removal_seconds)
+            job.is_deleted = self._has_passed(job.changed_at, self._emulator_state.behaviour.vm_removal_seconds)
         elif job.state == JobState.CANCELLATION_IN_PROGRESS:
             job.set_state(JobState.CANCELLED)
         elif reason := self._failure or self.dispatcher.failure:
@@ -119,4 +119,4 @@ class Lifecycle:
             job.set_state(JobState.SUCCEEDED)
 
     def _has_passed(self, since: float, service_seconds: float) -> bool:
-        return time.monotonic() - since >= self._world.real_seconds(service_seconds)
+        return time.monotonic() - since >= self._emulator_state.real_seconds(service_seconds)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from google.cloud import batch_v1
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from poolkeeper.sandbox.google.behaviour import World
+from poolkeeper.sandbox.google.behaviour import EmulatorState
 from poolkeeper.sandbox.google.job import EmulatedJob
 from poolkeeper.sandbox.google.log_filter import Predicate, parse_log_filter
 from poolkeeper.sandbox.google.names import project_number
@@ -48,12 +48,12 @@ class _LogSearch(NamedTuple):
 class LogService:
     """Searches the output of the jobs that log to Cloud Logging, and returns it a page at a time."""
 
-    def __init__(self, world: World, scheduler: Scheduler) -> None:
-        self._world = world
+    def __init__(self, emulator_state: EmulatorState, scheduler: Scheduler) -> None:
+        self._emulator_state = emulator_state
         self._scheduler = scheduler
 
     def list_entries(self, request: Json) -> Json:
-        behaviour = self._world.behaviour
+        behaviour = self._emulator_state.behaviour
         order = request.get("orderBy") or "timestamp asc"
         size = request.get("pageSize") or _DEFAULT_PAGE
         resources = request.get("resourceNames") or []
@@ -70,7 +70,7 @@ class LogService:
         pages, start = _read_token(request.get("pageToken", ""), query_hash)
         if pages < behaviour.empty_log_pages:
             return {"nextPageToken": json.dumps([query_hash, pages + 1, start])}
-        lag_ns = int(self._world.real_seconds(behaviour.log_lag_seconds) * 1e9)
+        lag_ns = int(self._emulator_state.real_seconds(behaviour.log_lag_seconds) * 1e9)
         search = _LogSearch(
             resources[0].removeprefix("projects/"), matches, newest_first, 0, time.time_ns() - lag_ns, lag_ns
         )

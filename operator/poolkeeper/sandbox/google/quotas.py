@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from poolkeeper.sandbox.google.behaviour import World
+from poolkeeper.sandbox.google.behaviour import EmulatorState
 from poolkeeper.sandbox.google.names import Location
 from poolkeeper.sandbox.google.plan import VmPlan
 
@@ -20,8 +20,8 @@ class QuotaExcess(NamedTuple):
 class Quotas:
     """Counts the quota that the emulator's VMs use in each location, and checks requests against the limits."""
 
-    def __init__(self, world: World) -> None:
-        self._world = world
+    def __init__(self, emulator_state: EmulatorState) -> None:
+        self._emulator_state = emulator_state
         self._usage: defaultdict[Location, Counter[str]] = defaultdict(Counter)
         self.peak_usage: dict[str, int] = {}
         self.shortage_events = 0
@@ -32,18 +32,20 @@ class Quotas:
         cost: Counter[str] = Counter()
         for metric, amount in plan.cost.items():
             preemptible = _preemptible_metric(metric)
-            if plan.is_spot and self._world.behaviour.quotas.get(preemptible):
+            if plan.is_spot and self._emulator_state.behaviour.quotas.get(preemptible):
                 cost[preemptible] += amount
             else:
                 cost[metric] += amount
         return cost
 
     def usage(self, location: Location, metric: str) -> float:
-        return self._usage_in_scope(location, metric)[metric] + self._world.behaviour.other_usage.get(metric, 0)
+        return self._usage_in_scope(location, metric)[metric] + self._emulator_state.behaviour.other_usage.get(
+            metric, 0
+        )
 
     def shortage(self, location: Location, cost: Counter[str]) -> QuotaExcess | None:
         for metric, wanted in cost.items():
-            limit = self._world.behaviour.quotas.get(metric)
+            limit = self._emulator_state.behaviour.quotas.get(metric)
             usage = self.usage(location, metric)
             if limit is not None and usage + wanted > limit:
                 return QuotaExcess(metric, limit, usage, wanted)

@@ -3,12 +3,12 @@
 import asyncio
 import time
 
-from poolkeeper.sandbox.google.behaviour import World
-from poolkeeper.sandbox.google.fleet import EmulatedVm, VmGroup
+from poolkeeper.sandbox.google.behaviour import EmulatorState
 from poolkeeper.sandbox.google.job import EmulatedJob
 from poolkeeper.sandbox.google.lifecycle import Lifecycle
 from poolkeeper.sandbox.google.names import Location
 from poolkeeper.sandbox.google.quotas import Quotas
+from poolkeeper.sandbox.google.vm_group import EmulatedVm, VmGroup
 from poolkeeper.sandbox.google.wire import JobState
 from poolkeeper.sandbox.google.wording import PREEMPTED
 
@@ -19,8 +19,8 @@ TICK_SECONDS = 0.025
 class Scheduler:
     """The table of jobs, and the loop that steps their lifecycles in order of priority."""
 
-    def __init__(self, world: World, quotas: Quotas) -> None:
-        self._world = world
+    def __init__(self, emulator_state: EmulatorState, quotas: Quotas) -> None:
+        self._emulator_state = emulator_state
         self._quotas = quotas
         self._jobs: dict[tuple[Location, str], EmulatedJob] = {}
         self._active: dict[EmulatedJob, Lifecycle] = {}
@@ -34,7 +34,7 @@ class Scheduler:
         job = self._jobs.get((location, job_id))
         if job is None:
             return None
-        retention = self._world.real_seconds(self._world.behaviour.retention_seconds)
+        retention = self._emulator_state.real_seconds(self._emulator_state.behaviour.retention_seconds)
         if job.has_ended and time.monotonic() - job.changed_at > retention:
             self._forget(job)
             return None
@@ -81,7 +81,7 @@ class Scheduler:
             await asyncio.gather(*running)
 
     def _step(self) -> None:
-        capacity = self._world.behaviour.spot_capacity
+        capacity = self._emulator_state.behaviour.spot_capacity
         if capacity is not None and self._quotas.spot_vms > capacity:
             self.preempt(self._quotas.spot_vms - capacity)
         for job in sorted(self._active, key=lambda job: -job.priority):  # stable, so ties go to the older job

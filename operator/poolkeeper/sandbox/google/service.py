@@ -7,7 +7,7 @@ from collections.abc import Callable
 from google.longrunning import operations_pb2
 from google.protobuf.empty_pb2 import Empty
 
-from poolkeeper.sandbox.google.behaviour import World
+from poolkeeper.sandbox.google.behaviour import EmulatorState
 from poolkeeper.sandbox.google.job import EmulatedJob
 from poolkeeper.sandbox.google.listing import page_of_jobs, page_of_tasks
 from poolkeeper.sandbox.google.names import Location, parse_name
@@ -19,8 +19,8 @@ from poolkeeper.sandbox.google.wire import JobState, Message, ServiceError, new,
 class BatchService:
     """Answers each Batch RPC, and remembers request ids so that a repeated request acts only once."""
 
-    def __init__(self, world: World, scheduler: Scheduler) -> None:
-        self._world = world
+    def __init__(self, emulator_state: EmulatorState, scheduler: Scheduler) -> None:
+        self._emulator_state = emulator_state
         self._scheduler = scheduler
         self._creations: dict[tuple[Location, str], tuple[EmulatedJob, Message]] = {}
         self._operations: dict[str, tuple[EmulatedJob, Message]] = {}
@@ -28,7 +28,7 @@ class BatchService:
 
     def create_job(self, request: Message) -> Message:
         location, _ = parse_name(request.parent)
-        behaviour = self._world.behaviour
+        behaviour = self._emulator_state.behaviour
         key = (location, _request_id(request))
         if key in self._creations:
             job, first_reply = self._creations[key]
@@ -39,7 +39,7 @@ class BatchService:
         check_job(job_id, request.job, location.region, behaviour)
         if existing := self._scheduler.find(location, job_id):
             raise _already_exists(existing)
-        job = EmulatedJob(self._world, request.parent, location, job_id, request.job)
+        job = EmulatedJob(self._emulator_state, request.parent, location, job_id, request.job)
         self._scheduler.add(job)
         if request.request_id:
             self._creations[key] = job, job.shown()
@@ -51,7 +51,7 @@ class BatchService:
     def list_jobs(self, request: Message) -> Message:
         location, _ = parse_name(request.parent)
         jobs = [job for job in self._scheduler.jobs() if job.location == location]
-        return page_of_jobs(jobs, request, self._world.behaviour)
+        return page_of_jobs(jobs, request, self._emulator_state.behaviour)
 
     def delete_job(self, request: Message) -> Message:
         return self._start_operation(
@@ -71,7 +71,9 @@ class BatchService:
         return task
 
     def list_tasks(self, request: Message) -> Message:
-        return page_of_tasks(self._job(request.parent, "taskGroups"), request, self._world.behaviour.max_page_size)
+        return page_of_tasks(
+            self._job(request.parent, "taskGroups"), request, self._emulator_state.behaviour.max_page_size
+        )
 
     def get_operation(self, request: Message) -> Message:
         if request.name not in self._operations:
@@ -87,7 +89,7 @@ class BatchService:
     def _cancel(self, job: EmulatedJob) -> None:
         if not job.has_ended and job.state != JobState.DELETION_IN_PROGRESS:
             self._scheduler.stop(job, JobState.CANCELLATION_IN_PROGRESS)
-        elif self._world.behaviour.cancel_finished_fails:
+        elif self._emulator_state.behaviour.cancel_finished_fails:
             raise ServiceError(
                 "FAILED_PRECONDITION", f"job {job.internal_name} cannot be cancelled: it is {job.state.name}"
             )

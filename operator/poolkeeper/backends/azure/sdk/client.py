@@ -11,7 +11,15 @@ from poolkeeper.api.azure import AzureSpec
 from poolkeeper.api.pool_status import PoolNodes
 from poolkeeper.backends.accounts import run_concurrently
 from poolkeeper.backends.azure import ids, pool_state
-from poolkeeper.backends.azure.client import Amount, AzureClient, JobSummary, Login, Refusal, Snapshot, TaskCounts
+from poolkeeper.backends.azure.client import (
+    AccountPools,
+    Amount,
+    AzureApiError,
+    AzureClient,
+    JobSummary,
+    Login,
+    TaskCounts,
+)
 from poolkeeper.backends.azure.sdk import identity
 from poolkeeper.backends.azure.sdk.connection import BatchConnection, SdkCalls
 from poolkeeper.backends.azure.task_state import Block, TaskState
@@ -61,9 +69,9 @@ class AzureSdkClient:
         self._calls = calls
         self._sdk = calls.connection.client
 
-    async def snapshot(self) -> Snapshot:
+    async def snapshot(self) -> AccountPools:
         pools: list[Json] = await self._calls.list("list_pools", self._sdk.list_pools(), dict)
-        return Snapshot({pool["id"].lower(): pool for pool in pools}, await self._count_nodes(pools))
+        return AccountPools({pool["id"].lower(): pool for pool in pools}, await self._count_nodes(pools))
 
     async def _count_nodes(self, pools: Sequence[Json]) -> dict[str, PoolNodes]:
         """A page holds only ten pools, so where most are empty it takes fewer calls to ask for the others by name."""
@@ -219,7 +227,7 @@ class AzureSdkClient:
         listing = self._sdk.list_task_files(job_id, task_id)
         try:
             files: list[Json] = await self._calls.list("list_task_files", listing, dict)
-        except Refusal as refusal:
+        except AzureApiError as refusal:
             if refusal.status in _GONE_OR_BUSY:
                 return {}
             raise

@@ -20,7 +20,7 @@ from azure.identity.aio import ClientSecretCredential, WorkloadIdentityCredentia
 
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.backends.accounts import measured
-from poolkeeper.backends.azure.client import Login, Refusal
+from poolkeeper.backends.azure.client import AzureApiError, Login
 from poolkeeper.backends.azure.wire import Json, describe
 from poolkeeper.planning.pace import Pace
 from poolkeeper.settings import Settings
@@ -161,7 +161,7 @@ class SdkCalls:
                 break
         return found
 
-    def _refusal(self, name: str, error: HttpResponseError) -> Refusal:
+    def _refusal(self, name: str, error: HttpResponseError) -> AzureApiError:
         status = error.status_code or 0
         code = (error.error and error.error.code) or ""
         model = getattr(error, "model", None)
@@ -169,7 +169,7 @@ class SdkCalls:
             message = f"Azure refused the credentials for {name} ({code or 'no token'}); check them and their role"
             if status == 403 and model:
                 message += f". Azure says: {self._login.redact(_explanation(model.as_dict()))}"
-            return Refusal(Reason.INVALID_CREDENTIALS, message, status, code)
+            return AzureApiError(Reason.INVALID_CREDENTIALS, message, status, code)
         if "QuotaReached" in code:
             reason = Reason.QUOTA_EXCEEDED
         elif status in (400, 413):
@@ -177,4 +177,4 @@ class SdkCalls:
         else:
             reason = Reason.CLOUD_UNAVAILABLE
         details = describe(model.as_dict()) if model else f"{code} {error.reason}"
-        return Refusal(reason, self._login.redact(f"{name} failed with {status} {details}"), status, code)
+        return AzureApiError(reason, self._login.redact(f"{name} failed with {status} {details}"), status, code)

@@ -14,7 +14,7 @@ from poolkeeper.api.units import Resources
 from poolkeeper.backends.accounts import measured
 from poolkeeper.backends.google.connection import GoogleLogin
 from poolkeeper.backends.google.names import JOB_UID_KEY, Label, label_value
-from poolkeeper.backends.google.order import WaveOrder
+from poolkeeper.backends.google.order import WaveRequest
 from poolkeeper.backends.google.sdk import events, job_body, log_entries, sent_waves
 from poolkeeper.backends.google.sdk.compute import Compute
 from poolkeeper.backends.google.sdk.events import Message
@@ -89,10 +89,10 @@ class SdkClient:
     def _name(self, job_id: str) -> str:
         return f"{self._project.parent}/jobs/{job_id}"
 
-    def check_order(self, order: WaveOrder) -> None:
+    def check_order(self, order: WaveRequest) -> None:
         job_body.build(order)
 
-    async def create_job(self, order: WaveOrder) -> BatchJob:
+    async def create_job(self, order: WaveRequest) -> BatchJob:
         job = job_body.build(order)
         request_id = str(uuid.uuid5(uuid.NAMESPACE_URL, f"{self._name(order.id)}/{order.digest}"))
         request = batch_v1.CreateJobRequest(

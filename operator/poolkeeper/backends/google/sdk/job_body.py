@@ -11,7 +11,7 @@ from poolkeeper.api.google import GoogleSpec
 from poolkeeper.api.units import UNLIMITED
 from poolkeeper.backends.extras import with_extras
 from poolkeeper.backends.google import disks, extra_fields, launcher, mounts, names
-from poolkeeper.backends.google.order import WaveOrder
+from poolkeeper.backends.google.order import WaveRequest
 from poolkeeper.backends.google.provider_state import Wave
 from poolkeeper.backends.google.sdk import network, runnables, sent_waves
 from poolkeeper.backends.google.states import NEVER_THE_TASKS_FAULT
@@ -27,7 +27,7 @@ _UNSTATED_MEMORY_MIB = 128
 _MOST_JOB_LABELS = 63
 
 
-def build(order: WaveOrder) -> batch_v1.Job:
+def build(order: WaveRequest) -> batch_v1.Job:
     google = order.google
     packing = order.packing
     spec = order.task
@@ -61,7 +61,7 @@ def build(order: WaveOrder) -> batch_v1.Job:
     return definition
 
 
-def _add_optional_labels(message: Message, order: WaveOrder) -> None:
+def _add_optional_labels(message: Message, order: WaveRequest) -> None:
     """Add the labels that only the Batch job carries, as far as there is room for them."""
     pool_label = names.Label(names.POOL_DIGEST_KEY, names.pool_digest(order.pool.name))
     digest_label = names.Label(names.DIGEST_KEY, order.digest)
@@ -77,7 +77,7 @@ def _parse(body: Json) -> Message:
         raise Problem(Reason.INVALID_SPEC, f"{extra_fields.PATH}: {str(error).splitlines()[0]}") from None
 
 
-def _task_group(order: WaveOrder) -> Json:
+def _task_group(order: WaveRequest) -> Json:
     spec = order.task
     packing = order.packing
     wave = order.wave
@@ -113,7 +113,7 @@ def _task_group(order: WaveOrder) -> Json:
         "taskSpec": task,
         "taskCount": count,
         "parallelism": wave.parallelism,
-        "taskCountPerNode": order.tasks_a_vm,
+        "taskCountPerNode": order.tasks_per_vm,
         "schedulingPolicy": "IN_ORDER" if order.in_order else "AS_SOON_AS_POSSIBLE",
     }
     if not scripted:

@@ -37,7 +37,7 @@ class Download(NamedTuple):
     source: str
 
 
-class Notes:
+class CopyCache:
     """Caches checksums and the list of downloads in an SQLite database in the user's cache folder.
 
     A missing entry never makes a copy wrong, so a database that can't be used counts as empty.
@@ -88,6 +88,6 @@ def _connect() -> sqlite3.Connection:
 
 
 @contextlib.asynccontextmanager
-async def open_notes() -> AsyncIterator[Notes]:
+async def open_copy_cache() -> AsyncIterator[CopyCache]:
     async with open_database(_connect, on_error=lambda _: None) as database:
-        yield Notes(database)
+        yield CopyCache(database)

@@ -34,7 +34,7 @@ class VmGroup:
 
     def __init__(self, job: EmulatedJob, quotas: Quotas) -> None:
         self._job = job
-        self._world = job.world
+        self._emulator_state = job.emulator_state
         self._quotas = quotas
         self._reported_at: dict[str, float] = {}
         self.vms: list[EmulatedVm] = []
@@ -57,7 +57,7 @@ class VmGroup:
         """Add VMs up to `count`. A lost VM counts until it is gone, so its replacement needs no extra quota."""
         job = self._job
         quotas = self._quotas
-        capacity = self._world.behaviour.spot_capacity
+        capacity = self._emulator_state.behaviour.spot_capacity
         while len(self.vms) < count:
             name = f"{job.uid}-group0-{len(self.vms)}"
             cost = quotas.vm_cost(job.plan)
@@ -73,11 +73,11 @@ class VmGroup:
             quotas.spot_vms += job.plan.is_spot
             number = next(INSTANCE_IDS)
             path = f"zones/{job.plan.zone}/instances/{number}"
-            self.vms.append(EmulatedVm(path, Agent(self._world, number), cost, time.monotonic()))
+            self.vms.append(EmulatedVm(path, Agent(self._emulator_state, number), cost, time.monotonic()))
 
     def newly_booted(self) -> list[EmulatedVm]:
-        behaviour = self._world.behaviour
-        created_by = time.monotonic() - self._world.real_seconds(behaviour.boot_seconds)
+        behaviour = self._emulator_state.behaviour
+        created_by = time.monotonic() - self._emulator_state.real_seconds(behaviour.boot_seconds)
         vms = [vm for vm in self.live_vms if not vm.is_booted and vm.created_at <= created_by]
         if not behaviour.agents_report:
             return []
@@ -92,7 +92,9 @@ class VmGroup:
             attempt.stop(exit_code)
 
     def release_removed(self) -> None:
-        removed_by = time.monotonic() - self._world.real_seconds(self._world.behaviour.vm_removal_seconds)
+        removed_by = time.monotonic() - self._emulator_state.real_seconds(
+            self._emulator_state.behaviour.vm_removal_seconds
+        )
         gone = {vm for vm in self.vms if vm.removed_at is not None and vm.removed_at <= removed_by and not vm.attempts}
         if gone:
             self.vms = [vm for vm in self.vms if vm not in gone]
@@ -106,7 +108,7 @@ class VmGroup:
     def _report_problem(self, subject: str, text: str) -> bool:
         """Add an event about a lasting problem, at most once per `lap_seconds`. Return whether one was added."""
         now = time.monotonic()
-        lap = self._world.real_seconds(self._world.behaviour.lap_seconds)
+        lap = self._emulator_state.real_seconds(self._emulator_state.behaviour.lap_seconds)
         if now - self._reported_at.get(subject, -math.inf) < lap:
             return False
         self._reported_at[subject] = now

@@ -84,9 +84,9 @@ def of_pod(pod: Pod, unchanged_for: float, now: float) -> Cause | None:
         return node_lost(pod)
     if pod.deleting or pod.gates or pod.stage not in (Stage.UNSCHEDULED, Stage.STARTING):
         return None
-    if pod.trouble and unchanged_for >= _REPORT_AFTER:
-        what = "no node fits a pod" if pod.trouble.reason is Reason.UNSCHEDULABLE else "a pod can't start"
-        return Cause(pod.trouble.reason, f"{what}: {pod.trouble.message}; {_ADVICE[pod.trouble.reason]}")
+    if pod.wait_cause and unchanged_for >= _REPORT_AFTER:
+        what = "no node fits a pod" if pod.wait_cause.reason is Reason.UNSCHEDULABLE else "a pod can't start"
+        return Cause(pod.wait_cause.reason, f"{what}: {pod.wait_cause.message}; {_ADVICE[pod.wait_cause.reason]}")
     if pod.stage is Stage.UNSCHEDULED and unchanged_for >= _NO_SCHEDULER:
         return Cause(Reason.POD_NOT_STARTING, "no scheduler has looked at a pod; check that kube-scheduler runs")
     if unchanged_for >= _SLOW_START:
