@@ -143,7 +143,7 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .header
-                  message: Lines has no header; choose CSV or TSV
+                  message: format Lines has no header; choose CSV or TSV
                   rule: '!(has(self.header) && self.header && has(self.format) && self.format == ''Lines'')'
               matrix:
                 maxProperties: 32
@@ -270,7 +270,7 @@ spec:
                   - message: set value or valueFrom, not both
                     rule: '!(has(self.value) && has(self.valueFrom))'
                   - fieldPath: .name
-                    message: poolkeeper sets this variable itself
+                    message: poolkeeper sets this variable itself; choose another name
                     rule: '!self.name.matches(''^TASK_(INDEX|COUNT|ATTEMPT|CPU|MEMORY|ITEM|ITEM_.*)$'')'
                 maxItems: 128
                 type: array
@@ -626,74 +626,74 @@ spec:
               rule: '!has(self.rerunOptions) || self.rerunOptions.rerun == self.rerun || (has(self.rerunOptions) == has(oldSelf.rerunOptions)
                 && (!has(self.rerunOptions) || self.rerunOptions == oldSelf.rerunOptions))'
             - fieldPath: .pool
-              message: pool is immutable
+              message: pool is immutable; to change it, delete the resource and create it again
               rule: has(self.pool) == has(oldSelf.pool) && (!has(self.pool) || self.pool == oldSelf.pool)
             - fieldPath: .pools
-              message: pools is immutable
+              message: pools is immutable; to change it, delete the resource and create it again
               rule: has(self.pools) == has(oldSelf.pools) && (!has(self.pools) || self.pools == oldSelf.pools)
             - fieldPath: .count
-              message: count is immutable
+              message: count is immutable; to change it, delete the resource and create it again
               rule: has(self.count) == has(oldSelf.count) && (!has(self.count) || self.count == oldSelf.count)
             - fieldPath: .items
-              message: items is immutable
+              message: items is immutable; to change it, delete the resource and create it again
               rule: has(self.items) == has(oldSelf.items) && (!has(self.items) || self.items == oldSelf.items)
             - fieldPath: .itemsFrom
-              message: itemsFrom is immutable
+              message: itemsFrom is immutable; to change it, delete the resource and create it again
               rule: has(self.itemsFrom) == has(oldSelf.itemsFrom) && (!has(self.itemsFrom) || self.itemsFrom == oldSelf.itemsFrom)
             - fieldPath: .matrix
-              message: matrix is immutable
+              message: matrix is immutable; to change it, delete the resource and create it again
               rule: has(self.matrix) == has(oldSelf.matrix) && (!has(self.matrix) || self.matrix == oldSelf.matrix)
             - fieldPath: .after
-              message: after is immutable
+              message: after is immutable; to change it, delete the resource and create it again
               rule: has(self.after) == has(oldSelf.after) && (!has(self.after) || self.after == oldSelf.after)
             - fieldPath: .schedulingPolicy
-              message: schedulingPolicy is immutable
+              message: schedulingPolicy is immutable; to change it, create a new job
               rule: (self.schedulingPolicy in ['InOrder', 'IN_ORDER', 'in-order']) == (oldSelf.schedulingPolicy in ['InOrder',
                 'IN_ORDER', 'in-order'])
             - fieldPath: .rerun
               message: rerun can only be raised
               rule: self.rerun >= oldSelf.rerun
             - fieldPath: .image
-              message: image can change only with rerun
+              message: image can change only with rerun; once the job has ended, raise rerun in the same edit
               rule: self.rerun > oldSelf.rerun || (has(self.image) == has(oldSelf.image) && (!has(self.image) || self.image
                 == oldSelf.image))
             - fieldPath: .command
-              message: command can change only with rerun
+              message: command can change only with rerun; once the job has ended, raise rerun in the same edit
               rule: self.rerun > oldSelf.rerun || (has(self.command) == has(oldSelf.command) && (!has(self.command) || self.command
                 == oldSelf.command))
             - fieldPath: .env
-              message: env can change only with rerun
+              message: env can change only with rerun; once the job has ended, raise rerun in the same edit
               rule: self.rerun > oldSelf.rerun || (has(self.env) == has(oldSelf.env) && (!has(self.env) || self.env == oldSelf.env))
             - fieldPath: .volumes
-              message: volumes can change only with rerun
+              message: volumes can change only with rerun; once the job has ended, raise rerun in the same edit
               rule: self.rerun > oldSelf.rerun || (has(self.volumes) == has(oldSelf.volumes) && (!has(self.volumes) || self.volumes
                 == oldSelf.volumes))
             - fieldPath: .files
-              message: files can change only with rerun
+              message: files can change only with rerun; once the job has ended, raise rerun in the same edit
               rule: self.rerun > oldSelf.rerun || (has(self.files) == has(oldSelf.files) && (!has(self.files) || self.files
                 == oldSelf.files))
             - fieldPath: .outputs
-              message: outputs can change only with rerun
+              message: outputs can change only with rerun; once the job has ended, raise rerun in the same edit
               rule: self.rerun > oldSelf.rerun || (has(self.outputs) == has(oldSelf.outputs) && (!has(self.outputs) || self.outputs
                 == oldSelf.outputs))
             - fieldPath: .checkpointEvery
-              message: checkpointEvery can change only with rerun
+              message: checkpointEvery can change only with rerun; once the job has ended, raise rerun in the same edit
               rule: self.rerun > oldSelf.rerun || (has(self.checkpointEvery) == has(oldSelf.checkpointEvery) && (!has(self.checkpointEvery)
                 || self.checkpointEvery == oldSelf.checkpointEvery))
             - fieldPath: .maxFailedTasks
-              message: maxFailedTasks can change only with rerun
+              message: maxFailedTasks can change only with rerun; once the job has ended, raise rerun in the same edit
               rule: self.rerun > oldSelf.rerun || (has(self.maxFailedTasks) == has(oldSelf.maxFailedTasks) && (!has(self.maxFailedTasks)
                 || self.maxFailedTasks == oldSelf.maxFailedTasks))
             - fieldPath: .noRetryExitCodes
-              message: noRetryExitCodes can change only with rerun
+              message: noRetryExitCodes can change only with rerun; once the job has ended, raise rerun in the same edit
               rule: self.rerun > oldSelf.rerun || (has(self.noRetryExitCodes) == has(oldSelf.noRetryExitCodes) && (!has(self.noRetryExitCodes)
                 || self.noRetryExitCodes == oldSelf.noRetryExitCodes))
             - fieldPath: .retryMemoryFactor
-              message: retryMemoryFactor can change only with rerun
+              message: retryMemoryFactor can change only with rerun; once the job has ended, raise rerun in the same edit
               rule: self.rerun > oldSelf.rerun || (has(self.retryMemoryFactor) == has(oldSelf.retryMemoryFactor) && (!has(self.retryMemoryFactor)
                 || self.retryMemoryFactor == oldSelf.retryMemoryFactor))
             - fieldPath: .rerunOptions
-              message: rerunOptions can change only with rerun
+              message: rerunOptions can change only with rerun; once the job has ended, raise rerun in the same edit
               rule: self.rerun > oldSelf.rerun || (has(self.rerunOptions) == has(oldSelf.rerunOptions) && (!has(self.rerunOptions)
                 || self.rerunOptions == oldSelf.rerunOptions))
           status:

@@ -376,13 +376,13 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .endpoint
-                  message: endpoint is immutable
+                  message: endpoint is immutable; to change it, delete the resource and create it again
                   rule: has(self.endpoint) == has(oldSelf.endpoint) && (!has(self.endpoint) || self.endpoint == oldSelf.endpoint)
                 - fieldPath: .poolId
-                  message: poolId is immutable
+                  message: poolId is immutable; to change it, delete the resource and create it again
                   rule: has(self.poolId) == has(oldSelf.poolId) && (!has(self.poolId) || self.poolId == oldSelf.poolId)
                 - fieldPath: .identity
-                  message: identity is immutable
+                  message: identity is immutable; to change it, delete the resource and create it again
                   rule: has(self.identity) == has(oldSelf.identity) && (!has(self.identity) || self.identity == oldSelf.identity)
                 - fieldPath: .vmSize
                   message: vmSize is required unless poolId adopts a pool
@@ -553,10 +553,10 @@ spec:
                 type: object
                 x-kubernetes-validations:
                 - fieldPath: .project
-                  message: project is immutable
+                  message: project is immutable; to change it, delete the resource and create it again
                   rule: has(self.project) == has(oldSelf.project) && (!has(self.project) || self.project == oldSelf.project)
                 - fieldPath: .region
-                  message: region is immutable
+                  message: region is immutable; to change it, delete the resource and create it again
                   rule: has(self.region) == has(oldSelf.region) && (!has(self.region) || self.region == oldSelf.region)
               kubernetes:
                 description: 'Run tasks as pods in the pool''s namespace, within a budget of `node` times `maxNodes`. `kubernetes:
@@ -1534,20 +1534,20 @@ spec:
             x-kubernetes-validations:
             - message: set exactly one of azure, google, kubernetes, local
               rule: '[has(self.azure), has(self.google), has(self.kubernetes), has(self.local)].exists_one(present, present)'
-            - message: the backend is immutable
+            - message: the backend is immutable; create a new pool for another backend
               rule: has(self.azure) == has(oldSelf.azure) && has(self.google) == has(oldSelf.google) && has(self.kubernetes)
                 == has(oldSelf.kubernetes) && has(self.local) == has(oldSelf.local)
             - fieldPath: .maxNodes
-              message: maxNodes is required on a cloud
+              message: maxNodes is required on a cloud; set it to the most nodes that the pool may have
               rule: has(self.local) || has(self.kubernetes) || has(self.maxNodes)
             - fieldPath: .minNodes
               message: minNodes must not exceed maxNodes
               rule: 'self.minNodes <= (has(self.maxNodes) ? self.maxNodes : 1)'
             - fieldPath: .scaling.formula
-              message: formula is for Azure pools
+              message: formula is for Azure pools; remove it, or use scaling.stepwise
               rule: has(self.azure) || !has(self.scaling.formula)
             - fieldPath: .capacity
-              message: a local pool has no spot capacity
+              message: a local pool has no spot capacity; remove capacity
               rule: '!has(self.local) || !has(self.capacity) || self.capacity == ''Dedicated'''
             - fieldPath: .spot.fallback
               message: a fallback needs Spot capacity on a cloud, without scaling.formula or an instance template
@@ -1560,29 +1560,30 @@ spec:
               message: a fallback needs both kubernetes.spot and kubernetes.dedicated
               rule: '!has(self.kubernetes) || self.spot.fallback == ''Never'' || (has(self.kubernetes.spot) && has(self.kubernetes.dedicated))'
             - fieldPath: .storage.mountOptions
-              message: only Azure and Google pools mount their storage themselves
+              message: mountOptions is only for Azure and Google pools; remove it
               rule: has(self.azure) || has(self.google) || !has(self.storage) || !has(self.storage.mountOptions) || size(self.storage.mountOptions)
                 == 0
             - fieldPath: .storage
-              message: the storage of a kubernetes pool is a persistentVolumeClaim, and no other pool's is
+              message: a kubernetes pool's storage needs a persistentVolumeClaim; other pools can't have one, and take a url
               rule: '!has(self.storage) || has(self.kubernetes) == has(self.storage.persistentVolumeClaim)'
             - fieldPath: .storage.url
-              message: beside a claim, url names the bucket or container that the claim shows
+              message: with a persistentVolumeClaim, url can't be file://; omit it, or name the bucket or container behind
+                the volume
               rule: '!has(self.kubernetes) || !has(self.storage) || !has(self.storage.url) || !self.storage.url.startsWith(''file:'')'
             - fieldPath: .spot.maxDedicatedNodes
               message: maxDedicatedNodes must not exceed maxNodes
               rule: '!has(self.spot.maxDedicatedNodes) || !has(self.maxNodes) || self.spot.maxDedicatedNodes <= self.maxNodes'
             - fieldPath: .limitMemory
-              message: a local pool runs no containers, so it can't limit their memory
+              message: a local pool runs no containers, so it can't limit their memory; remove limitMemory
               rule: '!has(self.local) || !has(self.limitMemory) || !self.limitMemory'
             - fieldPath: .storage.url
-              message: a pool with spec.azure can mount only storage that starts with https://
+              message: a pool with spec.azure needs a storage.url that starts with https://
               rule: '!has(self.azure) || !has(self.storage) || (has(self.storage.url) && self.storage.url.startsWith(''https:''))'
             - fieldPath: .storage.url
-              message: a pool with spec.google can mount only storage that starts with gs://
+              message: a pool with spec.google needs a storage.url that starts with gs://
               rule: '!has(self.google) || !has(self.storage) || (has(self.storage.url) && self.storage.url.startsWith(''gs:''))'
             - fieldPath: .storage.url
-              message: a pool with spec.local can mount only storage that starts with file://
+              message: a pool with spec.local needs a storage.url that starts with file://
               rule: '!has(self.local) || !has(self.storage) || (has(self.storage.url) && self.storage.url.startsWith(''file:''))'
           status:
             description: What the operator last saw.

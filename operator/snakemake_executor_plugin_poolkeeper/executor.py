@@ -38,7 +38,7 @@ class Executor(RealExecutor):
         settings: ExecutorSettings = workflow.executor_settings
         internals.require_accepted_version()
         if workflow.remote_execution_settings.immediate_submit:
-            raise WorkflowError("poolkeeper can't run a workflow with --immediate-submit")
+            raise WorkflowError("poolkeeper can't run a workflow with --immediate-submit. Leave that flag out")
         if settings.ttl < _SHORTEST_TTL:
             raise WorkflowError(f"--poolkeeper-ttl must be at least {_SHORTEST_TTL} seconds")
         # The rate limit protects clusters that get one request for each job. Here it would only cut a fan-out into

@@ -56,7 +56,11 @@ class Follower:
                     if not self._unreported:
                         break
                 failed = job.condition("Failed")
-                why = f"ended without running this job: {failed.reason}: {failed.message}" if failed else "ended"
+                if failed:
+                    why = f"ended without running this job: {failed.reason}: {failed.message}"
+                else:
+                    command = f"poolkeeper status -n {self._client.namespace} {self._name}"
+                    why = f"ended with no result for this job. See: {command}"
             except Problem as problem:
                 why = f"could not be followed: {problem}"
                 # Snakemake may run these jobs again, and must not find them still running.
@@ -93,7 +97,7 @@ class Follower:
                 yield f"{cause.reason}: {cause.message}"
         if status.preemptions > self._preemptions:
             self._preemptions = status.preemptions
-            yield f"{status.preemptions} preempted so far; they run again, and spend no retry"
+            yield f"{status.preemptions} preempted so far; those tasks run again, and spend no retry"
 
     async def _report_failure(self, job: JobView, index: int) -> None:
         """Reports a failed task, with its cause and the tail of its log."""

@@ -116,7 +116,7 @@ def test_real_task_times_are_read_as_saved(simulate, table):
         (["--trace", "t"], {"t": trace()}, "trace.data"),
         (["--trace", "t"], {"t": trace(1, -1)}, "trace.data.1"),
         (["--formula", "f"], {"f": "x = ;"}, "f: Line 1, Col 5"),
-        (["--trace", "typo=t"], {"t": trace(1)}, "no pool typo, but overnight"),
+        (["--trace", "typo=t"], {"t": trace(1)}, "no pool typo, only overnight"),
         (["--trace", "overnight=absent"], {}, "does not exist"),
         (["--task-times", "t"], {"t": "INDEX TIME"}, "no column named seconds"),
         (["--task-times", "t"], {"t": "index;seconds\n0;1,5"}, "row 2 has '1,5'"),

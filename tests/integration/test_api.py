@@ -43,7 +43,7 @@ def without(spec, field):
         (pool_spec("azure", azure={"endpoint": "https://a.b.batch.azure.com.example.org"}), "spec.azure.endpoint"),
         (without(pool_spec("google"), "maxNodes"), "spec.maxNodes"),
         (pool_spec("google", google={"project": "a/../b"}), "spec.google.project"),
-        (pool_spec("google", storage={"url": "file:///etc"}), "only storage that starts with gs://"),
+        (pool_spec("google", storage={"url": "file:///etc"}), "storage.url that starts with gs://"),
         (pool_spec("azure", storage={"url": "https://a.blob.core.windows.net.example.org/work"}), "spec.storage.url"),
         (pool_spec("google", storage={"url": "gs://bucket/a/../b"}), "spec.storage.url"),
         (pool_spec("local", storage={"url": "file:///data/../etc"}), "spec.storage.url"),

@@ -88,7 +88,7 @@ async def test_the_client_takes_pythons_own_values(kube, tasks, tmp_path):
         job = await client.rerun("matrix", indexes=[0], changes={"resources": {"memory": "2GB"}})
         assert (job.spec["resources"]["memory"], job.spec["taskTimeout"]) == ("2Gi", "90m")
         for call in (client.edit("matrix", {"max_cost": 5}), client.delete("elsewhere/matrix")):
-            with pytest.raises(Problem, match=r"max_cost|is no name"):
+            with pytest.raises(Problem, match=r"max_cost|is not a valid name"):
                 await call
 
 

@@ -115,7 +115,7 @@ def test_an_offer_never_changes_and_is_replaced_only_for_news():
 def test_a_task_cannot_be_claimed_twice():
     job = make_job(3)
     take(job)
-    with pytest.raises(ValueError, match="not offered"):
+    with pytest.raises(ValueError, match="not ready to start"):
         job.assign(ANY_POOL, Assignment(job.ref, BitMap([0, 1])))
     report(job, Returned(BitMap([0, 2])))
     assert list(job.ready) == [0, 1, 2]

@@ -73,7 +73,7 @@ class ItemsFrom(Model):
     rules: ClassVar = [
         Rule(
             "!(has(self.header) && self.header && has(self.format) && self.format == 'Lines')",
-            "Lines has no header; choose CSV or TSV",
+            "format Lines has no header; choose CSV or TSV",
             "header",
             lambda source: not (source.header and source.format == "Lines"),
         )
@@ -118,7 +118,7 @@ class EnvVar(Model):
         ),
         Rule(
             f"!self.name.matches('{_RESERVED_VARIABLES}')",
-            "poolkeeper sets this variable itself",
+            "poolkeeper sets this variable itself; choose another name",
             "name",
             lambda variable: not re.search(_RESERVED_VARIABLES, variable.name),
         ),
@@ -257,12 +257,16 @@ class JobSpec(Model):
         *immutable("pool", "pools", "count", "items", "itemsFrom", "matrix", "after"),
         Rule(
             f"(self.schedulingPolicy in {list(_IN_ORDER)}) == (oldSelf.schedulingPolicy in {list(_IN_ORDER)})",
-            "schedulingPolicy is immutable",
+            "schedulingPolicy is immutable; to change it, create a new job",
             "schedulingPolicy",
         ),
         Rule("self.rerun >= oldSelf.rerun", "rerun can only be raised", "rerun"),
         *(
-            Rule(f"self.rerun > oldSelf.rerun || ({unchanged(name)})", f"{name} can change only with rerun", name)
+            Rule(
+                f"self.rerun > oldSelf.rerun || ({unchanged(name)})",
+                f"{name} can change only with rerun; once the job has ended, raise rerun in the same edit",
+                name,
+            )
             for name in _CHANGE_WITH_RERUN
         ),
     ]

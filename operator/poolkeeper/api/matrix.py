@@ -46,15 +46,19 @@ def _as_text(name: str, values: Any) -> list[str]:
 def read_matrix(written: Any) -> dict[str, list[str]]:
     """Returns each name's values as text, sorted by name. Raises ValueError if the matrix is invalid."""
     if not isinstance(written, dict) or not 0 < len(written) <= _MAX_NAMES:
-        raise ValueError(f"it needs 1 to {_MAX_NAMES} names, each with a list of values")
+        raise ValueError(f"a matrix needs 1 to {_MAX_NAMES} names, each with a list of values")
     matrix = dict(sorted((str(name), _as_text(name, values)) for name, values in written.items()))
     variables = [variable_for(name) for name in matrix]
     if None in variables or len(set(variables)) < len(variables) or not all(map(str.isprintable, matrix)):
-        raise ValueError("each name must give a variable of its own, so it needs Latin letters or digits that differ")
+        raise ValueError(
+            "each name in a matrix becomes a variable of its own; use names that differ in Latin letters or digits"
+        )
     if (tasks := math.prod(map(len, matrix.values()))) > MAX_TASKS:
-        raise ValueError(f"it makes {tasks} tasks; the limit is {MAX_TASKS}")
+        raise ValueError(f"the matrix makes {tasks} tasks; the limit is {MAX_TASKS}, so split it over several jobs")
     if sum(len(name) + 2 + max(map(len, values)) for name, values in matrix.items()) > MAX_ITEM_LENGTH:
-        raise ValueError(f"a combination is longer than the limit of {MAX_ITEM_LENGTH} characters")
+        raise ValueError(
+            f"a combination is longer than the limit of {MAX_ITEM_LENGTH} characters; shorten the matrix's values"
+        )
     return matrix
 
 

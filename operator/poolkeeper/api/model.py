@@ -33,7 +33,10 @@ def unchanged(field: str) -> str:
 
 
 def immutable(*fields: str) -> list[Rule]:
-    return [Rule(unchanged(field), f"{field} is immutable", field) for field in fields]
+    return [
+        Rule(unchanged(field), f"{field} is immutable; to change it, delete the resource and create it again", field)
+        for field in fields
+    ]
 
 
 def exactly_one_of(*fields: str) -> Rule:

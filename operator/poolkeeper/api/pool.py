@@ -137,7 +137,7 @@ def _needs_scheme(backend: str, scheme: str) -> Rule:
     return Rule(
         f"!has(self.{backend}) || !has(self.storage) || "
         f"(has(self.storage.url) && self.storage.url.startsWith('{scheme}:'))",
-        f"a pool with spec.{backend} can mount only storage that starts with {scheme}://",
+        f"a pool with spec.{backend} needs a storage.url that starts with {scheme}://",
         "storage.url",
         lambda pool: not (getattr(pool, backend) and pool.storage) or pool.storage.has_scheme(scheme),
     )
@@ -150,11 +150,11 @@ class PoolSpec(Model):
         exactly_one_of(*_BACKENDS),
         Rule(
             " && ".join(f"has(self.{name}) == has(oldSelf.{name})" for name in _BACKENDS),
-            "the backend is immutable",
+            "the backend is immutable; create a new pool for another backend",
         ),
         Rule(
             "has(self.local) || has(self.kubernetes) || has(self.maxNodes)",
-            "maxNodes is required on a cloud",
+            "maxNodes is required on a cloud; set it to the most nodes that the pool may have",
             "maxNodes",
             lambda pool: pool.local or pool.kubernetes or pool.max_nodes,
         ),
@@ -166,13 +166,13 @@ class PoolSpec(Model):
         ),
         Rule(
             "has(self.azure) || !has(self.scaling.formula)",
-            "formula is for Azure pools",
+            "formula is for Azure pools; remove it, or use scaling.stepwise",
             "scaling.formula",
             lambda pool: pool.azure or pool.scaling.formula is None,
         ),
         Rule(
             "!has(self.local) || !has(self.capacity) || self.capacity == 'Dedicated'",
-            "a local pool has no spot capacity",
+            "a local pool has no spot capacity; remove capacity",
             "capacity",
             lambda pool: not pool.local or pool.capacity != "Spot",
         ),
@@ -207,20 +207,21 @@ class PoolSpec(Model):
         Rule(
             "has(self.azure) || has(self.google) || !has(self.storage) || !has(self.storage.mountOptions) || "
             "size(self.storage.mountOptions) == 0",
-            "only Azure and Google pools mount their storage themselves",
+            "mountOptions is only for Azure and Google pools; remove it",
             "storage.mountOptions",
             lambda pool: bool(pool.azure or pool.google or not (pool.storage and pool.storage.mount_options)),
         ),
         Rule(
             "!has(self.storage) || has(self.kubernetes) == has(self.storage.persistentVolumeClaim)",
-            "the storage of a kubernetes pool is a persistentVolumeClaim, and no other pool's is",
+            "a kubernetes pool's storage needs a persistentVolumeClaim; other pools can't have one, and take a url",
             "storage",
             lambda pool: not pool.storage or bool(pool.kubernetes) == bool(pool.storage.persistent_volume_claim),
         ),
         Rule(
             "!has(self.kubernetes) || !has(self.storage) || !has(self.storage.url) || "
             "!self.storage.url.startsWith('file:')",
-            "beside a claim, url names the bucket or container that the claim shows",
+            "with a persistentVolumeClaim, url can't be file://; "
+            "omit it, or name the bucket or container behind the volume",
             "storage.url",
             lambda pool: not (pool.kubernetes and pool.storage and pool.storage.has_scheme("file")),
         ),
@@ -232,7 +233,7 @@ class PoolSpec(Model):
         ),
         Rule(
             "!has(self.local) || !has(self.limitMemory) || !self.limitMemory",
-            "a local pool runs no containers, so it can't limit their memory",
+            "a local pool runs no containers, so it can't limit their memory; remove limitMemory",
             "limitMemory",
             lambda pool: not (pool.local and pool.limit_memory),
         ),

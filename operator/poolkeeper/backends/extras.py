@@ -33,4 +33,7 @@ def plain(key: str) -> str:
 
 def owned(path: str) -> Problem:
     """The error for a pass-through field that would replace one that the operator sets."""
-    return Problem(Reason.INVALID_SPEC, f"{path} is set by poolkeeper; remove it, or use the field that stands for it")
+    return Problem(
+        Reason.INVALID_SPEC,
+        f"{path} is set by poolkeeper; remove it, and use the ElasticPool's own field for that setting if there is one",
+    )

@@ -29,7 +29,7 @@ async def logs(
     from poolkeeper.client import history
 
     if sum(choice is not None for choice in (which, index, item)) > 1:
-        raise click.UsageError("name the task once")
+        raise click.UsageError("name the task in one way only: as an argument, with --index or with --item")
     job = await client.job(name)
     if item is not None:
         index = task_choice.task_with(item, await history.items_of(client.access, job), job)

@@ -26,7 +26,11 @@ def warn_of_changes(job: JobView) -> None:
     sources = Sources.recall(job.original_uid)
     with contextlib.suppress(OSError, Problem, click.ClickException):
         if sources.have_changed():
-            click.echo("Warning: the job's sheet or files have changed here, and only --reload takes that", err=True)
+            click.echo(
+                "Warning: the job's sheet or files have changed on this machine; "
+                "without --reload, the rerun uses the old ones",
+                err=True,
+            )
 
 
 class LocalEdits:

@@ -53,7 +53,11 @@ async def rerun(client: Client, name: str, command: Sequence[str], flags: Mappin
     await _report_with_downstream(client, job, tasks, others, flags["no_downstream"])
     await _warn_of_numeric_items(client, job, parse_indexes(",".join(flags["indexes"])))
     if left_out := everything.difference(succeeded, before.failed, tasks):
-        click.echo(f"Warning: this rerun leaves out {name_tasks(left_out)}, so the job will need another", err=True)
+        click.echo(
+            f"Warning: this rerun leaves out {name_tasks(left_out)}; "
+            f"to finish the job, run poolkeeper rerun {job.name} again when this rerun has ended",
+            err=True,
+        )
     if "checkpointEvery" in job.spec and (command or reload) and not (flags["fresh"] or redoes_all):
         click.echo("Tasks resume from their checkpoints, unless their rows changed; --fresh drops those", err=True)
     return job

@@ -177,7 +177,7 @@ def _read_each(
     parsed = {}
     for name, path in files.items():
         if name is not None and name not in known:
-            raise click.ClickException(f"{name}={path}: the files have no {kind} {name}, but {', '.join(known)}")
+            raise click.ClickException(f"{name}={path}: the files have no {kind} {name}, only {', '.join(known)}")
         try:
             parsed[name] = parse(read_text(path))
         except ValueError as error:

@@ -44,7 +44,7 @@ def _pairs(flag: str, texts: Sequence[str]) -> dict[str, str]:
     for text in texts:
         name, equals, value = text.partition("=")
         if not (name and equals) or name in pairs:
-            raise click.UsageError(f"{flag} takes NAME=VALUE, and each name once, unlike {text!r}")
+            raise click.UsageError(f"{flag} takes NAME=VALUE, and each name once; correct {text!r}")
         pairs[name] = value
     return pairs
 

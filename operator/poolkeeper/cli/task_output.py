@@ -52,7 +52,7 @@ async def _tasks_to_show(client: Client, job: JobView, failed: bool) -> Iterable
         tasks.update(await history.succeeded_tasks(client.access, job))
         tasks.update(task_try.task for task_try in (await client.tries(job.name)).tries)
     if not tasks:
-        what = "failed" if failed else "ended; name one that runs"
+        what = "failed" if failed else "ended; to see a running task's output, give its index or item"
         click.echo(f"No task of job {job.name} has {what}", err=True)
     return sorted(tasks)
 

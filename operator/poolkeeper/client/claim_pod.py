@@ -32,10 +32,14 @@ async def open_claim(session: Session, pool: Pool, unlistable: Callable[[Problem
         created = await connection.request("POST", pods_path(pool.namespace), _body(pool, owner))
     except ApiError as error:
         reason = Reason.INVALID_CREDENTIALS if error.status == FORBIDDEN else Reason.STORAGE_UNUSABLE
-        raise Problem(reason, f"it takes a pod to reach claim {claim}, and that is refused: {error.said}") from None
+        raise Problem(
+            reason,
+            f"copying needs a pod that mounts PersistentVolumeClaim {claim}, "
+            f"but the cluster refused to create it: {error.said}",
+        ) from None
     path = pods_path(pool.namespace, created["metadata"]["name"])
     try:
-        await _until_running(session, path, f"the pod that should reach claim {claim} can't start")
+        await _until_running(session, path, f"the pod for copying to or from PersistentVolumeClaim {claim} can't start")
         yield PodStore(
             connection, path, CONTAINER, STORAGE_PATH, f"claim {pool.namespace}/{claim}", unlistable=unlistable
         )

@@ -66,7 +66,7 @@ def _read_file(path: Path, bytes_left: int) -> bytes:
 def _walk(path: Path, ancestors: Sequence[Path] = ()) -> Iterator[tuple[Path, bool]]:
     """Yields a file, or the files in a folder, each with whether it is wanted. A skipped folder is yielded whole."""
     if path.is_symlink() and (not path.exists() or path.resolve() in ancestors):
-        raise Problem(Reason.INVALID_FILES, f"the link {path} leads nowhere, or in a circle; mend or remove it")
+        raise Problem(Reason.INVALID_FILES, f"the link {path} leads nowhere, or in a circle; correct or remove it")
     if not path.is_dir():
         yield path, True
         return

@@ -101,7 +101,7 @@ async def _secret(session: Session, pool: Pool, settings: Settings) -> dict[str,
             "Set storage.credentialsSecret to a Secret that you may read, "
             f"or use your own cloud login with POOLKEEPER_IDENTITY_GRANTS={grant}"
         )
-        raise Problem(Reason.IDENTITY_NOT_ALLOWED, f"nothing opens {storage.url}: {cause}. {advice}")
+        raise Problem(Reason.IDENTITY_NOT_ALLOWED, f"no credentials for {storage.url}: {cause}. {advice}")
     return None
 
 

@@ -35,14 +35,19 @@ class Session:
     async def read(self, kind: str, name: str) -> Body:
         prefix, _, name = str(name).rpartition("/")
         if prefix and not _KIND_PREFIX.fullmatch(prefix):
-            raise Problem(Reason.INVALID_SPEC, f"{prefix}/{name} is no name; state the namespace on its own")
+            raise Problem(
+                Reason.INVALID_SPEC,
+                f"{prefix}/{name} is not a valid name; give the namespace separately, with -n or namespace=",
+            )
         try:
             body = await self.cluster.read(kind, self.namespace, name) if name else None
         except ApiError as error:
             if error.status != FORBIDDEN:
                 raise
             rights = f"get on {names.PLURALS[kind]} in namespace {self.namespace}"
-            raise Problem(Reason.INVALID_CREDENTIALS, f"you may not read {kind} {name}; that takes {rights}") from None
+            raise Problem(
+                Reason.INVALID_CREDENTIALS, f"you may not read {kind} {name}; you need the RBAC verb {rights}"
+            ) from None
         if body is None:
             raise Problem(Reason.INPUT_NOT_FOUND, f"there is no {kind} {name} in namespace {self.namespace}")
         return body
@@ -72,7 +77,7 @@ class Session:
         kubectl = ["kubectl", *self.login.kubectl_flags, "exec", *target, "--", *command]
         where = "the output is on the operator's host"
         if not shutil.which("kubectl"):
-            raise Problem(Reason.INPUT_NOT_FOUND, f"{where}, and it takes kubectl to run: {shlex.join(kubectl)}")
+            raise Problem(Reason.INPUT_NOT_FOUND, f"{where}; install kubectl to read it with: {shlex.join(kubectl)}")
         pipe = asyncio.subprocess.PIPE
         process = await asyncio.create_subprocess_exec(
             *kubectl, stdin=asyncio.subprocess.DEVNULL, stdout=pipe, stderr=pipe

@@ -82,10 +82,16 @@ async def read_inputs(cluster: Cluster, ref: Ref, job: Job, now: float) -> Input
 def _checked(job: Job, env: dict[str, str], hidden: tuple[str, ...], now: float) -> Inputs:
     size = sum(len(text.encode()) for text in [*env, *env.values(), *job.spec.command])
     if size > MAX_ENV_BYTES:
-        raise Problem(Reason.INVALID_ENV, f"command and env come to {size} bytes; the limit is {MAX_ENV_BYTES}")
+        raise Problem(
+            Reason.INVALID_ENV,
+            f"command and env come to {size} bytes; the limit is {MAX_ENV_BYTES}, so move long text to files",
+        )
     size = len(json.dumps(list(job.spec.items or ()), ensure_ascii=False).encode())
     if size > MAX_ITEMS_BYTES:
-        raise Problem(Reason.INVALID_ITEMS, f"items come to {size} bytes; the limit is {MAX_ITEMS_BYTES}")
+        raise Problem(
+            Reason.INVALID_ITEMS,
+            f"items come to {size} bytes; the limit is {MAX_ITEMS_BYTES}, so use fewer or shorter items",
+        )
     # A job that has begun is not checked again, since an earlier release may have accepted it. A rerun can change the
     # job's outputs, but not its matrix.
     has_begun = bool(job.ledger.shares or job.ledger.usage)

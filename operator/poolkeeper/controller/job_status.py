@@ -51,7 +51,11 @@ def wait_in(pool_state: JobPoolState, pool_wait: Cause) -> Cause:
 
 
 def short_of_nodes(pool_name: str) -> Cause:
-    return Cause(Reason.POOL_SHORT, f"pool {pool_name} has not given the job all that it asked for")
+    return Cause(
+        Reason.POOL_SHORT,
+        f"pool {pool_name} has fewer nodes than this job asked for; "
+        "wait, or give the job a deadline (finishWithin) and one of its pools a spot.fallback",
+    )
 
 
 def choose_wait(waits: Sequence[Cause]) -> Cause:

@@ -21,7 +21,7 @@ def config_map_name(text: str) -> str | None:
 
 
 def _unreadable(where: str) -> Problem:
-    message = f"{where} is missing, damaged or from a later release; restore it, or create the job anew"
+    message = f"{where} is missing, damaged or from a later release; restore it, or delete the job and create it again"
     return Problem(Reason.LEDGER_UNREADABLE, message)
 
 

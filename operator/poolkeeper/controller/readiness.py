@@ -28,9 +28,12 @@ def abbreviate_names(job_names: Sequence[str]) -> str:
 def cleanup_blocked(cause: Cause) -> Cause:
     abandon = f"leave behind whatever remains with the annotation {names.ABANDON_ANNOTATION}=true"
     if cause.reason is Reason.SECRET_NOT_FOUND:
-        advice = f"a namespace that is being deleted takes no Secrets, so there {abandon}, and run poolkeeper orphans"
+        advice = (
+            "if the namespace is being deleted, the Secret can't be created again, "
+            f"so {abandon}, and run poolkeeper orphans"
+        )
     else:
-        advice = f"mend that, or {abandon}"
+        advice = f"fix that and the deletion goes on, or {abandon}"
     return Cause(cause.reason, f"{cause.message}; {advice}")
 
 

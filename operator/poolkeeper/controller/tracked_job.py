@@ -427,12 +427,16 @@ class TrackedJob(Tracked):
         if ended is not None:
             return None
         if deadline is not None and self.cap_wait:
-            return Cause(Reason.PROJECTED_LATE, "the job waits at its maxCost, which outranks the deadline; raise it")
+            return Cause(
+                Reason.PROJECTED_LATE, "the job waits at its maxCost, which outranks the deadline; raise maxCost"
+            )
         if deadline is not None and job.funds.falls_short:
-            return Cause(Reason.PROJECTED_LATE, "the rest of the job will cost more than its maxCost leaves; raise it")
+            return Cause(
+                Reason.PROJECTED_LATE, "the rest of the job will cost more than its maxCost leaves; raise maxCost"
+            )
         if forecast and forecast.late:
             advice = "raise maxNodes, maxDedicatedNodes or parallelism, or give the pool a spot fallback"
-            return Cause(Reason.PROJECTED_LATE, f"the nodes that can be had won't finish the job in time; {advice}")
+            return Cause(Reason.PROJECTED_LATE, f"the available nodes won't finish the job in time; {advice}")
         return None
 
     def _condition_order(self, kind: str) -> int:

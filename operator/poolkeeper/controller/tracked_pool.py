@@ -49,7 +49,7 @@ class TrackedPool(Tracked):
         try:
             self.status = PoolStatus.model_validate(self.stored | {"conditions": []}, extra="ignore")
         except ValidationError as error:
-            advice = "mend or remove that with kubectl edit --subresource=status"
+            advice = "correct or remove that field with kubectl edit --subresource=status"
             self.status = PoolStatus()
             self._status_error = Cause(Reason.STATUS_UNREADABLE, f"{explain(error, 'status')}; {advice}")
         self.original_uid = restores.original_pool_uid(body["spec"], self.stored, self.ref.uid)
@@ -111,7 +111,10 @@ class TrackedPool(Tracked):
         load = target.load
         self.set_error_condition(ConditionType.STALLED, _STALLED if target.stalled else None)
         if pool.spec.on_spot and target.dedicated != status.target_dedicated_nodes:
-            message = f"{target.dedicated} dedicated nodes stand in for spot, where {status.target_dedicated_nodes} did"
+            message = (
+                f"the spot fallback now asks for {target.dedicated} dedicated nodes, "
+                f"instead of {status.target_dedicated_nodes}"
+            )
             self.event(Cause(Reason.DEDICATED_NODES_CHANGED, message), warning=False)
         surplus_since = timestamp(target.surplus_since) if target.surplus_since and pool.traits.boots else None
         if surplus_since != status.surplus_since:

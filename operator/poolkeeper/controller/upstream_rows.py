@@ -107,7 +107,11 @@ async def _take_sheet(tracked: TrackedJob, job: Job, source: ItemsFrom, upstream
     old_copies = set(pins.copy_names(job.ledger))
     await pins.copy_sheet(cluster, tracked.ref, pins.upstream_sheet_name(job.ref.uid, pinned.digest), sheet)
     if not job.take_upstream_sheet(pinned, sheet.items, tracked.clock.now()):
-        raise Problem(Reason.WAITING_FOR_UPSTREAM, f"job {upstream.ref.name} has dropped rows that still run here")
+        raise Problem(
+            Reason.WAITING_FOR_UPSTREAM,
+            f"rows were removed from the sheet of job {upstream.ref.name}; "
+            "this job goes on once its tasks for those rows have stopped",
+        )
     await tracked.delete_unused_copies(old_copies)
 
 

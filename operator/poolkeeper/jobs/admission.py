@@ -90,7 +90,10 @@ def _admit(job: Job, pool: Pool, warnings: Sequence[Cause], result: Screening) -
     """Records the job's warnings, unless its `maxCost` needs prices that the pool lacks. Then it returns that cause."""
     if job.spec.max_cost is not None and pool.spec.prices is None:
         if pool.traits.boots:
-            return Cause(Reason.PRICES_MISSING, f"maxCost can't be kept in pool {pool.name}; give the pool prices")
+            return Cause(
+                Reason.PRICES_MISSING,
+                f"maxCost can't be enforced, since pool {pool.name} has no prices; set the pool's spec.prices",
+            )
         warnings = [*warnings, Cause(Reason.FIELD_IGNORED, "the pool has no prices, so maxCost counts it as free")]
     if job.task.inputs:
         job.record_pool_notices(pool.name, warnings)
@@ -121,14 +124,21 @@ def _why_too_large(job: Job, pool: Pool) -> Cause | None:
     node = pool.next_node or pool.node
     if request.fits(pool.node) or request.fits(node):
         return None
-    return Cause(Reason.EXCEEDS_NODE_SIZE, f"a task can never fit in pool {pool.name}: {request.excess_over(node)}")
+    return Cause(
+        Reason.EXCEEDS_NODE_SIZE,
+        f"a task can never fit in pool {pool.name}: {request.excess_over(node)}; "
+        "lower the job's resources, or use a pool with larger nodes",
+    )
 
 
 def _why_no_storage(job: Job, pool: Pool) -> Cause | None:
     if not job.task.needs_storage or pool.has_storage:
         return None
     field = "checkpointEvery" if job.task.outputs is None else "outputs"
-    return Cause(Reason.UNSUPPORTED_BY_BACKEND, f"the job has {field}, but pool {pool.name} has no spec.storage")
+    return Cause(
+        Reason.UNSUPPORTED_BY_BACKEND,
+        f"the job has {field}, but pool {pool.name} has no spec.storage; set that, or remove {field}",
+    )
 
 
 def _why_storage_changed(job: Job, pool: Pool) -> Cause | None:
@@ -142,7 +152,10 @@ def _why_storage_changed(job: Job, pool: Pool) -> Cause | None:
         job.forget_storage()
         return None
     new = next(iter(pool.storage_names), "no storage")
-    advice = f"put that back, or cancel the job and redo it there with: poolkeeper rerun {job.ref.name} --all"
+    advice = (
+        "change the pool's storage back, or cancel the job and redo it on the new storage with: "
+        f"poolkeeper rerun {job.ref.name} --all"
+    )
     return Cause(Reason.STORAGE_CHANGED, f"the job began with {old[0]}, but pool {pool.name} now has {new}; {advice}")
 
 
@@ -152,7 +165,8 @@ def _why_inputs_moved(job: Job, pool: Pool) -> Cause | None:
         if old and set(old).isdisjoint(pool.storage_names):
             what = f"the results of job {dependency.job} are in {old[0]}, which pool {pool.name} no longer has"
             return Cause(
-                Reason.STORAGE_CHANGED, f"{what}; put that back, or run: poolkeeper rerun {dependency.job} --all"
+                Reason.STORAGE_CHANGED,
+                f"{what}; change the pool's storage back, or run: poolkeeper rerun {dependency.job} --all",
             )
     return None
 

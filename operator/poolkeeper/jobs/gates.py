@@ -162,7 +162,8 @@ def why_waiting(gate: Gate, dependency: Dependency, total: int, waiting: Abstrac
         return Cause(Reason.ITEMS_OUT_OF_ORDER, disorder(gate))
     if gate.total and not gate.awaits_pairing and (not gate.has_matched or waiting.max() >= gate.total):
         advice = (
-            "EachTask needs as many in both; reload the other, or cancel this job and then reload it or create it anew"
+            "EachTask needs as many in both; run poolkeeper rerun --reload on the other job, "
+            "or cancel this one and then reload it or create it again"
         )
         return Cause(Reason.UNEQUAL_COUNTS, f"this job has {total} tasks, but job {name} has {gate.total}. {advice}")
     return Cause(Reason.WAITING_FOR_UPSTREAM, f"waits for {name_tasks(waiting)} of job {name}")

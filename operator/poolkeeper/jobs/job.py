@@ -369,7 +369,7 @@ class Job(JobState):
         ledger = self.ledger
         pool_state = self.pool_states[pool.name]
         if assignment.job != self.ref or not assignment.tasks <= self.ready:
-            raise ValueError(f"a claim on job {self.ref.name} asks for tasks that were not offered")
+            raise ValueError(f"a pool tried to start tasks of job {self.ref.name} that are not ready to start")
         pool_state.is_withdrawn = False
         share = ledger.shares.get(pool.uid)
         if share is None:
@@ -553,7 +553,7 @@ class Job(JobState):
         is_retryable = ended.exit_code not in spec.no_retry_exit_codes and ended.outcome not in _NEVER_RETRIED
         if ended.outcome is Outcome.STORAGE_MISSING and ledger.storage_faults.add(index) >= _MOST_STORAGE_FAULTS:
             message = f"task {index} found the pool's storage not mounted in {_MOST_STORAGE_FAULTS} tries"
-            self.stop(Cause(Reason.STORAGE_MISSING, f"{message}; mend the mount, and rerun the job"))
+            self.stop(Cause(Reason.STORAGE_MISSING, f"{message}; repair the mount, and rerun the job"))
         if is_retryable and ended.attempt - ledger.storage_faults.get(index) <= spec.retries:
             if spec.retry_memory_factor > 1 and not self._memory_could_explain(pool, ended):
                 ledger.other_failures.add(index)
@@ -566,7 +566,13 @@ class Job(JobState):
             ledger.conflicts = including(ledger.conflicts, index)
         self._ensure_tries().record_final_failure(pool, index)
         if (most := spec.max_failed_tasks) is not None and self.failed_in_this_run > most:
-            self.stop(Cause(Reason.MAX_FAILED_TASKS_EXCEEDED, f"more than {most} tasks failed for good"))
+            self.stop(
+                Cause(
+                    Reason.MAX_FAILED_TASKS_EXCEEDED,
+                    f"more than {most} tasks failed for good (maxFailedTasks); "
+                    f"find the cause with poolkeeper logs {self.ref.name} --failed",
+                )
+            )
 
     def _memory_could_explain(self, pool: Pool, ended: Ended) -> bool:
         return memory_retries.memory_could_explain(ended, self._ensure_tries().booked(pool, self.task, ended).memory)

@@ -57,6 +57,6 @@ def why_failed(
 
 def _conflict(job: JobRef, ledger: Ledger, conflicts: AbstractBitMap) -> Cause:
     what = ledger.first_conflict or f"task {conflicts.min()} and another write one path, with different bytes"
-    kept = f"the files of the {len(conflicts)} that lost are in {launcher.failed_folder(job.name, job.uid)}"
+    kept = f"the unpublished files of {len(conflicts)} of the tasks are in {launcher.failed_folder(job.name, job.uid)}"
     advice = f"give each task its own file names, or put {ITEM_PLACEHOLDER} or {INDEX_PLACEHOLDER} in outputs"
     return Cause(Reason.OUTPUT_CONFLICT, f"{what}; {kept}. To go on, {advice}")

@@ -61,7 +61,10 @@ def refuse_ambiguity(items: Items, pinned: Items | None = None, is_reload: bool 
         if ambiguity.about not in known:
             message = ambiguity.message
             if is_reload:
-                message += ". Only a new job can take such a flag"
+                message += (
+                    ". A rerun can't change how the sheet is read, so correct the sheet, "
+                    "or submit a new job with the flag"
+                )
             raise Problem(Reason.INVALID_ITEMS, message)
 
 

@@ -43,7 +43,11 @@ def _of_gate(name: str, spec: JobSpec, upstream: str, gate: Gate, ledger: Ledger
     if gate.total not in (0, ledger.total) and not gate.awaits_pairing:
         only_lacks_rows = gate.total > ledger.total and not (other_rows or gate.stale)
         reload = f"poolkeeper rerun {name} --reload{'' if only_lacks_rows else ' --all'}"
-        advice = f"once its sheet has the same rows, run: {reload}" if spec.items_from else "create this job anew"
+        advice = (
+            f"once its sheet has the same rows, run: {reload}"
+            if spec.items_from
+            else "delete this job and create it again"
+        )
         reason = Reason.UPSTREAM_REPLACED if gate.was_replaced else Reason.ROWS_DIFFER
         return Cause(reason, f"job {upstream} has {gate.total} tasks, and this one {ledger.total}; {advice}")
     if other_rows:
@@ -58,8 +62,11 @@ def _of_gate(name: str, spec: JobSpec, upstream: str, gate: Gate, ledger: Ledger
             return Cause(Reason.UPSTREAM_REPLACED, f"{used} ran after an earlier job named {upstream}; {advice}")
         return Cause(Reason.UPSTREAM_CHANGED, f"job {upstream} was rerun after {used} had used it; {advice}")
     if gate.upstream_is_stale:
-        what = f"job {upstream} is stale, or still has the old results of a task that it failed to redo"
-        return Cause(Reason.UPSTREAM_STALE, f"{what}; when that is mended, this job is redone")
+        what = f"job {upstream} has outdated results, because it is stale or a task failed when it was rerun"
+        return Cause(
+            Reason.UPSTREAM_STALE,
+            f"{what}; fix that job (see poolkeeper status {upstream}), and the operator then reruns this one",
+        )
     return None
 
 

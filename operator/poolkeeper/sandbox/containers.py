@@ -127,7 +127,10 @@ class Engine:
         # because the client obeys the variables that it inherits.
         inherited = {key: value for key, value in env.items() if not _fits_a_line(value)}
         if clashes := inherited.keys() & client_env.keys():
-            raise ContainerError(f"{min(clashes)} must be one line, since the engine's client reads it too")
+            raise ContainerError(
+                f"the value of {min(clashes)} has a line break or is too long, "
+                "and podman or docker uses that variable too; shorten it to one line, or rename it"
+            )
         with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
             file.writelines(f"{key}={value}\n" for key, value in env.items() if key not in inherited)
             file.flush()

@@ -36,7 +36,10 @@ def read_task_times(text: str) -> list[float]:
             index = _number(cells.get("index") or str(number), number)
             times[index] = seconds
     if not times:
-        raise ValueError("no row is of a try that succeeded and has its seconds")
+        raise ValueError(
+            "no row has the seconds of a try that succeeded; "
+            "once a task has succeeded, make it with: poolkeeper tasks JOB --csv"
+        )
     return [seconds for _, seconds in sorted(times.items())]
 
 

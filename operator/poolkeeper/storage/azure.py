@@ -58,7 +58,10 @@ def _static_tokens(secret: Mapping[str, str]) -> Tokens:
         try:
             base64.b64decode(key, validate=True)
         except ValueError:
-            raise Problem(Reason.INVALID_CREDENTIALS, "accountKey is not as the Azure portal shows it") from None
+            raise Problem(
+                Reason.INVALID_CREDENTIALS,
+                "accountKey is not as the Azure portal shows it; copy it into the storage's Secret again",
+            ) from None
         credential = {"access_key": key}
     else:
         token = secret["sasToken"].removeprefix("?")

@@ -17,9 +17,10 @@ _STATUS = re.compile(r"status code: (\d{3})\b")
 _CODE = re.compile(r"<Code>(\w{1,64})</Code>")
 _REFUSED_NAME = re.compile(r'path: (".*")')
 _NO_BUCKET = ("NoSuchBucket", "ContainerNotFound")
+_UNKNOWN_NETWORK_CAUSE = "the request to the storage service failed; check the network, and try again"
 _NETWORK_CAUSES = {
     "certificate": "its certificate is not trusted",
-    "dns error": "its name is not known",
+    "dns error": "its host name is not known",
     "connection refused": "the connection was refused",
     "timed out": "it did not answer in time",
 }
@@ -62,7 +63,7 @@ def explain(error: Exception, verb: str, url: str) -> Problem:
         return Problem(Reason.STORAGE_UNUSABLE, message)
     clues = "timed out" if isinstance(error, TimeoutError) else text.lower()
     causes = (cause for clue, cause in _NETWORK_CAUSES.items() if clue in clues)
-    return Problem(Reason.CLOUD_UNAVAILABLE, f"{failed}: {next(causes, 'the service gave no usable answer')}")
+    return Problem(Reason.CLOUD_UNAVAILABLE, f"{failed}: {next(causes, _UNKNOWN_NETWORK_CAUSE)}")
 
 
 @contextlib.contextmanager

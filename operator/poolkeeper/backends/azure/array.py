@@ -188,7 +188,10 @@ class Array:
         if task and not self._has_warned_of_uploads:
             self._has_warned_of_uploads = True
             cause = self._quote(api, snapshot, task.failure or {})
-            message = f"the logs of task {task.task} could not be uploaded, and will go with its node: {cause}"
+            message = (
+                f"the logs of task {task.task} could not be uploaded, "
+                f"and will be lost when its node is removed: {cause}"
+            )
             self._host.event(Cause(Reason.STORAGE_UNUSABLE, message), self.job)
 
     def _place(self, snapshot: JobSnapshot, task: TaskState) -> Place:
@@ -259,7 +262,9 @@ class Array:
         except Problem as problem:
             reason, message = problem.cause
             if "commonEnvironmentSettings" in message and not has_storage:
-                message += "; files and env travel there, and with spec.storage on the pool, large files don't"
+                message += (
+                    "; that setting carries the job's files and env, so shrink them, or give the pool a spec.storage"
+                )
             self._fail(snapshot, Problem(reason, message))
         self.creation_failed = self.batch_job.state != "active"
 

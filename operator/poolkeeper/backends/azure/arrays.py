@@ -24,12 +24,18 @@ from poolkeeper.jobs.snapshot import Assignment, JobRef, JobSnapshot
 from poolkeeper.jobs.task_events import ProviderStateChanged, Refused, Returned, Waiting
 from poolkeeper.planning.packing import Packing
 
-_AT_JOB_QUOTA = Cause(Reason.WAITING_FOR_QUOTA, "the account has all the active Batch jobs it may have")
+_AT_JOB_QUOTA = Cause(
+    Reason.WAITING_FOR_QUOTA,
+    "the Azure account is at its quota of active Batch jobs; wait for one to end, or have the quota raised",
+)
 _NEEDS_LARGER_NODES = Cause(
-    Reason.POOL_UPDATE_PENDING, "a task needs the pool's new vmSize, which applies once the pool is empty"
+    Reason.POOL_UPDATE_PENDING,
+    "a task needs the pool's new vmSize, which applies once the pool is empty; set minNodes: 0, and let it drain",
 )
 _NEEDS_STORAGE = Cause(
-    Reason.POOL_UPDATE_PENDING, "the pool's nodes don't have its storage yet, which is mounted once the pool is empty"
+    Reason.POOL_UPDATE_PENDING,
+    "the pool's nodes don't have its storage yet, which is mounted once the pool is empty; "
+    "set minNodes: 0, and let it drain",
 )
 
 

@@ -130,7 +130,9 @@ class ManagedPool:
             self.quarantine.forget_nodes()
             if self.azure.pool_id:
                 raise Problem(
-                    Reason.CLOUD_POOL_NOT_FOUND, f"the account has no pool {self.id}; adopted pools are never created"
+                    Reason.CLOUD_POOL_NOT_FOUND,
+                    f"the account has no pool {self.id}; "
+                    "adopted pools are never created, so create it or correct azure.poolId",
                 )
         sizing.record_vm_size(self._pool, self.status, actual["vmSize"] if actual else None)
         self.health.set(ConditionType.OVERBOOKED, sizing.why_overbooked(self._pool, self.status))
@@ -261,4 +263,10 @@ class ManagedPool:
             self._adviser.applied = desired.advice
             self._has_sent_formula = True
             if drifted:
-                self._host.event(Cause(Reason.DRIFT_REPAIRED, "someone changed the pool's autoscaling; put it back"))
+                self._host.event(
+                    Cause(
+                        Reason.DRIFT_REPAIRED,
+                        "someone changed the pool's autoscaling in Azure, and the operator restored it; "
+                        "edit the ElasticPool instead",
+                    )
+                )

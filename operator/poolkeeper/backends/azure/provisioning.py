@@ -63,12 +63,20 @@ class PoolProvisioner:
         pool_id = wanted["id"]
         if self._azure.subnet_id and "accountKey" in (api.login.secret or {}):
             message = "Azure makes a pool with a subnetId only for a service principal or a workload identity"
-            raise Problem(Reason.INVALID_SPEC, f"{message}, and credentialsSecret holds a shared key")
+            raise Problem(
+                Reason.INVALID_SPEC,
+                f"{message}, and credentialsSecret holds a shared key; "
+                "give it tenantId, clientId and clientSecret instead",
+            )
         with self._scaler.changing(formula=True):
             created = await _create(api, self._azure, wanted, formula, self._installation)
-        self._record_write(pool_id, created, "says that it exists, but doesn't show it")
+        self._record_write(
+            pool_id, created, "refuses to create it because it exists, yet can't find it; the operator keeps trying"
+        )
         if created and status.pool_id:
-            self._host.event(Cause(Reason.DRIFT_REPAIRED, f"Batch pool {pool_id} had been deleted; created it again"))
+            self._host.event(
+                Cause(Reason.DRIFT_REPAIRED, f"Batch pool {pool_id} had been deleted, so the operator created it again")
+            )
         status.pool_id = pool_id
         status.formula = None
         status.removing_nodes = None
@@ -93,7 +101,11 @@ class PoolProvisioner:
     async def mark(self, api: Api, actual: Json, ours: Mapping[str, str]) -> None:
         with self._scaler.changing():
             landed = await ownership.mark(api, actual, ours)
-        self._record_write(actual["id"], landed, "keeps answering 412, as when another client changes it all the time")
+        self._record_write(
+            actual["id"],
+            landed,
+            "keeps answering 412 (changed meanwhile); stop any other client that keeps editing the pool",
+        )
         self._host.wake()
 
     async def mark_installation(self, api: Api, actual: Json) -> None:

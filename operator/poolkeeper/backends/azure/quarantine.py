@@ -47,11 +47,17 @@ class Quarantine:
         judge = self.judge
         mode = self._pool.spec.scaling.mode
         if judge.sick:
-            action = "they get no more, and will be removed" if mode == "Active" else f"in {mode} mode they stay"
+            action = (
+                "they get no more tasks, and will be removed"
+                if mode == "Active"
+                else f"in {mode} mode they stay, so remove them yourself"
+            )
             message = f"these nodes fail tasks that succeed on others: {name_nodes(judge.sick)}; {action}"
             return Cause(Reason.NODES_FAIL_TASKS, message)
         if judge.suspects:
-            message = f"these nodes keep failing tasks: {name_nodes(judge.suspects)}; those are tried on other nodes"
+            message = (
+                f"these nodes keep failing tasks: {name_nodes(judge.suspects)}; those tasks are tried on other nodes"
+            )
             return Cause(Reason.NODES_FAIL_TASKS, message)
         if self._closed_by_others:
             message = f"someone disabled scheduling on these nodes: {name_nodes(self._closed_by_others)}"
@@ -99,7 +105,9 @@ class Quarantine:
             return
         if newly_sick := sick - self._announced:
             names = name_nodes(newly_sick)
-            message = f"these nodes failed tasks while others did not: {names}; the tries were given back"
+            message = (
+                f"these nodes failed tasks while others did not: {names}; those tasks run again, and spend no retry"
+            )
             self._host.event(Cause(Reason.NODES_FAIL_TASKS, message))
         self._announced = set(sick)
         status.sick_nodes = sorted(sick) or None

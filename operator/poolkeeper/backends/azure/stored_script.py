@@ -51,7 +51,7 @@ def script_for(task: TaskSpec) -> StoredScript | None:
     loader = (
         f'_pk_script=$(cat "$POOLKEEPER_STORAGE/{path}")\n'
         f"case $(printf '%s\\n' \"$_pk_script\" | sha256sum) in {digest}*) ;; *)\n"
-        f'echo "poolkeeper: the storage lacks {path}, or the image sha256sum" >&2\n'
+        f'echo "poolkeeper: the storage lacks {path}, or the image lacks sha256sum; check both" >&2\n'
         f"exit {launcher.STORAGE_MISSING_EXIT_CODE};; esac\n"
         'eval "$_pk_script"'
     )

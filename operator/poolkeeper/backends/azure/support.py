@@ -43,25 +43,31 @@ def refusal(task: TaskSpec, features: PoolFeatures) -> Cause | None:
 
 def _unsupported(task: TaskSpec, features: PoolFeatures) -> Iterator[str]:
     if task.secret_paths:
-        yield "env from secretManager needs a Google pool"
+        yield "env from secretManager needs a Google pool; use secretKeyRef"
     if not features.containers and (task.image or task.volumes):
         yield "the pool doesn't run containers, so a job can have no image or volumes"
     for volume in task.volumes:
         if volume.pool_mount is None:
-            yield "Azure mounts only by pool; add the volume to the pool's mounts, and name it in poolMount"
+            yield (
+                "Azure mounts volumes for a whole pool, not for a job; "
+                "add the volume to the pool's mounts, and name it in poolMount"
+            )
         if volume.pool_mount not in features.mounts:
-            yield f"the pool has no mount {volume.pool_mount}"
+            yield f"the pool has no mount {volume.pool_mount}; add it to the pool's azure.mounts, or correct poolMount"
         if launcher.may_be_expanded(volume.mount_path):
             yield f"Azure would take the $ in mountPath {volume.mount_path} for a variable; choose another path"
         if features.has_storage and _overlap(volume.mount_path, storage.IN_CONTAINER):
-            yield f"mountPath {volume.mount_path} clashes with the pool's storage at {storage.IN_CONTAINER}"
+            yield (
+                f"mountPath {volume.mount_path} clashes with the pool's storage at {storage.IN_CONTAINER}; "
+                "choose another path"
+            )
     if task.inputs and (length := _command_length(task, features)) > LONGEST_COMMAND_LINE:
-        limit = f"and Azure takes {LONGEST_COMMAND_LINE:,}"
+        limit = f"and Azure takes {LONGEST_COMMAND_LINE:,} at most"
         yield f"the command comes to {length:,} characters as sent, {limit}; move its script to files"
     if task.has_files and task.inputs:
         size = len(json.dumps(launcher.job_settings(task, "", features.has_storage)))
         if size > _MOST_VARIABLE_BYTES:
-            limit = f"and Azure takes {_MOST_VARIABLE_BYTES // 1000}"
+            limit = f"and Azure takes {_MOST_VARIABLE_BYTES // 1000} kB at most"
             yield f"files and env come to {size // 1000} kB as sent, {limit}; move some to the storage"
 
 
@@ -83,5 +89,5 @@ def warnings(task: TaskSpec, features: PoolFeatures, limit_memory: bool) -> list
         disk = "its tasks share the disk that the vmSize and image come with"
         messages.append(f"an Azure pool ignores resources.disk; {disk}")
     if limit_memory and not features.containers:
-        messages.append("the pool doesn't run containers, so limitMemory holds no task to its memory")
+        messages.append("the pool doesn't run containers, so limitMemory has no effect")
     return [Cause(Reason.FIELD_IGNORED, message) for message in messages]

@@ -84,7 +84,10 @@ class Watchdog:
             message = f"{queue.too_large} tasks need more slots than a node has, in the Batch jobs {jobs}"
             return Cause(Reason.TASK_EXCEEDS_SLOTS, f"{message}; {effect}")
         if self._sampling.excess:
-            message = f"Azure counts {self._sampling.excess} tasks that no active job has, as a terminated job leaves"
+            message = (
+                f"Azure counts {self._sampling.excess} tasks that no active job has; "
+                "terminated Batch jobs can leave such tasks, so delete those jobs"
+            )
             return Cause(Reason.QUEUE_MISCOUNTED, f"{message}; {effect}")
         return None
 

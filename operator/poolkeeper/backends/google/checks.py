@@ -73,7 +73,7 @@ def _unsupported(task: TaskSpec) -> str | None:
     if (cloud_time_limit(task) or 0) + PULL_SECONDS > _LONGEST_SECONDS:
         return "taskTimeout is longer than Google can express; omit it, since no Batch job runs for over 14 days"
     if disks.needed_gb(task.disk or 0) > disks.LARGEST_GB:
-        return f"resources.disk is more than a boot disk of at most {disks.LARGEST_GB} GB has room for"
+        return f"resources.disk is more than a boot disk of at most {disks.LARGEST_GB} GB has room for; lower it"
     if task.has_files and launcher.room_for_tasks(task) < 0:
         return "files, env and command together are more than the 1 MB that a Batch job holds; put data on the storage"
     return None
@@ -82,11 +82,14 @@ def _unsupported(task: TaskSpec) -> str | None:
 def _ignored(pool: Pool, task: TaskSpec) -> Iterator[str]:
     google = google_of(pool.spec)
     if pool.spec.limit_memory and task.image is None:
-        yield "the pool's limitMemory holds only containers, and this job has no image"
+        yield "the pool's limitMemory applies only to containers, and this job has no image"
     elif pool.spec.limit_memory and extra_fields.streams_images(google.extra_job_fields):
         yield "the pool's limitMemory has no effect with image streaming, which takes no container options"
     scratch = (task.disk or 0) * packing_of(pool).per_node(task.base_request)
     needed = disks.needed_gb(scratch)
     size = disks.size_gb(google, scratch)
     if needed > size and not google.instance_template:
-        yield f"resources.disk needs a boot disk of {needed} GB on a full VM, but the pool's bootDisk.sizeGb is {size}"
+        yield (
+            f"resources.disk needs a boot disk of {needed} GB on a full VM, "
+            f"but the pool's bootDisk.sizeGb is {size}; raise or omit that"
+        )

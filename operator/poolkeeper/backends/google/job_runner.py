@@ -73,7 +73,7 @@ class JobRunner:
             return
         fails_job = self.job.close_unstarted(state, failed_start)
         if not fails_job and not state.wave.cancelled:
-            message = f"a wave did not start, and goes again: {failed_start.message}"
+            message = f"a Google Batch job did not start, so its tasks will be submitted again: {failed_start.message}"
             self._host.event(Cause(failed_start.reason, message), self.job.snapshot.job)
 
     def close_conflicting(self, state: WaveState) -> None:

@@ -111,8 +111,15 @@ def decode(stored: ProviderState) -> StoredWaves:
     if not stored:
         return StoredWaves()
     if stored.get("version") != VERSION:
-        raise Problem(Reason.LEDGER_UNREADABLE, "a later release recorded this job's waves; run that release again")
+        raise Problem(
+            Reason.LEDGER_UNREADABLE,
+            "a later release of poolkeeper recorded this job's Google Batch jobs; run that release again",
+        )
     try:
         return _STORED_WAVES.validate_python(dict(stored))
     except (ValueError, TypeError, IndexError):
-        raise Problem(Reason.LEDGER_UNREADABLE, "the record of this job's waves is damaged") from None
+        raise Problem(
+            Reason.LEDGER_UNREADABLE,
+            "the operator's record of this job's Google Batch jobs is damaged; "
+            "restore it from a backup, or delete the job and create it again",
+        ) from None

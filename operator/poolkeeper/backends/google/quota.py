@@ -132,7 +132,11 @@ class RegionQuota:
                 short = f"one VM needs {amount:g} of quota {name}, whose limit is {limit:g}: {amount - limit:g} too few"
                 return Cause(Reason.EXCEEDS_QUOTA, f"{short}; raise the quota or use a smaller machineType")
         limit = self._limit(metric, configured, now)
-        return Cause(Reason.WAITING_FOR_QUOTA, f"waiting for {needs[metric]:g} of quota {metric} (limit {limit:g})")
+        return Cause(
+            Reason.WAITING_FOR_QUOTA,
+            f"waiting for {needs[metric]:g} of quota {metric} (limit {limit:g}); "
+            "it comes free as other work ends, or you can have the quota raised",
+        )
 
     def metric_awaited_by_other_pool(self, own: PoolQuotaUsage, rank: Rank, cost: Amounts, since: float) -> str | None:
         """A metric that this job needs, and for which a higher-ranked job of another pool is waiting."""

@@ -121,7 +121,8 @@ class WaveResults:
             vm_timeouts = self._job.count_vm_timeouts(index, history.vm_timeouts)
         if history.exit_code == VM_SILENT and vm_timeouts > FREE_VM_TIMEOUTS and self._state.per_node == 1:
             message = (
-                f"its VM stopped reporting {vm_timeouts} times, at last with no other task; it may need more memory"
+                f"its VM stopped reporting {vm_timeouts} times, the last time with only this task on it; "
+                "it may need more memory, so raise resources.memory"
             )
             self._end(index, history._replace(vm_faults=history.vm_faults - 1), Outcome.ERROR, now, message)
             return True

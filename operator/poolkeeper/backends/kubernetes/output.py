@@ -106,7 +106,9 @@ class PodOutputReader:
             if refusal.status != FORBIDDEN:
                 raise
             rights = f"get on pods, pods/log and configmaps in namespace {job.namespace}"
-            raise Problem(Reason.INVALID_CREDENTIALS, f"you may not read this output; that takes {rights}") from None
+            raise Problem(
+                Reason.INVALID_CREDENTIALS, f"you may not read this output; you need the RBAC verb {rights}"
+            ) from None
         tries = [number for number in range(1, MAX_RETRIES + 2) if (task, number) in kept and attempt in (None, number)]
         if not tries:
             return None

@@ -24,7 +24,7 @@ _ADVICE = {
     Reason.UNSCHEDULABLE: "add nodes, lower the job's resources, or change the pool's nodeSelector and tolerations",
     Reason.STORAGE_UNUSABLE: "see kubectl describe pvc, or change the pool's storage.persistentVolumeClaim",
     Reason.IMAGE_NOT_PULLED: "set the pool's imagePullSecrets, or cancel the job and rerun it with another image",
-    Reason.POD_NOT_STARTING: "mend that, or the pool's kubernetes settings",
+    Reason.POD_NOT_STARTING: "run kubectl describe pod for details, and check the pool's spec.kubernetes",
     Reason.QUOTA_EXCEEDED: "raise the ResourceQuota, lower the pool's maxNodes, or request what the quota requires",
     Reason.OUTSIDE_LIMIT_RANGE: "change the job's resources, or the namespace's LimitRange",
     Reason.POD_SECURITY_REFUSED: "set the pool's kubernetes.securityContext to {runAsNonRoot: true, runAsUser: 1000}",
@@ -61,7 +61,7 @@ def asks_for_cpu_limit(said: str) -> bool:
 def of_failed_start(pod: Pod) -> Cause | None:
     """Returns the cause if the pod ended before its task could start, in a way that the next pod may repeat."""
     if pod.disruption and pod.disruption.by is EndedBy.REJECTION:
-        advice = "if that goes on, mend or cordon the node"
+        advice = "if that goes on, repair or cordon the node"
         return Cause(Reason.POD_NOT_STARTING, f"node {pod.node} rejected a pod: {pod.disruption.message}; {advice}")
     if pod.disruption and pod.disruption.by is EndedBy.INIT_CONTAINER:
         advice = "see the webhook that adds it, and the pool's labels and annotations"

@@ -70,7 +70,9 @@ class LocalBackend:
 
     def check(self, task: TaskSpec) -> Sequence[Cause]:
         if task.secret_paths:
-            return [Cause(Reason.UNSUPPORTED_BY_BACKEND, "env from secretManager needs a Google pool")]
+            return [
+                Cause(Reason.UNSUPPORTED_BY_BACKEND, "env from secretManager needs a Google pool; use secretKeyRef")
+            ]
         fields = {"image": task.image, "volumes": task.volumes, "resources.disk": task.disk}
         if ignored := [name for name, value in fields.items() if value]:
             message = f"a local pool runs the command on the host, and ignores {' and '.join(ignored)}"
@@ -112,7 +114,8 @@ class LocalBackend:
         if self._gpu_ids is not None and wanted_gpus > len(self._gpu_ids):
             raise Problem(
                 Reason.INVALID_SPEC,
-                f"node.gpu times maxNodes is {wanted_gpus}, but CUDA_VISIBLE_DEVICES lists {len(self._gpu_ids)}",
+                f"node.gpu times maxNodes is {wanted_gpus}, "
+                f"but CUDA_VISIBLE_DEVICES lists {len(self._gpu_ids)}; lower node.gpu or maxNodes",
             )
         if self._clock.steady() >= self._paused_until:
             self._problem = None

@@ -74,7 +74,9 @@ def _kill_all(is_ours: Callable[[int], bool]) -> None:
                     signal_group(pid, signal.SIGKILL)
                 os.kill(pid, signal.SIGKILL)
         time.sleep(_PAUSE)
-    raise TimeoutError(f"process {min(found)} of an earlier try does not end")
+    raise TimeoutError(
+        f"process {min(found)} of an earlier try still runs after SIGKILL; check the host for a hung disk or mount"
+    )
 
 
 def _find(is_ours: Callable[[int], bool]) -> list[int]:

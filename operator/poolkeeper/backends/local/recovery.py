@@ -112,5 +112,8 @@ class Recovery:
 
 
 def _unreadable(folder: JobFolder, error: OSError) -> Problem:
-    message = f"can't take over what is left in {folder.path}: {error.strerror or error}"
+    message = (
+        f"can't recover the job's earlier tries from {folder.path}: {error.strerror or error}; "
+        "check that folder on the operator's host"
+    )
     return Problem(Reason.STATE_DIR_UNWRITABLE, message)

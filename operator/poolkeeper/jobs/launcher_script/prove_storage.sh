@@ -11,7 +11,7 @@ _pk_prove_storage() {
     FUSE) [ "$(stat -f -c %t "$_pk_storage" 2>/dev/null)" != 65735546 ] || return 0;;
     *) [ ! -e "$_pk_storage/$_pk_proof" ] || return 0;;
   esac
-  printf '\npoolkeeper: the storage is not mounted at %s: found no %s\n' "$_pk_storage" "$_pk_proof" >&2
+  printf '\npoolkeeper: the storage is not mounted at %s: expected %s there; check the mount\n' "$_pk_storage" "$_pk_proof" >&2
   _pk_failed=
   exit 211
 }

@@ -40,14 +40,20 @@ def _credential(secret: Mapping[str, str] | None, settings: Settings, options: J
         return WorkloadIdentityCredential(authority=settings.azure_authority, **options)
     if secret.get("accountName") and secret.get("accountKey"):
         if not re.fullmatch(r"[a-z0-9]+", secret["accountName"]) or not _is_base64(secret["accountKey"]):
-            raise Problem(Reason.INVALID_CREDENTIALS, "accountName or accountKey is not as the Azure portal shows it")
+            raise Problem(
+                Reason.INVALID_CREDENTIALS,
+                "accountName or accountKey is not as the Azure portal shows it; "
+                "copy both into the credentials Secret again",
+            )
         return AzureNamedKeyCredential(secret["accountName"], secret["accountKey"])
     tenant, client, password = (secret.get(key) for key in ("tenantId", "clientId", "clientSecret"))
     if not (tenant and client and password):
         needs = "accountName and accountKey, or tenantId, clientId and clientSecret"
         raise Problem(Reason.INVALID_CREDENTIALS, f"the credentials Secret needs the keys {needs}")
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9.-]*", tenant):
-        raise Problem(Reason.INVALID_CREDENTIALS, "tenantId is neither an id nor a domain")
+        raise Problem(
+            Reason.INVALID_CREDENTIALS, "tenantId is neither an id nor a domain; correct it in the credentials Secret"
+        )
     return ClientSecretCredential(tenant, client, password, authority=settings.azure_authority, **options)
 
 
@@ -126,11 +132,13 @@ class SdkCalls:
                     return None
                 raise refusal from None
             except (AzureError, aiohttp.ClientError, TimeoutError) as error:
-                raise Problem(Reason.CLOUD_UNAVAILABLE, f"{name} got no answer ({type(error).__name__})") from None
+                raise Problem(
+                    Reason.CLOUD_UNAVAILABLE, f"the Azure call {name} got no answer ({type(error).__name__})"
+                ) from None
             except (ValueError, RuntimeError):
                 # A job's slow step can outlive the connection, when the pool's credentials change.
                 if self.connection.closed:
-                    raise Problem(Reason.CLOUD_UNAVAILABLE, f"{name} lost its connection") from None
+                    raise Problem(Reason.CLOUD_UNAVAILABLE, f"the Azure call {name} lost its connection") from None
                 raise
 
     async def write(self, name: str, request: Awaitable[object], *, unless: Tolerated) -> bool:
@@ -177,4 +185,6 @@ class SdkCalls:
         else:
             reason = Reason.CLOUD_UNAVAILABLE
         details = describe(model.as_dict()) if model else f"{code} {error.reason}"
-        return AzureApiError(reason, self._login.redact(f"{name} failed with {status} {details}"), status, code)
+        return AzureApiError(
+            reason, self._login.redact(f"the Azure call {name} failed with {status} {details}"), status, code
+        )

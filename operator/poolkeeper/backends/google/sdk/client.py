@@ -102,7 +102,10 @@ class SdkClient:
             return sent_waves.batch_job(batch_v1.Job.pb(created))
         if existing := await self.get_job(order.id):
             return existing
-        raise Problem(Reason.CLOUD_UNAVAILABLE, f"Google says that Batch job {order.id} exists, but doesn't show it")
+        raise Problem(
+            Reason.CLOUD_UNAVAILABLE,
+            f"Google says that Batch job {order.id} exists, but can't find it yet; the operator keeps trying",
+        )
 
     async def get_job(self, job_id: str) -> BatchJob | None:
         job = await self._call("get_job", {"name": self._name(job_id)}, unless=(exceptions.NotFound,))
@@ -176,5 +179,5 @@ def _problem(name: str, error: exceptions.GoogleAPICallError) -> Problem:
             Reason.INVALID_CREDENTIALS, f"Google refused {name}: {error.message}; check the key and its roles"
         )
     if isinstance(error, _TRANSIENT_ERRORS):
-        return Problem(Reason.CLOUD_UNAVAILABLE, f"{name} failed ({type(error).__name__})")
-    return Problem(Reason.CLOUD_REJECTED, f"{name} failed: {error.message}")
+        return Problem(Reason.CLOUD_UNAVAILABLE, f"the Google Batch call {name} failed ({type(error).__name__})")
+    return Problem(Reason.CLOUD_REJECTED, f"the Google Batch call {name} failed: {error.message}")

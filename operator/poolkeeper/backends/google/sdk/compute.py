@@ -62,7 +62,10 @@ class Compute:
         async for found in self._machine_types(machine_type):
             gpus = sum(accelerator["guestAcceleratorCount"] for accelerator in found.get("accelerators", []))
             return Resources(found["guestCpus"] * 1000, found["memoryMb"] * 2**20, gpus)
-        raise Problem(Reason.INVALID_SPEC, f"Compute lists no machine type {machine_type}; mend it, or set node.cpu")
+        raise Problem(
+            Reason.INVALID_SPEC,
+            f"Compute lists no machine type {machine_type}; correct google.machineType, or set node.cpu",
+        )
 
     async def _machine_types(self, name: str) -> AsyncIterator[Json]:
         query = {"filter": f'name = "{name}"', "returnPartialSuccess": "true"}
