@@ -70,7 +70,7 @@ async def start_and_idle(make_service, count, idle=60):
             usage = (cpu_seconds(process) - cpu) / idle * 100, await client.api_writes(kube) - writes
             memory = process.memory_info().rss / MIB
         finally:
-            await service.stop(patience=3)
+            await service.stop(grace_seconds=3)
         started = time.monotonic()
         await client.in_parallel(lambda n: client.write_status(kube, f"job-{n}", "Running"), range(count))
         return seconds, *usage, memory, time.monotonic() - started

@@ -47,6 +47,6 @@ async def test_it_runs_tasks_in_their_images_and_takes_them_along_when_it_ends(e
         assert "0 in /opt/app" in await shell("poolkeeper logs job 0")
         assert await engine.containers() > before
     finally:
-        await sandbox.stop(patience=60)
+        await sandbox.stop(grace_seconds=60)
     assert sandbox.process.returncode == 0, sandbox.log.read_text()
     assert await engine.containers() == before

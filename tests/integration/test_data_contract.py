@@ -164,6 +164,9 @@ async def test_tasks_that_write_one_path_fail_the_job_and_every_version_is_kept(
     assert re.match(r"tasks \d and \d both write out/model.json", failed["message"])
     files = {**storage.read("out"), **storage.read(status["failedOutputs"])}
     assert sorted(text for path, text in files.items() if path.endswith("model.json")) == ["0\n", "1\n", "2\n", "3\n"]
+    code, output = await kube.poolkeeper("rerun", "job", "--outputs", "apart/{index}", "--wait")
+    assert code == 0, output
+    assert [storage.read("apart")[f"{index}/model.json"] for index in range(4)] == ["0\n", "1\n", "2\n", "3\n"]
 
 
 async def test_each_item_has_a_folder_and_a_redo_replaces_it_whole(kube, storage):

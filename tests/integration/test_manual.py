@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 from poolkeeper.cli.main import COMMANDS, main
-from tests.support.cluster import JOB, POOL
+from tests.support.cluster import JOB
 from tests.support.storage import storage_for
 
 ROOT = Path(__file__).parents[2]
@@ -248,8 +248,6 @@ async def test_data_uploads_inputs_and_downloads_results_and_a_failed_try(kube, 
     pool, job = reader.manifest.split("---\n")
     await kube.config_map("qc-scripts", {"qc.sh": '#!/bin/sh\nwc -l <"$1"\n'})
     await kube.kubectl("apply", "-f-", stdin=pool)
-    # An emulated node's mount can fail while another node is publishing.
-    await kube.edit(POOL, "lab", maxNodes=1)
     await kube.ready("lab")
     await reader.follow(until="lab:results/qc")
     await kube.kubectl("apply", "-f-", stdin=job)

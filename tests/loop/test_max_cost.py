@@ -44,6 +44,19 @@ async def test_a_job_waits_at_its_cap_and_goes_on_when_that_is_raised(backend, p
 
 @clouds
 @on_virtual_time
+async def test_a_job_at_its_cap_does_not_hold_up_the_deletion_of_its_pool(backend):
+    async with Rig(backend) as rig:
+        rig.tasks.fate = lambda _: TryOutcome(HOUR / 2)
+        pool = rig.pool(maxNodes=1, node={"cpu": 1}, prices={"spot": 1, "dedicated": 3})
+        job = rig.job(count=12, maxCost=1.5)
+        await rig.shows(job, "Admitted", "MaxCostReached", patience=DAY)
+        rig.delete(pool)
+        await rig.gone(pool)
+        assert rig.status(job)["succeeded"] >= 1
+
+
+@clouds
+@on_virtual_time
 async def test_it_overshoots_by_no_more_than_the_tries_in_hand(backend):
     """The worst case: tasks turn out to run until their timeout, after the first few were short."""
     async with Rig(backend) as rig:

@@ -338,8 +338,8 @@ class JobSpec(Model):
     ttl_seconds_after_finished: Annotated[int, Field(ge=0, lt=2**31)] | None = None
     """Delete the job this long after it ends."""
     finish_within: PositiveSeconds | None = None
-    """A deadline, counted from the job's creation. A pool with `spot.fallback: ForDeadlines` buys dedicated nodes to
-    meet it."""
+    """A deadline, counted from the job's creation, or from its rerun after it has ended. A pool with
+    `spot.fallback: ForDeadlines` buys dedicated nodes to meet it."""
     expected_task_duration: PositiveSeconds | None = None
     """Your estimate of one task's run time, which is used until tasks have finished."""
     checkpoint_every: PositiveSeconds | None = None

@@ -131,7 +131,7 @@ class JobStatus(Model):
     completion_time: Timestamp | None = None
     """When the job ended."""
     deadline: Timestamp | None = None
-    """The job's creation time plus `finishWithin`."""
+    """`finishWithin` after the job was created, or after it was last rerun."""
     estimated_finish: Timestamp | None = None
     """When the job is expected to end. A job without a deadline has this estimate only while it runs."""
     logs: str | None = None

@@ -60,7 +60,7 @@ class Spot(Model):
     """For `WhenShort`: how long spot capacity must be short before dedicated nodes are bought, and how long it must be
     back before they are released."""
     max_dedicated_nodes: _NodeCount | None = None
-    """The most dedicated nodes that a fallback may buy."""
+    """The most dedicated nodes that a fallback may buy. Required with a fallback."""
     preempted: Literal["Replace", "Shed"] = "Replace"
     """Azure: what to do about preempted nodes. `Replace` asks for working nodes in their place. `Shed` lowers the
     target until they leave."""

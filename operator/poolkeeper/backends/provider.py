@@ -85,7 +85,7 @@ class Provider(ABC):
     def traits(self, spec: PoolSpec) -> Traits: ...
 
     @abstractmethod
-    def named_node(self, spec: PoolSpec) -> Resources:
+    def node_size_from_spec(self, spec: PoolSpec) -> Resources:
         """The size of a node, without asking a service."""
 
     @abstractmethod

@@ -161,7 +161,7 @@ def render(file: Path, chosen: str | None) -> None:
     try:
         text = spec.scaling.formula
         if not text:
-            node = AzureProvider().named_node(spec)
+            node = AzureProvider().node_size_from_spec(spec)
             text = generate(spec, slots_per_node(spec.azure, node.cores))
         RuleTable(spec.scaling.stepwise or []).check()
         check(text)

@@ -17,7 +17,11 @@ if TYPE_CHECKING:
 @click.command(cls=ListFlagsCommand)
 @job_argument
 @click.argument("command", nargs=-1, metavar="[-- COMMAND...]")
-@click.option("--reload", is_flag=True, help="Read the sheet and files again, and run new and corrected rows too.")
+@click.option(
+    "--reload",
+    is_flag=True,
+    help="Read the sheet and files again, and run new rows and corrected rows that have not succeeded.",
+)
 @click.option(
     "--sheet",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
@@ -35,6 +39,7 @@ if TYPE_CHECKING:
 @click.option("--all", "all_tasks", is_flag=True, help="Run every task, even those that succeeded.")
 @click.option("--fresh", is_flag=True, help="Drop the checkpoints of the tasks that run.")
 @click.option("--no-downstream", is_flag=True, help="Redo nothing of the jobs after this one, and leave them Stale.")
+@click.option("--outputs", metavar="DIR", help="Publish to this folder instead. Every task then runs again.")
 @task_flags
 @click.option("--wait", is_flag=True, help="Follow it until it ends. Exit 1 if it fails.")
 @timeout_flag

@@ -25,11 +25,14 @@ async def rerun(client: Client, name: str, command: Sequence[str], flags: Mappin
     changes = task_fields(flags)
     if command:
         changes["command"] = list(command)
+    if flags["outputs"]:
+        changes["outputs"] = flags["outputs"]
     options = {flag: flags[flag] for flag in ("all_tasks", "fresh", "no_downstream")}
     start_rerun = partial(client.rerun, name, reload=reload, indexes=indexes, changes=changes, **options)
     others = await pipeline.other_jobs(client, before)
     succeeded = await history.succeeded_tasks(client.access, before)
-    redoes_all = flags["all_tasks"] or _has_no_results(before)
+    has_new_outputs = flags["outputs"] not in (None, before.spec.get("outputs"))
+    redoes_all = flags["all_tasks"] or has_new_outputs or _has_no_results(before)
     if reload:
         local = reloading.LocalEdits(before, flags["sheet"], flags["files"], command or before.spec["command"])
         has_sheet = "itemsFrom" in before.spec

@@ -15,7 +15,7 @@ from poolkeeper.formula import FormulaError, check
 from poolkeeper.jobs.sheets import SheetOptions, read_sheet, refuse_ambiguity
 from poolkeeper.simulation.run import CLOUDS, can_run
 from poolkeeper.simulation.scenario import Assumptions, Scenario, Site, Workload, task_times
-from poolkeeper.simulation.task_times import fitted_to, read_task_times
+from poolkeeper.simulation.task_times import read_task_times, resampled
 from poolkeeper.simulation.trace import parse_trace, synthetic_trace
 
 T = TypeVar("T")
@@ -89,7 +89,7 @@ class Comparison:
             seed = (options.seed + run_index, name)
             mean = options.task_duration or job.expected_task_duration or 1800
             if real_times := self._times.get(name):
-                times = fitted_to(real_times, count, seed)
+                times = resampled(real_times, count, seed)
             else:
                 times = task_times(count, mean, options.task_spread, seed)
             found.append(Workload(name, job, times))

@@ -36,7 +36,7 @@ _FIELDS = {
 }
 _WHEN = {"after": "Succeeded", "after_any": "Ended", "after_each": "EachTask"}
 _MAX_VARIABLES_SHOWN = 12
-_TASK_FIELDS = ("count", "items", "itemsFrom", "matrix")
+_INHERITED_BY_AFTER_EACH = ("count", "items", "itemsFrom", "matrix")
 
 
 def _pairs(flag: str, texts: Sequence[str]) -> dict[str, str]:
@@ -119,7 +119,7 @@ class Request:
 
     def print_dry_run(self, namespace: str | None) -> None:
         """Prints the manifests of a request that needs no cluster."""
-        self._print_manifests(self._prepared(outputs.without_own_pool(self._spec())), namespace)
+        self._print_manifests(self._prepared(outputs.strip_own_pool_prefix(self._spec())), namespace)
 
     def _prepared(self, spec: Mapping[str, Any]) -> Submission:
         try:
@@ -149,7 +149,7 @@ class Request:
         tasks = 0
         if self.inherits_tasks:
             upstream = await client.job(flags["after_each"][0])
-            inherited = {name: upstream.spec[name] for name in _TASK_FIELDS if name in upstream.spec}
+            inherited = {name: upstream.spec[name] for name in _INHERITED_BY_AFTER_EACH if name in upstream.spec}
             tasks = upstream.status.total
         submission = self._prepared(await outputs.resolved(client.access, self._spec() | inherited))
         if flags["dry_run"]:

@@ -175,7 +175,7 @@ class JobTable:
         else:
             tracked.report()
             if tracked.deleting and (tracked.given_up or not tracked.needs_cleanup):
-                self._work_queue.start(tracked, "let go", partial(self._remove_finalizer, tracked))
+                self._work_queue.start(tracked, "remove the finalizer", partial(self._remove_finalizer, tracked))
             elif tracked.deleting and tracked.problem:
                 tracked.set_error_condition(ConditionType.CLEANUP_BLOCKED, cleanup_blocked(tracked.problem))
         self.dependencies.update_dependents(tracked)
@@ -301,7 +301,7 @@ class JobTable:
                 erasing = True
                 self.wake_pool(tracked.ref.namespace, pool_queue.name)
         if not erasing:
-            self._work_queue.start(tracked, "let go", partial(self._remove_finalizer, tracked, stranded))
+            self._work_queue.start(tracked, "remove the finalizer", partial(self._remove_finalizer, tracked, stranded))
         elif tracked.gone or tracked.abandoned:
             # Nothing else tells the table when it is time to give up.
             self._work_queue.requeue_after(tracked, 60)

@@ -217,6 +217,7 @@ def _why_cap_blocks(job: Job, budget: JobBudget) -> Cause | None:
     need = f"needs about {budget.cost_to_finish:.4g} more"
     # An estimate can fall short, and a cap that is only just enough would stop the job again.
     enough = math.ceil(spent + _CAP_MARGIN * budget.cost_to_finish)
+    enough = max(enough, math.floor(job.spec.max_cost or 0) + 1)
     patch = json.dumps({"spec": {"maxCost": enough}})
     command = f"kubectl patch ajob {job.ref.name} -n {job.ref.namespace} --type merge -p '{patch}'"
     return Cause(Reason.MAX_COST_REACHED, f"{spending}, and {need}; to go on, raise maxCost: {command}")

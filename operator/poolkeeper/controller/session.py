@@ -97,8 +97,13 @@ class PoolSession:
             return None
 
     def _jobs_under_way(self) -> list[str]:
+        """The jobs that a deleted pool waits for. A job that has stopped at its cap would keep it waiting for ever."""
         return [
-            job.ref.name for job in self._pool_queue.live if is_under_way(job, self.pool.name) and not job.is_deleting
+            job.ref.name
+            for job in self._pool_queue.live
+            if is_under_way(job, self.pool.name)
+            and not job.is_deleting
+            and not self._pool_queue.all[job.ref.uid].cap_wait
         ]
 
     async def _release(self, backend: Backend) -> bool:

@@ -147,7 +147,7 @@ def _killing_scale_in(formula_exit: Exit) -> Iterator[FormulaWarning]:
     shrinking = [
         assignment
         for name, (assignment, fact) in formula_exit.settings.items()
-        if name in symbols.TARGETS and fact.constant is None and name not in fact.holds
+        if name in symbols.TARGETS and fact.constant is None and name not in fact.targets_not_lowered
     ]
     option = formula_exit.settings.get(symbols.DEALLOCATION)
     options = option.fact.options if option else {symbols.DEFAULT_DEALLOCATION}

@@ -1,4 +1,4 @@
-"""What can be known about a value without a pool, and how that carries through operators and functions."""
+"""Static analysis of Azure autoscale formulas: what `checker.py` can know about a value without running the formula."""
 
 import math
 from collections.abc import Hashable, Iterable, Sequence
@@ -49,6 +49,7 @@ class Fact:
     whole: bool = False
     non_negative: bool = False
     at_most: float = math.inf
+    # True for the result of GetSample(1).
     single_sample: bool = False
     # How many numbers the value adds to a list of arguments.
     length: Length = _ONE_VALUE
@@ -56,14 +57,14 @@ class Fact:
     measures: frozenset[Measure] = frozenset()
     # For the result of len() or Count(), the length that was counted.
     counted: Length | None = None
-    # On a new pool, the value follows from a cap alone, because the samples beside that cap are missing.
+    # True for a value such as min(50, samples). A new pool has no samples, so the result is 50.
     is_cap_when_new: bool = False
     # The value depends on how many samples there are.
     counts_samples: bool = False
     # The metrics that the value depends on.
     metrics: frozenset[str] = frozenset()
     # The targets that would not be lowered by being set to this value.
-    holds: frozenset[str] = frozenset()
+    targets_not_lowered: frozenset[str] = frozenset()
     # The identities of other values that this value is no less than, ignoring any fixed cap.
     at_least: frozenset[int] = frozenset()
     ordering: Ordering | None = None
@@ -162,7 +163,7 @@ class Facts:
             result,
             whole=left.whole and right.whole and (sign != "/" or right.number == 1),
             non_negative=left.non_negative and right.non_negative and sign != "-",
-            holds=frozenset().union(*(base.holds for base in not_lowered)),
+            targets_not_lowered=frozenset().union(*(base.targets_not_lowered for base in not_lowered)),
             length=left.length._replace(includes=left.length.includes | right.length.sources),
         )
 
@@ -179,7 +180,11 @@ class Facts:
                 return result.counting(self.length_of(arguments))
             case "ceil" | "floor" | "round", [number]:
                 return replace(
-                    result, whole=True, non_negative=non_negative, holds=number.holds, at_least=_lower_bounds(number)
+                    result,
+                    whole=True,
+                    non_negative=non_negative,
+                    targets_not_lowered=number.targets_not_lowered,
+                    at_least=_lower_bounds(number),
                 )
             case "max", _:
                 return self._largest(replace(result, whole=whole), arguments)
@@ -212,14 +217,14 @@ class Facts:
 
     def _largest(self, result: Fact, arguments: Sequence[Fact]) -> Fact:
         at_most = max(argument.at_most for argument in arguments)
-        # Templates pin a target with equal limits, as in max(0, min(demand, 0)).
+        # Formulas that a tool generates may fix a target with equal limits, as in max(0, min(demand, 0)).
         if any(argument.number == at_most for argument in arguments):
             return replace(self.constant(at_most), metrics=result.metrics)
         return replace(
             result,
             at_most=at_most,
             non_negative=any(argument.non_negative for argument in arguments),
-            holds=frozenset[str]().union(*(argument.holds for argument in arguments)),
+            targets_not_lowered=frozenset[str]().union(*(argument.targets_not_lowered for argument in arguments)),
             at_least=frozenset[int]().union(*map(_lower_bounds, arguments)),
         )
 
@@ -233,7 +238,9 @@ class Facts:
         return replace(
             result,
             at_most=at_most,
-            holds=frozenset.intersection(*(argument.holds for argument in varying)) if varying else frozenset(),
+            targets_not_lowered=frozenset.intersection(*(argument.targets_not_lowered for argument in varying))
+            if varying
+            else frozenset(),
             at_least=frozenset.intersection(*map(_lower_bounds, varying)) if varying else frozenset(),
             is_cap_when_new=bool(varying) and all_missing and 0 < at_most < math.inf,
             coverage=frozenset[Window]().union(*(argument.coverage for argument in arguments)),
@@ -264,7 +271,7 @@ class Facts:
             options=then.options | otherwise.options if then.options and otherwise.options else None,
             whole=then.whole and otherwise.whole,
             non_negative=then.non_negative and otherwise.non_negative,
-            holds=_targets_not_lowered(condition, then, otherwise, True)
+            targets_not_lowered=_targets_not_lowered(condition, then, otherwise, True)
             & _targets_not_lowered(condition, otherwise, then, False),
             is_cap_when_new=not condition.counts_samples
             and any(branch.is_cap_when_new and not condition.guards(truth) for truth, branch in branches),
@@ -312,13 +319,13 @@ def _ordering(sign: str, operands: Sequence[Fact]) -> Ordering | None:
 def _targets_not_lowered(condition: Fact, branch: Fact, other: Fact, truth: bool) -> frozenset[str]:
     """The targets that a branch would not lower when it is taken."""
     if (branch.number or 0) > 0 and other.choice is None:
-        # The target goes to this one size, and then stays.
-        return other.holds
+        # As in `busy ? 10 : $TargetDedicatedNodes`: the target goes to one fixed size, and is never lowered from there.
+        return other.targets_not_lowered
     if condition.ordering:
         larger, smaller = condition.ordering if truth else reversed(condition.ordering)
         if larger.identity in _lower_bounds(branch):
-            return branch.holds | smaller.holds
-    return branch.holds
+            return branch.targets_not_lowered | smaller.targets_not_lowered
+    return branch.targets_not_lowered
 
 
 def _length_guards(sign: str, left: Fact, right: Fact) -> frozenset[LengthGuard]:

@@ -198,8 +198,8 @@ class _Walker:
         if name == symbols.DEALLOCATION:
             return self._facts.constant(symbols.DEFAULT_DEALLOCATION)
         if name in symbols.POOL_NUMBERS:
-            holds = frozenset({_PRESENT_SIZES[name]} if name in _PRESENT_SIZES else ())
-            return replace(self._facts.count(name), holds=holds)
+            targets_not_lowered = frozenset({_PRESENT_SIZES[name]} if name in _PRESENT_SIZES else ())
+            return replace(self._facts.count(name), targets_not_lowered=targets_not_lowered)
         if name in symbols.METRICS:
             return _sampled(self._facts.derived(name, [float]), name)
         raise symbols.undefined_symbol(name, [*symbols.SERVICE_NAMES, *self._user])

@@ -21,7 +21,7 @@ class Billing(Enum):
 
 @dataclass(frozen=True)
 class Traits:
-    """What a backend declares of itself, so that no other code needs to know which one it is."""
+    """What a backend declares of itself, so that the controller and the planner need not know which one it is."""
 
     billing: Billing
     # The backend learns of changes only by polling.

@@ -29,7 +29,7 @@ async def read_installation(connection: Connection) -> str | None:
     return str(definition["metadata"]["uid"])
 
 
-async def operators_installation(connection: Connection, stated: str | None) -> str:
+async def resolve_installation_id(connection: Connection, stated: str | None) -> str:
     """The id that the operator marks cloud objects with, or an empty string if it has none.
 
     Retries until the API server answers, since an orphan that was made without the mark is never found.

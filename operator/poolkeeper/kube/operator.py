@@ -17,7 +17,7 @@ from poolkeeper.controller.orphan_sweep import OrphanSweep
 from poolkeeper.kube import server
 from poolkeeper.kube.cluster import KubeCluster
 from poolkeeper.kube.connection import Connection
-from poolkeeper.kube.installation import operators_installation
+from poolkeeper.kube.installation import resolve_installation_id
 from poolkeeper.kube.leader import Leadership
 from poolkeeper.kube.namespaces import empty_deleted_namespaces_forever
 from poolkeeper.kube.sweep import Sweeper
@@ -80,7 +80,7 @@ class Operator:
             self._sweeper.swept_at = self._clock.steady()
             metrics.LEADER.set(1)
             listed = await self._sweeper.list_all()
-            self._context.installation = await operators_installation(self._connection, self._settings.installation)
+            self._context.installation = await resolve_installation_id(self._connection, self._settings.installation)
             tasks += await start_kopf(self._manager, self._settings.namespaces, self._sweeper.unread)
             # kopf has just taken the signals over.
             self._stop_on_signals()

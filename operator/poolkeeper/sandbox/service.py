@@ -73,12 +73,12 @@ class Service:
         except TimeoutError:
             raise SandboxError(f"{self.log.stem} was not ready in {_START_TIMEOUT:g} s (see {self.log})") from None
 
-    async def stop(self, number: signal.Signals = signal.SIGTERM, patience: float = 15.0) -> None:
+    async def stop(self, stop_signal: signal.Signals = signal.SIGTERM, grace_seconds: float = 15.0) -> None:
         if self.process is None:
             return
-        self.process.send_signal(number)
+        self.process.send_signal(stop_signal)
         try:
-            await asyncio.to_thread(self.process.wait, patience)
+            await asyncio.to_thread(self.process.wait, grace_seconds)
         except subprocess.TimeoutExpired:
             self.process.kill()
             await asyncio.to_thread(self.process.wait)

@@ -15,7 +15,7 @@ OWN_MACHINES = "own-machines"
 
 def pool(spec: PoolSpec, number: int) -> PoolSpec:
     """Return the spec to simulate for a pool. `number` gives each pool an account or a project of its own."""
-    size = PROVIDERS[spec.backend].named_node(spec)
+    size = PROVIDERS[spec.backend].node_size_from_spec(spec)
     node = Node.model_construct(cpu=size.cpu, memory=size.memory, gpu=size.gpu)
     changes: dict[str, object] = {"node": node, "max_nodes": spec.node_limit, "storage": None}
     if google := spec.google:

@@ -27,8 +27,8 @@ class ProviderByPool(Provider):
         traits = replace(PROVIDERS[spec.backend].traits(spec), brings_storage=True)
         return replace(traits, boots=False, billing=Billing.TRIES) if is_own else traits
 
-    def named_node(self, spec: PoolSpec) -> Resources:
-        return PROVIDERS[spec.backend].named_node(spec)
+    def node_size_from_spec(self, spec: PoolSpec) -> Resources:
+        return PROVIDERS[spec.backend].node_size_from_spec(spec)
 
     async def open(self, pool: Pool, host: Host, context: Context) -> Backend:
         return await self._clouds[pool.name].provider().open(pool, host, context)

@@ -135,7 +135,7 @@ class _FormulaRunner:
 
 
 def _node(pool: PoolSpec) -> Resources:
-    return PROVIDERS[pool.backend].named_node(pool)
+    return PROVIDERS[pool.backend].node_size_from_spec(pool)
 
 
 def can_run(pool: PoolSpec, job: Workload) -> bool:

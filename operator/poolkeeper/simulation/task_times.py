@@ -52,7 +52,7 @@ def _number(cell: str, row: int) -> float:
     raise ValueError(f"row {row} has {cell!r} where a number such as 12.5 belongs")
 
 
-def fitted_to(times: list[float], count: int, seed: object) -> list[float]:
+def resampled(times: list[float], count: int, seed: object) -> list[float]:
     """Return `count` run times. For a job of another size they are drawn from `times` at random, in their order."""
     if len(times) == count:
         return times

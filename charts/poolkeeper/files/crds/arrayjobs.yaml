@@ -553,8 +553,8 @@ spec:
                   rule: self.matches(r'^([0-9]{1,6}(\.[0-9]+)?(ms|s|m|h|d))+$')
                 - message: must not be 0
                   rule: self.matches('[1-9]')
-                description: 'A deadline, counted from the job''s creation. A pool with `spot.fallback: ForDeadlines` buys
-                  dedicated nodes to meet it.'
+                description: 'A deadline, counted from the job''s creation, or from its rerun after it has ended. A pool with
+                  `spot.fallback: ForDeadlines` buys dedicated nodes to meet it.'
               expectedTaskDuration:
                 maxLength: 32
                 type: string
@@ -866,7 +866,7 @@ spec:
               deadline:
                 format: date-time
                 type: string
-                description: The job's creation time plus `finishWithin`.
+                description: '`finishWithin` after the job was created, or after it was last rerun.'
               estimatedFinish:
                 format: date-time
                 type: string

@@ -1373,7 +1373,7 @@ spec:
                     maximum: 10000
                     minimum: 0
                     type: integer
-                    description: The most dedicated nodes that a fallback may buy.
+                    description: The most dedicated nodes that a fallback may buy. Required with a fallback.
                   preempted:
                     default: Replace
                     description: 'Azure: what to do about preempted nodes. `Replace` asks for working nodes in their place.

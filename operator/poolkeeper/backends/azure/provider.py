@@ -40,7 +40,7 @@ class AzureProvider(Provider):
     def traits(self, spec: PoolSpec) -> Traits:
         return Traits(Billing.SHARED_NODES, polled=True, boots=True)
 
-    def named_node(self, spec: PoolSpec) -> Resources:
+    def node_size_from_spec(self, spec: PoolSpec) -> Resources:
         vm_size = spec.azure.vm_size if spec.azure else None
         return node_size(spec, sizes.named(vm_size or ""))
 

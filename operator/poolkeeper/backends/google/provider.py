@@ -38,7 +38,7 @@ class GoogleProvider(Provider):
     def traits(self, spec: PoolSpec) -> Traits:
         return Traits(Billing.OWN_NODES, polled=True, boots=True, max_interruptions=google_of(spec).max_interruptions)
 
-    def named_node(self, spec: PoolSpec) -> Resources:
+    def node_size_from_spec(self, spec: PoolSpec) -> Resources:
         machine = machines.named(google_of(spec).machine_type)
         if machine is not None:
             machine = machines.with_attached_gpus(machine, spec)

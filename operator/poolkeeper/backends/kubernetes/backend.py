@@ -39,7 +39,7 @@ from poolkeeper.planning.placement import place
 from poolkeeper.planning.slices import Booking, Slice
 from poolkeeper.storage import Store, open_store
 
-LOGS = "kubectl logs "
+LOGS_COMMAND_PREFIX = "kubectl logs "
 _DEFAULT_NODE = Resources(4000, UNLIMITED, 0)
 # Seconds between passes while something can change through time alone, with no event from the watch.
 _RECHECK_SECONDS = 1.0
@@ -47,7 +47,7 @@ _RECHECK_SECONDS = 1.0
 _SPOT_RETRY_FACTOR = 3
 
 
-def budget_node(spec: PoolSpec) -> Resources:
+def stated_node_size(spec: PoolSpec) -> Resources:
     return stated_node(spec, _DEFAULT_NODE)
 
 
@@ -83,7 +83,7 @@ class PodBackend:
         self._budget.resize(spot, dedicated)
 
     async def node_size(self) -> Resources:
-        return budget_node(self._pool.spec)
+        return stated_node_size(self._pool.spec)
 
     def check(self, task: TaskSpec) -> Sequence[Cause]:
         unsupported = {
@@ -345,7 +345,7 @@ class PodBackend:
         return not self._watch.of_pool(self._pool.name)
 
     def logs(self, job: JobRef) -> str | None:
-        return f"{LOGS}--namespace {job.namespace} --selector {names.JOB_UID_LABEL}={job.uid}"
+        return f"{LOGS_COMMAND_PREFIX}--namespace {job.namespace} --selector {names.JOB_UID_LABEL}={job.uid}"
 
     async def close(self) -> None:
         if self._wake_timer:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.api.pool import PoolSpec
 from poolkeeper.api.units import Resources
-from poolkeeper.backends.kubernetes.backend import LOGS, PodBackend, budget_node
+from poolkeeper.backends.kubernetes.backend import LOGS_COMMAND_PREFIX, PodBackend, stated_node_size
 from poolkeeper.backends.kubernetes.finalizers import remove_unowned_pods
 from poolkeeper.backends.kubernetes.output import PodOutputReader
 from poolkeeper.backends.kubernetes.watch import PodWatch
@@ -23,8 +23,8 @@ class KubernetesProvider(Provider):
     def traits(self, spec: PoolSpec) -> Traits:
         return _TRAITS
 
-    def named_node(self, spec: PoolSpec) -> Resources:
-        return budget_node(spec)
+    def node_size_from_spec(self, spec: PoolSpec) -> Resources:
+        return stated_node_size(spec)
 
     async def open(self, pool: Pool, host: Host, context: Context) -> Backend:
         settings = context.settings
@@ -42,7 +42,7 @@ class KubernetesProvider(Provider):
         raise Problem(Reason.INPUT_NOT_FOUND, f"no task of the job has run in pool {pool.name}")
 
     def open_kept_output(self, logs: str, access: ClusterAccess) -> OutputReader | None:
-        return PodOutputReader(access.connection) if logs.startswith(LOGS) else None
+        return PodOutputReader(access.connection) if logs.startswith(LOGS_COMMAND_PREFIX) else None
 
     async def collect_garbage(self, owned_uids: Callable[[], Collection[str]], context: Context) -> None:
         """Removes the pods of jobs that were deleted without the operator seeing it.

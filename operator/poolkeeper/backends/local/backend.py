@@ -55,7 +55,7 @@ class LocalBackend:
         self._sampler: asyncio.Task[None] | None = None
         # One thread waits for each running process.
         self._waiters = ThreadPoolExecutor(max_workers=2**16, thread_name_prefix="task")
-        self._environment = machine.clean_environment()
+        self._environment = machine.inherited_environment()
         self._gpu_ids = machine.gpu_ids()
         # Why no task may start. The host is checked again from the steady time `_paused_until`.
         self._problem: Problem | None = None

@@ -36,7 +36,7 @@ def resources(root: Path = Path("/")) -> Resources:
     return Resources(cpu, memory, len(gpu_ids() or []))
 
 
-def clean_environment() -> dict[str, str]:
+def inherited_environment() -> dict[str, str]:
     return {name: os.environ[name] for name in _INHERITED if name in os.environ}
 
 

@@ -34,7 +34,7 @@ class LocalProvider(Provider):
     def traits(self, spec: PoolSpec) -> Traits:
         return _TRAITS
 
-    def named_node(self, spec: PoolSpec) -> Resources:
+    def node_size_from_spec(self, spec: PoolSpec) -> Resources:
         return stated_node(spec, machine.resources())
 
     async def open(self, pool: Pool, host: Host, context: Context) -> Backend:

@@ -1,4 +1,7 @@
-"""Provides the folder that a local pool's tasks find at TASK_STORAGE."""
+"""Provides the folder that a local pool's tasks find at TASK_STORAGE.
+
+A marker file in it shows later that the folder is still mounted.
+"""
 
 import contextlib
 import os

@@ -23,7 +23,7 @@ def enable(account: Account, pool: PoolRecord, body: Json) -> None:
     was_off = pool.formula is None
     interval = evaluation_interval(body) if was_off else evaluation_interval(body, pool.interval)
     resizing.require_steady(pool)
-    if (wait := _SECONDS_BETWEEN_ENABLES - account.since(pool.enabled_at)) > 0:
+    if (wait := _SECONDS_BETWEEN_ENABLES - account.since(pool.autoscale_enabled_at)) > 0:
         raise ServiceError(503, "TooManyEnableAutoScaleRequests", "One call in 30 s is allowed.", account.real(wait))
 
     resets = account.behaviour.resets_history
@@ -34,7 +34,7 @@ def enable(account: Account, pool: PoolRecord, body: Json) -> None:
         pool.next_evaluation = now() + account.real(interval)
     pool.formula = formula.strip() if account.behaviour.trims_formula else formula
     pool.interval = interval
-    pool.enabled_at = now()
+    pool.autoscale_enabled_at = now()
     _apply(account, pool, formula)
 
 

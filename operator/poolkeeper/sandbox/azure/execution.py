@@ -71,7 +71,7 @@ def _place(account: Account, job: JobRecord, pool: PoolRecord) -> None:
 
 def _start(account: Account, task: TaskRecord, node: NodeRecord) -> None:
     if not node.tasks:
-        node.changed_at = now()
+        node.state_changed_at = now()
     node.tasks.append(task)
     node.used_slots += task.slots
     task.job.running.add(task)
@@ -105,7 +105,7 @@ def _finish(account: Account, task: TaskRecord, node: NodeRecord, runner: asynci
     node.used_slots -= task.slots
     node.tasks_run += 1
     if not node.tasks and node.usable:
-        node.changed_at = now()
+        node.state_changed_at = now()
     account.may_schedule.set()
 
     if stop_reason == "delete":

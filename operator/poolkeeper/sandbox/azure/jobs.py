@@ -33,7 +33,7 @@ def advance(account: Account, job: JobRecord) -> None:
             terminate(job, "AllTasksComplete")
         elif now() - job.created_at > time_limit:
             terminate(job, "MaxWallClockTimeExpiry")
-    elif not job.running and account.settled(job.changed_at):
+    elif not job.running and account.settled(job.state_changed_at):
         if job.state == "deleting":
             del account.jobs[job.id]
         elif job.state in _NEXT_STATE:

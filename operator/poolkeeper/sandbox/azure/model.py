@@ -67,7 +67,7 @@ class Resource:
     body: Json  # as received, with later updates merged in
     state: str = "active"
     created_at: float = field(default_factory=now)
-    changed_at: float = field(default_factory=now)
+    state_changed_at: float = field(default_factory=now)
     modified_at: float = field(default_factory=now)
     serial: int = field(default_factory=_serials.__next__)
     version: int = 0
@@ -86,7 +86,7 @@ class Resource:
 
     def enter(self, state: str) -> None:
         self.state = state
-        self.changed_at = now()
+        self.state_changed_at = now()
 
 
 @dataclass(eq=False)
@@ -100,7 +100,7 @@ class NodeRecord:
     phase: str = "creating"  # "ready", or a wire state in which no task can start
     created_at: float = field(default_factory=now)
     booted_at: float = field(default_factory=now)
-    changed_at: float = field(default_factory=now)
+    state_changed_at: float = field(default_factory=now)
     preempted_at: float | None = None
     leaving_since: float | None = None
     start_task_exit_code: int | None = None
@@ -131,7 +131,7 @@ class NodeRecord:
 
     def enter(self, phase: str) -> None:
         self.phase = phase
-        self.changed_at = now()
+        self.state_changed_at = now()
 
 
 @dataclass(eq=False, kw_only=True)
@@ -146,10 +146,10 @@ class PoolRecord(Resource):
     resize_timeout: float = 900
     resize_errors: list[Json] = field(default_factory=list)
     formula: str | None = None  # None while autoscale is off
-    stalled: bool = False  # the formula no longer runs
+    stalled: bool = False  # after a quota error, the formula no longer runs
     interval: float = 900
     next_evaluation: float = 0
-    enabled_at: float = 0
+    autoscale_enabled_at: float = 0
     last_run: Json | None = None
     samples: deque[tuple[float, dict[str, float]]] = field(
         default_factory=lambda: deque(maxlen=HISTORY_LENGTH), repr=False
@@ -193,7 +193,7 @@ class TaskRecord(Resource):
 
     job: JobRecord = field(repr=False)
     parents: Iterator[TaskKey]  # the dependencies not yet looked at
-    blocked: bool = False
+    blocked: bool = False  # waits for a task that it depends on
     node: NodeRecord | None = None
     folder: Path | None = None
     container: Container | None = None  # as the node agent last created it

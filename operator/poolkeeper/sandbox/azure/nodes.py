@@ -38,7 +38,7 @@ def break_down(node: NodeRecord, state: str) -> None:
 
 def mark_deleting(node: NodeRecord, deallocation: str) -> None:
     if not node.leaving_since:
-        node.leaving_since = node.changed_at = now()
+        node.leaving_since = node.state_changed_at = now()
     if deallocation != "taskcompletion":
         execution.stop(node.tasks, "terminate" if deallocation == "terminate" else "requeue")
 
@@ -85,7 +85,7 @@ def _is_full(account: Account, node: NodeRecord) -> bool:
 def _advance_preempted(account: Account, node: NodeRecord, seconds_gone: float) -> None:
     behaviour = account.behaviour
     if node.phase != "preempted":
-        if account.settled(node.changed_at):
+        if account.settled(node.state_changed_at):
             node.enter("preempted")
     elif (
         behaviour.restores_preempted

@@ -134,7 +134,7 @@ async def list_pool_node_counts(call: RestCall) -> web.Response:
 async def list_nodes(call: RestCall) -> web.Response:
     filterable = {
         "state": Filterable(lambda node: node.state, "eq ne"),
-        "stateTransitionTime": ordered(lambda node: node.changed_at),
+        "stateTransitionTime": ordered(lambda node: node.state_changed_at),
     }
     return call.page(call.pool().nodes, views.node_view, filterable)
 

@@ -31,7 +31,7 @@ def create(account: Account, body: Json) -> PoolRecord:
         if has_targets:
             raise ServiceError(400, "InvalidAutoScalingSettings", "A pool with autoscale can't set targets.")
         autoscale.enable(account, pool, body)
-        pool.enabled_at = 0  # creating a pool doesn't count towards the rate limit on enabling autoscale
+        pool.autoscale_enabled_at = 0  # creating a pool doesn't count towards the rate limit on enabling autoscale
     elif "autoScaleFormula" in body:
         raise ServiceError(400, "InvalidAutoScalingSettings", "A formula needs enableAutoScale.")
     elif has_targets:
@@ -74,5 +74,5 @@ def advance(account: Account, pool: PoolRecord) -> None:
     if pool.state == "active":
         autoscale.advance(account, pool)
         resizing.advance(account, pool)
-    elif not pool.nodes and account.settled(pool.changed_at):
+    elif not pool.nodes and account.settled(pool.state_changed_at):
         del account.pools[pool.id]

@@ -32,7 +32,7 @@ def stop(account: Account, pool: PoolRecord) -> None:
     for node in pool.nodes.values():
         if node.leaving_since and any(not task.stop_reason for task in node.tasks):
             node.leaving_since = None
-            node.changed_at = now()
+            node.state_changed_at = now()
     account.may_schedule.set()
 
 

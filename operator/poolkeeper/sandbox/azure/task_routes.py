@@ -61,7 +61,7 @@ async def list_tasks(call: RestCall) -> web.Response:
         "executionInfo/exitCode": ordered(lambda task: task.exit_code, int),
     }
     if call.account.behaviour.filters_by_transition_time:
-        filterable["stateTransitionTime"] = ordered(lambda task: task.changed_at)
+        filterable["stateTransitionTime"] = ordered(lambda task: task.state_changed_at)
     if call.account.behaviour.filters_by_result:
         filterable["executionInfo/result"] = Filterable(lambda task: task.result)
     return call.page(call.job().tasks, views.task_view, filterable)
@@ -104,7 +104,7 @@ def _files(call: RestCall, recursive: bool) -> dict[str, Path]:
     folder = task.folder
     if node and node.id not in node.pool.nodes:
         raise ServiceError(404, "NodeNotFound", "The node that ran the task is gone.")
-    expired = task.state == "completed" and call.account.since(task.changed_at) > task.retention
+    expired = task.state == "completed" and call.account.since(task.state_changed_at) > task.retention
     if not node or node.dead or not folder or not folder.exists() or expired:
         raise ServiceError(409, "TaskFilesUnavailable", "The task has no files on a working node.")
     paths = folder.rglob("*") if recursive else folder.iterdir()

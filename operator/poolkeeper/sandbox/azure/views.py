@@ -60,7 +60,7 @@ def node_view(account: Account, node: NodeRecord) -> Json:
         "url": _node_url(account, node),
         "state": node.state,
         "schedulingState": "enabled" if node.takes_tasks else "disabled",
-        "stateTransitionTime": timestamp(node.changed_at),
+        "stateTransitionTime": timestamp(node.state_changed_at),
         "lastBootTime": timestamp(node.booted_at),
         "allocationTime": timestamp(node.created_at),
         "affinityId": f"TVM:{node.id}",
@@ -79,7 +79,7 @@ def node_view(account: Account, node: NodeRecord) -> Json:
 def job_view(account: Account, job: JobRecord) -> Json:
     execution = {
         "startTime": timestamp(job.created_at),
-        "endTime": timestamp(job.changed_at) if job.state == "completed" else None,
+        "endTime": timestamp(job.state_changed_at) if job.state == "completed" else None,
         "poolId": job.pool_id,
         "terminateReason": job.terminate_reason,
     }
@@ -110,7 +110,7 @@ def task_view(account: Account, task: TaskRecord) -> Json:
         node_info = {"poolId": node.pool.id, "nodeId": node.id, "nodeUrl": _node_url(account, node)}
     execution = {
         "startTime": timestamp(task.started_at),
-        "endTime": timestamp(task.changed_at) if task.state == "completed" else None,
+        "endTime": timestamp(task.state_changed_at) if task.state == "completed" else None,
         "exitCode": task.exit_code,
         "failureInfo": failure,
         "retryCount": task.retry_count,
@@ -146,7 +146,7 @@ def _resource(resource: Resource, url: str, echoed: str) -> Json:
         "creationTime": timestamp(resource.created_at),
         "lastModified": timestamp(resource.modified_at),
         "state": resource.state,
-        "stateTransitionTime": timestamp(resource.changed_at),
+        "stateTransitionTime": timestamp(resource.state_changed_at),
     }
 
 
