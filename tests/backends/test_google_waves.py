@@ -131,7 +131,7 @@ def test_the_waves_of_ledger_format_1_are_read_whole_and_written_back_the_same()
         ({"version": 1, "silences": {"by_count": {"1": 7}}}, "damaged"),
     ],
 )
-def test_a_note_that_is_too_new_or_damaged_is_refused(stored, advice):
+def test_provider_state_that_is_too_new_or_damaged_is_refused(stored, advice):
     with pytest.raises(Problem, match=advice) as raised:
         provider_state.decode(stored)
     assert raised.value.cause.reason is Reason.LEDGER_UNREADABLE

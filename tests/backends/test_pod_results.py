@@ -121,7 +121,7 @@ def test_only_making_room_for_other_work_may_happen_any_number_of_times(kind, re
 def test_a_readiness_gate_is_no_lost_node():
     ready = {"type": "Ready", "status": "False", "reason": "ReadinessGatesNotReady"}
     conditions = [{"type": "ContainersReady", "status": "True"}, ready]
-    assert not pod_with({"running": {"startedAt": at(1)}}, "Running", conditions=conditions).is_out_of_touch
+    assert not pod_with({"running": {"startedAt": at(1)}}, "Running", conditions=conditions).node_is_silent
 
 
 def test_a_sidecar_that_never_starts_does_not_keep_a_finished_task():

@@ -50,7 +50,7 @@ def test_errors_are_found_in_any_branch(condition, branch, cause):
         ("x = x + 1", "Undefined symbol"),
     ],
 )
-def test_certain_failures(text, cause):
+def test_a_formula_that_must_fail_is_refused_with_its_cause(text, cause):
     assert cause in error_of(check, PRELUDE + text).cause
 
 
@@ -133,7 +133,7 @@ def test_sound_formulas_raise_no_alarm(text):
         ),
     ],
 )
-def test_traps(text, code):
+def test_each_known_pitfall_gets_its_warning(text, code):
     assert codes(text) == [code]
 
 

@@ -100,7 +100,7 @@ def test_every_use_of_every_vector_that_can_be_empty(vector):
         "x = 0 ? max(v) : 1",
     ],
 )
-def test_guarded_uses(statements):
+def test_a_guarded_use_of_samples_is_safe(statements):
     assert_safe(statements)
 
 

@@ -61,7 +61,7 @@ MINUTE = "TimeInterval_Minute"
         ('time("Sun, 01 Mar 2026 00:00:00 GMT") == time("2026-03")', 1),
     ],
 )
-def test_values(expression, expected):
+def test_expressions_evaluate_to_their_values(expression, expected):
     assert value(expression, samples=RISING) == expected
 
 
@@ -135,7 +135,7 @@ def test_the_full_name_outranks_its_alias(text):
         ("TimeInterval_Hour = 1", "read-only"),
     ],
 )
-def test_bad_assignments(statement, cause):
+def test_a_bad_assignment_fails_with_its_column_and_cause(statement, cause):
     error = error_of(run, f"a = 1; {statement}")
     assert error.column == 8
     assert cause in error.cause

@@ -85,7 +85,7 @@ def test_stepwise_demand_is_exact_until_it_lapses():
         ("Shed", 5, 20, 8, 5),
     ],
 )
-def test_preempted_nodes(strategy, tasks, current, preempted, target):
+def test_the_target_follows_the_strategy_for_preempted_nodes(strategy, tasks, current, preempted, target):
     assert targets(spec(spot={"preempted": strategy}), None, [tasks], [preempted], current) == (target, 0)
 
 

@@ -28,7 +28,7 @@ def steady(level, now=NOW):
 
 
 @pytest.mark.parametrize("row", rows("INDEX.tsv"), ids=lambda row: row["file"])
-def test_verdict(row):
+def test_a_published_formula_is_accepted_or_refused_as_by_azure(row):
     text, state = read(row["file"]), PoolState(NOW, samples=steady(3))
     if row["status"] == "rejected":
         assert error_of(parse, text).code == "AutoScalingFormulaSyntaxError"
@@ -59,7 +59,7 @@ def in_current_form(results):
 
 
 @pytest.mark.parametrize("row", [row for row in rows("evaluations.tsv") if row["formula"]])
-def test_recorded_evaluation(row):
+def test_an_evaluation_matches_what_azure_recorded(row):
     text = read(row["formula"][1:]) if row["formula"].startswith("@") else row["formula"]
     state = state_described_by(row["context"])
     try:

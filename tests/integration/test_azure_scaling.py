@@ -193,7 +193,7 @@ async def test_errors_that_cannot_be_cleared_are_tried_once(kube, azure):
     assert (await batch_pool(kube, azure)).formula
 
 
-async def test_a_claim_that_always_loses_to_another_writer_is_reported(kube, azure, other_client):
+async def test_an_adoption_that_always_loses_to_another_writer_is_reported(kube, azure, other_client):
     await other_client.add_pool()
     azure.fail_next("update_pool", "conflict", times=10_000)
     await kube.pool("azure", azure=ADOPT)

@@ -34,6 +34,7 @@ GUIDES = {
 }
 PAGES_NOT_RUN = {
     "tutorial": "test_tutorial.py runs it",
+    "architecture": "its one command is like the tutorial's, and needs a kubelet",
     "azure": "it sets up an account; test_docs.py applies its manifests",
     "google": "it sets up a project; test_docs.py applies its manifests",
     "kubernetes": "its tasks need a kubelet",

@@ -210,7 +210,7 @@ async def test_a_failing_formula_fires(kube, prometheus, idle_pool):
     assert f"{kube.name}/pool" in await prometheus.fires("FormulaFailing", kube.name)
 
 
-async def test_a_quota_fires(kube, prometheus, idle_pool, azure):
+async def test_an_exhausted_quota_fires_its_alert(kube, prometheus, idle_pool, azure):
     azure.behaviour.spot_core_quota = 0
     await kube.job()
     assert f"{kube.name}/pool" in await prometheus.fires("QuotaBlocked", kube.name)
@@ -239,7 +239,7 @@ async def test_a_pool_that_cannot_work_fires_with_its_job_and_its_cleanup(kube, 
     assert "ElasticPool" in await prometheus.fires("CleanupBlocked", kube.name)
 
 
-async def test_an_orphan_fires(kube, operator, prometheus, idle_pool, other_client):
+async def test_an_orphaned_pool_fires_its_alert(kube, operator, prometheus, idle_pool, other_client):
     await kube.pool("azure", name="lost")
     await kube.ready("lost")
     await operator.stop()

@@ -100,7 +100,7 @@ def test_one_rule_limits_interruptions_on_every_cloud(backend, limit):
     assert (job.ledger.preemptions, failure.reason, failure.attempt) == (limit + 1, "TooManyInterruptions", 1)
 
 
-def test_an_offer_never_changes_and_is_replaced_only_for_news():
+def test_a_snapshot_is_frozen_and_is_replaced_only_when_the_job_changes():
     job = make_job(3)
     before = snapshot(job)
     assert snapshot(job) is before
@@ -112,7 +112,7 @@ def test_an_offer_never_changes_and_is_replaced_only_for_news():
     assert (list(running.submitted), running.running, running.succeeded) == ([0], {0: 5.0}, 0)
 
 
-def test_a_task_cannot_be_claimed_twice():
+def test_a_task_cannot_be_assigned_twice():
     job = make_job(3)
     take(job)
     with pytest.raises(ValueError, match="not ready to start"):

@@ -51,7 +51,7 @@ def test_a_shape_gives_the_clean_tasks_and_names_what_it_left(shape, delimiter):
 @pytest.mark.parametrize(
     "text", ["sample\n\nliver\nskin\n", "#sample\nliver\nskin\n", "# note\nsample id\nliver\nskin\n"]
 )
-def test_one_column(text):
+def test_a_sheet_of_one_column_gives_an_item_for_each_row(text):
     assert list(read_sheet(text.encode(), SheetOptions("CSV")).items) == ["liver", "skin"]
 
 

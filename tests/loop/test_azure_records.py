@@ -55,7 +55,7 @@ async def test_an_edit_reaches_queued_tasks_while_a_long_try_runs_on(rows, resta
 
 
 @on_virtual_time
-async def test_tasks_sent_with_no_terms_in_the_note_are_left_alone(monkeypatch):
+async def test_tasks_that_an_earlier_release_sent_are_not_sent_again(monkeypatch):
     async with Rig("azure") as rig:
         with monkeypatch.context() as earlier_release:
             earlier_release.setattr(provider_state, "after_adding", lambda *_: {})

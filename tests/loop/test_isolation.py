@@ -57,7 +57,7 @@ async def test_a_job_whose_reads_are_slow_still_finishes(backend):
 
 
 @on_virtual_time
-async def test_nothing_starts_before_its_claim_is_saved(backend):
+async def test_no_task_starts_before_its_assignment_is_saved(backend):
     async with Rig(backend) as rig:
         rig.faults.append(failing(lambda name, args: name == "write_status" and args[0].kind == "ArrayJob"))
         rig.pool(minNodes=1)

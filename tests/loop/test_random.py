@@ -129,13 +129,18 @@ class Monkey:
     def _waits_in_vain(self, job):
         return self.rig.condition(job, "Admitted").get("reason") == "UpstreamNotFound"
 
+    def _end_is_awaited(self, job):
+        """A rerun would rightly make the later job redo its successes. test_random_pipelines.py covers that."""
+        wanted = {"job": job.name, "when": "Ended"}
+        return any(wanted in self.rig.body(other)["spec"].get("after", []) for other in self._refs(JOB))
+
     async def act_see_to_an_ended_job(self):
         ended = [job for job in self._refs(JOB) if "completionTime" in self.rig.status(job)]
         if not ended:
             raise NotNowError
         job = self.chance.choice(ended)
         self.happened[f"jobs {self.rig.status(job)['phase']}"] += 1
-        if self.rig.status(job)["phase"] == "Failed" and self.chance.random() < 0.4:
+        if self.rig.status(job)["phase"] == "Failed" and self.chance.random() < 0.4 and not self._end_is_awaited(job):
             self.rig.edit(job, rerun=self.rig.body(job)["spec"].get("rerun", 0) + 1, cancel=None)
         else:
             self.rig.delete(job)

@@ -85,7 +85,7 @@ async def test_an_edit_that_moves_no_time_is_copied(storage, here, cp):
 
 
 @on("local")
-async def test_notes_of_earlier_releases_skip_nothing(storage, here, cp, tmp_path):
+async def test_an_earlier_releases_copy_cache_skips_no_file(storage, here, cp, tmp_path):
     lay(here, {"f": b"new"})
     lay(storage.folder, {"f": b"old"})
     files = (here / "f", storage.folder / "f")

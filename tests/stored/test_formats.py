@@ -38,7 +38,7 @@ def read_ledger(name):
 
 
 @pytest.mark.parametrize("sample", ["ledger-1.txt", "ledger-2.txt"])
-def test_migrations(sample):
+def test_earlier_ledger_formats_are_still_read(sample):
     read = read_ledger(sample)
     assert (read.total, read.rerun, read.arrival, read.sheet_digest) == (10, 2, 7, "d")
     assert (read.uid, read.created, list(read.shares), read.next_serial) == (UID, 50.0, ["p"], 5)
@@ -99,14 +99,14 @@ def test_cloud_ids_and_marks():
     assert google_names.job_id(pool.name, UID, 7) == f"pk-my-pool{'x' * 9}-{UID.replace('-', '')}-7"
 
 
-def test_records_format_1():
+def test_records_of_format_1_are_still_read():
     assert unpack((SAMPLES / "records-1.txt").read_text()) == [
         TryRecord(0, 7, 2, "Error", 137, 1_800_000_000, 61.5, 2048, 2**31, "pool", "node-a", "Spot", 0.25, "liver"),
         TryRecord(1, 3, 1, "Stopped"),
     ]
 
 
-def test_journal_format_2(tmp_path):
+def test_a_journal_of_format_2_is_still_read(tmp_path):
     folder = JobFolder(tmp_path, UID)
     folder.path.mkdir(parents=True)
     (folder.path / "journal").write_bytes((SAMPLES / "journal-2.txt").read_bytes())
@@ -114,7 +114,7 @@ def test_journal_format_2(tmp_path):
     assert list(folder.results()) == [Ended(0, 1, Outcome.SUCCEEDED, 0.5, 0, "", place, 4096)]
 
 
-def test_ticket_format_1_and_the_name_of_its_pod():
+def test_a_try_spec_of_format_1_is_read_and_keeps_its_pod_name():
     try_spec = TrySpec.model_validate_json((SAMPLES / "ticket-1.json").read_text())
     assert (try_spec.job, try_spec.task, try_spec.request) == (("lab", "my.job", UID, 1, 0), 7, Resources(500, 1024, 0))
     assert try_spec.pod_name == "my-job-7-9af645a8fe"

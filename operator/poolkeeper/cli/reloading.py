@@ -16,7 +16,7 @@ from poolkeeper.cli.local_files import Sources
 from poolkeeper.cli.text import printable
 from poolkeeper.client import Client, JobView, creation, history
 from poolkeeper.client.pipeline import SheetRef
-from poolkeeper.client.submission import keys_for
+from poolkeeper.client.submission import config_map_values
 from poolkeeper.jobs import sheet_changes
 from poolkeeper.jobs.items import Items
 from poolkeeper.jobs.sheets import SheetOptions, read_sheet
@@ -98,7 +98,7 @@ class LocalEdits:
 
         try:
             if self.files is not None:
-                await send(self._job.spec["files"]["configMap"], keys_for(self.files), keep_others=False)
+                await send(self._job.spec["files"]["configMap"], config_map_values(self.files), keep_others=False)
             if self.sheet is not None:
                 for sheet_ref in set(map(SheetRef.of, (self._job, *stages))):
                     await send(sheet_ref.config_map, {sheet_ref.key: self.sheet}, keep_others=True)

@@ -40,7 +40,7 @@ async def rerun(client: Client, name: str, command: Sequence[str], flags: Mappin
             await local.require_successes_kept(client, succeeded - chosen)
         stages = []
         if has_sheet and not flags["no_downstream"]:
-            stages = await pipeline.stages_with_its_sheet(client, before, others)
+            stages = await pipeline.downstream_with_same_sheet(client, before, others)
         async with local.sent(client, stages):
             job = await start_rerun()
         if stages and (local.sheet is not None or before.condition("SourceChanged")):

@@ -180,7 +180,9 @@ class Request:
                 upstream = await client.job(name)
                 if (total := upstream.status.total) not in (0, tasks):
                     raise click.ClickException(f"--after-each needs equal counts: {tasks} here, {total} in job {name}")
-                if submission.items and (why := await pipeline.why_out_of_order(client, submission.items, upstream)):
+                if submission.items and (
+                    why := await pipeline.why_items_misaligned(client, submission.items, upstream)
+                ):
                     raise click.ClickException(printable(why))
 
     async def _warn_of_missing(self, client: Client) -> None:

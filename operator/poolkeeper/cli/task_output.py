@@ -7,7 +7,7 @@ import click
 
 from poolkeeper.cli.text import printable
 from poolkeeper.client import Chunk, Client, JobView, Problem, history
-from poolkeeper.client.output import JobOutput, own_chunks
+from poolkeeper.client.output import JobOutput, chunks_without_peak_line
 
 
 async def print_output(
@@ -73,7 +73,7 @@ async def _print_several(
             run = f" of rerun {found.address.job.rerun}" if found.address.job.rerun else ""
             click.echo(f"==> task {task}{item}, try {found.address.attempt}{run} <==")
             try:
-                lacks_newline = await _print(own_chunks(found))
+                lacks_newline = await _print(chunks_without_peak_line(found))
                 click.echo(nl=lacks_newline)
             except Problem as problem:
                 click.echo(printable(str(problem)), err=True)

@@ -147,7 +147,7 @@ class Client:
     ) -> AsyncIterator[Chunk]:
         """Yields the output of the task's latest try, unless `attempt` or `rerun` picks another try."""
         # The backends take a while to import, and most commands need none.
-        from poolkeeper.client.output import JobOutput, own_chunks
+        from poolkeeper.client.output import JobOutput, chunks_without_peak_line
 
         job = await self.job(name)
         if not isinstance(task, Integral):
@@ -160,7 +160,7 @@ class Client:
             if follow and rerun in (None, job.rerun):
                 chunks = output.follow(task, attempt)
             elif found := await output.find(task, attempt, rerun):
-                chunks = own_chunks(found)
+                chunks = chunks_without_peak_line(found)
             else:
                 raise Problem(Reason.INPUT_NOT_FOUND, f"that try of task {task} has not started")
             async for chunk in chunks:
@@ -250,7 +250,7 @@ def require_rerunnable(job: JobView, reload: bool, indexes: str | None, all_task
     if indexes and all_tasks:
         raise Problem(Reason.INVALID_SPEC, "choose tasks by their indexes or take all, not both")
     if not job.has_ended:
-        advice = "its resources, retries and taskTimeout can be edited while it runs"
+        advice = f"edit its resources, retries or taskTimeout as it runs, or end it with: poolkeeper cancel {job.name}"
         raise Problem(Reason.INVALID_SPEC, f"job {job.name} has not ended; {advice}")
     if reload and not job.spec.keys() & {"itemsFrom", "files"}:
         raise Problem(Reason.INVALID_SPEC, f"job {job.name} has no sheet and no files to reload")

@@ -30,7 +30,7 @@ _POLLS_AFTER_END = 3
 _PEAK_LINE = re.compile(launcher.PEAK_LINE.pattern.encode())
 
 
-async def own_chunks(output: TryOutput) -> AsyncIterator[Chunk]:
+async def chunks_without_peak_line(output: TryOutput) -> AsyncIterator[Chunk]:
     """Yields a try's new output, without the launcher's line about peak memory, which is meant for the operator."""
     async for chunk in output.read_new():
         yield chunk._replace(content=_PEAK_LINE.sub(b"", chunk.content))
@@ -139,12 +139,12 @@ class JobOutput:
             if latest and current and (latest.address, self._found_in) != (current.address, previous_pool):
                 # The earlier try's node may have gone meanwhile.
                 with contextlib.suppress(Problem):
-                    async for chunk in own_chunks(current):
+                    async for chunk in chunks_without_peak_line(current):
                         yield chunk
                 current = None
             current = current or latest
             if current:
-                async for chunk in own_chunks(current):
+                async for chunk in chunks_without_peak_line(current):
                     yield chunk
             if is_over:
                 if current is None:

@@ -53,7 +53,7 @@ def _downstream(name: str, jobs: Sequence[JobView], only_each_task: bool = False
         remaining = [job for job in remaining if job.name not in reached]
 
 
-async def stages_with_its_sheet(client: Client, job: JobView, others: Sequence[JobView]) -> list[JobView]:
+async def downstream_with_same_sheet(client: Client, job: JobView, others: Sequence[JobView]) -> list[JobView]:
     """The jobs that follow `job` task by task, and whose ConfigMaps hold the same sheet as its own."""
     with_sheets = [other for other in others if "itemsFrom" in other.spec]
     own_sheet = await SheetRef.of(job).read(client)
@@ -78,11 +78,11 @@ def dependent_tasks(
     return [(job, None if job.name in fully_affected else tasks) for job in downstream]
 
 
-async def why_out_of_order(client: Client, items: Items, upstream: JobView) -> str:
+async def why_items_misaligned(client: Client, items: Items, upstream: JobView) -> str:
     """Why a job with these items can't follow `upstream` task by task. Empty if it can, or if that isn't known yet."""
     upstream_items = listed_items(JobSpec.model_validate(upstream.spec, extra="ignore"))
     if "itemsFrom" in upstream.spec and upstream.status.total:
         upstream_items = await history.pinned_rows(client.access, upstream)
     if not upstream_items:
         return ""
-    return pairing.why_out_of_order(items, upstream_items, upstream.name)
+    return pairing.why_items_misaligned(items, upstream_items, upstream.name)

@@ -64,13 +64,13 @@ def prepare(
         spec["itemsFrom"] = {"configMapKeyRef": {"name": f"{name}-sheet", "key": SHEET_KEY}}
         spec["itemsFrom"] |= {field: value for field, value in stated.items() if value is not None}
     if files is not None:
-        config_maps.append(_config_map(f"{name}-files", keys_for(files)))
+        config_maps.append(_config_map(f"{name}-files", config_map_values(files)))
         spec["files"] = {"configMap": f"{name}-files"}
     try:
         checked = JobSpec.model_validate(spec, by_name=False)
     except ValidationError as error:
         raise Problem(Reason.INVALID_SPEC, explain(error)) from None
-    if too_small := mistakes.in_sizes(checked):
+    if too_small := mistakes.size_too_small(checked):
         raise Problem(*too_small)
     mistakes.check_matrix(checked)
     mistakes.check_outputs(checked)
@@ -88,7 +88,7 @@ def prepare(
     return Submission(job, config_maps, task_count, all_notices, items)
 
 
-def keys_for(files: Mapping[str, bytes]) -> dict[str, bytes]:
+def config_map_values(files: Mapping[str, bytes]) -> dict[str, bytes]:
     """The files by ConfigMap key. Files whose paths can't be written as keys go into one archive."""
     keys = {}
     archived = {}

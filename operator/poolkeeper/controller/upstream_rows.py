@@ -45,7 +45,7 @@ async def pair(tracked: TrackedJob, job: Job, position: int, upstream: Job | Non
     if upstream and not _have_the_same_rows(job, upstream):
         own = await _items_of(tracked, job)
         theirs = await _items_of(tracked, upstream)
-        disorder = await pins.aside(partial(pairing.why_out_of_order, own, theirs, upstream.ref.name))
+        disorder = await pins.aside(partial(pairing.why_items_misaligned, own, theirs, upstream.ref.name))
         found = Pairing(gate.rows, disorder)
         shares_a_sheet = _was_left_behind(gate.pairing, gate.rows) or await _names_its_sheet(tracked, job, upstream)
         if shares_a_sheet and own.columns == theirs.columns:

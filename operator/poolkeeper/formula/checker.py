@@ -91,7 +91,7 @@ def _deciding_metrics(exits: Sequence[Exit]) -> set[str]:
 
 
 def _queued_tasks_only(
-    exits: Sequence[Exit], nodes: Sequence[syntax.Assignment | syntax.Term]
+    exits: Sequence[Exit], nodes: Sequence[syntax.AssignmentStatement | syntax.Term]
 ) -> Iterator[FormulaWarning]:
     metrics = _deciding_metrics(exits)
     if "$ActiveTasks" in metrics and not metrics & _SEES_RUNNING_WORK:
@@ -160,7 +160,7 @@ def _killing_scale_in(formula_exit: Exit) -> Iterator[FormulaWarning]:
         )
 
 
-def _doubtful_names(nodes: Sequence[syntax.Assignment | syntax.Term]) -> Iterator[FormulaWarning]:
+def _doubtful_names(nodes: Sequence[syntax.AssignmentStatement | syntax.Term]) -> Iterator[FormulaWarning]:
     method_owners = {node.owner.position for node in nodes if isinstance(node, syntax.MethodCall)}
     for node in nodes:
         if not isinstance(node, syntax.Name):
@@ -176,9 +176,9 @@ def _doubtful_names(nodes: Sequence[syntax.Assignment | syntax.Term]) -> Iterato
             yield FormulaWarning(*node.position, "retired-name", "retaineddata is deprecated. Use taskcompletion")
 
 
-def _misspelt_settings(nodes: Sequence[syntax.Assignment | syntax.Term]) -> Iterator[FormulaWarning]:
+def _misspelt_settings(nodes: Sequence[syntax.AssignmentStatement | syntax.Term]) -> Iterator[FormulaWarning]:
     read = {node.name for node in nodes if isinstance(node, syntax.Name)}
-    assignments = [node for node in nodes if isinstance(node, syntax.Assignment)]
+    assignments = [node for node in nodes if isinstance(node, syntax.AssignmentStatement)]
     unset = set(symbols.WRITABLE) - {symbols.assigned_variable(assignment.name) for assignment in assignments}
     for assignment in assignments:
         if assignment.name in read or assignment.name in symbols.SERVICE_NAMES:

@@ -13,7 +13,7 @@ from poolkeeper.formula.interpreter import Interpreter
 from poolkeeper.formula.results import format_results
 from poolkeeper.formula.samples import History
 from poolkeeper.formula.state import PoolState
-from poolkeeper.formula.syntax import Assignment, Formula, MethodCall
+from poolkeeper.formula.syntax import AssignmentStatement, Formula, MethodCall
 from poolkeeper.formula.values import Timestamp, Value, finite, wrong_type
 
 
@@ -38,7 +38,7 @@ def evaluate(
     run = _Run(state, rng, empty_result)
     with suppress(_Stopped):
         for statement in formula.statements:
-            if isinstance(statement, Assignment):
+            if isinstance(statement, AssignmentStatement):
                 run.assign(statement)
             else:
                 run.value_of(statement)
@@ -58,7 +58,7 @@ class _Run(Interpreter):
         self._random = rng.random if rng else random.random
         self._user: dict[str, Value] = {}
         self._service: dict[str, Value] = {symbols.DEALLOCATION: symbols.DEFAULT_DEALLOCATION}
-        self._assignments: dict[str, Assignment] = {}
+        self._assignments: dict[str, AssignmentStatement] = {}
 
     def read(self, name: str) -> Value:
         if name in self._user:
@@ -96,7 +96,7 @@ class _Run(Interpreter):
             return self._random()
         return Timestamp.from_epoch(self._state.now)
 
-    def assign(self, statement: Assignment) -> None:
+    def assign(self, statement: AssignmentStatement) -> None:
         try:
             name = symbols.assigned_variable(statement.name)
             value = self.value_of(statement.value)
@@ -107,7 +107,7 @@ class _Run(Interpreter):
         except Fault as fault:
             raise fault.at(statement.position) from None
 
-    def _assign_service_variable(self, name: str, value: Value, statement: Assignment) -> None:
+    def _assign_service_variable(self, name: str, value: Value, statement: AssignmentStatement) -> None:
         if type(value) is not symbols.WRITABLE[name]:
             raise wrong_type(statement.name, symbols.WRITABLE[name], type(value))
         if name == symbols.DEALLOCATION:

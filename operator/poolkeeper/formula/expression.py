@@ -42,7 +42,7 @@ def parse_expression(text: str, variables: Collection[str]) -> Expression:
     return Expression(text, frozenset(names), root)
 
 
-def _require_numeric(node: syntax.Term | syntax.Assignment, variables: Collection[str]) -> None:
+def _require_numeric(node: syntax.Term | syntax.AssignmentStatement, variables: Collection[str]) -> None:
     match node:
         case syntax.Name(name=name) if name not in variables:
             hint = did_you_mean(name, variables) or f" (a rule can read: {', '.join(sorted(variables)) or 'nothing'})"

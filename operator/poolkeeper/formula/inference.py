@@ -26,7 +26,7 @@ _PRESENT_SIZES = {
 class Setting(NamedTuple):
     """An assignment to a service variable, with what is known about the value."""
 
-    assignment: syntax.Assignment
+    assignment: syntax.AssignmentStatement
     fact: Fact
 
 
@@ -139,8 +139,8 @@ class _Walker:
         self._settings: dict[str, Setting] = {}
         self._stop_metrics = frozenset[str]()
 
-    def execute(self, statement: syntax.Assignment | syntax.Term) -> None:
-        if not isinstance(statement, syntax.Assignment):
+    def execute(self, statement: syntax.AssignmentStatement | syntax.Term) -> None:
+        if not isinstance(statement, syntax.AssignmentStatement):
             self.fact_of(statement)
             return
         try:

@@ -10,7 +10,7 @@ from lark import Lark, Token, Transformer, UnexpectedCharacters, UnexpectedToken
 
 from poolkeeper.formula import syntax
 from poolkeeper.formula.errors import SYNTAX_ERROR, TOO_LONG, FormulaError, Position
-from poolkeeper.formula.syntax import Assignment, Formula, Term
+from poolkeeper.formula.syntax import AssignmentStatement, Formula, Term
 
 MAX_CHARACTERS = 8192
 MAX_STATEMENTS = 100
@@ -43,7 +43,7 @@ def parse_lone_expression(text: str) -> Term:
     return cast(Term, _parse(text, "lone_expression")[0])
 
 
-def _parse(text: str, start: str) -> tuple[Assignment | Term, ...]:
+def _parse(text: str, start: str) -> tuple[AssignmentStatement | Term, ...]:
     if len(text) > MAX_CHARACTERS:
         first_excess = Position(
             text.count("\n", 0, MAX_CHARACTERS) + 1, MAX_CHARACTERS - text.rfind("\n", 0, MAX_CHARACTERS)
@@ -51,7 +51,7 @@ def _parse(text: str, start: str) -> tuple[Assignment | Term, ...]:
         cause = f"The formula has {len(text)} characters; the limit is {MAX_CHARACTERS}"
         raise FormulaError(TOO_LONG, *first_excess, cause)
     try:
-        roots = cast(tuple[Assignment | Term, ...], _lark().parse(text, start=start))
+        roots = cast(tuple[AssignmentStatement | Term, ...], _lark().parse(text, start=start))
     except UnexpectedCharacters as error:
         hint = f": {_CHARACTER_HINTS[error.char]}" if error.char in _CHARACTER_HINTS else ""
         cause = f"Unexpected character {error.char!r}{hint}"
@@ -106,13 +106,13 @@ def _groups(parts: Sequence[Any], size: int) -> "zip[tuple[Any, ...]]":
 class _TreeBuilder(Transformer[Token, Any]):
     """Builds the syntax tree. Lark calls the method that is named after each rule of grammar.lark."""
 
-    def formula(self, *nodes: Assignment | Term) -> tuple[Assignment | Term, ...]:
+    def formula(self, *nodes: AssignmentStatement | Term) -> tuple[AssignmentStatement | Term, ...]:
         return nodes
 
     lone_expression = arguments = formula
 
-    def assignment(self, name: Token, value: Term) -> Assignment:
-        return Assignment(_position(name), str(name), value)
+    def assignment(self, name: Token, value: Term) -> AssignmentStatement:
+        return AssignmentStatement(_position(name), str(name), value)
 
     def expression(self, *parts: Any) -> Term:
         cases = tuple(syntax.Case(_position(mark), test, result) for test, mark, result in _groups(parts[:-1], 3))

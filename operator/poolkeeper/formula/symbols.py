@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from poolkeeper.formula.errors import Fault, did_you_mean
-from poolkeeper.formula.syntax import Assignment, Name, Term
+from poolkeeper.formula.syntax import AssignmentStatement, Name, Term
 from poolkeeper.formula.values import TICKS_PER_MICROSECOND, TICKS_PER_SECOND, Interval, Value
 
 DEDICATED_TARGET = "$TargetDedicatedNodes"
@@ -87,7 +87,7 @@ def assigned_variable(written: str) -> str:
     return name
 
 
-def is_outranked(assignment: Assignment, earlier: Assignment | None) -> bool:
+def is_outranked(assignment: AssignmentStatement, earlier: AssignmentStatement | None) -> bool:
     """Whether the assignment is ignored: once a target is set by its full name, setting its alias changes nothing."""
     return assignment.name in ALIASES and earlier is not None and earlier.name not in ALIASES
 

@@ -101,7 +101,7 @@ Term: TypeAlias = Literal | Name | Prefix | Chain | Conditional | Call | Member 
 
 
 @dataclass(frozen=True, slots=True)
-class Assignment:
+class AssignmentStatement:
     """A statement that sets a variable."""
 
     position: Position
@@ -113,12 +113,12 @@ class Assignment:
 class Formula:
     """A whole parsed formula, as `parse` returns it and `evaluate` takes it."""
 
-    statements: tuple[Assignment | Term, ...]
+    statements: tuple[AssignmentStatement | Term, ...]
 
 
-def children(node: Assignment | Term) -> tuple[Term, ...]:
+def children(node: AssignmentStatement | Term) -> tuple[Term, ...]:
     match node:
-        case Assignment(value=only) | Prefix(operand=only) | Member(owner=only):
+        case AssignmentStatement(value=only) | Prefix(operand=only) | Member(owner=only):
             return (only,)
         case Chain():
             return (node.first, *(link.operand for link in node.links))
@@ -132,7 +132,7 @@ def children(node: Assignment | Term) -> tuple[Term, ...]:
             return ()
 
 
-def walk(root: Assignment | Term) -> Iterator[tuple[Assignment | Term, int]]:
+def walk(root: AssignmentStatement | Term) -> Iterator[tuple[AssignmentStatement | Term, int]]:
     """Yields every node with its depth, from left to right. It can't recurse, since it finds trees that are too
     deep."""
     waiting = [(root, 0)]

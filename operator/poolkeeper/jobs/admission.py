@@ -116,7 +116,7 @@ def _keeps_running(job: Job, pool_state: JobPoolState, cause: Cause | None) -> b
 
 def _why_never_runs(job: Job, pool: Pool, findings: Sequence[Cause]) -> Cause | None:
     unsupported = next((cause for cause in findings if cause.reason is not Reason.FIELD_IGNORED), None)
-    return mistakes.in_sizes(job.spec) or _why_too_large(job, pool) or _why_no_storage(job, pool) or unsupported
+    return mistakes.size_too_small(job.spec) or _why_too_large(job, pool) or _why_no_storage(job, pool) or unsupported
 
 
 def _why_too_large(job: Job, pool: Pool) -> Cause | None:

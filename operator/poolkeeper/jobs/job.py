@@ -15,7 +15,7 @@ from poolkeeper.jobs.funds import NO_FUNDS, Funds
 from poolkeeper.jobs.gates import Downstream, Upstream
 from poolkeeper.jobs.indexes import NO_INDEXES, including, united
 from poolkeeper.jobs.items import Items
-from poolkeeper.jobs.job_state import JobState
+from poolkeeper.jobs.job_progress import JobProgress
 from poolkeeper.jobs.ledger import (
     Ledger,
     Pairing,
@@ -58,7 +58,7 @@ def _stored(cause: Cause) -> StoredCause:
     return StoredCause(str(cause.reason), cause.message)
 
 
-class Job(JobState):
+class Job(JobProgress):
     """Applies everything that happens to one job: edits, upstream changes, assignments, task events and reruns."""
 
     __slots__ = ("_requeued", "_tries", "_whole_snapshot")

@@ -19,7 +19,7 @@ def size_in_bytes(field: str, size: int | None) -> Cause | None:
     return Cause(Reason.SIZE_IN_BYTES, f"{field} is only {size} bytes; give it a unit, such as 4000Mi or 4Gi")
 
 
-def in_sizes(spec: JobSpec) -> Cause | None:
+def size_too_small(spec: JobSpec) -> Cause | None:
     resources = spec.resources
     return size_in_bytes("resources.memory", resources.memory) or size_in_bytes("resources.disk", resources.disk)
 

@@ -7,7 +7,7 @@ from poolkeeper.jobs.items import Items
 _SHOWN_CHARACTERS = 80
 
 
-def why_out_of_order(own: Items, upstream: Items, upstream_name: str) -> str:
+def why_items_misaligned(own: Items, upstream: Items, upstream_name: str) -> str:
     """Returns a message for the user. Empty if each index means the same in both jobs, or their items are unrelated."""
     count = min(len(own.items), len(upstream.items))
     index = _first_misplaced(count, own.items.__getitem__, upstream.items.__getitem__)

@@ -9,7 +9,7 @@ from pyroaring import FrozenBitMap
 
 from poolkeeper.api.job import JobSpec
 from poolkeeper.jobs.indexes import NO_COUNTS, NO_INDEXES, frozen
-from poolkeeper.jobs.job_state import JobState
+from poolkeeper.jobs.job_progress import JobProgress
 from poolkeeper.jobs.ledger import Durations, Ledger, PoolShare
 from poolkeeper.jobs.memory_retries import memory_failures
 from poolkeeper.jobs.pool_state import JobPoolState
@@ -21,7 +21,7 @@ _NO_TRIES = TryCounts()
 _NO_RUN_TIMES = RunTimes(Durations(), 0.0, _EMPTY_MAPPING, _EMPTY_MAPPING)
 
 
-def whole_snapshot(job: JobState) -> JobSnapshot:
+def whole_snapshot(job: JobProgress) -> JobSnapshot:
     """The job's snapshot as if one pool had the whole job, and `maxCost` held no task back."""
     ledger = job.ledger
     spec = job.spec
@@ -62,7 +62,7 @@ def whole_snapshot(job: JobState) -> JobSnapshot:
     )
 
 
-def snapshot_in(job: JobState, whole: JobSnapshot, pool_state: JobPoolState, share: PoolShare | None) -> JobSnapshot:
+def snapshot_in(job: JobProgress, whole: JobSnapshot, pool_state: JobPoolState, share: PoolShare | None) -> JobSnapshot:
     """Narrows the snapshot of the whole job to one pool."""
     spec = job.spec
     submitted = whole.submitted
@@ -124,7 +124,7 @@ def _parallelism(spec: JobSpec) -> float:
     return spec.parallelism or math.inf
 
 
-def _may_start(job: JobState) -> bool:
+def _may_start(job: JobProgress) -> bool:
     ledger = job.ledger
     if job.is_deleting or job.task.inputs is None or ledger.verdict is not None:
         return False
@@ -148,7 +148,7 @@ def _run_times(ledger: Ledger) -> RunTimes:
     return _NO_RUN_TIMES
 
 
-def _sample(job: JobState) -> Sequence[FrozenBitMap]:
+def _sample(job: JobProgress) -> Sequence[FrozenBitMap]:
     """The tasks to run first. Changing the order pays only where a deadline can affect which nodes the job gets."""
     if job.spec.finish_within is None or job.spec.in_order:
         return ()

@@ -15,11 +15,11 @@ _WAITERS = ThreadPoolExecutor(max_workers=2**16, thread_name_prefix="command")
 
 
 async def run_command(
-    argv: Sequence[str], env: Mapping[str, str], folder: Path, warned: asyncio.Event | None = None
+    argv: Sequence[str], env: Mapping[str, str], folder: Path, send_sigterm: asyncio.Event | None = None
 ) -> int:
     """Return the exit code as a shell would. Output goes to stdout.txt and stderr.txt in `folder`.
 
-    Cancelling ends the command with its children. Setting `warned` sends them SIGTERM.
+    Cancelling ends the command with its children. Setting `send_sigterm` sends them SIGTERM.
     A command that can't start raises OSError.
     """
     folder.mkdir(parents=True, exist_ok=True)
@@ -36,8 +36,8 @@ async def run_command(
         )
     ended = asyncio.get_running_loop().run_in_executor(_WAITERS, process.wait)
     warning = None
-    if warned:
-        warning = asyncio.create_task(_terminate_when_warned(warned, process.pid))
+    if send_sigterm:
+        warning = asyncio.create_task(_terminate_when_warned(send_sigterm, process.pid))
     try:
         code = await asyncio.shield(ended)
     finally:
@@ -49,8 +49,8 @@ async def run_command(
     return 128 - code if killed_by_signal else code
 
 
-async def _terminate_when_warned(warned: asyncio.Event, group: int) -> None:
-    await warned.wait()
+async def _terminate_when_warned(send_sigterm: asyncio.Event, group: int) -> None:
+    await send_sigterm.wait()
     _signal_group(group, signal.SIGTERM)
 
 

@@ -10,7 +10,7 @@ from poolkeeper.backends.azure.client import AccountPools, AzureApiError, JobSum
 from poolkeeper.backends.azure.task_state import Block, TaskState
 from poolkeeper.backends.azure.wire import Json, metadata, seconds
 from poolkeeper.backends.history import RunId
-from poolkeeper.simulation.azure_model import KeptJob, KeptPool, Sizes
+from poolkeeper.simulation.azure_model import MemoryJob, MemoryPool, Sizes
 from poolkeeper.simulation.azure_service import AzureService
 
 _FORMULA_SPACING = 30
@@ -28,11 +28,11 @@ class MemoryAzureClient:
     def __init__(self, cloud: AzureService) -> None:
         self._cloud = cloud
 
-    def _find_pool(self, pool_id: str) -> KeptPool | None:
+    def _find_pool(self, pool_id: str) -> MemoryPool | None:
         self._cloud.catch_up()
         return self._cloud.pools.get(pool_id.lower())
 
-    def _pool_to_change(self, pool_id: str) -> KeptPool:
+    def _pool_to_change(self, pool_id: str) -> MemoryPool:
         """Return the pool with a new version, or raise the error that Azure gives."""
         pool = self._find_pool(pool_id)
         if pool is None:
@@ -43,7 +43,7 @@ class MemoryAzureClient:
         pool.changed()
         return pool
 
-    def _job(self, job_id: str, *states: str) -> KeptJob | None:
+    def _job(self, job_id: str, *states: str) -> MemoryJob | None:
         """Return the job if it exists and, where `states` are given, is in one of them."""
         self._cloud.catch_up()
         job = self._cloud.jobs.get(job_id)

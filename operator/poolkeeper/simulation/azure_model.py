@@ -24,7 +24,7 @@ class KeptTask:
     """The in-memory service's record of one Azure task, which is one try."""
 
     id: str
-    job: "KeptJob"
+    job: "MemoryJob"
     run: Try
     slots: int
     timeout: float | None
@@ -35,7 +35,7 @@ class KeptTask:
 
 
 @dataclass(eq=False)
-class KeptJob:
+class MemoryJob:
     """The in-memory service's record of one Azure job, with its queued and running tasks."""
 
     summary: JobSummary
@@ -137,7 +137,7 @@ class Sample(NamedTuple):
 
 
 @dataclass(eq=False)
-class KeptPool:
+class MemoryPool:
     """The in-memory service's record of one Azure pool, with its nodes and its autoscale state."""
 
     # The pool's settings, as they were sent.

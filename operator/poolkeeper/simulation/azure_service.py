@@ -10,7 +10,7 @@ from poolkeeper.clock import Clock
 from poolkeeper.formula import Evaluation, FormulaError, PoolState, evaluate, parse
 from poolkeeper.formula.generate import SIGNATURE
 from poolkeeper.formula.syntax import Formula
-from poolkeeper.simulation.azure_model import KeptJob, KeptPool, KeptTask, Sample, Sizes, wire_time
+from poolkeeper.simulation.azure_model import KeptTask, MemoryJob, MemoryPool, Sample, Sizes, wire_time
 from poolkeeper.simulation.cloud import Cloud, Script, Try, Vm
 from poolkeeper.simulation.scenario import Assumptions, Report
 from poolkeeper.simulation.trace import Trace
@@ -44,13 +44,13 @@ class AzureService(Cloud):
     def __init__(self, clock: Clock, script: Script, trace: Trace, assumptions: Assumptions, report: Report) -> None:
         super().__init__(clock, script, trace, assumptions, report)
         # Pools by lower-case id. Jobs in the order that they were made, and those of them that have not completed.
-        self.pools: dict[str, KeptPool] = {}
-        self.jobs: dict[str, KeptJob] = {}
-        self.live_jobs: dict[str, KeptJob] = {}
+        self.pools: dict[str, MemoryPool] = {}
+        self.jobs: dict[str, MemoryJob] = {}
+        self.live_jobs: dict[str, MemoryJob] = {}
         self.job_quota = math.inf
         # Each pool's active jobs, in the order that they get nodes.
-        self._active_jobs: dict[str, list[KeptJob]] = {}
-        self._pool_of: dict[Vm, KeptPool] = {}
+        self._active_jobs: dict[str, list[MemoryJob]] = {}
+        self._pool_of: dict[Vm, MemoryPool] = {}
         self._running: dict[tuple[Vm, Try], KeptTask] = {}
         self._rand = random.Random(0)
 
@@ -88,12 +88,12 @@ class AzureService(Cloud):
 
     # Jobs and tasks.
 
-    def add_job(self, summary: JobSummary, uid: str) -> KeptJob:
-        job = self.jobs[summary.id] = KeptJob(summary, uid)
+    def add_job(self, summary: JobSummary, uid: str) -> MemoryJob:
+        job = self.jobs[summary.id] = MemoryJob(summary, uid)
         self.move_job(job, "active")
         return job
 
-    def move_job(self, job: KeptJob, state: str) -> None:
+    def move_job(self, job: MemoryJob, state: str) -> None:
         """Put the job in a state, and sort its pool's active jobs again. Call this after a change of priority too."""
         job.enter(state)
         self.live_jobs[job.summary.id] = job
@@ -107,7 +107,7 @@ class AzureService(Cloud):
             for task in list(job.running):
                 self.end_task(task)
 
-    def _advance_job(self, job: KeptJob) -> None:
+    def _advance_job(self, job: MemoryJob) -> None:
         if job.summary.state == "deleting":
             del self.jobs[job.summary.id], self.live_jobs[job.summary.id]
         elif state := _NEXT_JOB_STATE.get(job.summary.state):
@@ -161,12 +161,12 @@ class AzureService(Cloud):
 
     # Pools and nodes.
 
-    def add_pool(self, body: Json) -> KeptPool:
-        pool = KeptPool(body, self.now)
+    def add_pool(self, body: Json) -> MemoryPool:
+        pool = MemoryPool(body, self.now)
         self.pools[pool.id] = pool
         return pool
 
-    def remove_node(self, pool: KeptPool, vm: Vm) -> None:
+    def remove_node(self, pool: MemoryPool, vm: Vm) -> None:
         self._on_preempted(vm, self._remove_vm(vm))
         del pool.vms[vm], self._pool_of[vm]
         pool.closed.discard(vm)
@@ -181,7 +181,7 @@ class AzureService(Cloud):
                 self._boot(vm)
                 self._pool_of[vm].changed()
 
-    def resize(self, pool: KeptPool, targets: Sizes, drain: bool) -> None:
+    def resize(self, pool: MemoryPool, targets: Sizes, drain: bool) -> None:
         pool.targets = targets
         pool.resizing = True
         pool.allocation_changed_at = self.now
@@ -197,7 +197,7 @@ class AzureService(Cloud):
         pool.changed()
         self._continue_resize(pool)
 
-    def _continue_resize(self, pool: KeptPool) -> None:
+    def _continue_resize(self, pool: MemoryPool) -> None:
         for vm in [vm for vm in pool.vms if vm.leaving and not vm.tries]:
             self.remove_node(pool, vm)
         self._grow(pool, True, pool.targets.dedicated - len(pool.staying(True)))
@@ -209,14 +209,14 @@ class AzureService(Cloud):
         if not waiting and lasted >= _SHORTEST_RESIZE:
             self.end_resize(pool, [_TIMED_OUT] if short else [])
 
-    def _grow(self, pool: KeptPool, dedicated: bool, count: int) -> None:
+    def _grow(self, pool: MemoryPool, dedicated: bool, count: int) -> None:
         for _ in range(count):
             vm = self._add_vm(dedicated, pool.slots)
             pool.vms[vm] = None
             self._pool_of[vm] = pool
             pool.changed()
 
-    def end_resize(self, pool: KeptPool, errors: list[Json]) -> None:
+    def end_resize(self, pool: MemoryPool, errors: list[Json]) -> None:
         pool.resizing = False
         pool.allocation_changed_at = self.now
         pool.resize_errors = errors
@@ -226,7 +226,7 @@ class AzureService(Cloud):
 
     # Autoscale.
 
-    def _sample(self, pool: KeptPool) -> None:
+    def _sample(self, pool: MemoryPool) -> None:
         jobs = self._active_jobs.get(pool.id, ())
         nodes = pool.count_nodes(self.now)
         queued = sum(len(job.queue) for job in jobs)
@@ -247,7 +247,7 @@ class AzureService(Cloud):
             for name, value in sample.values.items():
                 pool.samples.setdefault(name, []).append((sample.taken, value))
 
-    def enable_autoscale(self, pool: KeptPool, formula: str, interval: str) -> None:
+    def enable_autoscale(self, pool: MemoryPool, formula: str, interval: str) -> None:
         if pool.formula is None:
             pool.samples = {}
         pool.formula = formula
@@ -256,7 +256,7 @@ class AzureService(Cloud):
         pool.next_evaluation = self.now + seconds(interval)
         self._apply_formula(pool)
 
-    def evaluate(self, pool: KeptPool, formula: str) -> Evaluation | FormulaError:
+    def evaluate(self, pool: MemoryPool, formula: str) -> Evaluation | FormulaError:
         state = PoolState(self.now, *pool.targets, *pool.held, pool.slots, pool.samples)
         try:
             return evaluate(_parse(formula), state, self._rand)
@@ -268,7 +268,7 @@ class AzureService(Cloud):
             return {"timestamp": wire_time(self.now), "error": {"code": result.code, "message": str(result)}}
         return {"timestamp": wire_time(self.now), "results": result.results}
 
-    def _apply_formula(self, pool: KeptPool) -> None:
+    def _apply_formula(self, pool: MemoryPool) -> None:
         assert pool.formula is not None
         result = self.evaluate(pool, pool.formula)
         pool.last_run = self.describe_run(result)

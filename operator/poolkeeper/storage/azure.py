@@ -20,7 +20,7 @@ from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.api.storage import StorageAddress
 from poolkeeper.settings import Settings
 from poolkeeper.storage import failures
-from poolkeeper.storage.bucket import BucketStore, Token, Tokens, library_options, require_remote
+from poolkeeper.storage.bucket import BucketStore, Token, Tokens, library_options, refuse_own_login_on_loopback
 
 _SCOPE = "https://storage.azure.com/.default"
 _WORKLOAD_VARIABLES = ("AZURE_TENANT_ID", "AZURE_CLIENT_ID", "AZURE_FEDERATED_TOKEN_FILE")
@@ -40,7 +40,7 @@ async def connect(
             credential = await stack.enter_async_context(_token_credential(secret, endpoint, settings))
             tokens = Tokens(lambda: _fetch_token(credential))
         # Without a credential provider, obstore would look for credentials itself, as far as the metadata server.
-        with failures.variables_explained("AZURE_"):
+        with failures.blame_environment_variables("AZURE_"):
             objects = AzureStore(
                 address.bucket,
                 account_name=address.account,
@@ -82,7 +82,7 @@ def _token_credential(secret: Mapping[str, str] | None, endpoint: str, settings:
     if secret is None:
         if all(map(os.environ.get, _WORKLOAD_VARIABLES)):
             return WorkloadIdentityCredential(**options)
-        require_remote(endpoint)
+        refuse_own_login_on_loopback(endpoint)
         return AzureCliCredential()
     tenant, client, password = (secret.get(key) for key in ("tenantId", "clientId", "clientSecret"))
     if not (tenant and client and password):

@@ -59,7 +59,7 @@ async def library_options(endpoint: str, settings: Settings) -> dict[str, Any]:
     return {"client_options": client, "retry_config": retries}
 
 
-def require_remote(endpoint: str) -> None:
+def refuse_own_login_on_loopback(endpoint: str) -> None:
     """Refuses to use this process's own cloud login for an endpoint on loopback.
 
     Looking for a login can reach metadata servers, and the login's tokens are not for a server on this machine.

@@ -67,7 +67,7 @@ def explain(error: Exception, verb: str, url: str) -> Problem:
 
 
 @contextlib.contextmanager
-def variables_explained(prefix: str) -> Iterator[None]:
+def blame_environment_variables(prefix: str) -> Iterator[None]:
     """Turns obstore's failure to start into a `Problem` that names the environment variables with this prefix.
 
     obstore parses its cloud's variables even when it is handed all that it needs.

@@ -16,7 +16,7 @@ from poolkeeper.api.storage import StorageAddress
 from poolkeeper.google_key import SCOPE, key_credentials
 from poolkeeper.settings import Settings
 from poolkeeper.storage import failures
-from poolkeeper.storage.bucket import BucketStore, Token, Tokens, library_options, require_remote
+from poolkeeper.storage.bucket import BucketStore, Token, Tokens, library_options, refuse_own_login_on_loopback
 
 _ADVICE = "run `gcloud auth application-default login`, or set storage.credentialsSecret"
 
@@ -29,7 +29,7 @@ async def connect(
     credentials = await asyncio.to_thread(_credentials, secret, endpoint)
     tokens = Tokens(lambda: asyncio.to_thread(_fetch_token, credentials))
     # Without a credential provider, obstore would look for credentials itself, as far as the metadata server.
-    with failures.variables_explained("GOOGLE_"):
+    with failures.blame_environment_variables("GOOGLE_"):
         objects = GCSStore(
             address.bucket,
             base_url=endpoint,
@@ -42,7 +42,7 @@ async def connect(
 
 def _credentials(secret: Mapping[str, str] | None, endpoint: str) -> Credentials:
     if secret is None:
-        require_remote(endpoint)
+        refuse_own_login_on_loopback(endpoint)
         try:
             credentials, _ = google.auth.default(scopes=[SCOPE])
         except GoogleAuthError:

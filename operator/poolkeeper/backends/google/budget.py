@@ -260,7 +260,7 @@ class Budget:
             last_pending_rank = next((job.snapshot.rank for job in reversed(jobs) if job.slots_wanted), None)
         for job in jobs:
             snapshot = job.snapshot
-            if snapshot.stale or not job.was_read:
+            if snapshot.stale or not job.checked_since_restart:
                 # The job's waves may have begun to run since they were last read.
                 continue
             if snapshot.is_at_cap:

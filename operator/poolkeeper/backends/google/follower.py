@@ -110,7 +110,7 @@ class Follower:
         state.stopping = found.state in _STOPPING
         state.busy_tasks = 0 if ended else counts.running + counts.assigned
         state.count_nodes()
-        if not self._job.was_read:
+        if not self._job.checked_since_restart:
             state.resume_timers(found.scheduled_at)
         complete = await self._read_results(client, counts, ended, uncounted=ended and found.counts is None)
         if ended:

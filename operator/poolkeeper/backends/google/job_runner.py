@@ -117,7 +117,7 @@ class JobRunner:
         finally:
             self.report()
         self._was_read = True
-        job.was_read = True
+        job.checked_since_restart = True
 
     async def carry_out(self, client: GoogleClient, planned_for: PoolSpec) -> None:
         """Cancel and create Batch jobs until Google agrees with the provider state.

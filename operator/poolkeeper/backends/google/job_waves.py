@@ -8,7 +8,7 @@ from pyroaring import AbstractBitMap
 from poolkeeper.api.conditions import Cause
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.google import names, provider_state
-from poolkeeper.backends.google.provider_state import StoredWaves, Terms, Wave
+from poolkeeper.backends.google.provider_state import StoredWaves, Wave, WaveSettings
 from poolkeeper.backends.google.wave_state import WaveState
 from poolkeeper.backends.history import RunId
 from poolkeeper.jobs.indexes import Tally
@@ -59,7 +59,7 @@ class JobWaves:
         self.accumulating_since: float | None = None
         self.worthwhile_wave: WaveSize | None = None
         # False while the job has waves from before a restart that Google has not been asked about.
-        self.was_read = not snapshot.submitted
+        self.checked_since_restart = not snapshot.submitted
         self.task_events: list[TaskEvent] = []
         self._provider_state: ProviderState = {}
         self._changed = False
@@ -87,7 +87,7 @@ class JobWaves:
         known = self.states
         self.states = {}
         for wave in parsed.waves:
-            terms = wave.terms or Terms.of(self.snapshot.task, wave.attempt - 1, node)
+            terms = wave.terms or WaveSettings.of(self.snapshot.task, wave.attempt - 1, node)
             state = known.get(wave.number) or WaveState(wave, terms, now)
             self.states[wave.number] = state
             if wave.terms is None:
@@ -193,7 +193,7 @@ class JobWaves:
         if indexes:
             self._change(state, replace(state.wave, unreported=state.wave.unreported - indexes))
 
-    def count_vm_timeouts(self, index: int, times: int) -> int:
+    def add_vm_timeouts(self, index: int, times: int) -> int:
         self._changed = True
         return self.vm_timeouts.add(index, times)
 

@@ -10,7 +10,7 @@ from poolkeeper.backends.google import costs, waves
 from poolkeeper.backends.google.budget import packing_of
 from poolkeeper.backends.google.job_waves import JobWaves
 from poolkeeper.backends.google.order import google_of, tasks_per_vm
-from poolkeeper.backends.google.provider_state import Terms, VmClass, Wave
+from poolkeeper.backends.google.provider_state import VmClass, Wave, WaveSettings
 from poolkeeper.backends.google.quota import Amounts, PoolQuotaUsage, ProjectQuota
 from poolkeeper.backends.google.wave_state import WaveState
 from poolkeeper.jobs.pool import Pool
@@ -66,7 +66,7 @@ class PoolQuota:
             self._costs[shape] = self.region.charged(cost, shape.vm_class is VmClass.SPOT, google.quota_limits)
         return self._costs[shape]
 
-    def _shape(self, wave: Wave, terms: Terms) -> _VmShape:
+    def _shape(self, wave: Wave, terms: WaveSettings) -> _VmShape:
         return _VmShape(wave.vm_class, (terms.disk or 0) * tasks_per_vm(packing_of(self._pool), terms.request, wave))
 
     def count(self, jobs: Sequence[JobWaves], only_seen: bool = False) -> None:

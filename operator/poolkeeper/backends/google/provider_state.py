@@ -24,7 +24,7 @@ class VmClass(StrEnum):
 
 
 @dataclass(frozen=True)
-class Terms:
+class WaveSettings:
     """The request, disk and timeout that a wave was created with. The job's own may be edited while the wave runs."""
 
     request: Resources
@@ -32,7 +32,7 @@ class Terms:
     timeout: float | None = None
 
     @classmethod
-    def of(cls, task: TaskSpec, memory_failures: int, node: Resources) -> "Terms":
+    def of(cls, task: TaskSpec, memory_failures: int, node: Resources) -> "WaveSettings":
         return cls(task.request(memory_failures, node), task.disk, task.timeout)
 
     def applied_to(self, task: TaskSpec) -> TaskSpec:
@@ -60,7 +60,7 @@ class Wave:
     # The value of `StoredWaves.failed_starts` when the wave opened.
     after_failed_starts: int = 0
     # None if an earlier release stored the wave.
-    terms: Terms | None = None
+    terms: WaveSettings | None = None
 
     @property
     def vm_class(self) -> VmClass:

@@ -118,7 +118,7 @@ class WaveResults:
         """Return True if the task likely brought its VM down, and so fails. Otherwise it reruns, spending no retry."""
         vm_timeouts = 0
         if history.vm_timeouts:
-            vm_timeouts = self._job.count_vm_timeouts(index, history.vm_timeouts)
+            vm_timeouts = self._job.add_vm_timeouts(index, history.vm_timeouts)
         if history.exit_code == VM_SILENT and vm_timeouts > FREE_VM_TIMEOUTS and self._state.per_node == 1:
             message = (
                 f"its VM stopped reporting {vm_timeouts} times, the last time with only this task on it; "

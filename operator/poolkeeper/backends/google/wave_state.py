@@ -2,14 +2,14 @@
 
 import math
 
-from poolkeeper.backends.google.provider_state import Terms, Wave
+from poolkeeper.backends.google.provider_state import Wave, WaveSettings
 from poolkeeper.backends.google.states import Shortage
 
 
 class WaveState:
     """An open wave, with what Google last showed of it and the counts of VMs that follow. Kept only in memory."""
 
-    def __init__(self, wave: Wave, terms: Terms, now: float) -> None:
+    def __init__(self, wave: Wave, terms: WaveSettings, now: float) -> None:
         # Change `wave` only through `JobWaves`, which keeps the provider state up to date.
         self.wave = wave
         self.terms = terms

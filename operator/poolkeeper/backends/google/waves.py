@@ -7,7 +7,7 @@ from pyroaring import AbstractBitMap, BitMap
 
 from poolkeeper.backends.google import launcher
 from poolkeeper.backends.google.job_waves import JobWaves
-from poolkeeper.backends.google.provider_state import Terms, VmClass, Wave
+from poolkeeper.backends.google.provider_state import VmClass, Wave, WaveSettings
 from poolkeeper.jobs.indexes import first
 from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.planning.packing import Packing
@@ -95,7 +95,7 @@ def next_wave(job: JobWaves, packing: Packing, limits: WaveLimits, now: float) -
     to_isolate = _tasks_to_isolate(job)
     alone = candidates.min() in to_isolate
     candidates = (candidates & to_isolate) if alone else (candidates - to_isolate)
-    terms = Terms.of(snapshot.task, memory_failures, packing.node)
+    terms = WaveSettings.of(snapshot.task, memory_failures, packing.node)
     per_node = 1 if alone else packing.per_node(terms.request)
     slots = min(job.slots_wanted, len(candidates), min(limits.nodes, MAX_VMS) * per_node, MAX_PARALLEL_TASKS)
     max_tasks = min(

@@ -6,7 +6,7 @@ from poolkeeper.api import names
 from poolkeeper.backends.accounts import run_concurrently
 from poolkeeper.backends.kube_api import METADATA_LIST, KubeApi, pages
 from poolkeeper.backends.kubernetes.calls import PodCalls
-from poolkeeper.backends.kubernetes.pods import OURS, pods_path
+from poolkeeper.backends.kubernetes.pods import TASK_POD_SELECTOR, pods_path
 
 
 async def remove_unowned_pods(
@@ -18,7 +18,7 @@ async def remove_unowned_pods(
     """
 
     async def remove_from(namespace: str) -> None:
-        async for page in pages(api, pods_path(namespace), {"labelSelector": OURS}, METADATA_LIST):
+        async for page in pages(api, pods_path(namespace), {"labelSelector": TASK_POD_SELECTOR}, METADATA_LIST):
             pods = [item["metadata"] for item in page["items"] or ()]
             owned = owned_uids() if pods else ()
             await run_concurrently(
@@ -38,7 +38,7 @@ async def remove_finalizers(api: KubeApi, namespaces: Sequence[str]) -> None:
     """
 
     async def remove_from(namespace: str) -> None:
-        async for page in pages(api, pods_path(namespace), {"labelSelector": OURS}, METADATA_LIST):
+        async for page in pages(api, pods_path(namespace), {"labelSelector": TASK_POD_SELECTOR}, METADATA_LIST):
             pods = [item["metadata"] for item in page["items"] or ()]
             await run_concurrently(
                 PodCalls(api, meta["namespace"]).remove_finalizer(meta["name"], meta["uid"])

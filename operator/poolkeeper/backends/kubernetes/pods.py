@@ -16,7 +16,7 @@ from poolkeeper.backends.kubernetes.try_spec import TrySpec
 CONTAINER = "task"
 _OUR_LABELS = (names.JOB_UID_LABEL, names.INDEX_LABEL)
 # The label selector for the pods of all tasks.
-OURS = ",".join(_OUR_LABELS)
+TASK_POD_SELECTOR = ",".join(_OUR_LABELS)
 
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "ImageInspectError")
 _CREATE_FAILURES = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError", "CrashLoopBackOff")
@@ -62,7 +62,7 @@ class Pod:
     # Why the pod isn't scheduled or doesn't start, in the cluster's words.
     wait_cause: Cause | None
     # Whether the pod's node has stopped reporting.
-    is_out_of_touch: bool
+    node_is_silent: bool
     # The pod's scheduling gates. Kueue holds a pod with one until its queue has quota.
     gates: tuple[str, ...] = ()
 
@@ -114,7 +114,7 @@ def read_pod(body: Json) -> Pod | None:
         timed_out=names.TIMED_OUT_ANNOTATION in annotations or status.get("reason") == "DeadlineExceeded",
         disruption=disruption_of(body, state),
         wait_cause=wait_cause_of_status(status),
-        is_out_of_touch="running" in state and _is_marked_not_ready(status),
+        node_is_silent="running" in state and _is_marked_not_ready(status),
         gates=tuple(gate["name"] for gate in body["spec"].get("schedulingGates", ())),
     )
 

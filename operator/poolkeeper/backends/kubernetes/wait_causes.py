@@ -98,7 +98,7 @@ def of_pod(pod: Pod, unchanged_for: float, now: float) -> Cause | None:
 def is_lost(pod: Pod, now: float) -> bool:
     """Whether the pod's node has stopped reporting, or has failed to end the pod long after its deletion."""
     is_overdue = pod.deadline is not None and now > pod.deadline + _OVERDUE
-    return pod.stage is not Stage.ENDED and (pod.is_out_of_touch or is_overdue)
+    return pod.stage is not Stage.ENDED and (pod.node_is_silent or is_overdue)
 
 
 def node_lost(pod: Pod) -> Cause:

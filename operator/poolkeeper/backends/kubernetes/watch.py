@@ -12,7 +12,7 @@ from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.backends.kube_api import FORBIDDEN, ApiError, Json, KubeApi, pages
 from poolkeeper.backends.kubernetes.calls import PodCalls
 from poolkeeper.backends.kubernetes.kept_output import KeptOutput
-from poolkeeper.backends.kubernetes.pods import OURS, Pod, Stage, pods_path, read_pod
+from poolkeeper.backends.kubernetes.pods import TASK_POD_SELECTOR, Pod, Stage, pods_path, read_pod
 
 log = logging.getLogger(__name__)
 
@@ -141,7 +141,7 @@ class PodWatch:
     async def _list(self) -> str:
         listed = set()
         version = ""
-        async for page in pages(self._api, pods_path(self._namespace), {"labelSelector": OURS}):
+        async for page in pages(self._api, pods_path(self._namespace), {"labelSelector": TASK_POD_SELECTOR}):
             version = page["metadata"]["resourceVersion"]
             for body in page["items"]:
                 listed.add(body["metadata"]["uid"])
@@ -155,7 +155,7 @@ class PodWatch:
 
     async def _follow(self, version: str) -> str:
         """Runs one watch. Returns the resourceVersion to go on from, or "" if the pods must be listed again."""
-        query = {"labelSelector": OURS, "resourceVersion": version, "allowWatchBookmarks": "true"}
+        query = {"labelSelector": TASK_POD_SELECTOR, "resourceVersion": version, "allowWatchBookmarks": "true"}
         async for event in self._api.watch(pods_path(self._namespace), query):
             if event["type"] == "ERROR":
                 error = event["object"]

@@ -78,7 +78,7 @@ def _start(account: Account, task: TaskRecord, node: NodeRecord) -> None:
     task.node = node
     task.started_at = now()
     queueing.move(task, "running")
-    task.warned = asyncio.Event()
+    task.send_sigterm = asyncio.Event()
     task.runner = asyncio.create_task(process.run(account, task, node))
     task.runner.add_done_callback(lambda runner: _finish(account, task, node, runner))
     time_limit = seconds_in(task.body.get("constraints", {}), "maxWallClockTime", math.inf)
@@ -89,8 +89,8 @@ def _start(account: Account, task: TaskRecord, node: NodeRecord) -> None:
 
 async def _end_at_time_limit(account: Account, task: TaskRecord, seconds: float) -> None:
     await asyncio.sleep(seconds)
-    if account.behaviour.warns_at_time_limit and task.warned:
-        task.warned.set()
+    if account.behaviour.warns_at_time_limit and task.send_sigterm:
+        task.send_sigterm.set()
         await asyncio.sleep(SECONDS_AFTER_WARNING)
     stop([task], "timeout")
 
@@ -112,7 +112,7 @@ def _finish(account: Account, task: TaskRecord, node: NodeRecord, runner: asynci
         _delete(task)
     elif stop_reason in ("requeue", "preempt"):
         _interrupt(account, task, preempted=stop_reason == "preempt")
-    elif task.warned and task.warned.is_set() and not stop_reason:
+    elif task.send_sigterm and task.send_sigterm.is_set() and not stop_reason:
         _complete(account, task, node, _KILLED, _killed(account, "timeout"))
     elif stop_reason or runner.cancelled():
         _complete(account, task, node, _KILLED, _killed(account, stop_reason))

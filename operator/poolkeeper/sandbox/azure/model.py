@@ -198,7 +198,7 @@ class TaskRecord(Resource):
     folder: Path | None = None
     container: Container | None = None  # as the node agent last created it
     runner: asyncio.Task[int] | None = None
-    warned: asyncio.Event | None = None  # set this event to send SIGTERM to the task's process
+    send_sigterm: asyncio.Event | None = None  # set this event to send SIGTERM to the task's process
     stop_reason: StopReason | None = None
     started_at: float | None = None
     exit_code: int | None = None

@@ -80,7 +80,7 @@ async def _run_on_host(task: TaskRecord, variables: dict[str, str], folder: Path
     for stream in _STREAMS:
         (folder / "wd" / stream).symlink_to(folder / stream)
     try:
-        return await run_command(argv, variables, folder / "wd", task.warned)
+        return await run_command(argv, variables, folder / "wd", task.send_sigterm)
     finally:
         for stream in _STREAMS:
             (folder / "wd" / stream).unlink(missing_ok=True)

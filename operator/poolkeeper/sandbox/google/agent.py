@@ -41,7 +41,7 @@ class Agent:
         task_volumes: Sequence[Message],
         env: dict[str, str],
         folder: Path,
-        warned: asyncio.Event,
+        send_sigterm: asyncio.Event,
     ) -> int:
         try:
             if runnable.HasField("container"):
@@ -60,7 +60,7 @@ class Agent:
                 env = await self._emulator_state.mounts.redirect(self._root.name, buckets, env)
             if not argv:
                 return CANNOT_START
-            return await run_command(argv, {"TMPDIR": str(temporary)} | env, folder, warned)
+            return await run_command(argv, {"TMPDIR": str(temporary)} | env, folder, send_sigterm)
         except ContainerError as error:
             (folder / "stderr.txt").write_text(f"{error}\n")
             return CANNOT_START

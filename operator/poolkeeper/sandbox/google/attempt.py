@@ -25,7 +25,7 @@ class Attempt:
         self._agent = agent
         self._spec = job.group.task_spec
         self._stopped: asyncio.Future[int] = asyncio.get_running_loop().create_future()
-        self._warned = asyncio.Event()
+        self._send_sigterm = asyncio.Event()
 
     def stop(self, exit_code: int) -> None:
         if not self._stopped.done():
@@ -104,7 +104,7 @@ class Attempt:
                     (folder / "stderr.txt").write_text(progress)
             await asyncio.sleep(self._agent.pull(runnable))
             with log.capturing(folder, position):
-                return await self._agent.run(runnable, position, self._spec.volumes, env, folder, self._warned)
+                return await self._agent.run(runnable, position, self._spec.volumes, env, folder, self._send_sigterm)
         except OSError:
             return CANNOT_START
         finally:
@@ -126,9 +126,9 @@ class Attempt:
             return 0 if runnable.ignore_exit_status else process.result()
         timed_out = await self.pause(0) in (0, TIMED_OUT)
         if timed_out and self._job.emulator_state.behaviour.warns_at_time_limit:
-            self._warned.set()
+            self._send_sigterm.set()
             await asyncio.wait([process], timeout=SECONDS_AFTER_WARNING)
-            self._warned = asyncio.Event()
+            self._send_sigterm = asyncio.Event()
         await _kill([process])
         if stop_code := await self.pause(0):
             return stop_code

@@ -9,7 +9,7 @@ from google.longrunning import operations_pb2
 from poolkeeper.sandbox.certificates import LOOPBACK, Certificate
 from poolkeeper.sandbox.google.gate import RequestGate
 from poolkeeper.sandbox.google.service import BatchService
-from poolkeeper.sandbox.google.wire import Message, ServiceError, message_class
+from poolkeeper.sandbox.google.wire import Message, RpcError, message_class
 
 
 @asynccontextmanager
@@ -48,7 +48,7 @@ def _handler(gate: RequestGate, rpc: str, request_class: Message, answer: Callab
         resource = request.parent if hasattr(request, "parent") else request.name
         try:
             return await gate.admit(rpc, authorization, resource, lambda: answer(request).SerializeToString())
-        except ServiceError as error:
+        except RpcError as error:
             await context.abort(error.code, str(error))
 
     return grpc.unary_unary_rpc_method_handler(handle, request_deserializer=request_class.FromString)

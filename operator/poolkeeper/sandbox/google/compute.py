@@ -8,7 +8,7 @@ from poolkeeper.sandbox.google.machines import find_machine
 from poolkeeper.sandbox.google.names import Location, project_number
 from poolkeeper.sandbox.google.quotas import Quotas
 from poolkeeper.sandbox.google.scheduler import Scheduler
-from poolkeeper.sandbox.google.wire import ServiceError
+from poolkeeper.sandbox.google.wire import RpcError
 
 Json = dict[str, object]
 # The parameters from a request's path and query.
@@ -76,7 +76,7 @@ class ComputeService:
 
     def _require(self, permission: str) -> None:
         if not self._emulator_state.behaviour.compute_readable:
-            raise ServiceError("PERMISSION_DENIED", f"Required '{permission}' permission")
+            raise RpcError("PERMISSION_DENIED", f"Required '{permission}' permission")
 
     def _visible_quotas(self, location: Location, metrics: Iterable[str]) -> list[Json]:
         limits = self._emulator_state.behaviour.quotas
@@ -91,5 +91,5 @@ class ComputeService:
 def _filter_value(request: Parameters, field: str) -> str:
     match = re.fullmatch(rf'{re.escape(field)} ?= ?"([^"]*)"', request.get("filter", ""))
     if match is None:
-        raise ServiceError("UNIMPLEMENTED", f'the emulator lists these only with the filter {field} = "..."')
+        raise RpcError("UNIMPLEMENTED", f'the emulator lists these only with the filter {field} = "..."')
     return match[1]

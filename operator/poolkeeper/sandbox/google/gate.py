@@ -10,7 +10,7 @@ from typing import Literal, TypeVar, get_args
 from poolkeeper.sandbox.google.behaviour import EmulatorState
 from poolkeeper.sandbox.google.identity import ServiceAccount
 from poolkeeper.sandbox.google.names import project_number
-from poolkeeper.sandbox.google.wire import ServiceError
+from poolkeeper.sandbox.google.wire import RpcError
 
 Fault = Literal["throttle", "error", "hang", "lose_reply"]
 Reply = TypeVar("Reply")
@@ -51,17 +51,17 @@ class RequestGate:
         else:
             api = "batch"
         if not self._account.accepts(authorization, api):
-            raise ServiceError("UNAUTHENTICATED", "Request had invalid authentication credentials.")
+            raise RpcError("UNAUTHENTICATED", "Request had invalid authentication credentials.")
         fault = self._next_fault(rpc)
         if fault == "throttle" or (api != "compute" and not self._is_within_rate(rpc, resource)):
-            raise ServiceError("RESOURCE_EXHAUSTED", f"Quota exceeded for requests per minute of {api}.googleapis.com.")
+            raise RpcError("RESOURCE_EXHAUSTED", f"Quota exceeded for requests per minute of {api}.googleapis.com.")
         if fault == "hang":
             await asyncio.Event().wait()  # until the client gives up
         if fault != "error":
             reply = answer()
             if fault is None:
                 return reply
-        raise ServiceError("UNAVAILABLE", "The service is currently unavailable.")
+        raise RpcError("UNAVAILABLE", "The service is currently unavailable.")
 
     def _next_fault(self, rpc: str) -> Fault | None:
         if self._planned[rpc]:

@@ -7,7 +7,7 @@ from functools import cache
 from google.protobuf.timestamp_pb2 import Timestamp
 from lark import Lark, LarkError, Token, Tree
 
-from poolkeeper.sandbox.google.wire import JobState, Message, ServiceError
+from poolkeeper.sandbox.google.wire import JobState, Message, RpcError
 
 Predicate = Callable[[Message], bool]
 COMPARISONS = {
@@ -45,7 +45,7 @@ def parse_job_filter(text: str, takes_camel_case: bool) -> Predicate:
             return lambda _: True
         return _compile(_parser(takes_camel_case).parse(text))
     except (LarkError, KeyError, ValueError):
-        raise ServiceError("INVALID_ARGUMENT", f"invalid list filter {text[:200]!r}") from None
+        raise RpcError("INVALID_ARGUMENT", f"invalid list filter {text[:200]!r}") from None
 
 
 def _compile(tree: Tree[Token]) -> Predicate:

@@ -9,7 +9,7 @@ from typing import Any
 from poolkeeper.sandbox.google.behaviour import GoogleBehaviour
 from poolkeeper.sandbox.google.job import EmulatedJob
 from poolkeeper.sandbox.google.job_filter import parse_job_filter
-from poolkeeper.sandbox.google.wire import Message, ServiceError, TaskPhase, new, require
+from poolkeeper.sandbox.google.wire import Message, RpcError, TaskPhase, new, require
 
 JOBS_PER_PAGE = 100
 TASKS_PER_PAGE = 500
@@ -18,9 +18,7 @@ TASKS_PER_PAGE = 500
 def page_of_jobs(jobs: list[EmulatedJob], request: Message, behaviour: GoogleBehaviour) -> Message:
     order = re.fullmatch(r"(name|create_time)( desc)?", request.order_by or "create_time desc")
     if order is None:
-        raise ServiceError(
-            "INVALID_ARGUMENT", "order_by field is invalid: use name or create_time, optionally with desc"
-        )
+        raise RpcError("INVALID_ARGUMENT", "order_by field is invalid: use name or create_time, optionally with desc")
     by_name = order[1] == "name"
     descending = bool(order[2])
     matches = parse_job_filter(request.filter, behaviour.filter_takes_camel_case)
@@ -76,6 +74,6 @@ def _read_token(token: str, query: list[str]) -> Any:
     try:
         token_query, cursor = json.loads(base64.urlsafe_b64decode(token))
     except (ValueError, TypeError):
-        raise ServiceError("INVALID_ARGUMENT", "page_token field is invalid") from None
+        raise RpcError("INVALID_ARGUMENT", "page_token field is invalid") from None
     require(token_query == query, "page_token field is invalid: it belongs to another request")
     return cursor

@@ -9,7 +9,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from lark import Lark, LarkError, Token, Tree
 
 from poolkeeper.sandbox.google.job_filter import COMPARISONS
-from poolkeeper.sandbox.google.wire import ServiceError
+from poolkeeper.sandbox.google.wire import RpcError
 
 # An entry's fields by their path, with times in nanoseconds. A field that is left out passes every test, so that
 # a whole job or task can be ruled out from a few fields. A field that is None fails every test.
@@ -45,7 +45,7 @@ def parse_log_filter(text: str) -> Predicate:
             return lambda _: True
         return _compile(_parser().parse(text))
     except (LarkError, ValueError, re.error):
-        raise ServiceError("INVALID_ARGUMENT", f"Unparseable filter: {text[:200]!r}") from None
+        raise RpcError("INVALID_ARGUMENT", f"Unparseable filter: {text[:200]!r}") from None
 
 
 def _compile(tree: Tree[Token]) -> Predicate:

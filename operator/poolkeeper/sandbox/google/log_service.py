@@ -18,7 +18,7 @@ from poolkeeper.sandbox.google.log_filter import Predicate, parse_log_filter
 from poolkeeper.sandbox.google.names import project_number
 from poolkeeper.sandbox.google.scheduler import Scheduler
 from poolkeeper.sandbox.google.task_log import severity
-from poolkeeper.sandbox.google.wire import ServiceError, require
+from poolkeeper.sandbox.google.wire import RpcError, require
 
 Json = dict[str, Any]
 
@@ -61,7 +61,7 @@ class LogService:
         require(order in ("timestamp asc", "timestamp desc"), "orderBy must be timestamp asc or timestamp desc")
         require(0 < size <= _LARGEST_PAGE, f"pageSize must be between 0 and {_LARGEST_PAGE}")
         if not behaviour.logs_readable:
-            raise ServiceError("PERMISSION_DENIED", "Permission denied for all log views")
+            raise RpcError("PERMISSION_DENIED", "Permission denied for all log views")
         text = request.get("filter", "")
         newest_first = order.endswith("desc")
         matches = parse_log_filter(text)
@@ -107,7 +107,7 @@ def _read_token(token: str, query_hash: str) -> tuple[int, _Order | None]:
             if start:
                 start = _Order(*start)
             return pages, start
-    raise ServiceError("INVALID_ARGUMENT", "page_token doesn't match arguments from the request")
+    raise RpcError("INVALID_ARGUMENT", "page_token doesn't match arguments from the request")
 
 
 def _entries(job: EmulatedJob, index: int, search: _LogSearch) -> Iterator[_Entry]:

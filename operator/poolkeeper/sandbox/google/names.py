@@ -4,7 +4,7 @@ import re
 import zlib
 from typing import NamedTuple
 
-from poolkeeper.sandbox.google.wire import ServiceError
+from poolkeeper.sandbox.google.wire import RpcError
 
 
 def project_number(project: str) -> str:
@@ -24,6 +24,6 @@ def parse_name(name: str, *collections: str) -> tuple[Location, list[str]]:
     pattern += "".join(f"/{collection}/([^/]+)" for collection in collections)
     match = re.fullmatch(pattern, name)
     if match is None:
-        raise ServiceError("INVALID_ARGUMENT", f"malformed resource name {name[:200]!r}")
+        raise RpcError("INVALID_ARGUMENT", f"malformed resource name {name[:200]!r}")
     project, region, *ids = match.groups()
     return Location(project_number(project), region), ids

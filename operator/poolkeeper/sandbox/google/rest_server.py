@@ -10,7 +10,7 @@ from poolkeeper.sandbox.certificates import LOOPBACK, Certificate
 from poolkeeper.sandbox.google.compute import ComputeService, Json, Parameters
 from poolkeeper.sandbox.google.gate import LOG_READ, RequestGate
 from poolkeeper.sandbox.google.log_service import LogService
-from poolkeeper.sandbox.google.wire import ServiceError
+from poolkeeper.sandbox.google.wire import RpcError
 
 HTTP_STATUS = {
     "INVALID_ARGUMENT": 400,
@@ -50,7 +50,7 @@ async def _answer(
 ) -> web.Response:
     try:
         answer = await gate.admit(rpc, request.headers.get("Authorization", ""), resource, read)
-    except ServiceError as error:
+    except RpcError as error:
         status = HTTP_STATUS[error.code.name]
         body = {"code": status, "message": str(error), "status": error.code.name}
         return web.json_response({"error": body}, status=status)

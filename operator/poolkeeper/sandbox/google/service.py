@@ -13,7 +13,7 @@ from poolkeeper.sandbox.google.listing import page_of_jobs, page_of_tasks
 from poolkeeper.sandbox.google.names import Location, parse_name
 from poolkeeper.sandbox.google.scheduler import Scheduler
 from poolkeeper.sandbox.google.validation import check_job
-from poolkeeper.sandbox.google.wire import JobState, Message, ServiceError, new, require
+from poolkeeper.sandbox.google.wire import JobState, Message, RpcError, new, require
 
 
 class BatchService:
@@ -90,7 +90,7 @@ class BatchService:
         if not job.has_ended and job.state != JobState.DELETION_IN_PROGRESS:
             self._scheduler.stop(job, JobState.CANCELLATION_IN_PROGRESS)
         elif self._emulator_state.behaviour.cancel_finished_fails:
-            raise ServiceError(
+            raise RpcError(
                 "FAILED_PRECONDITION", f"job {job.internal_name} cannot be cancelled: it is {job.state.name}"
             )
 
@@ -124,9 +124,9 @@ def _request_id(request: Message) -> str:
     return text
 
 
-def _already_exists(job: EmulatedJob) -> ServiceError:
-    return ServiceError("ALREADY_EXISTS", f'Resource "{job.internal_name}" already exists')
+def _already_exists(job: EmulatedJob) -> RpcError:
+    return RpcError("ALREADY_EXISTS", f'Resource "{job.internal_name}" already exists')
 
 
-def _not_found(name: str) -> ServiceError:
-    return ServiceError("NOT_FOUND", f"Resource '{name[:300]}' was not found")
+def _not_found(name: str) -> RpcError:
+    return RpcError("NOT_FOUND", f"Resource '{name[:300]}' was not found")

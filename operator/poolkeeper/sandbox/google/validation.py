@@ -5,7 +5,7 @@ import re
 from google.cloud import batch_v1
 
 from poolkeeper.sandbox.google.behaviour import GoogleBehaviour
-from poolkeeper.sandbox.google.wire import Message, ServiceError, require
+from poolkeeper.sandbox.google.wire import Message, RpcError, require
 
 IN_ORDER = batch_v1.TaskGroup.SchedulingPolicy.IN_ORDER
 MAX_PARALLELISM = 5_000
@@ -78,7 +78,7 @@ def _check_task_spec(spec: Message) -> None:
     require(spec.runnables, "runnables field is required")
     for runnable in spec.runnables:
         if runnable.HasField("barrier"):
-            raise ServiceError("UNIMPLEMENTED", "the emulator does not run barriers")
+            raise RpcError("UNIMPLEMENTED", "the emulator does not run barriers")
         runs = runnable.container.image_uri or runnable.script.text or runnable.script.path
         require(runs, "runnables field is invalid: each needs a script, or a container with an image_uri")
         _check_environment(runnable.environment)

@@ -48,7 +48,7 @@ def copy_of(message: Message) -> Message:
     return copy
 
 
-class ServiceError(Exception):
+class RpcError(Exception):
     """Ends a call with a gRPC status."""
 
     def __init__(self, code: str, text: str) -> None:
@@ -58,4 +58,4 @@ class ServiceError(Exception):
 
 def require(condition: object, text: str) -> None:
     if not condition:
-        raise ServiceError("INVALID_ARGUMENT", text)
+        raise RpcError("INVALID_ARGUMENT", text)

@@ -15,7 +15,7 @@ from aiohttp import web
 from poolkeeper.sandbox.certificates import Certificate
 from poolkeeper.sandbox.storage.objects import StoredObject
 from poolkeeper.sandbox.storage.server import StorageServer, download
-from poolkeeper.sandbox.storage.wire import ServiceError, element, xml_body, xml_response
+from poolkeeper.sandbox.storage.wire import StorageError, element, xml_body, xml_response
 
 _PAGE = 5000
 _FOLDER_METADATA = {"x-ms-meta-hdi_isfolder": "true"}
@@ -68,22 +68,22 @@ class BlobStorage(StorageServer):
             permissions = request.query.get("sp", "")
             is_authenticated = request.query.get("sig") == self._sign(f"{container}\n{permissions}")
             if is_authenticated and permission not in permissions:
-                raise ServiceError(403, "AuthorizationPermissionMismatch")
+                raise StorageError(403, "AuthorizationPermissionMismatch")
         if not is_authenticated:
-            raise ServiceError(403, "AuthenticationFailed")
+            raise StorageError(403, "AuthenticationFailed")
 
     async def _serve(self, request: web.Request) -> web.StreamResponse:
         account, _, rest = unquote(request.rel_url.raw_path).removeprefix("/").partition("/")
         container, _, name = rest.partition("/")
         if account != self.account_name:
-            raise ServiceError(403, "AuthenticationFailed")
+            raise StorageError(403, "AuthenticationFailed")
         if request.method == "GET" and request.query.get("comp") == "list":
             self._authorize(request, container, "l")
             return await self._list(request, container)
         if request.method in ("GET", "HEAD"):
             self._authorize(request, container, "r")
             if not (stored := self._buckets.find(container, name)):
-                raise ServiceError(404, "BlobNotFound")
+                raise StorageError(404, "BlobNotFound")
             metadata = _FOLDER_METADATA if stored.is_folder else self._buckets.metadata(stored)
             return await download(request, stored, {**self._object_headers(stored), **metadata})
         if request.method == "PUT":
@@ -92,7 +92,7 @@ class BlobStorage(StorageServer):
         if request.method == "POST" and request.query.get("comp") == "batch":
             self._authorize(request, container, "d")
             return self._delete_batch(container, await request.text())
-        raise ServiceError(405, "UnsupportedHttpVerb")
+        raise StorageError(405, "UnsupportedHttpVerb")
 
     def _delete_batch(self, container: str, requests: str) -> web.Response:
         paths = re.findall(rf"^DELETE \S*?/{re.escape(container)}/([^\s?]+)", requests, re.MULTILINE)

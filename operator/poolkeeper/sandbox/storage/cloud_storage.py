@@ -13,7 +13,7 @@ from aiohttp import web
 from poolkeeper.sandbox.certificates import Certificate
 from poolkeeper.sandbox.storage.objects import StoredObject
 from poolkeeper.sandbox.storage.server import StorageServer, download
-from poolkeeper.sandbox.storage.wire import ServiceError, element, xml_body, xml_response
+from poolkeeper.sandbox.storage.wire import StorageError, element, xml_body, xml_response
 
 _PAGE = 1000
 
@@ -31,14 +31,14 @@ class CloudStorage(StorageServer):
 
     async def _serve(self, request: web.Request) -> web.StreamResponse:
         if not self._accepts_authorization(request.headers.get("Authorization", "")):
-            raise ServiceError(401, "AuthenticationRequired")
+            raise StorageError(401, "AuthenticationRequired")
         bucket, _, name = unquote(request.rel_url.raw_path).removeprefix("/").partition("/")
         if request.method == "GET" and not name:
             return await self._list(request, bucket)
         if request.method in ("GET", "HEAD"):
             stored = self._buckets.find(bucket, name)
             if not stored or stored.is_folder:
-                raise ServiceError(404, "NoSuchKey")
+                raise StorageError(404, "NoSuchKey")
             return await download(request, stored, {**self._object_headers(stored), **self._buckets.metadata(stored)})
         if "uploadId" in request.query:
             return await self._continue_upload(request, bucket, name)
@@ -52,7 +52,7 @@ class CloudStorage(StorageServer):
         if request.method == "DELETE":
             self._buckets.delete(bucket, name)
             return web.Response(status=204)
-        raise ServiceError(405, "MethodNotAllowed")
+        raise StorageError(405, "MethodNotAllowed")
 
     async def _list(self, request: web.Request, bucket: str) -> web.Response:
         prefix = request.query.get("prefix", "")
@@ -65,7 +65,7 @@ class CloudStorage(StorageServer):
     async def _continue_upload(self, request: web.Request, bucket: str, name: str) -> web.Response:
         upload = request.query["uploadId"]
         if upload not in self.open_uploads:
-            raise ServiceError(404, "NoSuchUpload")
+            raise StorageError(404, "NoSuchUpload")
         if request.method == "PUT":
             part = request.query.get("partNumber", "")
             await self._buckets.put_part(upload, part, request.content.iter_any())

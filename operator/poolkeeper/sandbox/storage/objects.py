@@ -13,7 +13,7 @@ from collections.abc import AsyncIterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from poolkeeper.sandbox.storage.wire import ServiceError
+from poolkeeper.sandbox.storage.wire import StorageError
 
 _OPEN_LISTINGS = 64
 
@@ -77,11 +77,11 @@ class Buckets:
     def _file(self, bucket: str, name: str) -> Path:
         parts = name.split("/") if name else []
         if not re.fullmatch(r"[a-z0-9][a-z0-9._-]+", bucket) or {"", ".", ".."} & set(parts) or "\0" in name:
-            raise ServiceError(400, "InvalidResourceName")
+            raise StorageError(400, "InvalidResourceName")
         file = self._root.joinpath(bucket, *parts)
         # A container can leave a link here, which must not lead the server to the host's files.
         if not Path(os.path.realpath(file)).is_relative_to(os.path.realpath(self._root / bucket)):
-            raise ServiceError(400, "InvalidResourceName")
+            raise StorageError(400, "InvalidResourceName")
         return file
 
     def find(self, bucket: str, name: str) -> StoredObject | None:
@@ -136,7 +136,7 @@ class Buckets:
     ) -> StoredObject:
         files = [self._part(upload, part) for part in parts]
         if not all(file.exists() for file in files):
-            raise ServiceError(400, "InvalidPart")
+            raise StorageError(400, "InvalidPart")
         self._parts(upload).mkdir(parents=True, exist_ok=True)
         joined = self._parts(upload) / "joined"
         try:
@@ -164,7 +164,7 @@ class Buckets:
         try:
             draft.replace(file)
         except (IsADirectoryError, NotADirectoryError):
-            raise ServiceError(409, "PathConflict") from None
+            raise StorageError(409, "PathConflict") from None
         stored = StoredObject(name, file, file.stat())
         self._metadata[stored.generation] = metadata
         return stored

@@ -12,7 +12,7 @@ from aiohttp import web
 
 from poolkeeper.sandbox.certificates import LOOPBACK, Certificate
 from poolkeeper.sandbox.storage.objects import Buckets, StoredObject
-from poolkeeper.sandbox.storage.wire import ServiceError, element, xml_response
+from poolkeeper.sandbox.storage.wire import StorageError, element, xml_response
 
 _CHUNK_BYTES = 2**20
 
@@ -47,7 +47,7 @@ class StorageServer(ABC):
         self.calls[request.method] += 1
         try:
             return await self._serve(request)
-        except ServiceError as error:
+        except StorageError as error:
             return xml_response(element("Error", Code=error.code), error.status)
 
     @abstractmethod
@@ -67,11 +67,11 @@ class StorageServer(ABC):
 async def download(request: web.Request, stored: StoredObject, headers: Mapping[str, str]) -> web.StreamResponse:
     response = web.StreamResponse(headers=headers)
     if request.headers.get("If-Match") not in (None, response.headers["ETag"]):
-        raise ServiceError(412, "ConditionNotMet")
+        raise StorageError(412, "ConditionNotMet")
     start, end, _ = request.http_range.indices(stored.size)
     if "Range" in request.headers:
         if start >= stored.size:
-            raise ServiceError(416, "InvalidRange")
+            raise StorageError(416, "InvalidRange")
         response.set_status(206)
         response.headers["Content-Range"] = f"bytes {start}-{end - 1}/{stored.size}"
     response.content_length = end - start

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 from aiohttp import web
 
 
-class ServiceError(Exception):
+class StorageError(Exception):
     """Ends a request with an HTTP status and the service's error code."""
 
     def __init__(self, status: int, code: str) -> None:
@@ -32,4 +32,4 @@ async def xml_body(request: web.Request) -> ElementTree.Element:
     try:
         return ElementTree.fromstring(await request.read())
     except ElementTree.ParseError:
-        raise ServiceError(400, "MalformedXML") from None
+        raise StorageError(400, "MalformedXML") from None

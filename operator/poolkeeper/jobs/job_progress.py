@@ -16,7 +16,7 @@ from poolkeeper.jobs.snapshot import Age, JobRef, Rank, Urgency
 from poolkeeper.jobs.task import TaskSpec
 
 
-class JobState:
+class JobProgress:
     """Holds a job's spec, ledger and in-memory state, and answers questions about them. It never changes the ledger."""
 
     # There may be many thousands of jobs, most of them waiting or finished.

@@ -18,7 +18,7 @@ TYPED = {
 
 
 @pytest.mark.parametrize(("rewrite", "typed"), [(rewrite, typed) for rewrite in TYPED for typed in TYPED[rewrite]])
-def test_what_people_type(rewrite, typed):
+def test_common_spellings_are_rewritten(rewrite, typed):
     assert rewrite(typed) == TYPED[rewrite][typed]
 
 

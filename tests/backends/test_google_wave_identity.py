@@ -78,7 +78,7 @@ async def test_the_same_tasks_of_a_lost_run_with_the_same_number_do_not_count(op
     }
 
 
-async def test_a_wave_that_is_claimed_and_not_created_is_handed_back_when_its_job_is_held(open_pool, google):
+async def test_an_assigned_wave_not_yet_created_returns_its_tasks_when_its_job_must_wait(open_pool, google):
     google.behaviour.mutations_per_minute = 0
     driven, job = open_pool(), make_job(3)
     await driven.until(lambda: job.submitted, job)

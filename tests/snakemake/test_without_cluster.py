@@ -46,7 +46,8 @@ async def test_tasks_beyond_a_cut_list_of_indexes_are_found_in_the_records():
 
     succeeded, failed = [], []
     verdicts = SimpleNamespace(succeeded=succeeded.append, failed=lambda index, why: failed.append(index))
-    await Follower(SimpleNamespace(watch=watch, tries=tries), "job", 3, verdicts, asyncio.Semaphore(), str).follow(list)
+    client = SimpleNamespace(watch=watch, tries=tries, namespace="default")
+    await Follower(client, "job", 3, verdicts, asyncio.Semaphore(), str).follow(list)
     assert (succeeded, failed) == ([0, 1], [2])
 
 
