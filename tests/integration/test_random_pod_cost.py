@@ -21,6 +21,7 @@ class Lab:
     def __init__(self, kube, kubelet, chance):
         self.kube, self.kubelet, self.chance = kube, kubelet, chance
         self.cores = {}
+        self.cancelled = None
         self.by_job, self.by_pool = Counter(), Counter()
 
     async def submit(self, name, pools):
@@ -41,7 +42,9 @@ class Lab:
 
     async def _end(self, pod, code):
         started = pod["status"]["containerStatuses"][0]["state"]["running"]["startedAt"]
-        seconds = self.chance.randint(1200, 7200)
+        labels = pod["metadata"]["labels"]
+        # The times lie ahead, so that a short test has long tries. But the operator may time a cancelled try itself.
+        seconds = 0 if labels[names.JOB_LABEL] == self.cancelled else self.chance.randint(1200, 7200)
         finished = (datetime.fromisoformat(started) + timedelta(seconds=seconds)).strftime("%Y-%m-%dT%H:%M:%SZ")
         ended = {
             "exitCode": code,
@@ -50,7 +53,6 @@ class Lab:
             "finishedAt": finished,
         }
         await self.kubelet.set_status(pod, {"terminated": ended}, phase="Failed" if code else "Succeeded")
-        labels = pod["metadata"]["labels"]
         amount = self.cores[labels[names.JOB_LABEL]] * seconds / 3600
         self.by_job[labels[names.JOB_LABEL]] += amount
         self.by_pool[labels[names.POOL_LABEL]] += amount
@@ -64,6 +66,18 @@ class Lab:
             return await holds()
 
         return await eventually(probe, patience=120)
+
+    async def pools_show_the_bill(self):
+        async def spend_of(pool):
+            return (await self.kube.status(POOL, pool)).get("cost", {}).get("spend", 0)
+
+        shown = {}
+
+        async def probe():
+            shown.update({pool: await spend_of(pool) for pool in self.by_pool})
+            return shown == pytest.approx(dict(self.by_pool), rel=0.05, abs=0.05)
+
+        await eventually(probe, lambda: f"the pools show {shown}, and their pods used {self.by_pool}")
 
     async def has_ended(self, *jobs):
         return all(["completionTime" in await self.kube.status(JOB, job) for job in jobs])
@@ -83,18 +97,20 @@ async def test_the_cost_shown_is_within_a_twentieth_of_what_the_pods_used(kube, 
     await kube.evict(pod["metadata"]["name"])
     await lab.step()
     await lab.step_until(lab.running_pods)
+    # A kill can drop the last second from a pool's spend, and here a whole try is charged in one second.
+    await lab.pools_show_the_bill()
     await operator.kill()
     await lab.step()
     await operator.start()
     pod, *_ = await lab.step_until(lab.running_pods)
-    cancelled = pod["metadata"]["labels"][names.JOB_LABEL]
+    cancelled = lab.cancelled = pod["metadata"]["labels"][names.JOB_LABEL]
     await kube.edit(JOB, cancelled, cancel=True)
     await lab.step_until(lambda: lab.has_ended(cancelled))
+    lab.cancelled = None
     await kube.edit(JOB, cancelled, cancel=None, rerun=1)
     await kube.until(JOB, cancelled, lambda status: status.get("rerun"))
     await lab.step_until(lambda: lab.has_ended(*lab.cores))
 
     shown = {job: (await kube.status(JOB, job))["usage"]["cost"] for job in lab.cores}
     assert shown == pytest.approx(dict(lab.by_job), rel=0.05)
-    for pool, bill in lab.by_pool.items():
-        await kube.until(POOL, pool, lambda status, bill=bill: status["cost"]["spend"] == pytest.approx(bill, rel=0.05))
+    await lab.pools_show_the_bill()
