@@ -35,7 +35,7 @@ SUPERVISED = "POOLKEEPER_SUPERVISED"
 # The value of `Pool.storage_proof` for a storage that has no marker file: any FUSE mount counts as the storage.
 ANY_FUSE_MOUNT = "FUSE"
 MARKER_PREFIX = f"{OWN_FOLDER}/marker-"
-MARKER_IN_CONTAINER = "/.poolkeeper-marker"
+_MARKER_IN_CONTAINER = "/.poolkeeper-marker"
 MARKER_TEXT = b"By this file, poolkeeper's tasks know that this storage is mounted.\n"
 # The grace period after the time limit, for the command to end and the launcher to keep what the command wrote.
 _SECONDS_TO_END = 30
@@ -148,13 +148,15 @@ def storage_variables(task: TaskSpec, mount_path: str, proof: str = "", on_host:
 
 
 def marker_to_bind(task: TaskSpec, proof: str) -> str:
-    """The marker to bind into a container that has no launcher, and perhaps no shell. Empty if there is none.
-
-    Docker starts no container if the source of a `--mount` is missing, whereas `--volume` would make it.
-    """
+    """The marker to bind into a container that has no launcher, and perhaps no shell. Empty if there is none."""
     if task.needs_launcher or proof == ANY_FUSE_MOUNT:
         return ""
     return proof
+
+
+def marker_mount_option(path_on_node: str) -> str:
+    """Docker starts no container if the source of a `--mount` is missing, whereas `--volume` would make it."""
+    return f"--mount type=bind,source={path_on_node},target={_MARKER_IN_CONTAINER}"
 
 
 def time_variables(task: TaskSpec) -> dict[str, str]:

@@ -10,7 +10,7 @@ import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from poolkeeper.sandbox.commands import run_command
 from poolkeeper.sandbox.programs import SandboxError
@@ -206,18 +206,19 @@ def require_bind_sources(options: Sequence[str], on_host: Callable[[str], Path])
 
 
 def _mount(mount: str, host_root: Path) -> str:
-    return "--mount=" + _BIND_SOURCE.sub(lambda found: f"source={_below(host_root, found[1])}", mount)
+    return "--mount=" + _BIND_SOURCE.sub(lambda found: f"source={path_below(host_root, found[1]).resolve()}", mount)
 
 
-def _below(host_root: Path, path: str) -> Path:
-    return host_root.joinpath(*PurePosixPath(os.path.normpath(path)).parts[1:]).resolve()
+def path_below(root: Path, path: str) -> Path:
+    """Return where a VM's path lies under the folder that stands for its root. A `..` can't climb out."""
+    return root / os.path.normpath(f"/{path}").lstrip("/")
 
 
 def _volume(volume: str, host_root: Path) -> str:
     source, colon, rest = volume.partition(":")
     if not colon or not source.startswith("/"):
         return f"--volume={volume}"
-    path = _below(host_root, source)
+    path = path_below(host_root, source).resolve()
     try:
         missing = [folder for folder in (*reversed(path.parents), path) if not folder.exists()]
         for folder in missing:

@@ -82,7 +82,7 @@ def run_options(
         options += ["--volume", volume]
     unquoted = [f"--volume {volume}" for volume in mounts.volumes]
     if mounts.marker:
-        unquoted.append(f"--mount type=bind,source={mounts.marker},target={launcher.MARKER_IN_CONTAINER}")
+        unquoted.append(launcher.marker_mount_option(mounts.marker))
     if mounts.volumes and not mounts.all_attached:
         unquoted.append(f"--env AZ_BATCH_NODE_MOUNTS_DIR={_MOUNTS}")
     return " ".join([shlex.join(options), *unquoted, shlex.join(["--entrypoint", program])])

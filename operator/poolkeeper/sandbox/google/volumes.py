@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from poolkeeper.sandbox.bucket_mounts import MountRules
+from poolkeeper.sandbox.containers import path_below
 from poolkeeper.sandbox.google.wire import Message
 from poolkeeper.sandbox.modes import show_modes
 
@@ -14,7 +15,7 @@ _DIR_MODE = "755"
 
 
 def mount(volume: Message, storage: Path, vm_root: Path) -> None:
-    link = _below(vm_root, volume.mount_path)
+    link = path_below(vm_root, volume.mount_path)
     if link.is_symlink():
         return
     source = _source(volume, storage, vm_root)
@@ -26,11 +27,11 @@ def mount(volume: Message, storage: Path, vm_root: Path) -> None:
 
 def _source(volume: Message, storage: Path, vm_root: Path) -> Path:
     if volume.HasField("gcs"):
-        source = _below(storage / "buckets", volume.gcs.remote_path)
+        source = path_below(storage / "buckets", volume.gcs.remote_path)
     elif volume.HasField("nfs"):
-        source = _below(storage / "nfs", f"{volume.nfs.server}/{volume.nfs.remote_path}")
+        source = path_below(storage / "nfs", f"{volume.nfs.server}/{volume.nfs.remote_path}")
     else:
-        source = _below(vm_root / "disks", volume.device_name)
+        source = path_below(vm_root / "disks", volume.device_name)
     source.mkdir(parents=True, exist_ok=True)
     return source
 
@@ -39,7 +40,7 @@ def on_host(vm_path: str, volumes: Sequence[Message], storage: Path, vm_root: Pa
     """Return the host's path for a path on the VM, or None if that path is in no volume."""
     for volume in volumes:
         if (rest := _relative_to(vm_path, volume.mount_path)) is not None:
-            return _below(_source(volume, storage, vm_root), rest)
+            return path_below(_source(volume, storage, vm_root), rest)
     return None
 
 
@@ -95,10 +96,6 @@ def binds(container: Message, volumes: Sequence[Message]) -> list[str]:
         else:
             found.append(bind)
     return found
-
-
-def _below(root: Path, path: str) -> Path:
-    return root / os.path.normpath(f"/{path}").lstrip("/")
 
 
 def _is_read_only(volume: Message) -> bool:

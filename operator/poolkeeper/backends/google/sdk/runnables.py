@@ -84,7 +84,7 @@ def mount_storage(task: Message, spec: TaskSpec, storage: Storage, proof: str) -
     if spec.image:
         _bind(task, [f"{mounts.STORAGE_ON_VM}:{mounts.STORAGE_IN_CONTAINER}:rw"])
         if marker := launcher.marker_to_bind(spec, proof):
-            bind = f"--mount type=bind,source={mounts.STORAGE_ON_VM}/{marker},target={launcher.MARKER_IN_CONTAINER}"
+            bind = launcher.marker_mount_option(f"{mounts.STORAGE_ON_VM}/{marker}")
             container = task.runnables[0].container
             container.options = f"{container.options} {bind}".strip()
     _mount_folder(task, address.bucket, address.folder, mounts.STORAGE_ON_VM, storage.mount_options)
