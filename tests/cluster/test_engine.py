@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from poolkeeper.jobs import launcher
 from poolkeeper.sandbox.containers import Container, ContainerError, Engine
 from poolkeeper.sandbox.service import Service
 from tests.support.cluster import eventually
@@ -90,6 +91,19 @@ async def test_a_link_in_the_vm_s_root_is_followed(run, tmp_path):
     (tmp_path / "vm/mount").symlink_to(tmp_path / "bucket")
     assert await run("cat /in/file && ! touch /in/file", "-v", "/mount:/in:ro") == 0
     assert printed(tmp_path) == "stored"
+
+
+async def test_no_container_starts_while_the_storage_s_marker_is_missing(run, client, docker_socket, tmp_path):
+    if docker_socket and client.program.endswith("docker"):
+        pytest.skip("podman's copy of docker's API makes a missing source, which dockerd doesn't")
+    options = ["--volume", "/storage:/storage", *launcher.marker_mount_option("/storage/marker").split()]
+    with pytest.raises(ContainerError, match="storage/marker"):
+        await run("touch /storage/ran", *options)
+    assert not list((tmp_path / "vm/storage").iterdir())
+
+    (tmp_path / "vm/storage/marker").touch()
+    assert await run("touch /storage/ran", *options) == 0
+    assert (tmp_path / "vm/storage/ran").exists()
 
 
 @pytest.mark.parametrize("option", ["--no-such-option", "--memory=x"])

@@ -1,10 +1,12 @@
 """The contract for storage, logs and records, in pods."""
 
+import shutil
+
 import pytest
 
 from tests.integration.test_data_contract import *  # noqa: F403
 from tests.integration.test_data_contract import IMAGE, change_storage_in_mid_run
-from tests.support.storage import claim_for
+from tests.support.storage import claim_for, storage_for
 
 
 @pytest.fixture
@@ -32,3 +34,17 @@ async def test_a_volume_that_has_lost_the_jobs_results_runs_no_more_of_its_tasks
     await kube.edit("arrayjobs", "job", rerun=1)
     await kube.shows("arrayjobs", "job", "Failed", "StorageMissing")
     assert not list(storage.folder.iterdir())
+
+
+async def test_a_claim_that_shows_another_folder_than_the_bucket_runs_nothing(kube, tmp_path):
+    claim = await claim_for(kube)
+    bucket = storage_for("azure", kube)
+    await kube.pool("kubernetes", storage=claim.spec | bucket.spec)
+    await kube.job(script=f'touch {tmp_path}/ran "$TASK_OUTPUT/result"', outputs="out", retries=0)
+    await kube.shows("arrayjobs", "job", "Failed", "StorageMissing")
+    assert not (tmp_path / "ran").exists()
+
+    shutil.copytree(bucket.folder, claim.folder, dirs_exist_ok=True)
+    code, output = await kube.poolkeeper("rerun", "job", "--wait")
+    assert code == 0, output
+    assert claim.read("out") == {"result": ""}
