@@ -8,6 +8,7 @@ import pytest
 from poolkeeper.api.names import TASK_ENV_LABEL
 from poolkeeper.controller.cluster import Data
 from poolkeeper.simulation.cloud import TryOutcome
+from poolkeeper.simulation.trace import Trace
 from tests.support.rig import NAMESPACE, Rig, clouds, on_virtual_time
 
 BOTH = {"pools": ["first", "second"]}
@@ -110,3 +111,18 @@ async def test_pools_with_different_storage_start_nothing_until_that_is_mended()
         assert not rig.tasks.runs
         rig.edit(second, storage=storage | {"url": f"{storage['url']}/"})
         await rig.succeeded(job)
+
+
+@on_virtual_time
+async def test_pools_with_no_spot_do_not_keep_released_tasks_from_a_pool_that_has_nodes():
+    async with Rig("google", trace=Trace(300, (0,))) as rig:
+        rig.pool("upstream", maxNodes=4, capacity="Dedicated")
+        rig.pool("first", maxNodes=1)
+        rig.pool("second", maxNodes=1)
+        rig.pool("dedicated", maxNodes=1, capacity="Dedicated")
+        upstream = rig.job("upstream", pool="upstream", count=13)
+        after = [{"job": "upstream", "when": "EachTask"}]
+        job = rig.job(count=13, expectedTaskDuration="100s", after=after, pools=["first", "second", "dedicated"])
+        # While one task is still to come, the others are gathered into waves.
+        rig.tasks.fate = lambda run: TryOutcome(90_000 if (run.job_uid, run.index) == (upstream.uid, 12) else 100)
+        await rig.until(lambda: rig.status(job).get("succeeded") == 12, patience=7200)

@@ -116,7 +116,9 @@ class Budget:
             worthwhile = min(_BOOTS_WORTH_A_VM * self._pace.boot_in(self._pool.status), self._longest_wave)
             rounds = math.ceil(worthwhile / duration.mean)
         vms = len(snapshot.ready) // (slots_a_vm * rounds)
-        if now - job.accumulating_since >= _MAX_ACCUMULATION_WAVES * self._longest_wave:
+        has_waited_long = now - job.accumulating_since >= _MAX_ACCUMULATION_WAVES * self._longest_wave
+        # A task that another pool has given back has had its wait. A second would let that pool take it again.
+        if has_waited_long or job.taken_before.intersect(snapshot.ready):
             vms = max(1, vms)
         slots = vms * slots_a_vm
         job.worthwhile_wave = WaveSize(slots, math.ceil(len(snapshot.ready) / max(1, slots)))
@@ -206,7 +208,9 @@ class Budget:
                     if limits is None:
                         break
                     wave = waves.next_wave(job, packing, limits, now)
-                    job.accumulating_since = None
+                    if not job.snapshot.planned:
+                        # With several pools a wave takes only its share, and the other tasks have waited just as long.
+                        job.accumulating_since = None
                     job.add_to_plan(wave)
                     self._quota.reserve(job.snapshot, wave)
                     held[vm_class] += wave.nodes
@@ -226,16 +230,15 @@ class Budget:
             # Keep the waves small, since a wave that has lost only some VMs can't hand their tasks to another pool.
             nodes = min(nodes, math.ceil(target.nodes / _MOST_WAVES))
         limits = self._wave_limits(nodes, vm_class, seconds, duration, target)
+        if job.worthwhile_wave and duration is not None:
+            rounds = min(job.worthwhile_wave.rounds, duration.rounds_in(self._longest_wave))
+            limits = replace(limits, rounds=rounds)
         if planned and limits.rounds:
             limits = replace(limits, rounds=max(1, min(limits.rounds, planned.rounds)))
         max_tasks = int(min(limits.max_tasks, self._affordable(job, vm_class)))
         if max_tasks < 1:
             return None
-        limits = replace(limits, max_tasks=max_tasks)
-        if job.worthwhile_wave and duration is not None:
-            rounds = min(job.worthwhile_wave.rounds, duration.rounds_in(self._longest_wave))
-            limits = replace(limits, rounds=rounds)
-        return limits
+        return replace(limits, max_tasks=max_tasks)
 
     def _affordable(self, job: JobWaves, vm_class: VmClass) -> float:
         """How many more tasks `maxCost` lets the job put on VMs of this class.

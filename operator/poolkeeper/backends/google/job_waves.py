@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from pyroaring import AbstractBitMap
+from pyroaring import AbstractBitMap, BitMap
 
 from poolkeeper.api.conditions import Cause
 from poolkeeper.api.units import Resources
@@ -58,6 +58,8 @@ class JobWaves:
         # the size of the wave that they justify so far.
         self.accumulating_since: float | None = None
         self.worthwhile_wave: WaveSize | None = None
+        # In a job with several pools: the tasks that were ready once, and that some pool has taken since.
+        self.taken_before = BitMap()
         # False while the job has waves from before a restart that Google has not been asked about.
         self.checked_since_restart = not snapshot.submitted
         self.task_events: list[TaskEvent] = []
@@ -68,6 +70,8 @@ class JobWaves:
 
     def take_snapshot(self, snapshot: JobSnapshot) -> None:
         """Switch to a newer snapshot of the job, and forget the last plan."""
+        if snapshot.planned and snapshot.awaits_more_tasks:
+            self.taken_before |= self.snapshot.ready - snapshot.ready
         for wave in self.planned:
             self.slots_in_use -= wave.slots_in_use
         self.snapshot = snapshot
