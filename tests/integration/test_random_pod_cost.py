@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 import pytest
 
 from poolkeeper.api import names
-from tests.support.cluster import JOB, POOL, Refused, eventually
+from tests.support.cluster import JOB, POOL, Refused, condition, eventually
 from tests.support.kubelet import PlayedKubelet
 
 # A node has four cores, so a core costs 1 an hour.
@@ -24,10 +24,11 @@ class Lab:
         self.cancelled = None
         self.by_job, self.by_pool = Counter(), Counter()
 
-    async def submit(self, name, pools):
+    async def submit(self, name, pools, count=3, **fields):
         self.cores[name] = self.chance.choice([1, 2, 4])
         own_pools = self.chance.sample(pools, self.chance.randint(1, len(pools)))
-        await self.kube.job(name, pools=own_pools, image="busybox:1.37", count=3, resources={"cpu": self.cores[name]})
+        resources = {"cpu": self.cores[name]}
+        await self.kube.job(name, pools=own_pools, image="busybox:1.37", count=count, resources=resources, **fields)
 
     async def step(self):
         """Moves every pod on by one stage."""
@@ -114,3 +115,28 @@ async def test_the_cost_shown_is_within_a_twentieth_of_what_the_pods_used(kube, 
     shown = {job: (await kube.status(JOB, job))["usage"]["cost"] for job in lab.cores}
     assert shown == pytest.approx(dict(lab.by_job), rel=0.05)
     await lab.pools_show_the_bill()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(2))
+async def test_the_bill_passes_the_caps_by_one_try_a_slot_at_most(kube, operator, seed):
+    lab = Lab(kube, await PlayedKubelet(kube).open(), random.Random(seed))
+    pools = [f"pool-{number}" for number in range(1 + 2 * seed)]
+    for pool in pools:
+        await kube.pool("kubernetes", pool, prices=PRICES, maxNodes=1)
+    caps = {f"job-{number}": lab.chance.randint(10, 25) for number in range(lab.chance.randint(1, 4))}
+    for job, cap in caps.items():
+        await lab.submit(job, pools, count=100, maxCost=cap, parallelism=2, retries=9)
+
+    async def all_are_at_their_caps():
+        statuses = [await kube.status(JOB, job) for job in caps]
+        return all(condition(status, "Admitted").get("reason") == "MaxCostReached" for status in statuses)
+
+    await lab.step_until(lab.running_pods)
+    await operator.kill()
+    await lab.step()
+    await operator.start()
+    await lab.step_until(all_are_at_their_caps)
+    for job, cap in caps.items():
+        # Two slots, and a try takes two hours at most.
+        assert cap / 2 < lab.by_job[job] <= cap + 2 * 2 * lab.cores[job]
