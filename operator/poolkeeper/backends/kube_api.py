@@ -1,6 +1,7 @@
 """The Kubernetes API, as far as a backend may reach it."""
 
-from collections.abc import AsyncIterator
+import contextlib
+from collections.abc import AsyncIterator, Iterator
 from typing import Any, Protocol
 
 from poolkeeper.api import names
@@ -45,6 +46,18 @@ class KubeApi(Protocol):
 
     def watch(self, path: str, query: dict[str, str]) -> AsyncIterator[Json]:
         """Yield watch events until the server ends the watch, which it does after a while."""
+
+
+@contextlib.contextmanager
+def explaining_forbidden_read(what: str, resources: str, namespace: str) -> Iterator[None]:
+    """Turn a 403 into a `Problem` that names the rights that the user should ask for."""
+    try:
+        yield
+    except ApiError as error:
+        if error.status != FORBIDDEN:
+            raise
+        message = f"you may not read {what}; you need the RBAC verb get on {resources} in namespace {namespace}"
+        raise Problem(Reason.INVALID_CREDENTIALS, message) from None
 
 
 async def read_if_there(api: KubeApi, path: str, accept: str = JSON) -> Json | None:

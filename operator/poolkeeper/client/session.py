@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Sequence
 
 from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem, Reason
-from poolkeeper.backends.kube_api import FORBIDDEN, ApiError
+from poolkeeper.backends.kube_api import explaining_forbidden_read
 from poolkeeper.client.job_view import JobView
 from poolkeeper.controller.cluster import Body
 from poolkeeper.kube.cluster import KubeCluster
@@ -39,15 +39,8 @@ class Session:
                 Reason.INVALID_SPEC,
                 f"{prefix}/{name} is not a valid name; give the namespace separately, with -n or namespace=",
             )
-        try:
+        with explaining_forbidden_read(f"{kind} {name}", names.PLURALS[kind], self.namespace):
             body = await self.cluster.read(kind, self.namespace, name) if name else None
-        except ApiError as error:
-            if error.status != FORBIDDEN:
-                raise
-            rights = f"get on {names.PLURALS[kind]} in namespace {self.namespace}"
-            raise Problem(
-                Reason.INVALID_CREDENTIALS, f"you may not read {kind} {name}; you need the RBAC verb {rights}"
-            ) from None
         if body is None:
             raise Problem(Reason.INPUT_NOT_FOUND, f"there is no {kind} {name} in namespace {self.namespace}")
         return body

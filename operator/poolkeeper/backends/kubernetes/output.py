@@ -2,10 +2,16 @@
 
 from collections.abc import AsyncIterator
 
-from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.api.job import MAX_RETRIES
 from poolkeeper.backends.history import RunId, run_meant
-from poolkeeper.backends.kube_api import BAD_REQUEST, FORBIDDEN, NOT_FOUND, ApiError, KubeApi, read_if_there
+from poolkeeper.backends.kube_api import (
+    BAD_REQUEST,
+    NOT_FOUND,
+    ApiError,
+    KubeApi,
+    explaining_forbidden_read,
+    read_if_there,
+)
 from poolkeeper.backends.kubernetes.kept_output import CUT, KeptByRun, KeptOutput, stamped_lines, unpacked
 from poolkeeper.backends.kubernetes.pods import CONTAINER, Pod, Stage, pods_path, read_pod
 from poolkeeper.backends.kubernetes.try_spec import pod_name
@@ -97,18 +103,11 @@ class PodOutputReader:
     async def find(self, job: JobRef, task: int, attempt: int | None) -> PodOutput | None:
         is_asked_again = (job.rerun, task) in self._asked
         self._asked.add((job.rerun, task))
-        try:
+        with explaining_forbidden_read("this output", "pods, pods/log and configmaps", job.namespace):
             pod = await self.begun_pod(job, task)
             if pod and attempt in (None, pod.try_spec.attempt):
                 return PodOutput(self, TryAddress(job, task, pod.try_spec.attempt), pod)
             kept = await self._all_kept(job, read_again=is_asked_again)
-        except ApiError as refusal:
-            if refusal.status != FORBIDDEN:
-                raise
-            rights = f"get on pods, pods/log and configmaps in namespace {job.namespace}"
-            raise Problem(
-                Reason.INVALID_CREDENTIALS, f"you may not read this output; you need the RBAC verb {rights}"
-            ) from None
         tries = [number for number in range(1, MAX_RETRIES + 2) if (task, number) in kept and attempt in (None, number)]
         if not tries:
             return None
