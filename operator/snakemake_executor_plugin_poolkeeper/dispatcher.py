@@ -145,11 +145,15 @@ class Dispatcher:
             # A request that was broken off could still make a job, which nobody would cancel.
             await asyncio.shield(self._live[name])
         except Problem as problem:
-            # The request may have made the job all the same, and Snakemake may run these tasks again.
-            await cancel_and_wait(self._client, name)
+            why = f"ArrayJob {name} could not be submitted: {problem}"
+            try:
+                # The request may have made the job all the same, and Snakemake may run these tasks again.
+                await cancel_and_wait(self._client, name)
+            except WorkflowError as cancel_error:
+                raise WorkflowError(f"{why}\n{cancel_error}") from None
             del self._live[name]
             for index in range(len(tasks)):
-                reporter.failed(index, f"ArrayJob {name} could not be submitted: {problem}")
+                reporter.failed(index, why)
         else:
             logger.info(f"ArrayJob {name}: submitted {len(tasks)} of {kind.rule} to pool {self._site.pool}")
             follower = Follower(self._client, name, len(tasks), reporter, self._readers, self._mask)

@@ -1,17 +1,21 @@
 """What would take too many tasks to show with a cluster."""
 
 import asyncio
+import contextlib
+import queue
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 from snakemake_interface_common.exceptions import WorkflowError
 
-from poolkeeper.client import JobView, TryList
+from poolkeeper.api.conditions import Reason
+from poolkeeper.client import JobView, Problem, TryList
 from poolkeeper.client.submission import prepare
 from poolkeeper.controller.inputs import MAX_ITEMS_BYTES
-from snakemake_executor_plugin_poolkeeper import arrays
+from snakemake_executor_plugin_poolkeeper import arrays, dispatcher
 from snakemake_executor_plugin_poolkeeper.following import Follower
 from snakemake_executor_plugin_poolkeeper.tasks import Kind, Task
 from tests.snakemake.support import site
@@ -49,6 +53,34 @@ async def test_tasks_beyond_a_cut_list_of_indexes_are_found_in_the_records():
     client = SimpleNamespace(watch=watch, tries=tries, namespace="default")
     await Follower(client, "job", 3, verdicts, asyncio.Semaphore(), str).follow(list)
     assert (succeeded, failed) == ([0, 1], [2])
+
+
+def test_a_failed_submit_is_reported_even_if_its_cancel_fails_too(monkeypatch):
+    client = SimpleNamespace(
+        namespace="lab",
+        submit=AsyncMock(side_effect=Problem(Reason.KUBERNETES_UNAVAILABLE, "the webhook timed out")),
+        job=AsyncMock(side_effect=Problem(Reason.KUBERNETES_UNAVAILABLE, "connection refused")),
+    )
+    run = Mock(id="run")
+    monkeypatch.setattr(dispatcher, "connect", lambda *_: contextlib.nullcontext(client))
+    monkeypatch.setattr(dispatcher, "Run", lambda *_: run)
+    faults = queue.Queue()
+    workflow = Mock()
+    workflow.executor_settings.gather = 0
+    workflow.storage_settings.assume_common_workdir = False
+    workflow.scheduler.executor_error_callback = faults.put
+    needs = Mock()
+    needs.spec = {}
+    executor = Mock()
+    with contextlib.closing(dispatcher.Dispatcher(workflow, executor, Mock(), str)) as dispatching:
+        dispatching.add([Task(None, Kind("rule", needs, "", {}), "n=0", "true")])
+        fault = faults.get(timeout=60)
+    assert isinstance(fault, WorkflowError)
+    assert "could not be submitted: the webhook timed out" in str(fault)
+    assert "may still run: connection refused" in str(fault)
+    # The job may exist, so Snakemake must not retry its task, and the next run must look for it.
+    executor.report_job_error.assert_not_called()
+    run.close.assert_called_once_with(all_ended=False)
 
 
 def test_a_cloud_pool_shares_only_what_is_in_its_storage(tmp_path):
