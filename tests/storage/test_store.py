@@ -3,6 +3,7 @@ import json
 import random
 from urllib.parse import parse_qs
 
+import obstore
 import pytest
 
 from poolkeeper.api.conditions import Problem, Reason
@@ -194,3 +195,14 @@ async def test_a_variable_that_the_library_trips_over_is_explained(storage, monk
     with pytest.raises(Problem, match="unset them"):
         async with storage.open():
             pass
+
+
+@on("azure", "google")
+@pytest.mark.parametrize("name", ["folder", "missing"])
+async def test_the_emulators_find_nothing_to_delete_at_a_folder_or_a_missing_name(storage, store, name):
+    await store.write("folder/file", b"1")
+    with pytest.raises(FileNotFoundError):
+        await obstore.delete_async(store._objects, f"my/data/{name}")
+    assert files_in(storage.folder) == {"folder/file": b"1"}
+    await obstore.delete_async(store._objects, "my/data/folder/file")
+    assert files_in(storage.folder) == {}

@@ -19,6 +19,9 @@ from poolkeeper.sandbox.storage.wire import StorageError, element, xml_body, xml
 
 _PAGE = 5000
 _FOLDER_METADATA = {"x-ms-meta-hdi_isfolder": "true"}
+# The answers to one deletion in a batch. The batch as a whole succeeds either way.
+_DELETED = "HTTP/1.1 202 Accepted"
+_NOT_FOUND = "HTTP/1.1 404 The specified blob does not exist.\r\nx-ms-error-code: BlobNotFound"
 _SIGNED_HEADERS = (
     *("Content-Encoding", "Content-Language", "Content-Length", "Content-MD5", "Content-Type", "Date"),
     *("If-Modified-Since", "If-Match", "If-None-Match", "If-Unmodified-Since", "Range"),
@@ -98,9 +101,9 @@ class BlobStorage(StorageServer):
         paths = re.findall(rf"^DELETE \S*?/{re.escape(container)}/([^\s?]+)", requests, re.MULTILINE)
         answers = []
         for number, path in enumerate(paths):
-            self._buckets.delete(container, unquote(path))
+            answer = _DELETED if self._buckets.delete(container, unquote(path)) else _NOT_FOUND
             headers = f"Content-Type: application/http\r\nContent-ID: {number}"
-            answers.append(f"--answers\r\n{headers}\r\n\r\nHTTP/1.1 202 Accepted\r\n\r\n")
+            answers.append(f"--answers\r\n{headers}\r\n\r\n{answer}\r\n\r\n")
         content_type = {"Content-Type": "multipart/mixed; boundary=answers"}
         return web.Response(status=202, body="".join([*answers, "--answers--"]).encode(), headers=content_type)
 

@@ -50,7 +50,8 @@ class CloudStorage(StorageServer):
             stored = await self._buckets.put(bucket, name, request.content.iter_any(), self._metadata_in(request))
             return web.Response(headers=self._object_headers(stored))
         if request.method == "DELETE":
-            self._buckets.delete(bucket, name)
+            if not self._buckets.delete(bucket, name):
+                raise StorageError(404, "NoSuchKey")
             return web.Response(status=204)
         raise StorageError(405, "MethodNotAllowed")
 

@@ -115,9 +115,13 @@ class Buckets:
         finally:
             self.abort(upload)
 
-    def delete(self, bucket: str, name: str) -> None:
-        if stored := self.find(bucket, name):
-            self._file(bucket, stored.name).unlink()
+    def delete(self, bucket: str, name: str) -> bool:
+        """Return False if there is no such object. A folder counts as none, since it is only a prefix of names."""
+        stored = self.find(bucket, name)
+        if not stored or stored.is_folder:
+            return False
+        stored.file.unlink()
+        return True
 
     def _part(self, upload: str, part: str) -> Path:
         return self._parts(upload) / f"part-{part.encode().hex()}"
