@@ -80,3 +80,13 @@ def test_broken_nodes_are_never_paid_for_longer_than_two_minutes():
 def test_preempted_nodes_get_time_to_come_back_unless_they_may_hold_the_quota(at_quota, minutes):
     dead, preempted = DeadNodes(Pace()), PoolNodes(spot=NodeCounts(preempted=1))
     assert next(minute for minute in range(20) if dead.are_due(preempted, minute * 60, at_quota=at_quota)) == minutes
+
+
+@pytest.mark.parametrize(
+    ("spot", "at_quota", "minutes"),
+    [(NodeCounts(preempted=1), False, 30), (NodeCounts(preempted=1), True, 3), (NodeCounts(unusable=1), False, 6)],
+)
+def test_dead_nodes_stay_three_times_as_long_while_a_formula_waits(spot, at_quota, minutes):
+    dead, nodes = DeadNodes(Pace()), PoolNodes(spot=spot)
+    due = (minute for minute in range(60) if dead.are_due(nodes, minute * 60, formula_waits=True, at_quota=at_quota))
+    assert next(due) == minutes
