@@ -159,7 +159,7 @@ def test_task_0_clears_up_after_rows_that_were_removed(launch):
     for index in range(4):
         assert launch.run(writes(**{f"r{index}": "old"}), index=index) == 0
     launch.count = 2
-    launch.begin_rerun("0", last_removed=3)
+    launch.begin_rerun("0", clears_up_to=3)
     assert launch.run(writes(r3="new"), index=0) == 0
     assert launch.stored == {"out/r1": "old", "out/r3": "new"}
 

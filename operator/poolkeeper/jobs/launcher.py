@@ -112,7 +112,7 @@ def _output_variables(task: TaskSpec, outputs: str, job_uid: str) -> dict[str, s
         "POOLKEEPER_FAILED": failed_folder(run.job_name, job_uid),
         "POOLKEEPER_RUN": str(run.began),
         "POOLKEEPER_REDONE": run.tasks,
-        "POOLKEEPER_LAST_REMOVED": str(run.last_removed or ""),
+        "POOLKEEPER_LAST_REMOVED": str(run.clears_up_to or ""),
         "POOLKEEPER_TIMED": "1" if task.timeout else "",
         "POOLKEEPER_OWN_OUTPUT": "1" if "TASK_OUTPUT" in task.variable_names else "",
     }

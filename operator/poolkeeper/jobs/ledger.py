@@ -282,11 +282,12 @@ class Ledger:
     published_nothing: Indexes | None = None
     # Tasks that may have files on the storage, though they don't count as succeeded.
     may_have_results: Indexes | None = None
-    # The highest index that may have files though its row was removed. 0 once task 0 has deleted those files.
+    # A task index, not a time: the highest whose row has left the sheet while its files may still be on the storage.
+    # Task 0 deletes those files. 0 means that none are left to delete.
     last_removed: int = 0
     # The highest that `last_removed` has ever been.
     highest_removed: int = 0
-    # Task 0 deletes the files of removed rows up to this index in this run.
+    # The value of `last_removed` when this run began, so how far task 0 deletes in it. 0 if rows were removed since.
     clears_up_to: int = 0
     # Tasks that may have swapped items. Until all have been redone, one's old files can lie among another's new ones.
     intermixed: Indexes | None = None

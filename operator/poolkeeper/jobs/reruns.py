@@ -70,7 +70,7 @@ def run_info(ledger: Ledger, namespace: str, job_name: str) -> RunInfo:
         began=ledger.run_began,
         tasks=tasks.removesuffix(",..."),
         fresh_checkpoints=redos.fresh_checkpoints(ledger),
-        last_removed=ledger.clears_up_to,
+        clears_up_to=ledger.clears_up_to,
         namespace=namespace,
     )
 

@@ -37,8 +37,8 @@ class RunInfo(NamedTuple):
     tasks: str = ""
     # When tasks last gave up their checkpoints, such as "1700000000000:0-5 1700000900000:9".
     fresh_checkpoints: str = ""
-    # The highest index whose row was removed, if its results may still be on the storage.
-    last_removed: int = 0
+    # Task 0 deletes the results of removed rows up to this index. 0 if there are none to delete.
+    clears_up_to: int = 0
     namespace: str = ""
 
 

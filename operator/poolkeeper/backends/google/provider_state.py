@@ -88,6 +88,7 @@ class StoredWaves:
     # How many times in a row a wave failed before any of its tasks ran. Waves that were open together count once.
     failed_starts: int = 0
     # How many VM timeouts each task has had: times that its VM stopped reporting while the task ran.
+    # Other code calls this `vm_timeouts`. The name here is the stored key, so it can't change.
     silences: Tally = field(default_factory=Tally)
 
 
