@@ -17,6 +17,8 @@ from poolkeeper.backends.google import launcher, provider_state, waves
 from poolkeeper.backends.google.budget import Budget, held_nodes, packing_of
 from poolkeeper.backends.google.job_waves import JobWaves
 from poolkeeper.backends.google.order import WaveRequest
+from poolkeeper.backends.google.pool_quota import PoolQuota
+from poolkeeper.backends.google.quota import ProjectQuota
 from poolkeeper.backends.google.sdk import job_body
 from poolkeeper.jobs import migrations
 from poolkeeper.jobs.snapshot import Assignment
@@ -51,6 +53,19 @@ def test_a_wave_is_bounded_by_duration_and_by_googles_limits():
     assert len(wave_of(make_job(1000), rounds=3).indexes) == 36
     wave = wave_of(make_job(250_000, cpu="100m"), nodes=9000)
     assert (len(wave.indexes), wave.parallelism, wave.nodes) == (100_000, 5000, 250)
+
+
+def test_a_first_wave_reserves_quota_for_its_own_request_and_not_a_retrys():
+    def reserved(**fields):
+        # With twice the memory, fewer tasks would share a VM, and its disk would be smaller.
+        job = make_job(4, resources={"memory": POOL.node.memory // 4, "disk": "50Gi"}, **fields)
+        quota = PoolQuota(POOL, Pace())
+        quota.join(ProjectQuota())
+        quota.reserve(job.snapshot(POOL), wave_of(job))
+        [usage] = quota.region.usages
+        return usage.reserved["SSD_TOTAL_GB"]
+
+    assert reserved(retries=1, retryMemoryFactor=2) == reserved() >= 4 * 50
 
 
 def test_a_wave_takes_no_vm_that_would_not_make_it_shorter():

@@ -1,13 +1,14 @@
 """What becomes of an admitted try before its pod is made, and of its output afterwards. No cluster."""
 
 from types import SimpleNamespace
-from unittest.mock import AsyncMock
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
 from poolkeeper.api.conditions import Cause, Reason
 from poolkeeper.backends import kube_api
 from poolkeeper.backends.kubernetes.collector import Collector
+from poolkeeper.backends.kubernetes.follower import PodFollower
 from poolkeeper.backends.kubernetes.pod_body import settings_digest_of
 from poolkeeper.backends.kubernetes.pods import ContainerExit, Pod, Stage
 from poolkeeper.backends.kubernetes.starter import Starter
@@ -74,3 +75,22 @@ async def test_a_try_with_nothing_to_publish_is_kept_with_the_successes(fields, 
     )
     await collector.clear(job.snapshot(ANY_POOL), [pod])
     assert [path.rpartition(job.ref.uid)[2] for path in api.bodies] == [f"-{ring}-0"]
+
+
+def test_a_pod_that_is_deleted_by_force_has_run_until_its_task_must_have_stopped():
+    job, pool = make_job(image="busybox"), pool_with("data")
+    take(job)
+    # The steady clock counts from another origin than the pod's times do.
+    started = 1_800_000_000.0
+    clock = Mock()
+    try_spec = try_spec_of(job, pool)
+    pod = Pod("pod", "uid", 1, try_spec, 0.0, "node", Stage.RUNNING, started, None, None, False, None, None, False)
+    watch = SimpleNamespace(vanished={pool.name: [pod]}, by_name={}, of_pool=lambda _: [])
+    host = Mock(snapshot=lambda _: job.snapshot(ANY_POOL))
+    follower = PodFollower(pool, host, clock, watch, {})
+    for seconds in (100, 135):
+        clock.steady.return_value = seconds
+        clock.now.return_value = started + seconds
+        follower.sync([])
+    _, interrupted = host.report.call_args.args
+    assert (interrupted.cause, interrupted.ran_for) == ("its pod was deleted by force", 135)

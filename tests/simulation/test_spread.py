@@ -3,7 +3,7 @@
 import pytest
 
 from poolkeeper.simulation.run import simulate
-from poolkeeper.simulation.scenario import Scenario, Site, Workload, task_times
+from poolkeeper.simulation.scenario import Report, Scenario, Site, Workload, task_times
 from poolkeeper.simulation.trace import Trace
 from tests.support.builders import make_job, make_pool
 
@@ -93,3 +93,9 @@ def test_when_short_waits_until_every_pool_is():
     when_short = {"fallback": "WhenShort", "maxDedicatedNodes": 8}
     assert run(site("azure", NONE, spot=when_short), site("google")).dedicated_seconds == 0
     assert done(run(site("azure", NONE, spot=when_short), site("google", NONE))) == [32, 0]
+
+
+def test_a_report_gives_the_formula_error_of_a_pool_that_is_not_the_first():
+    report = Report(pools={"a": Report(), "b": Report(formula_failures=1, last_formula_error="too few samples")})
+    report.add_up_pools()
+    assert (report.formula_failures, report.last_formula_error) == (1, "too few samples")
