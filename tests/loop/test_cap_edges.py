@@ -63,3 +63,15 @@ async def test_dedicated_waves_leave_the_money_that_the_other_tasks_need_on_spot
         await rig.succeeded(rig.job(count=32, maxCost=15, expectedTaskDuration="15m", finishWithin="2h30m"))
         assert rig.report.dedicated_seconds
         assert rig.cloud.bill <= 15
+
+
+@on_virtual_time
+async def test_a_node_that_boots_after_its_job_has_reached_the_cap_is_charged_to_the_job():
+    async with billing_rig("azure", trace=Trace(300, (0,))) as rig:
+        rig.tasks.fate = lambda _: TryOutcome(600)
+        fallback = {"fallback": "ForDeadlines", "maxDedicatedNodes": 2}
+        pools = [rig.pool(name, prices=PRICES, spot=fallback) for name in ("p", "q")]
+        rig.job(count=96, pools=["p", "q"], expectedTaskDuration="10m", finishWithin="3h", maxCost=30)
+        await asyncio.sleep(3 * HOUR)
+        assert rig.cloud.bill > 10
+        assert [rig.status(pool)["cost"]["own"] for pool in pools] == pytest.approx([0, 0], abs=0.01)

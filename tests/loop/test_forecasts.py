@@ -104,3 +104,45 @@ async def test_a_deadline_gets_its_dedicated_vms_from_an_operator_that_keeps_res
             await asyncio.sleep(120)
             await rig.restart()
         assert rig.status(job)["phase"] == "Succeeded"
+
+
+@clouds
+@on_virtual_time
+async def test_a_rerun_of_tasks_that_timed_out_is_not_planned_by_the_short_tasks(backend):
+    async with Rig(backend, trace=Trace(HOUR, (9, *[0] * 20))) as rig:
+        rig.tasks.fate = lambda run: TryOutcome(2 * HOUR if run.index % 4 == 1 else 300)
+        rig.pool(spot=FOR_DEADLINES)
+        job = rig.job(count=16, taskTimeout="10m", finishWithin="5h", retries=0)
+        await rig.ended(job)
+        await asyncio.sleep(HOUR)
+        rig.edit(job, taskTimeout="3h", expectedTaskDuration="2h", rerun=1)
+        status = await rig.succeeded(job, patience=9 * HOUR)
+        assert time_in(status, "completionTime") < time_in(status, "deadline")
+
+
+@on_virtual_time
+async def test_more_nodes_do_not_clear_the_warning_of_a_job_whose_tasks_are_all_in_one_wave():
+    async with Rig("google") as rig:
+        rig.tasks.fate = lambda _: TryOutcome(600)
+        pool = rig.pool(maxNodes=1)
+        job = rig.job(count=24, expectedTaskDuration="10m", finishWithin="45m")
+        await rig.running(job, 4)
+        rig.edit(pool, maxNodes=6)
+        await asyncio.sleep(600)
+        assert rig.condition(job, "DeadlineAtRisk")["status"] == "True"
+        forecast = time_in(rig.status(job), "estimatedFinish")
+        assert time_in(await rig.succeeded(job), "completionTime") == pytest.approx(forecast, abs=600)
+
+
+@clouds
+@on_virtual_time
+async def test_a_job_behind_one_that_stops_at_its_cap_has_no_forecast_and_is_at_risk(backend):
+    async with Rig(backend) as rig:
+        rig.tasks.fate = lambda _: TryOutcome(600)
+        rig.pool(prices={"spot": 4, "dedicated": 12})
+        size = {"count": 64, "expectedTaskDuration": "10m"}
+        first = rig.job("first", maxCost=3, **size)
+        job = rig.job(after=[{"job": "first", "when": "EachTask"}], finishWithin="9h", **size)
+        await rig.shows(first, "Admitted", "MaxCostReached", patience=2 * HOUR)
+        assert "upstream job will stop" in await rig.shows(job, "DeadlineAtRisk", "ProjectedLate", patience=300)
+        assert "estimatedFinish" not in rig.status(job)

@@ -134,8 +134,8 @@ class Cost(Model):
     """A pool's spend, and what the operator needs to go on counting it after a restart."""
 
     spend: float = 0
-    """The cost of all node time so far, at `spec.prices`. It is the sum of `own` and the costs of the pool's jobs,
-    deleted jobs included."""
+    """The cost of all node time for which the pool had `spec.prices`. It is the sum of `own` and the costs of the
+    pool's jobs, deleted jobs included."""
     saving: float = 0
     """How much more the same node time would have cost as dedicated nodes."""
     own: float | None = None

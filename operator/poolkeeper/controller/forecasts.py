@@ -1,5 +1,7 @@
 """Estimates when a job with a deadline will finish, allowing for the jobs that it waits for."""
 
+import math
+
 from poolkeeper.controller.dependencies import Dependencies
 from poolkeeper.controller.tracked_job import TrackedJob
 from poolkeeper.jobs import gates
@@ -30,8 +32,9 @@ class Forecasts:
             tracked.forecast = planned
         elif self._now - tracked.forecast_at >= self._pace.replanning:
             finish = self._finish_of(tracked, 0)
-            tracked.forecast = Forecast(finish, (finish or self._now) > job.deadline)
-            if finish:
+            is_late = (finish or self._now) > job.deadline
+            tracked.forecast = Forecast(None if finish == math.inf else finish, is_late)
+            if tracked.forecast.finish:
                 tracked.forecast_at = self._now
 
     def _finish_of(self, tracked: TrackedJob | None, stage: int) -> float | None:
@@ -44,8 +47,11 @@ class Forecasts:
         return self._finishes[tracked]
 
     def _estimate_finish(self, tracked: TrackedJob, job: Job, stage: int) -> float | None:
+        """Infinity if the job, or one that it waits for, will stop at its cap. None if there is no telling."""
         if job.finished:
             return job.ledger.finished_at
+        if tracked.cap_wait or job.funds.falls_short:
+            return math.inf
         if not job.waiting and tracked.forecast:
             return tracked.forecast.finish
         all_wait_until = self._now

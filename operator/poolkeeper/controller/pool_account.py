@@ -43,6 +43,8 @@ class _OpenJob:
     # The nodes that the job is charged for, and when it last wanted any.
     held: float
     wanted_at: float
+    # How many nodes it wanted then. They may boot after it has stopped wanting them.
+    wanted: float = 0.0
     # The job's cost when it was last marked for saving, and when that was.
     saved: float = 0.0
     saved_at: float = 0.0
@@ -191,10 +193,14 @@ class PoolAccount:
             if not (open_job.job.finished or open_job.tracked.gone):
                 wanted = nodes_wanted_by(open_job.job.snapshot(pool), seen)
             busy = max(0.0, charged.node_time.total) / (now - began)
-            held = open_job.held if began - open_job.wanted_at < idle_limit else 0.0
+            idle_for = began - open_job.wanted_at
+            held = open_job.held if idle_for < idle_limit else 0.0
+            if not (wanted or busy) and idle_for < self._pace.evaluation + self._pace.boot:
+                held = max(held, open_job.wanted)
             nodes_of_jobs.append(NodesOfJob(busy, wanted, held))
             if wanted or busy:
                 open_job.wanted_at = now
+                open_job.wanted = wanted
         mean_nodes = time.total / (now - began)
         split = cost.split_nodes(mean_nodes, self._last_count.min_nodes, seen.foreign_nodes, nodes_of_jobs)
         for open_job, held, fraction in zip(jobs, split.held, split.jobs_shares, strict=True):

@@ -68,6 +68,9 @@ def why_jobs_wait(
         return Cause(Reason.WAITING_FOR_QUOTA, f"pool {name} is short of quota; see its QuotaBlocked condition")
     if tracked.holds(ConditionType.NODES_UNHEALTHY) and not nodes.usable:
         return Cause(Reason.POOL_UNHEALTHY, f"the nodes of pool {name} fail; see its NodesUnhealthy condition")
+    if seen.spot_missing and not (nodes.usable or nodes.booting):
+        advice = "if that lasts, the cloud has none to give, so set the pool's spot.fallback or name more pools"
+        return Cause(Reason.POOL_BOOTING, f"pool {name} is waiting for spot nodes, and none is starting; {advice}")
     if not nodes.usable or nodes.booting:
         return Cause(Reason.POOL_BOOTING, f"pool {name} is waiting for nodes")
     return Cause(Reason.POOL_FULL, f"pool {name} has no room for a task of this job yet; {_WAYS_AHEAD}")

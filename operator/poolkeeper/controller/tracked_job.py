@@ -434,6 +434,8 @@ class TrackedJob(Tracked):
             return Cause(
                 Reason.PROJECTED_LATE, "the rest of the job will cost more than its maxCost leaves; raise maxCost"
             )
+        if forecast and forecast.late and forecast.finish is None and job.waiting:
+            return Cause(Reason.PROJECTED_LATE, "an upstream job will stop at its maxCost; raise that job's maxCost")
         if forecast and forecast.late:
             advice = "raise maxNodes, maxDedicatedNodes or parallelism, or give the pool a spot fallback"
             return Cause(Reason.PROJECTED_LATE, f"the available nodes won't finish the job in time; {advice}")

@@ -310,6 +310,8 @@ class Ledger:
     preemptions: int = 0
     recent_failures: list[FailedTry] = field(default_factory=list)
     durations: Durations = field(default=Durations())
+    # The job's `expectedTaskDuration` when a run time was last added to `durations`.
+    expected_seconds: float | None = None
     usage: Usage | None = None
     # Why the job was stopped, or has failed.
     verdict: StoredCause | None = None

@@ -12,10 +12,11 @@ from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.api.job import ItemsFrom, JobSpec
 from poolkeeper.jobs import redos
 from poolkeeper.jobs.indexes import NO_INDEXES, Tally, format_indexes, parse_indexes, united
-from poolkeeper.jobs.ledger import Ledger, PinnedFiles, Recipe
+from poolkeeper.jobs.ledger import Durations, Ledger, PinnedFiles, Recipe
 from poolkeeper.jobs.sheet_changes import PinnedSheet
 from poolkeeper.jobs.sheets import SheetOptions
 from poolkeeper.jobs.task import RunInfo
+from poolkeeper.jobs.task_events import Outcome
 
 
 class RerunPlan(NamedTuple):
@@ -94,6 +95,10 @@ def reopen(ledger: Ledger, spec: JobSpec, plan: RerunPlan, added: AbstractBitMap
     if ledger.last_removed:
         to_run = to_run | BitMap([0])
     redone = ledger.succeeded & to_run
+    if _run_times_may_mislead(ledger, spec, plan):
+        ledger.durations = Durations()
+        if ledger.usage:
+            ledger.usage.sampled = {}
     redos.forget_results(ledger, to_run)
     ledger.left_out = everything.difference(ledger.succeeded, to_run) or None
     ledger.recent_failures = [failure for failure in ledger.recent_failures if failure.index in ledger.failed]
@@ -113,6 +118,13 @@ def reopen(ledger: Ledger, spec: JobSpec, plan: RerunPlan, added: AbstractBitMap
         pin_files(ledger, plan.files)
     ledger.rerun = spec.rerun
     ledger.refused_rerun = None
+
+
+def _run_times_may_mislead(ledger: Ledger, spec: JobSpec, plan: RerunPlan) -> bool:
+    """Whether the tasks that have succeeded say little about how long a rerun's tasks will take."""
+    has_new_guess = spec.expected_task_duration not in (None, ledger.expected_seconds)
+    has_timed_out = any(failure.reason == Outcome.TIMEOUT for failure in ledger.recent_failures)
+    return has_new_guess or has_timed_out or _has_new_recipe(ledger, spec, plan)
 
 
 def _has_new_recipe(ledger: Ledger, spec: JobSpec, plan: RerunPlan) -> bool:

@@ -142,7 +142,9 @@ def _try_counts(ledger: Ledger, spec: JobSpec) -> TryCounts:
 
 def _run_times(ledger: Ledger) -> RunTimes:
     if usage := ledger.usage:
-        return RunTimes(ledger.durations, usage.longest, usage.earlier, usage.sampled)
+        # `usage.longest` also covers the run times that a rerun has dropped from `durations`.
+        longest = min(usage.longest, math.sqrt(ledger.durations.squares))
+        return RunTimes(ledger.durations, longest, usage.earlier, usage.sampled)
     if ledger.durations.tasks:
         return _NO_RUN_TIMES._replace(finished=ledger.durations)
     return _NO_RUN_TIMES

@@ -133,6 +133,7 @@ class Tries:
                 return
             seconds += earlier or 0.0
         ledger.durations = ledger.durations.plus(seconds)
+        ledger.expected_seconds = spec.expected_task_duration
         if spec.finish_within and any(ended.task in sample_round for sample_round in sample_rounds(ledger.total)):
             self._usage.sampled[ended.task] = round(seconds, 3)
 

@@ -478,6 +478,12 @@ class _Planner:
             # The projection allows for the work of earlier jobs, but not for the running tasks of later ones.
             wait = min(pool.seconds if pool and pool.first_position > position else 0.0 for pool in pools)
             projection = projection._replace(soonest=projection.soonest + wait)
+        if projection.soonest and job.snapshot.running:
+            uid = job.snapshot.job.uid
+            seen_pools = (self._totals[name].capacity.seen for name in job.pools if name in self._totals)
+            queued = max((seen.seconds_queued.get(uid, 0.0) for seen in seen_pools), default=0.0)
+            # More nodes don't speed up the tasks that a wave already holds.
+            projection = projection._replace(soonest=max(projection.soonest, self._now + queued))
         return deadlines.forecast(projection, deadline, finish_with_buying, self._now)
 
     def _record_later_demand(

@@ -1702,8 +1702,8 @@ spec:
                 description: The pool's spend and saving. Present when `spec.prices` is set.
                 properties:
                   spend:
-                    description: The cost of all node time so far, at `spec.prices`. It is the sum of `own` and the costs
-                      of the pool's jobs, deleted jobs included.
+                    description: The cost of all node time for which the pool had `spec.prices`. It is the sum of `own` and
+                      the costs of the pool's jobs, deleted jobs included.
                     type: number
                   saving:
                     description: How much more the same node time would have cost as dedicated nodes.

@@ -19,7 +19,7 @@ from poolkeeper.planning.autoscaling import Target
 from poolkeeper.planning.observation import Observation
 from poolkeeper.planning.pace import Pace
 from poolkeeper.planning.packing import Packing
-from poolkeeper.planning.run_times import TaskDuration, estimate
+from poolkeeper.planning.run_times import TaskDuration, estimate, typical_seconds
 
 # Towards the end waves get shorter, so that VMs finish together, but not so short that they mostly boot.
 _SHORTEST_WAVE_BOOTS = 2
@@ -146,6 +146,11 @@ class Budget:
         for request, busy in busy_by_request.items():
             observation.booked = observation.booked.plus(request, busy)
         observation.slots_by_job[job.snapshot.job.uid] = job.slots_in_use
+        if job.snapshot.spec.finish_within and (seconds := typical_seconds(job.snapshot)):
+            waves_kept = (state.wave for state in job.states.values() if not state.wave.cancelled)
+            rounds = max((math.ceil(len(wave.unreported) / wave.parallelism) for wave in waves_kept), default=0)
+            # The tasks that run now are taken to be half done.
+            observation.seconds_queued[job.snapshot.job.uid] = (rounds - 0.5) * seconds
         # A wave's VMs take no other tasks, however idle they are.
         observation.nodes_by_job[job.snapshot.job.uid] = held + packing.nodes_for(task.base_request, job.slots_wanted)
 
