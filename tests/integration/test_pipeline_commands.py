@@ -48,3 +48,23 @@ async def test_a_reload_changes_everything_or_nothing_and_says_what_it_redoes(ku
         "submit", "x", "--pool=pool", f"--sheet={sheet}", "--after-each=trim", "--", "true"
     )
     assert code == 1 and "index 0 is 'lung' here, but 'liver' in job trim" in said
+
+
+async def test_other_outputs_rerun_every_task_and_no_outputs_can_be_asked_for(kube):
+    await kube.pool()
+    await kube.job(script='touch "${TASK_OUTPUT:-.}/$TASK_INDEX"', count=2, outputs="old")
+    await kube.succeeded()
+    code, output = await kube.poolkeeper("rerun", "job", "--outputs", "new", "--indexes", "0")
+    assert code and "none can be chosen" in output
+    code, output = await kube.poolkeeper("rerun", "job", "--outputs", "new", "--wait")
+    assert code == 0 and "2 to run" in output, output
+    code, output = await kube.poolkeeper("rerun", "job", "--outputs", "", "--all", "--wait")
+    assert code == 0, output
+    assert "outputs" not in (await kube.get("arrayjobs", "job"))["spec"]
+
+
+async def test_submit_refuses_a_program_that_would_stay_behind(kube, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "qc.sh").touch()
+    code, output = await kube.poolkeeper("submit", "job", "--pool", "pool", "--", "./qc.sh")
+    assert code == 2 and "--files ./qc.sh" in output

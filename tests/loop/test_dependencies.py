@@ -61,7 +61,10 @@ async def test_a_waiting_job_creates_no_demand(backend):
         rig.job("first", suspend=True)
         job = rig.job(count=100, finishWithin="30m", expectedTaskDuration="10m", **after("first", "Ended"))
         await asyncio.sleep(3600)
-        assert await rig.shows(job, "Admitted", "WaitingForUpstream") == "waits for job first to end"
+        assert (
+            await rig.shows(job, "Admitted", "WaitingForUpstream")
+            == "waits for job first to end; see poolkeeper status first"
+        )
         assert (rig.status(pool)["demand"], rig.report.spot_seconds, rig.cloud.vms) == (0, 0, {})
 
 

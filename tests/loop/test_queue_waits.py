@@ -29,3 +29,20 @@ async def test_each_job_names_the_one_before_it_and_the_wait_that_then_comes_tru
         assert "behind job second;" in rig.condition(third, "Admitted")["message"]
         started = datetime.fromisoformat((await rig.succeeded(second))["startTime"]).timestamp()
         assert started - asked_at == pytest.approx(1.5 * HOUR, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    "ahead",
+    [{"count": 10, "parallelism": 1, "expectedTaskDuration": "10m"}, {"count": 1, "expectedTaskDuration": "9h"}],
+    ids=["one task at a time", "one long task"],
+)
+@on_virtual_time
+async def test_a_job_ahead_that_leaves_room_adds_nothing_to_the_wait(ahead):
+    async with Rig("azure") as rig:
+        rig.tasks.fate = lambda _: TryOutcome(HOUR / 2)
+        rig.pool(maxNodes=1)
+        await rig.running(rig.job("running", count=4, expectedTaskDuration="30m"), 4)
+        rig.job("ahead", **ahead)
+        job = rig.job()
+        await asyncio.sleep(60)
+        assert "behind job running, for about 30 minutes;" in rig.condition(job, "Admitted")["message"]

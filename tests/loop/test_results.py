@@ -237,6 +237,22 @@ async def test_a_job_that_gathers_the_old_result_of_a_failed_redo_is_stale():
 
 
 @on_virtual_time
+async def test_a_job_after_one_whose_outputs_have_moved_is_stale_until_it_is_rerun():
+    async with Rig("google") as rig:
+        rig.pool(storage=storage_named(rig, "work"))
+        first, report = rig.job("first", count=2, outputs="old"), rig.job("report", **after("first"))
+        await rig.succeeded(report)
+        rig.edit(first, outputs="new", rerun=1)
+        await rig.succeeded(first)
+        await rig.restart()
+        await asyncio.sleep(900)
+        assert "now publishes to new" in await rig.shows(report, "Stale", "UpstreamChanged", patience=0)
+        assert sum(run.job_uid == report.uid for run in rig.tasks.runs) == 1
+        await rerun(rig, report, all=True)
+        assert rig.condition(report, "Stale")["status"] == "False"
+
+
+@on_virtual_time
 async def test_a_job_waits_while_its_inputs_are_on_a_storage_that_the_pool_has_left():
     async with Rig("google") as rig:
         pool = rig.pool(storage=storage_named(rig, "first"))

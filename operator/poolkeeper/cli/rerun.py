@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 @click.option("--all", "all_tasks", is_flag=True, help="Run every task, even those that succeeded.")
 @click.option("--fresh", is_flag=True, help="Drop the checkpoints of the tasks that run.")
 @click.option("--no-downstream", is_flag=True, help="Redo nothing of the jobs after this one, and leave them Stale.")
-@click.option("--outputs", metavar="DIR", help="Publish to this folder instead. Every task then runs again.")
+@click.option("--outputs", metavar="DIR", help="Publish to this folder, and run every task. '' publishes nothing.")
 @task_flags
 @click.option("--wait", is_flag=True, help="Follow it until it ends. Exit 1 if it fails.")
 @timeout_flag

@@ -21,17 +21,17 @@ async def rerun(client: Client, name: str, command: Sequence[str], flags: Mappin
     reload = bool(flags["reload"] or flags["sheet"] or flags["files"])
     chosen = await _chosen_tasks(client, before, flags["indexes"], flags["items"])
     indexes = format_indexes(chosen, sys.maxsize) or None
-    require_rerunnable(before, reload, indexes, flags["all_tasks"])
+    require_rerunnable(before, reload, indexes, flags["all_tasks"], flags["outputs"])
     changes = task_fields(flags)
     if command:
         changes["command"] = list(command)
-    if flags["outputs"]:
-        changes["outputs"] = flags["outputs"]
+    if flags["outputs"] is not None:
+        changes["outputs"] = flags["outputs"] or None
     options = {flag: flags[flag] for flag in ("all_tasks", "fresh", "no_downstream")}
     start_rerun = partial(client.rerun, name, reload=reload, indexes=indexes, changes=changes, **options)
     others = await pipeline.other_jobs(client, before)
     succeeded = await history.succeeded_tasks(client.access, before)
-    has_new_outputs = flags["outputs"] not in (None, before.spec.get("outputs"))
+    has_new_outputs = flags["outputs"] not in (None, "", before.spec.get("outputs"))
     redoes_all = flags["all_tasks"] or has_new_outputs or _has_no_results(before)
     if reload:
         local = reloading.LocalEdits(before, flags["sheet"], flags["files"], command or before.spec["command"])
@@ -53,7 +53,8 @@ async def rerun(client: Client, name: str, command: Sequence[str], flags: Mappin
     tasks = everything if redoes_all else (chosen or everything - succeeded)
     # The operator may redo more than was asked for.
     tasks |= (succeeded & everything) - await history.succeeded_tasks(client.access, job)
-    await _report_with_downstream(client, job, tasks, others, flags["no_downstream"])
+    has_moved = "outputs" in before.spec and job.spec.get("outputs") not in (None, before.spec["outputs"])
+    await _report_with_downstream(client, job, tasks, others, flags["no_downstream"] or has_moved)
     await _warn_of_numeric_items(client, job, parse_indexes(",".join(flags["indexes"])))
     if left_out := everything.difference(succeeded, before.failed, tasks):
         click.echo(
@@ -113,6 +114,10 @@ def _report(job: JobView, tasks: AbstractBitMap, downstream: Iterable[str]) -> N
         click.echo(f"Rerun {job.rerun} of job {job.name} has begun{to_run}")
         for line in downstream:
             click.echo(line)
+    if job.spec.get("suspend"):
+        click.echo(f"Warning: job {job.name} is suspended, so no task starts until you set suspend to false", err=True)
+    if tasks and (failed := job.condition("Failed")):
+        click.echo(printable(f"Warning: it has failed again at once: {failed.message}"), err=True)
     if changed := job.condition("SourceChanged"):
         click.echo(printable(f"Warning: {changed.message}"), err=True)
 

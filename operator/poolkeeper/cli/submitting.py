@@ -1,5 +1,6 @@
 """Builds a job from the flags of `poolkeeper submit`, and creates or prints it."""
 
+import asyncio
 import contextlib
 import os
 import re
@@ -17,7 +18,7 @@ from poolkeeper.cli import following, local_files
 from poolkeeper.cli.local_files import Sources
 from poolkeeper.cli.task_flags import task_fields
 from poolkeeper.cli.text import plural, printable
-from poolkeeper.client import Client, SheetFile, outputs, pipeline
+from poolkeeper.client import Client, JobView, SheetFile, outputs, pipeline
 from poolkeeper.client.submission import Submission, prepare
 from poolkeeper.controller.not_found import not_found
 from poolkeeper.jobs.items import Items
@@ -36,6 +37,7 @@ _FIELDS = {
 }
 _WHEN = {"after": "Succeeded", "after_any": "Ended", "after_each": "EachTask"}
 _MAX_VARIABLES_SHOWN = 12
+_SECONDS_FOR_OPERATOR = 0.5
 _INHERITED_BY_AFTER_EACH = ("count", "items", "itemsFrom", "matrix")
 
 
@@ -97,6 +99,9 @@ class Request:
         program = flags["command"][0]
         if self._files is not None and program.startswith("./") and program[2:] not in self._files:
             raise click.UsageError(f"{program} is not among the files, which are: {', '.join(self._files)}")
+        is_local_file = "/" in program and not os.path.isabs(program) and os.path.isfile(program)
+        if is_local_file and self._files is None and not flags["image"]:
+            raise click.UsageError(f"a task starts in an empty folder, so send the program along: --files {program}")
 
     def _spec(self) -> dict[str, Any]:
         flags = self._flags
@@ -165,6 +170,7 @@ class Request:
         await self._warn_of_missing(client)
         if flags["wait"] or flags["timeout"] is not None:
             return await following.follow(client, job, flags["timeout"], as_json=False)
+        await _warn_if_refused(client, job)
         return 0
 
     async def _require_matching_tasks(self, client: Client, submission: Submission) -> None:
@@ -197,7 +203,19 @@ class Request:
                 for name in wanted_names:
                     if await cluster.read(kind, client.namespace, name) is None:
                         existing = [meta["name"] async for meta in cluster.list_metadata(kind, client.namespace)]
-                        click.echo(f"Warning: {not_found(kind, name, existing)}", err=True)
+                        advice = f"If that is a typo, submit again after: kubectl delete ajob {self._flags['name']}"
+                        click.echo(f"Warning: {not_found(kind, name, existing)}\n{advice}", err=True)
+
+
+async def _warn_if_refused(client: Client, job: JobView) -> None:
+    """Gives the operator a moment to look at the job, since it fails one that can never run at once."""
+    with contextlib.suppress(Problem, TimeoutError):
+        async with asyncio.timeout(_SECONDS_FOR_OPERATOR):
+            while not job.status.conditions:
+                await asyncio.sleep(_SECONDS_FOR_OPERATOR / 10)
+                job = await client.access.job_again(job)
+    if (failed := job.condition("Failed")) and not job.status.start_time:
+        click.echo(printable(f"Warning: the job has failed at once: {failed.message}"), err=True)
 
 
 def _first_task(items: Items) -> str:

@@ -162,7 +162,8 @@ class Client:
             elif found := await output.find(task, attempt, rerun):
                 chunks = chunks_without_peak_line(found)
             else:
-                raise Problem(Reason.INPUT_NOT_FOUND, f"that try of task {task} has not started")
+                advice = f"see poolkeeper status {job.name}"
+                raise Problem(Reason.INPUT_NOT_FOUND, f"that try of task {task} has not started; {advice}")
             async for chunk in chunks:
                 yield chunk
         finally:
@@ -216,7 +217,8 @@ class Client:
         indexes = None if indexes is None else python_values.as_indexes(indexes)
         changes = python_values.as_spec(changes or {})
         job = await self.job(name)
-        require_rerunnable(job, reload, indexes, all_tasks)
+        require_rerunnable(job, reload, indexes, all_tasks, changes.get("outputs"))
+        all_tasks |= _has_new_outputs(job, changes.get("outputs"))
         number = max(job.spec.get("rerun", 0), job.rerun) + 1
         # None removes what an earlier rerun had set.
         flags = {"reload": reload, "indexes": indexes, "all": all_tasks, "fresh": fresh, "noDownstream": no_downstream}
@@ -246,15 +248,27 @@ def _is_transient(problem: Problem) -> bool:
     return problem.cause.reason is Reason.KUBERNETES_UNAVAILABLE
 
 
-def require_rerunnable(job: JobView, reload: bool, indexes: str | None, all_tasks: bool) -> None:
+def _has_new_outputs(job: JobView, outputs: str | None) -> bool:
+    return bool(outputs) and outputs != job.spec.get("outputs")
+
+
+def require_rerunnable(job: JobView, reload: bool, indexes: str | None, all_tasks: bool, outputs: str | None) -> None:
+    has_new_outputs = _has_new_outputs(job, outputs)
     if indexes and all_tasks:
         raise Problem(Reason.INVALID_SPEC, "choose tasks by their indexes or take all, not both")
+    if indexes and has_new_outputs:
+        advice = "to try a few tasks in another folder, submit a job of their own"
+        raise Problem(Reason.INVALID_SPEC, f"with other outputs every task runs, so none can be chosen; {advice}")
     if not job.has_ended:
-        advice = f"edit its resources, retries or taskTimeout as it runs, or end it with: poolkeeper cancel {job.name}"
+        cancel = f"end it with: poolkeeper cancel {job.name}"
+        advice = f"see what it waits for with poolkeeper status {job.name}, or {cancel}"
+        if job.status.running:
+            advice = f"edit its resources, retries or taskTimeout as it runs, or {cancel}"
         raise Problem(Reason.INVALID_SPEC, f"job {job.name} has not ended; {advice}")
     if reload and not job.spec.keys() & {"itemsFrom", "files"}:
-        raise Problem(Reason.INVALID_SPEC, f"job {job.name} has no sheet and no files to reload")
-    if job.status.phase == "Succeeded" and not (reload or indexes or all_tasks):
+        advice = f"to add some, delete it with kubectl delete ajob {job.name}, and submit it again"
+        raise Problem(Reason.INVALID_SPEC, f"job {job.name} has no sheet and no files to reload; {advice}")
+    if job.status.phase == "Succeeded" and not (reload or indexes or all_tasks or has_new_outputs):
         advice = "choose tasks with --indexes or --all, or take new rows with --reload"
         raise Problem(Reason.INVALID_SPEC, f"every task of job {job.name} succeeded; {advice}")
 

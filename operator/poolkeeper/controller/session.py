@@ -149,7 +149,7 @@ class PoolSession:
         seen = self.reconciler.seen
         assert seen
         snapshots = [job.snapshot(self.pool) for job in self._pool_queue.live]
-        return queue_waits(snapshots, seen.packing, seen.nodes.usable, self._shared.context.clock.now())
+        return queue_waits(snapshots, seen, self._shared.context.clock.now())
 
     def _report_failures(self, blocker: Cause | None) -> None:
         """Show each call that keeps failing on its job, and name those jobs on the pool.

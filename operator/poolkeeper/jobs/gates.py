@@ -37,6 +37,7 @@ class Upstream(NamedTuple):
     # The job has ended, and files that it failed to redo are still among its results.
     keeps_old_results: bool = False
     storage: dict[str, tuple[str, ...]] | None = None
+    outputs: str | None = None
 
 
 class Downstream(NamedTuple):
@@ -82,6 +83,7 @@ def _close_for_changed_inputs(gate: Gate, upstream: Upstream, job: Downstream, i
     seen = gate.redos
     is_stale = upstream.is_stale or (upstream.keeps_old_results and not is_each)
     gate = replace(gate, identity=upstream.identity, redos=redos, upstream_is_stale=is_stale, storage=upstream.storage)
+    gate = replace(gate, outputs_read=gate.outputs_read or upstream.outputs, outputs=upstream.outputs)
     if gate.was_replaced and not gate.stale:
         gate = replace(gate, was_replaced=False)
     if redos == seen:
@@ -157,7 +159,7 @@ def why_waiting(gate: Gate, dependency: Dependency, total: int, waiting: Abstrac
     name = dependency.job
     if dependency.when != "EachTask":
         verb = "end" if dependency.when == "Ended" else "succeed"
-        return Cause(Reason.WAITING_FOR_UPSTREAM, f"waits for job {name} to {verb}")
+        return Cause(Reason.WAITING_FOR_UPSTREAM, f"waits for job {name} to {verb}; see poolkeeper status {name}")
     if disorder(gate):
         return Cause(Reason.ITEMS_OUT_OF_ORDER, disorder(gate))
     if gate.total and not gate.awaits_pairing and (not gate.has_matched or waiting.max() >= gate.total):

@@ -109,6 +109,7 @@ class JobProgress:
             is_stale=staleness.of_inputs(self.ref.name, self.spec, ledger) is not None,
             keeps_old_results=redos.keeps_old_results(ledger, self.spec),
             storage=ledger.storage if self.spec.outputs else None,
+            outputs=ledger.recipe.outputs if ledger.recipe else self.spec.outputs,
         )
 
     def share_in(self, pool_name: str) -> PoolShare | None:

@@ -134,6 +134,9 @@ class Gate:
     upstream_is_stale: bool = False
     # The upstream job's `Ledger.storage`, if that job has `outputs`.
     storage: dict[str, tuple[str, ...]] | None = None
+    # The upstream job's `outputs` that this job is taken to read, and the upstream job's `outputs` now.
+    outputs_read: str | None = None
+    outputs: str | None = None
 
     @property
     def awaits_pairing(self) -> bool:

@@ -59,8 +59,12 @@ def recipe_of(spec: JobSpec) -> Recipe:
 
 def has_no_results(ledger: Ledger, spec: JobSpec) -> bool:
     """Whether the job's next run must redo every task, since none has a file where `outputs` says."""
-    has_moved = spec.outputs is not None and ledger.recipe is not None and ledger.recipe.outputs != spec.outputs
-    return has_moved or (ledger.verdict is not None and ledger.verdict.reason == Reason.NO_RESULTS)
+    published_nothing = ledger.verdict is not None and ledger.verdict.reason == Reason.NO_RESULTS
+    return published_nothing or _has_new_outputs(ledger, spec)
+
+
+def _has_new_outputs(ledger: Ledger, spec: JobSpec) -> bool:
+    return spec.outputs is not None and ledger.recipe is not None and ledger.recipe.outputs != spec.outputs
 
 
 def run_info(ledger: Ledger, namespace: str, job_name: str) -> RunInfo:
@@ -106,7 +110,9 @@ def reopen(ledger: Ledger, spec: JobSpec, plan: RerunPlan, added: AbstractBitMap
     ledger.interruptions = Tally()
     if to_run or added or not ledger.total:
         # An added row may have the index of a removed one, whose success downstream jobs remember.
-        redos.record_redo(ledger, redone | added, now, plan.redoes_downstream)
+        # After a move, a downstream job that was redone would read the old folder again.
+        has_moved = _has_new_outputs(ledger, spec) and bool(ledger.recipe and ledger.recipe.outputs)
+        redos.record_redo(ledger, redone | added, now, plan.redoes_downstream and not has_moved)
     changed_rows = plan.sheet.changed if plan.sheet else NO_INDEXES
     starts_over = chosen == everything and _has_new_recipe(ledger, spec, plan)
     start_afresh = to_run if plan.drops_checkpoints or starts_over else redone
@@ -114,6 +120,8 @@ def reopen(ledger: Ledger, spec: JobSpec, plan: RerunPlan, added: AbstractBitMap
     if chosen == everything:
         # An upstream job that still exists, and is still stale, sets this again.
         ledger.gates = tuple(replace(gate, upstream_is_stale=False) for gate in ledger.gates)
+    if to_run == everything:
+        ledger.gates = tuple(replace(gate, outputs_read=gate.outputs) for gate in ledger.gates)
     if plan.files:
         pin_files(ledger, plan.files)
     ledger.rerun = spec.rerun

@@ -55,6 +55,10 @@ def _of_gate(name: str, spec: JobSpec, upstream: str, gate: Gate, ledger: Ledger
         advice = f"rerun the job that has the old rows with --reload {_rerun_flags(tasks, ledger)}"
         reason = Reason.UPSTREAM_REPLACED if gate.was_replaced else Reason.ROWS_DIFFER
         return Cause(reason, f"job {upstream} has another row for {name_tasks(other_rows)}; {advice}")
+    if gate.outputs and gate.outputs != gate.outputs_read:
+        what = f"job {upstream} now publishes to {gate.outputs}, and this job may have read {gate.outputs_read}"
+        advice = f"with a command that reads the new folder, run: poolkeeper rerun {name} --all -- COMMAND"
+        return Cause(Reason.UPSTREAM_CHANGED, f"{what}; {advice}")
     if stale := within(gate.stale, ledger.succeeded):
         used = name_tasks(stale)
         advice = _rerun_advice(name, stale, ledger)

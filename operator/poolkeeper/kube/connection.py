@@ -138,7 +138,12 @@ class Connection:
         content_type: str = JSON,
         accept: str = JSON,
     ) -> Any:
-        return json.loads(await self._exchange(method, path, query, body, content_type, accept))
+        answer = await self._exchange(method, path, query, body, content_type, accept)
+        try:
+            return json.loads(answer)
+        except ValueError:
+            message = "the answer is not the API server's; check the kubeconfig's server, and any proxy"
+            raise Problem(Reason.KUBERNETES_UNAVAILABLE, message) from None
 
     async def read_bytes(self, path: str, query: dict[str, str]) -> bytes:
         return await self._exchange("GET", path, query, None, JSON, "*/*")
