@@ -36,10 +36,11 @@ def reference() -> str:
     parts = ["# Reference\n", "`kubectl explain` shows the fields too. Durations read `90s`, `10m`, `1h30m`.\n"]
     for definition in crd.definitions():
         kind, schema = definition["spec"]["names"]["kind"], definition["spec"]["versions"][0]["schema"]
-        spec, status = (schema["openAPIV3Schema"]["properties"][part] for part in ("spec", "status"))
-        parts += [f"## {kind} spec\n", _table(["Field", "Type", "Default", "Meaning"], _fields(spec))]
-        rows = ([name, kind, meaning] for name, kind, _, meaning in _fields(status))
-        parts += [f"## {kind} status\n", _table(["Field", "Type", "Meaning"], rows)]
+        properties = schema["openAPIV3Schema"]["properties"]
+        parts += [f"## {kind} spec\n", _table(["Field", "Type", "Default", "Meaning"], _fields(properties["spec"]))]
+        if "status" in properties:
+            rows = ([name, kind, meaning] for name, kind, _, meaning in _fields(properties["status"]))
+            parts += [f"## {kind} status\n", _table(["Field", "Type", "Meaning"], rows)]
     settings = (
         [
             f"`--{name.replace('_', '-')}`",

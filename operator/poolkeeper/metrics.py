@@ -5,6 +5,9 @@ from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
 _POOL = ["namespace", "pool"]
+# A namespace's first 50 owners have series of their own. Later ones share the owner "(others)".
+_OWNER = ["namespace", "owner"]
+_QUOTA = ["namespace", "quota"]
 _CALL_BUCKETS = (0.005, 0.025, 0.1, 0.5, 2.5, 10, 30)
 
 SUPPLY = Gauge("poolkeeper_pool_supply_cores", "Cores that can run a task now.", _POOL)
@@ -46,6 +49,15 @@ CLOUD_CALLS = Histogram(
     buckets=_CALL_BUCKETS,
 )
 CLOUD_ERRORS = Counter("poolkeeper_cloud_errors_total", "Calls to a cloud that failed.", [*_POOL, "backend"])
+OWNER_SPEND = Counter("poolkeeper_spend_total", "What an owner's jobs have cost, at their pools' prices.", _OWNER)
+OWNER_CORES = Gauge("poolkeeper_owner_running_cores", "Cores of an owner's running tasks.", _OWNER)
+OWNER_WAITING = Gauge(
+    "poolkeeper_owner_jobs_waiting", "An owner's unfinished jobs that are not Admitted.", [*_OWNER, "reason"]
+)
+QUOTA_CORES = Gauge("poolkeeper_quota_cores", "Cores that a BatchQuota's jobs have booked.", _QUOTA)
+QUOTA_MAX_CORES = Gauge("poolkeeper_quota_max_cores", "A BatchQuota's maxCores.", _QUOTA)
+QUOTA_SPENT = Gauge("poolkeeper_quota_spent", "What a BatchQuota's jobs have spent in its period.", _QUOTA)
+QUOTA_BUDGET = Gauge("poolkeeper_quota_budget", "A BatchQuota's budget.", _QUOTA)
 ORPHANS = Gauge(
     "poolkeeper_orphans", "Cloud objects whose pool or job no longer exists.", ["namespace", "backend", "account"]
 )
@@ -57,5 +69,5 @@ ALL = [metric for metric in list(globals().values()) if isinstance(metric, Gauge
 def forget_pool(namespace: str, pool: str) -> None:
     """Removes all of a pool's series."""
     for metric in ALL:
-        if metric not in (ORPHANS, LEADER):
+        if "pool" in metric._labelnames:
             metric.remove_by_labels({"namespace": namespace, "pool": pool})

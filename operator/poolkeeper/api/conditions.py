@@ -106,6 +106,10 @@ class Reason(StrEnum):
     INPUT_NOT_FOUND = "InputNotFound"
     SECRET_NOT_ALLOWED = "SecretNotAllowed"
     MAX_COST_REACHED = "MaxCostReached"
+    MAX_CORES_REACHED = "MaxCoresReached"
+    BUDGET_REACHED = "BudgetReached"
+    INVALID_QUOTA = "InvalidQuota"
+    USAGE_UNREADABLE = "UsageUnreadable"
     PRICES_MISSING = "PricesMissing"
     STORAGE_DIFFERS = "StorageDiffers"
     STORAGE_CHANGED = "StorageChanged"
@@ -117,6 +121,7 @@ class Reason(StrEnum):
     LEDGER_UNREADABLE = "LedgerUnreadable"
     # A job fails.
     EXCEEDS_NODE_SIZE = "ExceedsNodeSize"
+    EXCEEDS_MAX_CORES = "ExceedsMaxCores"
     INVALID_ITEMS = "InvalidItems"
     INVALID_ENV = "InvalidEnv"
     INVALID_FILES = "InvalidFiles"
@@ -146,6 +151,7 @@ class Reason(StrEnum):
     DEADLINE_MISSED = "DeadlineMissed"
     # Notices.
     FIELD_IGNORED = "FieldIgnored"
+    PRIORITY_LIMITED = "PriorityLimited"
     SIZE_IN_BYTES = "SizeInBytes"
     TABLE_READ_AS_LINES = "TableReadAsLines"
     ROWS_SKIPPED = "RowsSkipped"

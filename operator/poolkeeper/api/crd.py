@@ -8,6 +8,8 @@ from poolkeeper.api.job_status import JobStatus
 from poolkeeper.api.model import Model, Rule
 from poolkeeper.api.pool import PoolSpec
 from poolkeeper.api.pool_status import PoolStatus
+from poolkeeper.api.quota import QuotaSpec, QuotaStatus
+from poolkeeper.api.usage import UsageSpec
 
 Schema = dict[str, Any]
 
@@ -76,7 +78,7 @@ def _definition(
     description: str,
     short_names: list[str],
     spec: type[Model],
-    status: type[Model],
+    status: type[Model] | None,
     columns: list[Schema],
     rules: tuple[Rule, ...] = (),
     selectable: tuple[str, ...] = (),
@@ -90,17 +92,18 @@ def _definition(
             "apiVersion": {"type": "string"},
             "kind": {"type": "string"},
             "metadata": {"type": "object"},
-            "spec": schema_of(spec, "What you ask for.", defaults=True),
-            "status": schema_of(status, "What the operator last saw.", defaults=False),
+            "spec": schema_of(spec, "What you ask for." if status else "What the operator has recorded.", True),
         },
     }
+    if status:
+        root["properties"]["status"] = schema_of(status, "What the operator last saw.", defaults=False)
     if rules:
         root["x-kubernetes-validations"] = [rule.schema() for rule in rules]
     version: Schema = {
         "name": names.VERSION,
         "served": True,
         "storage": True,
-        "subresources": {"status": {}},
+        "subresources": {"status": {}} if status else {},
         "additionalPrinterColumns": [*columns, _column("Age", "date", ".metadata.creationTimestamp")],
         "schema": {"openAPIV3Schema": root},
     }
@@ -118,7 +121,8 @@ def _definition(
                 "plural": plural,
                 "singular": kind.lower(),
                 "shortNames": short_names,
-                "categories": ["poolkeeper"],
+                # `kubectl delete poolkeeper --all` must go on meaning pools and jobs, and not limits or accounts.
+                "categories": ["poolkeeper"] if kind in (names.POOL_KIND, names.JOB_KIND) else [],
             },
             "versions": [version],
         },
@@ -153,6 +157,7 @@ def definitions() -> list[Schema]:
         [
             _column("Pool", "string", ".spec.pool"),
             _column("Pools", "string", ".spec.pools", wide=True),
+            _column("Owner", "string", r".metadata.annotations.poolkeeper\.dev/owner", wide=True),
             _column("Phase", "string", ".status.phase"),
             _column("Total", "integer", ".status.total"),
             _column("Succeeded", "integer", ".status.succeeded"),
@@ -166,4 +171,22 @@ def definitions() -> list[Schema]:
         (RERUN_NEEDS_FINISHED_JOB,),
         (".spec.pool", ".status.phase"),
     )
-    return [pool, job]
+    quota = _definition(
+        names.QUOTA_KIND,
+        "Limits the cores, priority and spend of a namespace's jobs. Every quota that matches a job applies.",
+        ["bquota"],
+        QuotaSpec,
+        QuotaStatus,
+        [
+            _column("Cores", "number", ".status.cores"),
+            _column("Max cores", "number", ".spec.maxCores"),
+            _column("Spent", "number", ".status.spent"),
+            _column("Budget", "number", ".spec.budget.amount"),
+            _column("Period", "string", ".spec.budget.period"),
+            _column("Weight", "number", ".spec.weight"),
+            _column("Reason", "string", _condition("Ready", "reason")),
+        ],
+    )
+    usage_description = "What a namespace's jobs have used. The operator writes it, and `poolkeeper usage` reads it."
+    usage = _definition(names.USAGE_KIND, usage_description, ["busage"], UsageSpec, None, [])
+    return [pool, job, quota, usage]

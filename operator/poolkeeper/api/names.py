@@ -5,9 +5,15 @@ VERSION = "v1alpha1"
 API_VERSION = f"{GROUP}/{VERSION}"
 POOL_KIND = "ElasticPool"
 JOB_KIND = "ArrayJob"
-PLURALS = {POOL_KIND: "elasticpools", JOB_KIND: "arrayjobs"}
+QUOTA_KIND = "BatchQuota"
+USAGE_KIND = "BatchUsage"
+PLURALS = {POOL_KIND: "elasticpools", JOB_KIND: "arrayjobs", QUOTA_KIND: "batchquotas", USAGE_KIND: "batchusages"}
+# The kinds that people write. The operator alone writes BatchUsages.
+WATCHED_KINDS = (QUOTA_KIND, POOL_KIND, JOB_KIND)
 
 FINALIZER = f"{GROUP}/cleanup"
+# Annotation on a job: the Kubernetes user who created it.
+OWNER_ANNOTATION = f"{GROUP}/owner"
 # Label, "true": tasks may see this Secret, or act as this ServiceAccount.
 TASK_ENV_LABEL = f"{GROUP}/task-env"
 # Label on the ConfigMaps and pods that belong to a job.

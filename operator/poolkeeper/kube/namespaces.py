@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import logging
 
+from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem
 from poolkeeper.backends.kube_api import FORBIDDEN, METADATA, ApiError, KubeApi, read_if_there
 from poolkeeper.controller.cluster import Gone
@@ -44,6 +45,6 @@ async def _is_being_deleted(api: KubeApi, namespace: str) -> bool:
 async def _delete_all(manager: Manager, namespace: str) -> None:
     in_namespace = [tracked for tracked in manager.known.values() if tracked.ref.namespace == namespace]
     for tracked in in_namespace:
-        if not tracked.leaving:
+        if not tracked.leaving and tracked.ref.kind != names.QUOTA_KIND:
             with contextlib.suppress(Gone):
                 await tracked.cluster.delete(tracked.ref, tracked.generation)

@@ -21,7 +21,7 @@ _CATCH_UP = 3.0
 
 
 class Sweeper:
-    """Lists all pools and jobs, and tells the manager of the changes and deletions that the watches missed."""
+    """Lists all quotas, pools and jobs, and tells the manager of the changes and deletions that the watches missed."""
 
     def __init__(self, cluster: KubeCluster, manager: Manager, namespaces: list[str], clock: Clock) -> None:
         self._cluster = cluster
@@ -63,7 +63,7 @@ class Sweeper:
     async def _list(self, scope: str | None) -> dict[Ref, int]:
         return {
             Ref(kind, meta["namespace"], meta["name"], meta["uid"]): version_of(meta)
-            for kind in names.PLURALS
+            for kind in names.WATCHED_KINDS
             async for meta in self._cluster.list_metadata(kind, scope)
         }
 
@@ -92,6 +92,7 @@ class Sweeper:
                 if ref.namespace not in self._forbidden:
                     self._manager.deleted(ref.uid)
             await asyncio.sleep(_CATCH_UP)
+            await self._catch_up(names.QUOTA_KIND, listed)
             await self._catch_up(names.JOB_KIND, listed)
             if self.unread - self._forbidden:
                 await self._manager.jobs_loaded()

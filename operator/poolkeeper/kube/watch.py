@@ -60,8 +60,8 @@ async def start_kopf(manager: Manager, namespaces: list[str], unread: Container[
         elif not (is_new_pool and meta["namespace"] in unread):
             manager.changed(resource.kind or "", body)
 
-    for kind, plural in names.PLURALS.items():
-        kopf.on.event(names.GROUP, names.VERSION, plural, id=kind, registry=registry)(on_event)
+    for kind in names.WATCHED_KINDS:
+        kopf.on.event(names.GROUP, names.VERSION, names.PLURALS[kind], id=kind, registry=registry)(on_event)
     kopf_logs.drop_noise()
     return await kopf.spawn_tasks(
         registry=registry,

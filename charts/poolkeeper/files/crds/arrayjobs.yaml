@@ -28,6 +28,10 @@ spec:
       type: string
       jsonPath: .spec.pools
       priority: 1
+    - name: Owner
+      type: string
+      jsonPath: .metadata.annotations.poolkeeper\.dev/owner
+      priority: 1
     - name: Phase
       type: string
       jsonPath: .status.phase
