@@ -65,6 +65,8 @@ async def test_a_fan_out_is_one_array_whose_jobs_are_reported_as_they_end(kube, 
     assert fan["spec"]["resources"] == {"cpu": 1, "gpu": 0, "memory": "100M"}
     assert [fan["spec"][name] for name in ("taskTimeout", "retries", "ttlSecondsAfterFinished")] == ["2m", 0, 3600]
     assert "cancel" not in fan["spec"]
+    async with kube.client() as client:
+        assert fan["metadata"]["annotations"]["poolkeeper.dev/owner"] == await client.user_name()
     assert not list(tmp_path.glob(".snakemake/poolkeeper/*"))
 
 

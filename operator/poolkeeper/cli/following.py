@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import click
 
 from poolkeeper.cli import job_report
+from poolkeeper.cli.text import printable
 from poolkeeper.client import Client, JobView, history
 
 # The exit status of timeout(1).
@@ -90,10 +91,12 @@ async def show(client: Client, job: JobView, as_json: bool) -> None:
         click.echo(json.dumps(job_report.as_json(job) | {"failedTasks": tasks}, indent=2))
         return
     usage = job_report.usage(job.status.usage) if job.status.usage else ()
+    owner = [f"Owner: {printable(job.owner)}"] if job.owner else []
     for line in (
         _headline(job),
         job_report.counts(job),
         *job_report.notices(job),
+        *owner,
         *job_report.pool_usages(job),
         *usage,
     ):

@@ -152,7 +152,7 @@ def seconds_left(job: JobView, now: float) -> float | None:
 
 
 def as_json(job: JobView) -> dict[str, Any]:
-    """The job's name, pool and status, without the fields that only the operator reads."""
+    """The job's name, pool, owner and status, without the fields that only the operator reads."""
     status = job.status.model_dump(mode="json", exclude_none=True, exclude={"ledger", "records"})
-    meta = job.body["metadata"]
-    return {"name": job.name, "pool": job.spec.get("pool"), "created": meta["creationTimestamp"], **status}
+    created = job.body["metadata"]["creationTimestamp"]
+    return {"name": job.name, "pool": job.spec.get("pool"), "owner": job.owner, "created": created, **status}

@@ -6,7 +6,12 @@ from typing import Any, NamedTuple
 
 from poolkeeper.api.units import format_duration
 from poolkeeper.cli import job_report
+from poolkeeper.cli.text import owner_cell
 from poolkeeper.client import JobView
+
+# LEFT and COST may be empty, so scripts count the columns before them from the left, and the rest from the right.
+# OWNER, which may hold spaces, stands where it shifts neither count.
+_JOB_HEADER = ("NAME", "POOL", "PHASE", "DONE", "RUNNING", "FAILED", "OWNER", "LEFT", "COST", "AGE", "REASON")
 
 
 class Overview(NamedTuple):
@@ -19,7 +24,7 @@ class Overview(NamedTuple):
 
 
 def of_jobs(jobs: Sequence[JobView], now: float) -> Overview:
-    found = Overview(("NAME", "POOL", "PHASE", "DONE", "RUNNING", "FAILED", "LEFT", "COST", "AGE", "REASON"), [], [])
+    found = Overview(_JOB_HEADER, [], [])
     for job in sorted(jobs, key=lambda job: job.body["metadata"]["creationTimestamp"]):
         status = job.status
         fields = job_report.as_json(job)
@@ -35,6 +40,7 @@ def of_jobs(jobs: Sequence[JobView], now: float) -> Overview:
                 f"{status.succeeded}/{status.total}",
                 str(status.running),
                 str(status.failed),
+                owner_cell(job.owner),
                 "" if left is None else format_duration(round(left)),
                 "" if cost is None else job_report.format_cost(cost),
                 format_duration(age),

@@ -10,6 +10,10 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
 
 
+def owner_cell(owner: str | None) -> str:
+    return printable(owner or "(none)")
+
+
 def plural(noun: str, count: int) -> str:
     return noun if count == 1 else f"{noun}s"
 

@@ -45,13 +45,21 @@ class Client:
         self.access = access
         self.namespace = access.namespace
 
+    async def user_name(self) -> str:
+        """The caller's Kubernetes user name, which is the owner of the jobs that this client creates."""
+        return await self.access.user_name()
+
     async def job(self, name: str) -> JobView:
         return await self.access.job(name)
 
-    async def jobs(self, selector: str | None = None) -> list[JobView]:
-        """`selector` picks by label, as in kubectl."""
+    async def jobs(self, selector: str | None = None, *, mine: bool = False) -> list[JobView]:
+        """`selector` picks by label, as in kubectl. `mine` picks the jobs that the caller owns."""
         bodies = list_objects(self.access.connection, names.JOB_KIND, self.namespace, selector)
-        return [JobView(body) async for body in bodies]
+        jobs = [JobView(body) async for body in bodies]
+        if not mine:
+            return jobs
+        user_name = await self.user_name()
+        return [job for job in jobs if job.owner == user_name]
 
     async def pools(self) -> list[dict[str, Any]]:
         return [body async for body in list_objects(self.access.connection, names.POOL_KIND, self.namespace)]

@@ -18,6 +18,8 @@ async def create(session: Session, submission: Submission) -> JobView:
 
     Nothing is left behind if the API server refuses the job.
     """
+    # The owner is added only here, since someone else may apply the manifests of a dry run.
+    submission = submission.with_owner(await session.user_name())
     if submission.config_maps:
         await _create_job(session, submission.job, dry_run=True)
     created = []
@@ -36,7 +38,7 @@ async def create(session: Session, submission: Submission) -> JobView:
     for name in {*created, *filter(None, [sheet])}:
         # A ConfigMap without an owner merely outlives its job, which is no reason to fail.
         with contextlib.suppress(Problem):
-            await _add_owner(session, name, job)
+            await _add_owner_reference(session, name, job)
     return job
 
 
@@ -77,7 +79,7 @@ async def _put_config_map(session: Session, body: Body, job_name: str) -> None:
         await request("PUT", config_map_path(session.namespace, name), body | {"metadata": metadata})
 
 
-async def _add_owner(session: Session, name: str, job: JobView) -> None:
+async def _add_owner_reference(session: Session, name: str, job: JobView) -> None:
     """Makes the job an owner of a ConfigMap that `submit` created, so that it is deleted with its last job."""
     data = await session.cluster.read_config_map(session.namespace, name)
     if data and names.SUBMITTED_LABEL in data.labels:

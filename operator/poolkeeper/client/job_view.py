@@ -5,6 +5,7 @@ from typing import Any
 
 from pyroaring import BitMap
 
+from poolkeeper.api import names
 from poolkeeper.api.conditions import Condition, ConditionType
 from poolkeeper.api.job_status import JobStatus
 from poolkeeper.jobs.indexes import parse_indexes
@@ -23,6 +24,11 @@ class JobView:
     @cached_property
     def status(self) -> JobStatus:
         return JobStatus.model_validate(self.body.get("status", {}), extra="ignore")
+
+    @property
+    def owner(self) -> str | None:
+        """The Kubernetes user who created the job. None if its manifest names nobody."""
+        return self.body["metadata"].get("annotations", {}).get(names.OWNER_ANNOTATION) or None
 
     @property
     def pool_names(self) -> list[str]:

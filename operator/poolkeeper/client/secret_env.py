@@ -34,6 +34,8 @@ class SecretEnv:
 
         Nothing is left behind if the job is refused.
         """
+        # The job needs an owner. Asking now means that a failure leaves no Secret.
+        await self._session.user_name()
         request = self._session.connection.request
         path = f"{self._collection}/{self._name}"
         metadata = {"name": self._name, "labels": {names.TASK_ENV_LABEL: "true", names.SUBMITTED_LABEL: "true"}}

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Sequence
 
 from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem, Reason
-from poolkeeper.backends.kube_api import explaining_forbidden_read
+from poolkeeper.backends.kube_api import FORBIDDEN, ApiError, explaining_forbidden_read
 from poolkeeper.client.job_view import JobView
 from poolkeeper.controller.cluster import Body
 from poolkeeper.kube.cluster import KubeCluster
@@ -17,6 +17,7 @@ from poolkeeper.kube.connection import Connection, KubeLogin
 
 _OPERATOR_LABEL = "app.kubernetes.io/name=poolkeeper"
 _CHUNK_BYTES = 2**18
+_REVIEW_PATH = "/apis/authentication.k8s.io/v1/selfsubjectreviews"
 
 
 # The kind that kubectl prints before a name, as in arrayjob.poolkeeper.dev/align.
@@ -31,6 +32,30 @@ class Session:
         self.login = login
         self.namespace = namespace
         self.cluster = KubeCluster(connection)
+        self._user_name: str | None = None
+        self._review_lock = asyncio.Lock()
+
+    async def user_name(self) -> str:
+        """The name by which the API server knows the caller. It is asked once, even by concurrent submits."""
+        async with self._review_lock:
+            if self._user_name is None:
+                self._user_name = await self._ask_user_name()
+            return self._user_name
+
+    async def _ask_user_name(self) -> str:
+        failure = "can't learn your user name, which jobs have as their owner"
+        review = {"apiVersion": "authentication.k8s.io/v1", "kind": "SelfSubjectReview"}
+        try:
+            answer = await self.connection.request("POST", _REVIEW_PATH, review)
+        except Problem as problem:
+            if isinstance(problem, ApiError) and problem.status == FORBIDDEN:
+                advice = "you need to be signed in, with the RBAC verb create on selfsubjectreviews"
+                raise Problem(Reason.INVALID_CREDENTIALS, f"{failure}; {advice}") from None
+            raise Problem(problem.cause.reason, f"{failure}: {problem}") from None
+        name: str = answer.get("status", {}).get("userInfo", {}).get("username", "")
+        if not name:
+            raise Problem(Reason.INVALID_CREDENTIALS, f"{failure}: the API server gave none; try kubectl auth whoami")
+        return name
 
     async def read(self, kind: str, name: str) -> Body:
         prefix, _, name = str(name).rpartition("/")

@@ -46,6 +46,10 @@ class Submission:
         metadata = self.job["metadata"] | {"labels": {**self.job["metadata"].get("labels", {}), **labels}}
         return replace(self, job=self.job | {"metadata": metadata})
 
+    def with_owner(self, user_name: str) -> "Submission":
+        annotations = {**self.job["metadata"].get("annotations", {}), names.OWNER_ANNOTATION: user_name}
+        return replace(self, job=self.job | {"metadata": self.job["metadata"] | {"annotations": annotations}})
+
 
 def prepare(
     name: str, spec: Mapping[str, Any], sheet: SheetFile | None = None, files: Mapping[str, bytes] | None = None
