@@ -86,7 +86,7 @@ def test_a_mistake_gets_a_message(flags, message):
     assert result.exit_code in (1, 2) and message in result.stderr and not result.stdout
 
 
-@pytest.mark.parametrize("name", ["", "submit", "list", "status", "tasks", "logs", "cp", "cancel", "rerun"])
+@pytest.mark.parametrize("name", ["", "submit", "list", "status", "tasks", "logs", "cp", "cancel", "rerun", "usage"])
 def test_help_imports_no_heavy_library(name):
     command = [sys.executable, "-X", "importtime", "-m", "poolkeeper", *name.split(), "--help"]
     imported = {

@@ -78,7 +78,7 @@ def pool_usages(job: JobView) -> Iterator[str]:
 
 
 def format_cost(cost: float) -> str:
-    if cost >= 0.1:
+    if abs(cost) >= 0.1:
         return f"{cost:.2f}"
     # Two significant digits. Decimal prints them without an exponent.
     rounded = Decimal(f"{cost:.2g}")

@@ -16,6 +16,7 @@ COMMANDS = {
     "cp": "Copy files to or from a pool's storage.",
     "cancel": "End jobs, and keep their records and logs.",
     "rerun": "Run again what did not succeed, with any changes.",
+    "usage": "Sum core hours, cost and saving by owner, pool or month.",
     "simulate": "Estimate a job's time and cost before it runs.",
     "formula": "Check, evaluate and render Azure autoscale formulas.",
     "orphans": "List or remove cloud objects that have lost their owner.",

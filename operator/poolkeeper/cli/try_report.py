@@ -1,9 +1,6 @@
 """Prints a job's tries as a table, CSV or JSON."""
 
-import csv
-import io
 import json
-import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -13,14 +10,13 @@ from pydantic.alias_generators import to_camel
 
 from poolkeeper.api.units import format_duration
 from poolkeeper.cli.job_report import format_cost
+from poolkeeper.cli.spreadsheet import print_csv
 from poolkeeper.cli.text import printable, table_lines
 from poolkeeper.client import Client, TaskTry
 from poolkeeper.jobs.usage import format_size
 
 _KEYS = ["index" if field == "task" else to_camel(field) for field in TaskTry._fields]
 _MAX_CELL_WIDTH = 40
-_SPREADSHEET_FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@]")
-_SIGNED_NUMBER = re.compile(r"[-+]([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 # The table's heading for a field, and how a value is shown.
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "task": ("INDEX", str),
@@ -42,7 +38,7 @@ async def print_tries(client: Client, name: str, failed: bool, as_csv: bool, as_
     found = await client.tries(name)
     tries = [task_try for task_try in found.tries if task_try.failed or not failed]
     if as_csv:
-        _print_csv(tries)
+        print_csv([_KEYS, *tries])
     elif as_json:
         _print_json(tries)
     elif tries:
@@ -51,21 +47,6 @@ async def print_tries(client: Client, name: str, failed: bool, as_csv: bool, as_
         click.echo("No try has failed" if failed else "No try has ended yet", err=True)
     if found.gap:
         click.echo(found.gap, err=True)
-
-
-def _print_csv(tries: list[TaskTry]) -> None:
-    for row in (_KEYS, *tries):
-        # The writer quotes only the line breaks that occur in its line terminator, so that must have both CR and LF.
-        line = io.StringIO()
-        csv.writer(line, lineterminator="\r\n").writerow(map(_as_spreadsheet_text, row))
-        sys.stdout.write(line.getvalue().removesuffix("\r\n") + "\n")
-
-
-def _as_spreadsheet_text(value: object) -> object:
-    """An apostrophe keeps a spreadsheet from taking text for a formula."""
-    if isinstance(value, str) and _SPREADSHEET_FORMULA.match(value) and not _SIGNED_NUMBER.fullmatch(value):
-        return f"'{value}"
-    return value
 
 
 def _print_json(tries: list[TaskTry]) -> None:

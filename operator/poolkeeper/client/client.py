@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 from collections.abc import AsyncIterator, Iterable, Mapping
+from datetime import date
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +13,12 @@ from poolkeeper.api import names
 from poolkeeper.api.conditions import ConditionType, Problem, Reason
 from poolkeeper.backends.kube_api import ApiError
 from poolkeeper.backends.output import Chunk
-from poolkeeper.client import copying, history
+from poolkeeper.client import copying, history, usage_reading, usage_sums
 from poolkeeper.client.history import TryList
 from poolkeeper.client.job_view import JobView
 from poolkeeper.client.session import Session
 from poolkeeper.client.sheet_file import SheetFile
+from poolkeeper.client.usage_sums import UsageReport
 from poolkeeper.kube.cluster import collection_path
 from poolkeeper.kube.connection import Connection, KubeLogin
 from poolkeeper.kube.listing import list_objects
@@ -63,6 +65,20 @@ class Client:
 
     async def pools(self) -> list[dict[str, Any]]:
         return [body async for body in list_objects(self.access.connection, names.POOL_KIND, self.namespace)]
+
+    async def usage(
+        self, *, since: str | date | None = None, by: str | Iterable[str] = "owner", all_namespaces: bool = False
+    ) -> UsageReport:
+        """Sums core hours, cost and saving by any of owner, pool and month, as `poolkeeper usage` does."""
+        first_day = date.min if since is None else usage_sums.as_first_day(since)
+        keys = usage_sums.as_keys(by)
+        if all_namespaces:
+            keys = ("namespace", *keys)
+            stored = await usage_reading.read_all_namespaces(self.access)
+        else:
+            stored = await usage_reading.read_namespace(self.access)
+        rows = await asyncio.to_thread(usage_sums.sum_usage, stored.bodies, keys, first_day)
+        return UsageReport(keys, rows, stored.gap)
 
     async def submit(
         self,
