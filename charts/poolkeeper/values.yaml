@@ -77,15 +77,20 @@ crds:
   install: true
 
 rbac:
-  # Let holders of the built-in view and edit roles read and write pools and jobs.
+  # Let holders of the built-in view and edit roles read and write pools and jobs, and read quotas and usage.
   aggregate: true
-  # With `namespaces`: a ClusterRole for pools and jobs. Without it, a served namespace that is deleted takes the
-  # operator's Role with it, and stays Terminating until someone removes the finalizers.
+  # With `namespaces`: a ClusterRole for pools, jobs and quotas. Without it, a served namespace that is deleted takes
+  # the operator's Role with it, and stays Terminating until someone removes the finalizers.
   namespaceCleanup: true
 
 admissionPolicy:
-  # A ValidatingAdmissionPolicy that holds the operator's writes to its own objects.
+  # ValidatingAdmissionPolicies that hold the operator's writes to its own objects, keep jobs' owners true, and guard
+  # the prices of pools in a namespace that has a budget.
   enabled: true
+  # Users who restore backups. They may create jobs with any owner, and write pools under a budget. [] for nobody.
+  mayNameAnyOwner:
+    - system:serviceaccount:velero:velero
+    - system:serviceaccount:velero:velero-server
 
 serviceAccount:
   annotations: {}

@@ -65,3 +65,24 @@ helm.sh/resource-policy: keep
 argocd.argoproj.io/sync-options: Prune=false,Delete=false
 kustomize.toolkit.fluxcd.io/prune: disabled
 {{- end }}
+
+{{/*
+A CEL expression: the request is from a user in admissionPolicy.mayNameAnyOwner.
+A JSON list of strings is also a CEL one, so no name can be read as code.
+The default is repeated here, because `helm upgrade --reuse-values` brings no values that the earlier chart lacked.
+*/}}
+{{- define "poolkeeper.mayNameAnyOwner" -}}
+{{- $velero := list "system:serviceaccount:velero:velero" "system:serviceaccount:velero:velero-server" -}}
+{{- $users := dig "mayNameAnyOwner" $velero (.Values.admissionPolicy | default dict) -}}
+{{- printf "request.userInfo.username in %s" (toJson $users) -}}
+{{- end }}
+
+{{/* Keeps an admission policy out of the namespaces that another release may serve. */}}
+{{- define "poolkeeper.servedNamespaces" -}}
+{{- with .Values.namespaces -}}
+matchExpressions:
+  - {key: kubernetes.io/metadata.name, operator: In, values: {{ toJson . }}}
+{{- else -}}
+{}
+{{- end }}
+{{- end }}

@@ -28,7 +28,11 @@ spec:
       - apiGroups: [poolkeeper.dev]
         apiVersions: ["*"]
         operations: [UPDATE]
-        resources: [elasticpools/status, arrayjobs/status]
+        resources: [elasticpools/status, arrayjobs/status, batchquotas/status]
+      - apiGroups: [poolkeeper.dev]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE, DELETE]
+        resources: [batchusages]
       {{- end }}
   matchConditions:
     - name: by-the-operator
@@ -36,6 +40,8 @@ spec:
   variables:
     - name: resource
       expression: request.resource.resource
+    - name: isPoolOrJob
+      expression: variables.resource in ['elasticpools', 'arrayjobs']
     # What was there before decides, so that a write can't make an object ours by labelling it.
     - name: target
       expression: "dyn(request.operation == 'CREATE' ? object : oldObject)"
@@ -62,12 +68,12 @@ spec:
       message: the operator may create only its own Lease
       reason: Forbidden
     - expression: >-
-        request.resource.group != 'poolkeeper.dev' || request.operation != 'UPDATE' ||
+        !variables.isPoolOrJob || request.operation != 'UPDATE' ||
         object.metadata.generation == oldObject.metadata.generation
       message: the operator may not edit a spec
       reason: Forbidden
     - expression: >-
-        request.resource.group != 'poolkeeper.dev' || request.operation != 'DELETE' ||
+        !variables.isPoolOrJob || request.operation != 'DELETE' ||
         has(variables.target.spec.ttlSecondsAfterFinished) || namespaceObject.status.phase == 'Terminating'
       message: the operator may delete only jobs that have ttlSecondsAfterFinished, or what is in a deleted namespace
       reason: Forbidden

@@ -1,4 +1,4 @@
-{{- /* Templates, because Helm never upgrades crds/. Kept, because deleting a CRD deletes every pool or job. */ -}}
+{{- /* Templates, because Helm never upgrades crds/. Kept, because deleting a CRD deletes every object of its kind. */ -}}
 {{- if .Values.crds.install }}
 {{- range $path, $_ := .Files.Glob "files/crds/*.yaml" }}
 {{- $crd := $.Files.Get $path | fromYaml }}

@@ -1,4 +1,4 @@
-{{- /* None may write status: it holds the ledger, which the operator trusts. */ -}}
+{{- /* None may write status or usage: they hold the ledger and the spend, which the operator trusts. */ -}}
 {{- $read := list "get" "list" "watch" }}
 {{- $write := concat $read (list "create" "update" "patch" "delete" "deletecollection") }}
 {{- range $role, $verbs := dict "view" $read "edit" $write }}
@@ -16,9 +16,13 @@ rules:
   - apiGroups: [poolkeeper.dev]
     resources: [elasticpools, arrayjobs]
     verbs: {{ toJson $verbs }}
+  # As with a ResourceQuota, those whom a quota limits may not write it.
+  - apiGroups: [poolkeeper.dev]
+    resources: [batchquotas, batchusages]
+    verbs: {{ toJson $read }}
 {{- end }}
 {{- /* To let some people choose what may be spent, and others run jobs within that. */}}
-{{- range $role, $resource := dict "jobs" "arrayjobs" "pools" "elasticpools" }}
+{{- range $role, $resource := dict "jobs" "arrayjobs" "pools" "elasticpools" "quotas" "batchquotas" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -27,7 +31,7 @@ metadata:
   labels: {{- include "poolkeeper.labels" $ | nindent 4 }}
 rules:
   - apiGroups: [poolkeeper.dev]
-    resources: [elasticpools, arrayjobs]
+    resources: [elasticpools, arrayjobs, batchquotas, batchusages]
     verbs: {{ toJson $read }}
   - apiGroups: [poolkeeper.dev]
     resources: [{{ $resource }}]
