@@ -11,6 +11,7 @@ import aiohttp
 import pytest
 import yaml
 
+from poolkeeper.api import names
 from poolkeeper.sandbox import programs
 from poolkeeper.sandbox.certificates import LOOPBACK
 from poolkeeper.sandbox.service import Service, free_ports
@@ -25,6 +26,7 @@ DASHBOARD = json.loads((FILES / "dashboard.json").read_text())
 RULES = {rule["alert"].removeprefix("Poolkeeper"): rule for rule in GROUP["rules"]}
 STEP = "250ms"
 AWKWARD = "one\ntwo\rthree\u2028four"
+PRICES = {"spot": 0.3, "dedicated": 1}
 LATE = {"finishWithin": "1s", "expectedTaskDuration": "1h"}
 
 
@@ -103,14 +105,14 @@ async def prometheus(server, operator):
 @pytest.fixture
 async def idle_pool(kube, prometheus):
     """An Azure pool that Prometheus has seen, and has nothing to say about."""
-    await kube.pool("azure", prices={"spot": 0.3, "dedicated": 1})
+    await kube.pool("azure", prices=PRICES)
     await prometheus.sees(f'poolkeeper_pool_condition{{namespace="{kube.name}", condition="Ready"}} == 1')
     assert [alert for alert in RULES if await prometheus.matches(alert, kube.name)] == []
 
 
 async def pod_without_an_image(kube, name):
     kubelet = await PlayedKubelet(kube).open()
-    await kube.pool("kubernetes", name)
+    await kube.pool("kubernetes", name, prices=PRICES)
     await kube.job(name, pool=name, image="absent")
     await kubelet.set_status(await kubelet.bind(), {"waiting": {"reason": "ErrImagePull"}})
 
@@ -121,8 +123,14 @@ async def end_pods(kube):
         await PlayedKubelet(kube).end(pod)
 
 
+async def apply_quota(kube, **spec):
+    quota = {"apiVersion": names.API_VERSION, "kind": names.QUOTA_KIND, "metadata": {"name": "team"}, "spec": spec}
+    await kube.kubectl("apply", "--filename=-", stdin=json.dumps(quota))
+
+
 def interpolate(query, namespace):
-    for variable, value in {"$namespace": namespace, "$pool": ".+", "$__rate_interval": "10s"}.items():
+    variables = {"$namespace": namespace, "$pool": ".+", "$__rate_interval": "10s", "$__range": "1h"}
+    for variable, value in variables.items():
         query = query.replace(variable, value)
     return query
 
@@ -146,6 +154,8 @@ def test_panels_fill_the_grid_without_overlapping():
 async def test_every_query_of_the_dashboard_shows_what_happened(kube, prometheus, idle_pool, azure, tasks):
     start, ours = time.time(), f'namespace="{kube.name}"'
     azure.behaviour.spot_capacity = 0
+    await apply_quota(kube, maxCores=100, budget={"amount": 1000})
+    await kube.job("waits", suspend=True)
     await pod_without_an_image(kube, "pods")
     await kube.job(script=f"{tasks.gate()}; exit $TASK_INDEX", count=2, resources={"cpu": 4}, **LATE)
     await prometheus.sees(f'poolkeeper_pool_condition{{{ours}, condition="CapacityShort"}} == 1')
@@ -155,6 +165,7 @@ async def test_every_query_of_the_dashboard_shows_what_happened(kube, prometheus
     await prometheus.sees(f"poolkeeper_preemptions_total{{{ours}}} > 0")
     tasks.open()
     await kube.ended()
+    await prometheus.sees(f'increase(poolkeeper_spend_total{{{ours}, owner="(none)"}}[1h]) > 0')
     azure.behaviour.error_rate = 1
     await prometheus.sees(f'poolkeeper_pool_condition{{{ours}, pool="pool", condition="Ready"}} == 0')
 
@@ -214,6 +225,19 @@ async def test_an_exhausted_quota_fires_its_alert(kube, prometheus, idle_pool, a
     azure.behaviour.spot_core_quota = 0
     await kube.job()
     assert f"{kube.name}/pool" in await prometheus.fires("QuotaBlocked", kube.name)
+
+
+async def test_a_nearly_spent_budget_fires_until_it_is_raised(kube, prometheus, idle_pool):
+    await apply_quota(kube, budget={"amount": 1000})
+    await kube.job(script="sleep 1")
+    await kube.succeeded()
+    (spent,) = await prometheus.sees(f'poolkeeper_quota_spent{{namespace="{kube.name}"}} > 0')
+    assert not await prometheus.matches("BudgetNearlySpent", kube.name)
+    await apply_quota(kube, budget={"amount": float(spent["value"][1])})
+    assert f"{kube.name}/team" in await prometheus.fires("BudgetNearlySpent", kube.name)
+    await apply_quota(kube, budget={"amount": 2000})
+    await prometheus.sees(f'poolkeeper_quota_budget{{namespace="{kube.name}"}} == 2000')
+    assert not await prometheus.matches("BudgetNearlySpent", kube.name)
 
 
 async def test_a_pod_that_cannot_start_fires(kube, prometheus, idle_pool):

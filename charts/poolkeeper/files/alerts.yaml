@@ -103,8 +103,11 @@ groups:
             `kubectl describe epool -n {{ $labels.namespace }} {{ $labels.pool }}` names the jobs, and theirs says why.
 
       - alert: PoolkeeperJobWaiting
-        # These waits are meant, or end by themselves.
-        expr: poolkeeper_jobs_waiting{reason!~"PoolFull|PoolBooting|PoolShort|SchedulingGated|Suspended|WaitingForUpstream"} > 0
+        # These waits are meant, or end by themselves. BudgetReached is not among them, since it can last for weeks.
+        expr: |
+          poolkeeper_jobs_waiting{
+            reason!~"MaxCoresReached|PoolFull|PoolBooting|PoolShort|SchedulingGated|Suspended|WaitingForUpstream"
+          } > 0
         for: 30m
         labels:
           severity: warning
@@ -114,6 +117,21 @@ groups:
           description: >-
             They are unlikely to go on by themselves. `kubectl get ajob -n {{ $labels.namespace }}` shows which,
             and `poolkeeper status` says what to change.
+
+      - alert: PoolkeeperBudgetNearlySpent
+        # A budget of 0 is a deliberate stop. Without the replica's labels, a new leader doesn't make a new alert.
+        expr: max by (namespace, quota) (poolkeeper_quota_spent / (poolkeeper_quota_budget > 0)) >= 0.8
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            The jobs of quota {{ $labels.namespace }}/{{ $labels.quota }} have spent
+            {{ $value | humanizePercentage }} of its budget.
+          description: >-
+            When it is spent, they wait with BudgetReached. `poolkeeper usage -n {{ $labels.namespace }}` shows who
+            spent it. Suspend the jobs that can wait, or raise budget.amount with
+            `kubectl edit batchquota -n {{ $labels.namespace }} {{ $labels.quota }}`.
 
       - alert: PoolkeeperDeadlineAtRisk
         expr: poolkeeper_jobs_deadline_at_risk > 0
