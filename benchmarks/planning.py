@@ -27,7 +27,7 @@ def queue_of(count):
         cap = {"maxCost": 50} if number % 10 == 0 else {}
         snapshot = make_job(chance.randint(10, 200), expectedTaskDuration="20m", **cap).whole_snapshot()
         deadline = Deadline(0, 7200 + 60 * number) if number < count / 2 else None
-        jobs.append(QueuedJob(snapshot, own_pools, JobMemory(), deadline))
+        jobs.append(QueuedJob(snapshot, own_pools, JobMemory(), deadline, cap=snapshot.spec.max_cost))
     return QueueSnapshot(jobs, {pool.name: PoolCapacity(pool, observed(pool, spot=10)) for pool in pools}, Pace())
 
 

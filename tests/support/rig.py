@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import pytest
 
-from poolkeeper.api import names
+from poolkeeper.api import names, usage
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.backends.provider import Context
 from poolkeeper.controller.cluster import Data
@@ -206,13 +206,24 @@ class Rig:
         for name in SECRETS:
             self.cluster.secrets[namespace, name] = Data({}, {"key": b"value"})
 
-    def pool(self, name="pool", **fields):
-        return self.cluster.create(POOL, NAMESPACE, name, pool_spec(self.backend, **fields))
+    def pool(self, name="pool", namespace=NAMESPACE, **fields):
+        return self.cluster.create(POOL, namespace, name, pool_spec(self.backend, **fields))
 
-    def job(self, name="job", **fields):
+    def job(self, name="job", namespace=NAMESPACE, owner=None, labels=None, **fields):
         tasks = {} if {"items", "itemsFrom"} & fields.keys() else {"count": 1}
         spec = ({} if "pools" in fields else {"pool": "pool"}) | {"command": ["true"]} | tasks | fields
-        return self.cluster.create(JOB, NAMESPACE, name, spec)
+        metadata = {"labels": labels} if labels else {}
+        if owner:
+            metadata["annotations"] = {names.OWNER_ANNOTATION: owner}
+        return self.cluster.create(JOB, namespace, name, spec, **metadata)
+
+    def quota(self, name="quota", namespace=NAMESPACE, **spec):
+        return self.cluster.create(names.QUOTA_KIND, namespace, name, spec)
+
+    def usage(self, namespace=NAMESPACE):
+        """Every stored row, each with its day."""
+        bodies = [body for (in_namespace, _), body in self.cluster.usages.items() if in_namespace == namespace]
+        return [(day, row) for day, packed in usage.packed_days(bodies).items() for row in usage.unpack_rows(packed)]
 
     def exists(self, ref):
         return ref in self.cluster.objects

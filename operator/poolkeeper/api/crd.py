@@ -17,7 +17,7 @@ Schema = dict[str, Any]
 def _structural(schema: Schema, definitions: Schema, defaults: bool) -> Schema:
     """Converts a JSON Schema to the subset that Kubernetes takes.
 
-    That subset has no references and no null, and its exclusiveMinimum is a boolean.
+    That subset has no references, no const and no null, and its exclusiveMinimum is a boolean.
     """
     schema = dict(schema)
     if {"type": "null"} in schema.get("anyOf", ()):
@@ -26,6 +26,8 @@ def _structural(schema: Schema, definitions: Schema, defaults: bool) -> Schema:
     if "$ref" in schema:
         schema = definitions[schema.pop("$ref").split("/")[-1]] | schema
     schema.pop("title", None)
+    if "const" in schema:
+        schema["enum"] = [schema.pop("const")]
     if not defaults or schema.get("default") is None or schema["default"] == []:
         schema.pop("default", None)
     if "description" in schema:

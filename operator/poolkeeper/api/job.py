@@ -314,7 +314,8 @@ class JobSpec(Model):
     parallelism: Annotated[int, Field(ge=1, le=MAX_TASKS)] | None = None
     """The most tasks that may run at once, retries included. Default: as many as fit."""
     priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] = 0
-    """Jobs with a higher priority go first, and among equals the older job does. Running tasks are never evicted."""
+    """Jobs with a higher priority go first. Among equals, owners get fair shares, and each owner's older job goes
+    first. Running tasks are never evicted."""
     retries: Annotated[int, Field(ge=0, le=MAX_RETRIES)] = 0
     """More tries for each task after its own failures. Preemptions spend none of these retries."""
     max_failed_tasks: Annotated[int, Field(ge=0, le=MAX_TASKS)] | None = None
@@ -359,11 +360,6 @@ class JobSpec(Model):
     def has_several_pools(self) -> bool:
         """Whether the job has several pools."""
         return self.pools is not None and len(self.pools) > 1
-
-    @property
-    def may_hand_back_tasks(self) -> bool:
-        """Whether a pool may be told at any time to hand back the job's queued tasks."""
-        return self.has_several_pools or self.max_cost is not None
 
     @property
     def in_order(self) -> bool:

@@ -140,6 +140,8 @@ class Cost(Model):
     """How much more the same node time would have cost as dedicated nodes."""
     own: float | None = None
     """The part of `spend` that no job caused: idle `minNodes`, and other clients' work."""
+    own_saving: float | None = None
+    """The part of `saving` that goes with `own`."""
     metered_at: Timestamp | None = None
     """The time up to which `spend` is counted. After a restart, the operator goes on from there."""
     spot_nodes: int | None = None

@@ -41,7 +41,7 @@ class JobSelector(Model):
         return True
 
 
-class Budget(Model):
+class QuotaBudget(Model):
     """A limit on what some jobs spend together."""
 
     amount: Annotated[float, Field(ge=0, le=1e15)]
@@ -59,7 +59,7 @@ class QuotaSpec(Model):
     """The most cores that the jobs may have booked at once, over all pools."""
     max_priority: Annotated[int, Field(ge=-(2**31), lt=2**31)] | None = None
     """A job with a higher `priority` counts as having this one."""
-    budget: Budget | None = None
+    budget: QuotaBudget | None = None
     """No task starts that is expected to take the jobs' spend past this."""
     weight: Annotated[float, Field(gt=0, le=1e6)] | None = None
     """The namespace's share of a cloud quota that several namespaces contend for. Without any, it is 1. If several

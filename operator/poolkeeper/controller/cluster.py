@@ -9,7 +9,7 @@ Body = dict[str, Any]
 
 
 class Ref(NamedTuple):
-    """Identifies one pool or job. The uid tells it from an earlier or later object of the same name."""
+    """Identifies one pool, job or quota. The uid tells it from an earlier or later object of the same name."""
 
     kind: str
     namespace: str
@@ -83,5 +83,12 @@ class Cluster(Protocol):
         """
 
     async def delete_config_map(self, namespace: str, name: str) -> None: ...
+
+    async def list_usage(self, namespace: str) -> list[Body]: ...
+
+    async def replace_usage(self, namespace: str, name: str, spec: Body, version: int | None) -> int | None:
+        """Write a BatchUsage, with the precondition and the result that `replace_config_map` has."""
+
+    async def delete_usage(self, namespace: str, name: str) -> None: ...
 
     def event(self, ref: Ref, cause: Cause, warning: bool) -> None: ...

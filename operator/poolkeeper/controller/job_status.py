@@ -18,7 +18,7 @@ _SUSPENDED = Cause(Reason.SUSPENDED, "no task starts until spec.suspend is false
 # A job that has started stays Admitted through these waits.
 ORDINARY_WAITS = (Reason.POOL_FULL, Reason.POOL_BOOTING, Reason.POOL_SHORT, Reason.SUSPENDED, Reason.ADMITTED)
 # Waiting for one of these reasons causes no warning Event.
-WAITS_WITHOUT_WARNING = (*ORDINARY_WAITS, Reason.WAITING_FOR_UPSTREAM)
+WAITS_WITHOUT_WARNING = (*ORDINARY_WAITS, Reason.WAITING_FOR_UPSTREAM, Reason.MAX_CORES_REACHED)
 # These reasons are shown even while a job's last tasks run, since the job won't get further by itself.
 _SHOWN_WHILE_RUNNING = (
     Reason.EXCEEDS_NODE_SIZE,
@@ -26,6 +26,8 @@ _SHOWN_WHILE_RUNNING = (
     Reason.STORAGE_DIFFERS,
     Reason.STORAGE_CHANGED,
     Reason.PRICES_MISSING,
+    Reason.INVALID_QUOTA,
+    Reason.EXCEEDS_MAX_CORES,
 )
 _REASONS = {str(reason): reason for reason in Reason}
 

@@ -16,6 +16,7 @@ from poolkeeper.controller.job_work_queue import JobWorkQueue
 from poolkeeper.controller.not_found import not_found
 from poolkeeper.controller.pool_queue import PoolQueue
 from poolkeeper.controller.readiness import cleanup_blocked
+from poolkeeper.controller.sharing import Sharing
 from poolkeeper.controller.source_watch import SourceWatch
 from poolkeeper.controller.tracked_job import TrackedJob
 from poolkeeper.controller.uid_registry import UidRegistry
@@ -34,7 +35,8 @@ _FATAL_INPUTS = (Reason.INVALID_SPEC, Reason.INVALID_ITEMS, Reason.INVALID_ENV, 
 class JobTable:
     """Owns every job, and reconciles each job that is touched. It also keeps each pool's queue of jobs."""
 
-    def __init__(self, context: Context, providers: Providers, uids: UidRegistry) -> None:
+    def __init__(self, context: Context, providers: Providers, uids: UidRegistry, sharing: Sharing) -> None:
+        self._sharing = sharing
         self._context = context
         self._clock = context.clock
         self._providers = providers
@@ -100,6 +102,17 @@ class JobTable:
         """Call this for a job that is new, edited or deleted."""
         self.dependencies.add(tracked)
         self.touch(tracked)
+
+    def on_quota_change(self, namespace: str) -> None:
+        """Match the namespace's jobs against its quotas at once, so that no pass goes by limits that have changed."""
+        sharing = self._sharing.of(namespace)
+        queues = (queue for (queue_namespace, _), queue in self._pool_queues.items() if queue_namespace == namespace)
+        for tracked in {tracked for queue in queues for tracked in queue.all.values()}:
+            if job := tracked.job:
+                sharing.match(tracked, job)
+                sharing.admit(tracked, job)
+                if not job.finished:
+                    self.touch(tracked)
 
     def drop_if_unused(self, namespace: str, pool_name: str) -> None:
         pool_queue = self.pool_queue(namespace, pool_name)
@@ -200,8 +213,11 @@ class JobTable:
         if self._uids.by_uid.get(job.ref.uid) is not tracked:
             self._take_ownership(tracked, job)
         tracked.needs_cleanup |= bool(job.ledger.shares)
+        sharing = self._sharing.of(tracked.ref.namespace)
+        sharing.match(tracked, job)
         tracked.apply_edits(job)
         self.dependencies.follow(tracked, job)
+        sharing.admit(tracked, job)
         if not tracked.leaving:
             self._sync_with_dependencies(tracked, job)
         if tracked.leaving:
@@ -323,6 +339,7 @@ class JobTable:
             tracked.set_error_condition(ConditionType.CLEANUP_BLOCKED, cleanup_blocked(stranded))
             raise Problem(stranded.reason, stranded.message)
         await self.dependencies.save_dependents(tracked)
+        await self._sharing.of(tracked.ref.namespace).meter.save_job(tracked.original_uid)
         was_in_cluster = not tracked.gone
         await tracked.remove_finalizer()
         if was_in_cluster:
@@ -331,6 +348,7 @@ class JobTable:
     def _remove(self, tracked: TrackedJob, pool_queues: Sequence[PoolQueue]) -> None:
         if job := tracked.job:
             self._uids.release(job.ref.uid, tracked)
+            self._sharing.of(tracked.ref.namespace).remove(job)
             for pool_queue in pool_queues:
                 pool_queue.remove(tracked, job)
                 if pool_queue.wake and (not job.finished or job.pool_states[pool_queue.name].is_erased):

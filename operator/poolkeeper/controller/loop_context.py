@@ -8,6 +8,7 @@ from poolkeeper.backends.registry import Providers
 from poolkeeper.controller.job_table import JobTable
 from poolkeeper.controller.plans import Plans
 from poolkeeper.controller.secrets import Secrets
+from poolkeeper.controller.sharing import Sharing
 from poolkeeper.controller.uid_registry import UidRegistry
 
 # A loop pauses this many times as long as its pass took, for each loop that is pausing. That limits their total load.
@@ -42,3 +43,4 @@ class LoopContext:
     secrets: Secrets
     throttle: PassThrottle
     plans: Plans
+    sharing: Sharing

@@ -14,10 +14,12 @@ from poolkeeper.controller.loop import PoolLoop
 from poolkeeper.controller.loop_context import LoopContext, PassThrottle
 from poolkeeper.controller.plans import Plans
 from poolkeeper.controller.secrets import Secrets
+from poolkeeper.controller.sharing import Sharing
 from poolkeeper.controller.status_timer import WriteLimits
 from poolkeeper.controller.tracked import Tracked, TrackingContext
 from poolkeeper.controller.tracked_job import TrackedJob
 from poolkeeper.controller.tracked_pool import TrackedPool
+from poolkeeper.controller.tracked_quota import TrackedQuota
 from poolkeeper.controller.uid_registry import UidRegistry
 from poolkeeper.jobs.pool import Pool
 
@@ -26,25 +28,33 @@ log = logging.getLogger(__name__)
 # Every call has a timeout, so a pass that takes this long is stuck for good.
 _STUCK_AFTER = 900.0
 _FLUSH_TIMEOUT = 5.0
+_FORGET_NAMESPACES_EVERY = 600.0
 
 
 class Manager:
-    """Tracks every pool and job in the cluster. Jobs go to the job table, and each pool name gets a loop."""
+    """Tracks every pool, job and quota in the cluster. Jobs go to the job table, and each pool name gets a loop."""
 
     def __init__(
         self, cluster: Cluster, context: Context, providers: Providers, limits: WriteLimits | None = None
     ) -> None:
         # The objects in the cluster, by their own uids.
-        self.known: dict[str, TrackedPool | TrackedJob] = {}
+        self.known: dict[str, TrackedPool | TrackedJob | TrackedQuota] = {}
         uids = UidRegistry(self.known)
-        self._table = JobTable(context, providers, uids)
+        limits = limits or WriteLimits()
+        self._sharing = Sharing(cluster, context, uids.find, limits.keeps_records)
+        self._table = JobTable(context, providers, uids, self._sharing)
         secrets = Secrets(cluster, 2 * context.pace.poll)
         self._shared = LoopContext(
-            context, providers, self._table, uids, secrets, PassThrottle(), Plans(self._table, context)
+            context,
+            providers,
+            self._table,
+            uids,
+            secrets,
+            PassThrottle(),
+            Plans(self._table, self._sharing, context),
+            self._sharing,
         )
-        self._tracking = TrackingContext(
-            cluster, context.clock, limits or WriteLimits(), self._on_change, self._replace
-        )
+        self._tracking = TrackingContext(cluster, context.clock, limits, self._on_change, self._replace)
         self._loops: dict[tuple[str, str], PoolLoop] = {}
         self._running: dict[PoolLoop, asyncio.Task[None]] = {}
         self._starting: asyncio.Task[None] | None = None
@@ -61,6 +71,17 @@ class Manager:
         self._started = True
         for loop in list(self._loops.values()):
             self._wake(loop)
+        self._sharing.start()
+        while True:
+            await asyncio.sleep(_FORGET_NAMESPACES_EVERY)
+            for namespace in self._sharing.namespaces:
+                if not self._has_objects_in(namespace):
+                    await self._sharing.forget(namespace)
+
+    def _has_objects_in(self, namespace: str) -> bool:
+        if any(loop.namespace == namespace for loop in self._loops.values()):
+            return True
+        return any(tracked.ref.namespace == namespace for tracked in self.known.values())
 
     async def jobs_loaded(self) -> None:
         await self._table.loaded()
@@ -84,9 +105,11 @@ class Manager:
             tracked.vanish()
 
     def _add(self, kind: str, body: Body) -> None:
-        tracked: TrackedPool | TrackedJob
+        tracked: TrackedPool | TrackedJob | TrackedQuota
         if kind == names.JOB_KIND:
             tracked = TrackedJob(body, self._tracking)
+        elif kind == names.QUOTA_KIND:
+            tracked = TrackedQuota(body, self._tracking)
         else:
             tracked = TrackedPool(body, self._tracking)
             key = (tracked.ref.namespace, tracked.ref.name)
@@ -110,6 +133,9 @@ class Manager:
     def _on_change(self, tracked: Tracked) -> None:
         if isinstance(tracked, TrackedJob):
             self._table.on_change(tracked)
+        elif isinstance(tracked, TrackedQuota):
+            self._sharing.on_quota_change(tracked)
+            self._table.on_quota_change(tracked.ref.namespace)
         elif loop := self._loops.get((tracked.ref.namespace, tracked.ref.name)):
             self._wake(loop)
 
@@ -127,9 +153,12 @@ class Manager:
         """The pools whose spec and status can be used."""
         return [loop.session.pool for loop in self._loops.values() if loop.session]
 
+    def _pools_and_jobs(self) -> Iterator[TrackedPool | TrackedJob]:
+        return (tracked for tracked in self.known.values() if not isinstance(tracked, TrackedQuota))
+
     def owned_uids(self) -> set[str]:
         """Every uid that may name a cloud object which is still looked after."""
-        original = (tracked.original_uid for tracked in self.known.values())
+        original = (tracked.original_uid for tracked in self._pools_and_jobs())
         return {*self.known, *original, *self._shared.uids.by_uid}
 
     def pool_names(self) -> set[PoolName]:
@@ -144,7 +173,8 @@ class Manager:
     def export_metrics(self) -> None:
         for loop in self._loops.values():
             loop.export_metrics()
-        pool_metrics.export_waiting(self.known.values())
+        pool_metrics.export_waiting(self._pools_and_jobs())
+        self._sharing.export_metrics(self.known.values())
 
     def stuck_pools(self) -> Iterator[str]:
         now = self._shared.context.clock.steady()
@@ -160,6 +190,6 @@ class Manager:
         for task in tasks:
             task.cancel()
         await asyncio.gather(self._table.stop(), *tasks, return_exceptions=True)
-        if flushes := [asyncio.create_task(tracked.flush()) for tracked in self.known.values()]:
-            await asyncio.wait(flushes, timeout=_FLUSH_TIMEOUT)
+        flushes = [self._sharing.stop(), *(tracked.flush() for tracked in self.known.values())]
+        await asyncio.wait([asyncio.create_task(flush) for flush in flushes], timeout=_FLUSH_TIMEOUT)
         await self._shared.context.accounts.close()

@@ -11,6 +11,7 @@ from poolkeeper.backends.provider import Context
 from poolkeeper.controller.forecasts import Forecasts
 from poolkeeper.controller.job_table import JobTable
 from poolkeeper.controller.pool_queue import PoolQueue
+from poolkeeper.controller.sharing import Sharing
 from poolkeeper.controller.tracked_job import TrackedJob
 from poolkeeper.jobs.admission import UNCHECKED
 from poolkeeper.jobs.job import Job
@@ -41,13 +42,14 @@ class _PoolEntry:
 
 def needs_plan(job: Job) -> bool:
     """Whether the job needs the planner. Any other job just takes its pool's free slots, in queue order."""
-    return job.spec.may_hand_back_tasks or job.spec.finish_within is not None
+    return job.spec.has_several_pools or job.cap is not None or job.spec.finish_within is not None
 
 
 class Plans:
     """Keeps the capacity that each pool has published, and runs the planner when a pool's jobs need a new plan."""
 
-    def __init__(self, table: JobTable, context: Context) -> None:
+    def __init__(self, table: JobTable, sharing: Sharing, context: Context) -> None:
+        self._sharing = sharing
         self._table = table
         self._pace = context.pace
         self._clock = context.clock
@@ -86,7 +88,8 @@ class Plans:
         ordered = sorted(jobs, key=_queue_rank)
         capacities = {name: entry.capacity for name, entry in entries.items()}
         queued = [_queued(job, jobs[job], entries) for job in ordered]
-        plan = planner.plan(QueueSnapshot(queued, capacities, self._pace), now)
+        use_by_owner = self._sharing.of(asking.capacity.pool.namespace).use_by_owner()
+        plan = planner.plan(QueueSnapshot(queued, capacities, self._pace, use_by_owner), now)
         forecasts = Forecasts(self._table.dependencies, self._pace, now)
         changed_pools: set[str] = set()
         for job, job_plan in zip(ordered, plan.jobs, strict=True):
@@ -170,16 +173,15 @@ def _queued(job: Job, tracked: TrackedJob, published: Container[str]) -> QueuedJ
         )
     deadline = None if job.deadline is None else Deadline(job.submitted_at, job.deadline)
     usage = job.ledger.usage
-    spent = sum(usage.spend.values()) if usage else 0.0
     usage_by_pool = usage.parts if usage else {}
-    return QueuedJob(job.whole_snapshot(), pools, tracked.planner_memory(), deadline, spent, usage_by_pool)
+    return QueuedJob(job.whole_snapshot(), pools, tracked.planner_memory(), deadline, job.spent, usage_by_pool, job.cap)
 
 
 def _apply(tracked: TrackedJob, job: Job, plan: JobPlan, published: Mapping[str, _PoolEntry]) -> list[str]:
     """Give the job its plan. Returns the names of the pools in which the job's slots change."""
     if plan.budget:
         job.set_funds(plan.budget.funds, plan.budget.task_costs)
-        tracked.cap_wait = _why_cap_blocks(job, plan.budget)
+        tracked.planned_cap_wait = _why_cap_blocks(job, plan.budget)
     changed = []
     if plan.slots:
         changed = _set_slots(job, plan.slots, published)
@@ -212,6 +214,8 @@ def _why_cap_blocks(job: Job, budget: JobBudget) -> Cause | None:
         return None
     if any(job.funds.tasks_at(pool_state.task_cost) >= 1 for pool_state in usable):
         return None
+    if job.is_capped_by_budget:
+        return job.limits.cap_cause
     spent = sum(map(job.cost_in, job.pool_states))
     spending = f"the job has spent {spent:.4g} of its maxCost of {job.spec.max_cost:g}"
     need = f"needs about {budget.cost_to_finish:.4g} more"

@@ -11,8 +11,9 @@ from poolkeeper.controller import pool_metrics
 from poolkeeper.controller.pool_queue import PoolQueue
 from poolkeeper.controller.tracked_job import TrackedJob
 from poolkeeper.controller.tracked_pool import TrackedPool
+from poolkeeper.controller.usage_meter import UsageMeter
 from poolkeeper.jobs import cost
-from poolkeeper.jobs.cost import NodesOfJob, NodeTime, NodeUse
+from poolkeeper.jobs.cost import NodesOfJob, NodeTime, NodeUse, Used
 from poolkeeper.jobs.job import Job
 from poolkeeper.jobs.pool import Billing, Pool
 from poolkeeper.planning import node_time
@@ -53,7 +54,10 @@ class _OpenJob:
 class PoolAccount:
     """Meters one pool's node time, adds it to the pool's spend, and divides boots and idle time among the jobs."""
 
-    def __init__(self, tracked: TrackedPool, pool: Pool, pool_queue: PoolQueue, context: Context) -> None:
+    def __init__(
+        self, tracked: TrackedPool, pool: Pool, pool_queue: PoolQueue, meter: UsageMeter, context: Context
+    ) -> None:
+        self._meter = meter
         self._pool = pool
         self._pool_queue = pool_queue
         self._pace = context.pace
@@ -105,8 +109,20 @@ class PoolAccount:
         self._last_count = count
         self._metric.add(time)
         for open_job in jobs:
+            self._meter.count_job(open_job.tracked, open_job.job, pool.name)
             self._save_cost_if_due(open_job, now)
+        own_before = self._own_use()
         self._record(spend, pools_own_cost, time, count)
+        self._meter.count_pool(pool, own_before, self._own_use())
+
+    def _own_use(self) -> Used:
+        total = self._pool.status.cost
+        return Used(0.0, total.own or 0.0, total.own_saving or 0.0) if total else Used()
+
+    def _saving_on(self, amount: float, time: NodeTime) -> float:
+        """The saving that goes with a part of the cost of `time`."""
+        spend = cost.cost_of(self._pool.spec, time)
+        return amount * cost.saving_of(self._pool.spec, time) / spend if spend else 0.0
 
     def _jobs_in_order(self, now: float) -> list[_OpenJob]:
         """Refresh and return the open jobs in queue order. Jobs that have ended or gone come last."""
@@ -206,7 +222,8 @@ class PoolAccount:
         for open_job, held, fraction in zip(jobs, split.held, split.jobs_shares, strict=True):
             open_job.held = held
             if fraction and pool.spec.prices:
-                open_job.job.charge_overhead(pool, overhead * fraction)
+                amount = overhead * fraction
+                open_job.job.charge_overhead(pool, amount, self._saving_on(amount, time))
         return overhead * split.pools_share
 
     def _save_cost_if_due(self, open_job: _OpenJob, now: float) -> None:
@@ -222,6 +239,7 @@ class PoolAccount:
             job.mark_cost_changed()
             open_job.tracked.report()
         if is_closed:
+            self._meter.save_soon()
             del self._open[job.ref.uid]
 
     def _record(self, spend: float, pools_own_cost: float, time: NodeTime, count: NodeCount) -> None:
@@ -246,6 +264,7 @@ class PoolAccount:
             return
         total.spend += spend
         total.own = (total.own or 0.0) + pools_own_cost
+        total.own_saving = (total.own_saving or 0.0) + self._saving_on(pools_own_cost, time) or None
         total.saving += cost.saving_of(spec, time)
         total.metered_at = timestamp(count.at)
         total.spot_nodes = count.spot or None

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from poolkeeper.api.conditions import Cause, ConditionType, Problem, Reason
 from poolkeeper.backends.accounts import run_concurrently
 from poolkeeper.backends.protocol import Backend
-from poolkeeper.backends.provider import Context
 from poolkeeper.controller.host import PoolHost
-from poolkeeper.controller.plans import Plans
+from poolkeeper.controller.loop_context import LoopContext
 from poolkeeper.controller.pool_account import PoolAccount
 from poolkeeper.controller.pool_queue import PoolQueue
 from poolkeeper.controller.tracked_pool import TrackedPool
@@ -32,12 +31,14 @@ class PoolReconciler:
         pool_queue: PoolQueue,
         host: PoolHost,
         work_queue: WorkQueue,
-        plans: Plans,
-        context: Context,
+        shared: LoopContext,
     ) -> None:
-        self._plans = plans
+        context = shared.context
+        self._pace = context.pace
+        self._plans = shared.plans
+        self._sharing = shared.sharing.of(pool.namespace)
         self._boot_times = BootTimes()
-        self._account = PoolAccount(tracked, pool, pool_queue, context)
+        self._account = PoolAccount(tracked, pool, pool_queue, self._sharing.meter, context)
         self._tracked = tracked
         self._pool = pool
         self._pool_queue = pool_queue
@@ -72,6 +73,8 @@ class PoolReconciler:
         # Nothing is awaited from here until the tasks are assigned, so the jobs' snapshots still hold then.
         self._admit(backend)
         self._account.update(seen)
+        spot_is_short = self.scaler.fallback.short_for(self._clock.now()) > self._pace.boot
+        self._sharing.publish(self._pool_queue, pool, seen, spot_is_short)
         need = self._publish(seen)
         snapshots = list(host.snapshots())
         planned_slots = self._planned_slots()
@@ -81,6 +84,9 @@ class PoolReconciler:
         problem = host.credentials.missing or seen.problem or target.rule_error
         if not may_act or host.credentials.missing:
             return problem
+        if self._sharing.has_several_owners:
+            self._sharing.set_fair_slots(self._pool_queue, pool, seen, self._nodes_to_share(seen, target))
+            snapshots = list(host.snapshots())
         assignments = backend.plan(snapshots, target)
         for assignment in assignments:
             host.assign(assignment)
@@ -99,6 +105,16 @@ class PoolReconciler:
         if applied.nodes is not None and pool.spec.scaling.mode == "Active":
             self.scaler.record_applied(applied.nodes)
         return problem or applied.problem or save_error
+
+    def _nodes_to_share(self, seen: Observation, target: Target) -> float:
+        """While the cloud holds nodes back, only the next one is counted on."""
+        nodes = max(1, target.nodes)
+        if self._pool.spec.scaling.formula:
+            # A user's formula sizes the pool by its queue, which fair slots must not keep short.
+            nodes = self._pool.spec.node_limit
+        elif seen.nodes.usable and (seen.spot_missing or self._tracked.holds(ConditionType.QUOTA_BLOCKED)):
+            nodes = min(nodes, seen.nodes.usable + seen.nodes.booting + 1)
+        return max(1.0, nodes - seen.foreign_nodes)
 
     def _admit(self, backend: Backend) -> None:
         pool_queue = self._pool_queue

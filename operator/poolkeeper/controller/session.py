@@ -39,7 +39,7 @@ class PoolSession:
         call_timeout = max(context.pace.poll / 2, _MIN_CALL_TIMEOUT)
         self._work_queue = WorkQueue(context.clock, call_timeout, wake, str(tracked.ref))
         self._host = PoolHost(tracked, pool, pool_queue, self._work_queue, shared.secrets, wake)
-        self.reconciler = PoolReconciler(tracked, pool, pool_queue, self._host, self._work_queue, shared.plans, context)
+        self.reconciler = PoolReconciler(tracked, pool, pool_queue, self._host, self._work_queue, shared)
         self._withdrawals = Withdrawals(pool, shared.table, pool_queue, self._host, self._work_queue)
         self._lost_work = LostWork(pool, shared.table, pool_queue, self._work_queue, context)
         self._log_tails = LogTails(pool, self._work_queue, context)
@@ -182,6 +182,7 @@ class PoolSession:
 
     async def close(self) -> None:
         self._shared.plans.withdraw(self.pool.namespace, self.pool.name)
+        self._shared.sharing.of(self.pool.namespace).withdraw(self.pool.name)
         await self._work_queue.close()
         if self._backend:
             await self._backend.close()

@@ -22,7 +22,7 @@ class WriteLimits:
 
     # An object's counts and figures are written at most this often.
     progress_spacing: float = 1.0
-    # Whether a job's status keeps records of tries. A simulation has no use for them, and packing them takes time.
+    # Whether records of tries, and usage, are stored. A simulation has no use for them, and packing them takes time.
     keeps_records: bool = True
     # Only a few background writes go at once, which leaves connections free for writes that a task is waiting on.
     semaphore: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(8))

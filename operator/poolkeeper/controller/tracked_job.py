@@ -3,7 +3,9 @@
 import contextlib
 import math
 import weakref
+from collections.abc import Mapping
 from datetime import datetime
+from types import MappingProxyType
 from typing import NamedTuple
 
 from pydantic import ValidationError
@@ -45,6 +47,8 @@ _CHECKED_AFTER_END_FOR = 86400.0
 _CHECKED_OFTEN_FOR = 600.0
 _CHECK_SPACING_PER_AGE = 0.25
 _NO_POOLS: frozenset[str] = frozenset()
+_NO_LABELS: Mapping[str, str] = MappingProxyType({})
+_LONGEST_OWNER = 512
 
 
 class Progress(NamedTuple):
@@ -79,6 +83,16 @@ class TrackedJob(Tracked):
         self.spec_error: Cause | None = None
         # The GitOps tool that would create the job again, if any.
         self._synced_by: str | None = None
+        self.labels: Mapping[str, str] = _NO_LABELS
+        # Empty if the job names none. A later change of the annotation is not followed.
+        self.owner: str = body["metadata"].get("annotations", {}).get(names.OWNER_ANNOTATION, "")[:_LONGEST_OWNER]
+        # The BatchQuotas that match the job, and the lowest of their `maxPriority` with the name of its quota.
+        self.quota_names: tuple[str, ...] = ()
+        self.max_priority: tuple[int, str] | None = None
+        # The versions of the job and its quotas that its limits are for.
+        self.divided_for: object = None
+        # The spec and the priority that were last given to the job.
+        self._applied: tuple[int, int] | None = None
         super().__init__(names.JOB_KIND, body, tracking)
         self.pool_names: list[str]
         if self.spec:
@@ -95,8 +109,8 @@ class TrackedJob(Tracked):
         self.problem: Cause | None = None
         # Says which upstream job the tasks wait for, if any wait.
         self.upstream_wait: Cause | None = None
-        # Set while the job waits because it has reached its maxCost.
-        self.cap_wait: Cause | None = None
+        # Set if the last plan found the job waiting at its cap.
+        self.planned_cap_wait: Cause | None = None
         # Why the job would be waiting in each pool, by the pool's name.
         self._waits: dict[str, Cause] = {}
         # Where the job's output is in each pool.
@@ -136,10 +150,11 @@ class TrackedJob(Tracked):
         return check
 
     def read_spec(self, body: Body) -> bool:
-        was_synced_by = self._synced_by
+        before = (self._synced_by, self.labels)
         if body["metadata"]["generation"] >= self.generation:
             self._synced_by = gitops.tool_that_syncs(body["metadata"])
-        return super().read_spec(body) or self._synced_by != was_synced_by
+            self.labels = body["metadata"].get("labels") or _NO_LABELS
+        return super().read_spec(body) or (self._synced_by, self.labels) != before
 
     def _edit(self, body: Body) -> None:
         try:
@@ -179,6 +194,8 @@ class TrackedJob(Tracked):
         self._open(spec, await self.store.load(self.original_uid, self._created))
 
     def _open(self, spec: JobSpec, ledger: Ledger) -> None:
+        if ledger.first_labels is None and self.labels:
+            ledger.first_labels = dict(self.labels)
         self.job = Job(self.ref.namespace, self.ref.name, spec, ledger, self._stored_records())
         self.problem = None
         self.record_run(self.job)
@@ -205,9 +222,7 @@ class TrackedJob(Tracked):
         return None
 
     def apply_edits(self, job: Job) -> None:
-        job.edit(self.spec or job.spec)
-        if job.spec.max_cost is None:
-            self.cap_wait = None
+        self._apply_spec(job)
         if job.spec.finish_within is None:
             self.forecast = None
         if job.wants_rerun and not self.leaving and not job.spec.current_rerun_options:
@@ -220,6 +235,24 @@ class TrackedJob(Tracked):
         if self.spec_error:
             self.problem = self.spec_error
             job.set_inputs(None)
+
+    def _apply_spec(self, job: Job) -> None:
+        """The job gets the spec with the priority that its quotas allow."""
+        spec = self.spec or job.spec
+        priority = min(spec.priority, self.max_priority[0]) if self.max_priority else spec.priority
+        if (self.generation, priority) != self._applied:
+            self._applied = (self.generation, priority)
+            job.edit(spec if priority == spec.priority else spec.model_copy(update={"priority": priority}))
+            self._reported = None
+
+    @property
+    def cap_wait(self) -> Cause | None:
+        """Why the job waits at its cap, if it does."""
+        return self.planned_cap_wait if self.job and self.job.cap is not None else None
+
+    @property
+    def has_saved_its_end(self) -> bool:
+        return "completionTime" in self.stored and self.has_saved_its_run
 
     def begin_rerun(self, job: Job, plan: RerunPlan) -> None:
         job.rerun(plan, self.clock.now())
@@ -367,7 +400,8 @@ class TrackedJob(Tracked):
             return pool_wait
         if self.upstream_wait and not (job.ready or job.submitted):
             return self.upstream_wait
-        return self.cap_wait or pool_wait
+        quota_wait = job.limits.slots_cause if not job.limits.slots else None
+        return self.cap_wait or quota_wait or pool_wait
 
     def _report_staleness(self, job: Job) -> None:
         self.set_error_condition(ConditionType.STALE, staleness.why_stale(self.ref.name, job.spec, job.ledger))
@@ -426,6 +460,9 @@ class TrackedJob(Tracked):
             return Cause(Reason.DEADLINE_MISSED, "the job was not done by its deadline")
         if ended is not None:
             return None
+        if job.is_capped_by_budget and (self.cap_wait or job.funds.falls_short):
+            advice = "a budget outranks the deadline; see kubectl get batchquotas"
+            return Cause(Reason.PROJECTED_LATE, f"the job's part of its budget won't pay for the rest of it; {advice}")
         if deadline is not None and self.cap_wait:
             return Cause(
                 Reason.PROJECTED_LATE, "the job waits at its maxCost, which outranks the deadline; raise maxCost"
@@ -435,7 +472,7 @@ class TrackedJob(Tracked):
                 Reason.PROJECTED_LATE, "the rest of the job will cost more than its maxCost leaves; raise maxCost"
             )
         if forecast and forecast.late and forecast.finish is None and job.waiting:
-            return Cause(Reason.PROJECTED_LATE, "an upstream job will stop at its maxCost; raise that job's maxCost")
+            return Cause(Reason.PROJECTED_LATE, "an upstream job will stop at its maxCost or its budget; raise that")
         if forecast and forecast.late:
             advice = "raise maxNodes, maxDedicatedNodes or parallelism, or give the pool a spot fallback"
             return Cause(Reason.PROJECTED_LATE, f"the available nodes won't finish the job in time; {advice}")
@@ -473,6 +510,9 @@ class TrackedJob(Tracked):
         if self._synced_by and job.spec.ttl_seconds_after_finished is not None:
             ignored = gitops.ttl_ignored(self._synced_by)
             status.notices = [*(status.notices or ()), Notice(reason=ignored.reason, message=ignored.message)]
+        if self.spec and self.max_priority and self.spec.priority > job.spec.priority:
+            message = f"priority counts as {job.spec.priority}, the maxPriority of BatchQuota {self.max_priority[1]}"
+            status.notices = [*(status.notices or ()), Notice(reason=Reason.PRIORITY_LIMITED, message=message)]
         return status.wire() | {"ledger": await self._store_ledger(job, status.records), "conditions": conditions}
 
     async def _store_ledger(self, job: Job, records: RecordPages | None) -> str:

@@ -185,7 +185,7 @@ class TrackedPool(Tracked):
         if self._status_error:
             return self.stored | {name: status[name] for name in ("conditions", "observedGeneration") if name in status}
         if cost := status.get("cost"):
-            cost |= {name: round(cost[name], 6) for name in ("spend", "saving", "own") if name in cost}
+            cost |= {name: round(cost[name], 6) for name in ("spend", "saving", "own", "ownSaving") if name in cost}
         return status
 
     async def _render(self) -> Body:

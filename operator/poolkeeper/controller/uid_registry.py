@@ -13,12 +13,15 @@ class UidRegistry:
         self._known = known
         self.by_uid: dict[str, Tracked] = {}
 
+    def find(self, uid: str) -> Tracked | None:
+        return self.by_uid.get(uid) or self._known.get(uid)
+
     def take(self, uid: str, tracked: Tracked) -> bool:
         """Make `tracked` the owner of the uid. Returns False if another object in the cluster owns it.
 
         An owner that has vanished hands the uid over, and stops cleaning up.
         """
-        other = self.by_uid.get(uid) or self._known.get(uid)
+        other = self.find(uid)
         if other and other is not tracked:
             if not other.gone:
                 return False

@@ -87,14 +87,15 @@ class Admission:
 
 
 def _admit(job: Job, pool: Pool, warnings: Sequence[Cause], result: Screening) -> Cause | None:
-    """Records the job's warnings, unless its `maxCost` needs prices that the pool lacks. Then it returns that cause."""
-    if job.spec.max_cost is not None and pool.spec.prices is None:
+    """Records the job's warnings, or returns a cause if its cap or budget needs prices that the pool lacks."""
+    if (job.spec.max_cost is not None or job.has_budget) and pool.spec.prices is None:
+        limit = "the job's budget" if job.spec.max_cost is None else "maxCost"
         if pool.traits.boots:
             return Cause(
                 Reason.PRICES_MISSING,
-                f"maxCost can't be enforced, since pool {pool.name} has no prices; set the pool's spec.prices",
+                f"{limit} can't be enforced, since pool {pool.name} has no prices; set the pool's spec.prices",
             )
-        warnings = [*warnings, Cause(Reason.FIELD_IGNORED, "the pool has no prices, so maxCost counts it as free")]
+        warnings = [*warnings, Cause(Reason.FIELD_IGNORED, f"the pool has no prices, so {limit} counts it as free")]
     if job.task.inputs:
         job.record_pool_notices(pool.name, warnings)
     if warnings:

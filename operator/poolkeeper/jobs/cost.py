@@ -6,7 +6,7 @@ it. So a pool's spend is its jobs' costs and its own, and nothing else.
 """
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -74,6 +74,25 @@ def hourly_price(pool: Pool, request: Resources, on_spot: bool) -> float | None:
     return cost_of(pool.spec, NodeTime.of(_HOUR * share_of_node(request, pool.node), on_spot))
 
 
+class Used(NamedTuple):
+    """What a job has used of one pool, or some part of that."""
+
+    core_seconds: float = 0.0
+    cost: float = 0.0
+    saving: float = 0.0
+
+    def plus(self, other: "Used") -> "Used":
+        return Used(self.core_seconds + other.core_seconds, self.cost + other.cost, self.saving + other.saving)
+
+    def minus(self, other: "Used") -> "Used":
+        return Used(self.core_seconds - other.core_seconds, self.cost - other.cost, self.saving - other.saving)
+
+
+def used_in(usage: Usage, pool_name: str) -> Used:
+    pool_usage = usage.parts.get(pool_name) or PoolUsage()
+    return Used(pool_usage.core_seconds, usage.spend.get(pool_name, 0.0), pool_usage.saving)
+
+
 class NodeUse(NamedTuple):
     """The span of time in which a node is known to have run tries."""
 
@@ -102,7 +121,7 @@ class Charges:
 
 @dataclass(slots=True)
 class _RunningTry:
-    share: float
+    request: Resources
     on_spot: bool
     node: str | None
     started: float
@@ -112,29 +131,35 @@ class _RunningTry:
 class JobAccount:
     """Charges one job for its tries and nodes. The sums are in the ledger, so they are saved with their results."""
 
-    __slots__ = ("_charged_before", "_charges", "_running", "_usage")
+    __slots__ = ("_charged_before", "_charges", "_paused", "_running", "_usage", "counted")
 
     def __init__(self, usage: Usage) -> None:
         self._usage = usage
         # By pool: tries that ran when the ledger was saved have been charged up to this time.
         self._charged_before = {name: pool_usage.charged_until for name, pool_usage in usage.parts.items()}
         self._running: dict[int, _RunningTry] = {}
+        self._paused: dict[int, _RunningTry] = {}
         self._charges: dict[str, Charges] = {}
+        # By pool: how much of the job's use its namespace's usage includes.
+        self.counted = {name: used_in(usage, name) for name in (*usage.parts, *usage.spend)}
+
+    def running_cores(self, indexes: Iterable[int]) -> float:
+        """The cores that these tries booked when they started, which an edit may have changed since."""
+        return sum(running.request.cores for index in indexes if (running := self._running.get(index)))
 
     def start_try(self, pool: Pool, index: int, request: Resources, place: Place, started: float) -> None:
         known = self._running.get(index)
-        if pool.traits.billing is Billing.OWN_NODES or (known and known.started == started):
+        if known and known.started == started:
             return
         charged_until = max(started, self._charged_before.get(pool.name, 0.0))
-        share = share_of_node(request, pool.node)
-        self._running[index] = _RunningTry(share, _is_on_spot(pool, place), place.node, started, charged_until)
+        self._running[index] = _RunningTry(request, _is_on_spot(pool, place), place.node, started, charged_until)
 
     def charge_running_tries(self, pool: Pool, indexes: Mapping[int, float], now: float) -> None:
         """Call this only once the pool has confirmed that the tries of `indexes` still run."""
         for index in indexes:
             running = self._running.get(index)
             if running and now > running.charged_until:
-                self._charge(pool, running.share * (now - running.charged_until), running.on_spot)
+                self._charge_try(pool, running.request, now - running.charged_until, running.on_spot)
                 self._record_use(pool, running.node, NodeUse(running.started, now, running.on_spot))
                 running.charged_until = now
         if indexes:
@@ -144,20 +169,28 @@ class JobAccount:
         self, pool: Pool, index: int, request: Resources, place: Place, seconds: float | None, was_preempted: bool
     ) -> None:
         """Charges for a try, however it ended. `seconds`, if known, replaces what was charged while the try ran."""
-        running = self._running.pop(index, None)
-        if pool.traits.billing is Billing.OWN_NODES or seconds is None:
+        paused = self._paused.pop(index, None)
+        running = paused if paused and was_preempted else self._running.pop(index, None)
+        if paused and not running and place.started in (None, paused.started):
+            running = paused
+        if seconds is None:
             return
         on_spot = _is_on_spot(pool, place)
         if running and not place.capacity:
             on_spot = running.on_spot
         unpaid = seconds
         if running:
-            self._charge(pool, -running.share * (running.charged_until - running.started), running.on_spot)
+            self._charge_try(pool, running.request, running.started - running.charged_until, running.on_spot)
         elif place.started:
             unpaid -= min(seconds, max(0.0, self._charged_before.get(pool.name, 0.0) - place.started))
-        self._charge(pool, share_of_node(request, pool.node) * unpaid, on_spot)
+        self._charge_try(pool, request, unpaid, on_spot)
         if place.node and place.started:
             self._record_use(pool, place.node, NodeUse(place.started, place.started + seconds, on_spot, was_preempted))
+
+    def pause_try(self, index: int) -> None:
+        """Stops charging for a try. If it was preempted, the cloud may report that after the next try has begun."""
+        if running := self._running.pop(index, None):
+            self._paused[index] = running
 
     def record_preemption(self, pool: Pool, at: float) -> None:
         self._charges_in(pool).preemptions.append(at)
@@ -174,10 +207,11 @@ class JobAccount:
         if not billed.is_final:
             open_bills[billed.serial] = seconds
 
-    def charge_overhead(self, pool: Pool, amount: float) -> None:
+    def charge_overhead(self, pool: Pool, amount: float, saving: float) -> None:
         """Charges for boots and idle time. `amount` is negative if tries were charged more than their nodes cost."""
         spend = self._usage.spend
         spend[pool.name] = max(0.0, spend.get(pool.name, 0.0) + amount)
+        self._usage_in(pool).saving += saving
 
     def collect(self, pool_name: str) -> Charges:
         return self._charges.pop(pool_name, None) or Charges()
@@ -185,15 +219,24 @@ class JobAccount:
     def close(self) -> None:
         """Forgets the running tries and open bills, when the run has ended."""
         self._running.clear()
+        self._paused.clear()
         self._usage.open_bills.clear()
 
     def _usage_in(self, pool: Pool) -> PoolUsage:
-        return self._usage.parts.setdefault(pool.name, PoolUsage())
+        parts = self._usage.parts
+        if pool.name not in parts:
+            parts[pool.name] = PoolUsage()
+        return parts[pool.name]
 
     def _charges_in(self, pool: Pool) -> Charges:
         if pool.name not in self._charges:
             self._charges[pool.name] = Charges()
         return self._charges[pool.name]
+
+    def _charge_try(self, pool: Pool, request: Resources, seconds: float, on_spot: bool) -> None:
+        self._usage_in(pool).core_seconds += request.cores * seconds
+        if pool.traits.billing is not Billing.OWN_NODES:
+            self._charge(pool, share_of_node(request, pool.node) * seconds, on_spot)
 
     def _charge(self, pool: Pool, node_seconds: float, on_spot: bool) -> None:
         charges = self._charges_in(pool)
@@ -202,7 +245,9 @@ class JobAccount:
         else:
             charges.dedicated_seconds += node_seconds
         if pool.spec.prices:
-            amount = cost_of(pool.spec, NodeTime.of(node_seconds, on_spot))
+            time = NodeTime.of(node_seconds, on_spot)
+            amount = cost_of(pool.spec, time)
+            self._usage_in(pool).saving += saving_of(pool.spec, time)
             charges.amount += amount
             self._usage.spend[pool.name] = self._usage.spend.get(pool.name, 0.0) + amount
 

@@ -9,12 +9,13 @@ from pyroaring import AbstractBitMap, BitMap
 from poolkeeper.api.conditions import Cause, Reason
 from poolkeeper.api.job import JobSpec
 from poolkeeper.jobs import abandoned, gates, job_failures, memory_retries, redos, reruns
-from poolkeeper.jobs.cost import Charges
+from poolkeeper.jobs.cost import Charges, JobAccount
 from poolkeeper.jobs.exit_codes import read_exit_code
 from poolkeeper.jobs.funds import NO_FUNDS, Funds
 from poolkeeper.jobs.gates import Downstream, Upstream
 from poolkeeper.jobs.indexes import NO_INDEXES, including, united
 from poolkeeper.jobs.items import Items
+from poolkeeper.jobs.job_limits import JobLimits
 from poolkeeper.jobs.job_progress import JobProgress
 from poolkeeper.jobs.ledger import (
     Ledger,
@@ -30,7 +31,7 @@ from poolkeeper.jobs.pool_state import JobPoolState
 from poolkeeper.jobs.records import Records
 from poolkeeper.jobs.reruns import RerunPlan
 from poolkeeper.jobs.sheet_changes import PinnedSheet
-from poolkeeper.jobs.snapshot import Assignment, JobSnapshot
+from poolkeeper.jobs.snapshot import Assignment, JobSnapshot, Standing
 from poolkeeper.jobs.snapshot_builder import snapshot_in, whole_snapshot
 from poolkeeper.jobs.task import NO_RUN_INFO, Inputs, TaskSpec
 from poolkeeper.jobs.task_events import (
@@ -229,6 +230,31 @@ class Job(JobProgress):
 
     def set_sample_slots(self, slots: int) -> None:
         self.sample_slots = slots
+        self._rank_again()
+
+    def set_standing(self, standing: Standing) -> None:
+        self.standing = standing
+        self._rank_again()
+
+    def set_limits(self, limits: JobLimits) -> bool:
+        """Returns True if that changes what the job's pools may do. A new amount of a cap waits for the next plan."""
+        before = self.limits
+        had_cap = self.cap is not None
+        self.limits = limits
+        has_cap = self.cap is not None
+        if had_cap != has_cap:
+            self.set_funds(NO_FUNDS, {})
+        elif (before.slots, before.max_running) == (limits.slots, limits.max_running):
+            return False
+        self._renew_snapshots()
+        return True
+
+    def set_has_budget(self, has_budget: bool) -> None:
+        if has_budget != self.has_budget:
+            self.has_budget = has_budget
+            self._reset_admission()
+
+    def _rank_again(self) -> None:
         for pool_state in self.pool_states.values():
             pool_state.rank = self.rank(pool_state.deadlines_first)
         self._renew_snapshots()
@@ -380,8 +406,9 @@ class Job(JobProgress):
             self.record_storage(pool)
             self.ready -= assignment.tasks
             share.submitted |= assignment.tasks
+            pool_state.slots_taken = None
             ledger.next_serial += assignment.serials
-            if self.spec.max_cost is not None and assignment.tasks:
+            if self.cap is not None and assignment.tasks:
                 self.funds = self.funds.less(len(assignment.tasks) * pool_state.task_cost)
             self._touch()
         if assignment.provider_state is not None:
@@ -430,8 +457,12 @@ class Job(JobProgress):
             self._tries.account.charge_running_tries(pool, self.running_in(pool.name), now)
         return self._tries.account.collect(pool.name)
 
-    def charge_overhead(self, pool: Pool, amount: float) -> None:
-        self._ensure_tries().account.charge_overhead(pool, amount)
+    def charge_overhead(self, pool: Pool, amount: float, saving: float) -> None:
+        self._ensure_tries().account.charge_overhead(pool, amount, saving)
+
+    @property
+    def account(self) -> JobAccount:
+        return self._ensure_tries().account
 
     def mark_cost_changed(self) -> None:
         """Causes the ledger to be saved. The cached snapshots stay, since none depends on the cost."""
@@ -459,6 +490,7 @@ class Job(JobProgress):
         for index in task_event.tasks:
             if (since := self.running.get(index)) is not None:
                 self._ensure_tries().record_cut_short(pool, self.spec, index, task_event.at - since, task_event.on_spot)
+                self.account.pause_try(index)
         self._record_requeued(task_event.tasks)
 
     def _close_try(self, index: int) -> float | None:

@@ -10,9 +10,10 @@ from poolkeeper.jobs import gates, redos, staleness
 from poolkeeper.jobs.funds import NO_FUNDS
 from poolkeeper.jobs.gates import Upstream
 from poolkeeper.jobs.indexes import NO_INDEXES, frozen
+from poolkeeper.jobs.job_limits import NO_LIMITS
 from poolkeeper.jobs.ledger import Gate, Ledger, PoolShare
 from poolkeeper.jobs.pool_state import JobPoolState
-from poolkeeper.jobs.snapshot import Age, JobRef, Rank, Urgency
+from poolkeeper.jobs.snapshot import Age, JobRef, Rank, Standing, Urgency
 from poolkeeper.jobs.task import TaskSpec
 
 
@@ -22,8 +23,10 @@ class JobProgress:
     # There may be many thousands of jobs, most of them waiting or finished.
     __slots__ = (
         "funds",
+        "has_budget",
         "is_deleting",
         "ledger",
+        "limits",
         "pool_states",
         "ready",
         "ref",
@@ -31,6 +34,7 @@ class JobProgress:
         "sample_slots",
         "skipped",
         "spec",
+        "standing",
         "task",
         "waiting",
     )
@@ -41,6 +45,10 @@ class JobProgress:
         self.spec = spec
         # How many tasks may run at once while the planner puts the job first to learn its run times. Otherwise 0.
         self.sample_slots = 0
+        self.standing = Standing()
+        self.limits = NO_LIMITS
+        # Whether a quota with a budget matches the job.
+        self.has_budget = False
         self.task = TaskSpec.of(spec, ledger.total, None)
         # Start times of the tasks that are reported running.
         self.running: dict[int, float] = {}
@@ -77,7 +85,7 @@ class JobProgress:
         else:
             due = self.deadline or math.inf
         ledger = self.ledger
-        return Rank(Urgency(-self.spec.priority, due), Age(ledger.created, ledger.arrival, ledger.uid))
+        return Rank(Urgency(-self.spec.priority, self.standing, due), Age(ledger.created, ledger.arrival, ledger.uid))
 
     @property
     def gates(self) -> Sequence[Gate]:
@@ -127,6 +135,19 @@ class JobProgress:
 
     def cost_in(self, pool_name: str) -> float:
         return self.ledger.usage.spend.get(pool_name, 0.0) if self.ledger.usage else 0.0
+
+    @property
+    def spent(self) -> float:
+        return sum(self.ledger.usage.spend.values()) if self.ledger.usage else 0.0
+
+    @property
+    def cap(self) -> float | None:
+        """The cost that the job may reach: the lower of `maxCost` and its part of a budget."""
+        return self.limits.cap if self.is_capped_by_budget else self.spec.max_cost
+
+    @property
+    def is_capped_by_budget(self) -> bool:
+        return self.limits.cap is not None and self.limits.cap < (self.spec.max_cost or math.inf)
 
     @property
     def submitted(self) -> int:

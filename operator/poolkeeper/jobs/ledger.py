@@ -170,6 +170,11 @@ class PoolUsage:
     failed_tasks: Indexes | None = None
     # The tries that were running when the ledger was saved have been charged up to this time.
     charged_until: float = 0.0
+    # The cores that the job's tries booked, times their seconds. A ledger from an earlier release counts from the
+    # upgrade on.
+    core_seconds: float = 0.0
+    # How much more the job's cost here would have been on dedicated nodes.
+    saving: float = 0.0
 
 
 @dataclass(slots=True)
@@ -231,6 +236,8 @@ class Ledger:
     # Orders jobs that were created in the same second.
     arrival: int
     revision: int = 0
+    # The labels that the job had when it was first seen. Quotas select by these too, so no edit escapes one.
+    first_labels: dict[str, str] | None = None
     # 0 until a sample sheet has been read.
     total: int = 0
     sheet_digest: Annotated[str, Field(pattern=r"^\w*$")] = ""

@@ -61,6 +61,10 @@ class Pool:
     next_node: Resources | None = None
     # How a task knows that the storage is mounted: a path on it, or `launcher.ANY_FUSE_MOUNT`. The backend sets it.
     storage_proof: str = ""
+    # The namespace's weight in a cloud quota that namespaces contend for.
+    weight: float = 1.0
+    # How many owners have had jobs in the namespace lately. 0 if none of those jobs named its owner.
+    recent_owners: int = 0
 
     @property
     def only_watches(self) -> bool:

@@ -34,6 +34,10 @@ class JobPoolState:
     is_withdrawn: bool = False
     is_erased: bool = False
     planned: PlannedSlots | None = None
+    # As `JobSnapshot.fair_slots`.
+    fair_slots: float = math.inf
+    # The slots that the job's tasks take here, where a slot holds several. None if each task takes one.
+    slots_taken: int | None = None
     # What a task is expected to cost here, in a job with `maxCost`. No task starts until that is known.
     task_cost: float = math.inf
 
@@ -48,5 +52,7 @@ class JobPoolState:
         self.backend_wait = None
         self.snapshot = None
         self.planned = None
+        self.fair_slots = math.inf
+        self.slots_taken = None
         self.stale = False
         self.is_withdrawn = False

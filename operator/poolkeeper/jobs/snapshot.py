@@ -1,5 +1,6 @@
 """What a pool is told of a job, and what it may ask for in return."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -24,10 +25,19 @@ class JobRef(NamedTuple):
     began: int = 0
 
 
+class Standing(NamedTuple):
+    """Orders the owners of a namespace's jobs by their recent use. Lower goes first. See `planning/fair_share.py`."""
+
+    level: float = -math.inf
+    # Numbers the owners in the order in which they were first seen.
+    owner: int = 0
+
+
 class Urgency(NamedTuple):
-    """Orders jobs by priority, and then by deadline. Lower goes first."""
+    """Orders jobs by priority, then by their owners' standing, and then by deadline. Lower goes first."""
 
     negated_priority: int
+    standing: Standing
     # The deadline in a pool that goes by deadlines, else infinity.
     due: float
 
@@ -94,6 +104,12 @@ class JobSnapshot(NamedTuple):
     free_slots: int
     # The most tasks that the pool should hold, even if it once was given more.
     max_running: float
+    # The slots that are the job's fair share of the pool. It gets more only if no other owner's job can use them.
+    fair_slots: float
+    # The job may be told at any time to hand back queued tasks, because of its other pools, a cap or a quota.
+    may_hand_back_tasks: bool
+    # A BatchQuota's `maxCores` limits `slots`, so another job may be waiting for this job's cores.
+    is_held_by_quota: bool
     # The job has ended, or will as soon as the pool has withdrawn it.
     over: bool
     # Something outside the job keeps it from starting tasks.
@@ -123,16 +139,21 @@ class JobSnapshot(NamedTuple):
     awaits_more_tasks: bool
     # None in a job that has one pool.
     planned: PlannedSlots | None
-    # How many more tasks `maxCost` allows to be assigned.
+    # How many more tasks the job's cap allows to be assigned.
     affordable: float
-    # How many of the unfinished tasks may go on dedicated nodes for a deadline, within `maxCost`.
+    # How many of the unfinished tasks may go on dedicated nodes for a deadline, within the cap.
     affordable_dedicated: float
-    # The job's cost has reached `maxCost`.
+    # The job's cost has reached its cap: `maxCost`, or its part of a budget.
     is_at_cap: bool
 
     @property
     def unfinished(self) -> int:
         return len(self.ready) + len(self.submitted)
+
+    @property
+    def owner(self) -> int:
+        """Tells the job's owner from the namespace's other owners."""
+        return self.rank.urgency.standing.owner
 
     @property
     def has_run_time(self) -> bool:

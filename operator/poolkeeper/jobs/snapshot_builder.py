@@ -22,14 +22,15 @@ _NO_RUN_TIMES = RunTimes(Durations(), 0.0, _EMPTY_MAPPING, _EMPTY_MAPPING)
 
 
 def whole_snapshot(job: JobProgress) -> JobSnapshot:
-    """The job's snapshot as if one pool had the whole job, and `maxCost` held no task back."""
+    """The job's snapshot as if one pool had the whole job, and no cap held any task back."""
     ledger = job.ledger
     spec = job.spec
     submitted = frozen(ledger.held) if ledger.shares else NO_INDEXES
     unfinished = len(job.ready) + len(submitted)
     failed = job.failed_in_this_run
-    max_running = min(_parallelism(spec), job.sample_slots or math.inf)
-    slots = int(min(max_running, unfinished)) if _may_start(job) else 0
+    limits = job.limits
+    max_running = min(_parallelism(spec), job.sample_slots or math.inf, limits.max_running)
+    slots = int(min(slots_wanted(job), limits.slots))
     could_stop = spec.max_failed_tasks is not None and spec.max_failed_tasks < failed + unfinished - 1
     return JobSnapshot(
         job=job.ref,
@@ -40,6 +41,9 @@ def whole_snapshot(job: JobProgress) -> JobSnapshot:
         slots=slots,
         free_slots=max(0, slots - len(submitted)),
         max_running=max_running,
+        fair_slots=math.inf,
+        may_hand_back_tasks=spec.has_several_pools or job.cap is not None or math.isfinite(limits.max_running),
+        is_held_by_quota=math.isfinite(limits.slots),
         over=job.over,
         held=job.is_deleting,
         stale=False,
@@ -62,6 +66,21 @@ def whole_snapshot(job: JobProgress) -> JobSnapshot:
     )
 
 
+def slots_wanted(job: JobProgress) -> int:
+    """How many tasks the job could run at once, if no pool, cap or quota held it back."""
+    if not _may_start(job):
+        return 0
+    return int(min(_parallelism(job.spec), job.sample_slots or math.inf, len(job.ready) + job.submitted))
+
+
+def _plan_exceeds_quota(job: JobProgress) -> bool:
+    """Whether a quota has taken slots from a job with several pools since it was last planned."""
+    if math.isinf(job.limits.slots):
+        return False
+    planned = sum(pool_state.planned.total for pool_state in job.pool_states.values() if pool_state.planned)
+    return planned > job.limits.max_running
+
+
 def snapshot_in(job: JobProgress, whole: JobSnapshot, pool_state: JobPoolState, share: PoolShare | None) -> JobSnapshot:
     """Narrows the snapshot of the whole job to one pool."""
     spec = job.spec
@@ -77,25 +96,27 @@ def snapshot_in(job: JobProgress, whole: JobSnapshot, pool_state: JobPoolState, 
     if spec.has_several_pools:
         running = dict(job.running_in(pool_state.name)) or _EMPTY_MAPPING
         planned = pool_state.planned or PlannedSlots()
-        if pool_state.planned is None:
+        if pool_state.planned is None or _plan_exceeds_quota(job):
             # Until it has been planned for, a pool keeps what it holds and takes no more.
             may_start = False
         else:
             max_running = min(max_running, 0 if is_held else planned.total)
-    if spec.max_cost is not None:
+    has_cap = job.cap is not None
+    if has_cap:
         affordable = job.funds.tasks_at(pool_state.task_cost)
         within_cap = min(job.funds.max_slots, len(submitted) + affordable)
         # The cap never stops a task that is already running.
         max_running = min(max_running, max(len(running), within_cap))
     slots = 0
     if may_start:
-        slots = int(min(max_running, len(whole.ready) + len(submitted)))
+        slots = int(min(max_running, job.limits.slots, len(whole.ready) + len(submitted)))
     free_slots = 0
     if not pool_state.stale:
         free_slots = int(max(0, min(slots - len(submitted), affordable)))
     provider_state = share.note if share else _EMPTY_MAPPING
     if (slots, free_slots, max_running, is_held) == (whole.slots, whole.free_slots, whole.max_running, whole.held):
-        has_pool_details = spec.may_hand_back_tasks or provider_state or pool_state.stale
+        has_pool_details = whole.may_hand_back_tasks or provider_state or pool_state.stale
+        has_pool_details = has_pool_details or math.isfinite(pool_state.fair_slots)
         if not has_pool_details and whole.has_share == (share is not None):
             return whole
     return whole._replace(
@@ -103,6 +124,7 @@ def snapshot_in(job: JobProgress, whole: JobSnapshot, pool_state: JobPoolState, 
         slots=slots,
         free_slots=free_slots,
         max_running=max_running,
+        fair_slots=pool_state.fair_slots,
         held=is_held,
         stale=pool_state.stale,
         has_share=share is not None,
@@ -111,8 +133,8 @@ def snapshot_in(job: JobProgress, whole: JobSnapshot, pool_state: JobPoolState, 
         provider_state=provider_state,
         planned=planned,
         affordable=max(0, affordable),
-        affordable_dedicated=math.inf if spec.max_cost is None else job.funds.dedicated_tasks,
-        is_at_cap=spec.max_cost is not None and job.funds.is_spent,
+        affordable_dedicated=job.funds.dedicated_tasks if has_cap else math.inf,
+        is_at_cap=has_cap and job.funds.is_spent,
     )
 
 

@@ -16,6 +16,7 @@ from poolkeeper.kube.connection import Connection
 from poolkeeper.kube.events import Events
 
 _METADATA_PAGE = 500
+_USAGE_PAGE = 12
 
 
 def collection_path(kind: str, namespace: str | None) -> str:
@@ -109,12 +110,26 @@ class KubeCluster:
         self, owner: Ref, name: str, values: dict[str, bytes], version: int | None
     ) -> int | None:
         body = kube_api.job_config_map(name, kube_api.job_as_owner(owner.name, owner.uid), _as_content(values))
+        return await self._create_or_replace(kube_api.config_map_path(owner.namespace), body, version)
+
+    async def list_usage(self, namespace: str) -> list[Body]:
+        path = collection_path(names.USAGE_KIND, namespace)
+        return [body async for body in paging.items(self._connection, path, {}, kube_api.JSON, _USAGE_PAGE)]
+
+    async def replace_usage(self, namespace: str, name: str, spec: Body, version: int | None) -> int | None:
+        body = {"apiVersion": names.API_VERSION, "kind": names.USAGE_KIND, "metadata": {"name": name}, "spec": spec}
+        return await self._create_or_replace(collection_path(names.USAGE_KIND, namespace), body, version)
+
+    async def delete_usage(self, namespace: str, name: str) -> None:
+        await self._connection.request("DELETE", f"{collection_path(names.USAGE_KIND, namespace)}/{name}")
+
+    async def _create_or_replace(self, collection: str, body: Body, version: int | None) -> int | None:
         if version is None:
             method = "POST"
-            path = kube_api.config_map_path(owner.namespace)
+            path = collection
         else:
             method = "PUT"
-            path = kube_api.config_map_path(owner.namespace, name)
+            path = f"{collection}/{body['metadata']['name']}"
             body["metadata"]["resourceVersion"] = str(version)
         try:
             written = await self._connection.request(method, path, body, accept=METADATA)

@@ -1,4 +1,4 @@
-"""What a job's `maxCost` leaves for tasks that no pool holds yet."""
+"""What a job's cap leaves for tasks that no pool holds yet. The cap is `maxCost`, or the job's part of a budget."""
 
 import math
 from bisect import bisect_right
@@ -21,7 +21,7 @@ _MAX_OVERHEAD_SHARE = 0.25
 def review(job: QueuedJob, cap: float, queue: QueueSnapshot, price_list: PriceList, now: float) -> JobBudget:
     """Work out the job's budget: its cap, less what it has spent and what its held tasks and nodes will still cost."""
     snapshot = job.snapshot
-    seconds = _expected_seconds(snapshot, queue.pace, now)
+    seconds = assumed_seconds(snapshot, queue.pace, now)
     rates = {
         name: price_list.rates(state.pool, snapshot, seconds)
         for name, state in job.pools.items()
@@ -86,7 +86,7 @@ def within_budget(job: QueuedJob, budget: JobBudget) -> JobSnapshot:
     return snapshot._replace(slots=int(min(snapshot.slots, max(len(snapshot.running), slots))))
 
 
-def _expected_seconds(snapshot: JobSnapshot, pace: Pace, now: float) -> float:
+def assumed_seconds(snapshot: JobSnapshot, pace: Pace, now: float) -> float:
     """Until a task has finished, and with no guess, a task is taken to be as long as a wave."""
     duration = estimate(snapshot, now)
     if duration and snapshot.has_run_time:

@@ -1,6 +1,7 @@
 """Which task starts on which slice of a local or pod pool.
 
 Jobs are visited by rank, and one that doesn't fit keeps later ones out of its way. See `reservations.py`.
+Tasks beyond a job's fair slots get only the room that is left after that.
 """
 
 import math
@@ -24,32 +25,53 @@ def place(
     blocked: dict[Resources, float] = {}
     if not available:
         return
+    # The jobs that could use more than their fair slots, each with what it has booked within them.
+    limited: list[tuple[JobSnapshot, list[Booking]]] = []
     for snapshot in snapshots:
         # A retry asks for no less, so nothing of a job fits if its first try doesn't.
         if blocked.get(snapshot.task.base_request) != 0 and snapshot.free_slots:
-            if bookings := _place_job(snapshot, available, blocked, now):
-                yield Assignment(snapshot.job, BitMap([booking.index for booking in bookings])), bookings
+            tasks = int(max(0, min(snapshot.free_slots, snapshot.fair_slots - len(snapshot.submitted))))
+            bookings = _place_job(snapshot, range(tasks), available, blocked, now)
+            if len(bookings) == tasks < snapshot.free_slots:
+                limited.append((snapshot, bookings))
+            elif bookings:
+                yield _assignment(snapshot, bookings), bookings
             if not available:
-                return
+                break
+    for snapshot, bookings in limited:
+        if available:
+            bookings += _place_job(snapshot, range(len(bookings), snapshot.free_slots), available, blocked, now)
+        if bookings:
+            yield _assignment(snapshot, bookings), bookings
+
+
+def _assignment(snapshot: JobSnapshot, bookings: list[Booking]) -> Assignment:
+    return Assignment(snapshot.job, BitMap([booking.index for booking in bookings]))
 
 
 def _place_job(
-    snapshot: JobSnapshot, available: dict[Slice, SliceAvailability], blocked: dict[Resources, float], now: float
+    snapshot: JobSnapshot,
+    turns: range,
+    available: dict[Slice, SliceAvailability],
+    blocked: dict[Resources, float],
+    now: float,
 ) -> list[Booking]:
-    """Book as many of the job's tasks as fit. The lowest index goes first, which puts retries ahead."""
+    """Book as many as fit of the tasks that have these turns. The lowest index goes first, which puts retries ahead."""
     bookings: list[Booking] = []
+    if not turns:
+        return bookings
     seconds = expected_seconds(snapshot)
     if blocked.get(snapshot.task.base_request, math.nan) <= seconds:
         return bookings
     size = next(iter(available)).size
     ends = now + seconds
-    for index in islice(snapshot.in_turn(), snapshot.free_slots):
+    for index in islice(snapshot.in_turn(), turns.start, turns.stop):
         attempt = snapshot.attempt(index)
         request = snapshot.request(index, size)
         chosen = _first_that_admits(available, request, ends)
         if chosen is None:
             if request not in blocked:
-                reserve(snapshot, snapshot.free_slots - len(bookings), request, available, now)
+                reserve(snapshot, len(turns) - len(bookings), request, available, now)
             may_fit_if_shorter = any(request.fits(availability.spare) for availability in available.values())
             blocked[request] = seconds if may_fit_if_shorter else 0
             break

@@ -24,6 +24,7 @@ from poolkeeper.planning.deadlines import (
 )
 from poolkeeper.planning.observation import whole_nodes
 from poolkeeper.planning.rates import PriceList
+from poolkeeper.planning.shared_pools import SharedPools, WorkAhead
 from poolkeeper.planning.slot_divider import SlotDivider
 from poolkeeper.planning.slot_sources import NodesOfOthers, pool_view
 from poolkeeper.planning.snapshot import JobBudget, JobPlan, NodeNeed, Plan, PoolCapacity, QueuedJob, QueueSnapshot
@@ -108,6 +109,12 @@ class _Planner:
         with_deadline = (position for position, job in enumerate(queue.jobs) if job.deadline)
         self._last_deadline_position = max(with_deadline, default=-1)
         self._full_pools = forecast.full_pools(queue, now) if self._last_deadline_position >= 0 else {}
+        self._shared = SharedPools(queue)
+
+    def _work_ahead(self, snapshot: JobSnapshot, pool_name: str) -> WorkAhead:
+        totals = self._totals[pool_name]
+        in_queue_order = WorkAhead(totals.queued_node_seconds, totals.usable_nodes)
+        return self._shared.work_ahead.get((snapshot.job.uid, pool_name), in_queue_order)
 
     def plan(self) -> Plan:
         jobs = self._queue.jobs
@@ -127,8 +134,8 @@ class _Planner:
     def _plan_job(self, position: int, job: QueuedJob) -> tuple[JobPlan, list[_JobDemandInPool]]:
         job_plan = JobPlan()
         snapshot = job.snapshot
-        if snapshot.spec.max_cost is not None:
-            job_plan.budget = cap.review(job, snapshot.spec.max_cost, self._queue, self._price_list, self._now)
+        if job.cap is not None:
+            job_plan.budget = cap.review(job, job.cap, self._queue, self._price_list, self._now)
             snapshot = cap.within_budget(job, job_plan.budget)
         pool_demands = [
             _JobDemandInPool(name, totals.tasks_per_node(snapshot))
@@ -228,16 +235,20 @@ class _Planner:
         if self._may_project(position) and (
             not totals.is_full or self._is_projection_expired(position, job) or snapshot.running
         ):
-            self._projection(position, job, snapshot, self._node_limits(totals, in_pool.tasks_per_node), budget)
+            limits = self._node_limits(totals, in_pool.tasks_per_node, self._work_ahead(snapshot, in_pool.pool_name))
+            self._projection(position, job, snapshot, limits, budget)
         if job.deadline and job.memory.projection:
             demand = job.memory.projection.demand
             in_pool.deadline_nodes = demand.nodes
-            usable = whole_nodes(totals.usable_nodes + snapshot.slots / in_pool.tasks_per_node)
+            nodes_ahead = self._work_ahead(snapshot, in_pool.pool_name).nodes
+            usable = whole_nodes(nodes_ahead + snapshot.slots / in_pool.tasks_per_node)
             self._add_need(totals, snapshot, demand, usable)
         if totals.is_full:
             return
         seen = totals.capacity.seen
-        nodes = seen.packing.nodes_for(snapshot.task.base_request, max(snapshot.slots, len(snapshot.running)))
+        slots = max(snapshot.slots, len(snapshot.running))
+        slots = min(slots, self._shared.fair_slots.get(snapshot.job.uid, slots))
+        nodes = seen.packing.nodes_for(snapshot.task.base_request, slots)
         on_spot = min(nodes, max(0.0, seen.nodes.spot.usable + seen.nodes.spot.booting - totals.spot_nodes))
         on_dedicated = min(nodes - on_spot, max(0.0, seen.nodes.dedicated.working - totals.dedicated_nodes))
         totals.reserved_nodes += nodes
@@ -245,7 +256,7 @@ class _Planner:
         totals.spot_nodes += on_spot
         totals.dedicated_nodes += on_dedicated
 
-    def _node_limits(self, totals: _PoolTotals, tasks_per_node: int) -> NodeLimits:
+    def _node_limits(self, totals: _PoolTotals, tasks_per_node: int, ahead: WorkAhead) -> NodeLimits:
         capacity = totals.capacity
         pool = capacity.pool
         seen = capacity.seen
@@ -268,8 +279,8 @@ class _Planner:
             start_up=boot if pool.traits.boots and not seen.nodes.usable else 0,
             wave_seconds=seen.wave_seconds,
             short_for=capacity.spot_short_for,
-            node_seconds_ahead=totals.queued_node_seconds,
-            nodes_ahead=totals.usable_nodes,
+            node_seconds_ahead=ahead.node_seconds,
+            nodes_ahead=ahead.nodes,
         )
 
     def _add_need(self, totals: _PoolTotals, snapshot: JobSnapshot, demand: Demand, usable: int) -> None:
@@ -316,8 +327,9 @@ class _Planner:
         if divider.is_due(self._now):
             held = {name: state.held for name, state in job.pools.items()}
             demand = partial(self._demand_across_pools, position, job, snapshot, pool_demands, budget)
+            within_share = self._shared.within_fair_slots(snapshot)
             memory.slots = divider.divide(
-                snapshot, job.usage_by_pool, job.deadline is not None, held, demand, self._now
+                within_share, job.usage_by_pool, job.deadline is not None, held, demand, self._now
             )
         for in_pool in pool_demands:
             totals = self._totals[in_pool.pool_name]
@@ -375,8 +387,9 @@ class _Planner:
         slot_seconds = usable = working = bought = 0.0
         for in_pool in pool_demands:
             totals = self._totals[in_pool.pool_name]
-            slot_seconds += totals.queued_node_seconds * in_pool.tasks_per_node
-            usable += totals.usable_nodes * in_pool.tasks_per_node
+            ahead = self._work_ahead(snapshot, in_pool.pool_name)
+            slot_seconds += ahead.node_seconds * in_pool.tasks_per_node
+            usable += ahead.nodes * in_pool.tasks_per_node
             working += (totals.spot_nodes + totals.dedicated_nodes) * in_pool.tasks_per_node
             bought += totals.fallback_nodes * in_pool.tasks_per_node
         limits = limits._replace(

@@ -4,6 +4,7 @@ import heapq
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import NamedTuple
 
 from poolkeeper.jobs.snapshot import JobSnapshot
@@ -56,7 +57,10 @@ def queue_waits(snapshots: Sequence[JobSnapshot], seen: Observation, now: float)
             waits[snapshot.job.uid] = QueueWait(behind, None)
         if snapshot.slots > len(snapshot.running):
             behind = snapshot.job.name
-    first_waiting = set(list(waits)[:_MOST_ESTIMATES])
+    # Only the owner who is served first can count on the present order.
+    first_owner = next((snapshot.owner for snapshot in snapshots if snapshot.slots > len(snapshot.running)), None)
+    waiting = [snapshot for snapshot in snapshots if snapshot.job.uid in waits][:_MOST_ESTIMATES]
+    first_waiting = {snapshot.job.uid for snapshot in takewhile(lambda job: job.owner == first_owner, waiting)}
     played = [snapshot for snapshot in snapshots if snapshot.running or snapshot.job.uid in first_waiting]
     if first_waiting and len(played) <= _MOST_JOBS_PLAYED:
         waits |= _play(played, seen, now)

@@ -70,6 +70,8 @@ class QueuedJob(NamedTuple):
     # What the job has spent, and by pool, the work that it has kept and lost on spot.
     spent: float = 0.0
     usage_by_pool: Mapping[str, PoolUsage] = {}
+    # The cost that the job may reach, by its `maxCost` or a budget.
+    cap: float | None = None
 
 
 class QueueSnapshot(NamedTuple):
@@ -78,6 +80,8 @@ class QueueSnapshot(NamedTuple):
     jobs: Sequence[QueuedJob]
     pools: Mapping[str, PoolCapacity]
     pace: Pace
+    # Each owner's recent core-seconds, by `Standing.owner`. Empty if the namespace has one owner.
+    use_by_owner: Mapping[int, float] = {}
 
 
 class JobBudget(NamedTuple):

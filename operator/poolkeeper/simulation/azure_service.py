@@ -3,6 +3,7 @@
 import functools
 import math
 import random
+import sys
 
 from poolkeeper.backends.azure.client import JobSummary
 from poolkeeper.backends.azure.wire import Json, seconds
@@ -22,6 +23,7 @@ _KILLED = 137
 _BAD_EXIT = {"category": "UserError", "code": "FailureExitCode", "message": "The exit code of the task is not 0."}
 _ENDED = {"category": "UserError", "code": "TaskEnded", "message": "The task was ended."}
 _TIMED_OUT = {"code": "AllocationTimedout", "message": "The target was not reached within the resize timeout."}
+_OVER_QUOTA = {"code": "AccountCoreQuotaReached", "message": "The account has no core quota left."}
 _NEXT_JOB_STATE = {"disabling": "disabled", "enabling": "active", "terminating": "completed"}
 _UNMANAGED = "unmanaged"
 
@@ -200,14 +202,18 @@ class AzureService(Cloud):
     def _continue_resize(self, pool: MemoryPool) -> None:
         for vm in [vm for vm in pool.vms if vm.leaving and not vm.tries]:
             self.remove_node(pool, vm)
-        self._grow(pool, True, pool.targets.dedicated - len(pool.staying(True)))
+        missing_dedicated = pool.targets.dedicated - len(pool.staying(True))
         missing = pool.targets.spot - len(pool.staying(False))
+        spare_quota = sys.maxsize if self.vm_quota is None else max(0, self.vm_quota - len(self.vms))
+        is_over_quota = max(0, missing_dedicated) + max(0, missing) > spare_quota
+        self._grow(pool, True, min(missing_dedicated, spare_quota))
+        missing = min(missing, spare_quota - max(0, missing_dedicated))
         short = missing > self.spare_spot
         lasted = self.now - pool.allocation_changed_at
         self._grow(pool, False, min(missing, self.spare_spot))
         waiting = (short and lasted < _RESIZE_TIMEOUT) or any(vm.leaving for vm in pool.vms)
         if not waiting and lasted >= _SHORTEST_RESIZE:
-            self.end_resize(pool, [_TIMED_OUT] if short else [])
+            self.end_resize(pool, [*([_TIMED_OUT] if short else []), *([_OVER_QUOTA] if is_over_quota else [])])
 
     def _grow(self, pool: MemoryPool, dedicated: bool, count: int) -> None:
         for _ in range(count):

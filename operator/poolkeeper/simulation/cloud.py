@@ -87,6 +87,8 @@ class Cloud(ABC):
         self.vms: dict[Vm, None] = {}
         # How many more spot VMs can be had.
         self.spare_spot = self.capacity = trace.at(self.now - START)
+        # The account's quota of VMs, if it has one.
+        self.vm_quota: int | None = None
         self._script = script
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._order = itertools.count()

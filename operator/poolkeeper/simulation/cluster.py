@@ -30,9 +30,10 @@ class MemoryCluster:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self.objects: dict[Ref, Body] = {}
-        # Secrets and ConfigMaps are keyed by namespace and name.
+        # Secrets, ConfigMaps and BatchUsages are keyed by namespace and name.
         self.secrets: dict[tuple[str, str], Data] = {}
         self.config_maps: dict[tuple[str, str], Data] = {}
+        self.usages: dict[tuple[str, str], Body] = {}
         self.events: deque[Posted] = deque(maxlen=_EVENTS_KEPT)
         self.watcher: Manager | None = None
         self._versions = itertools.count(1)
@@ -121,6 +122,20 @@ class MemoryCluster:
 
     async def delete_config_map(self, namespace: str, name: str) -> None:
         self.config_maps.pop((namespace, name), None)
+
+    async def list_usage(self, namespace: str) -> list[Body]:
+        return [body for (in_namespace, _), body in self.usages.items() if in_namespace == namespace]
+
+    async def replace_usage(self, namespace: str, name: str, spec: Body, version: int | None) -> int | None:
+        stored = self.usages.get((namespace, name))
+        if (version_of(stored["metadata"]) if stored else None) != version:
+            return None
+        version = next(self._versions)
+        self.usages[namespace, name] = {"metadata": {"name": name, "resourceVersion": str(version)}, "spec": spec}
+        return version
+
+    async def delete_usage(self, namespace: str, name: str) -> None:
+        self.usages.pop((namespace, name), None)
 
     def event(self, ref: Ref, cause: Cause, warning: bool) -> None:
         self.events.append(Posted(ref, cause))

@@ -1,4 +1,4 @@
-"""Google Batch in memory, where each job brings its own VMs. It has one region, and quota is ample."""
+"""Google Batch in memory, where each job brings its own VMs. It has one region, and never enforces a quota."""
 
 import math
 from functools import partial
@@ -182,7 +182,9 @@ class MemoryGoogleClient:
         return LogPage([])
 
     async def read_quotas(self) -> dict[str, QuotaReading]:
-        return {}
+        self._cloud.catch_up()
+        limit = self._cloud.vm_quota
+        return {} if limit is None else {"INSTANCES": QuotaReading(limit, len(self._cloud.vms))}
 
     async def read_machine(self, machine_type: str) -> Resources:
         if machine := machines.named(machine_type):

@@ -440,8 +440,8 @@ spec:
                 description: 'The most tasks that may run at once, retries included. Default: as many as fit.'
               priority:
                 default: 0
-                description: Jobs with a higher priority go first, and among equals the older job does. Running tasks are
-                  never evicted.
+                description: Jobs with a higher priority go first. Among equals, owners get fair shares, and each owner's
+                  older job goes first. Running tasks are never evicted.
                 exclusiveMaximum: true
                 minimum: -2147483648
                 type: integer

@@ -39,10 +39,11 @@ spec:
             description: What the operator has recorded.
             properties:
               format:
-                const: 1
                 default: 1
                 description: The version of this format.
                 type: integer
+                enum:
+                - 1
               days:
                 default: {}
                 description: 'By date in UTC: a row for each owner and pool, as compressed JSON. `poolkeeper usage` reads

@@ -1711,6 +1711,9 @@ spec:
                   own:
                     type: number
                     description: 'The part of `spend` that no job caused: idle `minNodes`, and other clients'' work.'
+                  ownSaving:
+                    type: number
+                    description: The part of `saving` that goes with `own`.
                   meteredAt:
                     format: date-time
                     type: string

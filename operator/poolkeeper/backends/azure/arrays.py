@@ -1,5 +1,6 @@
 """Decides which of a pool's jobs get a Batch job, which get more tasks, and which wait."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from poolkeeper.backends.azure.array import Array, DesiredJob
 from poolkeeper.backends.azure.batch_job import ABSENT, UNKNOWN, BatchJobHandle
 from poolkeeper.backends.azure.client import JobSummary
 from poolkeeper.backends.azure.managed_pool import ManagedPool
-from poolkeeper.backends.azure.submission import TASKS_A_PASS, batch_priorities, top_ups
+from poolkeeper.backends.azure.submission import TASKS_A_PASS, batch_priorities, most_submitted_in_fairness, top_ups
 from poolkeeper.backends.azure.task_body import TaskBuilder
 from poolkeeper.backends.protocol import Host
 from poolkeeper.backends.provider import Context
@@ -24,6 +25,7 @@ from poolkeeper.jobs.snapshot import Assignment, JobRef, JobSnapshot
 from poolkeeper.jobs.task_events import ProviderStateChanged, Refused, Returned, Waiting
 from poolkeeper.planning.packing import Packing
 
+_EXCESS_TOLERATED = 1.2
 _AT_JOB_QUOTA = Cause(
     Reason.WAITING_FOR_QUOTA,
     "the Azure account is at its quota of active Batch jobs; wait for one to end, or have the quota raised",
@@ -184,7 +186,9 @@ class Arrays:
         if waits:
             snapshots = [snapshot for snapshot in snapshots if waits.get(snapshot.job) in (None, _AT_JOB_QUOTA)]
         just_ended = {job.uid: array.just_ended for job, array in self._arrays.items()}
-        counts = top_ups(snapshots, just_ended, packing, self._pool.spec, managed.nodes.usable)
+        counts = top_ups(
+            list(map(self._within_fair_slots, snapshots)), just_ended, packing, self._pool.spec, managed.nodes.usable
+        )
         takes_tasks = any(counts) and can_build and managed.takes_tasks
         assignments = list(edits.values())
         for snapshot, count in zip(snapshots, counts, strict=True):
@@ -192,6 +196,17 @@ class Arrays:
             if assignment and assignment.job not in edits:
                 assignments.append(assignment)
         return assignments
+
+    def _most_submitted_in_fairness(self, snapshot: JobSnapshot) -> float:
+        array = self._arrays.get(snapshot.job)
+        return most_submitted_in_fairness(snapshot, array.just_ended if array else 0, self._context.pace.poll)
+
+    def _within_fair_slots(self, snapshot: JobSnapshot) -> JobSnapshot:
+        """Azure fills any gap with a task that fits, so a long queue of small tasks would starve another owner's."""
+        if math.isinf(snapshot.fair_slots):
+            return snapshot
+        room = self._most_submitted_in_fairness(snapshot) - len(snapshot.submitted)
+        return snapshot._replace(free_slots=int(max(0, min(snapshot.free_slots, room))))
 
     def _assignments_for_edits(self, snapshots: Sequence[JobSnapshot]) -> dict[JobRef, Assignment]:
         storage = self._pool.spec.storage
@@ -205,18 +220,23 @@ class Arrays:
 
     def _max_running(self, snapshot: JobSnapshot) -> float:
         """Return the current Batch job's limit: the job's own, less the tries that superseded Batch jobs still run."""
+        max_running = snapshot.max_running
+        if math.isfinite(snapshot.fair_slots):
+            # Shortening a queue takes a new Batch job, which a few tasks too many aren't worth.
+            fair = max(len(snapshot.running), self._most_submitted_in_fairness(snapshot))
+            max_running = min(max_running, math.ceil(fair * _EXCESS_TOLERATED) + 1)
         if not self._superseded:
-            return snapshot.max_running
+            return max_running
         generation = provider_state.generation(snapshot.provider_state)
         current = provider_state.for_generation(snapshot, generation).submitted
-        return max(0, snapshot.max_running - sum(index not in current for index in snapshot.running))
+        return max(0, max_running - sum(index not in current for index in snapshot.running))
 
     def _must_shed(self, snapshot: JobSnapshot) -> bool:
         """Whether to shorten the job's queue by superseding its Batch job.
 
         A Batch job that was merely disabled would start nothing more until its running tasks had ended.
         """
-        if not snapshot.spec.may_hand_back_tasks:
+        if not snapshot.may_hand_back_tasks and math.isinf(snapshot.fair_slots):
             return False
         array = self._arrays.get(snapshot.job)
         if array is None or not array.has_running_tasks:

@@ -2,9 +2,10 @@
 
 import contextlib
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
-from poolkeeper.api.conditions import Cause, ConditionType, Problem
+from poolkeeper.api.conditions import Cause, ConditionType, Problem, Reason
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.accounts import SharedRead
 from poolkeeper.backends.azure import (
@@ -23,6 +24,7 @@ from poolkeeper.backends.azure.account import USUAL_AGE, AccountAccess, Api
 from poolkeeper.backends.azure.archive_reader import storage_credentials
 from poolkeeper.backends.azure.arrays import Arrays
 from poolkeeper.backends.azure.client import JobSummary
+from poolkeeper.backends.azure.core_quota import CoreQuota, PoolDemand
 from poolkeeper.backends.azure.managed_pool import ManagedPool
 from poolkeeper.backends.azure.other_clients import OtherWork, read_other_work
 from poolkeeper.backends.azure.queue import Queue
@@ -44,6 +46,12 @@ from poolkeeper.planning.observation import Observation
 from poolkeeper.planning.packing import Packing
 from poolkeeper.storage import Store, open_store
 
+_AT_QUOTA_SHARE = Cause(
+    Reason.QUOTA_EXCEEDED,
+    "the account's core quota is divided among namespaces, and this pool has its share; "
+    "raise the quota, or the weight in the namespace's BatchQuota",
+)
+
 
 class AzureBackend:
     """Implements `Backend` for one pool, with a `ManagedPool` for its nodes and `Arrays` for its jobs."""
@@ -60,9 +68,15 @@ class AzureBackend:
         self._other_work = OtherWork()
         # False while the pool's storage or uploads can't be given to a task.
         self._can_build_tasks = True
+        self._core_quota: CoreQuota | None = None
+        self._is_held_to_share = False
+        # The spot nodes that the pool wants and leaves to other namespaces.
+        self._spot_left_to_others = 0
 
     @property
     def conditions(self) -> Mapping[ConditionType, Cause]:
+        if self._is_held_to_share:
+            return {ConditionType.QUOTA_BLOCKED: _AT_QUOTA_SHARE} | self._managed.conditions
         return self._managed.conditions
 
     @property
@@ -124,7 +138,7 @@ class AzureBackend:
             self._packing,
             managed.nodes,
             booked=booked,
-            spot_missing=managed.spot_missing,
+            spot_missing=managed.spot_missing + self._spot_left_to_others,
             foreign_nodes=other_work.needed_nodes,
             foreign_queued_cores=other_work.queued_cores,
             blocked=self._arrays.blocked,
@@ -177,7 +191,9 @@ class AzureBackend:
             self._host.wake()
         else:
             try:
-                await managed.scale(api, secrets, target, self._queue(snapshots, assignments))
+                await managed.scale(
+                    api, secrets, await self._within_quota_share(target), self._queue(snapshots, assignments)
+                )
             except Problem as failure:
                 problem = failure.cause
         if self._pool.only_watches:
@@ -197,6 +213,38 @@ class AzureBackend:
             self._host.wake()
         await arrays.feed(api, snapshots, assignments, builder)
         return Applied(managed.asked_nodes, problem)
+
+    async def _within_quota_share(self, target: Target) -> Target:
+        """Hold the pool to its namespace's share of the account's quota. A user's own formula can't be held to it."""
+        pool = self._pool
+        managed = self._managed
+        on_spot = pool.spec.on_spot
+        key = (CoreQuota, managed.azure.host, on_spot)
+        quota = await self._context.accounts.use((self, CoreQuota), key, lambda: CoreQuota(self._context.pace))
+        if self._core_quota not in (None, quota):
+            self._leave_core_quota()
+        self._core_quota = quota
+        most_nodes = None
+        wanted = target.spot if on_spot else target.nodes
+        if pool.spec.scaling.mode == "Active" and not pool.spec.scaling.formula:
+            nodes = managed.nodes.spot if on_spot else managed.nodes.dedicated
+            is_refused = ConditionType.QUOTA_BLOCKED in managed.conditions
+            now = self._context.clock.now()
+            demand = PoolDemand(pool.namespace, pool.weight, pool.node.cores, nodes.billed, wanted, is_refused, now)
+            most_nodes = quota.most_nodes(pool.uid, demand)
+        if most_nodes is not None and most_nodes >= wanted:
+            most_nodes = None
+        managed.quota_share = None if on_spot else most_nodes
+        self._spot_left_to_others = 0
+        self._is_held_to_share = most_nodes is not None
+        if most_nodes is None or not on_spot:
+            return target
+        self._spot_left_to_others = wanted - most_nodes
+        return replace(target, spot=most_nodes, is_exact=True)
+
+    def _leave_core_quota(self) -> None:
+        if self._core_quota:
+            self._core_quota.leave(self._pool.uid)
 
     def _task_builder(self, api: Api, secrets: pool_body.Secrets) -> TaskBuilder | None:
         """Return None while the pool's nodes don't mount its storage."""
@@ -258,4 +306,6 @@ class AzureBackend:
         return f"Batch job {ids.job_id(job.uid, self._pool.uid, job.rerun)}"
 
     async def close(self) -> None:
+        self._leave_core_quota()
+        await self._context.accounts.leave((self, CoreQuota))
         await self._access.close()

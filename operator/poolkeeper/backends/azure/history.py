@@ -88,7 +88,7 @@ def _adopt(pool: Pool, host: Host, snapshot: JobSnapshot, tasks: list[TaskState]
     A rationed job adopts nothing, since its tries must first be planned and paid for.
     """
     storage = pool.spec.storage
-    if snapshot.over or snapshot.spec.may_hand_back_tasks or provider_state.after_edit(snapshot, storage):
+    if snapshot.over or snapshot.may_hand_back_tasks or provider_state.after_edit(snapshot, storage):
         return
     due = BitMap([task.task for task in tasks if task.attempt == snapshot.attempt(task.task)]) & snapshot.ready
     if due:

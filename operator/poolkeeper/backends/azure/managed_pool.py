@@ -56,6 +56,8 @@ class ManagedPool:
         self._boot_failures = BootFailures(pace)
         # True while the pool is being emptied to change its nodes' settings, which is done only if no node is of use.
         self.is_emptying = False
+        # The most nodes that a pool of dedicated nodes may have, while namespaces contend for the account's quota.
+        self.quota_share: int | None = None
 
     @property
     def azure(self) -> AzureSpec:
@@ -168,7 +170,8 @@ class ManagedPool:
         is_of_use = queue.running or ((self.nodes.usable or self.nodes.booting) and not self.lacks_storage)
         self.is_emptying = bool(wanted and actual and not is_of_use and self._nodes_differ(wanted, actual))
         self._adviser.unrunnable_tasks = max(queue.too_large, self._watchdog.miscounted_tasks)
-        self._adviser.most_nodes = 0 if self.is_emptying else self._boot_failures.most_nodes(now)
+        limits = (0 if self.is_emptying else None, self._boot_failures.most_nodes(now), self.quota_share)
+        self._adviser.most_nodes = min((limit for limit in limits if limit is not None), default=None)
         desired = self._adviser.propose(spec, self.slots, target, queue.slots_per_task, now)
         fault = formula_fault(desired.formula) if spec.scaling.formula else None
         if actual and status.removing_nodes and status.formula and (fault or spec.scaling.mode == "Observe"):

@@ -1,10 +1,12 @@
 """How far ahead to fill a queue that Azure works through by itself. No I/O."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from poolkeeper.api.pool import PoolSpec
 from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.planning.packing import Packing
+from poolkeeper.planning.run_times import typical_seconds
 
 # One call adds up to this many tasks, so a queue is topped up in multiples of it.
 _CHUNK = 100
@@ -47,6 +49,15 @@ def top_ups(
     return counts
 
 
+def most_submitted_in_fairness(snapshot: JobSnapshot, just_ended: int, poll: float) -> float:
+    """The job's fair slots, and enough queued tasks to keep them busy until the next poll but one."""
+    if math.isinf(snapshot.fair_slots) or not snapshot.fair_slots:
+        return snapshot.fair_slots
+    if seconds := typical_seconds(snapshot):
+        return snapshot.fair_slots + math.floor(snapshot.fair_slots * 2 * poll / max(seconds, 1.0))
+    return snapshot.fair_slots + just_ended
+
+
 def _tasks_per_slot(snapshot: JobSnapshot) -> int:
     """How many tasks to submit for each slot while the job may still hit its failure limit.
 
@@ -63,7 +74,8 @@ def batch_priorities(snapshots: Sequence[JobSnapshot]) -> dict[str, int]:
     for snapshot in reversed(snapshots):
         priority = min(max(snapshot.spec.priority, _LOWEST), _HIGHEST - _ROOM_TO_REORDER)
         if behind:
-            overtakes = snapshot.spec.priority > behind.spec.priority or snapshot.rank.age > behind.rank.age
+            is_younger = snapshot.rank.age > behind.rank.age
+            overtakes = snapshot.spec.priority > behind.spec.priority or is_younger or snapshot.owner != behind.owner
             priority = max(priority, priorities[behind.job.uid] + overtakes)
         priorities[snapshot.job.uid] = min(priority, _HIGHEST)
         behind = snapshot

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from poolkeeper.api.pool_status import NodeCounts, PoolNodes
 from poolkeeper.api.units import Resources
-from poolkeeper.backends.google import waves
+from poolkeeper.backends.google import newcomers, waves
 from poolkeeper.backends.google.job_waves import JobWaves, WaveSize
 from poolkeeper.backends.google.order import google_of
 from poolkeeper.backends.google.provider_state import VmClass, Wave
@@ -37,6 +37,10 @@ VmCounts = dict[VmClass, int]
 
 class QuotaLimiter(Protocol):
     """What the budget needs of the project's quota. `PoolQuota` implements it."""
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether a pool of another namespace uses the project too."""
 
     def allowed(self, snapshot: JobSnapshot, vm_class: VmClass, now: float) -> int:
         """How many VMs the quota lets the job's next wave have."""
@@ -173,13 +177,16 @@ class Budget:
         if has_room:
             pending = [job for job in jobs if job.slots_wanted and not job.snapshot.stale]
             if pending:
-                self._plan_waves(pending, held, target, now)
+                self._plan_waves(jobs, pending, held, target, now)
+        newcomers.make_room(jobs)
         self._cancel_blocking_waves(jobs, held, target, now)
         for job in jobs:
             if job.has_waves:
                 job.served_at = now
 
-    def _plan_waves(self, pending: list[JobWaves], held: VmCounts, target: Target, now: float) -> None:
+    def _plan_waves(
+        self, jobs: Sequence[JobWaves], pending: list[JobWaves], held: VmCounts, target: Target, now: float
+    ) -> None:
         """Plan waves for the jobs that want more slots, on dedicated VMs first, and add the VMs to `held`."""
         packing = packing_of(self._pool)
         longest = self._longest_wave
@@ -197,21 +204,24 @@ class Budget:
             # While dedicated nodes stand in for spot, a spot wave may wait long. So the least urgent job gets it.
             spot_order = pending[::-1]
         for vm_class, order in ((VmClass.DEDICATED, pending), (VmClass.SPOT, spot_order)):
-            for job in order:
+            # Each job first gets its fair slots. The VMs that are left then go to whoever wants them.
+            limited = [job for job in order if math.isfinite(job.snapshot.fair_slots)]
+            for job, is_first_turn in [*((job, True) for job in order), *((job, False) for job in limited)]:
                 # A job with one pool leaves the VMs that the planner meant for jobs with several pools.
                 reserved = 0
                 if not job.snapshot.planned:
                     reserved = sum(max(0, _planned_room(other, vm_class, packing, 0)) for other in multi_pool_jobs)
                 while job.slots_wanted and (room := self._room(vm_class, held, target)) > 0:
-                    nodes = min(room, self._quota.allowed(job.snapshot, vm_class, now))
-                    if nodes < 1:
+                    fair_nodes = _nodes_within_fair_slots(job, packing) if is_first_turn else room
+                    if fair_nodes < 1:
                         break
-                    nodes = min(nodes, _planned_room(job, vm_class, packing, room - reserved))
-                    if nodes < 1:
-                        break
+                    allowed = self._quota.allowed(job.snapshot, vm_class, now)
+                    nodes = int(min(room, fair_nodes, allowed, _planned_room(job, vm_class, packing, room - reserved)))
                     limits = self._limits_for_job(job, nodes, vm_class, seconds, durations.get(job), target)
                     if limits is None:
                         break
+                    if allowed <= room or target.nodes >= self._pool.spec.node_limit or job.snapshot.is_held_by_quota:
+                        limits = self._with_way_in(limits, jobs, durations.get(job), target)
                     wave = waves.next_wave(job, packing, limits, now)
                     if not job.snapshot.planned:
                         # With several pools a wave takes only its share, and the other tasks have waited just as long.
@@ -229,7 +239,9 @@ class Budget:
         duration: TaskDuration | None,
         target: Target,
     ) -> waves.WaveLimits | None:
-        """The limits of the job's next wave, on at most `nodes` VMs. None if the job can't afford a task."""
+        """The limits of the job's next wave, on at most `nodes` VMs. None if it can have no VM or no task."""
+        if nodes < 1:
+            return None
         planned = job.snapshot.planned
         if planned:
             # Keep the waves small, since a wave that has lost only some VMs can't hand their tasks to another pool.
@@ -244,6 +256,19 @@ class Budget:
         if max_tasks < 1:
             return None
         return replace(limits, max_tasks=max_tasks)
+
+    def _with_way_in(
+        self, limits: waves.WaveLimits, jobs: Sequence[JobWaves], duration: TaskDuration | None, target: Target
+    ) -> waves.WaveLimits:
+        """Make this wave a short one on one VM, if a newcomer would otherwise have to wait for a long wave."""
+        pool = self._pool
+        is_shared = pool.recent_owners > 1 or self._quota.is_shared
+        if not (limits.rounds and duration and (is_shared or pool.recent_owners)) or google_of(pool.spec).wave_duration:
+            return limits
+        seconds = newcomers.short_wave_seconds(self._pace.boot_in(pool.status), target.nodes, is_shared)
+        if limits.rounds <= duration.rounds_in(seconds) or newcomers.has_short_wave(jobs, seconds):
+            return limits
+        return replace(limits, nodes=1, rounds=duration.rounds_in(seconds))
 
     def _affordable(self, job: JobWaves, vm_class: VmClass) -> float:
         """How many more tasks `maxCost` lets the job put on VMs of this class.
@@ -273,7 +298,7 @@ class Budget:
                 continue
             if snapshot.is_at_cap:
                 _cancel_waves_with_queued_tasks(job)
-            if snapshot.spec.may_hand_back_tasks:
+            if snapshot.may_hand_back_tasks:
                 self._cancel_excess_waves(job, now)
             if snapshot.planned and not snapshot.held:
                 continue
@@ -359,6 +384,11 @@ def _planned_room(job: JobWaves, vm_class: VmClass, packing: Packing, unplanned_
     slots = planned.dedicated if vm_class is VmClass.DEDICATED else planned.spot
     held = sum(wave.nodes for wave in job.open_and_planned if wave.vm_class is vm_class)
     return int(packing.nodes_for(job.snapshot.task.base_request, slots)) - held
+
+
+def _nodes_within_fair_slots(job: JobWaves, packing: Packing) -> float:
+    slots = job.snapshot.fair_slots - job.slots_in_use
+    return slots if math.isinf(slots) else math.ceil(slots / packing.per_node(job.snapshot.task.base_request))
 
 
 def _cancel_waves_with_queued_tasks(job: JobWaves) -> None:

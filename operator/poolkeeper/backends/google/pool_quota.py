@@ -37,7 +37,7 @@ class PoolQuota:
     def __init__(self, pool: Pool, pace: Pace) -> None:
         self._pool = pool
         self._pace = pace
-        self._usage = PoolQuotaUsage(google_of(pool.spec).region)
+        self._usage = PoolQuotaUsage(google_of(pool.spec).region, pool.namespace)
         self.region = ProjectQuota().region(self._usage.region)
         # Why the last plan left a job without a wave.
         self.waits: dict[JobRef, Cause] = {}
@@ -105,11 +105,16 @@ class PoolQuota:
         self.waits = {}
         self._usage.first_in_line = {}
         self._usage.planned_at = now
+        self._usage.weight = self._pool.weight
         for job in jobs:
             for state in job.states.values():
                 shortage = state.shortage
                 if shortage and shortage.metric and shortage.limit is not None:
                     self.region.learn(shortage.metric, shortage.limit, shortage.time + self._pace.wave)
+
+    @property
+    def is_shared(self) -> bool:
+        return any(usage.namespace != self._usage.namespace for usage in self.region.usages)
 
     def allowed(self, snapshot: JobSnapshot, vm_class: VmClass, now: float) -> int:
         """How many VMs the quota lets the job's next wave have. If none, record in `waits` why the job waits."""
@@ -117,8 +122,12 @@ class PoolQuota:
         task = snapshot.task
         scratch_bytes = (task.disk or 0) * packing_of(self._pool).per_node(task.base_request)
         cost = self._cost(_VmShape(vm_class, scratch_bytes))
-        nodes, metric = self.region.headroom(cost, configured, now)
         since = now - _PLACE_IN_LINE_POLLS * self._pace.poll
+        nodes, metric = self.region.headroom(cost, configured, now)
+        if self.is_shared:
+            within_share = self.region.headroom_within_share(self._usage, cost, configured, since, now)
+            if within_share.nodes < math.floor(min(nodes, waves.MAX_VMS)):
+                nodes, metric = within_share
         if awaited := self.region.metric_awaited_by_other_pool(self._usage, snapshot.rank, cost, since):
             nodes = 0
             metric = awaited

@@ -1,7 +1,7 @@
 """The quota of one project, across all the pools that draw on it. No I/O."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from poolkeeper.api.conditions import Cause, Reason
 from poolkeeper.backends.google.costs import PER_JOB, PROJECT_WIDE, spot_metric_of
 from poolkeeper.backends.google.states import QuotaReading
 from poolkeeper.jobs.snapshot import Rank
+from poolkeeper.planning.cloud_shares import CloudShares, NamespaceDemand
 
 Amounts = Mapping[str, float]
 
@@ -32,6 +33,8 @@ class PoolQuotaUsage:
     """What one pool takes of its project's quotas, and which quotas its jobs wait for."""
 
     region: str
+    namespace: str
+    weight: float = 1.0
     # By metric: the quota that all the pool's waves need, and the quota of the VMs that are known to exist.
     reserved: Counter[str] = field(default_factory=Counter)
     in_use: Counter[str] = field(default_factory=Counter)
@@ -67,6 +70,7 @@ class RegionQuota:
         self._used_by_others: dict[str, float] = {}
         # Limits that Compute doesn't report but a Batch job's event revealed, and until when to believe them.
         self._learned: dict[str, _LearnedLimit] = {}
+        self._shares: defaultdict[str, CloudShares] = defaultdict(CloudShares)
 
     @property
     def regional_usages(self) -> list[PoolQuotaUsage]:
@@ -116,14 +120,50 @@ class RegionQuota:
 
     def headroom(self, cost: Amounts, configured: Amounts, now: float) -> Headroom:
         """How many VMs of this cost one more Batch job may have."""
-
-        def free(metric: str) -> float:
-            others = self._used_by_others.get(metric, 0.0) if metric in self.limits else 0.0
-            return max(0.0, self._limit(metric, configured, now) - others - self._total(metric))
-
-        if free(PER_JOB) < 1:
+        if self._free(PER_JOB, configured, now) < 1:
             return Headroom(0, PER_JOB)
-        return min(Headroom(free(metric) / amount, metric) for metric, amount in cost.items())
+        return min(Headroom(self._free(metric, configured, now) / amount, metric) for metric, amount in cost.items())
+
+    def _free(self, metric: str, configured: Amounts, now: float) -> float:
+        others = self._used_by_others.get(metric, 0.0) if metric in self.limits else 0.0
+        return max(0.0, self._limit(metric, configured, now) - others - self._total(metric))
+
+    def headroom_within_share(
+        self, own: PoolQuotaUsage, cost: Amounts, configured: Amounts, since: float, now: float
+    ) -> Headroom:
+        """How many VMs of this cost leave other namespaces that have waited since `since` their shares."""
+        headroom = Headroom(math.inf, PER_JOB)
+        for metric, amount in {**cost, PER_JOB: 1}.items():
+            demands = self._demands(own, metric, since)
+            waiting = [namespace for namespace, demand in demands.items() if demand.wanted > demand.held]
+            free = self._free(metric, configured, now) if len(waiting) > 1 else math.inf
+            if math.isinf(free):
+                continue
+            shares = self._shares[metric].divide(free + self._total(metric), demands, amount, now)
+            lacking = {namespace: shares[namespace] - demands[namespace].held for namespace in waiting}
+            own_lack = lacking.pop(own.namespace)
+            nodes: float = round((free - sum(max(0.0, lack) for lack in lacking.values())) / amount)
+            # Some namespace must be allowed the next VM, or that VM's quota would stay unused.
+            if own_lack >= max(lacking.values()):
+                nodes = max(1, nodes)
+            if metric == PER_JOB and nodes >= 1:
+                continue
+            headroom = min(headroom, Headroom(max(0, nodes), metric))
+        return headroom
+
+    def _demands(self, own: PoolQuotaUsage, metric: str, since: float) -> dict[str, NamespaceDemand]:
+        """A namespace that waits for a quota is taken to want all of it."""
+        demands: dict[str, NamespaceDemand] = {}
+        for pool_usage in self.usages:
+            if self._competes(pool_usage, metric):
+                held, wanted, _ = demands.get(pool_usage.namespace, (0.0, 0.0, 0.0))
+                is_waiting = pool_usage is own or (
+                    pool_usage.planned_at >= since and metric in pool_usage.first_in_line
+                )
+                reserved = pool_usage.reserved[metric]
+                wanted = math.inf if is_waiting else wanted + reserved
+                demands[pool_usage.namespace] = NamespaceDemand(held + reserved, wanted, pool_usage.weight)
+        return demands
 
     def why_waiting(self, metric: str, cost: Amounts, configured: Amounts, now: float) -> Cause:
         needs = {**cost, PER_JOB: 1}
@@ -139,9 +179,9 @@ class RegionQuota:
         )
 
     def metric_awaited_by_other_pool(self, own: PoolQuotaUsage, rank: Rank, cost: Amounts, since: float) -> str | None:
-        """A metric that this job needs, and for which a higher-ranked job of another pool is waiting."""
+        """A metric that this job needs, and for which a higher-ranked job of its namespace waits in another pool."""
         for pool_usage in self.usages:
-            if pool_usage is own or pool_usage.planned_at < since:
+            if pool_usage is own or pool_usage.namespace != own.namespace or pool_usage.planned_at < since:
                 continue
             for metric, other_rank in pool_usage.first_in_line.items():
                 is_needed = metric in cost or metric == PER_JOB
