@@ -6,7 +6,7 @@ import random
 import statistics
 import sys
 from bisect import insort
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from benchmarks.report import print_table
 from poolkeeper.api.units import Resources
@@ -24,17 +24,23 @@ class Entry:
     arrival: float
     seconds: float
     cpus: int
+    user: int
 
 
 def read_log(path):
     with gzip.open(path, "rt") as lines:
         rows = [line.split() for line in lines if line.strip() and not line.startswith(";")]
-    entries = [Entry(float(row[1]), float(row[3]), int(row[4])) for row in rows if float(row[3]) >= 0]
+    entries = [Entry(float(row[1]), float(row[3]), int(row[4]), int(row[11])) for row in rows if float(row[3]) >= 0]
     span = sum(entry.seconds * entry.cpus for entry in entries) / (CPUS * OFFERED_LOAD)
-    return [Entry(entry.arrival / entries[-1].arrival * span, entry.seconds, entry.cpus) for entry in entries]
+    return [replace(entry, arrival=entry.arrival / entries[-1].arrival * span) for entry in entries]
 
 
-class FirstFit:
+class Policy:
+    def advance(self, now):
+        """Called before each arrival or end."""
+
+
+class FirstFit(Policy):
     overtakes = True
 
     def __init__(self):
@@ -63,7 +69,7 @@ class StrictFifo(FirstFit):
     overtakes = False
 
 
-class Poolkeeper:
+class Poolkeeper(Policy):
     """The operator's own placement. `estimate` makes a job's `expectedTaskDuration` from its true time."""
 
     def __init__(self, estimate=lambda seconds: None):
@@ -95,6 +101,7 @@ def replay(entries, policy):
     waits = {}
     while events:
         now, arriving, number = heapq.heappop(events)
+        policy.advance(now)
         (policy.arrive if arriving else policy.leave)(number, entries[number])
         for started in policy.start(now):
             waits[started] = now - entries[started].arrival

@@ -10,13 +10,15 @@ from collections import Counter
 
 import pytest
 
-from tests.support.cluster import JOB, POOL, SANDBOX_BACKENDS, Refused, eventually, indexes
+from poolkeeper.api import names, usage
+from tests.support.cluster import JOB, POOL, QUOTA, SANDBOX_BACKENDS, USAGE, Refused, eventually, indexes
 from tests.support.proxy import Proxy
 
 pytestmark = pytest.mark.long
 
 KILLS = int(os.environ.get("CHAOS_KILLS", "6"))
 SEED = int(os.environ.get("CHAOS_SEED", "1"))
+OWNERS = (None, "user-a", "user-b")
 
 # The lock is held by every process of a try, so a second try that finds it taken has started too soon.
 SCRIPT = """
@@ -89,7 +91,8 @@ class Chaos:
         run = Run(self.folder / f"{name}.{next(self._numbers)}", 4 if ordered else self.chance.randint(5, 25))
         shape = {"schedulingPolicy": "InOrder"} if ordered else {"parallelism": self.chance.randint(3, 8)}
         env = [{"name": "RUNS", "value": str(run.log)}]
-        await self.kube.job(name, SCRIPT, pool=backend, count=run.count, retries=1, env=env, **shape)
+        owner = self.chance.choice(OWNERS)
+        await self.kube.job(name, SCRIPT, owner, pool=backend, count=run.count, retries=1, env=env, **shape)
         self.current[name] = run
         self.runs.append(run)
 
@@ -172,6 +175,8 @@ async def test_nothing_is_lost_repeated_or_leaked(kube, operator, azure, google,
     for cloud in (azure.behaviour, google.behaviour):
         cloud.throttle_rate = cloud.error_rate = cloud.lose_reply_rate = 0.03
         cloud.hang_rate = 0.002
+    limits = {"selector": {"matchLabels": {names.OWNER_ANNOTATION: "user-a"}}, "maxCores": 6}
+    await kube.create(QUOTA, "quota", limits)
     async with Proxy(kube.sandbox.control_plane, tmp_path / "kubeconfig") as proxy:
         chaos = Chaos(kube, operator, proxy, tmp_path, backends)
         for turn in range(KILLS):
@@ -185,6 +190,8 @@ async def test_nothing_is_lost_repeated_or_leaked(kube, operator, azure, google,
     chaos.winding_down = True
     await eventually(chaos.has_wound_down, lambda: f"unfinished: {list(chaos.current)}", patience=240)
     await kube.empty()
+    days = usage.packed_days(await kube.list(USAGE))
+    assert len({row.owner for packed in days.values() for row in usage.unpack_rows(packed)}) > 1
 
     for run in chaos.runs:
         run.check()

@@ -175,3 +175,13 @@ async def test_a_finished_job_goes_after_its_time_to_live(kube, tasks):
     await kube.job(script=tasks.note(), ttlSecondsAfterFinished=0)
     await kube.gone(JOB, "job")
     assert tasks.indexes == [0]
+
+
+async def test_max_cores_limits_the_tasks_at_once_and_another_owner_gets_the_next_slot(kube, tasks):
+    await kube.create("batchquotas", "quota", {"maxCores": 2})
+    await kube.job("flood", tasks.spans("sleep 1"), "user-a", count=40)
+    await kube.until(JOB, "flood", lambda status: status["succeeded"] >= 2)
+    await kube.job("small", owner="user-b")
+    await kube.succeeded("small")
+    assert (await kube.status(JOB, "flood"))["succeeded"] < 30
+    assert tasks.most_at_once <= 2

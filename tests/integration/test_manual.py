@@ -41,6 +41,7 @@ PAGES_NOT_RUN = {
     "install": "it needs Helm, a registry and the clouds' own commands",
     "nextflow": "it adopts a Batch pool that Nextflow made",
     "security": "it binds roles that the Helm chart installs",
+    "sharing": "test_sharing_guide.py runs it",
     "testing": "it starts a sandbox of its own",
 }
 COMMANDS_NOT_RUN = {

@@ -181,9 +181,7 @@ async def test_deleting_jobs_and_changing_labels_gets_nobody_round_a_budget(back
 @on_virtual_time
 async def test_a_monthly_budget_starts_again_and_a_total_one_does_not():
     async with billing_rig("google") as rig:
-        await rig.stop()
-        await asyncio.sleep(datetime(2027, 1, 31, 21, tzinfo=UTC).timestamp() - rig.clock.now())
-        rig.start()
+        await rig.skip_to(datetime(2027, 1, 31, 21, tzinfo=UTC))
         rig.tasks.fate = lambda _: TryOutcome(600)
         monthly = rig.quota("monthly", budget={"amount": 6})
         total = rig.quota("total", budget={"amount": 9, "period": "Total"})

@@ -5,6 +5,7 @@ import contextlib
 import os
 import random
 from collections import Counter, defaultdict, deque
+from datetime import UTC, datetime
 
 import pytest
 
@@ -31,6 +32,11 @@ BROKEN, FLAKY = 7, 3
 
 def exit_code(index, attempt):
     return BROKEN if index == 9 else FLAKY if index % 4 == 2 and attempt == 1 else 0
+
+
+QUOTA = "BatchQuota"
+PRICES = {"spot": 1, "dedicated": 3}
+BUDGET = {"amount": 8}
 
 
 class Monkey:
@@ -105,6 +111,7 @@ class Monkey:
         job = self.rig.job(
             f"job-{next(self._names)}",
             **pick([{"pool": name} for name in POOLS] + [{"pools": list(POOLS)}] * 2),
+            owner=pick([None, "user-a", "user-b"]),
             count=count,
             retries=1,
             resources={"cpu": pick([1, 2])},
@@ -167,7 +174,7 @@ class Monkey:
     async def act_make_pools(self):
         missing = sorted(set(POOLS) - {ref.name for ref in self.rig.cluster.objects})
         for name in missing:
-            self.rig.pool(name, maxNodes=3, spot={"fallback": "WhenShort", "maxDedicatedNodes": 2})
+            self.rig.pool(name, maxNodes=3, prices=PRICES, spot={"fallback": "WhenShort", "maxDedicatedNodes": 2})
         if not missing:
             raise NotNowError
 
@@ -178,6 +185,17 @@ class Monkey:
         self.rig.edit(
             pool, **self.chance.choice([usual] * 10 + [{"node": SMALL_NODE}, {"scaling": {"mode": "Paused"}}])
         )
+
+    async def act_set_quota(self):
+        pick = self.chance.choice
+        limits = {"maxCores": pick([None, 6, 16]), "maxPriority": pick([None, 1]), "budget": pick([None, None, BUDGET])}
+        if not (quota := self._any(QUOTA)):
+            selector = pick([{}, {"matchLabels": {"poolkeeper.dev/owner": "user-a"}}])
+            quota = self.rig.quota(selector=selector)
+        if self.chance.random() < 0.2:
+            self.rig.delete(quota)
+        else:
+            self.rig.edit(quota, **limits)
 
     async def act_trouble(self):
         self._calm_at = self.rig.clock.steady() + self.chance.uniform(10, 120)
@@ -286,6 +304,7 @@ class Monkey:
             self.act_see_to_an_ended_job: 30,
             self.act_edit_pool: 12,
             self.act_make_pools: 30,
+            self.act_set_quota: 5,
             self.act_restart: 8,
             self.act_trouble: 3,
             self.act_strip_finalizer: 3,
@@ -306,6 +325,8 @@ class Monkey:
         """With everything mended, every job must end."""
         rig = self.rig
         self.calm_down()
+        for quota in self._refs(QUOTA):
+            rig.edit(quota, budget=None)
         for job in self._refs(JOB):
             rig.edit(job, suspend=False)
         for pool in self._refs(POOL):
@@ -333,6 +354,7 @@ class Monkey:
 async def test_nothing_is_lost_repeated_frozen_or_leaked(backend, seed):
     spot = Trace(300, tuple(random.Random(seed).choices([9, 9, 9, 9, 4, 0], k=97)))
     async with Rig(backend, trace=spot, seed=seed, latency=0.1, boot=45) as rig:
+        await rig.skip_to(datetime(2027, 1, 31, 23, tzinfo=UTC))
         monkey = Monkey(rig, seed)
         for _ in range(STEPS):
             await monkey.step()
@@ -341,4 +363,5 @@ async def test_nothing_is_lost_repeated_frozen_or_leaked(backend, seed):
     print(dict(sorted(monkey.happened.items())), len(rig.tasks.runs), "tries")
     acts = [name for name in dir(Monkey) if name.startswith("act_")]
     assert all(monkey.happened[name] for name in [*acts, "calls failed", "jobs Failed", "uids kept"])
+    assert {day[:7] for day, _ in rig.usage()} == {"2027-01", "2027-02"}
     assert monkey.happened["jobs Succeeded"] > 20 and rig.report.preemptions

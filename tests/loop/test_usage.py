@@ -31,9 +31,7 @@ def by_owner(rig, field):
 async def test_usage_counts_everything_once_through_kills_lost_answers_deletions_and_a_month_s_end(backend, seed):
     chance = random.Random(seed)
     async with billing_rig(backend, trace=Trace(1800, (9, 9, 1, 9)), seed=seed) as rig:
-        await rig.stop()
-        await asyncio.sleep(datetime(2027, 1, 31, 23, tzinfo=UTC).timestamp() - rig.clock.now())
-        rig.start()
+        await rig.skip_to(datetime(2027, 1, 31, 23, tzinfo=UTC))
         rig.tasks.fate = lambda run: TryOutcome(200 + 97 * (run.index % 7))
         rig.late_faults.append(failing(lambda name, _: name == "replace_usage" and chance.random() < 0.2))
         pool = rig.pool(prices=PRICES, minNodes=1 if backend == "azure" else 0, maxNodes=3)

@@ -10,6 +10,7 @@ import pytest
 from pyroaring import BitMap
 
 from poolkeeper.api.units import Resources
+from poolkeeper.api.usage import UsageSpec
 from poolkeeper.backends.azure import ids, marks, pool_body
 from poolkeeper.backends.google import names as google_names
 from poolkeeper.backends.history import RunId
@@ -23,6 +24,7 @@ from poolkeeper.jobs.cost import JobAccount
 from poolkeeper.jobs.ledger import PoolUsage, StoredCause
 from poolkeeper.jobs.records import TryRecord, unpack
 from poolkeeper.jobs.task_events import Billed, Ended, Outcome, Place
+from poolkeeper.planning.usage_record import QuotaSpend, UsageRecord
 from tests.support.builders import make_pool
 from tests.support.config_maps import ConfigMaps
 from tests.support.launch import Launch
@@ -200,3 +202,12 @@ def test_what_a_task_has_published(tmp_path):
         (launch.storage / path).write_text(text)
     assert launch.run('echo >"$TASK_OUTPUT/new"') == 0
     assert launch.stored == {"out/new": "\n"}
+
+
+def test_usage_format_1_is_still_read():
+    spec = UsageSpec.model_validate_json((SAMPLES / "usage-1.json").read_text())
+    record = UsageRecord(spec, spec.days)
+    assert record.days == {"2027-01-15": {("user-a", "pool"): (7200, 3, 6)}}
+    assert record.accounts.counted == {UID: {"pool": (7200, 3, 6)}}
+    assert record.accounts.quotas == {"team": QuotaSpend(3, {"2027-01": 3})}
+    assert record.accounts.recent_use == {"user-a": (7200, BEGAN / 1000)}

@@ -30,10 +30,10 @@ class Release:
     async def install(self, chart=CHART, **values):
         code, output = await self.helm("upgrade", "--install", "--reset-values", "poolkeeper", chart, **values)
         assert code == 0, output
-        await eventually(self._serves_every_kind)
+        await eventually(self.serves_every_kind)
         return output
 
-    async def _serves_every_kind(self):
+    async def serves_every_kind(self):
         discovered = await self.call(f"/apis/{names.API_VERSION}") or {"resources": []}
         return set(names.PLURALS.values()) <= {resource["name"] for resource in discovered["resources"]}
 

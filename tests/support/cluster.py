@@ -14,8 +14,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from poolkeeper.api import names
 from poolkeeper.client import connect
 
-POOL, JOB = "elasticpools", "arrayjobs"
-_KINDS = {POOL: names.POOL_KIND, JOB: names.JOB_KIND}
+POOL, JOB, QUOTA, USAGE = "elasticpools", "arrayjobs", "batchquotas", "batchusages"
+_KINDS = {plural: kind for kind, plural in names.PLURALS.items()}
 PATIENCE = float(os.environ.get("TEST_PATIENCE", "60"))
 
 # Those whose tasks run with no kubelet. `make test-cluster` puts pods through the same tests.
@@ -92,17 +92,18 @@ class Namespace:
             raise Refused(answer["message"])
         return answer
 
-    async def create(self, plural, name, spec):
-        body = {"apiVersion": names.API_VERSION, "kind": _KINDS[plural], "metadata": {"name": name}, "spec": spec}
+    async def create(self, plural, name, spec, owner=None):
+        metadata = {"name": name} | ({"annotations": {names.OWNER_ANNOTATION: owner}} if owner else {})
+        body = {"apiVersion": names.API_VERSION, "kind": _KINDS[plural], "metadata": metadata, "spec": spec}
         return await self.request("POST", plural, body=body)
 
     async def pool(self, backend="local", name="pool", **fields):
         return await self.create(POOL, name, pool_spec(backend, **fields))
 
-    async def job(self, name="job", script="true", **fields):
+    async def job(self, name="job", script="true", owner=None, **fields):
         tasks = {} if {"items", "itemsFrom"} & fields.keys() else {"count": 1}
         pool = {} if "pools" in fields else {"pool": "pool"}
-        return await self.create(JOB, name, pool | {"command": ["sh", "-c", script]} | tasks | fields)
+        return await self.create(JOB, name, pool | {"command": ["sh", "-c", script]} | tasks | fields, owner)
 
     async def secret(self, name, values, for_tasks=True):
         labels = {names.TASK_ENV_LABEL: "true"} if for_tasks else {}
@@ -250,12 +251,13 @@ class Namespace:
         """As Velero does: each object is created with a new uid, and then given its status."""
         for plural, body in backup:
             name = body["metadata"]["name"]
-            metadata = {"name": name, "finalizers": body["metadata"].get("finalizers", [])}
+            kept = ("name", "finalizers", "annotations")
+            metadata = {field: body["metadata"][field] for field in kept if field in body["metadata"]}
             await self.request("POST", plural, body=body | {"metadata": metadata})
             await self.patch(plural, f"{name}/status", {"status": body.get("status", {})})
 
     async def empty(self):
-        for plural in (JOB, POOL):
+        for plural in (JOB, POOL, QUOTA):
             await self.request("DELETE", plural)
             for body in await self.list(plural):
                 await self.gone(plural, body["metadata"]["name"])

@@ -202,6 +202,14 @@ class Rig:
         await self.kill()
         self.start()
 
+    async def skip_to(self, moment):
+        """Lets weeks pass at once, while the cloud has nothing."""
+        await self.stop()
+        self._ticks.cancel()
+        await asyncio.sleep(moment.timestamp() - self.clock.now())
+        self._ticks = asyncio.create_task(self._tick_forever())
+        self.start()
+
     def create_secrets(self, namespace=NAMESPACE):
         for name in SECRETS:
             self.cluster.secrets[namespace, name] = Data({}, {"key": b"value"})

@@ -19,8 +19,8 @@ class PodNamespace(Namespace):
         await eventually(lambda: self.get("serviceaccounts", "default"))
         return self
 
-    async def create(self, plural, name, spec):
-        return await super().create(plural, name, {"image": IMAGE} | spec if plural == JOB else spec)
+    async def create(self, plural, name, spec, owner=None):
+        return await super().create(plural, name, {"image": IMAGE} | spec if plural == JOB else spec, owner)
 
     async def holds_nothing_of_ours(self):
         async def is_clean():
