@@ -1,6 +1,7 @@
 """How much longer a plan takes with owners and quotas, in the real controller. See docs/benchmarks.md."""
 
 import asyncio
+import logging
 import random
 import statistics
 import time
@@ -35,7 +36,7 @@ async def milliseconds(is_shared, budget=None):
     """Returns the median times of dividing the quotas, and of taking a snapshot and planning it."""
     async with Rig("azure", latency=0) as rig:
         submit(rig, is_shared, budget)
-        await asyncio.sleep(5)
+        await asyncio.sleep(3)
         shared = rig.manager._shared
         entry = next(iter(shared.plans._pools.values()))
         dividing, planning = [], []
@@ -51,6 +52,8 @@ async def milliseconds(is_shared, budget=None):
 
 
 if __name__ == "__main__":
+    # The rig ends by cutting the operator off, which logs a warning for each unsaved job.
+    logging.disable(logging.WARNING)
     cases = {"One owner, no quota": (False,), "Ample budgets": (True, 10**6), "Scarce budgets": (True, 200)}
     times = {name: run_on_virtual_time(milliseconds(*arguments)) for name, arguments in cases.items()}
     alone = sum(next(iter(times.values())))

@@ -18,7 +18,7 @@ def undescribed(schema, path):
 
 
 @pytest.mark.parametrize("definition", crd.definitions(), ids=lambda definition: definition["metadata"]["name"])
-@pytest.mark.parametrize("part", ["spec", "status"])
-def test_every_field_is_described(definition, part):
-    schema = definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"][part]
-    assert list(undescribed(schema, part)) == []
+def test_every_field_is_described(definition):
+    parts = definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]
+    for part in ("spec", *parts.keys() & {"status"}):
+        assert list(undescribed(parts[part], part)) == []

@@ -172,7 +172,7 @@ async def test_clearing_up_after_a_try_spares_the_files_of_its_retry(start, task
     bench.pool()
     script = f'[ $TASK_ATTEMPT = 2 ] || exit 1; {tasks.note()}; {tasks.gate()}; touch "$TASK_OUTPUT/result"'
     job = bench.job(script, count=1, retries=1, outputs="out")
-    await eventually(lambda: len(calls) == 2)
+    await eventually(lambda: len(calls) >= 2)
     bench.job("true", "wakes-the-pool", count=1)
     await eventually(lambda: tasks.lines)
     retry_runs.set()

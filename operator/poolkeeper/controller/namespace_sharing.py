@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from poolkeeper.api.conditions import ConditionType
 from poolkeeper.backends.provider import Context
-from poolkeeper.controller import quota_division
 from poolkeeper.controller.owner_metrics import OwnerMetrics
 from poolkeeper.controller.pool_queue import PoolQueue
+from poolkeeper.controller.quota_division import QuotaDivider
 from poolkeeper.controller.tracked import Tracked
 from poolkeeper.controller.tracked_job import TrackedJob
 from poolkeeper.controller.tracked_quota import TrackedQuota
@@ -27,7 +27,7 @@ from poolkeeper.planning.observation import Observation
 _PAUSE_FACTOR = 8
 
 
-class _PoolEntry(NamedTuple):
+class _PublishedPool(NamedTuple):
     queue: PoolQueue
     # The nodes that the pool can get, as far as is known.
     nodes: float
@@ -40,16 +40,15 @@ class NamespaceSharing:
         self, namespace: str, store: UsageStore, context: Context, find: Callable[[str], Tracked | None]
     ) -> None:
         self._clock = context.clock
-        self._pace = context.pace
         self.quotas: dict[str, TrackedQuota] = {}
         self.metrics = OwnerMetrics(namespace)
         self.meter = UsageMeter(store, context, self.quotas, find, self.metrics)
-        self._pools: dict[str, _PoolEntry] = {}
+        self._pools: dict[str, _PublishedPool] = {}
         # The unfinished jobs, including those of pools that have had no pass yet.
         self._jobs: dict[Job, TrackedJob] = {}
         # Every owner that has been seen since the operator started.
         self._standings: dict[str, Standing] = {}
-        self._booked_cores: dict[str, float] = {}
+        self._divider = QuotaDivider(self.quotas, self.meter, context.pace)
         self._not_before = -math.inf
         self._timer: asyncio.TimerHandle | None = None
 
@@ -112,7 +111,7 @@ class NamespaceSharing:
         """Call this in each pass, before the pool is planned."""
         if pool.name not in self._pools:
             queue.rank_again()
-        self._pools[pool.name] = _PoolEntry(queue, fair_share.nodes_to_be_had(pool, seen, spot_is_short))
+        self._pools[pool.name] = _PublishedPool(queue, fair_share.nodes_to_be_had(pool, seen, spot_is_short))
         weights = [quota.spec.weight for quota in self.quotas.values() if quota.spec and quota.spec.weight]
         pool.weight = min(weights, default=1.0)
         owners = self._recent_use().keys() | {queue.all[job.ref.uid].owner for job in queue.live[:1]}
@@ -140,10 +139,8 @@ class NamespaceSharing:
         changed = self._update_standings(jobs)
         if self.quotas:
             nodes_by_pool = {name: entry.nodes for name, entry in self._pools.items()}
-            now = self._clock.now()
-            division = quota_division.divide(jobs, self.quotas, self.meter, nodes_by_pool, self._pace, now)
-            self._booked_cores = division.booked_cores
-            changed |= division.changed_pools
+            pools = [entry.queue.pool for entry in self._pools.values() if entry.queue.pool]
+            changed |= self._divider.divide(jobs, pools, nodes_by_pool, self._clock.now())
         for name in changed:
             if (entry := self._pools.get(name)) and entry.queue is not asking and entry.queue.wake:
                 entry.queue.wake()
@@ -201,7 +198,7 @@ class NamespaceSharing:
         record = self.meter.record
         for name, quota in self.quotas.items():
             spend = record.accounts.quotas.get(name) if record else None
-            quota.report(self._booked_cores.get(name, 0.0), spend, self._clock.now())
+            quota.report(self._divider.booked_cores.get(name, 0.0), spend, self._clock.now())
 
     def stop(self) -> None:
         if self._timer:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from poolkeeper.jobs.pool import Billing
+from poolkeeper.jobs.pool import Billing, Pool
 from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.planning.cap import assumed_seconds
 from poolkeeper.planning.fair_share import Claim, divide
@@ -19,7 +19,7 @@ from poolkeeper.planning.rates import PriceList
 _AMPLE = 2.0
 
 
-class _Need(NamedTuple):
+class JobNeed(NamedTuple):
     """What a job is expected to spend from now on."""
 
     # On the tasks that can't be taken back, on all its tasks at the dearest price, and on one round on one node.
@@ -28,15 +28,38 @@ class _Need(NamedTuple):
     least: float
 
 
-_NO_NEED = _Need(0.0, 0.0, 0.0)
+_NO_NEED = JobNeed(0.0, 0.0, 0.0)
 
 
-def divide_budgets(jobs: Sequence[tuple[QuotaJob, JobSnapshot]], pace: Pace, now: float) -> None:
-    """Set the cap of each job whose budget is scarce. `jobs` are in queue order, each with its whole snapshot."""
-    price_list = PriceList(pace)
-    by_quota: dict[Quota, dict[QuotaJob, _Need]] = {}
-    for job, snapshot in jobs:
-        need = _need_of(job, snapshot, price_list, pace, now)
+class NeedCache:
+    """Keeps the needs of queued jobs between divisions, since most of a long queue doesn't change."""
+
+    def __init__(self) -> None:
+        self._needs: dict[str, tuple[JobSnapshot, JobNeed]] = {}
+        self._pools: object = None
+
+    def needs_of(
+        self, jobs: Sequence[tuple[QuotaJob, JobSnapshot]], pools: Sequence[Pool], pace: Pace, now: float
+    ) -> list[JobNeed]:
+        versions = [(pool.spec, pool.node) for pool in pools]
+        known = self._needs if versions == self._pools else {}
+        self._pools = versions
+        self._needs = {}
+        price_list = PriceList(pace)
+        needs = []
+        for job, snapshot in jobs:
+            cached = known.get(snapshot.job.uid)
+            if cached is None or cached[0] is not snapshot or snapshot.submitted:
+                cached = (snapshot, _need_of(job, snapshot, price_list, pace, now))
+            self._needs[snapshot.job.uid] = cached
+            needs.append(cached[1])
+        return needs
+
+
+def divide_budgets(jobs: Sequence[QuotaJob], needs_of_jobs: Sequence[JobNeed]) -> None:
+    """Set the cap of each job whose budget is scarce. `jobs` are in queue order."""
+    by_quota: dict[Quota, dict[QuotaJob, JobNeed]] = {}
+    for job, need in zip(jobs, needs_of_jobs, strict=True):
         for quota in job.quotas:
             if quota.money_left is not None:
                 by_quota.setdefault(quota, {})[job] = need
@@ -51,7 +74,7 @@ def divide_budgets(jobs: Sequence[tuple[QuotaJob, JobSnapshot]], pace: Pace, now
                 job.cap_cause = quota.budget_cause
 
 
-def _need_of(job: QuotaJob, snapshot: JobSnapshot, price_list: PriceList, pace: Pace, now: float) -> _Need:
+def _need_of(job: QuotaJob, snapshot: JobSnapshot, price_list: PriceList, pace: Pace, now: float) -> JobNeed:
     """Tasks that wait for an upstream job count too, since they may be released before the next division."""
     progress = job.job
     seconds = assumed_seconds(snapshot, pace, now)
@@ -73,10 +96,10 @@ def _need_of(job: QuotaJob, snapshot: JobSnapshot, price_list: PriceList, pace: 
         least = max(least, per_node * rates.task + overhead)
     if progress.spec.max_cost is not None:
         whole = min(whole, progress.spec.max_cost - progress.spent)
-    return _Need(committed, max(whole, committed), least) if least else _NO_NEED
+    return JobNeed(committed, max(whole, committed), least) if least else _NO_NEED
 
 
-def _divide_money(money: float, needs: dict[QuotaJob, _Need]) -> dict[QuotaJob, float]:
+def _divide_money(money: float, needs: dict[QuotaJob, JobNeed]) -> dict[QuotaJob, float]:
     """Tasks that can't be taken back come first. Owners get equal parts of the rest, each for its jobs in order."""
     committed = sum(need.committed for need in needs.values())
     if committed >= money:

@@ -243,7 +243,7 @@ class _Planner:
             nodes_ahead = self._work_ahead(snapshot, in_pool.pool_name).nodes
             usable = whole_nodes(nodes_ahead + snapshot.slots / in_pool.tasks_per_node)
             self._add_need(totals, snapshot, demand, usable)
-        if totals.is_full:
+        if totals.is_full or not (snapshot.slots or snapshot.running):
             return
         seen = totals.capacity.seen
         slots = max(snapshot.slots, len(snapshot.running))
@@ -313,7 +313,7 @@ class _Planner:
         if snapshot.task.inputs is None and not snapshot.over:
             # After a restart, the job keeps the slots that it has until its inputs have been read.
             return None
-        if self._cannot_get_slots(job, pool_demands) and not (
+        if self._cannot_get_slots(job, snapshot, pool_demands) and not (
             self._may_project(position) and self._is_projection_expired(position, job)
         ):
             if not memory.slots:
@@ -342,10 +342,12 @@ class _Planner:
                 totals.fallback_nodes += nodes_for(working.dedicated)
         return memory.slots
 
-    def _cannot_get_slots(self, job: QueuedJob, pool_demands: list[_JobDemandInPool]) -> bool:
-        """Whether the job has no slots and finds all its pools full, as most jobs of a long queue do."""
+    def _cannot_get_slots(self, job: QueuedJob, snapshot: JobSnapshot, pool_demands: list[_JobDemandInPool]) -> bool:
+        """Whether the job has no slots, and either may have none or finds its pools full, as most queued jobs do."""
         if job.snapshot.submitted or not pool_demands or (job.memory.divider and job.memory.divider.has_slots):
             return False
+        if not self._shared.fair_slots.get(snapshot.job.uid, snapshot.slots):
+            return True
         return all(self._totals[in_pool.pool_name].is_full for in_pool in pool_demands)
 
     def _update_pool_view(

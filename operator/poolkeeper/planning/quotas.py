@@ -71,6 +71,11 @@ def divide_cores(jobs: Sequence[QuotaJob], nodes_by_pool: Mapping[str, float]) -
     causes = {quota: _why_full(quota) for quota in limits}
     for (job, quotas), target in zip(limited, targets, strict=True):
         tightest = min(quotas, key=free.__getitem__)
+        if not (target or job.held) and job.cores <= min(map(limits.__getitem__, quotas)):
+            # Most jobs of a long queue end here.
+            job.slots = job.max_running = 0
+            job.slots_cause = causes[tightest] if job.affordable else None
+            continue
         job.slots = min(target, job.held + _tasks_in(free[tightest], job.cores))
         # Tasks that a pool holds stay there, unless the quota has been lowered.
         job.max_running = max(job.slots, job.held) if exceeded.isdisjoint(quotas) else job.slots
@@ -109,6 +114,8 @@ def _targets(
     targets = [0] * len(limited)
     for minds_room in (True, False):
         for position, (job, quotas) in enumerate(limited):
+            if cores_left[quotas[0]] < _ROUNDING:
+                continue
             slots = min(
                 job.affordable - targets[position], _tasks_in(min(map(cores_left.__getitem__, quotas)), job.cores)
             )

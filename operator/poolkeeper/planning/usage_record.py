@@ -48,7 +48,7 @@ class QuotaSpend:
 
 
 @dataclass
-class Accounts:
+class StoredAccounts:
     """The stored form of `UsageSpec.accounts`."""
 
     # By uid and then by pool name: how much of that job's use the record includes.
@@ -57,7 +57,7 @@ class Accounts:
     recent_use: dict[str, RecentUse] = field(default_factory=dict)
 
 
-_ACCOUNTS = TypeAdapter(Accounts)
+_ACCOUNTS = TypeAdapter(StoredAccounts)
 
 
 def day_of(now: float) -> str:
@@ -84,7 +84,9 @@ class UsageRecord:
     def __init__(self, stored: UsageSpec, all_days: Mapping[str, str]) -> None:
         """`all_days` has the packed rows of every day that is kept. Raises ValueError if anything is damaged."""
         self.serial = stored.serial
-        self.accounts = _ACCOUNTS.validate_python(usage.unpack(stored.accounts)) if stored.accounts else Accounts()
+        self.accounts = (
+            _ACCOUNTS.validate_python(usage.unpack(stored.accounts)) if stored.accounts else StoredAccounts()
+        )
         self.days = {day: _unpack_rows(packed) for day, packed in stored.days.items()}
         self.has_changed = False
         # What a new quota starts from: the cost by owner and then by month.
