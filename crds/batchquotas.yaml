@@ -124,7 +124,7 @@ spec:
                 description: The generation of the spec that this status describes.
                 type: integer
               cores:
-                description: The cores that the jobs have booked.
+                description: The cores that the jobs' running tasks have booked.
                 type: number
               spent:
                 description: What the jobs have spent this month, or in all if `budget.period` is `Total`.

@@ -19,8 +19,15 @@ def _type(field: dict[str, Any]) -> str:
         return ", ".join(f"`{value}`" for value in field["enum"])
     if field.get("type") == "array":
         return f"list of {_type(field['items'])}" + (f", up to {field['maxItems']}" if "maxItems" in field else "")
-    bounds = f", {field['minimum']} to {field['maximum']}" if {"minimum", "maximum"} <= field.keys() else ""
-    return field.get("type", "number or string") + bounds
+    return field.get("type", "number or string") + _bounds(field)
+
+
+def _bounds(field: dict[str, Any]) -> str:
+    if not {"minimum", "maximum"} <= field.keys():
+        return ""
+    lowest = f"above {field['minimum']}" if field.get("exclusiveMinimum") else field["minimum"]
+    highest = f"below {field['maximum']}" if field.get("exclusiveMaximum") else field["maximum"]
+    return f", {lowest} to {highest}"
 
 
 def _fields(schema: dict[str, Any], prefix: str = "") -> Iterator[list[str]]:

@@ -54,7 +54,7 @@ OWNER_CORES = Gauge("poolkeeper_owner_running_cores", "Cores of an owner's runni
 OWNER_WAITING = Gauge(
     "poolkeeper_owner_jobs_waiting", "An owner's unfinished jobs that are not Admitted.", [*_OWNER, "reason"]
 )
-QUOTA_CORES = Gauge("poolkeeper_quota_cores", "Cores that a BatchQuota's jobs have booked.", _QUOTA)
+QUOTA_CORES = Gauge("poolkeeper_quota_cores", "Cores of the running tasks of a BatchQuota's jobs.", _QUOTA)
 QUOTA_MAX_CORES = Gauge("poolkeeper_quota_max_cores", "A BatchQuota's maxCores.", _QUOTA)
 QUOTA_SPENT = Gauge("poolkeeper_quota_spent", "What a BatchQuota's jobs have spent in its period.", _QUOTA)
 QUOTA_BUDGET = Gauge("poolkeeper_quota_budget", "A BatchQuota's budget.", _QUOTA)

@@ -1,5 +1,7 @@
 """What backends do when a job's run, or its pool's storage, changes under them."""
 
+import asyncio
+
 from poolkeeper.api import names
 from poolkeeper.controller.cluster import Data
 from poolkeeper.simulation.cloud import TryOutcome
@@ -44,3 +46,15 @@ async def test_azure_takes_queued_tasks_back_before_its_nodes_get_another_storag
         rig.edit(pool, storage=container("new"))
         await rig.until(lambda: unfinished_at_remount)
         assert (unfinished_at_remount[0], len(rig.tasks.runs)) == (0, 8)
+
+
+@on_virtual_time
+async def test_larger_resources_buy_no_nodes_for_the_tasks_that_run_already():
+    async with Rig("azure") as rig:
+        rig.tasks.fate = lambda _: TryOutcome(10_000)
+        rig.pool(maxNodes=8)
+        job = rig.job(count=8)
+        await rig.running(job, 8)
+        rig.edit(job, resources={"cpu": 4})
+        await asyncio.sleep(3600)
+        assert len(rig.cloud.vms) == 2

@@ -212,3 +212,31 @@ async def test_a_deadline_is_planned_for_its_owner_s_share_of_the_pool(backend):
         assert rig.condition(job, "DeadlineAtRisk").get("status") != "True"
         status = await rig.succeeded(job, patience=12 * HOUR)
         assert datetime.fromisoformat(status["completionTime"]) < datetime.fromisoformat(status["deadline"])
+
+
+@pytest.mark.parametrize("newcomer_in", ["default", "other"], ids=["another owner", "another namespace"])
+@on_virtual_time
+async def test_a_low_guess_does_not_hold_google_vms_for_days(newcomer_in):
+    async with Rig("google") as rig:
+        rig.cloud.vm_quota = 2
+        rig.tasks.fate = lambda _: TryOutcome(1200)
+        for namespace in ("default", "other"):
+            rig.create_secrets(namespace)
+            rig.pool(namespace=namespace)
+        rig.job("flood", owner="user-a", count=50_000, expectedTaskDuration="5s")
+        await asyncio.sleep(600)
+        job = rig.job(namespace=newcomer_in, owner="user-b")
+        await rig.until(lambda: rig.status(job).get("running"), patience=2 * 1200)
+
+
+@on_virtual_time
+async def test_jobs_of_one_small_task_are_charged_the_google_vm_that_each_takes():
+    async with Rig("google") as rig:
+        lab = Lab(rig)
+        rig.pool(maxNodes=4)
+        for _ in range(40):
+            lab.submit("small", 1, 1200, count=1, owner="user-b")
+        lab.submit("large", 4, 1200, owner="user-a")
+        await asyncio.sleep(4 * HOUR)
+        used = lab.core_hours()
+        assert 4 * used["small"] == pytest.approx(used["large"], rel=0.25)

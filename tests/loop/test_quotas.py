@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 import pytest
 
 from poolkeeper.simulation.cloud import TryOutcome
+from poolkeeper.simulation.trace import Trace
 from tests.loop.test_cost import billing_rig
 from tests.support.bills import HOUR, PRICES
 from tests.support.rig import Rig, clouds, failing, on_virtual_time
@@ -39,7 +40,7 @@ async def test_max_cores_holds_over_all_pools_and_through_restarts(backend):
             rig.job("b", pool="second", count=6, resources={"cpu": 4}, owner="user-b"),
             rig.job("c", pools=["first", "second"], count=12, resources={"cpu": 2}),
         ]
-        await rig.until(lambda: rig.status(quota).get("cores", 0) >= 8)
+        await rig.until(lambda: 8 <= rig.status(quota).get("cores", 0) <= 10)
         for _ in range(5):
             await asyncio.sleep(900)
             await rig.restart()
@@ -219,3 +220,80 @@ async def test_a_budget_holds_its_jobs_while_the_spend_cannot_be_read():
         assert rig.cloud.bill == 0
         rig.faults.clear()
         await rig.succeeded(job)
+
+
+@pytest.mark.parametrize("by", ["quota", "parallelism"])
+@on_virtual_time
+async def test_slots_that_come_free_one_by_one_do_not_get_a_google_vm_each(by):
+    async with Rig("google") as rig:
+        watch_cores(rig)
+        rig.pool(maxNodes=20)
+        if by == "quota":
+            rig.quota(maxCores=17)
+        rig.job(count=999, owner="user-a", **({"parallelism": 17} if by == "parallelism" else {}))
+        await asyncio.sleep(4 * HOUR)
+        assert rig.report.spot_seconds <= 6.5 * 4 * HOUR
+        assert len(rig.tasks.successes) >= 0.7 * 17 * 4 * 6
+
+
+@on_virtual_time
+async def test_tasks_in_a_wave_keep_their_size_after_an_edit_and_a_restart():
+    async with Rig("google") as rig:
+        rig.tasks.fate = lambda _: TryOutcome(1200)
+        quota = rig.quota(maxCores=8)
+        rig.pool(maxNodes=9)
+        job = rig.job(count=99, resources={"cpu": 4}, expectedTaskDuration="20m")
+        await rig.running(job, 2)
+        rig.edit(job, resources={"cpu": 0.25})
+        await rig.restart()
+        await asyncio.sleep(1800)
+        assert (len(rig.tasks.running), rig.status(quota)["cores"]) == (2, 8)
+
+
+@clouds
+@pytest.mark.parametrize("limit", [{"maxCores": 4}, {"budget": {"amount": 20}}], ids=["cores", "budget"])
+@on_virtual_time
+async def test_a_job_that_gets_no_spot_keeps_nothing_from_a_job_that_could_run(backend, limit):
+    async with billing_rig(backend, trace=Trace(300, (0,))) as rig:
+        rig.quota(**limit)
+        rig.pool("spot", prices=PRICES)
+        rig.pool("dedicated", prices=PRICES, capacity="Dedicated")
+        rig.job("stuck", pool="spot", count=999, expectedTaskDuration="10m")
+        await asyncio.sleep(60)
+        await rig.succeeded(rig.job(pool="dedicated", count=4, expectedTaskDuration="1m"), patience=HOUR)
+
+
+@on_virtual_time
+async def test_a_job_that_no_longer_fits_its_quota_keeps_none_of_the_budget():
+    async with billing_rig("azure") as rig:
+        quota = rig.quota(maxCores=4, budget={"amount": 20})
+        rig.pool(prices=PRICES)
+        await rig.running(rig.job("wide", count=999, resources={"cpu": 4}), 1)
+        rig.edit(quota, maxCores=2)
+        await rig.succeeded(rig.job(count=2), patience=HOUR)
+
+
+@on_virtual_time
+async def test_a_quota_whose_selector_is_corrected_counts_its_new_jobs_spend():
+    async with billing_rig("google") as rig:
+        rig.pool(prices=PRICES)
+        quota = rig.quota(selector={"matchLabels": {OWNER: "User-A"}}, maxCores=8)
+        cost = (await rig.succeeded(rig.job(count=8, owner="user-a")))["usage"]["cost"]
+        assert "matches no" in await rig.shows(quota, "Ready", "Ready")
+        for owner, spent in (("user-a", cost), ("user-b", 0)):
+            rig.edit(quota, selector={"matchLabels": {OWNER: owner}})
+            await asyncio.sleep(60)
+            assert rig.status(quota)["spent"] == pytest.approx(spent, rel=0.01)
+
+
+@clouds
+@on_virtual_time
+async def test_a_newcomer_gets_cores_of_a_full_quota_within_two_tasks_and_a_boot(backend):
+    async with Rig(backend) as rig:
+        watch_cores(rig)
+        rig.quota(maxCores=16)
+        rig.pool(maxNodes=20)
+        rig.job("flood", owner="user-a", count=999)
+        await asyncio.sleep(5000)
+        job = rig.job(owner="user-b", resources={"cpu": 4})
+        await rig.until(lambda: rig.status(job).get("running"), patience=2 * 600 + 120)

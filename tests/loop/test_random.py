@@ -6,6 +6,7 @@ import os
 import random
 from collections import Counter, defaultdict, deque
 from datetime import UTC, datetime
+from itertools import takewhile
 
 import pytest
 
@@ -50,6 +51,9 @@ class Monkey:
         # For a job that waits for each task of another, the uid that names that one's tasks.
         self.upstream = {}
         self.backups = deque(maxlen=BACKUPS_KEPT)
+        # A restore abandons the backups that came after it. If one of those is restored later, the cloud may have
+        # queued tasks that it counts as succeeded, and may start one before the operator has looked.
+        self._abandoned_backups, self._unchecked_until = [], 0
         self._names = iter(range(10**6))
         self._error_rate = self._calm_at = 0
         rig.tasks.fate = self._fate
@@ -63,10 +67,11 @@ class Monkey:
         is_early = run.job_uid in self.upstream and before not in (
             (other.job_uid, other.index, other.exit_code) for other in reversed(self.rig.tasks.runs)
         )
+        is_checked = self.rig.clock.steady() >= self._unchecked_until
         checks = {
             "ran before its upstream task had succeeded": is_early,
             "ran twice at once": any(other.index == run.index for other in siblings),
-            "ran after its success was recorded": run.index in self.recorded[run.job_uid],
+            "ran after its success was recorded": is_checked and run.index in self.recorded[run.job_uid],
             "ran beyond the job's parallelism": len(siblings) >= (1 if run.job_uid in self.ordered else WIDEST),
         }
         self.faults += [f"{run} {fault}" for fault, found in checks.items() if found]
@@ -261,6 +266,9 @@ class Monkey:
         if not self._would_leave_no_orphan(backup) or self._has_vanished_objects():
             raise NotNowError
         await rig.kill()
+        if any(backup is other for other in self._abandoned_backups):
+            self._unchecked_until = rig.clock.steady() + 120
+        self._abandoned_backups += takewhile(lambda other: other is not backup, reversed(self.backups))
         self.recorded.clear()
         for ref, body in backup.objects.items():
             if ref.kind == JOB:

@@ -28,9 +28,9 @@ class JobSelector(Model):
         """A selector that no job can match would silently limit nothing."""
         for key, value in labels.items():
             if not _LABEL_KEY.fullmatch(key):
-                raise ValueError("a key is not the name of a label, so no job could match")
+                raise ValueError(f"{key[:80]!r} is not the name of a label")
             if key != names.OWNER_ANNOTATION and not _LABEL_VALUE.fullmatch(value):
-                raise ValueError(f"no label can have the value given for {key}, so no job could match")
+                raise ValueError(f"no label can have the value given for {key}")
         return labels
 
     def matches(self, owner: str, labels: Mapping[str, str]) -> bool:
@@ -81,7 +81,7 @@ class QuotaStatus(Model):
     observed_generation: int = 0
     """The generation of the spec that this status describes."""
     cores: float = 0
-    """The cores that the jobs have booked."""
+    """The cores that the jobs' running tasks have booked."""
     spent: float = 0
     """What the jobs have spent this month, or in all if `budget.period` is `Total`."""
     previous_period: float | None = None

@@ -59,7 +59,8 @@ def as_keys(by: str | Iterable[str]) -> tuple[str, ...]:
     keys = [key.strip() for text in texts for key in str(text).split(",")]
     for key in keys:
         if key not in _KEYS:
-            raise Problem(Reason.INVALID_SPEC, f"usage is summed by owner, pool or month, not by {key!r}")
+            hint = "; --all-namespaces gives each namespace its own rows" if key == "namespace" else ""
+            raise Problem(Reason.INVALID_SPEC, f"usage is summed by owner, pool or month, not by {key!r}{hint}")
     return tuple(dict.fromkeys(keys))
 
 

@@ -107,7 +107,7 @@ class JobTable:
         """Match the namespace's jobs against its quotas at once, so that no pass goes by limits that have changed."""
         sharing = self._sharing.of(namespace)
         queues = (queue for (queue_namespace, _), queue in self._pool_queues.items() if queue_namespace == namespace)
-        for tracked in {tracked for queue in queues for tracked in queue.all.values()}:
+        for tracked in dict.fromkeys(tracked for queue in queues for tracked in queue.all.values()):
             if job := tracked.job:
                 sharing.match(tracked, job)
                 sharing.admit(tracked, job)

@@ -21,6 +21,7 @@ from poolkeeper.jobs.pool import Pool
 from poolkeeper.jobs.snapshot import Standing
 from poolkeeper.planning import fair_share, quotas
 from poolkeeper.planning.fair_share import RecentUse, SlotClaim
+from poolkeeper.planning.node_supply import NodeSupply
 from poolkeeper.planning.observation import Observation
 
 # After a division, the next one waits for this many times as long as it took, to limit their share of the CPU.
@@ -29,6 +30,7 @@ _PAUSE_FACTOR = 8
 
 class _PublishedPool(NamedTuple):
     queue: PoolQueue
+    supply: NodeSupply
     # The nodes that the pool can get, as far as is known.
     nodes: float
 
@@ -40,6 +42,7 @@ class NamespaceSharing:
         self, namespace: str, store: UsageStore, context: Context, find: Callable[[str], Tracked | None]
     ) -> None:
         self._clock = context.clock
+        self._pace = context.pace
         self.quotas: dict[str, TrackedQuota] = {}
         self.metrics = OwnerMetrics(namespace)
         self.meter = UsageMeter(store, context, self.quotas, find, self.metrics)
@@ -107,18 +110,25 @@ class NamespaceSharing:
             if max_cores is not None and (cause := quotas.why_never_fits(quota.ref.name, max_cores, cores)):
                 job.stop(cause)
 
-    def publish(self, queue: PoolQueue, pool: Pool, seen: Observation, spot_is_short: bool) -> None:
+    def publish(self, queue: PoolQueue, pool: Pool, seen: Observation) -> None:
         """Call this in each pass, before the pool is planned."""
-        if pool.name not in self._pools:
+        known = self._pools.get(pool.name)
+        if known is None:
             queue.rank_again()
-        self._pools[pool.name] = _PublishedPool(queue, fair_share.nodes_to_be_had(pool, seen, spot_is_short))
+        supply = known.supply if known else NodeSupply(self._pace)
+        has_deadlines = bool(self.quotas) and any(job.spec.finish_within for job in queue.live)
+        self._pools[pool.name] = _PublishedPool(
+            queue, supply, supply.nodes(pool, seen, has_deadlines, self._clock.now())
+        )
         weights = [quota.spec.weight for quota in self.quotas.values() if quota.spec and quota.spec.weight]
         pool.weight = min(weights, default=1.0)
         owners = self._recent_use().keys() | {queue.all[job.ref.uid].owner for job in queue.live[:1]}
         pool.recent_owners = len(owners) if any(owners) else 0
         if self.quotas:
             for job in queue.live:
-                job.pool_states[pool.name].slots_taken = seen.slots_by_job.get(job.ref.uid)
+                pool_state = job.pool_states[pool.name]
+                pool_state.slots_taken = seen.slots_by_job.get(job.ref.uid)
+                pool_state.cores_taken = seen.cores_by_job.get(job.ref.uid, 0.0)
         if self.quotas or self.has_several_owners:
             self._divide_when_due(asking=queue)
 
@@ -141,7 +151,7 @@ class NamespaceSharing:
             nodes_by_pool = {name: entry.nodes for name, entry in self._pools.items()}
             pools = [entry.queue.pool for entry in self._pools.values() if entry.queue.pool]
             changed |= self._divider.divide(jobs, pools, nodes_by_pool, self._clock.now())
-        for name in changed:
+        for name in sorted(changed):
             if (entry := self._pools.get(name)) and entry.queue is not asking and entry.queue.wake:
                 entry.queue.wake()
         ended = self._clock.steady()
@@ -198,7 +208,7 @@ class NamespaceSharing:
         record = self.meter.record
         for name, quota in self.quotas.items():
             spend = record.accounts.quotas.get(name) if record else None
-            quota.report(self._divider.booked_cores.get(name, 0.0), spend, self._clock.now())
+            quota.report(self._divider.jobs_matched[name], self._divider.running_cores[name], spend, self._clock.now())
 
     def stop(self) -> None:
         if self._timer:

@@ -1,6 +1,7 @@
 """Describes a namespace's jobs and quotas to the code that divides the quotas, and hands each job its limits."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from poolkeeper.api.conditions import Cause
@@ -29,7 +30,8 @@ class QuotaDivider:
         self._pace = pace
         self._needs = NeedCache()
         # By the quota's name, as of the last division.
-        self.booked_cores: dict[str, float] = {}
+        self.jobs_matched: Counter[str] = Counter()
+        self.running_cores: defaultdict[str, float] = defaultdict(float)
 
     def divide(
         self, jobs: Mapping[Job, TrackedJob], pools: Sequence[Pool], nodes_by_pool: Mapping[str, float], now: float
@@ -37,23 +39,25 @@ class QuotaDivider:
         """Returns the names of the pools of the jobs whose limits have changed."""
         valid, holds = self._read_quotas(now)
         matched = sorted((job for job, tracked in jobs.items() if tracked.quota_names), key=_best_rank)
-        described = {job: _describe(job, jobs[job], valid, holds) for job in matched}
+        described = {job: _describe(job, jobs[job], valid, holds, nodes_by_pool) for job in matched}
         quotas.divide_cores(list(described.values()), nodes_by_pool)
         with_budget = [(entry, job.whole_snapshot()) for job, entry in described.items() if job.has_budget]
         needs = self._needs.needs_of(with_budget, pools, self._pace, now)
         budgets.divide_budgets([entry for entry, _ in with_budget], needs)
-        self.booked_cores = dict.fromkeys(self._tracked_quotas, 0.0)
+        self.jobs_matched = Counter()
+        self.running_cores = defaultdict(float)
         changed_pools: set[str] = set()
         for job, entry in described.items():
             quota_names = jobs[job].quota_names
-            limits = JobLimits(entry.slots, entry.max_running, entry.slots_cause, entry.cap, entry.cap_cause)
+            limits = JobLimits(entry.slots, entry.slots, entry.slots_cause, entry.cap, entry.cap_cause)
             if holds and (hold := next(filter(None, map(holds.get, quota_names)), None)):
                 limits = job.limits._replace(slots=0, max_running=entry.held, slots_cause=hold)
             if limits != job.limits and job.set_limits(limits):
                 changed_pools.update(job.pool_states)
-            if entry.booked_cores:
-                for name in self.booked_cores.keys() & quota_names:
-                    self.booked_cores[name] += entry.booked_cores
+            self.jobs_matched.update(quota_names)
+            if job.running:
+                for name in quota_names:
+                    self.running_cores[name] += job.account.running_cores(job.running)
         return changed_pools
 
     def _read_quotas(self, now: float) -> tuple[dict[str, Quota], dict[str, Cause]]:
@@ -77,7 +81,13 @@ def _best_rank(job: Job) -> Rank:
     return min([pool_state.rank for pool_state in job.pool_states.values()])
 
 
-def _describe(job: Job, tracked: TrackedJob, valid: Mapping[str, Quota], holds: Mapping[str, Cause]) -> QuotaJob:
+def _describe(
+    job: Job,
+    tracked: TrackedJob,
+    valid: Mapping[str, Quota],
+    holds: Mapping[str, Cause],
+    nodes_by_pool: Mapping[str, float],
+) -> QuotaJob:
     pools = [
         pool_state.pool
         for name, pool_state in job.pool_states.items()
@@ -88,11 +98,14 @@ def _describe(job: Job, tracked: TrackedJob, valid: Mapping[str, Quota], holds: 
     booked_cores = held * cores
     if job.running:
         booked_cores += job.account.running_cores(job.running) - len(job.running) * cores
+    if held:
+        booked_cores = max(booked_cores, sum(pool_state.cores_taken for pool_state in job.pool_states.values()))
+    is_starved = not any(nodes_by_pool.get(pool.name) for pool in pools)
     is_held = not pools or (holds and not holds.keys().isdisjoint(tracked.quota_names))
     wanted = 0 if is_held else slots_wanted(job)
     affordable = wanted if job.cap is None else _slots_within_cap(job, wanted, held)
     quotas_of_job = [valid[name] for name in tracked.quota_names if name in valid]
-    return QuotaJob(job, quotas_of_job, pools, cores, wanted, affordable, held, booked_cores)
+    return QuotaJob(job, quotas_of_job, pools, cores, wanted, affordable, held, booked_cores, is_starved)
 
 
 def _slots_held(job: Job) -> int:

@@ -34,7 +34,6 @@ class PoolReconciler:
         shared: LoopContext,
     ) -> None:
         context = shared.context
-        self._pace = context.pace
         self._plans = shared.plans
         self._sharing = shared.sharing.of(pool.namespace)
         self._boot_times = BootTimes()
@@ -73,8 +72,7 @@ class PoolReconciler:
         # Nothing is awaited from here until the tasks are assigned, so the jobs' snapshots still hold then.
         self._admit(backend)
         self._account.update(seen)
-        spot_is_short = self.scaler.fallback.short_for(self._clock.now()) > self._pace.boot
-        self._sharing.publish(self._pool_queue, pool, seen, spot_is_short)
+        self._sharing.publish(self._pool_queue, pool, seen)
         need = self._publish(seen)
         snapshots = list(host.snapshots())
         planned_slots = self._planned_slots()

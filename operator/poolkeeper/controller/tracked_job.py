@@ -473,6 +473,8 @@ class TrackedJob(Tracked):
             )
         if forecast and forecast.late and forecast.finish is None and job.waiting:
             return Cause(Reason.PROJECTED_LATE, "an upstream job will stop at its maxCost or its budget; raise that")
+        if forecast and forecast.late and job.limits.slots_cause:
+            return Cause(Reason.PROJECTED_LATE, f"the job won't finish in time: {job.limits.slots_cause.message}")
         if forecast and forecast.late:
             advice = "raise maxNodes, maxDedicatedNodes or parallelism, or give the pool a spot fallback"
             return Cause(Reason.PROJECTED_LATE, f"the available nodes won't finish the job in time; {advice}")

@@ -16,7 +16,8 @@ from poolkeeper.controller.usage_store import UsageStore
 from poolkeeper.jobs import cost
 from poolkeeper.jobs.cost import Used
 from poolkeeper.jobs.job import Job
-from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.pool import Billing, Pool
+from poolkeeper.planning.packing import Packing
 from poolkeeper.planning.usage_record import Reading, UsageRecord
 
 log = logging.getLogger(__name__)
@@ -60,7 +61,7 @@ class UsageMeter:
 
     def update_quotas(self) -> None:
         if record := self.record:
-            record.set_quotas({name: quota.covers_owner for name, quota in self._quotas.items()})
+            record.set_quotas({name: (quota.selector_text, quota.covers_owner) for name, quota in self._quotas.items()})
 
     def count_job(self, tracked: TrackedJob, job: Job, pool_name: str) -> None:
         if not (job.ledger.usage or job.ledger.shares):
@@ -154,4 +155,9 @@ def _cores_blocked(job: Job, pool: Pool | None) -> float:
     request = job.task.base_request
     if pool is None or not pool.node.cpu:
         return 1.0
-    return max(1.0, cost.share_of_node(request, pool.node) * pool.node.cores / request.cores)
+    share = cost.share_of_node(request, pool.node)
+    if pool.traits.billing is Billing.OWN_NODES:
+        # No other job can use what this job leaves of a VM.
+        at_once = 1 if job.spec.in_order else min(job.ledger.total, job.spec.parallelism or job.ledger.total)
+        share = max(share, 1 / max(1, min(at_once, Packing(pool.node).per_node(request))))
+    return max(1.0, share * pool.node.cores / request.cores)

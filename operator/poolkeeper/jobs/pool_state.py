@@ -38,6 +38,8 @@ class JobPoolState:
     fair_slots: float = math.inf
     # The slots that the job's tasks take here, where a slot holds several. None if each task takes one.
     slots_taken: int | None = None
+    # The cores of those slots, when they were last counted.
+    cores_taken: float = 0.0
     # What a task is expected to cost here, in a job with `maxCost`. No task starts until that is known.
     task_cost: float = math.inf
 
@@ -54,5 +56,6 @@ class JobPoolState:
         self.planned = None
         self.fair_slots = math.inf
         self.slots_taken = None
+        self.cores_taken = 0.0
         self.stale = False
         self.is_withdrawn = False

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from poolkeeper.api.conditions import Reason
 from poolkeeper.jobs.pool import Billing, Pool
 from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.planning.cap import assumed_seconds
@@ -88,7 +89,8 @@ def _need_of(job: QuotaJob, snapshot: JobSnapshot, price_list: PriceList, pace: 
         overhead = rates.boot + rates.idle
         if snapshot.submitted:
             running = len(progress.running_in(name))
-            kept = len(progress.held_in(name)) if pool.traits.billing is Billing.OWN_NODES else running
+            is_in_waves = pool.traits.billing is Billing.OWN_NODES and not job.is_starved
+            kept = len(progress.held_in(name)) if is_in_waves else running
             committed += kept * rates.task + math.ceil(running / per_node) * overhead
         rounds = math.ceil((snapshot.unfinished + len(progress.waiting)) / per_node)
         dearest_round = per_node * max(rates.task, rates.dedicated_task)
@@ -106,7 +108,26 @@ def _divide_money(money: float, needs: dict[QuotaJob, JobNeed]) -> dict[QuotaJob
         return {job: money * need.committed / committed if committed else 0.0 for job, need in needs.items()}
     amounts = {job: need.committed for job, need in needs.items()}
     rest = money - committed
-    lacking = {job: need.whole - need.committed for job, need in needs.items() if job.wanted}
+    lacking = {job: need.whole - need.committed for job, need in needs.items() if job.wanted and not _never_fits(job)}
+    # A job that can get no node keeps no money from one that can.
+    for is_starved in (False, True):
+        group = {job: amount for job, amount in lacking.items() if job.is_starved is is_starved}
+        for job, given in _divide_among_owners(rest, group, needs).items():
+            amounts[job] += given
+            rest -= given
+    # What nobody is expected to need is a margin for estimates that are too low.
+    given_in_all = money - rest
+    return {job: amount * money / given_in_all if given_in_all else 0.0 for job, amount in amounts.items()}
+
+
+def _never_fits(job: QuotaJob) -> bool:
+    return job.slots_cause is not None and job.slots_cause.reason is Reason.EXCEEDS_MAX_CORES
+
+
+def _divide_among_owners(
+    rest: float, lacking: dict[QuotaJob, float], needs: dict[QuotaJob, JobNeed]
+) -> dict[QuotaJob, float]:
+    amounts = {}
     by_owner: dict[int, float] = {}
     for job, amount in lacking.items():
         by_owner[job.job.standing.owner] = by_owner.get(job.job.standing.owner, 0.0) + amount
@@ -116,9 +137,7 @@ def _divide_money(money: float, needs: dict[QuotaJob, JobNeed]) -> dict[QuotaJob
     for job, amount in lacking.items():
         owner = job.job.standing.owner
         given = min(amount, rest, parts[owner] if is_divisible else math.inf)
-        amounts[job] += given
+        amounts[job] = given
         parts[owner] -= given
         rest -= given
-    # What nobody is expected to need is a margin for estimates that are too low.
-    given_in_all = money - rest
-    return {job: amount * money / given_in_all if given_in_all else 0.0 for job, amount in amounts.items()}
+    return amounts

@@ -11,9 +11,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
-from poolkeeper.jobs.pool import Pool
 from poolkeeper.jobs.snapshot import JobSnapshot
-from poolkeeper.planning.observation import Observation
 from poolkeeper.planning.packing import Packing
 
 Key = TypeVar("Key")
@@ -91,14 +89,8 @@ class SlotClaim(NamedTuple):
     @classmethod
     def of(cls, snapshot: JobSnapshot, packing: Packing, slots: int) -> "SlotClaim":
         per_node = packing.per_node(snapshot.task.base_request)
-        return cls(snapshot.job.uid, snapshot.owner, snapshot.spec.priority, slots, per_node, slots / per_node)
-
-
-def nodes_to_be_had(pool: Pool, seen: Observation, spot_is_short: bool) -> int:
-    """While spot is short, only one more spot node is counted on."""
-    if not spot_is_short:
-        return pool.spec.node_limit
-    return min(pool.spec.node_limit, seen.nodes.spot.working + 1 + pool.spec.dedicated_limit)
+        nodes = slots / per_node if packing.jobs_share_nodes else math.ceil(slots / per_node)
+        return cls(snapshot.job.uid, snapshot.owner, snapshot.spec.priority, slots, per_node, nodes)
 
 
 def fair_slots(
@@ -136,6 +128,6 @@ def _slots_of_jobs(claims: Sequence[SlotClaim], nodes_by_owner: dict[int, float]
         slots = 0
         if (nodes := nodes_by_owner[claim.owner]) > 0:
             slots = min(claim.slots, math.ceil(nodes * claim.per_node - _ROUNDING))
-            nodes_by_owner[claim.owner] -= slots / claim.per_node
+            nodes_by_owner[claim.owner] -= claim.nodes * slots / claim.slots
         slots_by_job[claim.uid] = slots
     return slots_by_job

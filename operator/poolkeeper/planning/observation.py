@@ -38,6 +38,8 @@ class Observation:
     nodes_by_job: dict[str, float] = field(default_factory=dict)
     # The slots that a job takes, by uid, where a slot holds several tasks that run in turn.
     slots_by_job: dict[str, int] = field(default_factory=dict)
+    # The cores of those slots, which keep the size that they began with.
+    cores_by_job: dict[str, float] = field(default_factory=dict)
     # The least seconds until a job's slots have run the tasks that they hold, by uid, where those can't be moved.
     seconds_queued: dict[str, float] = field(default_factory=dict)
     # Where nodes are shared: since when the pool has had its size, and until when it was told to keep that size without

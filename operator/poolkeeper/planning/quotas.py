@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from poolkeeper.api.conditions import Cause, Reason
 from poolkeeper.jobs.job_progress import JobProgress
-from poolkeeper.jobs.pool import Pool
+from poolkeeper.jobs.pool import Billing, Pool
 from poolkeeper.planning.packing import Packing
 
 _ROUNDING = 1e-6
@@ -43,9 +43,10 @@ class QuotaJob:
     # The slots and the cores that it holds.
     held: int
     booked_cores: float
+    # None of its pools can get a node just now.
+    is_starved: bool
     # The results. See `JobLimits`.
     slots: float = math.inf
-    max_running: float = math.inf
     slots_cause: Cause | None = None
     cap: float | None = None
     cap_cause: Cause | None = None
@@ -55,7 +56,8 @@ def why_never_fits(quota_name: str, max_cores: float, cores: float) -> Cause | N
     if cores <= max_cores + _ROUNDING:
         return None
     what = f"a task needs {cores:g} cores, and BatchQuota {quota_name} allows {max_cores:g} at once"
-    return Cause(Reason.EXCEEDS_MAX_CORES, f"{what}; lower the job's resources.cpu, or have maxCores raised")
+    advice = "lower the job's resources.cpu, or have maxCores raised" if max_cores else "have maxCores raised"
+    return Cause(Reason.EXCEEDS_MAX_CORES, f"{what}; {advice}")
 
 
 def divide_cores(jobs: Sequence[QuotaJob], nodes_by_pool: Mapping[str, float]) -> None:
@@ -67,21 +69,21 @@ def divide_cores(jobs: Sequence[QuotaJob], nodes_by_pool: Mapping[str, float]) -
     for job, quotas in limited:
         for quota in quotas:
             free[quota] -= job.booked_cores
-    exceeded = {quota for quota, cores in free.items() if cores < -_ROUNDING}
     causes = {quota: _why_full(quota) for quota in limits}
     for (job, quotas), target in zip(limited, targets, strict=True):
         tightest = min(quotas, key=free.__getitem__)
         if not (target or job.held) and job.cores <= min(map(limits.__getitem__, quotas)):
             # Most jobs of a long queue end here.
-            job.slots = job.max_running = 0
+            job.slots = 0
             job.slots_cause = causes[tightest] if job.affordable else None
             continue
         job.slots = min(target, job.held + _tasks_in(free[tightest], job.cores))
-        # Tasks that a pool holds stay there, unless the quota has been lowered.
-        job.max_running = max(job.slots, job.held) if exceeded.isdisjoint(quotas) else job.slots
+        if job.held < job.slots < target:
+            job.slots -= (job.slots - job.held) % _slots_at_a_time(job)
+        smallest = min(quotas, key=limits.__getitem__)
+        job.slots_cause = why_never_fits(smallest.name, limits[smallest], job.cores)
         if job.slots < job.affordable:
-            smallest = min(quotas, key=limits.__getitem__)
-            job.slots_cause = why_never_fits(smallest.name, limits[smallest], job.cores) or causes[tightest]
+            job.slots_cause = job.slots_cause or causes[tightest]
         if target > job.held:
             # What the job still lacks is kept from later jobs, so that small tasks can't starve a large one.
             for quota in quotas:
@@ -138,6 +140,13 @@ def _take_room(job: QuotaJob, slots: int, nodes_left: dict[str, float]) -> int:
             nodes_left[pool.name] -= here / per_node
             taken += here
     return taken
+
+
+def _slots_at_a_time(job: QuotaJob) -> int:
+    """Where each job has its own VMs, a job waits for a VM's worth of the cores that come free."""
+    if job.pools and all(pool.traits.billing is Billing.OWN_NODES for pool in job.pools):
+        return min(Packing(pool.node).per_node(job.job.task.base_request) for pool in job.pools)
+    return 1
 
 
 def _tasks_in(cores: float, task_cores: float) -> int:

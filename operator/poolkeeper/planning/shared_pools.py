@@ -71,8 +71,11 @@ class SharedPools:
 
 
 def _nodes_of(capacity: PoolCapacity, queue: QueueSnapshot) -> float:
-    spot_is_short = capacity.spot_short_for > queue.pace.boot
-    return fair_share.nodes_to_be_had(capacity.pool, capacity.seen, spot_is_short)
+    """While spot is short, only one more spot node is counted on."""
+    spec = capacity.pool.spec
+    if capacity.spot_short_for <= queue.pace.boot:
+        return spec.node_limit
+    return min(spec.node_limit, capacity.seen.nodes.spot.working + 1 + spec.dedicated_limit)
 
 
 def _jobs_by_pool(queue: QueueSnapshot) -> dict[str, list[_JobInPool]]:

@@ -45,6 +45,8 @@ class QuotaSpend:
 
     total: float = 0.0
     by_month: dict[str, float] = field(default_factory=dict)
+    # The selector that these sums are for. Empty for all jobs.
+    selector: str = ""
 
 
 @dataclass
@@ -127,13 +129,21 @@ class UsageRecord:
         """Stop tracking a job whose ledger is saved and no longer grows, or a pool that has gone."""
         self.has_changed |= self.accounts.counted.pop(uid, None) is not None
 
-    def set_quotas(self, covers_by_name: Mapping[str, Callable[[str], bool]]) -> None:
-        """Keep the spend of just these quotas. A new one starts with the cost of the owners that it wholly covers."""
-        quotas = self.accounts.quotas
-        self.has_changed |= quotas.keys() != covers_by_name.keys()
-        self.accounts.quotas = {
-            name: quotas.get(name) or self._spend_of_owners(covers) for name, covers in covers_by_name.items()
-        }
+    def set_quotas(self, selectors: Mapping[str, tuple[str | None, Callable[[str], bool]]]) -> None:
+        """Keep the spend of just these quotas. Each has its selector, and a test for the owners that it wholly covers.
+
+        A new quota, or one with another selector, starts with those owners' cost. An invalid selector is None, and
+        changes nothing.
+        """
+        quotas = {}
+        for name, (selector, covers) in selectors.items():
+            spend = self.accounts.quotas.get(name)
+            if spend is None or selector not in (None, spend.selector):
+                spend = self._spend_of_owners(covers)
+                spend.selector = selector or ""
+            quotas[name] = spend
+        self.has_changed |= quotas != self.accounts.quotas
+        self.accounts.quotas = quotas
 
     def _spend_of_owners(self, covers: Callable[[str], bool]) -> QuotaSpend:
         spend = QuotaSpend()

@@ -142,9 +142,28 @@ class AzureBackend:
             foreign_nodes=other_work.needed_nodes,
             foreign_queued_cores=other_work.queued_cores,
             blocked=self._arrays.blocked,
+            nodes_by_job=self._nodes_of_edited_jobs(),
             steady_since=managed.steady_since,
             kept_until=advice_expiry(managed.status.formula or ""),
         )
+
+    def _nodes_of_edited_jobs(self) -> dict[str, float]:
+        """A task that was running when its job's resources were edited keeps the size that it had."""
+        nodes_by_job = {}
+        for snapshot in self._host.snapshots():
+            if not snapshot.running:
+                continue
+            request = snapshot.task.base_request
+            generations = provider_state.split_by_generation(snapshot)
+            if older := [generation for generation in generations if generation.task.base_request != request]:
+                nodes = 0.0
+                tasks = max(snapshot.slots, len(snapshot.running))
+                for generation in older:
+                    running = len(snapshot.running.keys() & generation.submitted)
+                    nodes += self._packing.nodes_for(generation.task.base_request, running)
+                    tasks -= running
+                nodes_by_job[snapshot.job.uid] = nodes + self._packing.nodes_for(request, tasks)
+        return nodes_by_job
 
     def _with_running_tasks(self, booked: Resources) -> Resources:
         """Add the requests of our running tasks, as they were when each task was submitted."""
@@ -276,6 +295,8 @@ class AzureBackend:
         # The snapshots count this pass's assignments as submitted, but Azure doesn't have those tasks yet.
         ours = submitted - sum(len(assignment.tasks) for assignment in assignments)
         unblocked = [snapshot for snapshot in snapshots if snapshot.job.uid not in blocked] if blocked else snapshots
+        if any(provider_state.superseded(snapshot.provider_state) for snapshot in unblocked):
+            unblocked = [part for snapshot in unblocked for part in _parts_with_tasks(snapshot)]
         return Queue(
             runnable=ours + others.tasks,
             running=sum(len(snapshot.running) for snapshot in snapshots) + others.running,
@@ -309,3 +330,8 @@ class AzureBackend:
         self._leave_core_quota()
         await self._context.accounts.leave((self, CoreQuota))
         await self._access.close()
+
+
+def _parts_with_tasks(snapshot: JobSnapshot) -> list[JobSnapshot]:
+    """The job's snapshot for each of its Batch jobs that has tasks, or else the snapshot itself."""
+    return [part for part in provider_state.split_by_generation(snapshot) if part.submitted] or [snapshot]

@@ -42,6 +42,9 @@ class QuotaLimiter(Protocol):
     def is_shared(self) -> bool:
         """Whether a pool of another namespace uses the project too."""
 
+    def is_awaited(self, now: float) -> bool:
+        """Whether a pool of another namespace waits for quota."""
+
     def allowed(self, snapshot: JobSnapshot, vm_class: VmClass, now: float) -> int:
         """How many VMs the quota lets the job's next wave have."""
 
@@ -94,6 +97,7 @@ class Budget:
         spot = _VmTally()
         dedicated = _VmTally()
         for job in jobs:
+            job.tasks_a_vm = observation.packing.per_node(job.snapshot.task.base_request)
             self._accumulate_tasks(job, observation.packing, now)
             if job.states:
                 self._describe_job(observation, spot, dedicated, job, now)
@@ -150,6 +154,8 @@ class Budget:
         for request, busy in busy_by_request.items():
             observation.booked = observation.booked.plus(request, busy)
         observation.slots_by_job[job.snapshot.job.uid] = job.slots_in_use
+        cores = sum(state.wave.slots_in_use * state.terms.request.cores for state in job.states.values())
+        observation.cores_by_job[job.snapshot.job.uid] = cores
         if job.snapshot.spec.finish_within and (seconds := typical_seconds(job.snapshot)):
             waves_kept = (state.wave for state in job.states.values() if not state.wave.cancelled)
             rounds = max((math.ceil(len(wave.unreported) / wave.parallelism) for wave in waves_kept), default=0)
@@ -179,6 +185,7 @@ class Budget:
             if pending:
                 self._plan_waves(jobs, pending, held, target, now)
         newcomers.make_room(jobs)
+        newcomers.end_overdue_waves(jobs, self._quota.is_awaited(now), self._longest_wave, now)
         self._cancel_blocking_waves(jobs, held, target, now)
         for job in jobs:
             if job.has_waves:

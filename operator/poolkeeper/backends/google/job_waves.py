@@ -50,6 +50,8 @@ class JobWaves:
         # once their tasks are assigned.
         self.planned: list[Wave] = []
         self.ready: AbstractBitMap = snapshot.ready
+        # How many of the job's tasks fit on a VM. The budget sets it.
+        self.tasks_a_vm = 1
         # The slots of the open and the planned waves.
         self.slots_in_use = 0
         # Google has Batch jobs with the numbers below this. A restored ledger's `next_serial` may be lower.
@@ -118,9 +120,22 @@ class JobWaves:
         if self.has_waves and (self.snapshot.spec.in_order or self._cannot_start):
             return 0
         wanted = min(self.snapshot.slots - self.slots_in_use, len(self.ready), self.affordable)
+        if 0 < wanted < len(self.ready) and self.has_waves and not self.snapshot.planned:
+            wanted -= self._slots_short_of_a_vm(int(wanted))
         if self.worthwhile_wave:
             wanted = min(wanted, self.worthwhile_wave.slots - sum(wave.parallelism for wave in self.planned))
         return int(max(0, wanted))
+
+    def _slots_short_of_a_vm(self, wanted: int) -> int:
+        """Slots come free one by one as a wave ends. If each got a VM at once, the job would soon have one for each.
+
+        So only the remainder of the job's slots may have a VM that isn't full.
+        """
+        per_node = self.tasks_a_vm
+        has_partial_vm = any(wave.parallelism % per_node for wave in self.open_and_planned)
+        remainder = 0 if has_partial_vm else self.snapshot.slots % per_node
+        spare = wanted % per_node
+        return spare - remainder if spare >= remainder else spare
 
     @property
     def affordable(self) -> float:

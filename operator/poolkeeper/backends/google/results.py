@@ -139,7 +139,7 @@ class WaveResults:
 
     def _start(self, index: int, history: TaskHistory, now: float) -> None:
         self._job.has_started = True
-        self._job.task_events.append(Started(index, history.started or now))
+        self._job.task_events.append(Started(index, history.started or now, self._place))
 
     def _end(self, index: int, history: TaskHistory, outcome: Outcome, now: float, message: str = "") -> None:
         job = self._job
