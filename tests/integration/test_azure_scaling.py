@@ -29,6 +29,7 @@ async def test_a_formula_that_azure_trims_is_sent_once_and_a_long_resize_goes_on
     assert (azure.calls["enable_pool_auto_scale"], azure.calls["stop_pool_resize"]) == (0, 0)
 
 
+@pytest.mark.long
 @EITHER_FORMULA
 async def test_autoscale_that_stalls_after_a_quota_error_is_restarted(kube, azure, scaling):
     azure.behaviour.stalls_after_quota_error, azure.behaviour.spot_core_quota = True, 0
@@ -42,6 +43,7 @@ async def test_autoscale_that_stalls_after_a_quota_error_is_restarted(kube, azur
     await kube.shows(POOL, "pool", "AutoscaleStalled", "Resolved")
 
 
+@pytest.mark.long
 @EITHER_FORMULA
 async def test_an_old_sample_keeps_no_idle_nodes(kube, azure, tasks, scaling):
     await kube.pool("azure", scaling=scaling)
@@ -90,6 +92,7 @@ async def test_another_clients_task_that_can_never_fit_gets_no_node(kube, azure,
     await emptied(pool)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("scaling", [{}, {"formula": "$TargetLowPriorityNodes = 6;"}], ids=["generated", "own"])
 async def test_nodes_that_always_fail_to_start_are_not_bought_over_and_over(kube, azure, scaling):
     azure.behaviour.start_task_fails = True
@@ -106,6 +109,7 @@ async def test_nodes_that_always_fail_to_start_are_not_bought_over_and_over(kube
     await kube.succeeded()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("away", [False, True], ids=["operator", "formula-alone"])
 async def test_replace_regains_full_size_at_the_spot_quota(kube, azure, operator, tasks, away):
     azure.behaviour.spot_core_quota = 16

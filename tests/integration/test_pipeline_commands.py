@@ -9,6 +9,7 @@ ALIGN = '[ $TASK_ITEM_REF != oops ] && cp "$TASK_STORAGE/trim/$TASK_ITEM" "$TASK
 REPORT = 'cat "$TASK_STORAGE"/align/* >"$TASK_OUTPUT/all"'
 
 
+@pytest.mark.long
 async def test_a_reload_changes_everything_or_nothing_and_says_what_it_redoes(kube, tmp_path):
     storage, sheet = storage_for("local", kube), tmp_path / "sheet.csv"
     await kube.pool("local", storage=storage.spec)

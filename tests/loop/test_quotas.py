@@ -133,6 +133,7 @@ async def test_an_invalid_quota_holds_its_jobs(spec, holds_others):
         await rig.succeeded(job)
 
 
+@pytest.mark.long
 @clouds
 @pytest.mark.parametrize("guess", [{}, {"expectedTaskDuration": "1m"}], ids=["no guess", "low guess"])
 @on_virtual_time
@@ -234,6 +235,18 @@ async def test_slots_that_come_free_one_by_one_do_not_get_a_google_vm_each(by):
         await asyncio.sleep(4 * HOUR)
         assert rig.report.spot_seconds <= 6.5 * 4 * HOUR
         assert len(rig.tasks.successes) >= 0.7 * 17 * 4 * 6
+
+
+@on_virtual_time
+async def test_a_raised_parallelism_does_not_wait_for_a_google_wave_to_end():
+    async with Rig("google") as rig:
+        rig.tasks.fate = lambda _: TryOutcome(600)
+        rig.pool(maxNodes=9)
+        job = rig.job(count=999, parallelism=1, expectedTaskDuration="10m")
+        await rig.running(job, 1)
+        rig.edit(job, parallelism=3)
+        await asyncio.sleep(420)
+        assert len(rig.tasks.running) == 3
 
 
 @on_virtual_time

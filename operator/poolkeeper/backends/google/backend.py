@@ -162,7 +162,8 @@ class GoogleBackend:
 
     async def _read_quotas(self, client: GoogleClient, jobs: Sequence[JobWaves]) -> None:
         async def read() -> None:
-            self._quota.region.record_reading(await client.read_quotas())
+            reading = await client.read_quotas()
+            self._quota.region.record_reading(reading, self._context.clock.now(), self._pace.poll)
 
         has_room = sum(held_nodes(jobs).values()) < self._pool.spec.node_limit
         if not (has_room and any(map(_may_want_a_wave, jobs))):

@@ -1,5 +1,6 @@
 """One job's open waves in memory: its parsed provider state, and the task events that have yet to be reported."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -52,6 +53,8 @@ class JobWaves:
         self.ready: AbstractBitMap = snapshot.ready
         # How many of the job's tasks fit on a VM. The budget sets it.
         self.tasks_a_vm = 1
+        # `parallelism` was raised, and the job's waves don't have all of its slots yet.
+        self._awaits_raised_slots = False
         # The slots of the open and the planned waves.
         self.slots_in_use = 0
         # Google has Batch jobs with the numbers below this. A restored ledger's `next_serial` may be lower.
@@ -76,6 +79,8 @@ class JobWaves:
             self.taken_before |= self.snapshot.ready - snapshot.ready
         for wave in self.planned:
             self.slots_in_use -= wave.slots_in_use
+        was_raised = (snapshot.spec.parallelism or math.inf) > (self.snapshot.spec.parallelism or math.inf)
+        self._awaits_raised_slots = (self._awaits_raised_slots or was_raised) and self.slots_in_use < snapshot.slots
         self.snapshot = snapshot
         self.ready = snapshot.ready
         self.planned = []
@@ -120,7 +125,8 @@ class JobWaves:
         if self.has_waves and (self.snapshot.spec.in_order or self._cannot_start):
             return 0
         wanted = min(self.snapshot.slots - self.slots_in_use, len(self.ready), self.affordable)
-        if 0 < wanted < len(self.ready) and self.has_waves and not self.snapshot.planned:
+        may_wait_for_more = self.has_waves and not self.snapshot.planned and not self._awaits_raised_slots
+        if may_wait_for_more and 0 < wanted < len(self.ready):
             wanted -= self._slots_short_of_a_vm(int(wanted))
         if self.worthwhile_wave:
             wanted = min(wanted, self.worthwhile_wave.slots - sum(wave.parallelism for wave in self.planned))

@@ -68,6 +68,8 @@ class RegionQuota:
         self.limits: dict[str, float] = {}
         # By metric, an estimate of the usage that is not ours.
         self._used_by_others: dict[str, float] = {}
+        # By the time of a recent reading, and by metric: the most that others could have used then.
+        self._most_by_others: dict[float, Amounts] = {}
         # Limits that Compute doesn't report but a Batch job's event revealed, and until when to believe them.
         self._learned: dict[str, _LearnedLimit] = {}
         self._shares: defaultdict[str, CloudShares] = defaultdict(CloudShares)
@@ -83,16 +85,23 @@ class RegionQuota:
         usages = (pool_usage for pool_usage in self.usages if self._competes(pool_usage, metric))
         return sum((pool_usage.in_use if in_use else pool_usage.reserved)[metric] for pool_usage in usages)
 
-    def record_reading(self, reading: Mapping[str, QuotaReading]) -> None:
+    def record_reading(self, reading: Mapping[str, QuotaReading], now: float, poll_seconds: float) -> None:
         """Take the limits from a reading, and estimate how much of each quota others use.
 
         The reading's usage includes our VMs that exist by now, and we can't tell whether a booting VM does. So the
         usage by others lies in a range, and the last estimate stands as long as it is inside that range.
+
+        A VM of ours that has just gone is counted until its pool's next poll, which makes the range too low. So the
+        estimate falls only once all recent readings agree.
         """
+        self._most_by_others = {at: most for at, most in self._most_by_others.items() if now - at <= 2 * poll_seconds}
+        self._most_by_others[now] = {
+            metric: usage - self._total(metric, in_use=True) for metric, (_, usage) in reading.items()
+        }
         self.limits = {metric: limit for metric, (limit, _) in reading.items()}
         for metric, (_, usage) in reading.items():
             least = usage - self._total(metric)
-            most = usage - self._total(metric, in_use=True)
+            most = max(recent.get(metric, 0.0) for recent in self._most_by_others.values())
             self._used_by_others[metric] = max(0.0, least, min(most, self._used_by_others.get(metric, most)))
 
     def learn(self, metric: str, limit: float, until: float) -> None:
