@@ -195,3 +195,36 @@ def test_hidden_and_ignored_files_and_pipes_are_left_out_unless_named(is_a_repos
     Path("lib/circle").symlink_to(".")
     assert "lib/circle leads nowhere, or in a circle" in submit("--files lib").stderr
     assert "is a pipe" in submit("--files lib/pipe").stderr
+
+
+def test_volumes_and_variables_from_secrets_become_fields():
+    volumes = "--volume gs://refs/hg38:/ref:ro nfs://10.0.0.2/home:/home/all shared:/shared:rw"
+    spec = yaml.safe_load(submit(f"{volumes} -e A=1 --env-from-secret TOKEN=hub KEY=hub:api.key").stdout)["spec"]
+    assert spec["volumes"] == [
+        {"mountPath": "/ref", "readOnly": True, "gcs": "gs://refs/hg38"},
+        {"mountPath": "/home/all", "nfs": {"server": "10.0.0.2", "path": "/home"}},
+        {"mountPath": "/shared", "poolMount": "shared"},
+    ]
+    assert spec["env"] == [
+        {"name": "A", "value": "1"},
+        {"name": "TOKEN", "valueFrom": {"secretKeyRef": {"name": "hub", "key": "TOKEN"}}},
+        {"name": "KEY", "valueFrom": {"secretKeyRef": {"name": "hub", "key": "api.key"}}},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--volume gs://refs", "takes SOURCE:/PATH"),
+        ("--volume gs://refs:ref", "takes SOURCE:/PATH"),
+        ("--volume /data:/data", "use --files or poolkeeper cp"),
+        ("--volume .:/work", "use --files or poolkeeper cp"),
+        ("--volume s3://refs:/ref", "SOURCE is gs://"),
+        ("--replace --after job", "can't wait for itself"),
+        ("--env-from-secret TOKEN", "takes NAME=SECRET:KEY"),
+        ("--env-from-secret A=hub -e A=1", "A is given twice"),
+    ],
+)
+def test_a_wrong_volume_secret_or_upstream_job_is_refused(flags, message):
+    result = submit(flags)
+    assert result.exit_code == 2 and message in result.stderr

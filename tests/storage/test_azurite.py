@@ -83,8 +83,12 @@ async def test_azurite_takes_a_folder_and_gives_it_back(container, blob_endpoint
         marker = {"x-ms-blob-type": "BlockBlob", "x-ms-meta-hdi_isfolder": "true"}
         await call_azurite(blob_endpoint, "PUT", f"{path}/a", headers=marker)
         assert [await cp("p:", f"{tmp_path}/out") for _ in range(2)] == [len(files), 0]
+        with_marker = await store.children("")
+        assert {file.path for file in with_marker.files} == {name for name in files if "/" not in name}
+        assert with_marker.folders == {name.partition("/")[0] for name in files if "/" in name}
         # Some tools leave a marker without metadata.
         await call_azurite(blob_endpoint, "PUT", f"{path}/a", headers={"x-ms-blob-type": "BlockBlob"})
+        assert await store.children("") == with_marker
         await cp("p:a", f"{tmp_path}/a")
         assert files_in(tmp_path / "a") == {"large": LARGE}
         assert await read(store, "a/large", 7) == LARGE[7:]

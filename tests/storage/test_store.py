@@ -44,11 +44,22 @@ async def test_a_listing_has_the_files_of_one_folder_and_no_markers(storage, sto
     assert [await store.is_folder(path) for path in ("a/bc", "a/b", "a/none", "")] == [False, True, False, True]
 
 
+@on("azure", "google", "local", "pod")
+async def test_one_folder_is_listed_without_what_lies_deeper(storage, store):
+    lay(storage.folder, {"a/b/c": b"1", "a/b/d/e": b"", "a/b c": b"22", "a/empty": b"", "ab": b"3"})
+    (storage.folder / "a/hollow").mkdir()
+    for folder, files, folders in [("a", {"a/b c": 2, "a/empty": 0}, {"a/b", "a/hollow"}), ("", {"ab": 1}, {"a"})]:
+        children = await store.children(folder)
+        assert ({file.path: file.size for file in children.files}, children.folders) == (files, folders)
+
+
 @on("azure", "google")
 async def test_a_listing_goes_on_over_pages(storage, store):
     files = {f"{number % 3}/{number}": b"x" for number in range(5100)}
     lay(storage.folder, files)
     assert sorted([entry.path async for entry in store.list()]) == sorted(files)
+    assert (await store.children("")).folders == {"0", "1", "2"}
+    assert len((await store.children("1")).files) == 1700
 
 
 async def test_reads_start_anywhere(store):

@@ -126,6 +126,8 @@ class JobStatus(Model):
     """For a job with several pools: its progress in each pool."""
     rerun: int | None = None
     """The rerun that this status describes. Absent in the first run. It also rises when the operator redoes tasks."""
+    rerun_time: Timestamp | None = None
+    """When the job last went on after it had ended. `finishWithin` counts from then."""
     start_time: Timestamp | None = None
     """When the first task started."""
     completion_time: Timestamp | None = None

@@ -8,6 +8,8 @@ _MULTI_VALUE_FLAGS = (
     "--pool",
     "--env",
     "-e",
+    "--env-from-secret",
+    "--volume",
     "--indexes",
     "--item",
     "--after",

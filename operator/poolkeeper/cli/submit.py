@@ -7,12 +7,11 @@ from typing import Any
 
 import click
 
-from poolkeeper.api import spellings
 from poolkeeper.cli.connecting import complete_job, complete_pool, kubectl_flags, run_connected
 from poolkeeper.cli.list_flags import ListFlagsCommand
-from poolkeeper.cli.task_flags import Spelled, task_flags, timeout_flag
+from poolkeeper.cli.queue_flags import DURATION, queue_flags
+from poolkeeper.cli.task_flags import task_flags, timeout_flag
 
-_DURATION = Spelled(spellings.duration)
 _after = partial(click.option, multiple=True, metavar="JOB...", shell_complete=complete_job)
 
 
@@ -21,11 +20,11 @@ _after = partial(click.option, multiple=True, metavar="JOB...", shell_complete=c
 @click.argument("command", nargs=-1, required=True, metavar="-- COMMAND...")
 @click.option(
     "--pool",
-    required=True,
     multiple=True,
     metavar="POOL...",
     shell_complete=complete_pool,
-    help="The ElasticPool to run in. With several, work goes where it is cheapest, and else in this order.",
+    help="The ElasticPool to run in. With several, work goes where it is cheapest, and else in this order. "
+    "Default: the namespace's only pool.",
 )
 @click.option("--count", type=click.IntRange(min=1), help="So many tasks. Default: 1, or those of --after-each.")
 @click.option(
@@ -57,17 +56,22 @@ _after = partial(click.option, multiple=True, metavar="JOB...", shell_complete=c
 )
 @click.option("--outputs", metavar="DIR", help="The folder of the pool's storage that gets what is in $TASK_OUTPUT.")
 @click.option("--env", "-e", multiple=True, metavar="NAME=VALUE...", help="A variable for every task.")
+@click.option(
+    "--env-from-secret", multiple=True, metavar="NAME=SECRET:KEY...", help="A variable whose value is in a Secret."
+)
+@click.option(
+    "--volume",
+    multiple=True,
+    metavar="SOURCE:/PATH[:ro]...",
+    help="Mount gs://BUCKET/DIR, nfs://SERVER/DIR, or one of an Azure pool's mounts by its name.",
+)
 @_after("--after", help="Start when those jobs have succeeded.")
 @_after("--after-any", help="Start when those jobs have ended, either way.")
 @_after("--after-each", help="Start each task when their tasks of the same index have succeeded.")
 @task_flags
-@click.option("--parallelism", type=click.IntRange(min=1), help="The most tasks at once.")
-@click.option("--priority", type=int, help="Higher goes first.")
-@click.option("--finish-within", "--deadline", type=_DURATION, help="A deadline, from now, such as 8h.")
-@click.option("--expected-task-duration", type=_DURATION, help="A first guess, which saves Google a boot.")
-@click.option("--checkpoint-every", type=_DURATION, help="Tasks save their state in $TASK_CHECKPOINT this often.")
-@click.option("--max-cost", type=float, help="Start nothing that would take the cost past this, at the pools' prices.")
-@click.option("--ttl", type=_DURATION, help="Delete the job this long after it ends.")
+@queue_flags
+@click.option("--checkpoint-every", type=DURATION, help="Tasks save their state in $TASK_CHECKPOINT this often.")
+@click.option("--replace", is_flag=True, help="First delete your job of this name, and end its tasks.")
 @click.option("--wait", is_flag=True, help="Follow it until it ends. Exit 1 if it fails.")
 @timeout_flag
 @click.option("--dry-run", is_flag=True, help="Print the YAML, and create nothing.")

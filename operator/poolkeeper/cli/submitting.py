@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import click
-import durationpy
 import yaml
 
 from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem, Reason
-from poolkeeper.cli import following, local_files
+from poolkeeper.cli import following, local_files, task_inputs
 from poolkeeper.cli.local_files import Sources
+from poolkeeper.cli.queue_flags import queue_fields
 from poolkeeper.cli.task_flags import task_fields
 from poolkeeper.cli.text import plural, printable
 from poolkeeper.client import Client, JobView, SheetFile, outputs, pipeline
@@ -25,30 +25,11 @@ from poolkeeper.jobs.items import Items
 from poolkeeper.jobs.sheet_rows import trim
 from poolkeeper.jobs.sheets import format_by_name
 
-_FIELDS = {
-    "count": "count",
-    "outputs": "outputs",
-    "parallelism": "parallelism",
-    "priority": "priority",
-    "finish_within": "finishWithin",
-    "expected_task_duration": "expectedTaskDuration",
-    "checkpoint_every": "checkpointEvery",
-    "max_cost": "maxCost",
-}
+_FIELDS = {"count": "count", "outputs": "outputs", "checkpoint_every": "checkpointEvery"}
 _WHEN = {"after": "Succeeded", "after_any": "Ended", "after_each": "EachTask"}
 _MAX_VARIABLES_SHOWN = 12
 _SECONDS_FOR_OPERATOR = 0.5
 _INHERITED_BY_AFTER_EACH = ("count", "items", "itemsFrom", "matrix")
-
-
-def _pairs(flag: str, texts: Sequence[str]) -> dict[str, str]:
-    pairs = {}
-    for text in texts:
-        name, equals, value = text.partition("=")
-        if not (name and equals) or name in pairs:
-            raise click.UsageError(f"{flag} takes NAME=VALUE, and each name once; correct {text!r}")
-        pairs[name] = value
-    return pairs
 
 
 def _split_names(given: Sequence[str]) -> list[str]:
@@ -81,12 +62,16 @@ class Request:
         flags = {**flags, **{name: _split_names(flags[name]) for name in _WHEN}}
         self._flags = flags
         self._sources = Sources()
-        self._pools = _split_names(flags["pool"]) or [""]
+        self._pools = _split_names(flags["pool"])
+        if flags["pool"] and not self._pools:
+            raise click.UsageError("--pool has no name")
+        if any(flags["name"] in flags[name] for name in _WHEN):
+            raise click.UsageError(f"job {flags['name']} can't wait for itself; give it another name")
         stated = [name for name in ("count", "sheet", "matrix") if flags[name]]
         if len(stated) > 1:
             raise click.UsageError("choose one of --count, --sheet and --matrix")
         self.inherits_tasks = bool(flags["after_each"]) and not stated
-        pairs = _pairs("--matrix", flags["matrix"]).items()
+        pairs = task_inputs.pairs("--matrix", flags["matrix"]).items()
         self._matrix = {name: _matrix_values(name, values) for name, values in pairs}
         self._default_count = {} if stated or self.inherits_tasks else {"count": 1}
         self._sheet = _read_sheet(flags) if flags["sheet"] else None
@@ -110,17 +95,16 @@ class Request:
         optional = {
             "matrix": self._matrix,
             "after": [{"job": job, "when": when} for name, when in _WHEN.items() for job in flags[name]],
-            "env": [{"name": name, "value": value} for name, value in _pairs("--env", flags["env"]).items()],
+            "env": task_inputs.variables(flags),
+            "volumes": [task_inputs.volume(text) for text in flags["volume"]],
         }
-        if flags["ttl"]:
-            spec["ttlSecondsAfterFinished"] = round(durationpy.from_str(flags["ttl"]).total_seconds())
         stated = {name: value for name, value in optional.items() if value}
-        return spec | stated | {"command": list(flags["command"])} | task_fields(flags)
+        return spec | queue_fields(flags) | stated | {"command": list(flags["command"])} | task_fields(flags)
 
     @property
     def needs_cluster(self) -> bool:
         """Whether even a dry run has to read from the cluster."""
-        return self.inherits_tasks or outputs.needs_the_pool(self._spec())
+        return not self._pools or self.inherits_tasks or outputs.needs_the_pool(self._spec())
 
     def print_dry_run(self, namespace: str | None) -> None:
         """Prints the manifests of a request that needs no cluster."""
@@ -150,6 +134,7 @@ class Request:
 
     async def send(self, client: Client, stated_namespace: str | None) -> int:
         flags = self._flags
+        self._pools = self._pools or [await _only_pool(client)]
         inherited = {}
         tasks = 0
         if self.inherits_tasks:
@@ -161,7 +146,7 @@ class Request:
             self._print_manifests(submission, stated_namespace)
             return 0
         await self._require_matching_tasks(client, submission)
-        job = await client.create(submission)
+        job = await client.create(submission, replace=flags["replace"])
         sheet_content = self._sheet.as_bytes if self._sheet else None
         self._sources.remember(job.body["metadata"]["uid"], sheet_content, self._files)
         tasks = submission.tasks or tasks
@@ -203,8 +188,18 @@ class Request:
                 for name in wanted_names:
                     if await cluster.read(kind, client.namespace, name) is None:
                         existing = [meta["name"] async for meta in cluster.list_metadata(kind, client.namespace)]
-                        advice = f"If that is a typo, submit again after: kubectl delete ajob {self._flags['name']}"
+                        advice = "If that is a typo, submit again with --replace"
                         click.echo(f"Warning: {not_found(kind, name, existing)}\n{advice}", err=True)
+
+
+async def _only_pool(client: Client) -> str:
+    listed = client.access.cluster.list_metadata(names.POOL_KIND, client.namespace)
+    pools: list[str] = [meta["name"] async for meta in listed if not meta.get("deletionTimestamp")]
+    if not pools:
+        raise click.UsageError(f"namespace {client.namespace} has no pool; create one, or name it with --pool")
+    if len(pools) > 1:
+        raise click.UsageError(f"choose with --pool among: {', '.join(sorted(pools))}")
+    return pools[0]
 
 
 async def _warn_if_refused(client: Client, job: JobView) -> None:

@@ -23,8 +23,8 @@ class Spelled(click.ParamType[str]):
             self.fail(str(error), param, ctx)
 
 
-_FLAGS = (
-    click.option("--image", help="A container image."),
+# These may change while a job runs.
+_SIZE_FLAGS = (
     click.option("--cpu", "--cpus", "cpu", type=Spelled(spellings.cores), help="Cores for each task."),
     click.option("--memory", "--mem", "memory", type=Spelled(spellings.size), help="For each task, such as 4G."),
     click.option("--gpu", "--gpus", "gpu", type=click.IntRange(min=0), help="GPUs for each task."),
@@ -37,22 +37,31 @@ _FLAGS = (
         type=Spelled(spellings.duration),
         help="End a try that runs longer, such as 90min or 02:00:00.",
     ),
+)
+_OTHER_FLAGS = (
+    click.option("--image", help="A container image."),
     click.option("--max-failed-tasks", type=click.IntRange(min=0), help="Stop once more than this many have failed."),
 )
 _RESOURCES = ("cpu", "memory", "gpu", "disk")
 _FIELDS = {"image": "image", "retries": "retries", "task_timeout": "taskTimeout", "max_failed_tasks": "maxFailedTasks"}
 
 
-def task_flags(command: Callable[..., Any]) -> Callable[..., Any]:
-    for flag in reversed(_FLAGS):
+def task_size_flags(command: Callable[..., Any]) -> Callable[..., Any]:
+    for flag in reversed(_SIZE_FLAGS):
         command = flag(command)
     return command
+
+
+def task_flags(command: Callable[..., Any]) -> Callable[..., Any]:
+    for flag in reversed(_OTHER_FLAGS):
+        command = flag(command)
+    return task_size_flags(command)
 
 
 def task_fields(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of a job's spec for the flags that were given."""
     resources = {name: flags[name] for name in _RESOURCES if flags[name] is not None}
-    fields = {field: flags[name] for name, field in _FIELDS.items() if flags[name] is not None}
+    fields = {field: flags[name] for name, field in _FIELDS.items() if flags.get(name) is not None}
     if resources:
         fields["resources"] = resources
     return fields

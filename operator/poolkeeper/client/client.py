@@ -13,7 +13,7 @@ from poolkeeper.api import names
 from poolkeeper.api.conditions import ConditionType, Problem, Reason
 from poolkeeper.backends.kube_api import ApiError
 from poolkeeper.backends.output import Chunk
-from poolkeeper.client import copying, history, usage_reading, usage_sums
+from poolkeeper.client import copying, deletion, history, usage_reading, usage_sums
 from poolkeeper.client.history import TryList
 from poolkeeper.client.job_view import JobView
 from poolkeeper.client.session import Session
@@ -124,9 +124,11 @@ class Client:
         path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
         return bool((await self.access.connection.request("POST", path, review))["status"]["allowed"])
 
-    async def create(self, submission: "Submission") -> JobView:
+    async def create(self, submission: "Submission", *, replace: bool = False) -> JobView:
         from poolkeeper.client import creation
 
+        if replace:
+            await creation.make_way_for(self.access, submission)
         return await creation.create(self.access, submission)
 
     async def watch(self, name: str | JobView) -> AsyncIterator[JobView]:
@@ -159,9 +161,7 @@ class Client:
         return await self.edit(name, {"cancel": True})
 
     async def delete(self, name: str) -> None:
-        job = await self.job(name)
-        path = f"{collection_path(names.JOB_KIND, self.namespace)}/{job.name}"
-        await self.access.connection.request("DELETE", path, {"preconditions": {"uid": job.uid}})
+        await deletion.delete(self.access, await self.job(name))
 
     async def tries(self, name: str) -> TryList:
         return await history.all_tries(self.access, await self.job(name))
@@ -201,17 +201,15 @@ class Client:
         paths = (os.path.join(".", path) if isinstance(path, os.PathLike) else str(path) for path in (source, target))
         request = copying.CopyRequest.of(*paths)
         totals = totals or CopyTotals()
-        async with open_pool_storage(self.access, request, totals) as storage:
+        async with open_pool_storage(self.access, request.pool, totals.fail, request) as storage:
             await copying.copy(request, storage, totals)
         return totals
 
-    async def edit(self, name: str, spec: Mapping[str, Any]) -> JobView:
+    async def edit(self, name: str | JobView, spec: Mapping[str, Any]) -> JobView:
         """Merges `spec` into the job's spec."""
-        return await self._edit(await self.job(name), spec)
-
-    async def _edit(self, job: JobView, spec: Mapping[str, Any]) -> JobView:
         from poolkeeper.client import outputs, python_values
 
+        job = name if isinstance(name, JobView) else await self.job(name)
         spec = python_values.as_spec(spec)
         if spec.get("outputs"):
             spec["outputs"] = (await outputs.resolved(self.access, job.spec | spec))["outputs"]
@@ -248,7 +246,7 @@ class Client:
         flags = {"reload": reload, "indexes": indexes, "all": all_tasks, "fresh": fresh, "noDownstream": no_downstream}
         options = {"rerun": number} | {flag: value or None for flag, value in flags.items()}
         rerun_fields = {"rerun": number, "rerunOptions": options if any(flags.values()) else None, "cancel": None}
-        job = await self._edit(job, {**changes, **rerun_fields})
+        job = await self.edit(job, {**changes, **rerun_fields})
         job = await self._wait_until_observed(job)
         if refused := job.condition(ConditionType.RERUN_REFUSED):
             raise Problem(Reason(refused.reason), f"nothing was rerun: {refused.message}")
@@ -287,10 +285,10 @@ def require_rerunnable(job: JobView, reload: bool, indexes: str | None, all_task
         cancel = f"end it with: poolkeeper cancel {job.name}"
         advice = f"see what it waits for with poolkeeper status {job.name}, or {cancel}"
         if job.status.running:
-            advice = f"edit its resources, retries or taskTimeout as it runs, or {cancel}"
+            advice = f"change its resources, retries or time limit with poolkeeper set, or {cancel}"
         raise Problem(Reason.INVALID_SPEC, f"job {job.name} has not ended; {advice}")
     if reload and not job.spec.keys() & {"itemsFrom", "files"}:
-        advice = f"to add some, delete it with kubectl delete ajob {job.name}, and submit it again"
+        advice = "to add some, submit it again with --replace"
         raise Problem(Reason.INVALID_SPEC, f"job {job.name} has no sheet and no files to reload; {advice}")
     if job.status.phase == "Succeeded" and not (reload or indexes or all_tasks or has_new_outputs):
         advice = "choose tasks with --indexes or --all, or take new rows with --reload"

@@ -6,11 +6,18 @@ from collections.abc import Mapping
 from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.backends.kube_api import CONFLICT, ApiError, config_map_path, job_as_owner
+from poolkeeper.client import deletion
 from poolkeeper.client.job_view import JobView
 from poolkeeper.client.session import Session
 from poolkeeper.client.submission import Submission, data_fields
 from poolkeeper.controller.cluster import Body
 from poolkeeper.kube.cluster import collection_path
+
+_MERGE = "application/strategic-merge-patch+json"
+
+
+class _NameTaken(Problem):
+    """A job of that name exists already."""
 
 
 async def create(session: Session, submission: Submission) -> JobView:
@@ -42,6 +49,44 @@ async def create(session: Session, submission: Submission) -> JobView:
     return job
 
 
+async def make_way_for(session: Session, submission: Submission) -> None:
+    """Deletes the job that has the submission's name, if any, and waits until it has gone.
+
+    Everything that could refuse the new job is asked first, so that a mistake doesn't cost the old one.
+    """
+    name = submission.job["metadata"]["name"]
+    body = await session.cluster.read(names.JOB_KIND, session.namespace, name)
+    if body is None:
+        return
+    old_job = JobView(body)
+    user_name = await session.user_name()
+    if old_job.owner not in (None, user_name):
+        advice = f"choose another name, or delete that job with: poolkeeper delete {name}"
+        raise Problem(Reason.INVALID_SPEC, f"job {name} belongs to {old_job.owner!r}; {advice}")
+    # The API server looks at the name last, so this error means that it has accepted the rest.
+    with contextlib.suppress(_NameTaken):
+        await _create_job(session, submission.with_owner(user_name).job, dry_run=True)
+    for config_map in submission.config_maps:
+        await _release_config_map(session, config_map["metadata"]["name"], old_job)
+    await deletion.delete(session, old_job)
+    await deletion.wait_until_gone(session, old_job)
+
+
+async def _release_config_map(session: Session, name: str, job: JobView) -> None:
+    """Keeps Kubernetes from collecting the ConfigMap with the old job, which could happen after it has been reused."""
+    data = await session.cluster.read_config_map(session.namespace, name)
+    if data is None:
+        return
+    if names.SUBMITTED_LABEL not in data.labels:
+        raise _someone_elses(name)
+    patch = {"metadata": {"ownerReferences": [{"$patch": "delete", "uid": job.uid}]}}
+    await session.connection.request("PATCH", config_map_path(session.namespace, name), patch, content_type=_MERGE)
+
+
+def _someone_elses(name: str) -> Problem:
+    return Problem(Reason.INVALID_SPEC, f"ConfigMap {name} is someone else's; give the job another name")
+
+
 async def _create_job(session: Session, body: Body, dry_run: bool) -> JobView:
     path = collection_path(names.JOB_KIND, session.namespace)
     name = body["metadata"]["name"]
@@ -53,8 +98,8 @@ async def _create_job(session: Session, body: Body, dry_run: bool) -> JobView:
     except ApiError as error:
         if error.status != CONFLICT:
             raise
-        advice = f"choose another name, rerun it, or delete it with: kubectl delete ajob {name}"
-        raise Problem(Reason.INVALID_SPEC, f"job {name} exists already; {advice}") from None
+        advice = "choose another name, rerun it, or submit with --replace"
+        raise _NameTaken(Reason.INVALID_SPEC, f"job {name} exists already; {advice}") from None
 
 
 async def _put_config_map(session: Session, body: Body, job_name: str) -> None:
@@ -71,9 +116,7 @@ async def _put_config_map(session: Session, body: Body, job_name: str) -> None:
             raise
         meta = (await request("GET", config_map_path(session.namespace, name)))["metadata"]
         if names.SUBMITTED_LABEL not in meta.get("labels", {}):
-            raise Problem(
-                Reason.INVALID_SPEC, f"ConfigMap {name} is someone else's; give the job another name"
-            ) from None
+            raise _someone_elses(name) from None
         other_owners = [owner for owner in meta.get("ownerReferences", []) if owner["name"] != job_name]
         metadata = body["metadata"] | {"ownerReferences": other_owners}
         await request("PUT", config_map_path(session.namespace, name), body | {"metadata": metadata})
@@ -84,8 +127,7 @@ async def _add_owner_reference(session: Session, name: str, job: JobView) -> Non
     data = await session.cluster.read_config_map(session.namespace, name)
     if data and names.SUBMITTED_LABEL in data.labels:
         patch = {"metadata": {"ownerReferences": [job_as_owner(job.name, job.body["metadata"]["uid"])]}}
-        merge = "application/strategic-merge-patch+json"
-        await session.connection.request("PATCH", config_map_path(session.namespace, name), patch, content_type=merge)
+        await session.connection.request("PATCH", config_map_path(session.namespace, name), patch, content_type=_MERGE)
 
 
 async def update_config_map(session: Session, name: str, values: Mapping[str, bytes], keep_others: bool) -> None:

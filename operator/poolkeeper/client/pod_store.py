@@ -10,6 +10,7 @@ from poolkeeper.kube.connection import Connection
 from poolkeeper.storage.modes import PLAIN_MODE
 from poolkeeper.storage.store import (
     DRAFT_PREFIX,
+    Children,
     Entry,
     Store,
     changed_meanwhile,
@@ -35,6 +36,11 @@ _IS_FOLDER = '[ ! -d "$1" ] || echo yes'
 _LIST = rf"""
 [ ! -d "$1" ] || find -L "$1" \( -path "$2" -o -name '{DRAFT_PREFIX}*' \) -prune \
   -o -type f -exec stat -L -c "$format" {{}} + -o ! -type d -exec printf 'other|%s//\n' {{}} \; || exit
+printf end
+"""
+_CHILDREN = rf"""
+find -L "$1" -mindepth 1 -maxdepth 1 -name '{DRAFT_PREFIX}*' -prune -o -type d -exec stat -L -c 'folder|%n//' {{}} + \
+  -o -type f -exec stat -L -c "$format" {{}} + -o -exec printf 'other|%s//\n' {{}} \; || exit
 printf end
 """
 _CHECK_VERSION = """
@@ -96,15 +102,28 @@ class PodStore(Store):
             raise Problem(Reason.STORAGE_UNUSABLE, f"{url}: {failure.said}") from None
 
     async def list(self, prefix: str = "", *, without: str | None = None) -> AsyncGenerator[Entry]:
+        async for line in self._listing(_LIST, prefix, _relative(without) if without else ""):
+            yield _entry(line)
+
+    async def children(self, folder: str) -> Children:
+        children = Children()
+        async for line in self._listing(_CHILDREN, folder):
+            if line.startswith(b"folder|"):
+                children.folders.add(line.removeprefix(b"folder|./").decode(errors="surrogateescape"))
+            else:
+                children.files.append(_entry(line))
+        return children
+
+    async def _listing(self, script: str, prefix: str, *arguments: str) -> AsyncGenerator[bytes]:
         pending = b""
-        async for content in self._run(_LIST, prefix, _relative(without) if without else ""):
+        async for content in self._run(script, prefix, *arguments):
             *lines, pending = (pending + content).split(_END)
             for line in lines:
                 if line.startswith(b"other|"):
                     url = self.url(line.removeprefix(b"other|./").decode(errors="replace"))
                     self._unlistable(Problem(Reason.STORAGE_UNUSABLE, f"{url} is a broken link, or is not a file"))
                 else:
-                    yield _entry(line)
+                    yield line
         if pending != b"end":
             raise Problem(Reason.STORAGE_UNUSABLE, f"the listing of {self.url(prefix)} was cut short")
 

@@ -5,7 +5,7 @@ import os
 import posixpath
 import shlex
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
@@ -21,7 +21,6 @@ from poolkeeper.jobs.pool import Pool
 from poolkeeper.settings import Settings
 from poolkeeper.storage import Store, open_store
 from poolkeeper.storage.folder import FolderStore
-from poolkeeper.storage.transfer import CopyTotals
 
 _PRINCIPAL_KEYS = ("tenantId", "clientId", "clientSecret")
 # The container's name in the Helm chart.
@@ -29,10 +28,13 @@ _OPERATOR_CONTAINER = "operator"
 
 
 @contextlib.asynccontextmanager
-async def open_pool_storage(session: Session, request: CopyRequest, totals: CopyTotals) -> AsyncIterator[Store]:
-    pool = await read_pool(session, request.pool)
+async def open_pool_storage(
+    session: Session, pool_name: str, unlistable: Callable[[Problem], None], request: CopyRequest | None = None
+) -> AsyncIterator[Store]:
+    """`request` is the copy that the storage is opened for, so that a failure can suggest another way to make it."""
+    pool = await read_pool(session, pool_name)
     if pool.spec.local:
-        yield await _local_store(session, pool, request, totals)
+        yield await _local_store(session, pool, unlistable, request)
         return
     storage = pool.spec.storage
     settings = Settings()
@@ -45,12 +47,14 @@ async def open_pool_storage(session: Session, request: CopyRequest, totals: Copy
     elif storage.url and storage.credentials_secret:
         opening = open_store(storage.address, await secret_reader(session)(storage.credentials_secret), settings)
     else:
-        opening = open_claim(session, pool, unlistable=totals.fail)
+        opening = open_claim(session, pool, unlistable=unlistable)
     async with opening as store:
         yield store
 
 
-async def _local_store(session: Session, pool: Pool, request: CopyRequest, totals: CopyTotals) -> Store:
+async def _local_store(
+    session: Session, pool: Pool, unlistable: Callable[[Problem], None], request: CopyRequest | None
+) -> Store:
     """Opens a local pool's storage, at the folder that the pool's status names.
 
     The spec is not trusted: it could name any folder of this machine, even if no operator allows the pool.
@@ -60,19 +64,21 @@ async def _local_store(session: Session, pool: Pool, request: CopyRequest, total
         message = f"no operator has set up the storage of pool {pool.name}; see `kubectl describe epool {pool.name}`"
         raise Problem(Reason.STORAGE_UNUSABLE, message)
     if local.host == socket.gethostname() and os.path.isdir(local.path):
-        return FolderStore(Path(local.path), unlistable=totals.fail)
+        return FolderStore(Path(local.path), unlistable=unlistable)
     namespace, _ = await session.operator_deployment()
     pod_path = pods_path(namespace, local.host)
     # If the API server refuses, the host is not a pod, or not one that this user may see.
     with contextlib.suppress(ApiError):
         await session.connection.request("GET", pod_path)
         label = f"{local.host}:{local.path}"
-        return PodStore(session.connection, pod_path, _OPERATOR_CONTAINER, local.path, label, unlistable=totals.fail)
+        return PodStore(session.connection, pod_path, _OPERATOR_CONTAINER, local.path, label, unlistable=unlistable)
+    where = f"the storage of pool {pool.name} is the folder {local.path} on {local.host}"
+    if request is None:
+        raise Problem(Reason.STORAGE_UNUSABLE, f"{where}, which you can't reach from here")
     remote_path = f"{namespace}/{local.host}:{posixpath.join(local.path, request.pool_path.lstrip('/'))}"
     local_path = os.path.join(".", request.local_path)
     paths = [local_path, remote_path] if request.is_upload else [remote_path, local_path]
     kubectl = ["kubectl", *session.login.kubectl_flags, "cp", *paths]
-    where = f"the storage of pool {pool.name} is the folder {local.path} on {local.host}"
     raise Problem(Reason.STORAGE_UNUSABLE, f"{where}. If that is the operator's pod, run: {shlex.join(kubectl)}")
 
 

@@ -146,6 +146,7 @@ def describe(job: Job) -> JobStatus:
         failed_outputs=_failed_outputs(job),
         usage=ledger.usage and summarise(ledger.usage, job.task.base_request.memory, ledger.total),
         rerun=ledger.run or None,
+        rerun_time=optional_timestamp(ledger.reopened_at),
         start_time=optional_timestamp(ledger.started_at),
         completion_time=optional_timestamp(ledger.finished_at),
         deadline=optional_timestamp(job.deadline),

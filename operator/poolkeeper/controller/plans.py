@@ -1,6 +1,5 @@
 """Takes a snapshot of the jobs that compete for some pools, has it planned, and hands the plan to the jobs."""
 
-import json
 import math
 import operator
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -222,6 +221,5 @@ def _why_cap_blocks(job: Job, budget: JobBudget) -> Cause | None:
     # An estimate can fall short, and a cap that is only just enough would stop the job again.
     enough = math.ceil(spent + _CAP_MARGIN * budget.cost_to_finish)
     enough = max(enough, math.floor(job.spec.max_cost or 0) + 1)
-    patch = json.dumps({"spec": {"maxCost": enough}})
-    command = f"kubectl patch ajob {job.ref.name} -n {job.ref.namespace} --type merge -p '{patch}'"
+    command = f"poolkeeper set {job.ref.name} -n {job.ref.namespace} --max-cost {enough}"
     return Cause(Reason.MAX_COST_REACHED, f"{spending}, and {need}; to go on, raise maxCost: {command}")

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import ipaddress
+import itertools
 import re
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable
 from datetime import UTC, datetime, timedelta
@@ -20,7 +21,7 @@ from poolkeeper.api.storage import StorageAddress
 from poolkeeper.settings import Settings
 from poolkeeper.storage import failures
 from poolkeeper.storage.modes import EXECUTABLE_MODE, PLAIN_MODE, is_executable
-from poolkeeper.storage.store import CHUNK_BYTES, Entry, Store, normal_path
+from poolkeeper.storage.store import CHUNK_BYTES, Children, Entry, Store, normal_path
 
 T = TypeVar("T")
 # A credential as obstore takes it: `token`, `access_key` or `sas_token`, and `expires_at`, which may be None.
@@ -31,6 +32,7 @@ _RENEWAL_MARGIN = timedelta(minutes=4)
 _CALL_SECONDS = 60.0
 # The time to upload one part, over a slow line that other uploads share.
 _PART_SECONDS = 900.0
+_WHOLE_FOLDER_SECONDS = 600.0
 _ABORT_SECONDS = 5.0
 _PART_BYTES = 8 * 2**20
 # Cloud Storage takes 10,000 parts, and Blob Storage more.
@@ -134,14 +136,33 @@ class BucketStore(Store):
                 if entry:
                     yield entry
 
+    async def children(self, folder: str) -> Children:
+        prefix = self._key(folder) or None
+        listing = await self._call(
+            "list", folder, lambda: obstore.list_with_delimiter_async(self._objects, prefix), _WHOLE_FOLDER_SECONDS
+        )
+        children = Children(folders=set(map(self._path, listing["common_prefixes"])))
+        listed = (entry for entry in map(self._entry, listing["objects"]) if entry.path != normal_path(folder))
+        while batch := tuple(itertools.islice(listed, _PAGE_ENTRIES)):
+            files = await asyncio.gather(*map(self._unless_folder_marker, batch))
+            for entry, file in zip(batch, files, strict=True):
+                if file is None:
+                    children.folders.add(entry.path)
+                elif file.size or file.path not in children.folders:
+                    children.files.append(file)
+        return children
+
     async def _pages(self, prefix: str) -> AsyncIterator[tuple[Entry, ...]]:
         pages = obstore.list(self._objects, self._key(prefix) or None, chunk_size=_PAGE_ENTRIES)
         while page := await self._call("list", prefix, lambda: anext(pages, None), _CALL_SECONDS):
             yield tuple(map(self._entry, page))
 
     def _entry(self, meta: "obstore.ObjectMeta", mode: int | None = None) -> Entry:
-        path = meta["path"].removeprefix(self._address.folder).lstrip("/")
-        return Entry(path, meta["size"], meta["last_modified"].timestamp(), _version(meta["e_tag"]), mode)
+        modified = meta["last_modified"].timestamp()
+        return Entry(self._path(meta["path"]), meta["size"], modified, _version(meta["e_tag"]), mode)
+
+    def _path(self, key: str) -> str:
+        return key.removeprefix(self._address.folder).strip("/")
 
     async def _unless_folder_marker(self, entry: Entry) -> Entry | None:
         """Returns None for an empty object with which a mount marks a folder. A listing shows it like an empty file.

@@ -18,6 +18,7 @@ from poolkeeper.storage.modes import PLAIN_MODE, PROGRAM_START_BYTES, guess_mode
 from poolkeeper.storage.store import (
     CHUNK_BYTES,
     DRAFT_PREFIX,
+    Children,
     Entry,
     ReadRest,
     Sha256,
@@ -97,6 +98,27 @@ class FolderStore(Store):
                             yield from self._walk(below, without, ancestors | {real})
         except Problem as problem:
             yield problem
+
+    async def children(self, folder: str) -> Children:
+        children = Children()
+        with _explained("read", self.url(folder)):
+            names = await asyncio.to_thread(lambda: os.listdir(self._file(folder)))
+        paths = [normal_path(f"{folder}/{name}") for name in names if not name.startswith(DRAFT_PREFIX)]
+        for path, found in zip(paths, await asyncio.to_thread(tuple, map(self._look_up, paths)), strict=True):
+            if isinstance(found, Problem):
+                self._unlistable(found)
+            elif stat.S_ISDIR(found.st_mode):
+                children.folders.add(path)
+            else:
+                children.files.append(_entry(path, found))
+        return children
+
+    def _look_up(self, path: str) -> os.stat_result | Problem:
+        try:
+            with _explained("read", self.url(path)):
+                return self._file(path).stat()
+        except Problem as problem:
+            return problem
 
     async def _status(self, path: str) -> os.stat_result | None:
         with _explained("read", self.url(path)), contextlib.suppress(FileNotFoundError, NotADirectoryError):

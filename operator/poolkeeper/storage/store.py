@@ -3,7 +3,7 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from poolkeeper.api.conditions import Problem, Reason
@@ -37,6 +37,14 @@ class Entry:
     mode: int | None = PLAIN_MODE
 
 
+@dataclass
+class Children:
+    """What lies directly in one folder. Paths are relative to the storage's folder."""
+
+    files: list[Entry] = field(default_factory=list)
+    folders: set[str] = field(default_factory=set)
+
+
 class Store(ABC):
     """Lists, reads and writes the files of one storage.
 
@@ -56,6 +64,10 @@ class Store(ABC):
 
         `without` is a folder to leave out.
         """
+
+    @abstractmethod
+    async def children(self, folder: str) -> Children:
+        """Lists one folder, without reading the folders in it."""
 
     @abstractmethod
     async def entry(self, path: str) -> Entry | None:

@@ -859,6 +859,10 @@ spec:
                 type: integer
                 description: The rerun that this status describes. Absent in the first run. It also rises when the operator
                   redoes tasks.
+              rerunTime:
+                format: date-time
+                type: string
+                description: When the job last went on after it had ended. `finishWithin` counts from then.
               startTime:
                 format: date-time
                 type: string

@@ -13,7 +13,7 @@ from xml.etree.ElementTree import Element
 from aiohttp import web
 
 from poolkeeper.sandbox.certificates import Certificate
-from poolkeeper.sandbox.storage.objects import StoredObject
+from poolkeeper.sandbox.storage.objects import StoredObject, common_prefix
 from poolkeeper.sandbox.storage.server import StorageServer, download
 from poolkeeper.sandbox.storage.wire import StorageError, element, xml_body, xml_response
 
@@ -112,8 +112,13 @@ class BlobStorage(StorageServer):
         marker = request.query.get("marker", "")
         page = await asyncio.to_thread(self._buckets.page, container, prefix, marker, _PAGE)
         # blobfuse names a folder's marker without the slash.
-        wanted = (stored for stored in page if stored.name.rstrip("/").startswith(prefix))
-        blobs = await asyncio.to_thread(element, "Blobs", map(self._blob, wanted))
+        wanted = [stored for stored in page if stored.name.rstrip("/").startswith(prefix)]
+        delimiter = request.query.get("delimiter", "")
+        prefixes = {stored.name: common_prefix(stored.name.rstrip("/"), prefix, delimiter) for stored in wanted}
+        new_prefixes = set(filter(None, prefixes.values())) - {common_prefix(marker.rstrip("/"), prefix, delimiter)}
+        shown = (self._blob(stored) for stored in wanted if not prefixes[stored.name])
+        blobs = await asyncio.to_thread(element, "Blobs", shown)
+        blobs.extend(element("BlobPrefix", Name=name) for name in sorted(new_prefixes))
         next_page = {"NextMarker": page[-1].name} if len(page) == _PAGE else {}
         return xml_response(element("EnumerationResults", [blobs], Prefix=prefix, **next_page))
 

@@ -11,7 +11,7 @@ from xml.etree.ElementTree import Element
 from aiohttp import web
 
 from poolkeeper.sandbox.certificates import Certificate
-from poolkeeper.sandbox.storage.objects import StoredObject
+from poolkeeper.sandbox.storage.objects import StoredObject, common_prefix
 from poolkeeper.sandbox.storage.server import StorageServer, download
 from poolkeeper.sandbox.storage.wire import StorageError, element, xml_body, xml_response
 
@@ -60,7 +60,12 @@ class CloudStorage(StorageServer):
         after = request.query.get("continuation-token", "")
         page = await asyncio.to_thread(self._buckets.page, bucket, prefix, after, _PAGE)
         next_page = {"NextContinuationToken": page[-1].name} if len(page) == _PAGE else {}
-        listing = await asyncio.to_thread(element, "ListBucketResult", map(self._contents, page), **next_page)
+        delimiter = request.query.get("delimiter", "")
+        prefixes = {stored.name: common_prefix(stored.name, prefix, delimiter) for stored in page}
+        new_prefixes = set(filter(None, prefixes.values())) - {common_prefix(after, prefix, delimiter)}
+        shown = (self._contents(stored) for stored in page if not prefixes[stored.name])
+        listing = await asyncio.to_thread(element, "ListBucketResult", shown, **next_page)
+        listing.extend(element("CommonPrefixes", Prefix=name) for name in sorted(new_prefixes))
         return xml_response(listing)
 
     async def _continue_upload(self, request: web.Request, bucket: str, name: str) -> web.Response:

@@ -191,3 +191,11 @@ def _walk(folder: Path, folder_name: str, prefix: str, after: str) -> Iterator[S
                 yield StoredObject(name, Path(child.path), child.stat())
         if name.endswith("/") and (is_wanted or prefix.startswith(name) or after.startswith(name)):
             yield from _walk(Path(child.path), name, prefix, after)
+
+
+def common_prefix(name: str, prefix: str, delimiter: str) -> str | None:
+    """What a listing with this delimiter shows in place of the object, or None if it shows the object itself."""
+    if not delimiter:
+        return None
+    first_part, found, _ = name.removeprefix(prefix).partition(delimiter)
+    return prefix + first_part + delimiter if found else None

@@ -1,0 +1,57 @@
+"""Checks and makes the changes of `poolkeeper set`, and says what they mean."""
+
+import math
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+
+import click
+from pydantic import ValidationError
+
+from poolkeeper.api.job import JobSpec
+from poolkeeper.api.model import explain
+from poolkeeper.api.units import format_duration
+from poolkeeper.client import Client, JobView, Problem
+from poolkeeper.clock import Clock
+from poolkeeper.jobs import mistakes
+
+
+async def change_job(client: Client, name: str, changes: Mapping[str, Any]) -> None:
+    job = await client.job(name)
+    spec = _spec_after(job, changes)
+    left = None
+    if changes.get("finishWithin") and spec.finish_within and not job.has_ended:
+        left = seconds_left(job, spec.finish_within, Clock().now())
+    edited = await client.edit(job, changes)
+    if edited.spec == job.spec:
+        click.echo(f"Job {job.name} has those values already")
+        return
+    click.echo(f"Job {job.name} is changed")
+    if left is not None:
+        click.echo(f"It is due in {format_duration(round(left))}")
+    if job.has_ended and changes.keys() != {"ttlSecondsAfterFinished"}:
+        click.echo(f"It has ended, so nothing runs until: poolkeeper rerun {job.name}")
+
+
+def _spec_after(job: JobView, changes: Mapping[str, Any]) -> JobSpec:
+    resources = {"resources": job.spec.get("resources", {}) | changes.get("resources", {})}
+    fields = {field: value for field, value in {**job.spec, **changes, **resources}.items() if value is not None}
+    try:
+        spec = JobSpec.model_validate(fields, by_name=False, extra="ignore")
+    except ValidationError as error:
+        raise click.ClickException(explain(error)) from None
+    if "resources" in changes and (too_small := mistakes.size_too_small(spec)):
+        raise Problem(*too_small)
+    return spec
+
+
+def seconds_left(job: JobView, finish_within: float, now: float) -> float:
+    """Refuses a deadline that has passed. It was meant to count from now, and would buy dedicated nodes at once."""
+    submitted = job.status.rerun_time or job.body["metadata"]["creationTimestamp"]
+    age = now - datetime.fromisoformat(submitted).timestamp()
+    if finish_within <= age:
+        enough = format_duration(math.ceil((age + finish_within) / 60) * 60)
+        cause = f"a deadline counts from the job's submission or rerun, which was {format_duration(round(age))} ago"
+        advice = f"for {format_duration(finish_within)} from now, give --deadline {enough}"
+        raise click.ClickException(f"{cause}; {advice}")
+    return finish_within - age
