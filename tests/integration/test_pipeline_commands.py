@@ -1,5 +1,7 @@
 """Mending a pipeline with the commands."""
 
+import pytest
+
 from tests.support.cluster import JOB, condition
 from tests.support.storage import storage_for
 

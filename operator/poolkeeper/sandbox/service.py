@@ -1,6 +1,7 @@
 """Starts and stops the programs that the sandbox runs in the background."""
 
 import asyncio
+import atexit
 import contextlib
 import signal
 import socket
@@ -25,9 +26,21 @@ os.execvp(sys.argv[1], sys.argv[1:])
 
 
 def free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        addresses = [stack.enter_context(socket.create_server((LOOPBACK, 0))).getsockname() for _ in range(count)]
-        return [port for _, port in addresses]
+    """On Linux the ports stay reserved until this process ends, so that no connection takes one meanwhile.
+
+    Linux lets a server with SO_REUSEADDR listen on a port that is bound, as long as nothing else listens there.
+    """
+    sockets = [socket.socket() for _ in range(count)]
+    for reservation in sockets:
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind((LOOPBACK, 0))
+    ports = [reservation.getsockname()[1] for reservation in sockets]
+    for reservation in sockets:
+        if sys.platform == "linux":
+            atexit.register(reservation.close)
+        else:
+            reservation.close()
+    return ports
 
 
 class Service:
