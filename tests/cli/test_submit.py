@@ -221,6 +221,7 @@ def test_volumes_and_variables_from_secrets_become_fields():
         ("--volume .:/work", "use --files or poolkeeper cp"),
         ("--volume s3://refs:/ref", "SOURCE is gs://"),
         ("--replace --after job", "can't wait for itself"),
+        ("--volume gs://a:/data gs://b:/data/", "two volumes have the path /data"),
         ("--env-from-secret TOKEN", "takes NAME=SECRET:KEY"),
         ("--env-from-secret A=hub -e A=1", "A is given twice"),
     ],

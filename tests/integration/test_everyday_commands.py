@@ -20,7 +20,8 @@ async def test_set_changes_and_removes_only_the_named_fields(kube):
     await kube.job(resources={"cpu": 2}, parallelism=3, retries=1)
     before = await spec_of(kube)
     flags = ["--max-cost", "2.5", "--priority", "-1", "--mem", "4G", "--suspend", "--unset", "parallelism"]
-    assert await kube.poolkeeper("set", "job", *flags) == (0, "Job job is changed\n")
+    code, output = await kube.poolkeeper("set", "job", *flags)
+    assert code == 0 and output.startswith("Job job is changed\n")
     changed = {"maxCost": 2.5, "priority": -1, "suspend": True, "resources": before["resources"] | {"memory": "4Gi"}}
     del before["parallelism"]
     assert await spec_of(kube) == before | changed
@@ -33,7 +34,8 @@ async def test_the_command_that_a_capped_job_shows_lets_it_finish(kube):
     await kube.pool("azure", prices={"spot": 100, "dedicated": 100})
     await kube.job(maxCost=0.0001, expectedTaskDuration="1m")
     message = await kube.shows(JOB, "job", "Admitted", "MaxCostReached")
-    assert await kube.run(*shlex.split(message.partition("raise maxCost: ")[2])) == (0, "Job job is changed\n")
+    command = shlex.split(message.partition("raise maxCost: ")[2])
+    assert command[:2] == ["poolkeeper", "set"] and (await kube.run(*command))[0] == 0
     await kube.succeeded()
 
 
@@ -65,11 +67,14 @@ async def test_delete_waits_for_the_tasks_to_end_and_a_misspelt_name_deletes_not
     await kube.pool()
     await kube.job(script=tasks.gate())
     await kube.job("other")
+    await kube.job("later", after=[{"job": "job"}])
     await kube.running(1)
     assert (await kube.poolkeeper("delete", "job", "typo"))[0] == 1
     assert "deletionTimestamp" not in (await kube.get(JOB, "job"))["metadata"]
-    assert await kube.poolkeeper("delete", "job", "other", "job") == (0, "Job job is deleted\nJob other is deleted\n")
-    assert await kube.list(JOB) == []
+    code, output = await kube.poolkeeper("delete", "job", "other", "job")
+    assert code == 0 and output.startswith("Warning: job later comes after the deleted job job")
+    assert output.endswith("\nJob job is deleted\nJob other is deleted\n")
+    assert [job["metadata"]["name"] for job in await kube.list(JOB)] == ["later"]
 
 
 async def test_replace_runs_the_new_sheet_and_a_refused_job_leaves_the_old_one(kube, tmp_path):
@@ -85,9 +90,16 @@ async def test_replace_runs_the_new_sheet_and_a_refused_job_leaves_the_old_one(k
     sheet.write_text("liver\n")
     assert (await submit("old"))[0] == 0
     old_uid = (await kube.get(JOB, "job"))["metadata"]["uid"]
-    sheet.write_text("liver\nlung\n")
-    code, output = await submit("new", "--outputs", "../out")
-    assert code == 1 and (await kube.get(JOB, "job"))["metadata"]["uid"] == old_uid, output
+    sheet.write_text("lung\n")
+    for flags, message in {
+        (): "holds the results of 1 task that the new job lacks, such as liver",
+        ("--outputs", "../out"): "outputs",
+        ("--after", "typo"): "Job job was not replaced",
+    }.items():
+        code, output = await submit("new", *flags)
+        assert code == 1 and message in output
+        assert (await kube.get(JOB, "job"))["metadata"]["uid"] == old_uid
+    sheet.write_text("lung\nliver\n")
     assert (await submit("new"))[0] == 0
     assert [(storage.folder / "out" / name).read_text() for name in ("liver", "lung")] == ["new\n"] * 2
     async with kube.client() as client:

@@ -16,13 +16,18 @@ if TYPE_CHECKING:
 @with_client
 async def delete(client: "Client", names: tuple[str, ...], wait: bool) -> None:
     """Delete ArrayJobs, and end their tasks. Their records go, and their results stay on the storage."""
-    from poolkeeper.client import deletion
+    from poolkeeper.cli.deleting import warn_of_later_jobs
+    from poolkeeper.client import Problem, deletion
 
     # All are looked up first, so that a misspelt name deletes nothing.
-    found = [await client.job(name) for name in names]
+    try:
+        found = [await client.job(name) for name in names]
+    except Problem as problem:
+        raise click.ClickException(f"{problem}; nothing was deleted") from None
     jobs = {job.uid: job for job in found}.values()
     for job in jobs:
         await deletion.delete(client.access, job)
+    await warn_of_later_jobs(client, found)
     for job in jobs:
         if wait:
             await deletion.wait_until_gone(client.access, job)

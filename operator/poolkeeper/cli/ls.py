@@ -22,7 +22,7 @@ async def ls(client: "Client", place: str, is_long: bool, recursive: bool) -> in
       poolkeeper ls mypool:             the top, without the storage's .poolkeeper folder
       poolkeeper ls -lR mypool:results
 
-    Exit 1 if the path doesn't exist, or if anything in it can't be listed.
+    Patterns such as *.txt are not expanded. Exit 1 if the path doesn't exist, or if anything in it can't be listed.
     """
     from poolkeeper.cli.storage_listing import print_listing
 

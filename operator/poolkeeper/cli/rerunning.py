@@ -115,7 +115,10 @@ def _report(job: JobView, tasks: AbstractBitMap, downstream: Iterable[str]) -> N
         for line in downstream:
             click.echo(line)
     if job.spec.get("suspend"):
-        click.echo(f"Warning: job {job.name} is suspended, so no task starts until you set suspend to false", err=True)
+        click.echo(
+            f"Warning: job {job.name} is suspended, so no task starts until: poolkeeper set {job.name} --resume",
+            err=True,
+        )
     if tasks and (failed := job.condition("Failed")):
         click.echo(printable(f"Warning: it has failed again at once: {failed.message}"), err=True)
     if changed := job.condition("SourceChanged"):

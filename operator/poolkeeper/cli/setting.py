@@ -1,5 +1,7 @@
 """Checks and makes the changes of `poolkeeper set`, and says what they mean."""
 
+import asyncio
+import contextlib
 import math
 from collections.abc import Mapping
 from datetime import datetime
@@ -11,9 +13,12 @@ from pydantic import ValidationError
 from poolkeeper.api.job import JobSpec
 from poolkeeper.api.model import explain
 from poolkeeper.api.units import format_duration
+from poolkeeper.cli.text import printable
 from poolkeeper.client import Client, JobView, Problem
 from poolkeeper.clock import Clock
 from poolkeeper.jobs import mistakes
+
+_SECONDS_FOR_OPERATOR = 2.0
 
 
 async def change_job(client: Client, name: str, changes: Mapping[str, Any]) -> None:
@@ -29,8 +34,22 @@ async def change_job(client: Client, name: str, changes: Mapping[str, Any]) -> N
     click.echo(f"Job {job.name} is changed")
     if left is not None:
         click.echo(f"It is due in {format_duration(round(left))}")
-    if job.has_ended and changes.keys() != {"ttlSecondsAfterFinished"}:
+    if not job.has_ended:
+        await _say_why_it_waits(client, edited)
+    elif changes.keys() != {"ttlSecondsAfterFinished"}:
         click.echo(f"It has ended, so nothing runs until: poolkeeper rerun {job.name}")
+    elif (ttl := changes["ttlSecondsAfterFinished"]) is not None:
+        click.echo(f"It is deleted {format_duration(ttl)} after its end, which was at {job.status.completion_time}")
+
+
+async def _say_why_it_waits(client: Client, job: JobView) -> None:
+    """Gives the operator a moment, since a change can stall a job, or fail to free it."""
+    with contextlib.suppress(Problem, TimeoutError):
+        async with asyncio.timeout(_SECONDS_FOR_OPERATOR):
+            job = await client.wait_until_observed(job)
+        for condition in job.status.conditions:
+            if condition.type == "Admitted" and condition.status == "False":
+                click.echo(printable(f"{condition.reason}: {condition.message}"), err=True)
 
 
 def _spec_after(job: JobView, changes: Mapping[str, Any]) -> JobSpec:

@@ -13,7 +13,7 @@ import yaml
 
 from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem, Reason
-from poolkeeper.cli import following, local_files, task_inputs
+from poolkeeper.cli import following, local_files, replacing, task_inputs
 from poolkeeper.cli.local_files import Sources
 from poolkeeper.cli.queue_flags import queue_fields
 from poolkeeper.cli.task_flags import task_fields
@@ -96,7 +96,7 @@ class Request:
             "matrix": self._matrix,
             "after": [{"job": job, "when": when} for name, when in _WHEN.items() for job in flags[name]],
             "env": task_inputs.variables(flags),
-            "volumes": [task_inputs.volume(text) for text in flags["volume"]],
+            "volumes": task_inputs.volumes(flags["volume"]),
         }
         stated = {name: value for name, value in optional.items() if value}
         return spec | queue_fields(flags) | stated | {"command": list(flags["command"])} | task_fields(flags)
@@ -146,13 +146,17 @@ class Request:
             self._print_manifests(submission, stated_namespace)
             return 0
         await self._require_matching_tasks(client, submission)
-        job = await client.create(submission, replace=flags["replace"])
+        tasks = submission.tasks or tasks
+        missing = await self._missing(client)
+        if flags["replace"]:
+            await replacing.make_way_for(client, submission, tasks, missing)
+        job = await client.create(submission)
         sheet_content = self._sheet.as_bytes if self._sheet else None
         self._sources.remember(job.body["metadata"]["uid"], sheet_content, self._files)
-        tasks = submission.tasks or tasks
         with_tasks = f" with {_tasks(tasks)}" if tasks else ""
         click.echo(f"Submitted job {job.name}{with_tasks}")
-        await self._warn_of_missing(client)
+        for description in missing:
+            click.echo(f"Warning: {description}\nIf that is a typo, submit again with --replace", err=True)
         if flags["wait"] or flags["timeout"] is not None:
             return await following.follow(client, job, flags["timeout"], as_json=False)
         await _warn_if_refused(client, job)
@@ -176,27 +180,28 @@ class Request:
                 ):
                     raise click.ClickException(printable(why))
 
-    async def _warn_of_missing(self, client: Client) -> None:
-        """Warns of pools and upstream jobs that don't exist. That is no error: the job waits until they are created."""
+    async def _missing(self, client: Client) -> list[str]:
+        """Describes the pools and upstream jobs that don't exist. A job waits until they are created."""
         wanted = {
             names.POOL_KIND: self._pools,
             names.JOB_KIND: [job for name in _WHEN for job in self._flags[name]],
         }
         cluster = client.access.cluster
+        missing = []
         with contextlib.suppress(Problem):
             for kind, wanted_names in wanted.items():
                 for name in wanted_names:
                     if await cluster.read(kind, client.namespace, name) is None:
                         existing = [meta["name"] async for meta in cluster.list_metadata(kind, client.namespace)]
-                        advice = "If that is a typo, submit again with --replace"
-                        click.echo(f"Warning: {not_found(kind, name, existing)}\n{advice}", err=True)
+                        missing.append(not_found(kind, name, existing))
+        return missing
 
 
 async def _only_pool(client: Client) -> str:
     listed = client.access.cluster.list_metadata(names.POOL_KIND, client.namespace)
     pools: list[str] = [meta["name"] async for meta in listed if not meta.get("deletionTimestamp")]
     if not pools:
-        raise click.UsageError(f"namespace {client.namespace} has no pool; create one, or name it with --pool")
+        raise click.UsageError(f"namespace {client.namespace} has no pool; create one, or choose a namespace with -n")
     if len(pools) > 1:
         raise click.UsageError(f"choose with --pool among: {', '.join(sorted(pools))}")
     return pools[0]

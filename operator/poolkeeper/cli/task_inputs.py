@@ -1,5 +1,6 @@
 """Turns the flags for a task's variables and volumes into fields of a spec."""
 
+import posixpath
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -31,7 +32,16 @@ def variables(flags: Mapping[str, Any]) -> list[dict[str, Any]]:
     return [{"name": name, **source} for name, source in env.items()]
 
 
-def volume(text: str) -> dict[str, Any]:
+def volumes(texts: Sequence[str]) -> list[dict[str, Any]]:
+    by_path: dict[str, dict[str, Any]] = {}
+    for volume in map(_volume, texts):
+        path = posixpath.normpath(volume["mountPath"])
+        if by_path.setdefault(path, volume) != volume:
+            raise click.UsageError(f"two volumes have the path {path}")
+    return list(by_path.values())
+
+
+def _volume(text: str) -> dict[str, Any]:
     """Reads SOURCE:/PATH, with :ro or :rw at the end if it has one, as in Docker's --volume."""
     source, _, mount_path = text.removesuffix(":ro").removesuffix(":rw").rpartition(":")
     fields: dict[str, Any] = {"mountPath": mount_path}

@@ -124,11 +124,9 @@ class Client:
         path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
         return bool((await self.access.connection.request("POST", path, review))["status"]["allowed"])
 
-    async def create(self, submission: "Submission", *, replace: bool = False) -> JobView:
+    async def create(self, submission: "Submission") -> JobView:
         from poolkeeper.client import creation
 
-        if replace:
-            await creation.make_way_for(self.access, submission)
         return await creation.create(self.access, submission)
 
     async def watch(self, name: str | JobView) -> AsyncIterator[JobView]:
@@ -247,12 +245,12 @@ class Client:
         options = {"rerun": number} | {flag: value or None for flag, value in flags.items()}
         rerun_fields = {"rerun": number, "rerunOptions": options if any(flags.values()) else None, "cancel": None}
         job = await self.edit(job, {**changes, **rerun_fields})
-        job = await self._wait_until_observed(job)
+        job = await self.wait_until_observed(job)
         if refused := job.condition(ConditionType.RERUN_REFUSED):
             raise Problem(Reason(refused.reason), f"nothing was rerun: {refused.message}")
         return job
 
-    async def _wait_until_observed(self, job: JobView) -> JobView:
+    async def wait_until_observed(self, job: JobView) -> JobView:
         try:
             async with asyncio.timeout(_OPERATOR_TIMEOUT_SECONDS):
                 while not job.is_current:

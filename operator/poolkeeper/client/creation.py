@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.backends.kube_api import CONFLICT, ApiError, config_map_path, job_as_owner
-from poolkeeper.client import deletion
 from poolkeeper.client.job_view import JobView
 from poolkeeper.client.session import Session
 from poolkeeper.client.submission import Submission, data_fields
@@ -49,16 +48,9 @@ async def create(session: Session, submission: Submission) -> JobView:
     return job
 
 
-async def make_way_for(session: Session, submission: Submission) -> None:
-    """Deletes the job that has the submission's name, if any, and waits until it has gone.
-
-    Everything that could refuse the new job is asked first, so that a mistake doesn't cost the old one.
-    """
-    name = submission.job["metadata"]["name"]
-    body = await session.cluster.read(names.JOB_KIND, session.namespace, name)
-    if body is None:
-        return
-    old_job = JobView(body)
+async def prepare_to_replace(session: Session, old_job: JobView, submission: Submission) -> None:
+    """Raises `Problem` if the new job would be refused once the old one has gone. Frees the ConfigMaps for reuse."""
+    name = old_job.name
     user_name = await session.user_name()
     if old_job.owner not in (None, user_name):
         advice = f"choose another name, or delete that job with: poolkeeper delete {name}"
@@ -68,8 +60,6 @@ async def make_way_for(session: Session, submission: Submission) -> None:
         await _create_job(session, submission.with_owner(user_name).job, dry_run=True)
     for config_map in submission.config_maps:
         await _release_config_map(session, config_map["metadata"]["name"], old_job)
-    await deletion.delete(session, old_job)
-    await deletion.wait_until_gone(session, old_job)
 
 
 async def _release_config_map(session: Session, name: str, job: JobView) -> None:

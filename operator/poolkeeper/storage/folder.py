@@ -109,8 +109,10 @@ class FolderStore(Store):
                 self._unlistable(found)
             elif stat.S_ISDIR(found.st_mode):
                 children.folders.add(path)
-            else:
+            elif stat.S_ISREG(found.st_mode):
                 children.files.append(_entry(path, found))
+            else:
+                self._unlistable(Problem(Reason.STORAGE_UNUSABLE, f"{self.url(path)} is neither a file nor a folder"))
         return children
 
     def _look_up(self, path: str) -> os.stat_result | Problem:
