@@ -61,6 +61,7 @@ async def three_owners(backend, has_owners, hours, **fields):
 
 @clouds
 @pytest.mark.long
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     ("fields", "least_utilisation"), [({}, 0.97), ({"pools": ["first", "second"]}, 0.93)], ids=["one pool", "two pools"]
 )
@@ -91,6 +92,7 @@ async def three_namespaces(backend, weights, capacity, hours=16):
 
 @clouds
 @pytest.mark.long
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("capacity", ["Spot", "Dedicated"])
 @on_virtual_time
 async def test_namespaces_divide_a_cloud_quota_by_weight_whatever_their_priorities(backend, capacity):

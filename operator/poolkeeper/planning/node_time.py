@@ -72,9 +72,13 @@ def _linger(after: NodeCount, gap: Gap) -> float:
     """Return how long nodes stayed after their last try. The last node to leave did so with the last resize."""
     last_uses = sorted(use.last for use in gap.node_uses if not use.was_preempted)
     gone = len(last_uses) - after.spot - after.dedicated
-    if gone < 1 or not last_uses[gone - 1] < gap.steady_since < after.at:
+    if gone < 1:
         return gap.linger
-    return min(gap.steady_since - last_uses[gone - 1], 2 * gap.linger)
+    last_use = last_uses[gone - 1]
+    if last_use < gap.steady_since < after.at:
+        return min(gap.steady_since - last_use, 2 * gap.linger)
+    # The time of the resize is not known, but the node had left when the gap ended.
+    return min(gap.linger, max(0.0, after.at - last_use))
 
 
 def _removal_time(use: NodeUse, gap: Gap) -> float:
