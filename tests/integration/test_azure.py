@@ -17,6 +17,7 @@ WRITES = ("create", "update", "replace", "enable", "disable", "delete", "resize"
 
 @pytest.mark.parametrize("strategy", ["Replace", "Shed"])
 @pytest.mark.parametrize("contrary", [False, True], ids=["usual", "contrary"])
+@pytest.mark.long
 async def test_a_pool_recovers_from_preemption_and_its_dead_nodes_go(kube, azure, tasks, strategy, contrary):
     if contrary:
         for switch in (
@@ -44,6 +45,7 @@ async def test_a_pool_recovers_from_preemption_and_its_dead_nodes_go(kube, azure
     assert not azure.pools and not azure.jobs
 
 
+@pytest.mark.long
 async def test_dedicated_nodes_cover_a_shortage_and_leave_when_spot_is_back(kube, azure):
     azure.behaviour.spot_capacity = 0
     fallback = {"fallback": "WhenShort", "fallbackAfter": "1s", "maxDedicatedNodes": 2}

@@ -348,6 +348,7 @@ async def test_as_argo_cd_renders_it_nothing_that_holds_jobs_is_pruned_and_no_tw
     assert POLICY not in made
 
 
+@pytest.mark.long
 async def test_a_standby_replica_is_healthy_and_takes_over(release):
     kube = await Namespace(release.sandbox, "replicated").open()
     await release.install(replicas=2, namespaces=[kube.name])

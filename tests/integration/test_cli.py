@@ -100,6 +100,7 @@ async def test_a_user_who_may_read_only_jobs_sees_records_and_failures(kube, ope
     assert [[row[key] for key in keys] for row in json.loads(rows)] == expected
 
 
+@pytest.mark.long
 async def test_a_corrected_sheet_is_noticed_and_reloaded(kube, cli, tasks):
     await kube.pool()
     await kube.config_map("sheet", {"txt": "a\nbad\n"})
@@ -122,6 +123,7 @@ async def test_a_corrected_sheet_is_noticed_and_reloaded(kube, cli, tasks):
     assert (spec["resources"]["memory"], spec["taskTimeout"]) == ("1Gi", "1h30m")
 
 
+@pytest.mark.long
 async def test_a_wait_off_a_terminal_says_why_and_times_out(kube, tmp_path):
     await kube.pool(name="genomics")
     (tmp_path / "items.txt").write_text("a\nb\n")

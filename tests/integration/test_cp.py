@@ -37,6 +37,7 @@ async def test_cp_reaches_the_folder_that_tasks_mount(kube, cp, tmp_path, backen
     assert code == 0 and output.endswith(f"no longer on the storage:\n  {tmp_path}/in/new\n")
 
 
+@pytest.mark.long
 async def test_cp_finds_credentials_or_says_what_is_missing(kube, cp, tmp_path, azure):
     lay(tmp_path, {"f": b"1"})
     principal = {"tenantId": azure.tenant_id, "clientId": azure.client_id, "clientSecret": azure.client_secret}

@@ -77,6 +77,7 @@ async def test_delete_waits_for_the_tasks_to_end_and_a_misspelt_name_deletes_not
     assert [job["metadata"]["name"] for job in await kube.list(JOB)] == ["later"]
 
 
+@pytest.mark.long
 async def test_replace_runs_the_new_sheet_and_a_refused_job_leaves_the_old_one(kube, tmp_path):
     storage = storage_for("local", kube)
     await kube.pool(storage=storage.spec)

@@ -95,6 +95,7 @@ async def test_a_full_disk_is_a_condition_and_costs_no_result(kube, operator, ta
     assert tasks.indexes.count(0) == 1
 
 
+@pytest.mark.long
 async def test_an_account_that_hangs_holds_up_no_other_pool(kube, azure):
     azure.behaviour.hang_rate = 1
     await kube.pool("azure", name="hung")
@@ -142,6 +143,7 @@ async def test_the_annotation_lets_a_blocked_object_go(kube, operator, tasks, go
     await eventually(lambda: all(job.has_ended for job in google.jobs.values()))
 
 
+@pytest.mark.long
 async def test_a_running_operator_outlives_a_restart_of_the_api_server(kube, tasks):
     await kube.pool()
     await kube.job(script=f"{tasks.note()}; {tasks.gate()}", count=12)
@@ -177,6 +179,7 @@ async def test_what_a_silent_watch_misses_is_found(kube, operator, proxy):
     await kube.gone(JOB, "blocked")
 
 
+@pytest.mark.long
 async def test_a_rotated_token_is_picked_up(kube, operator, tmp_path):
     plane, kubeconfig = kube.sandbox.control_plane, tmp_path / "kubeconfig"
 

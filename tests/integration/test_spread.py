@@ -3,6 +3,8 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from tests.support.cluster import JOB, POOL, eventually
 from tests.support.storage import storage_for
 
@@ -46,6 +48,7 @@ async def test_local_pools_share_a_job_without_ending_or_repeating_each_others_t
     assert sorted(tasks.indexes) == [0, 1]
 
 
+@pytest.mark.long
 async def test_the_example_resumes_from_its_checkpoint_which_goes_after_the_success(kube, google):
     storage = storage_for("google", kube)
     await kube.kubectl("apply", "-f-", stdin=EXAMPLE.read_text().replace("gs://my-bucket/work", storage.spec["url"]))
