@@ -1,12 +1,15 @@
-"""Credentials from a service-account key that never make a network call of their own."""
+"""Loads Google credentials from a service-account key or a user's own login, without a network call."""
 
 import json
+import os
 import re
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from typing import Any
 
 from google.auth import crypt, jwt
 from google.auth.credentials import Credentials
+from google.oauth2 import credentials as user_credentials
 
 SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 TOKEN_LIFETIME = timedelta(hours=1)
@@ -66,6 +69,24 @@ def key_credentials(key_json: str) -> Credentials:
     except Exception:  # the type depends on the crypto backend, and the text may quote the key
         raise ValueError("the key's private_key is not an unencrypted RSA key in PEM form") from None
     return SelfSignedCredentials(signer, key["client_email"])
+
+
+def own_credentials() -> Credentials:
+    """The login that gcloud has stored, or the key that the usual variable names. Raises ValueError without one.
+
+    `google.auth.default` reads the same files, but without them it goes on to probe for a metadata server.
+    """
+    gcloud_folder = Path(os.environ.get("CLOUDSDK_CONFIG") or "~/.config/gcloud").expanduser()
+    file = os.environ.get("GOOGLE_APPLICATION_CREDENTIALS") or gcloud_folder / "application_default_credentials.json"
+    try:
+        text = Path(file).read_text()
+    except OSError:
+        raise ValueError(f"there is no Google login in {file}; run: gcloud auth application-default login") from None
+    login = _parse(text)
+    if login.get("type") == "authorized_user":
+        credentials: Credentials = user_credentials.Credentials.from_authorized_user_info(login)
+        return credentials
+    return key_credentials(text)
 
 
 def _parse(key_json: str) -> dict[str, Any]:

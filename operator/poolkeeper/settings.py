@@ -41,6 +41,9 @@ class Settings(BaseSettings):
     identity_grants: _Grants = []
     """Who may use the operator's own cloud identity: NAMESPACE/azure/ACCOUNT.REGION or NAMESPACE/google/PROJECT,
     comma-separated."""
+    own_login: bool = False
+    """Let every pool without a Secret use this user's `az` or `gcloud` login. Only for an operator with one user, as
+    under `poolkeeper up`."""
     installation: Annotated[str, Field(pattern=r"^[a-z0-9-]{1,63}$")] | None = None
     """The uid of the ElasticPool CRD, for an operator that may not read it. It marks this installation's cloud
     objects, so that orphans can be found."""
@@ -48,6 +51,8 @@ class Settings(BaseSettings):
     """Port of /metrics and /healthz."""
     metrics_host: str = "127.0.0.1"
     """Address that the metrics port listens on."""
+    metrics_socket: Path | None = None
+    """Serve /metrics and /healthz on this Unix socket, in place of the port."""
     log_format: Literal["plain", "json"] = "plain"
     """How log lines look."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
@@ -74,3 +79,7 @@ class Settings(BaseSettings):
     """Where Google quotas are read."""
     google_logging_endpoint: str = "https://logging.googleapis.com"
     """Where the output of Google tasks is read."""
+
+    def grants(self, identity_grant: str) -> bool:
+        """Whether a pool may use this process's own cloud identity."""
+        return self.own_login or identity_grant in self.identity_grants

@@ -5,7 +5,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from poolkeeper.kube.connection import Connection, KubeLogin
+from poolkeeper.kube.connection import Connection
+from poolkeeper.kube.login import KubeLogin
 
 
 @pytest.fixture

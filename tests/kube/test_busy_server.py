@@ -10,6 +10,7 @@ import pytest
 from poolkeeper.api import names
 from poolkeeper.backends.kube_api import ApiError
 from poolkeeper.kube.connection import Connection
+from poolkeeper.kube.login import KubeLogin
 from poolkeeper.kube.listing import list_objects
 from tests.support.rig import on_virtual_time
 
@@ -44,14 +45,14 @@ def throttling(times, retry_after):
 @on_virtual_time
 async def test_a_throttled_call_goes_again_when_the_server_says():
     server = throttling(2, "4")
-    assert await Connection(server).request("GET", "/") == {"ok": True}
+    assert await Connection(server, KubeLogin()).request("GET", "/") == {"ok": True}
     assert server.asked_at == [0, 4, 8]
 
 
 @on_virtual_time
 async def test_a_long_pause_fails_the_call_and_holds_back_the_next():
     server = throttling(1, "45")
-    connection = Connection(server)
+    connection = Connection(server, KubeLogin())
     for _ in range(2):
         with pytest.raises(ApiError, match="429"):
             await connection.request("GET", "/")
@@ -65,7 +66,7 @@ async def test_a_long_pause_fails_the_call_and_holds_back_the_next():
 async def test_a_server_that_always_throttles_gets_a_call_a_second_at_most(retry_after):
     server = throttling(1000, retry_after)
     with pytest.raises(ApiError, match="429"):
-        await Connection(server).request("GET", "/")
+        await Connection(server, KubeLogin()).request("GET", "/")
     assert len(server.asked_at) == len(set(server.asked_at))
 
 
@@ -77,5 +78,5 @@ async def test_a_list_that_times_out_goes_on_in_smaller_pages():
         await asyncio.sleep(end - start)
         return 200, {}, {"items": list(range(start, end)), "metadata": {"continue": str(end) if end < 200 else ""}}
 
-    listed = list_objects(Connection(Server(answer)), names.JOB_KIND, None)
+    listed = list_objects(Connection(Server(answer), KubeLogin()), names.JOB_KIND, None)
     assert [item async for item in listed] == list(range(200))

@@ -7,7 +7,7 @@ from poolkeeper.backends.kube_api import ApiError
 from poolkeeper.backends.kubernetes.output import PodOutputReader
 from poolkeeper.client.session import Session
 from poolkeeper.jobs.snapshot import JobRef
-from poolkeeper.kube.connection import KubeLogin
+from poolkeeper.kube.login import KubeLogin
 
 
 def read_job(connection):

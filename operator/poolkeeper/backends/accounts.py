@@ -85,7 +85,7 @@ def _retrieve_exception(read: asyncio.Future[Any]) -> None:
 
 def require_identity_grant(settings: Settings, pool: Pool, account: str) -> None:
     grant = f"{pool.namespace}/{pool.spec.backend}/{account}"
-    if grant not in settings.identity_grants:
+    if not settings.grants(grant):
         raise Problem(
             Reason.IDENTITY_NOT_ALLOWED,
             f"set credentialsSecret, or have {grant} added to the operator's identity grants",

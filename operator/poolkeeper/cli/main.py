@@ -8,6 +8,8 @@ from click.shell_completion import CompletionItem
 
 # Each command is in the module of its name. Importing them all would take seconds, so their one-line help is here.
 COMMANDS = {
+    "up": "Start poolkeeper on this machine, with no cluster.",
+    "down": "Stop it again. Jobs and results are kept.",
     "submit": "Create an ArrayJob from a command, a sheet and scripts.",
     "list": "List jobs with their progress, time left and cost, or pools.",
     "status": "Show a job's progress, what it used, and what failed.",
@@ -28,7 +30,7 @@ COMMANDS = {
     "run": "Run the operator.",
 }
 # For each optional module, the extra that installs it.
-_EXTRAS = {"rattler": "sandbox", "cryptography": "sandbox", "matplotlib": "plot"}
+_EXTRAS = {"matplotlib": "plot"}
 
 
 class _LazyGroup(click.Group):

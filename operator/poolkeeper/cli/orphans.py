@@ -27,7 +27,6 @@ from poolkeeper.controller.secrets import Secrets
 from poolkeeper.jobs.pool import Pool
 from poolkeeper.kube.installation import CRD, read_installation
 from poolkeeper.kube.listing import list_objects
-from poolkeeper.settings import Settings
 
 
 @dataclass
@@ -159,7 +158,7 @@ async def orphans(
     It searches the accounts that pools name, for what this installation made. Exit 1 if part of that failed.
     """
     manifests = [read_manifests([file]) for file in files]
-    context = Context(Settings(), installation=await _installation(client.access, installation))
+    context = Context(client.access.cloud_settings(), installation=await _installation(client.access, installation))
     search = _Search(client.access, None if all_namespaces else client.namespace)
     try:
         await search.run(context, manifests, remove)

@@ -22,7 +22,7 @@ def sandbox(folder: Path, no_operator: bool, containers: bool) -> None:
 
 
 async def _serve(folder: Path, with_operator: bool, containers: bool) -> None:
-    # These imports need the sandbox extra, and --help must work without it.
+    # These imports take a while, and --help needs none of them.
     from poolkeeper.sandbox.containers import Engine
     from poolkeeper.sandbox.sandbox import open_sandbox
 

@@ -20,8 +20,9 @@ from poolkeeper.client.session import Session
 from poolkeeper.client.sheet_file import SheetFile
 from poolkeeper.client.usage_sums import UsageReport
 from poolkeeper.kube.cluster import collection_path
-from poolkeeper.kube.connection import Connection, KubeLogin
+from poolkeeper.kube.connection import Connection
 from poolkeeper.kube.listing import list_objects
+from poolkeeper.kube.login import KubeLogin
 from poolkeeper.storage.transfer import CopyTotals
 
 if TYPE_CHECKING:
@@ -297,7 +298,7 @@ def require_rerunnable(job: JobView, reload: bool, indexes: str | None, all_task
 async def connect(
     namespace: str | None = None, context: str | None = None, kubeconfig: str | None = None
 ) -> AsyncIterator[Client]:
-    """Opens a `Client`. The arguments mean what kubectl's flags do, and have the same defaults."""
-    login = KubeLogin(context, kubeconfig)
+    """Opens a `Client`. The arguments mean what kubectl's flags do. With no other cluster, it uses that of `up`."""
+    login = KubeLogin.for_user(context, kubeconfig)
     async with contextlib.aclosing(await Connection.open(login)) as connection:
         yield Client(Session(connection, login, namespace or login.default_namespace()))

@@ -19,7 +19,6 @@ from poolkeeper.jobs import launcher
 from poolkeeper.jobs.ledger import Ledger
 from poolkeeper.jobs.snapshot import JobRef
 from poolkeeper.jobs.task_events import Outcome
-from poolkeeper.settings import Settings
 
 # Cloud Logging allows a whole project one call a second.
 _POLL_SECONDS = 2.0
@@ -97,7 +96,9 @@ class JobOutput:
             if logs:
                 message += f". The output was at: {logs}"
             raise Problem(problem.cause.reason, message) from None
-        return await PROVIDERS[pool.spec.backend].open_output(pool, secret_reader(session), Context(Settings()))
+        return await PROVIDERS[pool.spec.backend].open_output(
+            pool, secret_reader(session), Context(session.cloud_settings())
+        )
 
     async def _pools_of(self, task: int, attempt: int | None, rerun: int) -> list[str]:
         """The pools in which the try may have run, the likeliest first. An interrupted try can have been in several."""

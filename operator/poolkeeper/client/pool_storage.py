@@ -37,7 +37,7 @@ async def open_pool_storage(
         yield await _local_store(session, pool, unlistable, request)
         return
     storage = pool.spec.storage
-    settings = Settings()
+    settings = session.cloud_settings()
     if storage is None:
         field = "persistentVolumeClaim" if pool.spec.kubernetes else "url"
         raise Problem(Reason.STORAGE_UNUSABLE, f"pool {pool.name} has no storage; set its spec.storage.{field}")
@@ -102,7 +102,7 @@ async def _secret(session: Session, pool: Pool, settings: Settings) -> dict[str,
             if all(map(secret.get, _PRINCIPAL_KEYS)):
                 return {key: secret[key] for key in _PRINCIPAL_KEYS}
             cause = f"Secret {name} opens only the Batch account"
-    if (grant := _identity_grant(pool)) not in settings.identity_grants:
+    if not settings.grants(grant := _identity_grant(pool)):
         advice = (
             "Set storage.credentialsSecret to a Secret that you may read, "
             f"or use your own cloud login with POOLKEEPER_IDENTITY_GRANTS={grant}"

@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 from collections.abc import AsyncIterator, Sequence
+from typing import TYPE_CHECKING
 
 from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem, Reason
@@ -13,7 +14,11 @@ from poolkeeper.backends.kube_api import FORBIDDEN, ApiError, explaining_forbidd
 from poolkeeper.client.job_view import JobView
 from poolkeeper.controller.cluster import Body
 from poolkeeper.kube.cluster import KubeCluster
-from poolkeeper.kube.connection import Connection, KubeLogin
+from poolkeeper.kube.connection import Connection
+from poolkeeper.kube.login import KubeLogin
+
+if TYPE_CHECKING:
+    from poolkeeper.settings import Settings
 
 _OPERATOR_LABEL = "app.kubernetes.io/name=poolkeeper"
 _CHUNK_BYTES = 2**18
@@ -34,6 +39,12 @@ class Session:
         self.cluster = KubeCluster(connection)
         self._user_name: str | None = None
         self._review_lock = asyncio.Lock()
+
+    def cloud_settings(self) -> "Settings":
+        """The settings for this process's own calls to a cloud. Under `poolkeeper up` it has the operator's login."""
+        from poolkeeper.settings import Settings
+
+        return Settings(own_login=True) if self.login.home else Settings()
 
     async def user_name(self) -> str:
         """The name by which the API server knows the caller. It is asked once, even by concurrent submits."""

@@ -3,20 +3,17 @@
 import asyncio
 import contextlib
 import json
-import os
 from collections.abc import AsyncIterator, Iterator
-from dataclasses import dataclass
 from http import HTTPStatus
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
 import aiohttp
-import yaml
-from kubernetes.aio import client, config
+from kubernetes.aio import client
 
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.backends.kube_api import JSON, ApiError, Json
+from poolkeeper.kube.login import KubeLogin
 
 _TIMEOUT = 10.0
 _CONNECTIONS = 24
@@ -26,7 +23,6 @@ _SHORTEST_PAUSE = 1.0
 _LONGEST_PAUSE = 60.0
 # A watch that has gone silent is noticed once it should have ended.
 _WATCH_SECONDS = 20
-_POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 
 
 class ApiTimeout(Problem):
@@ -35,52 +31,6 @@ class ApiTimeout(Problem):
 
 class _Throttled(ApiError):
     """The API server did not take the call, and said when to try again."""
-
-
-@dataclass(frozen=True)
-class KubeLogin:
-    """Says which credentials to use, as kubectl's `--context` and `--kubeconfig` do.
-
-    With neither, it uses the pod's service account in a cluster, and else the current context.
-    """
-
-    context: str | None = None
-    kubeconfig: str | None = None
-
-    @property
-    def _file(self) -> str | None:
-        return self.kubeconfig or os.environ.get("KUBECONFIG")
-
-    @property
-    def _is_in_cluster(self) -> bool:
-        return "KUBERNETES_SERVICE_HOST" in os.environ and not (self._file or self.context)
-
-    @property
-    def kubectl_flags(self) -> list[str]:
-        return [f"--{name}={value}" for name, value in vars(self).items() if value]
-
-    async def load(self) -> client.Configuration:
-        configuration = client.Configuration()
-        try:
-            if self._is_in_cluster:
-                config.load_incluster_config(configuration)
-            else:
-                await config.load_kube_config(self._file, self.context, client_configuration=configuration)
-        except (config.ConfigException, OSError, yaml.YAMLError) as error:
-            raise Problem(Reason.KUBERNETES_UNAVAILABLE, f"no usable kubeconfig: {error}") from None
-        # Ignore the environment, as kopf does. Looking for proxies and .netrc would also cost a thread on every
-        # request.
-        configuration.client_session_kwargs = {"trust_env": False}
-        return configuration
-
-    def default_namespace(self) -> str:
-        with contextlib.suppress(config.ConfigException, OSError):
-            if self._is_in_cluster:
-                return _POD_NAMESPACE.read_text().strip()
-            contexts, current = config.list_kube_config_contexts(self._file)
-            chosen = next((context for context in contexts if context["name"] == self.context), current)
-            return str(chosen["context"].get("namespace", "default"))
-        return "default"
 
 
 async def authorization_of(configuration: client.Configuration) -> str:
@@ -113,8 +63,9 @@ class _Client(client.ApiClient):
 class Connection:
     """Sends JSON requests and watches to the API server, and waits when the server throttles."""
 
-    def __init__(self, api: client.ApiClient) -> None:
+    def __init__(self, api: client.ApiClient, login: KubeLogin) -> None:
         self.api = api
+        self._login = login
         # Set from Retry-After. The pause holds for every call but the Lease's, since the server throttles by user.
         self._paused_until = 0.0
 
@@ -126,7 +77,7 @@ class Connection:
         configuration.connection_pool_maxsize = sockets
         api = _Client(configuration)
         api.login = login
-        return cls(api)
+        return cls(api, login)
 
     async def request(
         self,
@@ -210,6 +161,8 @@ class Connection:
             yield
         except (aiohttp.ClientError, TimeoutError) as error:
             message = f"can't reach the Kubernetes API at {self.api.configuration.host}: {type(error).__name__}"
+            if home := self._login.home:
+                message = home.why_unreachable()
             failure = ApiTimeout if isinstance(error, TimeoutError) else Problem
             raise failure(Reason.KUBERNETES_UNAVAILABLE, message) from None
 

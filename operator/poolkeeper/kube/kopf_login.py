@@ -4,7 +4,8 @@ from typing import Any
 
 import kopf
 
-from poolkeeper.kube.connection import KubeLogin, authorization_of
+from poolkeeper.kube.connection import authorization_of
+from poolkeeper.kube.login import KubeLogin
 
 
 async def kopf_login(**_: Any) -> kopf.ConnectionInfo:

@@ -30,11 +30,14 @@ async def serve(
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
     await runner.setup()
     try:
-        await web.TCPSite(runner, settings.metrics_host, settings.metrics_port).start()
+        if settings.metrics_socket:
+            await web.UnixSite(runner, settings.metrics_socket).start()
+        else:
+            await web.TCPSite(runner, settings.metrics_host, settings.metrics_port).start()
     except OSError as error:
-        message = (
-            f"can't serve metrics on port {settings.metrics_port}: {error.strerror}; choose another --metrics-port"
-        )
+        kind = "socket" if settings.metrics_socket else "port"
+        where = settings.metrics_socket or settings.metrics_port
+        message = f"can't serve metrics on {kind} {where}: {error.strerror}; choose another --metrics-{kind}"
         raise Problem(Reason.INTERNAL_ERROR, message) from None
     try:
         yield

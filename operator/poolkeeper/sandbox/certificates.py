@@ -1,4 +1,4 @@
-"""A throwaway TLS identity for the sandbox's servers."""
+"""A self-signed TLS identity for servers on loopback."""
 
 import ipaddress
 import ssl
@@ -20,6 +20,10 @@ class Certificate:
     cert_file: Path
     key_file: Path
 
+    @classmethod
+    def in_folder(cls, folder: Path) -> "Certificate":
+        return cls(folder / "tls.crt", folder / "tls.key")
+
     def server_context(self) -> ssl.SSLContext:
         context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         context.load_cert_chain(self.cert_file, self.key_file)
@@ -39,7 +43,7 @@ def key_pem(key: rsa.RSAPrivateKey) -> bytes:
     )
 
 
-def create_certificate(folder: Path, *other_addresses: str) -> Certificate:
+def create_certificate(folder: Path, *other_addresses: str, days: int = 365) -> Certificate:
     key = new_key()
     addresses = [x509.IPAddress(ipaddress.ip_address(address)) for address in (LOOPBACK, *other_addresses)]
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "poolkeeper-sandbox")])
@@ -47,12 +51,12 @@ def create_certificate(folder: Path, *other_addresses: str) -> Certificate:
     certificate = (
         x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number())
         .not_valid_before(now - timedelta(hours=1))
-        .not_valid_after(now + timedelta(days=365))
+        .not_valid_after(now + timedelta(days=days))
         .add_extension(x509.SubjectAlternativeName(addresses), critical=False)
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
         .sign(key, hashes.SHA256())
     )
-    files = Certificate(folder / "tls.crt", folder / "tls.key")
+    files = Certificate.in_folder(folder)
     files.cert_file.write_bytes(certificate.public_bytes(serialization.Encoding.PEM))
     files.key_file.touch(mode=0o600)
     files.key_file.write_bytes(key_pem(key))

@@ -1,4 +1,4 @@
-"""Downloads etcd, kube-apiserver and the sandbox's other programs from conda-forge into the user's cache, once."""
+"""Downloads etcd, kube-apiserver and the other programs that we run from conda-forge into the user's cache, once."""
 
 import asyncio
 import fcntl
@@ -19,7 +19,7 @@ _DOWNLOAD_TIMEOUT = 1800
 
 
 class SandboxError(Problem):
-    """The sandbox could not download, start or set up one of its parts."""
+    """The sandbox or `poolkeeper up` could not download, start or set up one of its parts."""
 
     def __init__(self, message: str) -> None:
         super().__init__(Reason.INTERNAL_ERROR, message)
@@ -61,8 +61,9 @@ async def _download(packages: Sequence[str], subdir: rattler.Subdir, prefix: Pat
             await rattler.install(records, prefix, cache_dir=cache_dir() / "packages", show_progress=False)
     except exceptions.SolverError as error:
         raise SandboxError(
-            f"conda-forge has no build for {subdir} of one of {', '.join(packages)}, so the sandbox can't run here; "
+            f"conda-forge has no build for {subdir} of one of {', '.join(packages)}, so no API server can run here; "
             f"use a linux-64 machine, or run the operator against a cluster of your own ({error})"
         ) from None
     except (exceptions.GatewayError, exceptions.InstallerError, TimeoutError) as error:
-        raise SandboxError(f"can't download from conda-forge: {error}") from None
+        advice = f"check the network, any proxy and the room in {cache_dir()}, and run the command again"
+        raise SandboxError(f"can't download from conda-forge: {error}; {advice}") from None

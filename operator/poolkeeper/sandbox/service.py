@@ -1,4 +1,4 @@
-"""Starts and stops the programs that the sandbox runs in the background."""
+"""Starts and stops the programs that the sandbox and `poolkeeper up` run in the background."""
 
 import asyncio
 import atexit
@@ -26,21 +26,22 @@ os.execvp(sys.argv[1], sys.argv[1:])
 
 
 def free_ports(count: int) -> list[int]:
-    """On Linux the ports stay reserved until this process ends, so that no connection takes one meanwhile.
+    return [reserve_port(0) for _ in range(count)]
 
-    Linux lets a server with SO_REUSEADDR listen on a port that is bound, as long as nothing else listens there.
+
+def reserve_port(port: int) -> int:
+    """Returns the port, or any free one for 0. Raises OSError if a server listens there.
+
+    On Linux the port stays reserved until this process ends, so that no connection takes it meanwhile. Linux lets a
+    server with SO_REUSEADDR listen on a port that is bound, as long as nothing else listens there.
     """
-    sockets = [socket.socket() for _ in range(count)]
-    for reservation in sockets:
+    with contextlib.ExitStack() as stack:
+        reservation = stack.enter_context(socket.socket())
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        reservation.bind((LOOPBACK, 0))
-    ports = [reservation.getsockname()[1] for reservation in sockets]
-    for reservation in sockets:
+        reservation.bind((LOOPBACK, port))
         if sys.platform == "linux":
-            atexit.register(reservation.close)
-        else:
-            reservation.close()
-    return ports
+            atexit.register(stack.pop_all().close)
+        return int(reservation.getsockname()[1])
 
 
 class Service:
@@ -72,11 +73,13 @@ class Service:
             last_line = self.log.read_text(errors="replace").strip().split("\n")[-1]
             raise SandboxError(f"{self.log.stem} stopped: {last_line[:300]} (see {self.log})")
 
-    async def wait_for(self, session: aiohttp.ClientSession, url: str) -> None:
-        """Wait until the URL answers 200. Raise SandboxError if the process exits or takes too long."""
+    async def wait_for(self, session: aiohttp.ClientSession, url: str, also_running: "Service | None" = None) -> None:
+        """Wait until the URL answers 200. Raise SandboxError if that takes too long, or if either process exits."""
         try:
             async with asyncio.timeout(_START_TIMEOUT):
                 while True:
+                    if also_running:
+                        also_running.check()
                     self.check()
                     with contextlib.suppress(aiohttp.ClientError):
                         async with session.get(url) as response:

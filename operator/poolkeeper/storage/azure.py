@@ -79,6 +79,8 @@ def _token_credential(secret: Mapping[str, str] | None, endpoint: str, settings:
     options: dict[str, Any] = {"authority": settings.azure_authority, "retry_total": 2, "retry_backoff_factor": 0.2}
     if settings.cloud_ca_file:
         options["connection_verify"] = str(settings.cloud_ca_file)
+    if secret is None and settings.own_login:
+        return AzureCliCredential()
     if secret is None:
         if all(map(os.environ.get, _WORKLOAD_VARIABLES)):
             return WorkloadIdentityCredential(**options)

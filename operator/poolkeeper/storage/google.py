@@ -13,7 +13,7 @@ from obstore.store import GCSStore
 
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.api.storage import StorageAddress
-from poolkeeper.google_key import SCOPE, key_credentials
+from poolkeeper.google_key import SCOPE, key_credentials, own_credentials
 from poolkeeper.settings import Settings
 from poolkeeper.storage import failures
 from poolkeeper.storage.bucket import BucketStore, Token, Tokens, library_options, refuse_own_login_on_loopback
@@ -26,7 +26,7 @@ async def connect(
     address: StorageAddress, secret: Mapping[str, str] | None, settings: Settings
 ) -> AsyncIterator[BucketStore]:
     endpoint = settings.google_storage_endpoint.rstrip("/")
-    credentials = await asyncio.to_thread(_credentials, secret, endpoint)
+    credentials = await asyncio.to_thread(_credentials, secret, endpoint, settings.own_login)
     tokens = Tokens(lambda: asyncio.to_thread(_fetch_token, credentials))
     # Without a credential provider, obstore would look for credentials itself, as far as the metadata server.
     with failures.blame_environment_variables("GOOGLE_"):
@@ -40,18 +40,18 @@ async def connect(
     yield BucketStore(objects, address, tokens)
 
 
-def _credentials(secret: Mapping[str, str] | None, endpoint: str) -> Credentials:
-    if secret is None:
+def _credentials(secret: Mapping[str, str] | None, endpoint: str, own_login: bool) -> Credentials:
+    if secret is None and not own_login:
         refuse_own_login_on_loopback(endpoint)
         try:
             credentials, _ = google.auth.default(scopes=[SCOPE])
         except GoogleAuthError:
             raise Problem(Reason.INVALID_CREDENTIALS, f"there is no Google login here; {_ADVICE}") from None
         return credentials
-    if "key.json" not in secret:
+    if secret is not None and "key.json" not in secret:
         raise Problem(Reason.INVALID_CREDENTIALS, "the storage's Secret needs the key key.json")
     try:
-        return key_credentials(secret["key.json"])
+        return own_credentials() if secret is None else key_credentials(secret["key.json"])
     except ValueError as error:
         raise Problem(Reason.INVALID_CREDENTIALS, str(error)) from None
 

@@ -16,7 +16,7 @@ from azure.core.credentials import AzureNamedKeyCredential
 from azure.core.credentials_async import AsyncTokenCredential
 from azure.core.exceptions import AzureError, ClientAuthenticationError, HttpResponseError
 from azure.core.pipeline.transport import AioHttpTransport
-from azure.identity.aio import ClientSecretCredential, WorkloadIdentityCredential
+from azure.identity.aio import AzureCliCredential, ClientSecretCredential, WorkloadIdentityCredential
 
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.backends.accounts import measured
@@ -34,6 +34,8 @@ _CALLS_A_SECOND = 100
 
 
 def _credential(secret: Mapping[str, str] | None, settings: Settings, options: Json) -> Any:
+    if secret is None and settings.own_login:
+        return AzureCliCredential()
     if secret is None:
         if not all(map(os.environ.get, ("AZURE_TENANT_ID", "AZURE_CLIENT_ID", "AZURE_FEDERATED_TOKEN_FILE"))):
             raise Problem(Reason.INVALID_CREDENTIALS, "the operator has no workload identity; set credentialsSecret")
@@ -175,6 +177,8 @@ class SdkCalls:
         model = getattr(error, "model", None)
         if status in (401, 403) or isinstance(error, ClientAuthenticationError):
             message = f"Azure refused the credentials for {name} ({code or 'no token'}); check them and their role"
+            if not status and isinstance(self.connection.token_credential, AzureCliCredential):
+                message = "the Azure CLI gave no token; install it if need be, and run: az login"
             if status == 403 and model:
                 message += f". Azure says: {self._login.redact(_explanation(model.as_dict()))}"
             return AzureApiError(Reason.INVALID_CREDENTIALS, message, status, code)

@@ -46,7 +46,7 @@ _TRANSIENT_ERRORS = (
 
 async def connect(pool: Pool, secret: dict[str, str] | None, context: Context) -> "SdkClient":
     login = GoogleLogin.of(pool, secret)
-    credentials = await load_credentials(secret)
+    credentials = await load_credentials(secret, context.settings)
     user = object()
     project = await context.accounts.use(
         user,

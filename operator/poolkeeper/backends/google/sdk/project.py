@@ -14,7 +14,7 @@ from google.cloud import batch_v1
 from google.cloud.batch_v1.services.batch_service.transports import BatchServiceGrpcAsyncIOTransport
 
 from poolkeeper.api.conditions import Problem, Reason
-from poolkeeper.google_key import SCOPE, key_credentials
+from poolkeeper.google_key import SCOPE, key_credentials, own_credentials
 from poolkeeper.planning.pace import Pace
 from poolkeeper.settings import Settings
 
@@ -23,8 +23,10 @@ _READS_A_SECOND = 200
 _MUTATIONS_A_SECOND = 80
 
 
-async def load_credentials(secret: dict[str, str] | None) -> Credentials:
+async def load_credentials(secret: dict[str, str] | None, settings: Settings) -> Credentials:
     try:
+        if secret is None and settings.own_login:
+            return await asyncio.to_thread(own_credentials)
         if secret is None:
             credentials: Credentials
             credentials, _ = await asyncio.to_thread(google.auth.default, scopes=[SCOPE])

@@ -1,0 +1,1 @@
+"""`poolkeeper up`: etcd, the API server and the operator in the background, for one user and without a cluster."""
