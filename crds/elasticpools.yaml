@@ -1218,8 +1218,13 @@ spec:
                   message: tasks may not have a system priority class
                   rule: '!has(self.priorityClassName) || !self.priorityClassName.startsWith(''system-'')'
               local:
-                description: 'Run tasks as processes beside the operator. Write `local: {}`.'
-                properties: {}
+                description: 'Run tasks on the operator''s own machine. `local: {}` is enough.'
+                properties:
+                  containers:
+                    default: true
+                    description: Whether a job that names an `image` runs in it, with podman or docker. With false, it runs
+                      on the host, with the host's programs.
+                    type: boolean
                 type: object
               node:
                 description: The resources that tasks may use on one node. Omit it where the machine type or the cloud gives
@@ -1515,8 +1520,8 @@ spec:
                 description: 'Whether the Azure Batch pool is deleted with this resource. Default: Retain if it was adopted,
                   else Delete.'
               prices:
-                description: Your node prices. They are used to show spend and saving, to choose among a job's pools, and
-                  for a job's `maxCost`.
+                description: 'Your node prices. They are used to show spend and saving, to choose among a job''s pools, and
+                  for a job''s `maxCost`. Default on a cloud: its list prices in US dollars, which are looked up daily.'
                 properties:
                   spot:
                     description: The price of one spot node for an hour.
@@ -1574,7 +1579,7 @@ spec:
               message: maxDedicatedNodes must not exceed maxNodes
               rule: '!has(self.spot.maxDedicatedNodes) || !has(self.maxNodes) || self.spot.maxDedicatedNodes <= self.maxNodes'
             - fieldPath: .limitMemory
-              message: a local pool runs no containers, so it can't limit their memory; remove limitMemory
+              message: a local pool can't limit its tasks' memory; remove limitMemory
               rule: '!has(self.local) || !has(self.limitMemory) || !self.limitMemory'
             - fieldPath: .storage.url
               message: a pool with spec.azure needs a storage.url that starts with https://
@@ -1698,12 +1703,35 @@ spec:
               bootSeconds:
                 type: number
                 description: How long the pool's nodes have lately taken to start. Plans for deadlines use this figure.
+              prices:
+                description: The prices that the operator has looked up for a cloud pool without `spec.prices`.
+                properties:
+                  machine:
+                    description: The machine that the prices are for.
+                    type: string
+                  spot:
+                    minimum: 0
+                    type: number
+                    description: The price of a spot node, in US dollars. Absent if the list has none.
+                  dedicated:
+                    description: The price of a dedicated node, in US dollars.
+                    minimum: 0
+                    type: number
+                  time:
+                    description: When the prices were looked up.
+                    format: date-time
+                    type: string
+                required:
+                - machine
+                - dedicated
+                - time
+                type: object
               cost:
-                description: The pool's spend and saving. Present when `spec.prices` is set.
+                description: The pool's spend and saving. Present when the pool has prices.
                 properties:
                   spend:
-                    description: The cost of all node time for which the pool had `spec.prices`. It is the sum of `own` and
-                      the costs of the pool's jobs, deleted jobs included.
+                    description: The cost of all node time for which the pool had prices. It is the sum of `own` and the costs
+                      of the pool's jobs, deleted jobs included.
                     type: number
                   saving:
                     description: How much more the same node time would have cost as dedicated nodes.

@@ -69,6 +69,8 @@ class Settings(BaseSettings):
     """Where Azure tokens come from."""
     azure_management_endpoint: str = "https://management.azure.com"
     """Azure Resource Manager."""
+    azure_prices_endpoint: str = "https://prices.azure.com"
+    """Where Azure's list prices are read."""
     azure_storage_endpoint: str | None = None
     """Send Blob Storage traffic here, with the account as the first part of the path."""
     google_storage_endpoint: str = "https://storage.googleapis.com"
@@ -77,6 +79,8 @@ class Settings(BaseSettings):
     """Google Batch, as HOST:PORT."""
     google_compute_endpoint: str = "https://compute.googleapis.com"
     """Where Google quotas are read."""
+    google_billing_endpoint: str = "https://cloudbilling.googleapis.com"
+    """Where Google's list prices are read."""
     google_logging_endpoint: str = "https://logging.googleapis.com"
     """Where the output of Google tasks is read."""
 

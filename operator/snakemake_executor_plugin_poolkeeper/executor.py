@@ -5,6 +5,7 @@ needs Snakemake and a Kubernetes client, is imported only when this executor is 
 """
 
 import os
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from snakemake_interface_common.exceptions import WorkflowError
@@ -16,6 +17,7 @@ from snakemake_executor_plugin_poolkeeper.settings import ExecutorSettings
 
 if TYPE_CHECKING:
     from snakemake_executor_plugin_poolkeeper.dispatcher import Dispatcher
+    from snakemake_executor_plugin_poolkeeper.tasks import TaskMaker
 
 # A finished ArrayJob must not be deleted before the plugin has next read its status.
 _SHORTEST_TTL = 60
@@ -63,15 +65,39 @@ class Executor(RealExecutor):
 
         assert self._site
         jobs = sorted(jobs, key=lambda job: job.jobid if isinstance(job.jobid, int) else 0)
+        jobs_by_maker: dict[TaskMaker, list[Any]] = {}
         for job in jobs:
-            self._task_maker.resolve_tmpdir(job)
+            maker = self._task_maker_for(job)
+            maker.resolve_tmpdir(job)
             self.run_job_pre(job)
-        tasks = self._task_maker.tasks_for(jobs)
+            jobs_by_maker.setdefault(maker, []).append(job)
+        tasks = [task for maker, its_jobs in jobs_by_maker.items() for task in maker.tasks_for(its_jobs)]
         self._resource_check.warn_of_unmapped((task.kind.rule, task.kind.needs) for task in tasks)
         # The dispatcher is made only now, because Snakemake never shuts down an executor that it had no work for.
         if self._dispatcher is None:
             self._dispatcher = Dispatcher(self.workflow, self, self._site, self._environment.masked)
         self._dispatcher.add(tasks)
+
+    def _task_maker_for(self, job: Any) -> "TaskMaker":
+        from snakemake_executor_plugin_poolkeeper.needs import names_image
+
+        assert self._site
+        if self._site.runs_named_images and names_image(job, self.workflow):
+            return self._local_container_task_maker
+        return self._task_maker
+
+    @cached_property
+    def _local_container_task_maker(self) -> "TaskMaker":
+        from snakemake_executor_plugin_poolkeeper.environment import Environment
+        from snakemake_executor_plugin_poolkeeper.tasks import TaskMaker
+
+        assert self._site
+        workflow: Any = self.workflow
+        folders = []
+        if workflow.storage_settings.assume_common_workdir:
+            folders = [os.getcwd(), str(workflow.workdir_init)]
+        site = self._site.in_container(folders)
+        return TaskMaker(workflow, site, Environment(workflow, site, _INITIAL_VARIABLES))
 
     def run_job(self, job: Any) -> None:
         self.run_jobs([job])

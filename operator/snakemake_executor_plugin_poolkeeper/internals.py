@@ -14,6 +14,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import snakemake.common
 import snakemake.io
 import snakemake.logging
 import snakemake.resources
@@ -28,6 +29,7 @@ NOT_YET_KNOWN = "<TBD>"
 
 logger = snakemake.logging.logger
 is_flagged = snakemake.io.is_flagged
+default_image = snakemake.common.get_container_image
 _shell: Any = shell
 _resources: Any = snakemake.resources
 

@@ -9,6 +9,7 @@ from snakemake_interface_executor_plugins.settings import DeploymentMethod
 
 from snakemake_executor_plugin_poolkeeper import slurm
 from snakemake_executor_plugin_poolkeeper.internals import (
+    default_image,
     has_builtin_default,
     is_stated,
     members,
@@ -37,6 +38,7 @@ class Needs:
     image: str | None
     # The resources that have no effect.
     unmapped: frozenset[str] = field(compare=False)
+    host_folders: tuple[str, ...] = ()
 
     @property
     def spec(self) -> dict[str, Any]:
@@ -48,6 +50,8 @@ class Needs:
             spec["taskTimeout"] = f"{self.minutes}m"
         if self.image:
             spec["image"] = self.image
+        if self.host_folders:
+            spec["volumes"] = [{"hostPath": folder, "mountPath": folder} for folder in self.host_folders]
         return spec
 
     def excess_over(self, site: Site) -> str | None:
@@ -75,6 +79,7 @@ def needs_of(job: Any, workflow: Any, site: Site) -> Needs:
         minutes=_number(job, "runtime"),
         image=_image(job, workflow) if site.runs_containers else None,
         unmapped=frozenset(unmapped),
+        host_folders=site.host_folders,
     )
 
 
@@ -139,6 +144,15 @@ def _is_guessed(job: Any, kind: str, workflow: Any) -> bool:
     if is_stated(job, kind) or is_stated(job, f"{kind}_mib"):
         return False
     return all(has_builtin_default(member, f"{kind}_mb", workflow) for member in members(job))
+
+
+def names_image(job: Any, workflow: Any) -> bool:
+    """Snakemake's default image doesn't count, nor does one that Snakemake starts itself."""
+    if workflow.remote_execution_settings.container_image != default_image():
+        return True
+    if DeploymentMethod.APPTAINER in workflow.deployment_settings.deployment_method:
+        return False
+    return any(member.container_img_url for member in members(job))
 
 
 def _image(job: Any, workflow: Any) -> str:

@@ -4,8 +4,8 @@ import os
 import shlex
 import socket
 import sys
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,10 @@ class Site:
     # Where this machine has the pool's storage. None if tasks see files under this machine's own paths.
     mount: Path | None
     may_create_secrets: bool
+    # Whether a local pool runs a task in a container if the workflow names an image for it.
+    runs_named_images: bool = False
+    # The folders of this machine that such a container gets, under their own paths.
+    host_folders: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, pool: Mapping[str, Any], mount: str | None, shares_files: bool, may_create_secrets: bool) -> "Site":
@@ -70,7 +74,13 @@ class Site:
             sizes_disk="google" in spec,
             mount=Path(os.path.abspath(mount)) if mount else None,
             may_create_secrets=may_create_secrets,
+            runs_named_images=is_local and spec["local"].get("containers", True),
         )
+
+    def in_container(self, folders: Iterable[str]) -> "Site":
+        """A container on a local pool is like another machine, except that it has these folders."""
+        host_folders = () if self.mount else tuple(sorted(set(folders)))
+        return replace(self, is_this_host=False, runs_containers=True, host_folders=host_folders)
 
     @property
     def python(self) -> str:

@@ -130,6 +130,7 @@ async def sandbox(api, session_engine, pytestconfig, tmp_path_factory):
         relayed(google.batch_endpoint, address) as batch_endpoint,
         relayed(google.compute_endpoint, address) as compute_endpoint,
         relayed(google.logging_endpoint, address) as logging_endpoint,
+        relayed(google.billing_endpoint, address) as billing_endpoint,
     ):
         env = {
             "POOLKEEPER_CLOUD_SPEEDUP": str(SPEEDUP),
@@ -139,6 +140,8 @@ async def sandbox(api, session_engine, pytestconfig, tmp_path_factory):
             "POOLKEEPER_GOOGLE_BATCH_ENDPOINT": batch_endpoint,
             "POOLKEEPER_GOOGLE_COMPUTE_ENDPOINT": compute_endpoint,
             "POOLKEEPER_GOOGLE_LOGGING_ENDPOINT": logging_endpoint,
+            "POOLKEEPER_GOOGLE_BILLING_ENDPOINT": billing_endpoint,
+            "POOLKEEPER_AZURE_PRICES_ENDPOINT": azure_endpoint,
             "POOLKEEPER_AZURE_STORAGE_ENDPOINT": blobs_endpoint,
             "POOLKEEPER_GOOGLE_STORAGE_ENDPOINT": buckets_endpoint,
         }

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from poolkeeper.backends.local.engine import ContainerError
 from poolkeeper.jobs import launcher
-from poolkeeper.sandbox.containers import Container, ContainerError, Engine
+from poolkeeper.sandbox.containers import Container, Engine
 from poolkeeper.sandbox.service import Service
 from tests.support.cluster import eventually
 

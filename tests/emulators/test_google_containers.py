@@ -4,8 +4,8 @@ import stat
 
 import pytest
 
+from poolkeeper.backends.local.engine import ContainerError
 from poolkeeper.google_key import key_credentials
-from poolkeeper.sandbox.containers import ContainerError
 from poolkeeper.sandbox.google import GoogleEmulator
 from tests.emulators.google_support import Cloud, connect, exit_codes
 

@@ -10,8 +10,8 @@ import pytest
 from poolkeeper.api import names
 from poolkeeper.backends.kube_api import ApiError
 from poolkeeper.kube.connection import Connection
-from poolkeeper.kube.login import KubeLogin
 from poolkeeper.kube.listing import list_objects
+from poolkeeper.kube.login import KubeLogin
 from tests.support.rig import on_virtual_time
 
 

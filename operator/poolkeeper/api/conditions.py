@@ -110,6 +110,7 @@ class Reason(StrEnum):
     BUDGET_REACHED = "BudgetReached"
     INVALID_QUOTA = "InvalidQuota"
     USAGE_UNREADABLE = "UsageUnreadable"
+    NO_CONTAINER_ENGINE = "NoContainerEngine"
     PRICES_MISSING = "PricesMissing"
     STORAGE_DIFFERS = "StorageDiffers"
     STORAGE_CHANGED = "StorageChanged"
@@ -151,6 +152,7 @@ class Reason(StrEnum):
     DEADLINE_MISSED = "DeadlineMissed"
     # Notices.
     FIELD_IGNORED = "FieldIgnored"
+    PRICES_UNAVAILABLE = "PricesUnavailable"
     PRIORITY_LIMITED = "PriorityLimited"
     SIZE_IN_BYTES = "SizeInBytes"
     TABLE_READ_AS_LINES = "TableReadAsLines"

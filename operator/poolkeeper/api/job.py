@@ -161,7 +161,7 @@ class Nfs(Model):
 class Volume(Model):
     """A bucket or file system that is mounted in every task."""
 
-    rules: ClassVar = [exactly_one_of("gcs", "nfs", "pool_mount")]
+    rules: ClassVar = [exactly_one_of("gcs", "nfs", "pool_mount", "host_path")]
 
     mount_path: _Path
     """The path at which tasks see the volume."""
@@ -173,6 +173,8 @@ class Volume(Model):
     """Google: an NFS export."""
     pool_mount: MountName | None = None
     """Azure: the name of one of the pool's `mounts`."""
+    host_path: _Path | None = None
+    """A local pool: a folder of the operator's machine."""
 
 
 class Files(Model):
@@ -291,7 +293,7 @@ class JobSpec(Model):
     after: Annotated[list[Dependency], Field(max_length=64)] = []
     """Jobs to wait for. When their tasks are redone, so are the tasks of this job that depend on them."""
     image: Image | None = None
-    """A container image, which a kubernetes pool requires. A local pool runs the command on the host, and warns."""
+    """A container image, which a kubernetes pool requires. A local pool needs podman or docker for it."""
     command: Annotated[list[Argument], Field(min_length=1, max_length=256)]
     """The command that each task runs, in place of the image's entrypoint. It is passed unchanged, with no shell or
     $(VAR) expansion."""

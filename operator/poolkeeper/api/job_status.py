@@ -41,6 +41,8 @@ class UsageSummary(Model):
     """The memory that a task's first try books, in bytes."""
     cost: float | None = None
     """The job's cost so far, at the pools' `prices`. It is an estimate, not a bill."""
+    cost_is_partial: bool | None = None
+    """True if `cost` leaves out time in which a cloud pool had no prices."""
     advice: str | None = None
     """A better resource request, if the usage clearly suggests one."""
 

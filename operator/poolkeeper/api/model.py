@@ -63,6 +63,8 @@ class Model(BaseModel):
         use_attribute_docstrings=True,
         validate_default=True,
         extra="forbid",
+        # A command uses few of the models, and building them all would take a tenth of a second.
+        defer_build=True,
         json_schema_extra=_add_rules,
     )
     rules: ClassVar[list[Rule]] = []

@@ -25,7 +25,11 @@ _Cores = Annotated[float, Field(gt=0)]
 
 
 class LocalSpec(Model):
-    """Selects the local backend, which has no settings."""
+    """Says how a local pool runs its tasks."""
+
+    containers: bool = True
+    """Whether a job that names an `image` runs in it, with podman or docker. With false, it runs on the host, with the
+    host's programs."""
 
 
 class Node(Model):
@@ -233,7 +237,7 @@ class PoolSpec(Model):
         ),
         Rule(
             "!has(self.local) || !has(self.limitMemory) || !self.limitMemory",
-            "a local pool runs no containers, so it can't limit their memory; remove limitMemory",
+            "a local pool can't limit its tasks' memory; remove limitMemory",
             "limitMemory",
             lambda pool: not (pool.local and pool.limit_memory),
         ),
@@ -248,7 +252,7 @@ class PoolSpec(Model):
     """Run tasks as pods in the pool's namespace, within a budget of `node` times `maxNodes`. `kubernetes: {}` is
     enough."""
     local: LocalSpec | None = None
-    """Run tasks as processes beside the operator. Write `local: {}`."""
+    """Run tasks on the operator's own machine. `local: {}` is enough."""
     node: Node | None = None
     """The resources that tasks may use on one node. Omit it where the machine type or the cloud gives the size."""
     limit_memory: bool | None = None
@@ -275,7 +279,7 @@ class PoolSpec(Model):
     """Whether the Azure Batch pool is deleted with this resource. Default: Retain if it was adopted, else Delete."""
     prices: Prices | None = None
     """Your node prices. They are used to show spend and saving, to choose among a job's pools, and for a job's
-    `maxCost`."""
+    `maxCost`. Default on a cloud: its list prices in US dollars, which are looked up daily."""
 
     @property
     def backend(self) -> BackendName:
@@ -304,6 +308,13 @@ class PoolSpec(Model):
 
     def node_price(self, spot: bool) -> float | None:
         return self.prices.of_node(spot) if self.prices else None
+
+    def with_list_prices(self, spot: float | None, dedicated: float) -> "PoolSpec":
+        """Stated prices win. A spot pool whose list has no spot price stays without prices."""
+        if self.prices or (spot is None and self.on_spot):
+            return self
+        prices = Prices(spot=dedicated if spot is None else spot, dedicated=dedicated)
+        return self.model_copy(update={"prices": prices})
 
     @property
     def scale_down_after(self) -> float:

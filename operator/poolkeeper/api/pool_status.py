@@ -1,5 +1,7 @@
 """The status of an ElasticPool."""
 
+from typing import Annotated
+
 from pydantic import Field
 
 from poolkeeper.api.conditions import Conditions, Notice, Timestamp
@@ -134,7 +136,7 @@ class Cost(Model):
     """A pool's spend, and what the operator needs to go on counting it after a restart."""
 
     spend: float = 0
-    """The cost of all node time for which the pool had `spec.prices`. It is the sum of `own` and the costs of the
+    """The cost of all node time for which the pool had prices. It is the sum of `own` and the costs of the
     pool's jobs, deleted jobs included."""
     saving: float = 0
     """How much more the same node time would have cost as dedicated nodes."""
@@ -152,6 +154,19 @@ class Cost(Model):
     """The pool's `minNodes` at `meteredAt`."""
     recent_jobs: dict[str, RecentJob] | None = None
     """The jobs that were being charged at `meteredAt`, by uid."""
+
+
+class ListPrices(Model):
+    """The hourly prices of one node, as the cloud's price list gave them."""
+
+    machine: str
+    """The machine that the prices are for."""
+    spot: Annotated[float, Field(ge=0)] | None = None
+    """The price of a spot node, in US dollars. Absent if the list has none."""
+    dedicated: Annotated[float, Field(ge=0)]
+    """The price of a dedicated node, in US dollars."""
+    time: Timestamp
+    """When the prices were looked up."""
 
 
 class LocalStorage(Model):
@@ -211,8 +226,10 @@ class PoolStatus(Model):
     """Nodes by capacity and state."""
     boot_seconds: float | None = None
     """How long the pool's nodes have lately taken to start. Plans for deadlines use this figure."""
+    prices: ListPrices | None = None
+    """The prices that the operator has looked up for a cloud pool without `spec.prices`."""
     cost: Cost | None = None
-    """The pool's spend and saving. Present when `spec.prices` is set."""
+    """The pool's spend and saving. Present when the pool has prices."""
     azure: AzureStatus | None = None
     """The Batch pool and its formula."""
     pods: PodCounts | None = None

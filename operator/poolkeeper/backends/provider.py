@@ -78,8 +78,29 @@ class Inventory(Protocol):
     async def close(self) -> None: ...
 
 
+class NodePrices(NamedTuple):
+    """A node's hourly list prices in US dollars."""
+
+    # None if the machine can't be had as a spot node.
+    spot: float | None
+    dedicated: float
+
+
+class PriceList(Protocol):
+    """A cloud's public list of prices."""
+
+    def machine(self, pool: Pool) -> str | None:
+        """Describes what the pool rents, in words that change whenever its prices would. None if not yet known."""
+
+    async def look_up(self, pool: Pool, secret: SecretReader, context: Context) -> NodePrices:
+        """Raises `Problem` if any part of the machine has no price."""
+
+
 class Provider(ABC):
     """One type of backend, such as Azure or Google. It opens backends, output readers and inventories for pools."""
+
+    # None where nodes are not rented.
+    price_list: PriceList | None = None
 
     @abstractmethod
     def traits(self, spec: PoolSpec) -> Traits: ...

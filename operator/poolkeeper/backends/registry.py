@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 
+from poolkeeper.backends.azure.prices import RetailPrices
 from poolkeeper.backends.azure.provider import AzureProvider
+from poolkeeper.backends.google.catalog import BillingCatalog
 from poolkeeper.backends.google.provider import GoogleProvider
 from poolkeeper.backends.kubernetes.provider import KubernetesProvider
 from poolkeeper.backends.local.provider import LocalProvider
@@ -11,8 +13,8 @@ from poolkeeper.backends.provider import Provider
 Providers = Mapping[str, Provider]
 
 PROVIDERS: Providers = {
-    "azure": AzureProvider(),
-    "google": GoogleProvider(),
+    "azure": AzureProvider(price_list=RetailPrices()),
+    "google": GoogleProvider(price_list=BillingCatalog()),
     "kubernetes": KubernetesProvider(),
     "local": LocalProvider(),
 }

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import importlib.util
 import re
 import sys
 from collections.abc import Awaitable, Callable
@@ -23,11 +24,22 @@ def check_name(_context: click.Context, _option: click.Parameter, value: str | N
     return value
 
 
+def _skip_unused_imports() -> None:
+    """The Kubernetes client's packages import all their parts, which takes a third of a second. We use two parts.
+
+    A package that is registered without running its `__init__` still imports any part on demand.
+    """
+    for name in ("kubernetes", "kubernetes.aio"):
+        if name not in sys.modules and (spec := importlib.util.find_spec(name)):
+            sys.modules[name] = importlib.util.module_from_spec(spec)
+
+
 def run_connected(
     work: Callable[[Any], Awaitable[T]], namespace: str | None, context: str | None, kubeconfig: str | None
 ) -> T:
     # The client is imported late, so that --help is quick. Garbage collection would make the import a tenth slower.
     gc.disable()
+    _skip_unused_imports()
     import asyncio
 
     from poolkeeper.client import connect

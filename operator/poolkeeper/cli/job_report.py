@@ -61,7 +61,9 @@ def usage(summary: UsageSummary) -> Iterator[str]:
     if summary.peak_memory:
         booked = format_bytes(summary.booked_memory) if summary.booked_memory else "none"
         yield f"Memory: peak {format_size(summary.peak_memory)}, booked {booked}"
-    if summary.cost is not None:
+    if summary.cost is not None and summary.cost_is_partial:
+        yield f"Cost: more than {format_cost(summary.cost)}, since some tasks ran while their pool had no prices"
+    elif summary.cost is not None:
         yield f"Cost: {format_cost(summary.cost)}, estimated from the pool's prices"
     if summary.advice:
         yield f"Advice: {printable(summary.advice)}"

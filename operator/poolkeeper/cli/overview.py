@@ -30,6 +30,7 @@ def of_jobs(jobs: Sequence[JobView], now: float) -> Overview:
         fields = job_report.as_json(job)
         left = job_report.seconds_left(job, now)
         cost = status.usage.cost if status.usage else None
+        more_than = ">" if status.usage and status.usage.cost_is_partial else ""
         age = max(0, round(now - datetime.fromisoformat(fields["created"]).timestamp()))
         found.objects.append(fields | {"secondsLeft": None if left is None else round(left), "cost": cost})
         found.rows.append(
@@ -42,7 +43,7 @@ def of_jobs(jobs: Sequence[JobView], now: float) -> Overview:
                 str(status.failed),
                 owner_cell(job.owner),
                 "" if left is None else format_duration(round(left)),
-                "" if cost is None else job_report.format_cost(cost),
+                "" if cost is None else more_than + job_report.format_cost(cost),
                 format_duration(age),
                 _reason(job),
             ]

@@ -23,10 +23,14 @@ def sandbox(folder: Path, no_operator: bool, containers: bool) -> None:
 
 async def _serve(folder: Path, with_operator: bool, containers: bool) -> None:
     # These imports take a while, and --help needs none of them.
+    from poolkeeper.backends.local.engine import ContainerError
     from poolkeeper.sandbox.containers import Engine
     from poolkeeper.sandbox.sandbox import open_sandbox
 
-    engine = await Engine.find() if containers else None
+    try:
+        engine = await Engine.find() if containers else None
+    except ContainerError as error:
+        raise click.ClickException(f"containers need podman or docker: {error}") from None
     async with open_sandbox(folder, click.echo, engine=engine) as box:
         services = box.control_plane.services
         operator = box.operator()

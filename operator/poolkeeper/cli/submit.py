@@ -63,7 +63,7 @@ _after = partial(click.option, multiple=True, metavar="JOB...", shell_complete=c
     "--volume",
     multiple=True,
     metavar="SOURCE:/PATH[:ro]...",
-    help="Mount gs://BUCKET/DIR, nfs://SERVER/DIR, or one of an Azure pool's mounts by its name.",
+    help="Mount gs://BUCKET/DIR, nfs://SERVER/DIR, one of an Azure pool's mounts by its name, or ./DIR on a local pool.",
 )
 @_after("--after", help="Start when those jobs have succeeded.")
 @_after("--after-any", help="Start when those jobs have ended, either way.")

@@ -1,5 +1,6 @@
 """Turns the flags for a task's variables and volumes into fields of a spec."""
 
+import os
 import posixpath
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -53,8 +54,10 @@ def _volume(text: str) -> dict[str, Any]:
         if source.startswith("nfs://"):
             server, _, path = source.removeprefix("nfs://").partition("/")
             return fields | {"nfs": {"server": server.removesuffix(":"), "path": f"/{path}"}}
-        if "/" not in source and not source.startswith("."):
+        if source.startswith(("/", ".")):
+            return fields | {"hostPath": os.path.abspath(source)}
+        if "/" not in source:
             return fields | {"poolMount": source}
-    sources = "gs://BUCKET/DIR, nfs://SERVER/DIR, or the name of one of an Azure pool's mounts"
-    advice = "For files of this machine, use --files or poolkeeper cp"
+    sources = "gs://BUCKET/DIR, nfs://SERVER/DIR, the name of one of an Azure pool's mounts, or ./DIR on a local pool"
+    advice = "To get files of this machine to a cloud, use --files or poolkeeper cp"
     raise click.UsageError(f"--volume takes SOURCE:/PATH, unlike {text!r}. SOURCE is {sources}. {advice}")

@@ -59,6 +59,8 @@ def _cloud_work(pool: Body, unfinished: Sequence[JobView]) -> str | None:
     if not (count or status.applied_demand or jobs):
         return None
     line = f"Pool {_full_name(pool)} has {count} {plural('node', count)} on {spec.backend.title()}"
+    if status.prices:
+        spec = spec.with_list_prices(status.prices.spot, status.prices.dedicated)
     prices = spec.prices
     if count and prices:
         hourly = nodes.spot.billed * prices.spot + nodes.dedicated.billed * prices.dedicated

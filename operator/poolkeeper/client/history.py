@@ -4,23 +4,24 @@ import base64
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from pyroaring import BitMap
 
 from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem, Reason, timestamp
 from poolkeeper.api.job_status import RecordPages
-from poolkeeper.api.matrix import read_matrix
 from poolkeeper.backends.kube_api import FORBIDDEN, ApiError
 from poolkeeper.client.job_view import JobView
 from poolkeeper.client.session import Session
 from poolkeeper.controller.cluster import Ref
 from poolkeeper.controller.record_store import archive_name
-from poolkeeper.jobs.items import Combinations, Items
 from poolkeeper.jobs.ledger import Ledger
 from poolkeeper.jobs.records import TryRecord, unpack
 from poolkeeper.jobs.task_events import Outcome
+
+if TYPE_CHECKING:
+    from poolkeeper.jobs.items import Items
 
 _NOT_FAILURES = (Outcome.SUCCEEDED, Outcome.INTERRUPTED, Outcome.STOPPED)
 
@@ -158,7 +159,7 @@ class _ByIndex(Mapping[int, str]):
         return len(self._items)
 
 
-async def pinned_rows(session: Session, job: JobView) -> Items:
+async def pinned_rows(session: Session, job: JobView) -> "Items":
     """The rows of the sheet as the operator pinned it. Only for a job whose sheet has been read."""
     from poolkeeper.api.job import ItemsFrom
     from poolkeeper.controller.pins import pinned_sheet
@@ -171,6 +172,10 @@ async def pinned_rows(session: Session, job: JobView) -> Items:
 
 async def items_of(session: Session, job: JobView) -> Mapping[int, str]:
     """The job's items by index. A user who can't read the sheet gets only the items of tasks with recent records."""
+    # These take a tenth of a second to import, and `list` and `status` seldom need them.
+    from poolkeeper.api.matrix import read_matrix
+    from poolkeeper.jobs.items import Combinations
+
     if "matrix" in job.spec and job.status.total:
         return _ByIndex(Combinations(read_matrix(job.spec["matrix"])).items)
     if "itemsFrom" not in job.spec or not job.status.total:

@@ -9,6 +9,7 @@ from poolkeeper.controller.host import PoolHost
 from poolkeeper.controller.loop_context import LoopContext
 from poolkeeper.controller.pool_account import PoolAccount
 from poolkeeper.controller.pool_queue import PoolQueue
+from poolkeeper.controller.price_watch import PriceWatch
 from poolkeeper.controller.tracked_pool import TrackedPool
 from poolkeeper.controller.work_queue import WorkQueue
 from poolkeeper.jobs.admission import Admission, is_under_way
@@ -31,6 +32,7 @@ class PoolReconciler:
         pool_queue: PoolQueue,
         host: PoolHost,
         work_queue: WorkQueue,
+        prices: PriceWatch,
         shared: LoopContext,
     ) -> None:
         context = shared.context
@@ -43,6 +45,7 @@ class PoolReconciler:
         self._pool_queue = pool_queue
         self._host = host
         self._work_queue = work_queue
+        self._prices = prices
         self._clock = context.clock
         self.scaler = Scaler(pool.status, context.pace)
         self._admission = Admission()
@@ -59,6 +62,8 @@ class PoolReconciler:
         self._admit(backend)
         seen = await backend.observe(list(host.snapshots()))
         self.seen = seen
+        # Only now may an adopted pool's size be known, or a new size be in force.
+        self._prices.update()
         if pool.traits.boots:
             boot_seconds = self._boot_times.record(seen.nodes, self._clock.steady())
             if boot_seconds:
@@ -117,7 +122,7 @@ class PoolReconciler:
     def _admit(self, backend: Backend) -> None:
         pool_queue = self._pool_queue
         # A backend can say what it supports only once it has looked at its pool.
-        check = backend.check if self.seen else lambda _: None
+        check = backend.check if self.seen and not self._prices.is_awaited else lambda _: None
         screening = self._admission.screen(pool_queue.live, self._pool, check, closing=self._tracked.gone)
         if screening.ranks_changed:
             pool_queue.rank_again()

@@ -11,6 +11,7 @@ from poolkeeper.controller.log_tails import LogTails
 from poolkeeper.controller.loop_context import LoopContext
 from poolkeeper.controller.lost_work import LostWork
 from poolkeeper.controller.pool_queue import PoolQueue
+from poolkeeper.controller.price_watch import PriceWatch
 from poolkeeper.controller.reconciler import PoolReconciler
 from poolkeeper.controller.tracked_job import TrackedJob
 from poolkeeper.controller.tracked_pool import TrackedPool
@@ -39,7 +40,9 @@ class PoolSession:
         call_timeout = max(context.pace.poll / 2, _MIN_CALL_TIMEOUT)
         self._work_queue = WorkQueue(context.clock, call_timeout, wake, str(tracked.ref))
         self._host = PoolHost(tracked, pool, pool_queue, self._work_queue, shared.secrets, wake)
-        self.reconciler = PoolReconciler(tracked, pool, pool_queue, self._host, self._work_queue, shared)
+        price_list = shared.providers[pool.spec.backend].price_list
+        self._prices = PriceWatch(tracked, pool, price_list, self._host.secret, context, wake)
+        self.reconciler = PoolReconciler(tracked, pool, pool_queue, self._host, self._work_queue, self._prices, shared)
         self._withdrawals = Withdrawals(pool, shared.table, pool_queue, self._host, self._work_queue)
         self._lost_work = LostWork(pool, shared.table, pool_queue, self._work_queue, context)
         self._log_tails = LogTails(pool, self._work_queue, context)
@@ -51,6 +54,7 @@ class PoolSession:
         """Run one pass. Returns True once a deleted pool has been released."""
         self.problem = self.tracked.error
         released = False
+        self._prices.update()
         if self._backend is None:
             self._backend = await self._attempt(self._open())
         backend = self._backend
@@ -183,6 +187,7 @@ class PoolSession:
     async def close(self) -> None:
         self._shared.plans.withdraw(self.pool.namespace, self.pool.name)
         self._shared.sharing.of(self.pool.namespace).withdraw(self.pool.name)
+        self._prices.close()
         await self._work_queue.close()
         if self._backend:
             await self._backend.close()

@@ -94,12 +94,32 @@ class TrackedPool(Tracked):
             traits = providers[spec.backend].traits(spec)
             self.pool = Pool(ref.namespace, ref.name, self.original_uid, spec, Resources(), self.status, traits)
         if spec and self.pool:
-            self.pool.spec = spec
+            self.apply_prices()
             self.pool.traits = providers[spec.backend].traits(spec)
             self.pool.deleting = self.leaving
             self.status.backend = spec.backend
         self.status.observed_generation = self.generation
         self.status.original_uid = self.original_uid
+
+    @property
+    def states_prices(self) -> bool:
+        return bool(self._spec and self._spec.prices)
+
+    def apply_prices(self) -> None:
+        """Gives the `Pool` the latest spec, with the list prices in place of any that it leaves out."""
+        assert self._spec and self.pool
+        listed = self.status.prices
+        self.pool.spec = self._spec.with_list_prices(listed.spot, listed.dedicated) if listed else self._spec
+
+    def _price_notices(self) -> list[Cause]:
+        if not (self.pool and self.pool.price_error):
+            return []
+        listed = self.status.prices
+        if listed and self.pool.spec.prices:
+            effect = f"the prices of {listed.time} stay in use"
+        else:
+            effect = "no cost is counted, and jobs with a cap or a budget wait, unless you set spec.prices"
+        return [Cause(Reason.PRICES_UNAVAILABLE, f"{effect}. The look-up failed: {self.pool.price_error}")]
 
     def event(self, cause: Cause, warning: bool) -> None:
         if cause.reason is Reason.FIELD_IGNORED:
@@ -179,7 +199,7 @@ class TrackedPool(Tracked):
 
     def _status(self) -> Body:
         self.status.conditions = sorted(self.conditions.values(), key=lambda item: item.type != ConditionType.READY)
-        causes = (*notices.of_pool(self._spec), *self._ignored) if self._spec else ()
+        causes = (*notices.of_pool(self._spec), *self._ignored, *self._price_notices()) if self._spec else ()
         self.status.notices = [Notice(reason=cause.reason, message=cause.message) for cause in causes] or None
         status = self.status.wire()
         if self._status_error:

@@ -38,12 +38,12 @@ class Admission:
     """Decides which jobs one pool admits. A job is checked again only after the job or the pool has changed."""
 
     def __init__(self) -> None:
-        # The pool's spec and node sizes. Replaced only when they change, so that it can be compared by identity.
+        # What admission depends on of the pool. Replaced only when they change, so that it can be compared by identity.
         self._pool_version: object = None
 
     def screen(self, jobs: Iterable[Job], pool: Pool, check: Check, closing: bool) -> Screening:
         """Sets why each job waits in this pool, if it does. With `closing`, even jobs that are under way must stop."""
-        version = (pool.spec, pool.node, pool.next_node)
+        version = (pool.spec, pool.node, pool.next_node, pool.container_error, pool.price_error)
         if version != self._pool_version:
             self._pool_version = version
         result = Screening()
@@ -83,7 +83,7 @@ class Admission:
             return changed
         if findings is None:
             return UNCHECKED
-        return _admit(job, pool, findings, result)
+        return _why_no_container_engine(job, pool) or _admit(job, pool, findings, result)
 
 
 def _admit(job: Job, pool: Pool, warnings: Sequence[Cause], result: Screening) -> Cause | None:
@@ -91,16 +91,26 @@ def _admit(job: Job, pool: Pool, warnings: Sequence[Cause], result: Screening) -
     if (job.spec.max_cost is not None or job.has_budget) and pool.spec.prices is None:
         limit = "the job's budget" if job.spec.max_cost is None else "maxCost"
         if pool.traits.boots:
-            return Cause(
-                Reason.PRICES_MISSING,
-                f"{limit} can't be enforced, since pool {pool.name} has no prices; set the pool's spec.prices",
-            )
+            message = f"{limit} can't be enforced, since pool {pool.name} has no prices; set the pool's spec.prices"
+            if pool.price_error:
+                message += f", or mend their look-up: {pool.price_error}"
+            return Cause(Reason.PRICES_MISSING, message)
         warnings = [*warnings, Cause(Reason.FIELD_IGNORED, f"the pool has no prices, so {limit} counts it as free")]
     if job.task.inputs:
         job.record_pool_notices(pool.name, warnings)
     if warnings:
         result.warnings[job] = list(warnings)
     return None
+
+
+def _why_no_container_engine(job: Job, pool: Pool) -> Cause | None:
+    if not (job.task.image and pool.container_error):
+        return None
+    return Cause(
+        Reason.NO_CONTAINER_ENGINE,
+        f"the job names an image, but pool {pool.name} can't run containers: {pool.container_error}. Install or start "
+        "one of the two. To run the command with the host's own programs, set the pool's local.containers: false",
+    )
 
 
 def _set_hold(pool_state: JobPoolState, cause: Cause | None) -> None:

@@ -43,7 +43,7 @@ class NodeTime(NamedTuple):
 
 
 def cost_of(spec: PoolSpec, time: NodeTime) -> float:
-    """A pool without prices is free."""
+    """Time in a pool without prices is not counted."""
     if spec.prices is None:
         return 0.0
     return (time.spot * spec.prices.of_node(spot=True) + time.dedicated * spec.prices.of_node(spot=False)) / _HOUR
@@ -250,6 +250,8 @@ class JobAccount:
             self._usage_in(pool).saving += saving_of(pool.spec, time)
             charges.amount += amount
             self._usage.spend[pool.name] = self._usage.spend.get(pool.name, 0.0) + amount
+        elif pool.traits.boots and node_seconds > 0:
+            self._usage.has_unpriced_time = True
 
     def _record_use(self, pool: Pool, node: str | None, use: NodeUse) -> None:
         if node and pool.traits.billing is Billing.SHARED_NODES:

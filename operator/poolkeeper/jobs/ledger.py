@@ -191,6 +191,8 @@ class Usage:
     killed_with: int | None = None
     # The job's cost by the pool's name, for the pools that have prices.
     spend: dict[str, float] = field(default_factory=dict)
+    # Whether the job has used a cloud pool while that had no prices, so that `spend` is too low.
+    has_unpriced_time: bool = False
     # For each cloud object that is still billed, by serial number: the node-seconds that `spend` already includes.
     # None if an earlier release has charged for the object's time so far.
     open_bills: dict[int, float | None] = field(default_factory=dict)

@@ -65,6 +65,10 @@ class Pool:
     weight: float = 1.0
     # How many owners have had jobs in the namespace lately. 0 if none of those jobs named its owner.
     recent_owners: int = 0
+    # Why a local pool can't run containers at the moment, though a job needs it to. The backend sets it.
+    container_error: str | None = None
+    # Why the latest look-up of the pool's prices failed.
+    price_error: str | None = None
 
     @property
     def only_watches(self) -> bool:

@@ -2,34 +2,19 @@
 
 import asyncio
 import itertools
-import json
 import os
 import re
-import shutil
-import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from poolkeeper.backends.local.engine import ContainerEngine, ContainerError, last_error_line
 from poolkeeper.sandbox.commands import run_command
-from poolkeeper.sandbox.programs import SandboxError
 
-_PROGRAMS = ("podman", "docker")
-_CALL_TIMEOUT = 120.0
-_PULL_TIMEOUT = 1800.0
-# podman and docker refuse a longer line in an --env-file.
-_LONGEST_LINE = 60_000
-_USAGE_HINT = re.compile(r"--help|^Usage:")
 _BIND_SOURCE = re.compile(r"\bsource=(/[^,]*)")
 LABEL = "dev.poolkeeper.sandbox"
-# A container is kept after its process exits, so that `inspect` can tell whether the process ever started.
-_FIXED_OPTIONS = ("--network=none", "--rm=false", "--stop-timeout=0")
 _LIMIT_OPTIONS = ("--memory", "--memory-swap", "-m", "--cpus")
-
-
-class ContainerError(Exception):
-    """The engine could not create or start a container."""
 
 
 class _NotStarted(ContainerError):
@@ -47,23 +32,8 @@ class Container:
     arguments: Sequence[str]
 
 
-class Engine:
-    """Runs containers through the command-line client of podman or docker."""
-
-    def __init__(self, program: str) -> None:
-        self.program = program
-
-    @classmethod
-    async def find(cls) -> "Engine":
-        """Return podman if it works, or else docker."""
-        errors = []
-        for program in filter(None, map(shutil.which, _PROGRAMS)):
-            try:
-                await cls(program).call("info")
-                return cls(program)
-            except ContainerError as error:
-                errors.append(f"{program} doesn't work: {error}")
-        raise SandboxError(f"containers need podman or docker: {'; '.join(errors) or 'neither is on the PATH'}")
+class Engine(ContainerEngine):
+    """Runs containers as a cloud's VM would, but with no network, and with a folder in place of the VM's root."""
 
     async def run(self, container: Container, env: Mapping[str, str], folder: Path, host_root: Path) -> int:
         """Return the exit code. Output goes to stdout.txt and stderr.txt in `folder`.
@@ -73,7 +43,7 @@ class Engine:
         folder.mkdir(parents=True, exist_ok=True)
         for stream in ("stdout.txt", "stderr.txt"):
             (folder / stream).write_bytes(b"")
-        await self._fetch(container.image)
+        await self.fetch(container.image)
         unlimited = replace(container, options=list(_without_limits(container.options)))
         try:
             return await self._run(container, env, folder, host_root)
@@ -85,65 +55,23 @@ class Engine:
 
     async def _run(self, container: Container, env: Mapping[str, str], folder: Path, host_root: Path) -> int:
         name = f"poolkeeper-{uuid.uuid4().hex}"
+        options = [*_rooted(container.options, host_root), f"--label={LABEL}", "--network=none"]
         # A client that is killed half way can leave a container that nothing removes.
-        creation = asyncio.create_task(self._create(name, container, env, host_root))
+        creation = asyncio.create_task(self.create(name, container.image, options, container.arguments, env))
         try:
             await asyncio.shield(creation)
-            # The log level keeps the client's own warnings out of the task's stderr.
-            await run_command([self.program, "--log-level=error", "start", "--attach", name], os.environ, folder)
-            state = json.loads(await self.call("inspect", "--format={{json .State}}", name))
+            await run_command(self.start_command(name), os.environ, folder)
+            code = await self.exit_code(name)
         finally:
             await _finish_despite_cancellation(asyncio.create_task(self._remove(name, creation)))
-        if state["Status"] not in ("exited", "stopped"):
-            raise _NotStarted(state["Error"] or _last_line(folder / "stderr.txt"))
-        return int(state["ExitCode"])
-
-    async def call(self, *arguments: str, env: Mapping[str, str] | None = None, timeout: float = _CALL_TIMEOUT) -> str:
-        """Run the engine's client, and return what it printed."""
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = Path(scratch)
-            try:
-                async with asyncio.timeout(timeout):
-                    code = await run_command([self.program, *arguments], env or os.environ, folder)
-            except TimeoutError:
-                raise ContainerError(f"{self.program} {arguments[0]} took more than {timeout:g} s") from None
-            except (OSError, ValueError) as error:
-                raise ContainerError(str(error)) from None
-            if code:
-                raise ContainerError(_last_line(folder / "stderr.txt"))
-            return (folder / "stdout.txt").read_text()
-
-    async def _fetch(self, image: str) -> None:
-        """Pull a missing image. This is separate from `create`, since a pull is slow and may be cancelled."""
-        try:
-            await self.call("image", "inspect", "--", image)
-        except ContainerError:
-            await self.call("pull", "--quiet", "--", image, timeout=_PULL_TIMEOUT)
-
-    async def _create(self, name: str, container: Container, env: Mapping[str, str], host_root: Path) -> None:
-        # podman would pass the host's proxies to the container. `create` needs no proxy, as the image is already here.
-        client_env = {key: value for key, value in os.environ.items() if not key.lower().endswith("_proxy")}
-        # An --env-file can't hold every value. The others go through the client's own environment, but only those,
-        # because the client obeys the variables that it inherits.
-        inherited = {key: value for key, value in env.items() if not _fits_a_line(value)}
-        if clashes := inherited.keys() & client_env.keys():
-            raise ContainerError(
-                f"the value of {min(clashes)} has a line break or is too long, "
-                "and podman or docker uses that variable too; shorten it to one line, or rename it"
-            )
-        with tempfile.NamedTemporaryFile("w", encoding="utf-8") as file:
-            file.writelines(f"{key}={value}\n" for key, value in env.items() if key not in inherited)
-            file.flush()
-            variables = [f"--env-file={file.name}", *(f"--env={key}" for key in inherited)]
-            options = _rooted(container.options, host_root)
-            own_options = [f"--name={name}", f"--label={LABEL}", *_FIXED_OPTIONS]
-            arguments = [*variables, *options, *own_options, "--", container.image, *container.arguments]
-            await self.call("create", *arguments, env=client_env | inherited)
+        if code is None:
+            raise _NotStarted(last_error_line((folder / "stderr.txt").read_text(errors="replace")))
+        return code
 
     async def _remove(self, name: str, creation: asyncio.Task[None]) -> None:
         await asyncio.wait([creation])
         if not creation.cancelled() and creation.exception() is None:
-            await self.call("rm", "--force", "--volumes", name)
+            await self.remove(name)
 
 
 async def _finish_despite_cancellation(task: asyncio.Task[None]) -> None:
@@ -157,18 +85,6 @@ async def _finish_despite_cancellation(task: asyncio.Task[None]) -> None:
     if cancelled:
         raise cancelled
     task.result()
-
-
-def _fits_a_line(value: str) -> bool:
-    return "\n" not in value and "\r" not in value and len(value.encode()) < _LONGEST_LINE
-
-
-def _last_line(file: Path) -> str:
-    """Return the last line of a client's errors, skipping the hint to read --help that the clients end with."""
-    lines = [
-        line for line in file.read_text(errors="replace").splitlines() if line.strip() and not _USAGE_HINT.search(line)
-    ]
-    return lines[-1] if lines else "it gave no reason"
 
 
 def _without_limits(options: Sequence[str]) -> Iterator[str]:

@@ -130,11 +130,13 @@ async def open_sandbox(
             "POOLKEEPER_AZURE_BATCH_ENDPOINT": azure.endpoint,
             "POOLKEEPER_AZURE_AUTHORITY": azure.endpoint,
             "POOLKEEPER_AZURE_MANAGEMENT_ENDPOINT": azure.endpoint,
+            "POOLKEEPER_AZURE_PRICES_ENDPOINT": azure.endpoint,
             "POOLKEEPER_AZURE_STORAGE_ENDPOINT": blobs.endpoint,
             "POOLKEEPER_GOOGLE_STORAGE_ENDPOINT": buckets.endpoint,
             "POOLKEEPER_GOOGLE_BATCH_ENDPOINT": google.batch_endpoint,
             "POOLKEEPER_GOOGLE_COMPUTE_ENDPOINT": google.compute_endpoint,
             "POOLKEEPER_GOOGLE_LOGGING_ENDPOINT": google.logging_endpoint,
+            "POOLKEEPER_GOOGLE_BILLING_ENDPOINT": google.billing_endpoint,
             "SANDBOX_CONTROLS": await stack.enter_async_context(controls.serve(azure, google)),
         }
         sandbox = Sandbox(folder, certificate, control_plane, azure, google, blobs, buckets, env)

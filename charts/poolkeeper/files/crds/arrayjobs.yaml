@@ -185,8 +185,8 @@ spec:
                 maxLength: 1024
                 pattern: ^[A-Za-z0-9][A-Za-z0-9._:/@-]*$
                 type: string
-                description: A container image, which a kubernetes pool requires. A local pool runs the command on the host,
-                  and warns.
+                description: A container image, which a kubernetes pool requires. A local pool needs podman or docker for
+                  it.
               command:
                 description: The command that each task runs, in place of the image's entrypoint. It is passed unchanged,
                   with no shell or $(VAR) expansion.
@@ -395,12 +395,17 @@ spec:
                       pattern: ^[A-Za-z0-9][A-Za-z0-9_-]{0,62}$
                       type: string
                       description: 'Azure: the name of one of the pool''s `mounts`.'
+                    hostPath:
+                      maxLength: 1024
+                      pattern: ^/[^\x00-\x1f:,]*$
+                      type: string
+                      description: 'A local pool: a folder of the operator''s machine.'
                   required:
                   - mountPath
                   type: object
                   x-kubernetes-validations:
-                  - message: set exactly one of gcs, nfs, poolMount
-                    rule: '[has(self.gcs), has(self.nfs), has(self.poolMount)].exists_one(present, present)'
+                  - message: set exactly one of gcs, nfs, poolMount, hostPath
+                    rule: '[has(self.gcs), has(self.nfs), has(self.poolMount), has(self.hostPath)].exists_one(present, present)'
                 maxItems: 16
                 type: array
               files:
@@ -812,6 +817,9 @@ spec:
                   cost:
                     type: number
                     description: The job's cost so far, at the pools' `prices`. It is an estimate, not a bill.
+                  costIsPartial:
+                    type: boolean
+                    description: True if `cost` leaves out time in which a cloud pool had no prices.
                   advice:
                     type: string
                     description: A better resource request, if the usage clearly suggests one.

@@ -47,6 +47,8 @@ def _unsupported(task: TaskSpec, features: PoolFeatures) -> Iterator[str]:
     if not features.containers and (task.image or task.volumes):
         yield "the pool doesn't run containers, so a job can have no image or volumes"
     for volume in task.volumes:
+        if volume.host_path:
+            yield "hostPath is for local pools; copy the folder to the pool's storage with poolkeeper cp"
         if volume.pool_mount is None:
             yield (
                 "Azure mounts volumes for a whole pool, not for a job; "

@@ -70,6 +70,8 @@ def check_task(pool: Pool, task: TaskSpec) -> list[Cause]:
 def _unsupported(task: TaskSpec) -> str | None:
     if any(volume.pool_mount for volume in task.volumes):
         return "poolMount is for Azure pools; use a gcs or nfs volume"
+    if any(volume.host_path for volume in task.volumes):
+        return "hostPath is for local pools; copy the folder to the pool's storage with poolkeeper cp"
     if (cloud_time_limit(task) or 0) + PULL_SECONDS > _LONGEST_SECONDS:
         return "taskTimeout is longer than Google can express; omit it, since no Batch job runs for over 14 days"
     if disks.needed_gb(task.disk or 0) > disks.LARGEST_GB:

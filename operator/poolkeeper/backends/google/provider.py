@@ -14,7 +14,7 @@ from poolkeeper.backends.google.order import google_of
 from poolkeeper.backends.google.output import GoogleOutput
 from poolkeeper.backends.output import OutputReader
 from poolkeeper.backends.protocol import Backend, Host
-from poolkeeper.backends.provider import Context, Inventory, Provider, SecretReader
+from poolkeeper.backends.provider import Context, Inventory, PriceList, Provider, SecretReader
 from poolkeeper.backends.storage_files import WriteFile, write_if_missing
 from poolkeeper.backends.vms import node_size
 from poolkeeper.jobs.pool import Billing, Pool, Traits
@@ -31,7 +31,13 @@ async def connect_sdk(pool: Pool, secret: dict[str, str] | None, context: Contex
 class GoogleProvider(Provider):
     """Opens Google pools. A simulation passes its own `connect` and `write` in place of the real services."""
 
-    def __init__(self, connect: ConnectGoogle = connect_sdk, write: WriteFile = write_if_missing) -> None:
+    def __init__(
+        self,
+        connect: ConnectGoogle = connect_sdk,
+        write: WriteFile = write_if_missing,
+        price_list: PriceList | None = None,
+    ) -> None:
+        self.price_list = price_list
         self._connect = connect
         self._write = write
 

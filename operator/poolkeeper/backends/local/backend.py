@@ -1,4 +1,4 @@
-"""The local backend runs tasks as processes, booked against slices of the host."""
+"""The local backend runs tasks as processes or containers, booked against slices of the host."""
 
 import asyncio
 import errno
@@ -12,7 +12,10 @@ from pyroaring import BitMap
 from poolkeeper.api.conditions import Cause, ConditionType, Problem, Reason
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.history import RunHistory
-from poolkeeper.backends.local import machine, processes
+from poolkeeper.backends.local import machine, processes, support
+from poolkeeper.backends.local.container_try import ContainerTry
+from poolkeeper.backends.local.engine import ContainerError
+from poolkeeper.backends.local.engine_watch import EngineWatch
 from poolkeeper.backends.local.folder import JobFolder
 from poolkeeper.backends.local.recovery import Recovery
 from poolkeeper.backends.local.slices import Slices
@@ -30,6 +33,7 @@ from poolkeeper.jobs.task_events import Ended, EndedTry, Outcome, Returned
 from poolkeeper.planning.autoscaling import Target
 from poolkeeper.planning.observation import Observation
 from poolkeeper.planning.placement import place
+from poolkeeper.planning.slices import Booking
 
 _RETRY_AFTER = 1.0
 # Seconds between two samples of the tries' memory, and how many more for each try that runs.
@@ -51,6 +55,7 @@ class LocalBackend:
         self.conditions: Mapping[ConditionType, Cause] = {}
         self._recovery = Recovery(state_dir, host)
         self._tries: dict[ProcessTry, asyncio.Task[None]] = {}
+        self._engine_watch = EngineWatch(pool, host.wake)
         self._starts_tasks = False
         self._sampler: asyncio.Task[None] | None = None
         # One thread waits for each running process.
@@ -69,15 +74,7 @@ class LocalBackend:
         return stated_node(self._pool.spec, self._machine)
 
     def check(self, task: TaskSpec) -> Sequence[Cause]:
-        if task.secret_paths:
-            return [
-                Cause(Reason.UNSUPPORTED_BY_BACKEND, "env from secretManager needs a Google pool; use secretKeyRef")
-            ]
-        fields = {"image": task.image, "volumes": task.volumes, "resources.disk": task.disk}
-        if ignored := [name for name, value in fields.items() if value]:
-            message = f"a local pool runs the command on the host, and ignores {' and '.join(ignored)}"
-            return [Cause(Reason.FIELD_IGNORED, message)]
-        return []
+        return support.check(self._pool.spec, task)
 
     async def active_jobs(self) -> Collection[str]:
         """Returns no jobs, since a restart ends the processes of every unfinished job anyway."""
@@ -93,6 +90,7 @@ class LocalBackend:
         try:
             self._state_dir.hold()
             self._drop_all_but({snapshot.job: snapshot for snapshot in snapshots})
+            self._engine_watch.set_wanted(any(map(self._needs_container, snapshots)))
             await self._recovery.recover_jobs(snapshots)
             self._check_host()
         except Problem:
@@ -155,15 +153,28 @@ class LocalBackend:
             return
         folders = self._recovery.folders
         snapshots = (snapshot for snapshot in self._host.snapshots() if snapshot.job in folders)
+        if self._engine_watch.engine is None:
+            snapshots = (snapshot for snapshot in snapshots if not self._needs_container(snapshot))
         for assignment, bookings in place(snapshots, self._slices.open, self._clock.now()):
             self._host.assign(assignment)
             folder = folders[assignment.job]
-            report = partial(self._host.report, assignment.job)
             for booking in bookings:
-                running = ProcessTry(booking, folder, self._clock, report)
+                running = self._new_try(booking, folder)
                 self._tries[running] = asyncio.create_task(self._run(running, folder))
             if self._sampler is None:
                 self._sampler = asyncio.create_task(self._sample_memory())
+
+    def _needs_container(self, snapshot: JobSnapshot) -> bool:
+        return support.runs_in_container(self._pool.spec, snapshot.task)
+
+    def _new_try(self, booking: Booking, folder: JobFolder) -> ProcessTry:
+        report = partial(self._host.report, booking.snapshot.job)
+        if not self._needs_container(booking.snapshot):
+            return ProcessTry(booking, folder, self._clock, report)
+        engine = self._engine_watch.engine
+        storage = self._pool.status.local_storage
+        assert engine and storage
+        return ContainerTry(booking, folder, self._clock, report, engine, storage.path)
 
     async def _sample_memory(self) -> None:
         def sample(tries: list[ProcessTry]) -> None:
@@ -187,7 +198,7 @@ class LocalBackend:
                 return
             if not booking.snapshot.running:
                 self._host.wake()
-            result = await running.run(await self._variables(running, folder), self._waiters)
+            result = await self._result_of(running, folder)
             if result:
                 if result.exit_code == launcher.STORAGE_MISSING_EXIT_CODE:
                     # If this raises, the task runs again once the storage is back.
@@ -214,6 +225,15 @@ class LocalBackend:
             self._start_tasks()
             self._host.wake()
 
+    async def _result_of(self, running: ProcessTry, folder: JobFolder) -> Ended | None:
+        try:
+            return await running.run(await self._variables(running, folder), self._waiters)
+        except ContainerError as error:
+            # An engine that has stopped working is no fault of the task, which then waits for it.
+            if not await self._engine_watch.look():
+                return None
+            return running.failed_start(running.task.redact(f"can't run the image {running.task.image}: {error}"))
+
     async def _after_failure(self, running: ProcessTry, result: Ended) -> None:
         """Ends the failed try's escaped children, and raises OSError if the disk is full.
 
@@ -236,9 +256,9 @@ class LocalBackend:
         node = self._pool.node
         storage = self._pool.status.local_storage
         assert storage
+        is_on_host = not isinstance(running, ContainerTry)
         variables = {
-            **self._environment,
-            "HOME": folder.work,
+            **(self._environment | {"HOME": folder.work} if is_on_host else {}),
             **(task.inputs.env if task.inputs else {}),
             **task.shared_variables(booking.attempt, booking.request),
             **task.own_variables(booking.index),
@@ -247,6 +267,7 @@ class LocalBackend:
         }
         if task.needs_launcher:
             variables |= launcher.job_variables(task, booking.snapshot.job.uid)
+        if task.needs_launcher and is_on_host:
             variables[launcher.SUPERVISED] = "1"
             variables[launcher.SCRATCH] = await asyncio.to_thread(folder.new_scratch, booking.index, booking.attempt)
         if node.gpu:
@@ -296,6 +317,7 @@ class LocalBackend:
         await asyncio.gather(*self._tries.values(), return_exceptions=True)
         if self._sampler:
             self._sampler.cancel()
+        self._engine_watch.close()
         self._recovery.keep_only(())
         self._waiters.shutdown(wait=False)
         await self._accounts.leave(self._pool.uid)

@@ -5,6 +5,7 @@ jobs/<uid>/output/<index // 1000>/<index>.<attempt>.log
 jobs/<uid>/output/rerun-<n>/...          the same, for each rerun
 jobs/<uid>/work/                         the tasks' working and home directory
 jobs/<uid>/scratch/<index>.<attempt>/    the launcher's files, while a try runs
+jobs/<uid>/containers/<name>             the path of the engine's client, while a try's container exists
 """
 
 import contextlib
@@ -12,6 +13,7 @@ import json
 import os
 import shutil
 import stat
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,7 +22,7 @@ from pyroaring import BitMap
 
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.history import RunId, tasks_by_run
-from poolkeeper.backends.local import processes
+from poolkeeper.backends.local import engine, processes
 from poolkeeper.jobs.task_events import Ended, Outcome, Place
 
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
@@ -117,6 +119,26 @@ class JobFolder:
         measures = (result.peak_memory, place.node, place.request, place.started)
         self._append(["ended", self._run, result.task, result.attempt, *details, *measures])
 
+    def record_container(self, name: str, program: str) -> None:
+        self.path.mkdir(0o700, parents=True, exist_ok=True)
+        (self.path / "containers").mkdir(exist_ok=True)
+        (self.path / "containers" / name).write_text(program)
+
+    def forget_container(self, name: str) -> None:
+        (self.path / "containers" / name).unlink(missing_ok=True)
+
+    def _remove_containers(self) -> None:
+        """A container goes on without the operator, and docker's processes can't be killed by their user."""
+        for record in self.path.glob("containers/*"):
+            program = record.read_text()
+            if os.path.exists(program):
+                removal = [program, *engine.removal_arguments(record.name)]
+                try:
+                    subprocess.run(removal, check=True, capture_output=True, timeout=engine.CALL_TIMEOUT)
+                except subprocess.SubprocessError:
+                    raise OSError(f"{program} can't remove the container {record.name}") from None
+            record.unlink(missing_ok=True)
+
     def _append(self, entry: list[Any]) -> None:
         if self._journal is None:
             self.path.mkdir(0o700, parents=True, exist_ok=True)
@@ -161,7 +183,8 @@ class JobFolder:
             _remove_tree(self.path / _output_folder(self._rerun))
 
     def end_leftovers(self) -> None:
-        """End the job's processes that no operator is watching."""
+        """End the job's processes and containers that no operator is watching."""
+        self._remove_containers()
         unfinished: dict[int, tuple[int, float]] = {}
         for entry in self._entries():
             match entry:

@@ -120,12 +120,8 @@ class ProcessTry:
         return self._spawn_once(env)
 
     def _spawn_once(self, env: Mapping[str, str]) -> "subprocess.Popen[bytes] | Ended":
-        task = self.task
-        index = self.booking.index
-        attempt = self.booking.attempt
-        in_shell = [_SHELL, "-c", launcher.shell_text(task), "poolkeeper"] if task.needs_launcher else []
-        command = [*in_shell, *task.command]
-        output = self._folder.open_output(index, attempt)
+        command = self._command()
+        output = self._folder.open_output(self.booking.index, self.booking.attempt)
         try:
             return subprocess.Popen(
                 command,
@@ -140,12 +136,20 @@ class ProcessTry:
             is_about_work_folder = error.filename == self._folder.work and self._folder.work != command[0]
             if error.errno in _HOST_ERRORS or is_about_work_folder:
                 raise
-            now = self._clock.now()
-            self._report(Started(index, now))
-            message = f"can't run {command[0]!r}: {error.strerror}"
-            return Ended(index, attempt, Outcome.START_FAILED, message=message, place=self._place(now))
+            return self.failed_start(f"can't run {command[0]!r}: {error.strerror}")
         finally:
             os.close(output)
+
+    def _command(self) -> list[str]:
+        task = self.task
+        in_shell = [_SHELL, "-c", launcher.shell_text(task), "poolkeeper"] if task.needs_launcher else []
+        return [*in_shell, *task.command]
+
+    def failed_start(self, message: str) -> Ended:
+        booking = self.booking
+        now = self._clock.now()
+        self._report(Started(booking.index, now))
+        return Ended(booking.index, booking.attempt, Outcome.START_FAILED, message=message, place=self._place(now))
 
     async def _clean_up(self, pid: int) -> None:
         self._pid = None

@@ -1,6 +1,6 @@
 """What can be changed about the emulated service while it runs."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt
 
@@ -40,6 +40,9 @@ class AzureBehaviour(BaseModel):
     hang_rate: Rate = 0
     lose_reply_rate: Rate = 0
     task_add_error_rate: Rate = 0  # single items of a bulk add that come back as ServerError
+
+    # The rows of Retail Prices, in place of the made-up ones.
+    retail_prices: list[dict[str, Any]] | None = None
 
     run_commands: bool = True
     mounts_are_empty: bool = False  # a folder of the node stands where each bucket should be

@@ -9,12 +9,13 @@ import string
 from pathlib import Path, PurePosixPath
 from urllib.parse import parse_qs, urlsplit
 
+from poolkeeper.backends.local.engine import ContainerError
 from poolkeeper.sandbox.azure import containers, disk
 from poolkeeper.sandbox.azure.account import Account
 from poolkeeper.sandbox.azure.model import NodeRecord, TaskRecord
 from poolkeeper.sandbox.azure.wire import Json, TaskError
 from poolkeeper.sandbox.commands import run_command
-from poolkeeper.sandbox.containers import ContainerError, require_bind_sources
+from poolkeeper.sandbox.containers import require_bind_sources
 
 _STREAMS = ("stdout.txt", "stderr.txt")
 _NODE_PATH = "/usr/local/bin:/usr/bin:/bin"

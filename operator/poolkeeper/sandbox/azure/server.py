@@ -6,7 +6,7 @@ from functools import partial
 
 from aiohttp import web
 
-from poolkeeper.sandbox.azure import job_routes, management_routes, pool_routes, task_routes
+from poolkeeper.sandbox.azure import job_routes, management_routes, pool_routes, price_routes, task_routes
 from poolkeeper.sandbox.azure.account import Account
 from poolkeeper.sandbox.azure.authentication import BATCH_AUDIENCE, MANAGEMENT_AUDIENCE, Authenticator, Logins
 from poolkeeper.sandbox.azure.calls import RestCall, Route
@@ -14,14 +14,14 @@ from poolkeeper.sandbox.azure.faults import Faults
 from poolkeeper.sandbox.azure.wire import Json, ServiceError, without_nulls
 
 _ROUTES = [*pool_routes.routes, *job_routes.routes, *task_routes.routes, *management_routes.routes]
-ROUTE_NAMES = {"token", *(route.handler.__name__ for route in _ROUTES)}
+ROUTE_NAMES = {"token", "list_prices", *(route.handler.__name__ for route in _ROUTES)}
 
 _API_VERSIONS = ("2025-06-01", "2026-10-01")
 _BODY_LIMIT = 1024 * 1024
 
 
 class Server:
-    """Builds the aiohttp application that serves the Batch API, Resource Manager and the token endpoint."""
+    """Builds the aiohttp application that serves the Batch API, Resource Manager, prices and tokens."""
 
     def __init__(self, account: Account, credentials: Logins) -> None:
         self._account = account
@@ -33,6 +33,7 @@ class Server:
         # Oversized bodies are read whole, so that the client gets its 413 and not a broken pipe.
         application = web.Application(client_max_size=256 * _BODY_LIMIT)
         application.router.add_post("/{tenant}/oauth2/v2.0/token", self._issue_token)
+        application.router.add_get("/api/retail/prices", self._list_prices)
         for route in _ROUTES:
             application.router.add_route(route.method, route.path, partial(self._handle, route))
         return application
@@ -44,6 +45,16 @@ class Server:
         except ServiceError as error:
             body = {"error": "temporarily_unavailable", "error_description": str(error)}
             return web.json_response(body, status=error.status, headers=error.headers)
+
+    async def _list_prices(self, request: web.Request) -> web.Response:
+        async def serve() -> web.Response:
+            return price_routes.list_prices(self._account.behaviour, request)
+
+        self.calls["list_prices"] += 1
+        try:
+            return await self.faults.around("list_prices", request, serve)
+        except ServiceError as error:
+            return web.json_response({"Error": {"Code": error.code}}, status=error.status, headers=error.headers)
 
     async def _handle(self, route: Route, request: web.Request) -> web.Response:
         name = route.handler.__name__

@@ -8,8 +8,9 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from poolkeeper.backends.local.engine import ContainerError
 from poolkeeper.sandbox.commands import run_command
-from poolkeeper.sandbox.containers import Container, ContainerError, require_bind_sources
+from poolkeeper.sandbox.containers import Container, require_bind_sources
 from poolkeeper.sandbox.google import volumes
 from poolkeeper.sandbox.google.behaviour import EmulatorState
 from poolkeeper.sandbox.google.wire import Message

@@ -37,6 +37,9 @@ class GoogleBehaviour(BaseModel):
     hidden_quotas: set[str] = set()
     compute_readable: bool = True
     logs_readable: bool = True
+    billing_api_enabled: bool = True
+    # The rows of the Billing Catalog, in place of the made-up ones.
+    skus: list[dict[str, object]] | None = None
     empty_log_pages: NonNegativeInt = 0  # how many pages that hold only a token come first in a search of the logs
     quota_check: Literal["Queued", "CreatingVms"] = "Queued"
     spot_capacity: NonNegativeInt | None = None

@@ -16,13 +16,13 @@ from poolkeeper.sandbox.google.identity import ServiceAccount
 from poolkeeper.sandbox.google.job import EmulatedJob
 from poolkeeper.sandbox.google.log_service import LogService
 from poolkeeper.sandbox.google.quotas import Quotas
-from poolkeeper.sandbox.google.rest_server import compute_routes, logging_routes, serve_rest
+from poolkeeper.sandbox.google.rest_server import billing_routes, compute_routes, logging_routes, serve_rest
 from poolkeeper.sandbox.google.scheduler import Scheduler
 from poolkeeper.sandbox.google.service import BatchService
 
 
 class GoogleEmulator:
-    """Batch, Compute Engine and Cloud Logging on free loopback ports, whose delays pass `speedup` times faster.
+    """Batch, Compute Engine, Logging and Billing on free loopback ports, whose delays pass `speedup` times faster.
 
     A task's latest output is `stdout.txt` and `stderr.txt` in `folder/<job id>/<task index>/`. With an engine,
     containers are real, and mount `folder/buckets/<bucket>` and `folder/nfs/<server>/<path>`.
@@ -31,6 +31,7 @@ class GoogleEmulator:
     batch_endpoint: str
     compute_endpoint: str
     logging_endpoint: str
+    billing_endpoint: str
 
     def __init__(
         self, folder: Path, certificate: Certificate, speedup: float = 300, *, engine: Engine | None = None
@@ -59,6 +60,8 @@ class GoogleEmulator:
             self.batch_endpoint = await stack.enter_async_context(batch)
             self.compute_endpoint = await stack.enter_async_context(compute)
             self.logging_endpoint = await stack.enter_async_context(logging)
+            billing = serve_rest(billing_routes(emulator_state, gate), certificate)
+            self.billing_endpoint = await stack.enter_async_context(billing)
             self._stack = stack.pop_all()
         return self
 

@@ -17,7 +17,8 @@ Reply = TypeVar("Reply")
 MUTATIONS = ("CreateJob", "DeleteJob", "CancelJob")
 COMPUTE_READS = ("GetRegion", "GetProject", "ListMachineTypes", "ListInstances")
 LOG_READ = "ListLogEntries"
-RPCS = (*MUTATIONS, "GetJob", "ListJobs", "GetTask", "ListTasks", "GetOperation", *COMPUTE_READS, LOG_READ)
+PRICE_READ = "ListSkus"
+RPCS = (*MUTATIONS, "GetJob", "ListJobs", "GetTask", "ListTasks", "GetOperation", *COMPUTE_READS, LOG_READ, PRICE_READ)
 
 
 class RequestGate:
@@ -48,12 +49,14 @@ class RequestGate:
             api = "compute"
         elif rpc == LOG_READ:
             api = "logging"
+        elif rpc == PRICE_READ:
+            api = "cloudbilling"
         else:
             api = "batch"
         if not self._account.accepts(authorization, api):
             raise RpcError("UNAUTHENTICATED", "Request had invalid authentication credentials.")
         fault = self._next_fault(rpc)
-        if fault == "throttle" or (api != "compute" and not self._is_within_rate(rpc, resource)):
+        if fault == "throttle" or (api in ("batch", "logging") and not self._is_within_rate(rpc, resource)):
             raise RpcError("RESOURCE_EXHAUSTED", f"Quota exceeded for requests per minute of {api}.googleapis.com.")
         if fault == "hang":
             await asyncio.Event().wait()  # until the client gives up

@@ -1,4 +1,4 @@
-"""Serves the reads of Compute Engine and Cloud Logging over HTTPS."""
+"""Serves the reads of Compute Engine, Cloud Logging and the Billing Catalog over HTTPS."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -7,8 +7,10 @@ from functools import partial
 from aiohttp import web
 
 from poolkeeper.sandbox.certificates import LOOPBACK, Certificate
+from poolkeeper.sandbox.google import billing
+from poolkeeper.sandbox.google.behaviour import EmulatorState
 from poolkeeper.sandbox.google.compute import ComputeService, Json, Parameters
-from poolkeeper.sandbox.google.gate import LOG_READ, RequestGate
+from poolkeeper.sandbox.google.gate import LOG_READ, PRICE_READ, RequestGate
 from poolkeeper.sandbox.google.log_service import LogService
 from poolkeeper.sandbox.google.wire import RpcError
 
@@ -43,6 +45,14 @@ def logging_routes(service: LogService, gate: RequestGate) -> list[web.RouteDef]
         return await _answer(gate, LOG_READ, request, project, lambda: service.list_entries(body))
 
     return [web.post("/v2/entries:list", handle)]
+
+
+def billing_routes(emulator_state: EmulatorState, gate: RequestGate) -> list[web.RouteDef]:
+    async def handle(request: web.Request) -> web.Response:
+        read = partial(billing.list_skus, emulator_state, request.query.get("pageToken", ""))
+        return await _answer(gate, PRICE_READ, request, "", read)
+
+    return [web.get("/v1/services/6F81-5844-456A/skus", handle)]
 
 
 async def _answer(

@@ -15,10 +15,11 @@ from poolkeeper.backends.accounts import measured
 from poolkeeper.backends.google.connection import GoogleLogin
 from poolkeeper.backends.google.names import JOB_UID_KEY, Label, label_value
 from poolkeeper.backends.google.order import WaveRequest
-from poolkeeper.backends.google.sdk import events, job_body, log_entries, sent_waves
+from poolkeeper.backends.google.sdk import billing, events, job_body, log_entries, sent_waves
 from poolkeeper.backends.google.sdk.compute import Compute
 from poolkeeper.backends.google.sdk.events import Message
 from poolkeeper.backends.google.sdk.project import Project, load_credentials
+from poolkeeper.backends.google.skus import Sku
 from poolkeeper.backends.google.states import (
     BatchJob,
     BatchTaskState,
@@ -164,6 +165,9 @@ class SdkClient:
 
     async def read_machine(self, machine_type: str) -> Resources:
         return await self._compute.machine(machine_type)
+
+    async def list_skus(self) -> list[Sku]:
+        return await billing.list_skus(self._project)
 
     async def close(self) -> None:
         await self._leave()

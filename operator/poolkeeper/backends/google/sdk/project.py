@@ -21,6 +21,8 @@ from poolkeeper.settings import Settings
 # Calls a second: four fifths of what Google allows a project in a region.
 _READS_A_SECOND = 200
 _MUTATIONS_A_SECOND = 80
+# The id of Compute Engine in the Billing Catalog.
+_COMPUTE_ENGINE_SERVICE = "6F81-5844-456A"
 
 
 async def load_credentials(secret: dict[str, str] | None, settings: Settings) -> Credentials:
@@ -53,6 +55,7 @@ class Project:
         self.compute_url = f"{settings.google_compute_endpoint}/compute/v1/projects/{project}"
         self.id = project
         self.logging_url = f"{settings.google_logging_endpoint}/v2/entries:list"
+        self.skus_url = f"{settings.google_billing_endpoint}/v1/services/{_COMPUTE_ENGINE_SERVICE}/skus"
         ca_file = settings.cloud_ca_file
         transport = BatchServiceGrpcAsyncIOTransport(
             host=settings.google_batch_endpoint,
