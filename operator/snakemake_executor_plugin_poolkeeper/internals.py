@@ -10,7 +10,7 @@ import inspect
 import re
 import sys
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,7 @@ NOT_YET_KNOWN = "<TBD>"
 
 logger = snakemake.logging.logger
 is_flagged = snakemake.io.is_flagged
-default_image = snakemake.common.get_container_image
+default_image: Callable[[], str] = snakemake.common.get_container_image
 _shell: Any = shell
 _resources: Any = snakemake.resources
 

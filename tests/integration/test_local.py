@@ -50,7 +50,7 @@ async def test_gpu_tasks_get_their_own_devices(kube, tasks):
 
 
 async def test_each_try_has_its_own_output_until_the_job_is_deleted(kube):
-    await kube.pool()
+    await kube.pool(local={"containers": False})
     await kube.job(script="echo out $TASK_ATTEMPT; echo err >&2; [ $TASK_ATTEMPT = 2 ]", retries=1, image="alpine")
     folder = Path((await kube.succeeded())["logs"])
     assert [file.read_text() for file in sorted(folder.glob("output/0/*"))] == ["out 1\nerr\n", "out 2\nerr\n"]

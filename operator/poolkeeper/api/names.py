@@ -20,6 +20,8 @@ TASK_ENV_LABEL = f"{GROUP}/task-env"
 JOB_UID_LABEL = f"{GROUP}/job-uid"
 # Label on the ConfigMaps that `poolkeeper submit` made, and may replace.
 SUBMITTED_LABEL = f"{GROUP}/submitted"
+# Label on a job that was submitted as an sbatch script: the number that its tasks get as SLURM_ARRAY_JOB_ID.
+SLURM_JOB_ID_LABEL = f"{GROUP}/slurm-job-id"
 # Annotation, "true": remove a deleted object's finalizer without cleaning up after the object.
 ABANDON_ANNOTATION = f"{GROUP}/abandon"
 # On a task's pod: labels with its job's name, its index and its pool's name, each cut to a label's length.

@@ -2,6 +2,7 @@
 
 import re
 
+NO_TIME_LIMIT = "0s"
 _NUMBER = r"(?P<number>[0-9]+(?:\.[0-9]+)?)"
 _TIME_UNITS = {
     "d": ("d", "day", "days"),
@@ -47,3 +48,11 @@ def indexes(text: str) -> str:
     if not re.fullmatch(r"[0-9]{1,7}(-[0-9]{1,7})?(,[0-9]{1,7}(-[0-9]{1,7})?)*", text):
         raise ValueError(f"write {text!r} like 6,18 or 0-9")
     return text
+
+
+def time_limit(text: str) -> str:
+    """As in Slurm, a limit of zero, UNLIMITED or INFINITE means that there is none."""
+    if text.upper() in ("UNLIMITED", "INFINITE", "-1"):
+        return NO_TIME_LIMIT
+    limit = duration(text)
+    return limit if re.search("[1-9]", limit) else NO_TIME_LIMIT

@@ -1,5 +1,7 @@
 """Commands that end in `-- COMMAND...`, and whose flags may take several values in a row, as in `--files a b`."""
 
+import itertools
+
 import click
 
 _MULTI_VALUE_FLAGS = (
@@ -24,12 +26,17 @@ class ListFlagsCommand(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if ctx.resilient_parsing:
             return super().parse_args(ctx, args)
-        if "--" not in args and self._needs_a_command:
+        has_script = any(
+            argument.partition("=")[0] == "--script" for argument in itertools.takewhile("--".__ne__, args)
+        )
+        if "--" not in args and self._needs_a_command and not has_script:
             self._check_without_dashes(ctx, args)
             return super().parse_args(ctx, args)
         end = args.index("--") if "--" in args else len(args)
         before, flags_added = _repeat_flags(args[:end])
         words = self._positionals(ctx, before)
+        if not words and has_script:
+            return self._parse_without_name(ctx, before, args[end:])
         if not words and flags_added == 1:
             # The one extra value is the job's name, as in `--after trim align`.
             before = args[:end]
@@ -39,9 +46,13 @@ class ListFlagsCommand(click.Command):
             raise click.UsageError(f"{words[1]!r} belongs to no flag; a command goes after --", ctx)
         return super().parse_args(ctx, [*before, *args[end:]])
 
+    def _parse_without_name(self, ctx: click.Context, flags: list[str], rest: list[str]) -> list[str]:
+        """An empty name keeps the script's first argument from being taken for the job's name."""
+        return super().parse_args(ctx, ["", *flags, *rest])
+
     @property
     def _needs_a_command(self) -> bool:
-        return any(parameter.required for parameter in self.params if parameter.name == "command")
+        return self.name == "submit"
 
     def _positionals(self, ctx: click.Context, args: list[str]) -> list[str]:
         """The arguments that are neither flags nor the values of flags."""

@@ -14,6 +14,8 @@ from poolkeeper.api.conditions import Problem
 from poolkeeper.cli.text import printable
 from poolkeeper.client import disk
 from poolkeeper.jobs.files import digest_of
+from poolkeeper.sbatch.job import SCRIPT_PATH
+from poolkeeper.sbatch.script import Script
 
 _MAX_LISTED = 10
 
@@ -81,6 +83,9 @@ class Sources:
 
     sheet: str | None = None
     layout: dict[str, str] = field(default_factory=dict)
+    # An sbatch script, and what the job's fields were made from.
+    script: str | None = None
+    script_demands: list[str] = field(default_factory=list)
     # Digests of what was last sent, so that an unchanged file doesn't overwrite a ConfigMap that was edited since.
     sheet_digest: str = ""
     files_digest: str = ""
@@ -102,7 +107,7 @@ class Sources:
             self.files_digest = digest_of(files)
         # If the cache can't be written, a reload only has to be told the paths again.
         with contextlib.suppress(OSError):
-            if self.sheet or self.layout:
+            if self.sheet or self.layout or self.script:
                 self._file(job_uid).parent.mkdir(parents=True, exist_ok=True)
                 self._file(job_uid).write_text(json.dumps(asdict(self)))
 
@@ -115,12 +120,21 @@ class Sources:
         return content
 
     def have_changed(self) -> bool:
-        if self.layout and digest_of(disk.read_files(self.layout).files) != self.files_digest:
+        files = disk.read_files(self.layout).files
+        if self.script:
+            files[SCRIPT_PATH] = Script.read(Path(self.script)).content
+        if files and digest_of(files) != self.files_digest:
             return True
         return self.changed_sheet() is not None
 
     def changed_files(self) -> dict[str, bytes] | None:
         files = read_files(self.layout)
-        if not self.layout or digest_of(files) == self.files_digest:
+        if self.script:
+            script = Script.read(Path(self.script))
+            if script.demands != self.script_demands:
+                what = f"the #SBATCH lines of {self.script} have changed, or its use of module or sbatch"
+                raise click.ClickException(f"{what}; submit it again, or undo that and use flags such as --mem")
+            files[SCRIPT_PATH] = script.content
+        if not (self.layout or self.script) or digest_of(files) == self.files_digest:
             return None
         return files

@@ -10,7 +10,7 @@ from click.shell_completion import CompletionItem
 COMMANDS = {
     "up": "Start poolkeeper on this machine, with no cluster.",
     "down": "Stop it again. Jobs and results are kept.",
-    "submit": "Create an ArrayJob from a command, a sheet and scripts.",
+    "submit": "Create an ArrayJob from a command or an sbatch script.",
     "list": "List jobs with their progress, time left and cost, or pools.",
     "status": "Show a job's progress, what it used, and what failed.",
     "tasks": "List a job's tries, with their time, memory and cost.",
@@ -21,6 +21,7 @@ COMMANDS = {
     "cancel": "End jobs, and keep their records and logs.",
     "rerun": "Run again what did not succeed, with any changes.",
     "delete": "Delete jobs with their records. Their results stay.",
+    "pool": "Create, change, check or delete a pool.",
     "usage": "Sum core hours, cost and saving by owner, pool or month.",
     "simulate": "Estimate a job's time and cost before it runs.",
     "formula": "Check, evaluate and render Azure autoscale formulas.",

@@ -20,6 +20,7 @@ from poolkeeper.client.submission import config_map_values
 from poolkeeper.jobs import sheet_changes
 from poolkeeper.jobs.items import Items
 from poolkeeper.jobs.sheets import SheetOptions, read_sheet
+from poolkeeper.sbatch import job as sbatch
 
 
 def warn_of_changes(job: JobView) -> None:
@@ -31,6 +32,14 @@ def warn_of_changes(job: JobView) -> None:
                 "without --reload, the rerun uses the old ones",
                 err=True,
             )
+
+
+async def _sbatch_files(client: Client, config_map: str) -> dict[str, bytes]:
+    """The files that `submit` added to run an sbatch script, which a reload must keep."""
+    data = await client.access.cluster.read_config_map(client.namespace, config_map)
+    prefix = f"{sbatch.OWN_FOLDER}.."
+    values = data.values if data else {}
+    return {key.replace("..", "/"): content for key, content in values.items() if key.startswith(prefix)}
 
 
 class LocalEdits:
@@ -98,7 +107,9 @@ class LocalEdits:
 
         try:
             if self.files is not None:
-                await send(self._job.spec["files"]["configMap"], config_map_values(self.files), keep_others=False)
+                name = self._job.spec["files"]["configMap"]
+                files = await _sbatch_files(client, name) | self.files
+                await send(name, config_map_values(files), keep_others=False)
             if self.sheet is not None:
                 for sheet_ref in set(map(SheetRef.of, (self._job, *stages))):
                     await send(sheet_ref.config_map, {sheet_ref.key: self.sheet}, keep_others=True)
@@ -111,6 +122,7 @@ class LocalEdits:
             raise
         self._sources.remember(self._job.original_uid, self.sheet, self.files)
         if self.files is not None:
-            click.echo(printable(f"Sent {', '.join(self._sources.layout.values())}"))
+            paths = filter(None, (self._sources.script, *self._sources.layout.values()))
+            click.echo(printable(f"Sent {', '.join(paths)}"))
         if self.sheet is not None:
             click.echo(printable(f"Sent {self._sources.sheet}"))

@@ -14,6 +14,7 @@ from poolkeeper.cli.text import printable
 from poolkeeper.client import Client, JobView, history, pipeline
 from poolkeeper.client.client import require_rerunnable
 from poolkeeper.jobs.indexes import format_indexes, name_tasks, parse_indexes
+from poolkeeper.sbatch.job import WRAPPER
 
 
 async def rerun(client: Client, name: str, command: Sequence[str], flags: Mapping[str, Any]) -> JobView:
@@ -24,7 +25,8 @@ async def rerun(client: Client, name: str, command: Sequence[str], flags: Mappin
     require_rerunnable(before, reload, indexes, flags["all_tasks"], flags["outputs"])
     changes = task_fields(flags)
     if command:
-        changes["command"] = list(command)
+        wrapper = WRAPPER if before.spec["command"][: len(WRAPPER)] == WRAPPER else []
+        changes["command"] = [*wrapper, *command]
     if flags["outputs"] is not None:
         changes["outputs"] = flags["outputs"] or None
     options = {flag: flags[flag] for flag in ("all_tasks", "fresh", "no_downstream")}

@@ -1,5 +1,6 @@
 """`poolkeeper submit`."""
 
+import contextlib
 import sys
 from functools import partial
 from pathlib import Path
@@ -16,8 +17,17 @@ _after = partial(click.option, multiple=True, metavar="JOB...", shell_complete=c
 
 
 @click.command(cls=ListFlagsCommand)
-@click.argument("name")
-@click.argument("command", nargs=-1, required=True, metavar="-- COMMAND...")
+@click.argument("name", required=False, metavar="NAME")
+@click.argument("command", nargs=-1, metavar="-- COMMAND...")
+@click.option(
+    "--script",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Run this sbatch script, with the words after -- as its arguments. NAME may then be left out.",
+)
+@click.option("--array", metavar="IDS", help="A task for each SLURM_ARRAY_TASK_ID, such as 1-100:2%10.")
+@click.option("--chdir", metavar="POOL:PATH", help="Start tasks in this folder of the pool's storage.")
+@click.option("--sbatch", multiple=True, metavar="OPTION", help="Override an #SBATCH line, as in --sbatch=--ntasks=1.")
+@click.option("--skip-modules", is_flag=True, help="The script's programs are on the PATH without `module load`.")
 @click.option(
     "--pool",
     multiple=True,
@@ -63,7 +73,7 @@ _after = partial(click.option, multiple=True, metavar="JOB...", shell_complete=c
     "--volume",
     multiple=True,
     metavar="SOURCE:/PATH[:ro]...",
-    help="Mount gs://BUCKET/DIR, nfs://SERVER/DIR, one of an Azure pool's mounts by its name, or ./DIR on a local pool.",
+    help="Mount gs://BUCKET/DIR, nfs://SERVER/DIR, an Azure pool's mount by its name, or ./DIR on a local pool.",
 )
 @_after("--after", help="Start when those jobs have succeeded.")
 @_after("--after-any", help="Start when those jobs have ended, either way.")
@@ -74,21 +84,28 @@ _after = partial(click.option, multiple=True, metavar="JOB...", shell_complete=c
 @click.option("--replace", is_flag=True, help="First delete your job of this name, and end its tasks.")
 @click.option("--wait", is_flag=True, help="Follow it until it ends. Exit 1 if it fails.")
 @timeout_flag
-@click.option("--dry-run", is_flag=True, help="Print the YAML, and create nothing.")
+@click.option("--dry-run", is_flag=True, help="Print the YAML and an estimate, and create nothing.")
 @kubectl_flags
 def submit(namespace: str | None, context: str | None, kubeconfig: str | None, **flags: Any) -> None:
-    """Create an ArrayJob, with ConfigMaps for its sheet and files.
+    """Create an ArrayJob from a command or an sbatch script, with ConfigMaps for its sheet and files.
 
     \b
     poolkeeper submit qc --pool lab --sheet samples.csv --files qc.sh \\
         --outputs qc --memory 4G --wait -- ./qc.sh
+    poolkeeper submit --script run.sbatch
     """
-    from poolkeeper.cli.submitting import Request
+    from poolkeeper.api.conditions import Problem
+    from poolkeeper.cli.submitting import Request, print_estimate
 
     if len(flags["sheet"]) > 1:
         raise click.UsageError("a job has one sheet; join them, or submit a job for each")
+    if not (flags["script"] or (flags["name"] and flags["command"])):
+        raise click.UsageError("give a job's name and then -- COMMAND, or give --script")
     request = Request(flags | {"sheet": next(iter(flags["sheet"]), None)})
     if flags["dry_run"] and not request.needs_cluster:
-        request.print_dry_run(namespace)
+        submission = request.print_dry_run(namespace)
+        # This dry run needs no cluster, so it gives an estimate only if it can reach one.
+        with contextlib.suppress(Problem):
+            run_connected(partial(print_estimate, submission=submission), namespace, context, kubeconfig)
     else:
         sys.exit(run_connected(partial(request.send, stated_namespace=namespace), namespace, context, kubeconfig))

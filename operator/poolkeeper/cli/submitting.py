@@ -9,26 +9,31 @@ from pathlib import Path
 from typing import Any
 
 import click
-import yaml
 
 from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem, Reason
-from poolkeeper.cli import following, local_files, replacing, task_inputs
+from poolkeeper.api.job import JobSpec
+from poolkeeper.cli import estimate, following, local_files, replacing, sbatch_flags, task_inputs
 from poolkeeper.cli.local_files import Sources
 from poolkeeper.cli.queue_flags import queue_fields
 from poolkeeper.cli.task_flags import task_fields
 from poolkeeper.cli.text import plural, printable
+from poolkeeper.cli.yaml_text import as_yaml
 from poolkeeper.client import Client, JobView, SheetFile, outputs, pipeline
+from poolkeeper.client.pools import read_pool
+from poolkeeper.client.secret_env import SecretEnv
 from poolkeeper.client.submission import Submission, prepare
 from poolkeeper.controller.not_found import not_found
 from poolkeeper.jobs.items import Items
 from poolkeeper.jobs.sheet_rows import trim
 from poolkeeper.jobs.sheets import format_by_name
+from poolkeeper.sbatch.job import SCRIPT_PATH
 
 _FIELDS = {"count": "count", "outputs": "outputs", "checkpoint_every": "checkpointEvery"}
 _WHEN = {"after": "Succeeded", "after_any": "Ended", "after_each": "EachTask"}
 _MAX_VARIABLES_SHOWN = 12
 _SECONDS_FOR_OPERATOR = 0.5
+_SECONDS_FOR_ESTIMATE = 3.0
 _INHERITED_BY_AFTER_EACH = ("count", "items", "itemsFrom", "matrix")
 
 
@@ -61,6 +66,7 @@ class Request:
     def __init__(self, flags: Mapping[str, Any]) -> None:
         flags = {**flags, **{name: _split_names(flags[name]) for name in _WHEN}}
         self._flags = flags
+        self._sbatch = sbatch_flags.SbatchFlags(flags) if sbatch_flags.are_given(flags) else None
         self._sources = Sources()
         self._pools = _split_names(flags["pool"])
         if flags["pool"] and not self._pools:
@@ -70,10 +76,9 @@ class Request:
         stated = [name for name in ("count", "sheet", "matrix") if flags[name]]
         if len(stated) > 1:
             raise click.UsageError("choose one of --count, --sheet and --matrix")
-        self.inherits_tasks = bool(flags["after_each"]) and not stated
+        self._states_tasks = bool(stated or (self._sbatch and self._sbatch.items))
         pairs = task_inputs.pairs("--matrix", flags["matrix"]).items()
         self._matrix = {name: _matrix_values(name, values) for name, values in pairs}
-        self._default_count = {} if stated or self.inherits_tasks else {"count": 1}
         self._sheet = _read_sheet(flags) if flags["sheet"] else None
         if not self._sheet and (flags["sheet_format"] or flags["keep_all_rows"] or flags["header"] is not None):
             raise click.UsageError("--format, --header, --no-header and --keep-all-rows go with --sheet")
@@ -81,17 +86,29 @@ class Request:
             self._sources.sheet = os.path.abspath(flags["sheet"])
         self._sources.layout = local_files.lay_out(flags["files"], flags["command"])
         self._files = local_files.read_files(self._sources.layout) if flags["files"] else None
-        program = flags["command"][0]
+        if self._sbatch and self._sbatch.script:
+            self._sources.script = os.path.abspath(flags["script"])
+            self._sources.script_demands = self._sbatch.script.demands
+        elif not flags["chdir"]:
+            self._require_program(flags["command"][0])
+
+    def _require_program(self, program: str) -> None:
         if self._files is not None and program.startswith("./") and program[2:] not in self._files:
             raise click.UsageError(f"{program} is not among the files, which are: {', '.join(self._files)}")
         is_local_file = "/" in program and not os.path.isabs(program) and os.path.isfile(program)
-        if is_local_file and self._files is None and not flags["image"]:
+        if is_local_file and self._files is None and not self._flags["image"]:
             raise click.UsageError(f"a task starts in an empty folder, so send the program along: --files {program}")
+
+    @property
+    def _inherits_tasks(self) -> bool:
+        return bool(self._flags["after_each"]) and not self._states_tasks
 
     def _spec(self) -> dict[str, Any]:
         flags = self._flags
         spec: dict[str, Any] = {"pools": self._pools} if len(self._pools) > 1 else {"pool": self._pools[0]}
-        spec |= {field: flags[name] for name, field in _FIELDS.items() if flags[name] is not None} | self._default_count
+        spec |= {field: flags[name] for name, field in _FIELDS.items() if flags[name] is not None}
+        if not (self._states_tasks or self._inherits_tasks):
+            spec["count"] = 1
         optional = {
             "matrix": self._matrix,
             "after": [{"job": job, "when": when} for name, when in _WHEN.items() for job in flags[name]],
@@ -99,20 +116,23 @@ class Request:
             "volumes": task_inputs.volumes(flags["volume"]),
         }
         stated = {name: value for name, value in optional.items() if value}
-        return spec | queue_fields(flags) | stated | {"command": list(flags["command"])} | task_fields(flags)
+        spec |= queue_fields(flags) | stated | {"command": list(flags["command"])} | task_fields(flags)
+        return {field: value for field, value in spec.items() if value is not None}
 
     @property
     def needs_cluster(self) -> bool:
         """Whether even a dry run has to read from the cluster."""
-        return not self._pools or self.inherits_tasks or outputs.needs_the_pool(self._spec())
+        return bool(self._sbatch) or not self._pools or self._inherits_tasks or outputs.needs_the_pool(self._spec())
 
-    def print_dry_run(self, namespace: str | None) -> None:
+    def print_dry_run(self, namespace: str | None) -> Submission:
         """Prints the manifests of a request that needs no cluster."""
-        self._print_manifests(self._prepared(outputs.strip_own_pool_prefix(self._spec())), namespace)
+        submission = self._prepared(outputs.strip_own_pool_prefix(self._spec()), self._files)
+        self._print_manifests(submission, namespace)
+        return submission
 
-    def _prepared(self, spec: Mapping[str, Any]) -> Submission:
+    def _prepared(self, spec: Mapping[str, Any], files: Mapping[str, bytes] | None) -> Submission:
         try:
-            submission = prepare(self._flags["name"], spec, self._sheet, self._files)
+            submission = prepare(self._flags["name"], spec, self._sheet, files)
         except Problem as problem:
             about = f"{self._flags['sheet']}: " if self._sheet and problem.cause.reason is Reason.INVALID_ITEMS else ""
             raise click.ClickException(printable(f"{about}{problem}")) from None
@@ -128,31 +148,39 @@ class Request:
             body | {"metadata": body["metadata"] | namespace_field}
             for body in (*submission.config_maps, submission.job)
         ]
-        click.echo(yaml.dump_all(bodies, Dumper=_Dumper, sort_keys=False, allow_unicode=True), nl=False)
+        click.echo(as_yaml(bodies), nl=False)
         if submission.tasks:
             click.echo(f"Job {self._flags['name']} would have {_tasks(submission.tasks)}", err=True)
 
     async def send(self, client: Client, stated_namespace: str | None) -> int:
         flags = self._flags
+        if self._sbatch:
+            await self._fill_in_from_script(client, self._sbatch)
         self._pools = self._pools or [await _only_pool(client)]
         inherited = {}
         tasks = 0
-        if self.inherits_tasks:
+        if self._inherits_tasks:
             upstream = await client.job(flags["after_each"][0])
             inherited = {name: upstream.spec[name] for name in _INHERITED_BY_AFTER_EACH if name in upstream.spec}
             tasks = upstream.status.total
-        submission = self._prepared(await outputs.resolved(client.access, self._spec() | inherited))
+        spec = await outputs.resolved(client.access, self._spec() | inherited)
+        secret = None
+        if self._sbatch:
+            submission, secret = await self._prepared_with_sbatch(client, self._sbatch, spec)
+        else:
+            submission = self._prepared(spec, self._files)
         if flags["dry_run"]:
             self._print_manifests(submission, stated_namespace)
+            await print_estimate(client, submission)
             return 0
         await self._require_matching_tasks(client, submission)
         tasks = submission.tasks or tasks
         missing = await self._missing(client)
         if flags["replace"]:
             await replacing.make_way_for(client, submission, tasks, missing)
-        job = await client.create(submission)
+        job = await (secret.create_with(submission) if secret else client.create(submission))
         sheet_content = self._sheet.as_bytes if self._sheet else None
-        self._sources.remember(job.body["metadata"]["uid"], sheet_content, self._files)
+        self._sources.remember(job.body["metadata"]["uid"], sheet_content, self._files_to_reload)
         with_tasks = f" with {_tasks(tasks)}" if tasks else ""
         click.echo(f"Submitted job {job.name}{with_tasks}")
         for description in missing:
@@ -161,6 +189,43 @@ class Request:
             return await following.follow(client, job, flags["timeout"], as_json=False)
         await _warn_if_refused(client, job)
         return 0
+
+    async def _fill_in_from_script(self, client: Client, sbatch: sbatch_flags.SbatchFlags) -> None:
+        """Takes the name, the pools and the upstream jobs from the script, where no flag gives them."""
+        flags = self._flags
+        flags["name"] = flags["name"] or await sbatch.free_name(client)
+        self._pools = await sbatch.pool_names(client, self._pools)
+        if not any(flags[name] for name in _WHEN):
+            upstream_jobs = await sbatch.upstream_jobs(client)
+            for name, when in _WHEN.items():
+                flags[name] = [job for job, its_when in upstream_jobs if its_when == when]
+        await sbatch.require_same_ids(client, flags["after_each"])
+
+    async def _prepared_with_sbatch(
+        self, client: Client, sbatch: sbatch_flags.SbatchFlags, spec: Mapping[str, Any]
+    ) -> tuple[Submission, SecretEnv | None]:
+        """Also returns the Secret for the submitter's variables, if the job gets any."""
+        job = await sbatch.job(client, self._flags["name"], self._pools)
+        completed = job.complete(sbatch.with_fields(spec, job.pools))
+        await sbatch_flags.require_start_folder(client, job)
+        secret = None
+        if job.secret_env and self._flags["dry_run"]:
+            job.notices.append("the YAML leaves out your variables, which would go in a Secret")
+        elif job.secret_env:
+            if not await client.may_create_secrets():
+                advice = "add --sbatch=--export=NONE, and give what the script needs with --env"
+                raise click.ClickException(f"your variables go in a Secret, which you may not create; {advice}")
+            secret = SecretEnv(client.access, job.name, job.secret_env)
+            completed["env"] += secret.variables
+        submission = self._prepared(completed, (self._files or {}) | job.files)
+        sbatch.print_notices(job)
+        return submission.with_labels({names.SLURM_JOB_ID_LABEL: str(job.job_id)}), secret
+
+    @property
+    def _files_to_reload(self) -> dict[str, bytes] | None:
+        if self._sbatch and self._sbatch.script:
+            return (self._files or {}) | {SCRIPT_PATH: self._sbatch.script.content}
+        return self._files
 
     async def _require_matching_tasks(self, client: Client, submission: Submission) -> None:
         """Refuses a job whose tasks don't pair up with those of its --after-each jobs.
@@ -197,11 +262,23 @@ class Request:
         return missing
 
 
+async def print_estimate(client: Client, submission: Submission) -> None:
+    job = JobSpec.model_validate(submission.job["spec"], by_name=False)
+    if job.has_several_pools:
+        click.echo("For the time and cost of a job with several pools, see poolkeeper simulate", err=True)
+        return
+    with contextlib.suppress(Problem, TimeoutError):
+        async with asyncio.timeout(_SECONDS_FOR_ESTIMATE):
+            pool = await read_pool(client.access, job.pool_names[0])
+        if pool.node.cpu and submission.tasks:
+            click.echo(estimate.describe(pool, job, submission.tasks), err=True)
+
+
 async def _only_pool(client: Client) -> str:
     listed = client.access.cluster.list_metadata(names.POOL_KIND, client.namespace)
     pools: list[str] = [meta["name"] async for meta in listed if not meta.get("deletionTimestamp")]
     if not pools:
-        raise click.UsageError(f"namespace {client.namespace} has no pool; create one, or choose a namespace with -n")
+        raise click.UsageError(f"namespace {client.namespace} has no pool; see poolkeeper pool create, or use -n")
     if len(pools) > 1:
         raise click.UsageError(f"choose with --pool among: {', '.join(sorted(pools))}")
     return pools[0]
@@ -229,19 +306,3 @@ def _first_task(items: Items) -> str:
 
 def _tasks(count: int) -> str:
     return f"{count} {plural('task', count)}"
-
-
-class _Dumper(yaml.SafeDumper):
-    """Quotes strings that kubectl would read as a number or a boolean though PyYAML doesn't, such as 1e-3 and y."""
-
-    def represent_text(self, text: str) -> yaml.ScalarNode:
-        if "\n" in text:
-            style = "|"
-        elif len(text) > 1 and text[0].isalpha():
-            style = None
-        else:
-            style = '"'
-        return self.represent_scalar("tag:yaml.org,2002:str", text, style)
-
-
-_Dumper.add_representer(str, _Dumper.represent_text)

@@ -25,7 +25,9 @@ class Spelled(click.ParamType[str]):
 
 # These may change while a job runs.
 _SIZE_FLAGS = (
-    click.option("--cpu", "--cpus", "cpu", type=Spelled(spellings.cores), help="Cores for each task."),
+    click.option(
+        "--cpu", "--cpus", "--cpus-per-task", "cpu", type=Spelled(spellings.cores), help="Cores for each task."
+    ),
     click.option("--memory", "--mem", "memory", type=Spelled(spellings.size), help="For each task, such as 4G."),
     click.option("--gpu", "--gpus", "gpu", type=click.IntRange(min=0), help="GPUs for each task."),
     click.option("--disk", type=Spelled(spellings.size), help="Scratch space for each task, on Google or in a pod."),
@@ -34,8 +36,9 @@ _SIZE_FLAGS = (
         "--task-timeout",
         "--time",
         "task_timeout",
-        type=Spelled(spellings.duration),
-        help="End a try that runs longer, such as 90min or 02:00:00.",
+        type=Spelled(spellings.time_limit),
+        metavar="DURATION",
+        help="End a try that runs longer, such as 90min or 02:00:00. 0 means no limit.",
     ),
 )
 _OTHER_FLAGS = (
@@ -59,9 +62,11 @@ def task_flags(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def task_fields(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields of a job's spec for the flags that were given."""
+    """The fields of a job's spec for the flags that were given. None removes a field."""
     resources = {name: flags[name] for name in _RESOURCES if flags[name] is not None}
     fields = {field: flags[name] for name, field in _FIELDS.items() if flags.get(name) is not None}
+    if fields.get("taskTimeout") == spellings.NO_TIME_LIMIT:
+        fields["taskTimeout"] = None
     if resources:
         fields["resources"] = resources
     return fields

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 
 from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem
-from poolkeeper.api.pool import PoolSpec
-from poolkeeper.api.pool_status import PoolNodes, PoolStatus
+from poolkeeper.api.pool_status import PoolNodes
 from poolkeeper.cli.job_report import format_cost
 from poolkeeper.cli.text import plural
 from poolkeeper.client import JobView, connect
+from poolkeeper.client.pools import pool_of
 from poolkeeper.controller.cluster import Body
 from poolkeeper.controller.readiness import abbreviate_names
 from poolkeeper.home import Home
@@ -47,8 +47,9 @@ def _lines(pools: Sequence[Body], unfinished: Sequence[JobView]) -> Iterator[str
 
 def _cloud_work(pool: Body, unfinished: Sequence[JobView]) -> str | None:
     meta = pool["metadata"]
-    spec = PoolSpec.model_validate(pool["spec"], extra="ignore")
-    status = PoolStatus.model_validate(pool.get("status", {}), extra="ignore")
+    parsed = pool_of(pool)
+    spec = parsed.spec
+    status = parsed.status
     nodes = status.nodes or PoolNodes()
     count = nodes.spot.billed + nodes.dedicated.billed
     jobs = [
@@ -59,8 +60,6 @@ def _cloud_work(pool: Body, unfinished: Sequence[JobView]) -> str | None:
     if not (count or status.applied_demand or jobs):
         return None
     line = f"Pool {_full_name(pool)} has {count} {plural('node', count)} on {spec.backend.title()}"
-    if status.prices:
-        spec = spec.with_list_prices(status.prices.spot, status.prices.dedicated)
     prices = spec.prices
     if count and prices:
         hourly = nodes.spot.billed * prices.spot + nodes.dedicated.billed * prices.dedicated

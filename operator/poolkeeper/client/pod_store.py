@@ -31,6 +31,7 @@ until [ -e "$existing" ] || [ "$existing" = . ]; do existing=${existing%/*}; don
 case "$(readlink -f "$existing")/" in "${root%/}"/*) ;; *) refuse "it leads through a link out of the storage" ;; esac
 """
 _ENTRY = '[ ! -f "$1" ] || stat -L -c "$format" "$1"'
+_REMOVE = 'rm -f "$1"'
 _IS_FOLDER = '[ ! -d "$1" ] || echo yes'
 # The listing's last line, "end", shows that no output was lost.
 _LIST = rf"""
@@ -104,6 +105,10 @@ class PodStore(Store):
     async def list(self, prefix: str = "", *, without: str | None = None) -> AsyncGenerator[Entry]:
         async for line in self._listing(_LIST, prefix, _relative(without) if without else ""):
             yield _entry(line)
+
+    async def remove(self, path: str) -> None:
+        async for _ in self._run(_REMOVE, path):
+            pass
 
     async def children(self, folder: str) -> Children:
         children = Children()

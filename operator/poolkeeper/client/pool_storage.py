@@ -61,7 +61,7 @@ async def _local_store(
     """
     local = pool.status.local_storage
     if local is None:
-        message = f"no operator has set up the storage of pool {pool.name}; see `kubectl describe epool {pool.name}`"
+        message = f"no operator has set up the storage of pool {pool.name}; see poolkeeper pool check {pool.name}"
         raise Problem(Reason.STORAGE_UNUSABLE, message)
     if local.host == socket.gethostname() and os.path.isdir(local.path):
         return FolderStore(Path(local.path), unlistable=unlistable)

@@ -8,7 +8,7 @@ from poolkeeper.api import names
 from poolkeeper.api.conditions import Cause, ConditionType, Notice, Reason, timestamp
 from poolkeeper.api.model import explain
 from poolkeeper.api.pool import PoolSpec
-from poolkeeper.api.pool_status import NodeSize, PoolStatus
+from poolkeeper.api.pool_status import ListPrices, NodeSize, PoolStatus
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.registry import Providers
 from poolkeeper.controller import restores
@@ -55,6 +55,9 @@ class TrackedPool(Tracked):
         self.original_uid = restores.original_pool_uid(body["spec"], self.stored, self.ref.uid)
         self.pool: Pool | None = None
         self._cost_written = 0.0
+        # What the `Pool`'s spec was made from.
+        self._priced_spec: PoolSpec | None = None
+        self._priced_with: ListPrices | None = None
         # What the figures in the status were last worked out from.
         self._recorded_target: Target | None = None
         self._recorded_node: Resources | None = None
@@ -109,7 +112,11 @@ class TrackedPool(Tracked):
         """Gives the `Pool` the latest spec, with the list prices in place of any that it leaves out."""
         assert self._spec and self.pool
         listed = self.status.prices
-        self.pool.spec = self._spec.with_list_prices(listed.spot, listed.dedicated) if listed else self._spec
+        # Backends take another spec object for an edit, so the same one is kept while nothing changes.
+        if self._priced_spec is not self._spec or self._priced_with != listed:
+            self._priced_spec = self._spec
+            self._priced_with = listed
+            self.pool.spec = self._spec.with_list_prices(listed.spot, listed.dedicated) if listed else self._spec
 
     def _price_notices(self) -> list[Cause]:
         if not (self.pool and self.pool.price_error):

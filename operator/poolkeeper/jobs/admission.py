@@ -109,7 +109,8 @@ def _why_no_container_engine(job: Job, pool: Pool) -> Cause | None:
     return Cause(
         Reason.NO_CONTAINER_ENGINE,
         f"the job names an image, but pool {pool.name} can't run containers: {pool.container_error}. Install or start "
-        "one of the two. To run the command with the host's own programs, set the pool's local.containers: false",
+        "one of the two. To run the command with the host's own programs, set the pool's local.containers: false, "
+        f"with: poolkeeper pool set {pool.name} --no-containers",
     )
 
 

@@ -47,6 +47,7 @@ async def start(home: Home, port: int | None, announce: Callable[[str], None]) -
         Report(code=installed_code(), port=port or _free_port_like(report.port)).write(home)
         if port:
             _require_free(port)
+        files.link_kubectl(home, binaries)
         _spawn_supervisor(home, binaries)
         await _wait_until_ready(home)
         return True

@@ -43,6 +43,14 @@ def write_whole(path: Path, text: str) -> None:
     draft.replace(path)
 
 
+def link_kubectl(home: Home, programs: Path) -> None:
+    """For manifests, and for whatever else has no command of ours."""
+    link = home.path / "bin/kubectl"
+    link.parent.mkdir(exist_ok=True)
+    link.unlink(missing_ok=True)
+    link.symlink_to(programs / "kubectl")
+
+
 def certificate_of(home: Home) -> Certificate:
     """The certificate is kept, so that a program which waits for a job can go on after `down` and `up`."""
     folder = home.control_plane / "tls"

@@ -192,6 +192,13 @@ class BucketStore(Store):
             return None
         return self._entry(found.meta, _mode(found))
 
+    async def remove(self, path: str) -> None:
+        async def delete() -> None:
+            with contextlib.suppress(FileNotFoundError):
+                await obstore.delete_async(self._objects, self._key(path))
+
+        await self._call("remove", path, delete, _CALL_SECONDS)
+
     async def is_folder(self, path: str) -> bool:
         if await anext(self._pages(path), None) or not normal_path(path):
             return True

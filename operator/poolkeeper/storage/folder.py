@@ -133,6 +133,10 @@ class FolderStore(Store):
             return _entry(normal_path(path), status)
         return None
 
+    async def remove(self, path: str) -> None:
+        with _explained("remove", self.url(path)):
+            await asyncio.to_thread(lambda: self._file(path).unlink(missing_ok=True))
+
     async def is_folder(self, path: str) -> bool:
         status = await self._status(path)
         return status is not None and stat.S_ISDIR(status.st_mode)

@@ -120,6 +120,10 @@ class Store(ABC):
     ) -> str:
         """The file appears whole or not at all. Give the `size` of a long stream. Returns the new version."""
 
+    @abstractmethod
+    async def remove(self, path: str) -> None:
+        """Removes one file, if it is there."""
+
     async def resume(self, path: str, original: Entry, read_rest: ReadRest) -> str:
         """Writes a copy of `original`. A store that can keep an interrupted copy reads only the rest."""
         content = read_rest(0, hashlib.sha256())

@@ -40,7 +40,12 @@ class Archive(NamedTuple):
 
 
 def _on_storage(job: JobRef) -> str:
-    return f"{OWN_FOLDER}/logs/{job.namespace}/{job.name}-{job.uid}/{job.rerun}"
+    return f"{logs_folder(job.namespace, job.name, job.uid)}/{job.rerun}"
+
+
+def logs_folder(namespace: str, job_name: str, job_uid: str) -> str:
+    """The job's folder of logs on the storage. Each run has a folder in it."""
+    return f"{OWN_FOLDER}/logs/{namespace}/{job_name}-{job_uid}"
 
 
 def _in_outputs(job: JobRef) -> str:

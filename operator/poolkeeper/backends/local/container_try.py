@@ -8,7 +8,6 @@ import os
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import replace
 
 from poolkeeper.backends.local.engine import ContainerEngine, ContainerError, last_error_line
 from poolkeeper.backends.local.folder import JobFolder
@@ -49,7 +48,7 @@ class ContainerTry(ProcessTry):
             await self._create(env)
             result = await super().run(os.environ, waiters)
             if result is None or result.outcome is Outcome.TIMEOUT:
-                return result and replace(result, peak_memory=None)
+                return result and result._replace(peak_memory=None)
             return await self._own_result(result)
         finally:
             # A container that can't be removed now keeps its record, and goes with the job.
@@ -118,7 +117,7 @@ class ContainerTry(ProcessTry):
         peaks = [int(kib) * 1024 for kib in launcher.PEAK_LINE.findall(text) if kib]
         outcome = Outcome.ERROR if code else Outcome.SUCCEEDED
         peak = peaks[-1] if peaks else None
-        return replace(clients_result, outcome=outcome, exit_code=code, message="", peak_memory=peak)
+        return clients_result._replace(outcome=outcome, exit_code=code, message="", peak_memory=peak)
 
     def sample_memory(self) -> None:
         """The client's memory is not the task's. As in a cloud, the launcher measures that."""

@@ -1,0 +1,1 @@
+"""Turns a script for Slurm's `sbatch` into an ArrayJob. The operator knows nothing of Slurm."""
