@@ -32,7 +32,7 @@ def job(**fields):
 def test_it_is_near_the_simulation(backend, tasks, minutes, fields):
     found = pool(backend, capacity="Dedicated")
     spec = job(count=tasks, expectedTaskDuration=f"{minutes}m", **fields)
-    trace = Trace(nodes=[4], gap=3600)
+    trace = Trace(nodes=(4,), gap=3600)
     report = simulate(Scenario({"pool": Site(found.spec, trace)}, [Workload("job", spec, [minutes * 60] * tasks)]))
     estimated = estimate(found, spec, tasks, minutes * 60)
     assert estimated.seconds == pytest.approx(report.finish, rel=0.15)
@@ -41,8 +41,8 @@ def test_it_is_near_the_simulation(backend, tasks, minutes, fields):
 
 def test_it_says_what_it_rests_on_and_what_it_lacks():
     priced = pool("local", prices={"spot": 0, "dedicated": 2})
-    expected = "If each task takes 1h, which is its time limit, it takes about 2h on 4 nodes of pool pool, and costs "
-    assert describe(priced, job(taskTimeout="1h"), 20).startswith(expected + "about 10.00.")
+    expected = "If each task takes 1h00m, which is its time limit, it takes about 2h00m on 4 nodes of pool pool"
+    assert describe(priced, job(taskTimeout="1h"), 20).startswith(f"{expected}, and costs about 10.00.")
     assert "--expected-task-duration" in describe(priced, job(), 20)
     assert "never fit" in describe(priced, job(resources={"cpu": 5}), 1)
     assert "prices are not known" in describe(pool("google"), job(taskTimeout="1h"), 1)

@@ -39,7 +39,10 @@ def estimate(pool: Pool, job: JobSpec, tasks: int, task_seconds: float) -> Estim
         boots *= min(rounds, math.ceil(working / (pool.spec.google.wave_duration or pace.wave)))
     else:
         idle = pool.spec.scale_down_after + pace.evaluation / 2
-    return Estimate(nodes, boots + working, nodes * (boots + working + idle))
+    # The last round may need fewer nodes.
+    nodes_at_the_end = math.ceil((tasks - (rounds - 1) * at_once) / tasks_a_node)
+    unneeded = (nodes - nodes_at_the_end) * task_seconds
+    return Estimate(nodes, boots + working, nodes * (boots + working + idle) - unneeded)
 
 
 def describe(pool: Pool, job: JobSpec, tasks: int) -> str:

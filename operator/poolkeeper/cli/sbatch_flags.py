@@ -120,7 +120,7 @@ class SbatchFlags:
         memory = directives.memory(cores, gpus)
         if memory == 0:
             memory = _smallest_node_memory(pools)
-        sizes = {"memory": memory, "disk": directives.parsed("tmp", values.size)}
+        sizes = {"memory": memory, "disk": directives.disk}
         resources = {name: f"{math.ceil(size / values.MIB)}Mi" for name, size in sizes.items() if size}
         resources |= ({"gpu": gpus} if gpus else {}) | stated | {"cpu": f"{cores:g}"}
         fields = {

@@ -95,11 +95,10 @@ class KubeLogin:
 
 def _usual_kubeconfig_has_a_cluster() -> bool:
     """Tools such as Docker Desktop leave a kubeconfig with no context, which kubectl can't use either."""
-    file = Path(_USUAL_KUBECONFIG).expanduser()
-    if not file.exists():
-        return False
     try:
-        contexts, _ = config.list_kube_config_contexts(str(file))
-    except _LOAD_ERRORS:
+        content = yaml.safe_load(Path(_USUAL_KUBECONFIG).expanduser().read_bytes())
+    except FileNotFoundError:
         return False
-    return bool(contexts)
+    except _LOAD_ERRORS:
+        return True
+    return isinstance(content, dict) and bool(content.get("contexts"))

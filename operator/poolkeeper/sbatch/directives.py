@@ -8,9 +8,10 @@ from poolkeeper.sbatch import values
 from poolkeeper.sbatch.options import SKIPPED, Option
 
 T = TypeVar("T")
+_MEMORY_OPTIONS = ("mem", "mem-per-cpu", "mem-per-gpu")
 # Of each group, the last option that is given replaces the others.
 _RIVALS = (
-    ("mem", "mem-per-cpu", "mem-per-gpu"),
+    _MEMORY_OPTIONS,
     ("gres", "gpus", "gpus-per-node", "gpus-per-task"),
     ("cpus-per-task", "cpus-per-gpu"),
     ("requeue", "no-requeue"),
@@ -37,6 +38,8 @@ class Directives:
         self._gpus = self._read_gpus()
         self.time_limit = self.parsed("time", values.time_limit)
         self.dependencies = self.parsed("dependency", values.dependencies) or []
+        self.disk = self.parsed("tmp", values.size)
+        self._memory = {name: self.parsed(name, values.size) for name in _MEMORY_OPTIONS}
         self.appends = self.parsed("open-mode", _appends) or False
 
     def option(self, name: str) -> Option | None:
@@ -70,7 +73,7 @@ class Directives:
     def memory(self, cores: float, gpus: int) -> int | None:
         """In bytes. 0 means all of a node's memory, as in Slurm."""
         for name, times in (("mem", 1), ("mem-per-cpu", cores), ("mem-per-gpu", max(gpus, 1))):
-            if (size := self.parsed(name, values.size)) is not None:
+            if (size := self._memory[name]) is not None:
                 return math.ceil(size * times)
         return None
 

@@ -17,8 +17,9 @@ from poolkeeper.standalone import files
 
 OPERATOR_SOCKET = "operator.socket"
 # etcd wants a host and a port even here, and names the socket's file after both.
-_ETCD_URL = "unix://etcd-client:0"
-_ETCD_PEER_URL = "unix://etcd-peer:0"
+ETCD_SOCKETS = ("etcd-client:0", "etcd-peer:0")
+_ETCD_URL = f"unix://{ETCD_SOCKETS[0]}"
+_ETCD_PEER_URL = f"unix://{ETCD_SOCKETS[1]}"
 _MOST_STORE_BYTES = 8 * 2**30
 # These would make the operator serve only a part of the user's pools, or change the programs' flags.
 _VARIABLES_LEFT_OUT = (

@@ -23,7 +23,7 @@ from poolkeeper.sandbox.programs import SandboxError
 from poolkeeper.sandbox.service import Service, reserve_port
 from poolkeeper.standalone import files
 from poolkeeper.standalone.report import SUPERVISOR, Report
-from poolkeeper.standalone.services import OPERATOR_SOCKET, services_of
+from poolkeeper.standalone.services import ETCD_SOCKETS, OPERATOR_SOCKET, services_of
 
 log = logging.getLogger(__name__)
 
@@ -89,6 +89,10 @@ class Supervisor:
 
     async def _start_missing(self) -> None:
         etcd, api_server, controller_manager, operator = self._services
+        if not etcd.running:
+            # An etcd that was killed has left its sockets, and the next would refuse to start.
+            for name in ETCD_SOCKETS:
+                Path(name).unlink(missing_ok=True)
         self._start(etcd)
         self._start(api_server)
         await api_server.wait_for(self._api, "/readyz", also_running=etcd)

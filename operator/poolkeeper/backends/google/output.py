@@ -40,8 +40,11 @@ class _Sources:
         self._client: GoogleClient | None = None
         self._store: Store | None = None
 
-    async def _key(self, name: str | None = None) -> dict[str, str]:
+    async def _key(self, name: str | None = None) -> dict[str, str] | None:
+        """None for the user's own login."""
         name = name or google_of(self._pool.spec).credentials_secret
+        if not name and self._context.settings.own_login:
+            return None
         if not name:
             raise Problem(Reason.INVALID_CREDENTIALS, "the pool uses the operator's identity, which is not yours")
         return await self._secret(name)
