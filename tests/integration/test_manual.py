@@ -13,7 +13,7 @@ import pytest
 import yaml
 
 from poolkeeper.cli.main import COMMANDS, main
-from tests.support.cluster import JOB
+from tests.support.cluster import JOB, POOL
 from tests.support.storage import storage_for
 
 ROOT = Path(__file__).parents[2]
@@ -23,6 +23,7 @@ FENCED = re.compile(r"^ *```(\w*)[^\n]*\n(.*?)^ *```$", re.M | re.S)
 GUIDES = {
     "README",
     "concepts",
+    "slurm",
     "commands",
     "jobs",
     "data",
@@ -42,12 +43,12 @@ PAGES_NOT_RUN = {
     "nextflow": "it adopts a Batch pool that Nextflow made",
     "security": "it binds roles that the Helm chart installs",
     "sharing": "test_sharing_guide.py runs it",
+    "standalone": "test_dist.py takes the same walk",
     "testing": "it starts a sandbox of its own",
 }
 COMMANDS_NOT_RUN = {
-    r"^make ": "it installs packages, or runs the tests",
-    r"poolkeeper sandbox ": "it runs until Ctrl-C, and the tests have a sandbox already",
-    r"^\. /tmp/sandbox/env": "every command is given the sandbox's variables",
+    r"^(make|pip) ": "it installs packages, or runs the tests",
+    r"^poolkeeper up": "the tests have a cluster already",
     r"poolkeeper simulate .*--runs": "it takes minutes",
 }
 
@@ -103,6 +104,8 @@ def folder(tmp_path):
     # Fewer tasks, so that the simulations are short.
     for path in folder.glob("examples/deadline/*.yaml"):
         path.write_text(path.read_text().replace("count: 480", "count: 16"))
+    shutil.copytree(ROOT / "examples/sbatch", folder, dirs_exist_ok=True)
+    (folder / "storage.key").touch()
     (folder / ".venv/bin").mkdir(parents=True)
     (folder / "sheet.csv").write_text((folder / "samples.csv").read_text().replace("lung.fastq", "lnug.fastq"))
     (folder / "ref.fa").write_text(">chr1\nACGT\n")
@@ -205,14 +208,25 @@ def read(kube, folder):
 
 
 @pytest.mark.long
-async def test_readme_mends_a_sheet_and_downloads_results(kube, read):
+async def test_readme_runs_a_first_job_mends_a_sheet_and_takes_a_script_to_a_cloud(kube, read, tmp_path):
     reader = read("README")
+    await kube.pool(name="local")
+    await reader.follow(until="submit trim")
+    assert reader.files("results") == {f"{index}.txt": "hello\n" for index in range(4)}
     await reader.local_lab()
-    await reader.follow(until="simulate", failing="status trim --watch")
+    await reader.follow(until="cd examples/sbatch", failing="status trim --watch")
     await kube.succeeded("trim")
-    await kube.empty()
-    await reader.follow()
-    assert reader.files("results").keys() == {"liver.tsv", "lung.tsv", "skin.tsv", "gut.tsv"}
+    await kube.delete(POOL, "lab")
+    (tmp_path / "key.json").write_text(kube.sandbox.google.key_json)
+    await reader.follow(instead={"gs://my-bucket/work": f"gs://my-bucket/{kube.name} --key-file {tmp_path}/key.json"})
+    assert (reader.folder / "results/liver.count").read_text() == "5\n"
+
+
+@pytest.mark.long
+async def test_slurm_runs_its_script(kube, read):
+    await kube.pool()
+    await kube.ready()
+    await read("slurm").follow()
 
 
 @pytest.mark.long

@@ -35,7 +35,9 @@ async def run_tutorial(kube, backend, storage, tmp_path, more_flags=""):
     config["contexts"][0]["context"]["namespace"] = kube.name
     (tmp_path / "config").write_text(yaml.safe_dump(config))
     script = "".join(f'{command}\nlast=$?; echo "{NEXT}"; (exit $last)\n' for command in steps())
-    script = script.replace("--pool lab", f"--pool lab {more_flags}")
+    script = script.replace("--pool lab", f"--pool lab {more_flags}").replace("poolkeeper up\n", "true\n")
+    if backend != "local":
+        script = script.replace("poolkeeper pool create lab --local", "kubectl apply -f pool.yaml")
     env = {"KUBECONFIG": str(tmp_path / "config"), "XDG_CACHE_HOME": str(tmp_path), "LC_ALL": "C"}
     _, output = await kube.run("sh", "-c", f'cd "$0"\n{script}', folder, env=env)
     assert "Error" not in output and "Warning" not in output, output
