@@ -65,7 +65,7 @@ def test_the_operator_needs_no_extra():
     present = installed_without_extras() | {PROJECT["name"]}
     providers = metadata.packages_distributions()
     absent = [module for module, names in providers.items() if present.isdisjoint(map(canonicalize_name, names))]
-    assert "rattler" in absent
+    assert "matplotlib" in absent
     result = subprocess.run([sys.executable, "-P", "-c", IMPORT_WITHOUT, *absent], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 

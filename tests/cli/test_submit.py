@@ -217,8 +217,7 @@ def test_volumes_and_variables_from_secrets_become_fields():
     [
         ("--volume gs://refs", "takes SOURCE:/PATH"),
         ("--volume gs://refs:ref", "takes SOURCE:/PATH"),
-        ("--volume /data:/data", "use --files or poolkeeper cp"),
-        ("--volume .:/work", "use --files or poolkeeper cp"),
+        ("--volume data/reads:/data", "use --files or poolkeeper cp"),
         ("--volume s3://refs:/ref", "SOURCE is gs://"),
         ("--replace --after job", "can't wait for itself"),
         ("--volume gs://a:/data gs://b:/data/", "two volumes have the path /data"),

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.support.cluster import JOB, POOL, SANDBOX_BACKENDS, condition, eventually
+from tests.support.cluster import JOB, POOL, SANDBOX_BACKENDS, condition, eventually, without_containers
 from tests.support.storage import claim_for, storage_for
 
 IMAGE = "ubuntu:24.04"
@@ -25,7 +25,8 @@ def backend(request):
 @pytest.fixture
 async def storage(backend, kube):
     storage = await claim_for(kube) if backend == "kubernetes" else storage_for(backend, kube)
-    await kube.pool(backend, storage=storage.spec, prices={"spot": 36, "dedicated": 360})
+    prices = {"spot": 36, "dedicated": 360}
+    await kube.pool(backend, storage=storage.spec, prices=prices, **without_containers(backend))
     return storage
 
 

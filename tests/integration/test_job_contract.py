@@ -5,14 +5,14 @@ import json
 
 import pytest
 
-from tests.support.cluster import JOB, POOL, SANDBOX_BACKENDS, condition, eventually
+from tests.support.cluster import JOB, POOL, SANDBOX_BACKENDS, condition, eventually, without_containers
 
 AWKWARD = ["two words", "", "it's", '"$(HOME)" `id` $PATH', "a\\b\nc", "*;|&", "é✓", "-x"]
 
 
 @pytest.fixture(params=SANDBOX_BACKENDS, autouse=True)
 async def backend(request, kube):
-    await kube.pool(request.param)
+    await kube.pool(request.param, **without_containers(request.param))
 
 
 @pytest.mark.parametrize("image", [None, "ubuntu:24.04"])

@@ -76,7 +76,10 @@ async def test_a_platform_without_builds_is_named(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("docker", "complaint"),
-    [(None, "neither is on the PATH"), ("echo no daemon >&2; exit 1", "docker doesn't work: no daemon")],
+    [
+        (None, "neither podman nor docker is on the PATH"),
+        ("echo no daemon >&2; exit 1", "docker doesn't work: no daemon"),
+    ],
 )
 async def test_containers_need_an_engine_that_works(tmp_path, monkeypatch, docker, complaint):
     if docker:

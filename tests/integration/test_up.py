@@ -13,7 +13,7 @@ import pytest
 from poolkeeper.home import Home
 from poolkeeper.sandbox import programs
 from poolkeeper.standalone import control
-from poolkeeper.standalone.report import Report
+from poolkeeper.standalone.report import SupervisorReport
 from poolkeeper.standalone.supervisor import MOST_LOG_BYTES
 from tests.support.cluster import eventually
 from tests.support.home import new_user
@@ -52,7 +52,7 @@ async def test_only_the_api_server_listens_on_loopback_and_it_lets_no_stranger_i
         for connection in process.net_connections()
         if connection.status == psutil.CONN_LISTEN
     }
-    port = Report.read(user.home).port
+    port = SupervisorReport.read(user.home).port
     assert listening == {("kube-apiserver", "127.0.0.1", port)}
     assert stat.S_IMODE(user.home.path.stat().st_mode) == 0o700
     trust = ssl.create_default_context(cafile=user.home.control_plane / "tls/tls.crt")
@@ -70,7 +70,7 @@ async def test_each_part_comes_back_after_a_kill_and_no_success_runs_again(user)
         victim.kill()
         await eventually(
             lambda part=part, victim=victim: (
-                user.processes.get(part, victim) != victim and Report.read(user.home).is_ready
+                user.processes.get(part, victim) != victim and SupervisorReport.read(user.home).is_ready
             )
         )
         (user.folder / f"killed.{index}").touch()
@@ -82,7 +82,7 @@ async def test_each_part_comes_back_after_a_kill_and_no_success_runs_again(user)
 @pytest.mark.long
 async def test_work_goes_on_after_everything_is_killed_and_the_port_is_taken(user):
     await start_gated_job(user, "reboot", 2)
-    port = Report.read(user.home).port
+    port = SupervisorReport.read(user.home).port
     user.processes["supervisor"].kill()
     await eventually(lambda: not user.processes)
     assert "poolkeeper is down; start it with: poolkeeper up" in await user.shell("poolkeeper list", 1)
@@ -102,11 +102,11 @@ async def test_up_after_an_upgrade_restarts_with_the_new_crds_and_keeps_jobs(use
     await user.kubectl(
         f"""patch crd elasticpools.poolkeeper.dev --type json -p '[{{"op":"remove","path":"{field}"}}]'"""
     )
-    report = Report.read(user.home)
+    report = SupervisorReport.read(user.home)
     report.code = "that of an earlier release"
     report.write(user.home)
     assert "installed anew" in await user.shell("poolkeeper up")
-    assert Report.read(user.home).port == report.port
+    assert SupervisorReport.read(user.home).port == report.port
     await user.shell("poolkeeper pool set local --no-containers")
     assert "Succeeded" in await user.shell("poolkeeper tasks before")
 

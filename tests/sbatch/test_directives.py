@@ -7,14 +7,14 @@ from poolkeeper.sbatch import environment, values
 from poolkeeper.sbatch.directives import Directives
 from poolkeeper.sbatch.environment import Export
 from poolkeeper.sbatch.log_files import LogFile
-from poolkeeper.sbatch.script import Script
+from poolkeeper.sbatch.script import SbatchScript
 
 GIB = 2**30
 
 
 def directives(*lines):
     text = "#!/bin/bash\n" + "".join(f"#SBATCH {line}\n" for line in lines)
-    return Directives(Script.of("run.sh", text.encode()).options)
+    return Directives(SbatchScript.of("run.sh", text.encode()).options)
 
 
 @pytest.mark.parametrize(
@@ -115,15 +115,15 @@ def test_what_can_t_change_the_result_is_named_once():
 
 def test_a_script_saved_on_windows_reads_like_a_clean_one():
     clean = b"#!/bin/bash\n#SBATCH -c 2\n\n##SBATCH -c 3\n #SBATCH -c 4\necho\n#SBATCH -c 5\n"
-    script = Script.of("run.sh", b"\xef\xbb\xbf" + clean.replace(b"\n", b"\r\n"))
-    assert script == Script.of("run.sh", clean)
+    script = SbatchScript.of("run.sh", b"\xef\xbb\xbf" + clean.replace(b"\n", b"\r\n"))
+    assert script == SbatchScript.of("run.sh", clean)
     assert [option.value for option in script.options] == ["2"] and script.unread_lines == [5, 7]
 
 
 @pytest.mark.parametrize("content", [b"", b"echo\n", "#!/bin/sh\n".encode("utf-16"), b"#!/bin/sh\n#PBS -l mem=4gb\n"])
 def test_other_files_are_refused(content):
     with pytest.raises(Problem):
-        Script.of("run.sh", content)
+        SbatchScript.of("run.sh", content)
 
 
 @pytest.mark.parametrize(

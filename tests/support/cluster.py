@@ -46,6 +46,11 @@ def pool_spec(backend, **fields):
     return {name: value for name, value in spec.items() if value is not None}
 
 
+def without_containers(backend):
+    """Fields with which a local pool runs an image's command on the host, as the emulators do."""
+    return {"local": {"containers": False}} if backend == "local" else {}
+
+
 def condition(status, kind):
     return next((each for each in status.get("conditions", []) if each["type"] == kind), {})
 

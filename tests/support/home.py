@@ -12,7 +12,7 @@ from pathlib import Path
 from poolkeeper.home import Home
 from poolkeeper.sandbox import programs
 from poolkeeper.standalone import control
-from poolkeeper.standalone.report import Report
+from poolkeeper.standalone.report import SupervisorReport
 from tests.support.cluster import eventually
 
 
@@ -57,7 +57,7 @@ class User:
 
     @property
     def processes(self):
-        return Report.read(self.home).live_processes(self.home)
+        return SupervisorReport.read(self.home).live_processes(self.home)
 
 
 @contextlib.asynccontextmanager

@@ -86,7 +86,7 @@ class NodePrices(NamedTuple):
     dedicated: float
 
 
-class PriceList(Protocol):
+class PriceSource(Protocol):
     """A cloud's public list of prices."""
 
     def machine(self, pool: Pool) -> str | None:
@@ -100,7 +100,7 @@ class Provider(ABC):
     """One type of backend, such as Azure or Google. It opens backends, output readers and inventories for pools."""
 
     # None where nodes are not rented.
-    price_list: PriceList | None = None
+    price_source: PriceSource | None = None
 
     @abstractmethod
     def traits(self, spec: PoolSpec) -> Traits: ...

@@ -13,8 +13,8 @@ from poolkeeper.backends.provider import Provider
 Providers = Mapping[str, Provider]
 
 PROVIDERS: Providers = {
-    "azure": AzureProvider(price_list=RetailPrices()),
-    "google": GoogleProvider(price_list=BillingCatalog()),
+    "azure": AzureProvider(price_source=RetailPrices()),
+    "google": GoogleProvider(price_source=BillingCatalog()),
     "kubernetes": KubernetesProvider(),
     "local": LocalProvider(),
 }

@@ -15,7 +15,7 @@ from poolkeeper.cli.text import printable
 from poolkeeper.client import disk
 from poolkeeper.jobs.files import digest_of
 from poolkeeper.sbatch.job import SCRIPT_PATH
-from poolkeeper.sbatch.script import Script
+from poolkeeper.sbatch.script import SbatchScript
 
 _MAX_LISTED = 10
 
@@ -122,7 +122,7 @@ class Sources:
     def have_changed(self) -> bool:
         files = disk.read_files(self.layout).files
         if self.script:
-            files[SCRIPT_PATH] = Script.read(Path(self.script)).content
+            files[SCRIPT_PATH] = SbatchScript.read(Path(self.script)).content
         if files and digest_of(files) != self.files_digest:
             return True
         return self.changed_sheet() is not None
@@ -130,7 +130,7 @@ class Sources:
     def changed_files(self) -> dict[str, bytes] | None:
         files = read_files(self.layout)
         if self.script:
-            script = Script.read(Path(self.script))
+            script = SbatchScript.read(Path(self.script))
             if script.demands != self.script_demands:
                 what = f"the #SBATCH lines of {self.script} have changed, or its use of module or sbatch"
                 raise click.ClickException(f"{what}; submit it again, or undo that and use flags such as --mem")

@@ -24,7 +24,7 @@ from poolkeeper.sbatch import start_folder, values
 from poolkeeper.sbatch.directives import Directives
 from poolkeeper.sbatch.job import SbatchJob
 from poolkeeper.sbatch.options import Option, read_options
-from poolkeeper.sbatch.script import Script
+from poolkeeper.sbatch.script import SbatchScript
 
 # Scripts use a job's id in the names of scratch folders and as a seed. So ids are far apart, and below 2^31.
 _JOB_IDS = range(10**8, 2 * 10**9)
@@ -40,7 +40,7 @@ class SbatchFlags:
 
     def __init__(self, flags: Mapping[str, Any]) -> None:
         self._flags = flags
-        self.script = Script.read(flags["script"]) if flags["script"] else None
+        self.script = SbatchScript.read(flags["script"]) if flags["script"] else None
         options = list(self.script.options) if self.script else []
         for text in flags["sbatch"]:
             options += read_options(text, "--sbatch")

@@ -7,7 +7,7 @@ from datetime import datetime
 
 from poolkeeper.api.conditions import Problem, timestamp
 from poolkeeper.api.pool_status import ListPrices
-from poolkeeper.backends.provider import Context, PriceList, SecretReader
+from poolkeeper.backends.provider import Context, PriceSource, SecretReader
 from poolkeeper.controller.tracked_pool import TrackedPool
 from poolkeeper.jobs.pool import Pool
 
@@ -25,14 +25,14 @@ class PriceWatch:
         self,
         tracked: TrackedPool,
         pool: Pool,
-        price_list: PriceList | None,
+        price_source: PriceSource | None,
         secret: SecretReader,
         context: Context,
         wake: Callable[[], None],
     ) -> None:
         self._tracked = tracked
         self._pool = pool
-        self._price_list = price_list
+        self._price_source = price_source
         self._secret = secret
         self._context = context
         self._wake = wake
@@ -49,8 +49,8 @@ class PriceWatch:
         """Call this in each pass. It starts afresh whenever the pool rents another machine."""
         pool = self._pool
         machine = None
-        if self._price_list and not self._tracked.states_prices:
-            machine = self._price_list.machine(pool)
+        if self._price_source and not self._tracked.states_prices:
+            machine = self._price_source.machine(pool)
         if pool.status.prices and pool.status.prices.machine != machine:
             pool.status.prices = None
             self._tracked.apply_prices()
@@ -87,9 +87,9 @@ class PriceWatch:
 
     async def _look_up(self, machine: str) -> str | None:
         """Returns why it failed, if it did."""
-        assert self._price_list
+        assert self._price_source
         try:
-            prices = await self._price_list.look_up(self._pool, self._secret, self._context)
+            prices = await self._price_source.look_up(self._pool, self._secret, self._context)
         except Problem as problem:
             return str(problem)
         except Exception:

@@ -40,8 +40,8 @@ class PoolSession:
         call_timeout = max(context.pace.poll / 2, _MIN_CALL_TIMEOUT)
         self._work_queue = WorkQueue(context.clock, call_timeout, wake, str(tracked.ref))
         self._host = PoolHost(tracked, pool, pool_queue, self._work_queue, shared.secrets, wake)
-        price_list = shared.providers[pool.spec.backend].price_list
-        self._prices = PriceWatch(tracked, pool, price_list, self._host.secret, context, wake)
+        price_source = shared.providers[pool.spec.backend].price_source
+        self._prices = PriceWatch(tracked, pool, price_source, self._host.secret, context, wake)
         self.reconciler = PoolReconciler(tracked, pool, pool_queue, self._host, self._work_queue, self._prices, shared)
         self._withdrawals = Withdrawals(pool, shared.table, pool_queue, self._host, self._work_queue)
         self._lost_work = LostWork(pool, shared.table, pool_queue, self._work_queue, context)

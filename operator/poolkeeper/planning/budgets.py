@@ -46,12 +46,12 @@ class NeedCache:
         known = self._needs if versions == self._pools else {}
         self._pools = versions
         self._needs = {}
-        price_list = PriceList(pace)
+        price_source = PriceList(pace)
         needs = []
         for job, snapshot in jobs:
             cached = known.get(snapshot.job.uid)
             if cached is None or cached[0] is not snapshot or snapshot.submitted:
-                cached = (snapshot, _need_of(job, snapshot, price_list, pace, now))
+                cached = (snapshot, _need_of(job, snapshot, price_source, pace, now))
             self._needs[snapshot.job.uid] = cached
             needs.append(cached[1])
         return needs
@@ -75,7 +75,7 @@ def divide_budgets(jobs: Sequence[QuotaJob], needs_of_jobs: Sequence[JobNeed]) -
                 job.cap_cause = quota.budget_cause
 
 
-def _need_of(job: QuotaJob, snapshot: JobSnapshot, price_list: PriceList, pace: Pace, now: float) -> JobNeed:
+def _need_of(job: QuotaJob, snapshot: JobSnapshot, price_source: PriceList, pace: Pace, now: float) -> JobNeed:
     """Tasks that wait for an upstream job count too, since they may be released before the next division."""
     progress = job.job
     seconds = assumed_seconds(snapshot, pace, now)
@@ -84,7 +84,7 @@ def _need_of(job: QuotaJob, snapshot: JobSnapshot, price_list: PriceList, pace: 
         pool = pool_state.pool
         if not (pool and pool.spec.prices and pool.node.cpu):
             continue
-        rates = price_list.rates(pool, snapshot, seconds)
+        rates = price_source.rates(pool, snapshot, seconds)
         per_node = rates.per_node
         overhead = rates.boot + rates.idle
         if snapshot.submitted:

@@ -18,12 +18,12 @@ from poolkeeper.planning.snapshot import JobBudget, JobInPool, PoolCapacity, Que
 _MAX_OVERHEAD_SHARE = 0.25
 
 
-def review(job: QueuedJob, cap: float, queue: QueueSnapshot, price_list: PriceList, now: float) -> JobBudget:
+def review(job: QueuedJob, cap: float, queue: QueueSnapshot, price_source: PriceList, now: float) -> JobBudget:
     """Work out the job's budget: its cap, less what it has spent and what its held tasks and nodes will still cost."""
     snapshot = job.snapshot
     seconds = assumed_seconds(snapshot, queue.pace, now)
     rates = {
-        name: price_list.rates(state.pool, snapshot, seconds)
+        name: price_source.rates(state.pool, snapshot, seconds)
         for name, state in job.pools.items()
         if state.pool and state.pool.node.cpu
     }

@@ -101,7 +101,7 @@ class _Planner:
         self._now = now
         self._totals = {name: _PoolTotals(capacity) for name, capacity in queue.pools.items()}
         self._needs = {name: NodeNeed() for name in queue.pools}
-        self._price_list = PriceList(queue.pace)
+        self._price_source = PriceList(queue.pace)
         self._projections_left = _PROJECTIONS_PER_PLAN
         # The task run time of the most recently visited job that has an estimate.
         self._task_seconds: float | None = None
@@ -135,7 +135,7 @@ class _Planner:
         job_plan = JobPlan()
         snapshot = job.snapshot
         if job.cap is not None:
-            job_plan.budget = cap.review(job, job.cap, self._queue, self._price_list, self._now)
+            job_plan.budget = cap.review(job, job.cap, self._queue, self._price_source, self._now)
             snapshot = cap.within_budget(job, job_plan.budget)
         pool_demands = [
             _JobDemandInPool(name, totals.tasks_per_node(snapshot))

@@ -15,7 +15,7 @@ from poolkeeper.sbatch import environment, start_folder
 from poolkeeper.sbatch.directives import Directives
 from poolkeeper.sbatch.environment import Export
 from poolkeeper.sbatch.log_files import LogFile
-from poolkeeper.sbatch.script import Script
+from poolkeeper.sbatch.script import SbatchScript
 from poolkeeper.sbatch.start_folder import StartFolder
 
 # The folder among a job's files that holds the script, and what runs it.
@@ -35,7 +35,7 @@ class SbatchJob:
     """Holds what an sbatch script, --array and --chdir add to a job."""
 
     directives: Directives
-    script: Script | None
+    script: SbatchScript | None
     # The job's own name, and the number that its first task gets as SLURM_JOB_ID.
     name: str
     job_id: int
@@ -102,7 +102,9 @@ class SbatchJob:
             variables["SLURM_SUBMIT_DIR"] = os.getcwd()
         return variables
 
-    def _add_script(self, script: Script, stated: Sequence[str], on_this_host: bool, has_image: bool) -> dict[str, str]:
+    def _add_script(
+        self, script: SbatchScript, stated: Sequence[str], on_this_host: bool, has_image: bool
+    ) -> dict[str, str]:
         """Returns the submitter's variables that may stand in the job's spec."""
         _require_one_process(script, self.directives.processes)
         self.files[SCRIPT_PATH] = script.content
@@ -180,7 +182,7 @@ def _mounts(folders: set[str]) -> list[dict[str, str]]:
     return [{"hostPath": folder, "mountPath": folder} for folder in sorted(folders)]
 
 
-def _require_one_process(script: Script, processes: int) -> None:
+def _require_one_process(script: SbatchScript, processes: int) -> None:
     for place, _ in script.calls_of("sbatch|salloc"):
         advice = "submit that script yourself, with --after"
         raise Problem(Reason.INVALID_SPEC, f"{place}: a task can't submit jobs to Slurm; {advice}")

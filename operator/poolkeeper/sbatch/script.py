@@ -17,7 +17,7 @@ _VARIABLE = re.compile(r"\$\{?[#!]?([A-Za-z_][A-Za-z0-9_]*)")
 
 
 @dataclass(frozen=True)
-class Script:
+class SbatchScript:
     """An sbatch script, with Unix line ends."""
 
     name: str
@@ -27,7 +27,7 @@ class Script:
     unread_lines: list[int]
 
     @classmethod
-    def read(cls, path: Path) -> "Script":
+    def read(cls, path: Path) -> "SbatchScript":
         with path.open("rb") as file:
             content = file.read(MAX_SCRIPT_BYTES + 1)
         if len(content) > MAX_SCRIPT_BYTES:
@@ -35,7 +35,7 @@ class Script:
         return cls.of(path.name, content)
 
     @classmethod
-    def of(cls, name: str, content: bytes) -> "Script":
+    def of(cls, name: str, content: bytes) -> "SbatchScript":
         content = content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
         if b"\0" in content:
             raise Problem(Reason.INVALID_FILES, f"{name} is not plain text; save it as UTF-8")

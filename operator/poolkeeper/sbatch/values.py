@@ -15,7 +15,7 @@ _RANGE = re.compile(r"(?P<first>[0-9]{1,9})(-(?P<last>[0-9]{1,9})(:(?P<step>[0-9
 _WHEN = {"afterok": "Succeeded", "afterany": "Ended", "aftercorr": "EachTask"}
 
 
-class Array(NamedTuple):
+class TaskIds(NamedTuple):
     """The task ids of a job array, in rising order."""
 
     ids: list[int]
@@ -28,7 +28,7 @@ class Array(NamedTuple):
         return steps.pop() if len(steps) == 1 else 1
 
 
-def array(text: str) -> Array:
+def array(text: str) -> TaskIds:
     ranges, percent, limit = text.partition("%")
     if percent and not re.fullmatch("[0-9]{1,7}", limit):
         raise ValueError("write the most tasks at once after the %, as in 1-100%10")
@@ -46,7 +46,7 @@ def array(text: str) -> Array:
         if len(ids) > MAX_ITEMS:
             raise ValueError(f"an array has at most {MAX_ITEMS:,} tasks")
     # Slurm takes %0 for no limit.
-    return Array(sorted(ids), int(limit or 0) or None)
+    return TaskIds(sorted(ids), int(limit or 0) or None)
 
 
 def time_limit(text: str) -> str:

@@ -18,7 +18,7 @@ from poolkeeper.sandbox.certificates import LOOPBACK
 from poolkeeper.sandbox.programs import SandboxError
 from poolkeeper.sandbox.service import reserve_port
 from poolkeeper.standalone import files
-from poolkeeper.standalone.report import SUPERVISOR, Report, installed_code
+from poolkeeper.standalone.report import SUPERVISOR, SupervisorReport, installed_code
 
 _POLL = 0.1
 _START_TIMEOUT = 240.0
@@ -29,7 +29,7 @@ async def start(home: Home, port: int | None, announce: Callable[[str], None]) -
     """Returns False if everything was running already."""
     files.make_private(home)
     async with _one_command_at_a_time(home):
-        report = Report.read(home)
+        report = SupervisorReport.read(home)
         if home.is_up():
             _require_this_host(home, report)
             reason = _why_restart(report, port)
@@ -44,7 +44,7 @@ async def start(home: Home, port: int | None, announce: Callable[[str], None]) -
         if port and port != report.port:
             _require_free(port)
         await _stop_all(home)
-        Report(code=installed_code(), port=port or _free_port_like(report.port)).write(home)
+        SupervisorReport(code=installed_code(), port=port or _free_port_like(report.port)).write(home)
         if port:
             _require_free(port)
         files.link_kubectl(home, binaries)
@@ -58,7 +58,7 @@ async def stop(home: Home) -> None:
         return
     async with _one_command_at_a_time(home):
         if home.is_up():
-            _require_this_host(home, Report.read(home))
+            _require_this_host(home, SupervisorReport.read(home))
         await _stop_all(home)
 
 
@@ -73,13 +73,13 @@ async def _one_command_at_a_time(home: Home) -> AsyncIterator[None]:
         yield
 
 
-def _require_this_host(home: Home, report: Report) -> None:
+def _require_this_host(home: Home, report: SupervisorReport) -> None:
     """Login nodes often share home folders. A laptop's name can change, though, so the process decides."""
     if report.host != socket.gethostname() and SUPERVISOR not in report.live_processes(home):
         raise SandboxError(f"poolkeeper is up for {home.path} on the machine {report.host}; run this command there")
 
 
-def _why_restart(report: Report, port: int | None) -> str | None:
+def _why_restart(report: SupervisorReport, port: int | None) -> str | None:
     if report.code != installed_code():
         return "poolkeeper has been installed anew"
     if port and port != report.port:
@@ -124,7 +124,7 @@ async def _wait_until_ready(home: Home) -> None:
         async with asyncio.timeout(_START_TIMEOUT):
             while True:
                 is_up = home.is_up()
-                report = Report.read(home)
+                report = SupervisorReport.read(home)
                 if report.problem or not is_up:
                     cause = report.problem or home.why_disk_is_full() or f"see {home.logs / 'supervisor.log'}"
                     raise SandboxError(f"poolkeeper could not start: {cause}")
@@ -141,11 +141,11 @@ async def _stop_all(home: Home) -> None:
         async with asyncio.timeout(_STOP_TIMEOUT):
             while home.is_up():
                 # A supervisor that has only just started is not in the report yet. It ignores further requests.
-                if supervisor := Report.read(home).live_processes(home).get(SUPERVISOR):
+                if supervisor := SupervisorReport.read(home).live_processes(home).get(SUPERVISOR):
                     with contextlib.suppress(psutil.NoSuchProcess):
                         supervisor.terminate()
                 await asyncio.sleep(_POLL)
-    while left := Report.read(home).live_processes(home):
+    while left := SupervisorReport.read(home).live_processes(home):
         for process in left.values():
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()

@@ -24,7 +24,7 @@ def installed_code() -> str:
 
 
 @dataclass
-class Report:
+class SupervisorReport:
     """Says which programs the supervisor has started, and whether they work. It outlives the supervisor."""
 
     host: str = field(default_factory=socket.gethostname)
@@ -38,7 +38,7 @@ class Report:
     processes: dict[str, int] = field(default_factory=dict)
 
     @classmethod
-    def read(cls, home: Home) -> "Report":
+    def read(cls, home: Home) -> "SupervisorReport":
         try:
             stored = json.loads(_file(home).read_text())
         except FileNotFoundError:

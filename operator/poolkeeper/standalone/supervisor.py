@@ -22,7 +22,7 @@ from poolkeeper.sandbox.certificates import LOOPBACK
 from poolkeeper.sandbox.programs import SandboxError
 from poolkeeper.sandbox.service import Service, reserve_port
 from poolkeeper.standalone import files
-from poolkeeper.standalone.report import SUPERVISOR, Report
+from poolkeeper.standalone.report import SUPERVISOR, SupervisorReport
 from poolkeeper.standalone.services import ETCD_SOCKETS, OPERATOR_SOCKET, services_of
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class Supervisor:
 
     def __init__(self, home: Home, programs: Path) -> None:
         self._home = home
-        self._report = Report.read(home)
+        self._report = SupervisorReport.read(home)
         port = reserve_port(self._report.port)
         url = f"https://{LOOPBACK}:{port}"
         certificate = files.certificate_of(home)

@@ -28,7 +28,7 @@ _WINDOWS = re.compile(r"\bWin(dows)?\b")
 
 
 class RetailPrices:
-    """The `PriceList` of Azure."""
+    """The `PriceSource` of Azure."""
 
     def __init__(self) -> None:
         self._cache: PriceCache[list[Json]] = PriceCache()

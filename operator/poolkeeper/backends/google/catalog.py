@@ -14,7 +14,7 @@ from poolkeeper.jobs.pool import Pool
 
 
 class BillingCatalog:
-    """The `PriceList` of Google."""
+    """The `PriceSource` of Google."""
 
     def __init__(self) -> None:
         self._cache: PriceCache[list[skus.Sku]] = PriceCache()

@@ -14,7 +14,7 @@ from poolkeeper.backends.google.order import google_of
 from poolkeeper.backends.google.output import GoogleOutput
 from poolkeeper.backends.output import OutputReader
 from poolkeeper.backends.protocol import Backend, Host
-from poolkeeper.backends.provider import Context, Inventory, PriceList, Provider, SecretReader
+from poolkeeper.backends.provider import Context, Inventory, PriceSource, Provider, SecretReader
 from poolkeeper.backends.storage_files import WriteFile, write_if_missing
 from poolkeeper.backends.vms import node_size
 from poolkeeper.jobs.pool import Billing, Pool, Traits
@@ -35,9 +35,9 @@ class GoogleProvider(Provider):
         self,
         connect: ConnectGoogle = connect_sdk,
         write: WriteFile = write_if_missing,
-        price_list: PriceList | None = None,
+        price_source: PriceSource | None = None,
     ) -> None:
-        self.price_list = price_list
+        self.price_source = price_source
         self._connect = connect
         self._write = write
 
