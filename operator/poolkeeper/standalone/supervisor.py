@@ -90,6 +90,8 @@ class Supervisor:
     async def _start_missing(self) -> None:
         etcd, api_server, controller_manager, operator = self._services
         if not etcd.running:
+            # Without etcd the API server leaves its clients hanging, and it can take minutes to connect again.
+            await api_server.stop(signal.SIGKILL)
             # An etcd that was killed has left its sockets, and the next would refuse to start.
             for name in ETCD_SOCKETS:
                 Path(name).unlink(missing_ok=True)
