@@ -69,7 +69,8 @@ echo $SLURM_ARRAY_TASK_MIN $SLURM_ARRAY_TASK_MAX $SLURM_ARRAY_TASK_STEP $SLURM_A
         {"run-010.txt": "10 30 10 3 0\n", "run-030.txt": "10 30 10 3 2\n"},
     ),
     "array with one log": Example(
-        "#!/bin/bash\n#SBATCH -a 4,9%1\n#SBATCH -o all.log\necho $SLURM_ARRAY_TASK_ID\n", {"all.log": "4\n9\n"}
+        "#!/bin/bash\n#SBATCH -a 4,9\n#SBATCH -o all.log\necho $SLURM_ARRAY_TASK_ID\n",
+        {"all.log.4": "4\n", "all.log.9": "9\n"},
     ),
     "openmp": Example(
         """#!/bin/bash
@@ -149,8 +150,8 @@ open("seen", "w").write(os.environ["SLURM_ARRAY_TASK_ID"] + os.environ["SAMPLE"]
         "-- '--a b'",
     ),
     "appending": Example(
-        "#!/bin/bash\n#SBATCH --requeue\n#SBATCH --open-mode=append\n#SBATCH -o samples.txt\necho gut\n",
-        {"samples.txt": "liver\nlung\nskin\ngut\n"},
+        "#!/bin/bash\n#SBATCH --requeue -a 1-2\n#SBATCH --open-mode=append\n#SBATCH -o samples.txt\necho gut\n",
+        {"samples.txt": "liver\nlung\nskin\ngut\ngut\n"},
     ),
     "whole node": Example(
         "#!/bin/bash\n#SBATCH --exclusive\n#SBATCH --mem=0\n#SBATCH -o /dev/null\necho $SLURM_MEM_PER_NODE > seen\n",

@@ -1,7 +1,9 @@
 """`submit --script`, on a real API server."""
 
+import asyncio
 import contextlib
 import json
+import os
 import shutil
 
 import click
@@ -34,9 +36,9 @@ async def local(kube):
     await kube.ready()
 
 
-async def submit(kube, project, text, flags=""):
+async def submit(kube, project, text, flags="", name=""):
     (project / "job.sh").write_text(f"#!/bin/bash\n{text}\n")
-    await submit_here(kube, f"--script job.sh {flags}")
+    await submit_here(kube, f"{name} --script job.sh {flags}")
 
 
 async def test_scripts_in_the_shapes_of_guides_leave_the_files_that_they_would_under_slurm(kube, local, project):
@@ -74,9 +76,10 @@ async def test_the_shared_script_runs_unchanged_and_again(kube, local, project, 
 
 async def test_a_failure_shows_its_output_but_no_secret_and_a_reload_takes_the_edit(kube, local, project, monkeypatch):
     monkeypatch.setenv("API_TOKEN", "hunter22")
-    await submit(kube, project, '#SBATCH -e err\necho "no $API_TOKEN in $PWD" >&2; exit 3')
+    flags = "--sbatch=--export=ALL,KEY=/hunter22"
+    await submit(kube, project, '#SBATCH -e err\necho "no $API_TOKEN $KEY in $PWD" >&2; exit 3', flags)
     (failure,) = (await kube.ended())["recentFailures"]
-    assert (failure["exitCode"], failure["output"]) == (3, f"no [hidden] in {project}")
+    assert (failure["exitCode"], failure["output"].splitlines()[-1]) == (3, f"no [hidden] [hidden] in {project}")
     assert "hunter22" not in json.dumps([await kube.list(kind) for kind in (JOB, "configmaps", "events")])
 
     (project / "job.sh").write_text("#!/bin/bash\n#SBATCH -e other\n")
@@ -89,11 +92,38 @@ async def test_a_failure_shows_its_output_but_no_secret_and_a_reload_takes_the_e
 
 
 async def test_a_step_that_never_ran_or_a_stopped_script_is_no_success(kube, local, project):
-    await submit(kube, project, "srun --multi-prog tasks.conf\necho done", "refused")
-    await submit(kube, project, "#SBATCH -o out\ntrap 'echo saved; exit 0' TERM\nsleep 60 & wait", "late --time 1s")
+    await submit(kube, project, "srun --multi-prog tasks.conf\necho done", name="refused")
+    await submit(
+        kube, project, "#SBATCH -o out\ntrap 'echo saved; exit 0' TERM\nsleep 60 & wait", "--time 1s", name="late"
+    )
     assert "--multi-prog is not supported" in (await kube.ended("refused"))["recentFailures"][0]["output"]
     assert (await kube.ended("late"))["phase"] == "Failed"
     assert (project / "out").read_text() == "saved\n"
+
+
+async def test_a_script_s_name_stands_for_its_newest_job_and_replace_spares_a_namesake(kube, local, project, capsys):
+    await asyncio.gather(*(submit(kube, project, "#SBATCH -J Prep_Data", "--parsable") for _ in range(2)))
+    assert capsys.readouterr().out == "prep-data\nprep-data-2\n"
+    await submit(kube, project, "#SBATCH -d afterok:Prep_Data")
+    assert (await kube.get(JOB, "job"))["spec"]["after"] == [{"job": "prep-data-2", "when": "Succeeded"}]
+
+    first = (await kube.get(JOB, "job"))["metadata"]["uid"]
+    (project / "other").mkdir()
+    with contextlib.chdir(project / "other"):
+        for _ in range(2):
+            await submit(kube, project / "other", "true", "--replace")
+    uids = {job["metadata"]["name"]: job["metadata"]["uid"] for job in await kube.list(JOB)}
+    assert uids.keys() == {"prep-data", "prep-data-2", "job", "job-2"} and uids["job"] == first
+
+
+async def test_files_get_the_submitter_s_umask(kube, local, project):
+    usual = os.umask(0o077)
+    try:
+        await submit(kube, project, "#SBATCH -o log\ntouch private")
+    finally:
+        os.umask(usual)
+    await kube.succeeded()
+    assert {(project / name).stat().st_mode & 0o777 for name in ("log", "private")} == {0o600}
 
 
 async def test_the_submitter_s_own_module_function_is_used(kube, local, project, monkeypatch):
@@ -116,6 +146,8 @@ async def test_what_would_give_other_results_or_lose_them_is_refused(kube, local
         ("#SBATCH -a 1-2", "--pool pool --count 3", "leave out --count"),
         ("module load bwa", "--pool pool", "line 2: the tasks will have no `module`"),
         ("#SBATCH -n 4\ntime srun ./solver", "--pool pool", "line 3: srun would start 4 copies"),
+        ("true", "--pool pool --outputs out", "leave out --outputs"),
+        ("true", "sample1 --pool pool", "arguments after --"),
         ("sbatch next.sh", "--pool pool", "can't submit jobs"),
         ("#SBATCH -d afterok:123", "--pool pool", "no job has the id 123"),
     ):

@@ -85,6 +85,9 @@ async def test_work_goes_on_after_everything_is_killed_and_the_port_is_taken(use
     port = SupervisorReport.read(user.home).port
     user.processes["supervisor"].kill()
     await eventually(lambda: not user.processes)
+    orphans = [process for process in psutil.process_iter(["cmdline"]) if "reboot.starts" in str(process.info)]
+    await user.shell("poolkeeper down")
+    assert orphans and not any(orphan.is_running() and orphan.status() != psutil.STATUS_ZOMBIE for orphan in orphans)
     assert "poolkeeper is down; start it with: poolkeeper up" in await user.shell("poolkeeper list", 1)
     with socket.create_server(("127.0.0.1", port)):
         refusal = await user.shell(f"poolkeeper up --port {port}", 1)

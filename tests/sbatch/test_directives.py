@@ -126,6 +126,11 @@ def test_other_files_are_refused(content):
         SbatchScript.of("run.sh", content)
 
 
+def test_only_lines_that_run_count_as_calls():
+    lines = ["#!/bin/sh", "cat <<'EOF' >next.sh", "ml bwa", "EOF", "module --force purge", "x=$((1<<n))", "a && ml gcc"]
+    assert SbatchScript.of("run.sh", "\n".join(lines).encode()).module_loads == ["run.sh, line 7"]
+
+
 @pytest.mark.parametrize(
     ("pattern", "expected"),
     [
@@ -140,13 +145,14 @@ def test_file_name_patterns(pattern, expected):
 
 
 SUBMITTERS = {"HOME": "/home/me", "PATH": "/conda/bin", "SAMPLE": "lung", "API_TOKEN": "hunter22", "TASK_INDEX": "9"}
+SUBMITTERS["TASK_NAME"] = "mrpc"
 
 
 @pytest.mark.parametrize(
     ("export", "on_this_host", "plain", "private"),
     [
-        ("ALL", True, {"HOME"}, {"PATH", "SAMPLE", "API_TOKEN"}),
-        ("ALL,N=1", False, {"N"}, {"SAMPLE"}),
+        ("ALL", True, {"HOME"}, {"PATH", "SAMPLE", "API_TOKEN", "TASK_NAME"}),
+        ("ALL,N=1", False, set(), {"N", "SAMPLE"}),
         ("NONE", True, {"HOME"}, set()),
         ("API_TOKEN", False, set(), {"API_TOKEN"}),
     ],

@@ -348,7 +348,7 @@ class JobSpec(Model):
     checkpoint_every: PositiveSeconds | None = None
     """Your promise that a task saves its state in TASK_CHECKPOINT this often, and resumes from there. The pool needs
     storage for this."""
-    max_cost: Annotated[float, Field(gt=0, le=1e15)] | None = None
+    max_cost: Annotated[float, Field(gt=0, le=1e15, allow_inf_nan=False)] | None = None
     """A cap on the job's cost, in the currency of the pools' `prices`. No task starts that is expected to take the cost
     past the cap."""
 

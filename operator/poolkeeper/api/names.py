@@ -22,6 +22,9 @@ JOB_UID_LABEL = f"{GROUP}/job-uid"
 SUBMITTED_LABEL = f"{GROUP}/submitted"
 # Label on a job that was submitted as an sbatch script: the number that its tasks get as SLURM_ARRAY_JOB_ID.
 SLURM_JOB_ID_LABEL = f"{GROUP}/slurm-job-id"
+# Labels on such a job: its --job-name, and a digest of the script's path and the folder that it was submitted from.
+SLURM_JOB_NAME_LABEL = f"{GROUP}/slurm-job-name"
+SLURM_SCRIPT_LABEL = f"{GROUP}/slurm-script"
 # Annotation, "true": remove a deleted object's finalizer without cleaning up after the object.
 ABANDON_ANNOTATION = f"{GROUP}/abandon"
 # On a task's pod: labels with its job's name, its index and its pool's name, each cut to a label's length.

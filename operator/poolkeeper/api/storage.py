@@ -9,6 +9,8 @@ from poolkeeper.api.model import Model, ObjectName, Rule
 
 # The folder of a storage that poolkeeper keeps for itself.
 OWN_FOLDER = ".poolkeeper"
+# What a job's status calls the storage of a local pool that names none.
+DEFAULT_STORAGE_NAME = "the default folder"
 # POOL:path. As for scp, a slash before the colon makes it an ordinary path.
 ON_POOL = re.compile(r"(?P<pool>[a-z0-9][a-z0-9.-]*):(?P<path>.*)", re.DOTALL)
 

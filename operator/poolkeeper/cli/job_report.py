@@ -8,6 +8,7 @@ from typing import Any
 from pyroaring import AbstractBitMap
 
 from poolkeeper.api.job_status import TaskFailure, UsageSummary
+from poolkeeper.api.storage import DEFAULT_STORAGE_NAME
 from poolkeeper.api.units import format_bytes, format_duration
 from poolkeeper.cli.text import printable
 from poolkeeper.client import JobView
@@ -43,7 +44,7 @@ def notices(job: JobView) -> list[str]:
         if (condition.status == "True") != (condition.type == "Admitted"):
             title = f"Stale ({condition.reason})" if condition.type == "Stale" else condition.reason
             lines.append(printable(f"{title}: {condition.message}"))
-    if status.storage:
+    if status.storage and status.storage != DEFAULT_STORAGE_NAME:
         lines.append(printable(f"Results are on {status.storage}"))
     if status.published_nothing:
         lines.append(f"{status.published_nothing} of the {status.succeeded} tasks that succeeded published nothing")

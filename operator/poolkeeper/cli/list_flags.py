@@ -37,6 +37,8 @@ class ListFlagsCommand(click.Command):
         words = self._positionals(ctx, before)
         if not words and has_script:
             return self._parse_without_name(ctx, before, args[end:])
+        if has_script and (len(words) > 1 or words[0] != args[0]):
+            raise click.UsageError("put the script's arguments after --, and a name for the job before the flags", ctx)
         if not words and flags_added == 1:
             # The one extra value is the job's name, as in `--after trim align`.
             before = args[:end]

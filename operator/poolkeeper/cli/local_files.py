@@ -91,8 +91,12 @@ class Sources:
     files_digest: str = ""
 
     @staticmethod
-    def _file(job_uid: str) -> Path:
-        return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "poolkeeper/submitted", job_uid).expanduser()
+    def folder() -> Path:
+        return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "poolkeeper/submitted").expanduser()
+
+    @classmethod
+    def _file(cls, job_uid: str) -> Path:
+        return cls.folder() / job_uid
 
     @classmethod
     def recall(cls, job_uid: str) -> "Sources":
@@ -132,7 +136,7 @@ class Sources:
         if self.script:
             script = SbatchScript.read(Path(self.script))
             if script.demands != self.script_demands:
-                what = f"the #SBATCH lines of {self.script} have changed, or its use of module or sbatch"
+                what = f"the #SBATCH lines of {self.script} have changed, or whether it loads modules"
                 raise click.ClickException(f"{what}; submit it again, or undo that and use flags such as --mem")
             files[SCRIPT_PATH] = script.content
         if not (self.layout or self.script) or digest_of(files) == self.files_digest:

@@ -1,11 +1,17 @@
 """Joins an sbatch script's options with the flags of `poolkeeper submit`, which override them."""
 
+import asyncio
 import contextlib
+import fcntl
+import getpass
+import hashlib
 import itertools
+import json
 import math
+import os
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +21,9 @@ from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.api.spellings import NO_TIME_LIMIT
 from poolkeeper.api.units import UNLIMITED
+from poolkeeper.cli.local_files import Sources
 from poolkeeper.cli.text import printable
-from poolkeeper.client import Client
+from poolkeeper.client import Client, JobView
 from poolkeeper.client.pool_storage import open_pool_storage
 from poolkeeper.client.pools import read_pool
 from poolkeeper.jobs.pool import Pool
@@ -64,13 +71,30 @@ class SbatchFlags:
         array = self._directives.array
         return [str(task_id) for task_id in array.ids] if array else None
 
-    async def free_name(self, client: Client) -> str:
-        """Slurm's names need not be unique, so a script that is submitted again gets a number after its name."""
+    def labels(self, job_id: int) -> dict[str, str]:
+        labels = {names.SLURM_JOB_ID_LABEL: str(job_id)}
+        if self.script:
+            labels |= {names.SLURM_JOB_NAME_LABEL: self._base_name, names.SLURM_SCRIPT_LABEL: self._script_digest}
+        return labels
+
+    @property
+    def _base_name(self) -> str:
         assert self.script
-        wanted = self._directives.text("job-name") or Path(self.script.name).stem
-        base = re.sub("[^a-z0-9]+", "-", wanted.lower())[:_LONGEST_NAME].strip("-") or "sbatch"
-        if self._flags["replace"]:
-            return base
+        return _as_job_name(self._directives.text("job-name") or Path(self.script.name).stem)
+
+    @property
+    def _script_digest(self) -> str:
+        origin = (getpass.getuser(), os.getcwd(), os.path.abspath(self._flags["script"]), self._base_name)
+        return hashlib.sha256(json.dumps(origin).encode()).hexdigest()[:32]
+
+    async def job_name(self, client: Client) -> str:
+        """Slurm's names need not be unique, so a script that is submitted again gets a number after its name.
+
+        --replace takes the name of the newest job of the same script, and never that of a namesake.
+        """
+        base = self._base_name
+        if self._flags["replace"] and (own := await _newest(client, names.SLURM_SCRIPT_LABEL, self._script_digest)):
+            return own.name
         taken = {meta["name"] async for meta in client.access.cluster.list_metadata(names.JOB_KIND, client.namespace)}
         candidates = itertools.chain([base], (f"{base}-{number}" for number in itertools.count(2)))
         return next(name for name in candidates if name not in taken)
@@ -88,14 +112,20 @@ class SbatchFlags:
         return chosen
 
     async def upstream_jobs(self, client: Client) -> list[tuple[str, str]]:
-        """Each job that --dependency names, with its `when`. A number is the id that its tasks got."""
+        """Each job that --dependency names, with its `when`.
+
+        A number is the id that a job's tasks got. A --job-name stands for the newest job that has it.
+        """
         found = []
-        for job, when in self._directives.dependencies:
-            selector = f"{names.SLURM_JOB_ID_LABEL}={job}"
-            if job.isdecimal() and not (with_id := await client.jobs(selector)):
-                message = f"--dependency: no job has the id {job}; name the job, as in --after trim"
+        for word, when in self._directives.dependencies:
+            if word.isdecimal():
+                job = await _newest(client, names.SLURM_JOB_ID_LABEL, word)
+            else:
+                job = await _newest(client, names.SLURM_JOB_NAME_LABEL, _as_job_name(word))
+            if job is None and word.isdecimal():
+                message = f"--dependency: no job has the id {word}; name the job, as in --after trim"
                 raise Problem(Reason.UPSTREAM_NOT_FOUND, message)
-            found.append((with_id[0].name if job.isdecimal() else job, when))
+            found.append((job.name if job else word.lower().replace("_", "-"), when))
         return found
 
     async def require_same_ids(self, client: Client, upstream_names: Sequence[str]) -> None:
@@ -141,6 +171,36 @@ class SbatchFlags:
             notices.append(f"as in Slurm, #SBATCH is a comment if it is indented or after a command: line {lines}")
         for notice in notices:
             click.echo(printable(f"Notice: {notice}"), err=True)
+
+
+def _as_job_name(slurm_name: str) -> str:
+    return re.sub("[^a-z0-9]+", "-", slurm_name.lower())[:_LONGEST_NAME].strip("-") or "sbatch"
+
+
+async def _newest(client: Client, label: str, value: str) -> JobView | None:
+    """Among the user's own jobs. Of two from the same second, the later has the higher number in its name."""
+    jobs = await client.jobs(f"{label}={value}", mine=label != names.SLURM_JOB_ID_LABEL)
+    return max(jobs, key=lambda job: (job.body["metadata"]["creationTimestamp"], len(job.name), job.name), default=None)
+
+
+async def why_superseded(client: Client, upstream_name: str) -> str | None:
+    """A script that was submitted again has another job name, which is easy to miss."""
+    if len(upstream_name) > _LONGEST_NAME:
+        return None
+    newest = await _newest(client, names.SLURM_JOB_NAME_LABEL, _as_job_name(upstream_name))
+    if newest is None or newest.name == upstream_name or _as_job_name(upstream_name) != upstream_name:
+        return None
+    return f"the newest job of the script {upstream_name} is {newest.name}, but this job waits for {upstream_name}"
+
+
+@contextlib.asynccontextmanager
+async def choosing_a_name() -> AsyncIterator[None]:
+    """Submissions that this user starts at the same moment take turns, so that each finds a free name."""
+    file = Sources.folder() / "lock"
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with file.open("a") as lock:
+        await asyncio.to_thread(fcntl.flock, lock, fcntl.LOCK_EX)
+        yield
 
 
 def _cores(text: str) -> float:

@@ -82,6 +82,7 @@ _after = partial(click.option, multiple=True, metavar="JOB...", shell_complete=c
 @queue_flags
 @click.option("--checkpoint-every", type=DURATION, help="Tasks save their state in $TASK_CHECKPOINT this often.")
 @click.option("--replace", is_flag=True, help="First delete your job of this name, and end its tasks.")
+@click.option("--parsable", is_flag=True, help="Print only the job's name to standard output.")
 @click.option("--wait", is_flag=True, help="Follow it until it ends. Exit 1 if it fails.")
 @timeout_flag
 @click.option("--dry-run", is_flag=True, help="Print the YAML and an estimate, and create nothing.")

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -154,6 +155,19 @@ class Request:
 
     async def send(self, client: Client, stated_namespace: str | None) -> int:
         flags = self._flags
+        async with contextlib.nullcontext() if flags["name"] else sbatch_flags.choosing_a_name():
+            job = await self._create(client, stated_namespace)
+        if job is None:
+            return 0
+        if flags["wait"] or flags["timeout"] is not None:
+            with contextlib.redirect_stdout(sys.stderr if flags["parsable"] else sys.stdout):
+                return await following.follow(client, job, flags["timeout"], as_json=False)
+        await _warn_if_refused(client, job)
+        return 0
+
+    async def _create(self, client: Client, stated_namespace: str | None) -> JobView | None:
+        """Returns None after a dry run."""
+        flags = self._flags
         if self._sbatch:
             await self._fill_in_from_script(client, self._sbatch)
         self._pools = self._pools or [await _only_pool(client)]
@@ -172,7 +186,7 @@ class Request:
         if flags["dry_run"]:
             self._print_manifests(submission, stated_namespace)
             await print_estimate(client, submission)
-            return 0
+            return None
         await self._require_matching_tasks(client, submission)
         tasks = submission.tasks or tasks
         missing = await self._missing(client)
@@ -182,23 +196,25 @@ class Request:
         sheet_content = self._sheet.as_bytes if self._sheet else None
         self._sources.remember(job.body["metadata"]["uid"], sheet_content, self._files_to_reload)
         with_tasks = f" with {_tasks(tasks)}" if tasks else ""
-        click.echo(f"Submitted job {job.name}{with_tasks}")
+        click.echo(job.name if flags["parsable"] else f"Submitted job {job.name}{with_tasks}")
         for description in missing:
             click.echo(f"Warning: {description}\nIf that is a typo, submit again with --replace", err=True)
-        if flags["wait"] or flags["timeout"] is not None:
-            return await following.follow(client, job, flags["timeout"], as_json=False)
-        await _warn_if_refused(client, job)
-        return 0
+        return job
 
     async def _fill_in_from_script(self, client: Client, sbatch: sbatch_flags.SbatchFlags) -> None:
         """Takes the name, the pools and the upstream jobs from the script, where no flag gives them."""
         flags = self._flags
-        flags["name"] = flags["name"] or await sbatch.free_name(client)
+        flags["name"] = flags["name"] or await sbatch.job_name(client)
         self._pools = await sbatch.pool_names(client, self._pools)
+        for upstream_name in (job for name in _WHEN for job in flags[name]):
+            if superseded := await sbatch_flags.why_superseded(client, upstream_name):
+                click.echo(f"Warning: {superseded}", err=True)
         if not any(flags[name] for name in _WHEN):
             upstream_jobs = await sbatch.upstream_jobs(client)
             for name, when in _WHEN.items():
                 flags[name] = [job for job, its_when in upstream_jobs if its_when == when]
+        if any(flags["name"] in flags[name] for name in _WHEN):
+            raise click.UsageError(f"job {flags['name']} can't wait for itself; give it another name")
         await sbatch.require_same_ids(client, flags["after_each"])
 
     async def _prepared_with_sbatch(
@@ -219,7 +235,7 @@ class Request:
             completed["env"] += secret.variables
         submission = self._prepared(completed, (self._files or {}) | job.files)
         sbatch.print_notices(job)
-        return submission.with_labels({names.SLURM_JOB_ID_LABEL: str(job.job_id)}), secret
+        return submission.with_labels(sbatch.labels(job.job_id)), secret
 
     @property
     def _files_to_reload(self) -> dict[str, bytes] | None:

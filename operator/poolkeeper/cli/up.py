@@ -19,7 +19,12 @@ def up(port: int | None) -> None:
     from poolkeeper.standalone import control
 
     home = Home.current()
-    has_started = asyncio.run(control.start(home, port, lambda text: click.echo(text, err=True)))
+    try:
+        has_started = asyncio.run(control.start(home, port, lambda text: click.echo(text, err=True)))
+    except KeyboardInterrupt:
+        if home.is_up():
+            click.echo("\npoolkeeper goes on starting in the background; to stop it: poolkeeper down", err=True)
+        raise
     click.echo(f"poolkeeper is {'up' if has_started else 'already up'}, with its files in {home.path}")
     try:
         is_chosen = KubeLogin.for_user().home is not None

@@ -21,7 +21,7 @@ _WHAT_CLOUDS_DO = (
 
 
 async def describe(home: Home) -> list[str]:
-    if not home.kubeconfig.exists():
+    if not (home.control_plane.exists() and home.kubeconfig.exists()):
         return []
     try:
         async with connect(kubeconfig=str(home.kubeconfig)) as client:

@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from poolkeeper.api.pool import Node, PoolSpec
 from poolkeeper.api.pool_status import PoolStatus
+from poolkeeper.api.storage import DEFAULT_STORAGE_NAME
 from poolkeeper.api.units import Resources
 
 
@@ -79,7 +80,7 @@ class Pool:
         """Two pools have the same storage if they share one of these names: a URL, or a PersistentVolumeClaim's."""
         storage = self.spec.storage
         if storage is None:
-            return ("the default folder",) if self.traits.brings_storage else ()
+            return (DEFAULT_STORAGE_NAME,) if self.traits.brings_storage else ()
         names = []
         if storage.url and (url := storage.url.rstrip("/")):
             names.append(url)

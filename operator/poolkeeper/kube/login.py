@@ -14,7 +14,8 @@ from poolkeeper.home import CONTEXT, Home
 
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _USUAL_KUBECONFIG = "~/.kube/config"
-_LOAD_ERRORS = (config.ConfigException, OSError, yaml.YAMLError)
+# The library raises TypeError for YAML that is no mapping.
+_LOAD_ERRORS = (config.ConfigException, OSError, TypeError, yaml.YAMLError)
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ class KubeLogin:
         except _LOAD_ERRORS as error:
             message = f"no usable kubeconfig: {error}"
             if not (self._file or self.context):
-                message += " To work without a cluster, run: poolkeeper up"
+                message += "\nTo work without a cluster, run: poolkeeper up"
             raise Problem(Reason.KUBERNETES_UNAVAILABLE, message) from None
         # Ignore the environment, as kopf does. Looking for proxies and .netrc would also cost a thread on every
         # request.

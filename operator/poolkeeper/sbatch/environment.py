@@ -1,5 +1,6 @@
 """Chooses which of the submitter's variables a script gets, as sbatch's --export does."""
 
+import os
 import re
 import shlex
 from collections.abc import Collection, Mapping
@@ -10,13 +11,15 @@ from poolkeeper.api.conditions import Problem, Reason
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 # A shell, Slurm or poolkeeper sets these for each task.
 _NEVER_PASSED = re.compile(
-    r"(TASK|POOLKEEPER|SLURM|SBATCH|_pk|_sb)_\w*|_|BASHOPTS|CUDA_VISIBLE_DEVICES|E?UID|HOSTNAME|IFS|OLDPWD|OPTIND|PPID"
+    r"TASK_(INDEX|COUNT|ATTEMPT|CPU|MEMORY|ITEM(_\w*)?|STORAGE|OUTPUT|CHECKPOINT)"
+    r"|(POOLKEEPER|SLURM|SBATCH|_pk|_sb)_\w*|_|BASHOPTS|CUDA_VISIBLE_DEVICES|E?UID|HOSTNAME|IFS|OLDPWD|OPTIND|PPID"
     r"|PS[0-4]|PWD|SHELLOPTS|SHLVL"
 )
 # These describe the submitter's machine, and would be wrong on another.
 _OF_THIS_MACHINE = re.compile(r"\w*PATH|\w*HOME|CONDA_\w*|LANG|LC_\w*|SHELL|TE?MP|TMPDIR|VIRTUAL_ENV|XDG_\w*")
 _OF_EVERY_LOGIN = ("HOME", "USER", "LOGNAME", "SHELL")
-_LOOKS_SECRET = re.compile(r"TOKEN|SECRET|PASS|KEY|CREDENTIAL|AUTH", re.IGNORECASE)
+_LOOKS_SECRET = re.compile(r"TOKEN|SECRET|PASS|KEY|CREDENTIAL|AUTH|_PAT$|_PWD$", re.IGNORECASE)
+_URL_WITH_PASSWORD = re.compile(r"://[^/@]*:[^/@]+@")
 _SHORTEST_SECRET = 6
 _MOST_SECRETS = 40
 # Bash exports a function, such as `module`, as a variable with such a name.
@@ -60,11 +63,7 @@ class Passed(NamedTuple):
         """Most values go in one variable, as shell text. A Secret's values are masked in status, and a path must stay
         readable there. A value that looks secret gets a variable of its own, so that it is masked.
         """
-        secret = [
-            name
-            for name, value in self.private.items()
-            if _LOOKS_SECRET.search(name) and len(value) >= _SHORTEST_SECRET and not value.startswith("/")
-        ]
+        secret = [name for name, value in self.private.items() if _looks_secret(name, value)]
         env = {name: self.private[name] for name in secret[:_MOST_SECRETS]}
         others = {name: value for name, value in self.private.items() if name not in env}
         for variable, values in (("POOLKEEPER_SBATCH_ENV", others), ("POOLKEEPER_SBATCH_FUNCTIONS", self.functions)):
@@ -77,6 +76,12 @@ class Passed(NamedTuple):
         return env
 
 
+def _looks_secret(name: str, value: str) -> bool:
+    if _URL_WITH_PASSWORD.search(value):
+        return True
+    return bool(_LOOKS_SECRET.search(name)) and len(value) >= _SHORTEST_SECRET and not os.path.exists(value)
+
+
 def passed(
     export: Export, submitters: Mapping[str, str], used: Collection[str], stated: Collection[str], on_this_host: bool
 ) -> Passed:
@@ -84,11 +89,12 @@ def passed(
 
     `stated` are the names that the job has from flags, which win.
     """
-    plain = {name: value for name, value in export.named.items() if value is not None}
-    wanted = {name for name, value in export.named.items() if value is None}
+    submitters = {**submitters, **{name: value for name, value in export.named.items() if value is not None}}
+    wanted = set(export.named)
+    plain = {}
     functions = {}
     if on_this_host:
-        plain = {name: submitters[name] for name in _OF_EVERY_LOGIN if name in submitters} | plain
+        plain = {name: submitters[name] for name in _OF_EVERY_LOGIN if name in submitters}
     if on_this_host and export.takes_all:
         wanted |= {name for name in submitters if _NAME.fullmatch(name) and not _NEVER_PASSED.fullmatch(name)}
         functions = {name: text for name, text in submitters.items() if _FUNCTION.fullmatch(name)}

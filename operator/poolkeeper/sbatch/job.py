@@ -57,6 +57,7 @@ class SbatchJob:
         variables = self._slurm_variables(spec) | self._start_variables()
         stated = [variable["name"] for variable in spec.get("env", ())]
         if self.script:
+            self._require_results_for_outputs(self.script, spec)
             on_this_host = not in_container and all(map(start_folder.is_this_machine, self.pools))
             variables |= self._add_script(self.script, stated, on_this_host, has_image="image" in spec)
             variables |= self._log_variables(has_one_task=spec.get("count") == 1 or len(spec.get("items", ())) == 1)
@@ -66,6 +67,12 @@ class SbatchJob:
         if in_container and self.start and self.start.kind == "host":
             completed["volumes"] = [*spec.get("volumes", ()), *_mounts({self.start.path, os.getcwd()})]
         return completed
+
+    def _require_results_for_outputs(self, script: SbatchScript, spec: Mapping[str, Any]) -> None:
+        assert self.start
+        if "outputs" in spec and self.start.kind != "outputs" and b"TASK_OUTPUT" not in script.content:
+            cause = "the script's results stay in the folder where it starts, and it writes none to $TASK_OUTPUT"
+            raise Problem(Reason.INVALID_SPEC, f"{cause}; leave out --outputs")
 
     @property
     def _slurm_name(self) -> str:
@@ -100,6 +107,7 @@ class SbatchJob:
         variables = {f"{_SETTING}START_IN": self.start.kind, f"{_SETTING}FOLDER": self.start.path or "."}
         if self.start.kind == "host":
             variables["SLURM_SUBMIT_DIR"] = os.getcwd()
+            variables[f"{_SETTING}UMASK"] = _umask()
         return variables
 
     def _add_script(
@@ -108,21 +116,23 @@ class SbatchJob:
         """Returns the submitter's variables that may stand in the job's spec."""
         _require_one_process(script, self.directives.processes)
         self.files[SCRIPT_PATH] = script.content
-        self.files[f"{OWN_FOLDER}/bin/srun"] = _task_script("srun")
+        for command in ("srun", "sbatch"):
+            self.files[f"{OWN_FOLDER}/bin/{command}"] = _task_script(command)
         export = self.directives.parsed("export", Export.of) or Export(takes_all=True, named={})
         passed = environment.passed(export, os.environ, script.variable_names, stated, on_this_host)
         self.secret_env = passed.secret_env()
         if passed.private and not on_this_host:
             self.notices.append(f"tasks get these of your variables: {', '.join(passed.private)}")
-        if (calls := script.calls_of("module|ml")) and not passed.has_function("module"):
-            self._skip_modules(calls[0][0], has_image)
+        # Only bash takes functions from its environment.
+        if script.calls_of("module|ml") and not (passed.has_function("module") and script.runs_in_bash):
+            self._skip_modules(script.module_loads, has_image)
         return passed.plain
 
-    def _skip_modules(self, place: str, has_image: bool) -> None:
-        if not (has_image or self.skips_modules):
+    def _skip_modules(self, loads: Sequence[str], has_image: bool) -> None:
+        if loads and not (has_image or self.skips_modules):
             raise Problem(
                 Reason.INVALID_SPEC,
-                f"{place}: the tasks will have no `module` command, and would run whatever programs they find. Name "
+                f"{loads[0]}: the tasks will have no `module` command, and would run whatever programs they find. Name "
                 "an image that has the programs with --image, or add --skip-modules if they are on the PATH",
             )
         self.notices.append(f"`module` does nothing, so programs come from the {'image' if has_image else 'PATH'}")
@@ -158,17 +168,19 @@ class SbatchJob:
         if not self.directives.array:
             known |= {"a": _NO_TASK_ID, "b": _NO_TASK_ID % 10}
         file = LogFile.of(pattern, known)
-        is_shared = not (has_one_task or file.differs_by_task)
-        if is_shared and self.start.kind != "host":
-            # Tasks on several machines can't append to one file in a bucket.
+        may_share = self.directives.appends and self.start.kind == "host"
+        if not (has_one_task or file.differs_by_task or may_share):
+            # Each task would empty the file, and tasks on several machines can't even append to one file in a bucket.
             letter = "a" if self.directives.array else "j"
             file = file.with_suffix_for_each_task(letter)
-            is_shared = False
             self.notices.append(f"each task writes its own output file, {pattern}.%{letter}")
-        variables = {name: file.printf_format, f"{name}_LETTERS": " ".join(file.letters)}
-        if is_shared:
-            variables[f"{name}_SHARED"] = "1"
-        return variables
+        return {name: file.printf_format, f"{name}_LETTERS": " ".join(file.letters)}
+
+
+def _umask() -> str:
+    mask = os.umask(0o077)
+    os.umask(mask)
+    return f"{mask:03o}"
 
 
 def _task_script(name: str) -> bytes:

@@ -1,6 +1,7 @@
 """Reads an sbatch script: its #SBATCH lines, and what its commands expect of Slurm."""
 
 import codecs
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ MAX_SCRIPT_BYTES = 256 * 2**10
 _DIRECTIVE = "#SBATCH"
 # What can stand before a command's name.
 _COMMAND_START = r"(?:^|[;&|({`]|\b(?:then|do|else|time|exec|eval|if)\s)\s*(?:\w+=\S*\s+)*"
+_LOADS_NOTHING = re.compile(r"(-\S+\s+)*(purge|list|reset|unload|avail)\b|\s*$")
+_HERE_DOCUMENT = re.compile(r"(?<!<)<<-?\s*[\\'\"]?(?P<end>[A-Za-z_]\w*)")
 _VARIABLE = re.compile(r"\$\{?[#!]?([A-Za-z_][A-Za-z0-9_]*)")
 
 
@@ -60,10 +63,19 @@ class SbatchScript:
         call = re.compile(rf"{_COMMAND_START}(?:{command})(?:\s+(?P<arguments>[^;&|]*)|$)")
         return [
             (f"{self.name}, line {number}", found["arguments"] or "")
-            for number, line in _numbered_lines(self.content)
-            if not line.lstrip().startswith("#")
+            for number, line in _command_lines(self.content)
             for found in call.finditer(line)
         ]
+
+    @property
+    def module_loads(self) -> list[str]:
+        """The places where the script loads a module, as opposed to listing or unloading them."""
+        return [place for place, arguments in self.calls_of("module|ml") if not _LOADS_NOTHING.match(arguments)]
+
+    @property
+    def runs_in_bash(self) -> bool:
+        interpreter = self.content.partition(b"\n")[0][2:].split()
+        return any(os.path.basename(os.path.realpath(word)) == b"bash" for word in interpreter)
 
     @property
     def variable_names(self) -> set[str]:
@@ -74,7 +86,22 @@ class SbatchScript:
     def demands(self) -> list[str]:
         """All that `submit` takes from the script. A reload can't change these, since they became the job's fields."""
         options = [f"--{option.name}={option.value}" for option in self.options]
-        return [*options, *(command for command in ("module|ml", "sbatch") if self.calls_of(command))]
+        return [*options, *(["module load"] if self.module_loads else [])]
+
+
+def _command_lines(content: bytes) -> Iterator[tuple[int, str]]:
+    """The lines that are neither comments nor the text of a here-document."""
+    lines = list(_numbered_lines(content))
+    # `<<` may also be a shift, and then no line ends the supposed here-document.
+    last_places = {line.strip(): number for number, line in lines}
+    end_word = None
+    for number, line in lines:
+        if end_word:
+            end_word = None if line.strip() == end_word else end_word
+        elif not line.lstrip().startswith("#"):
+            yield number, line
+            if (found := _HERE_DOCUMENT.search(line)) and last_places.get(found["end"], 0) > number:
+                end_word = found["end"]
 
 
 def _numbered_lines(content: bytes) -> Iterator[tuple[int, str]]:

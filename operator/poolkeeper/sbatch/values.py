@@ -116,7 +116,9 @@ def dependencies(text: str) -> list[tuple[str, str]]:
             kind, jobs = "afterany", [kind]
         if kind not in _WHEN:
             raise ValueError("only afterok, afterany and aftercorr are supported")
-        if not jobs or not all(re.fullmatch("[a-z0-9][a-z0-9.-]*", job) for job in jobs):
-            raise ValueError(f"name whole jobs, as in {kind}:trim:align; a variable is not filled in here")
+        if not jobs or not all(re.fullmatch(r"[\w.-]+", job) for job in jobs):
+            raise ValueError(f"name jobs, as in {kind}:trim:align; a variable is not filled in here")
+        if any(re.fullmatch("[0-9]+_[0-9]+", job) for job in jobs):
+            raise ValueError("a job waits for whole jobs, and not for one task of an array")
         found += [(job, _WHEN[kind]) for job in jobs]
     return found

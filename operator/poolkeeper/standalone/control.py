@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from poolkeeper.backends.local.folder import end_all_leftovers
 from poolkeeper.home import Home
 from poolkeeper.sandbox import programs
 from poolkeeper.sandbox.certificates import LOOPBACK
@@ -60,6 +61,8 @@ async def stop(home: Home) -> None:
         if home.is_up():
             _require_this_host(home, SupervisorReport.read(home))
         await _stop_all(home)
+        # An operator that was killed has left its tasks running.
+        await asyncio.to_thread(end_all_leftovers, home.state_dir)
 
 
 @contextlib.asynccontextmanager

@@ -25,9 +25,9 @@ def make_private(home: Home) -> None:
     advice = "set POOLKEEPER_HOME to a new folder"
     if found.st_uid != os.getuid():
         raise SandboxError(f"{home.path} belongs to another user; {advice}")
+    if any(home.path.iterdir()) and not home.control_plane.exists():
+        raise SandboxError(f"{home.path} holds other files; {advice}")
     if found.st_mode & _OTHERS_MAY_ENTER:
-        if any(home.path.iterdir()) and not home.control_plane.exists():
-            raise SandboxError(f"{home.path} holds other files, and other users may enter it; {advice}")
         home.path.chmod(0o700)
     for folder in (home.control_plane, home.logs):
         folder.mkdir(0o700, exist_ok=True)

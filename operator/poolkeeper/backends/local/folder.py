@@ -127,7 +127,7 @@ class JobFolder:
     def forget_container(self, name: str) -> None:
         (self.path / "containers" / name).unlink(missing_ok=True)
 
-    def _remove_containers(self) -> None:
+    def remove_containers(self) -> None:
         """A container goes on without the operator, and docker's processes can't be killed by their user."""
         for record in self.path.glob("containers/*"):
             program = record.read_text()
@@ -184,7 +184,7 @@ class JobFolder:
 
     def end_leftovers(self) -> None:
         """End the job's processes and containers that no operator is watching."""
-        self._remove_containers()
+        self.remove_containers()
         unfinished: dict[int, tuple[int, float]] = {}
         for entry in self._entries():
             match entry:
@@ -203,3 +203,11 @@ class JobFolder:
     def erase(self) -> None:
         self.end_leftovers()
         _remove_tree(self.path)
+
+
+def end_all_leftovers(state_dir: Path) -> None:
+    """Ends the processes and containers of every job. No operator may be using the folder."""
+    uids = [folder.name for folder in state_dir.glob("jobs/*")]
+    for uid in uids:
+        JobFolder(state_dir, uid).remove_containers()
+    processes.end_jobs(uids)

@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import psutil
 
@@ -37,6 +37,11 @@ def end_job(job_uid: str, started: Mapping[int, float]) -> None:
 
     mark = f"{MARKER}={job_uid}".encode()
     _kill_all(lambda pid: was_recorded(pid) or mark in _variables(pid))
+
+
+def end_jobs(job_uids: Iterable[str]) -> None:
+    marks = {f"{MARKER}={job_uid}".encode() for job_uid in job_uids}
+    _kill_all(lambda pid: not marks.isdisjoint(_variables(pid)))
 
 
 def end_try(job_uid: str, index: int, session: int, output_file: str) -> None:

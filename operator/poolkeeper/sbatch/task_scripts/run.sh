@@ -33,7 +33,10 @@ if [ -n "${TASK_MEMORY-}" ]; then
 fi
 
 case ${POOLKEEPER_SBATCH_START_IN-} in
-  host) _sb_folder=$POOLKEEPER_SBATCH_FOLDER;;
+  host)
+    _sb_folder=$POOLKEEPER_SBATCH_FOLDER
+    umask "$POOLKEEPER_SBATCH_UMASK"
+    ;;
   storage) _sb_folder=$TASK_STORAGE/$POOLKEEPER_SBATCH_FOLDER;;
   outputs)
     _sb_folder=$TASK_OUTPUT
@@ -63,38 +66,30 @@ _sb_name() {
   printf "$_sb_format" "$@"
 }
 
-# _sb_open NAME SHARED STREAM: makes the file, and sets _sb_file to where the stream is written.
-# What goes to a file that other tasks share is gathered apart, and added at the end.
+# _sb_open FILE
 _sb_open() {
-  _sb_file=$1
   [ -d "${1%/*}/" ] || mkdir -p "${1%/*}" || [ -d "${1%/*}" ] || _sb_fail "can't make the folder for $1"
   true >>"$1" || _sb_fail "can't write $1"
-  if [ -n "$2" ]; then
-    _sb_file=$_sb_own/$3
-  elif [ -z "${POOLKEEPER_SBATCH_APPENDS-}" ]; then
-    true >"$1"
-  fi
+  [ -n "${POOLKEEPER_SBATCH_APPENDS-}" ] || true >"$1"
+  printf 'poolkeeper: output goes to %s\n' "$1" >&2
 }
 
-# _sb_close NAME FILE: also prints the file's end, for `poolkeeper logs` and for the job's status.
-_sb_close() {
-  [ "$1" = "$2" ] || cat "$2" >>"$1" || _sb_code=1
-  [ ! -f "$2" ] || tail -c 65536 "$2"
+# _sb_show FILE: prints the file's end, for `poolkeeper logs` and for the job's status.
+_sb_show() {
+  [ ! -f "$1" ] || tail -c 65536 "$1"
 }
 
 exec 3>&1 4>&2
 _sb_out= _sb_err=
 if [ -n "${POOLKEEPER_SBATCH_OUT-}" ]; then
   _sb_out=$(_sb_name "$POOLKEEPER_SBATCH_OUT" ${POOLKEEPER_SBATCH_OUT_LETTERS-})
-  _sb_open "$_sb_out" "${POOLKEEPER_SBATCH_OUT_SHARED-}" out
-  _sb_out_file=$_sb_file
-  exec 3>>"$_sb_file" 4>&3
+  _sb_open "$_sb_out"
+  exec 3>>"$_sb_out" 4>&3
 fi
 if [ -n "${POOLKEEPER_SBATCH_ERR-}" ]; then
   _sb_err=$(_sb_name "$POOLKEEPER_SBATCH_ERR" ${POOLKEEPER_SBATCH_ERR_LETTERS-})
-  _sb_open "$_sb_err" "${POOLKEEPER_SBATCH_ERR_SHARED-}" err
-  _sb_err_file=$_sb_file
-  exec 4>>"$_sb_file"
+  _sb_open "$_sb_err"
+  exec 4>>"$_sb_err"
 fi
 
 # The stand-ins for Slurm's commands are also functions of bash, since a login shell sets PATH anew.
@@ -115,8 +110,8 @@ trap _sb_stopped=1 TERM
 env "$@" >&3 2>&4 3>&- 4>&-
 _sb_code=$?
 exec 3>&- 4>&-
-[ -z "$_sb_out" ] || _sb_close "$_sb_out" "$_sb_out_file"
-[ -z "$_sb_err" ] || _sb_close "$_sb_err" "$_sb_err_file" >&2
+_sb_show "$_sb_out"
+_sb_show "$_sb_err" >&2
 [ -z "$_sb_stopped" ] || exit 143
 # Few scripts stop at an error, and a step that never ran must not pass for a success.
 [ ! -e "$_sb_own/refused" ] || _sb_fail "$(cat "$_sb_own/refused")"
