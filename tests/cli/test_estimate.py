@@ -43,6 +43,8 @@ def test_it_says_what_it_rests_on_and_what_it_lacks():
     priced = pool("local", prices={"spot": 0, "dedicated": 2})
     expected = "If each task takes 1h00m, which is its time limit, it takes about 2h00m on 4 nodes of pool pool"
     assert describe(priced, job(taskTimeout="1h"), 20).startswith(f"{expected}, and costs about 10.00.")
+    limited = describe(priced, job(taskTimeout="1h", maxCost=9, finishWithin="90m"), 20)
+    assert limited.endswith("It would miss its deadline. It would stop at its --max-cost")
     assert "--expected-task-duration" in describe(priced, job(), 20)
-    assert "never fit" in describe(priced, job(resources={"cpu": 5}), 1)
+    assert "doesn't fit" in describe(priced, job(resources={"cpu": 5}), 1)
     assert "prices are not known" in describe(pool("google"), job(taskTimeout="1h"), 1)

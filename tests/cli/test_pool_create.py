@@ -1,6 +1,7 @@
 import base64
 import json
 
+import click
 import pytest
 import yaml
 from click.testing import CliRunner
@@ -50,6 +51,7 @@ def test_a_dry_run_names_the_secrets_and_prints_no_key(create, file, keys):
         (GOOGLE.replace("west4", "west4-a"), "give its region, europe-west4"),
         (f"{GOOGLE} --key-file principal", "must be service_account"),
         (f"{GOOGLE} --prices 0.2,0.05", "spot price first"),
+        (f"{GOOGLE} --key-file hunter2", "can't read a key file"),
         (AZURE, "az storage account keys list --account-name store"),
         (f"{AZURE}?sig=hunter2", "write --storage as"),
         (f"{AZURE} --storage-key-file principal", "neither a storage account's key"),
@@ -68,3 +70,13 @@ def test_the_limit_on_dedicated_nodes_follows_max_nodes_unless_it_was_lower(dedi
     flags = {option.name: None for option in main.get_command(None, "pool").commands["set"].params}
     patch = pool_spec.changes("lab", spec, flags | {"max_nodes": max_nodes}).spec
     assert patch.get("spot", {}).get("maxDedicatedNodes") == expected
+
+
+def test_a_new_machine_takes_neither_the_old_one_s_prices_nor_its_size():
+    spec = {"google": {"project": "p", "region": "r", "machineType": "small"}, "maxNodes": 4}
+    spec |= {"node": {"cpu": 4}, "prices": {"spot": 1, "dedicated": 2}}
+    flags = {option.name: None for option in main.get_command(None, "pool").commands["set"].params}
+    with pytest.raises(click.UsageError, match="old machine"):
+        pool_spec.changes("lab", spec, flags | {"machine_type": "large"})
+    patch = pool_spec.changes("lab", spec, flags | {"machine_type": "large", "prices": ""}).spec
+    assert patch == {"google": {"machineType": "large"}, "node": None, "prices": None}

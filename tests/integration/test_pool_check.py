@@ -71,6 +71,8 @@ async def test_google_s_missing_roles_and_apis_are_named_with_their_commands(kub
     output = await pool_command("check lab", 1)
     assert "gcloud services enable cloudbilling.googleapis.com --project my-project" in output
     assert "Result:   the task read" in output
+    google.behaviour.billing_api_enabled = True
+    assert "Prices:   0.06 an hour" in await pool_command("check lab", 1)
     assert "--member serviceAccount:poolkeeper@sandbox.iam.gserviceaccount.com --role roles/logging.viewer" in output
     await require_nothing_left(kube, storage)
 

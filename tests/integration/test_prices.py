@@ -6,7 +6,7 @@ import json
 import pytest
 
 from poolkeeper.sandbox.azure import price_routes
-from tests.support.cluster import JOB, POOL
+from tests.support.cluster import JOB, POOL, eventually
 from tests.support.shared_data import shared_data
 
 pytestmark = pytest.mark.long
@@ -54,6 +54,11 @@ async def test_a_cap_waits_for_prices_and_time_without_them_is_not_free(kube, go
     tasks.open()
     assert (await kube.succeeded("early"))["usage"]["costIsPartial"]
     assert "Cost: more than " in (await kube.poolkeeper("status", "early"))[1]
+
+    async def usage_warns():
+        return "Warning: the cost is too low" in (await kube.poolkeeper("usage"))[1]
+
+    await eventually(usage_warns)
     assert not price_notice(await kube.status(POOL, "pool"))
 
 

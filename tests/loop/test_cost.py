@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from poolkeeper.jobs.records import unpack
 from poolkeeper.simulation.cloud import TryOutcome
 from poolkeeper.simulation.trace import Trace
 from tests.support.bills import BILLING, HOUR, PRICES
@@ -16,6 +17,10 @@ def billing_rig(backend, **options):
 
 def job_cost(rig, job):
     return rig.status(job).get("usage", {}).get("cost", 0)
+
+
+def records_of(rig, job):
+    return [row for page in rig.status(job)["records"]["pages"] for row in unpack(page)]
 
 
 async def nodes_have_gone(rig, left=0):
@@ -233,3 +238,37 @@ async def test_min_nodes_that_were_lowered_while_the_operator_was_down_stay_with
         await rig.succeeded(job)
         await nodes_have_gone(rig)
         assert 16 / 3 < job_cost(rig, job) < 9
+
+
+@on_virtual_time
+async def test_a_wave_keeps_the_price_of_its_machine_when_the_pool_gets_another():
+    async with billing_rig("google") as rig:
+        rig.tasks.fate = lambda run: TryOutcome(2 * HOUR)
+        pool = rig.pool(prices={"spot": 1, "dedicated": 2})
+        job = rig.job(count=4)
+        await rig.running(job, 4)
+        await rig.restart()
+        larger = {"google": rig.body(pool)["spec"]["google"] | {"machineType": "n2-standard-64"}, "node": {"cpu": 64}}
+        rig.edit(pool, prices={"spot": 16, "dedicated": 32}, **larger)
+        await rig.succeeded(job, patience=4 * HOUR)
+        assert job_cost(rig, job) == pytest.approx(2.07, rel=0.03)
+        await asyncio.sleep(180)
+        assert rig.status(pool)["cost"]["spend"] == pytest.approx(job_cost(rig, job), rel=0.01)
+        assert rig.status(pool)["cost"]["saving"] == pytest.approx(job_cost(rig, job), rel=0.01)
+        assert rig.status(pool)["node"]["cpu"] == 64
+        assert {row.price_an_hour for row in records_of(rig, job)} == {0.25}
+
+
+@clouds
+@on_virtual_time
+async def test_a_new_price_applies_to_the_rest_of_a_running_try(backend):
+    async with billing_rig(backend) as rig:
+        rig.tasks.fate = lambda run: TryOutcome(2 * HOUR)
+        pool = rig.pool(prices={"spot": 1, "dedicated": 2})
+        job = rig.job(count=4)
+        await rig.running(job, 4)
+        await asyncio.sleep(HOUR)
+        rig.edit(pool, prices={"spot": 3, "dedicated": 6})
+        await rig.succeeded(job, patience=4 * HOUR)
+        assert job_cost(rig, job) == pytest.approx(4.07, rel=0.05)
+        assert [row.price_an_hour for row in records_of(rig, job)] == pytest.approx([0.5] * 4, rel=0.02)

@@ -42,7 +42,7 @@ class UsageSummary(Model):
     cost: float | None = None
     """The job's cost so far, at the pools' `prices`. It is an estimate, not a bill."""
     cost_is_partial: bool | None = None
-    """True if `cost` leaves out time in which a cloud pool had no prices."""
+    """True if the job ran in a cloud pool while that had no prices. `cost` leaves that time out."""
     advice: str | None = None
     """A better resource request, if the usage clearly suggests one."""
 

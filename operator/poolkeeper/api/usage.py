@@ -29,6 +29,8 @@ class UsageRow(NamedTuple):
     cost: float
     # How much more the same would have cost on dedicated nodes.
     saving: float
+    # The node time that `cost` leaves out, since a cloud pool had no prices. It is stored only if there is any.
+    unpriced_hours: float = 0.0
 
 
 class UsageSpec(Model):

@@ -48,7 +48,7 @@ def estimate(pool: Pool, job: JobSpec, tasks: int, task_seconds: float) -> Estim
 def describe(pool: Pool, job: JobSpec, tasks: int) -> str:
     request = job.resources.request
     if not request.fits(pool.node):
-        return f"A task can never fit in pool {pool.name}: {request.excess_over(pool.node)}"
+        return f"A task doesn't fit the present nodes of pool {pool.name}: {request.excess_over(pool.node)}"
     task_seconds = job.expected_task_duration or job.task_timeout
     if task_seconds is None:
         return "For an estimate of its time and cost, add --expected-task-duration"
@@ -58,12 +58,17 @@ def describe(pool: Pool, job: JobSpec, tasks: int) -> str:
     seconds = round(found.seconds) if found.seconds < 600 else 60 * round(found.seconds / 60)
     line = f"If each task takes {format_duration(task_seconds)}{basis}, it takes about {format_duration(seconds)}"
     line += f" on {nodes} of pool {pool.name}"
+    limits = []
+    if job.finish_within and found.seconds > job.finish_within:
+        limits.append("It would miss its deadline")
     if pool.spec.prices:
         amount = cost.cost_of(pool.spec, NodeTime.of(found.node_seconds, pool.spec.on_spot))
         line += f", and costs about {format_cost(amount)}"
+        if job.max_cost and amount > job.max_cost:
+            limits.append("It would stop at its --max-cost")
         if pool.spec.on_spot:
             dedicated = cost.cost_of(pool.spec, NodeTime(dedicated=found.node_seconds))
             line += f" on spot nodes, or {format_cost(dedicated)} on dedicated ones"
     elif pool.traits.boots:
         line += ", whose prices are not known"
-    return f"{line}. Preemptions and other jobs add to that"
+    return ". ".join([line, "Preemptions and other jobs add to that", *limits])

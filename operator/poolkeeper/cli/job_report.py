@@ -64,6 +64,8 @@ def usage(summary: UsageSummary) -> Iterator[str]:
         yield f"Memory: peak {format_size(summary.peak_memory)}, booked {booked}"
     if summary.cost is not None and summary.cost_is_partial:
         yield f"Cost: more than {format_cost(summary.cost)}, since some tasks ran while their pool had no prices"
+    elif summary.cost_is_partial:
+        yield "Cost: not known, since the pool had no prices; see poolkeeper pool check"
     elif summary.cost is not None:
         yield f"Cost: {format_cost(summary.cost)}, estimated from the pool's prices"
     if summary.advice:

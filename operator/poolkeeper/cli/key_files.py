@@ -18,6 +18,8 @@ def _read(path: Path) -> str:
     try:
         with click.open_file(path, encoding="utf-8-sig") as file:
             text: str = file.read(_MOST_CHARACTERS)
+    except OSError as error:
+        raise click.ClickException(f"can't read a key file: {error.strerror}; give its path, or - for stdin") from None
     except UnicodeDecodeError:
         raise click.ClickException(f"{path} is not UTF-8 text; save it so") from None
     # Without `-o tsv`, az prints a key in quotes.

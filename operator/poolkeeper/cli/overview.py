@@ -73,6 +73,7 @@ def of_pools(pools: Sequence[dict[str, Any]]) -> Overview:
             for condition in conditions
             if (condition["status"] == "True") != (condition["type"] == "Ready")
         ]
+        reasons += [notice["reason"] for notice in status.get("notices", []) if notice["reason"] == "PricesUnavailable"]
         usable = sum(counts.get("usable", 0) for counts in status.get("nodes", {}).values())
         found.objects.append({"name": name, "maxNodes": max_nodes, **status})
         found.rows.append(
@@ -83,7 +84,7 @@ def of_pools(pools: Sequence[dict[str, Any]]) -> Overview:
                 f"{usable}/{max_nodes}",
                 *(f"{status.get(field, 0):g}" for field in ("supply", "demand", "queuedCores")),
                 job_report.format_cost(status["cost"]["spend"]) if "cost" in status else "",
-                ",".join(reasons),
+                ",".join(dict.fromkeys(reasons)),
             ]
         )
     return found

@@ -14,7 +14,8 @@ from poolkeeper.cli.task_flags import Spelled, timeout_flag
 if TYPE_CHECKING:
     from poolkeeper.client import Client
 
-_KEY_FILE = click.Path(exists=True, dir_okay=False, allow_dash=True, path_type=Path)
+# click would quote a missing file's name, and a user may have pasted the key in its place.
+_KEY_FILE = Path
 _FLAGS = (
     click.option("--storage", help="gs://BUCKET/DIR, a blob container's URL, a claim's name, or a local folder."),
     click.option("--machine-type", "--vm-size", help="Default: n2-standard-4 on Google, Standard_D4ds_v5 on Azure."),
@@ -23,10 +24,13 @@ _FLAGS = (
     click.option(
         "--key-file",
         type=_KEY_FILE,
+        metavar="FILE",
         help="Google's key.json, or the Batch account's key, or a service principal's JSON. It goes into a Secret. "
         "Default: the operator's identity, which under `up` is your own login.",
     ),
-    click.option("--storage-key-file", type=_KEY_FILE, help="Azure: the storage account's key, or a SAS token."),
+    click.option(
+        "--storage-key-file", type=_KEY_FILE, metavar="FILE", help="Azure: the storage account's key, or a SAS token."
+    ),
     click.option("--service-account", help="Google: the account that VMs run as."),
     click.option("--gpu-type", help="Google: a GPU to attach to each VM, such as nvidia-tesla-t4."),
     click.option("--cpu", type=Spelled(spellings.cores), help="The cores of a node. Default: the machine's."),
@@ -80,7 +84,10 @@ def create(name: str, namespace: str | None, context: str | None, kubeconfig: st
 @_pool_flags
 @with_client
 async def set_command(client: "Client", name: str, **flags: Any) -> None:
-    """Change what the flags name, and leave the rest of the pool as it is."""
+    """Change what the flags name, and leave the rest of the pool as it is.
+
+    An empty --prices, --gpu-type or --service-account removes that setting.
+    """
     from poolkeeper.cli import pool_editing
 
     await pool_editing.change(client, name, flags)

@@ -29,7 +29,11 @@ def advice(step: Step, cause: Cause, pool: Pool, caller: Caller) -> list[str]:
         flag = "--storage-key-file" if pool.spec.azure and step == "Storage" else "--key-file"
         return [f"poolkeeper pool set {pool.name} {flag} FILE"]
     if step == "Prices":
-        return [f"poolkeeper pool set {pool.name} --prices SPOT,DEDICATED"]
+        commands = re.findall(r"run: (gcloud .*)", cause.message)
+        return commands or [f"poolkeeper pool set {pool.name} --prices SPOT,DEDICATED"]
+    if cause.reason is Reason.INVALID_SPEC and "node.cpu" in cause.message and pool.traits.boots:
+        command = f"poolkeeper pool set {pool.name}"
+        return [f"{command} --machine-type TYPE  # if its name is mistyped", f"{command} --cpu CORES --memory SIZE"]
     if pool.spec.azure:
         return list(_for_azure(step, cause, pool, pool.spec.azure, caller))
     if pool.spec.google:

@@ -16,6 +16,8 @@ from poolkeeper.api.storage import OWN_FOLDER
 from poolkeeper.api.units import format_duration
 from poolkeeper.backends.azure.uploads import logs_folder as azure_logs_folder
 from poolkeeper.backends.google.mounts import logs_folder as google_logs_folder
+from poolkeeper.backends.provider import Context
+from poolkeeper.backends.registry import PROVIDERS
 from poolkeeper.cli import estimate, pool_advice
 from poolkeeper.cli.job_report import format_cost
 from poolkeeper.cli.pool_advice import Caller, Step
@@ -80,6 +82,7 @@ class PoolCheck:
         self._files = f"{OWN_FOLDER}/{self._job_name}"
         self._job: JobView | None = None
         self._has_faults = False
+        self._awaits_operators_prices = False
 
     async def run(self, timeout: float | None) -> int:
         """Returns the exit status."""
@@ -100,6 +103,8 @@ class PoolCheck:
 
     async def _walk(self, timeout: float) -> None:
         pool = await self._ready_pool()
+        if pool.traits.boots and pool.spec.prices is None:
+            await self._look_up_prices(pool)
         click.echo(self._cost_in_advance(pool))
         await self._check_prices(pool)
         async with self._open_storage(pool) as store:
@@ -133,6 +138,16 @@ class PoolCheck:
         if not self._is_ready(pool):
             raise _StepFailed("Pool", Cause(Reason.POOL_NOT_READY, "no operator has taken it up; is one running?"))
         return pool
+
+    async def _look_up_prices(self, pool: Pool) -> None:
+        """The user may have mended the look-up since the operator last tried, which it does every few minutes."""
+        source = PROVIDERS[pool.spec.backend].price_source
+        assert source
+        session = self._client.access
+        with contextlib.suppress(Problem):
+            prices = await source.look_up(pool, secret_reader(session), Context(session.cloud_settings()))
+            pool.spec = pool.spec.with_list_prices(*prices)
+            self._awaits_operators_prices = True
 
     def _is_ready(self, pool: Pool) -> bool:
         """False while that is not known. Raises if the pool is known not to be ready."""
@@ -175,6 +190,8 @@ class PoolCheck:
         if prices := pool.spec.prices:
             hourly = f"{prices.spot:g} an hour on spot, and {prices.dedicated:g} dedicated"
             source = f"in US dollars, for {pool.status.prices.machine}" if pool.status.prices else "as the pool states"
+            if self._awaits_operators_prices:
+                source = "in US dollars. The operator has yet to look them up again"
             _say("Prices", f"{hourly}, {source}")
         else:
             cause = _why_no_prices(pool) or "the look-up has not answered"

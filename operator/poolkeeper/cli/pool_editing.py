@@ -72,8 +72,8 @@ async def change(client: Client, name: str, flags: Mapping[str, Any]) -> None:
     for old_name in _secret_names(pool) - _secret_names(changed):
         await _delete_if_owned(client, old_name, meta["uid"])
     click.echo(f"Pool {meta['name']} is changed")
-    if "prices" in pool["spec"] and flags["prices"] is None and (flags["machine_type"] or flags["gpu_type"]):
-        click.echo("Warning: the pool's stated prices are still those of the old machine; give --prices", err=True)
+    if flags["storage"] and changed["spec"].get("storage") != pool["spec"].get("storage"):
+        click.echo("Notice: an unfinished job that has results on the old storage now waits", err=True)
 
 
 def _secret_path(client: Client, name: str = "") -> str:
@@ -129,10 +129,11 @@ async def delete(client: Client, name: str) -> None:
     name = meta["name"]
     path = f"{collection_path(names.POOL_KIND, client.namespace)}/{name}"
     await client.access.connection.request("DELETE", path, {"preconditions": {"uid": meta["uid"]}})
+    click.echo(f"Deleting pool {name}, once its running jobs have ended. Ctrl-C doesn't undo that", err=True)
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_SECONDS_TO_GO):
             while await client.access.cluster.read(names.POOL_KIND, client.namespace, name):
                 await asyncio.sleep(0.2)
         click.echo(f"Deleted pool {name}")
         return
-    click.echo(f"Pool {name} goes once its running jobs have ended, and its nodes have; see poolkeeper list --pools")
+    click.echo(f"Pool {name} has not gone yet; see poolkeeper list --pools")

@@ -100,10 +100,25 @@ def changes(name: str, spec: Body, flags: Mapping[str, Any], secret_suffix: str 
         values = key_files.azure_storage_key(flags["storage_key_file"])
         storage["credentialsSecret"] = draft.add_secret("storage", values, for_tasks=True)
     node = {resource: flags[resource] for resource in ("cpu", "memory", "gpu")}
-    parts = {backend: _stated(own), "storage": storage, "node": _stated(node), "prices": _prices(flags["prices"])}
+    # An empty value removes its field.
+    own_fields = {name: None if value == "" else value for name, value in _stated(own).items()}
+    parts = {backend: own_fields, "storage": storage, "node": _stated(node), "prices": _prices(flags["prices"])}
     draft.spec = {name: part for name, part in parts.items() if part} | _size(spec, flags)
+    if flags["prices"] == "":
+        draft.spec["prices"] = None
+    machine_fields = own_fields.keys() & {"vmSize", "machineType", "gpuType"}
+    if any(own_fields[name] != spec[backend].get(name) for name in machine_fields):
+        _drop_what_the_old_machine_had(draft, spec)
     _require_valid(merged(spec, draft.spec))
     return draft
+
+
+def _drop_what_the_old_machine_had(draft: PoolDraft, spec: Body) -> None:
+    if "prices" in spec and "prices" not in draft.spec:
+        advice = "give --prices for the new one, or --prices '' to look them up"
+        raise click.UsageError(f"the pool's stated prices are those of its old machine; {advice}")
+    if "node" in spec:
+        draft.spec["node"] = (dict.fromkeys(spec["node"]) | draft.spec["node"]) if "node" in draft.spec else None
 
 
 def _stated(fields: Mapping[str, Any]) -> Body:
@@ -124,7 +139,7 @@ def _storage(backend: str, text: str | None) -> Body:
 
 
 def _prices(text: str | None) -> Body:
-    if text is None:
+    if not text:
         return {}
     try:
         spot, dedicated = map(float, text.split(","))

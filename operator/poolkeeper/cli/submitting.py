@@ -272,7 +272,10 @@ class Request:
         with contextlib.suppress(Problem):
             for kind, wanted_names in wanted.items():
                 for name in wanted_names:
-                    if await cluster.read(kind, client.namespace, name) is None:
+                    found = await cluster.read(kind, client.namespace, name)
+                    if found and "deletionTimestamp" in found["metadata"]:
+                        missing.append(f"{kind} {name} is being deleted")
+                    elif found is None:
                         existing = [meta["name"] async for meta in cluster.list_metadata(kind, client.namespace)]
                         missing.append(not_found(kind, name, existing))
         return missing

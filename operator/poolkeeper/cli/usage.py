@@ -46,6 +46,7 @@ async def usage(
         where = "" if all_namespaces else f" in namespace {client.namespace}"
         when = f" since {first_day}" if first_day else ""
         click.echo(f"No usage is recorded{where}{when}", err=True)
+    usage_report.warn_of_unpriced_time(report)
     if report.gap:
         click.echo(report.gap, err=True)
 

@@ -35,6 +35,12 @@ def print_table(report: UsageReport) -> None:
     click.echo("\n".join(table_lines(header, rows)))
 
 
+def warn_of_unpriced_time(report: UsageReport) -> None:
+    if hours := math.fsum(row.unpriced_hours for row in report.rows):
+        what = f"{format_cost(hours)} node hours in which a cloud pool had no prices"
+        click.echo(f"Warning: the cost is too low, since it leaves out {what}", err=True)
+
+
 def _group(report: UsageReport, row: UsageSum) -> list[str | None]:
     return [getattr(row, key) for key in report.keys]
 

@@ -6,8 +6,8 @@ from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem
 from poolkeeper.api.pool_status import PoolNodes
 from poolkeeper.cli.job_report import format_cost
-from poolkeeper.cli.text import plural
-from poolkeeper.client import JobView, connect
+from poolkeeper.cli.text import plural, printable
+from poolkeeper.client import JobView, connect, pool_faults
 from poolkeeper.client.pools import pool_of
 from poolkeeper.controller.cluster import Body
 from poolkeeper.controller.readiness import abbreviate_names
@@ -66,10 +66,12 @@ def _cloud_work(pool: Body, unfinished: Sequence[JobView]) -> str | None:
         line += f", at {format_cost(hourly)} an hour"
     elif count:
         line += ", at an unknown price"
-    if jobs:
+    if jobs and not _is_being_deleted(pool):
         line += f", and may start up to {spec.node_limit} for {abbreviate_names(jobs)}"
     if spec.azure and spec.min_nodes:
         line += f". It keeps its minNodes of {spec.min_nodes} for good"
+    if fault := pool_faults.fault_of(pool):
+        line += f". The operator can't stop its work until this is mended: {printable(fault)}"
     return line
 
 

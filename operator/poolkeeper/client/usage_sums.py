@@ -29,6 +29,8 @@ class UsageSum(NamedTuple):
     pool: str | None = None
     # Such as 2027-01.
     month: str | None = None
+    # The node hours that `cost` leaves out, since a cloud pool had no prices.
+    unpriced_hours: float = 0.0
 
 
 class UsageReport(NamedTuple):
@@ -68,24 +70,26 @@ def sum_usage(bodies: Mapping[str, Sequence[Body]], keys: Sequence[str], first_d
     """`bodies` holds the BatchUsages of each namespace. Raises `Problem` rather than leave anything out."""
     by_owner = "owner" in keys
     by_pool = "pool" in keys
-    sums: defaultdict[tuple[str, str, str, str], list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
+    sums: defaultdict[tuple[str, str, str, str], list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0, 0.0])
     for namespace, its_bodies in bodies.items():
         namespace_key = namespace if "namespace" in keys else ""
         for day, rows in _days(namespace, its_bodies, first_day):
             month_key = day[:7] if "month" in keys else ""
-            for owner, pool, core_hours, cost, saving in rows:
+            for owner, pool, core_hours, cost, saving, unpriced_hours in rows:
                 amounts = sums[namespace_key, owner if by_owner else "", pool if by_pool else "", month_key]
                 amounts[0] += core_hours
                 amounts[1] += cost
                 amounts[2] += saving
+                amounts[3] += unpriced_hours
     found = [_as_sum(group, amounts) for group, amounts in sums.items()]
     return sorted(found, key=lambda row: [getattr(row, key) or "" for key in keys])
 
 
 def _as_sum(group: Sequence[str], amounts: Sequence[float]) -> UsageSum:
     # Twelve digits are enough, and drop the error of adding floats.
-    core_hours, cost, saving = (float(f"{amount:.12g}") for amount in amounts)
-    return UsageSum(core_hours, cost, saving, *(key or None for key in group))
+    core_hours, cost, saving, unpriced_hours = (float(f"{amount:.12g}") for amount in amounts)
+    namespace, owner, pool, month = (key or None for key in group)
+    return UsageSum(core_hours, cost, saving, namespace, owner, pool, month, unpriced_hours)
 
 
 def _days(namespace: str, bodies: Sequence[Body], first_day: date) -> Iterator[tuple[str, list[usage.UsageRow]]]:
@@ -118,8 +122,9 @@ def _as_stored_day(day: str) -> date:
 
 def _checked_rows(text: str) -> list[usage.UsageRow]:
     rows = usage.unpack_rows(text)
-    for owner, pool, core_hours, cost, saving in rows:
-        if not (isinstance(owner, str) and isinstance(pool, str) and math.isfinite(core_hours + cost + saving)):
+    for owner, pool, core_hours, cost, saving, unpriced_hours in rows:
+        total = core_hours + cost + saving + unpriced_hours
+        if not (isinstance(owner, str) and isinstance(pool, str) and math.isfinite(total)):
             raise ValueError("a row has the wrong types")
     return rows
 

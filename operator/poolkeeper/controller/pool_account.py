@@ -99,20 +99,22 @@ class PoolAccount:
         if pool.traits.billing is Billing.SHARED_NODES:
             time = self._node_time(count, seen, charges)
             spend = cost.cost_of(pool.spec, time)
+            saving = cost.saving_of(pool.spec, time)
             pools_own_cost = self._divide(spend - grown, time, jobs, charges, seen, now)
         else:
             spend = grown
             spot_seconds = sum(charged.spot_seconds for charged in charges)
             dedicated_seconds = sum(charged.dedicated_seconds for charged in charges)
-            correction = grown - sum(charged.amount for charged in charges)
-            time = NodeTime(spot_seconds, dedicated_seconds).plus(cost.time_for(pool.spec, correction))
+            correction = cost.time_for(pool.spec, grown - sum(charged.amount for charged in charges))
+            time = NodeTime(spot_seconds, dedicated_seconds).plus(correction)
+            saving = sum(charged.saving for charged in charges) + cost.saving_of(pool.spec, correction)
         self._last_count = count
         self._metric.add(time)
         for open_job in jobs:
             self._meter.count_job(open_job.tracked, open_job.job, pool.name)
             self._save_cost_if_due(open_job, now)
         own_before = self._own_use()
-        self._record(spend, pools_own_cost, time, count)
+        self._record(spend, saving, pools_own_cost, time, count)
         self._meter.count_pool(pool, own_before, self._own_use())
 
     def _own_use(self) -> Used:
@@ -242,10 +244,10 @@ class PoolAccount:
             self._meter.save_soon()
             del self._open[job.ref.uid]
 
-    def _record(self, spend: float, pools_own_cost: float, time: NodeTime, count: NodeCount) -> None:
+    def _record(self, spend: float, saving: float, pools_own_cost: float, time: NodeTime, count: NodeCount) -> None:
         spec = self._pool.spec
         status = self._pool.status
-        if spec.prices is None:
+        if spec.prices is None and not spend:
             if status.cost:
                 # Prices that come back don't apply to the time without them.
                 status.cost.metered_at = None
@@ -265,7 +267,7 @@ class PoolAccount:
         total.spend += spend
         total.own = (total.own or 0.0) + pools_own_cost
         total.own_saving = (total.own_saving or 0.0) + self._saving_on(pools_own_cost, time) or None
-        total.saving += cost.saving_of(spec, time)
+        total.saving += saving
         total.metered_at = timestamp(count.at)
         total.spot_nodes = count.spot or None
         total.dedicated_nodes = count.dedicated or None

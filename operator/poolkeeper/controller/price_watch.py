@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 _REFRESH_AFTER = 24 * 3600.0
 _FIRST_PAUSE = 60.0
-_LONGEST_PAUSE = 1800.0
+_LONGEST_PAUSE = 300.0
 
 
 class PriceWatch:

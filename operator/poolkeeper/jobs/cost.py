@@ -6,15 +6,17 @@ it. So a pool's spend is its jobs' costs and its own, and nothing else.
 """
 
 import functools
+import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from poolkeeper.api.pool import PoolSpec
+from poolkeeper.api.pool import PoolSpec, Prices
 from poolkeeper.api.units import Resources
 from poolkeeper.jobs.ledger import PoolUsage, Usage
 from poolkeeper.jobs.pool import Billing, Pool
-from poolkeeper.jobs.task_events import Billed, Place
+from poolkeeper.jobs.task_events import Billed, EarlierMachine, Place
 
 _HOUR = 3600
 # A tiny weight divides a cost that no job can be shown to have caused, such as a late report of a try, among the busy
@@ -67,11 +69,11 @@ def share_of_node(request: Resources, node: Resources) -> float:
     return min(1.0, max(shares, default=0.0))
 
 
-def hourly_price(pool: Pool, request: Resources, on_spot: bool) -> float | None:
-    """The hourly price of the fraction of a node that `request` books."""
-    if pool.spec.prices is None or not pool.node.cpu:
-        return None
-    return cost_of(pool.spec, NodeTime.of(_HOUR * share_of_node(request, pool.node), on_spot))
+def _priced_for(spec: PoolSpec, machine: EarlierMachine | None) -> PoolSpec:
+    if machine is None:
+        return spec
+    prices = machine.prices and Prices(spot=machine.prices[0], dedicated=machine.prices[1])
+    return spec.model_copy(update={"prices": prices})
 
 
 class Used(NamedTuple):
@@ -80,17 +82,20 @@ class Used(NamedTuple):
     core_seconds: float = 0.0
     cost: float = 0.0
     saving: float = 0.0
+    # The node time that `cost` leaves out, since a cloud pool had no prices.
+    unpriced_seconds: float = 0.0
 
     def plus(self, other: "Used") -> "Used":
-        return Used(self.core_seconds + other.core_seconds, self.cost + other.cost, self.saving + other.saving)
+        return Used(*map(operator.add, self, other))
 
     def minus(self, other: "Used") -> "Used":
-        return Used(self.core_seconds - other.core_seconds, self.cost - other.cost, self.saving - other.saving)
+        return Used(*map(operator.sub, self, other))
 
 
 def used_in(usage: Usage, pool_name: str) -> Used:
     pool_usage = usage.parts.get(pool_name) or PoolUsage()
-    return Used(pool_usage.core_seconds, usage.spend.get(pool_name, 0.0), pool_usage.saving)
+    spend = usage.spend.get(pool_name, 0.0)
+    return Used(pool_usage.core_seconds, spend, pool_usage.saving, pool_usage.unpriced_seconds)
 
 
 class NodeUse(NamedTuple):
@@ -107,6 +112,7 @@ class Charges:
     """What a job has been charged in one pool since that pool last collected."""
 
     amount: float = 0.0
+    saving: float = 0.0
     spot_seconds: float = 0.0
     dedicated_seconds: float = 0.0
     # By the node's name.
@@ -131,7 +137,7 @@ class _RunningTry:
 class JobAccount:
     """Charges one job for its tries and nodes. The sums are in the ledger, so they are saved with their results."""
 
-    __slots__ = ("_charged_before", "_charges", "_paused", "_running", "_usage", "counted")
+    __slots__ = ("_charged_before", "_charges", "_paused", "_price_changes", "_running", "_usage", "counted")
 
     def __init__(self, usage: Usage) -> None:
         self._usage = usage
@@ -140,6 +146,8 @@ class JobAccount:
         self._running: dict[int, _RunningTry] = {}
         self._paused: dict[int, _RunningTry] = {}
         self._charges: dict[str, Charges] = {}
+        # By pool: each of its prices since tries have run there, with the time from which they applied.
+        self._price_changes: dict[str, list[tuple[float, Prices | None]]] = {}
         # By pool: how much of the job's use its namespace's usage includes.
         self.counted = {name: used_in(usage, name) for name in (*usage.parts, *usage.spend)}
 
@@ -163,7 +171,34 @@ class JobAccount:
                 self._record_use(pool, running.node, NodeUse(running.started, now, running.on_spot))
                 running.charged_until = now
         if indexes:
+            self._record_prices(pool)
             self._usage_in(pool).charged_until = now
+
+    def _record_prices(self, pool: Pool) -> None:
+        changes = self._price_changes.setdefault(pool.name, [(-math.inf, pool.spec.prices)])
+        latest = changes[-1][1]
+        if latest is not pool.spec.prices and latest != pool.spec.prices:
+            changes.append((self._usage_in(pool).charged_until, pool.spec.prices))
+
+    def hourly_price(self, pool: Pool, request: Resources, place: Place, seconds: float | None) -> float | None:
+        """The price of the share of a node that an ended try booked. If prices changed meanwhile, it is their mean."""
+        node = place.machine.node if place.machine else pool.node
+        if not (place.capacity and node.cpu):
+            return None
+        periods = [(1.0, _priced_for(pool.spec, place.machine).prices)]
+        if (
+            len(changes := self._price_changes.get(pool.name, ())) > 1
+            and place.started
+            and seconds
+            and not place.machine
+        ):
+            periods = _periods(changes, place.started, seconds)
+        price = 0.0
+        for fraction, prices in periods:
+            if prices is None:
+                return None
+            price += fraction * prices.of_node(spot=place.capacity == "Spot")
+        return price * share_of_node(request, node)
 
     def end_try(
         self, pool: Pool, index: int, request: Resources, place: Place, seconds: float | None, was_preempted: bool
@@ -202,7 +237,7 @@ class JobAccount:
         if before is None:
             before = billed.node_seconds
         seconds = billed.node_seconds if billed.is_final else max(before, billed.node_seconds)
-        self._charge(pool, seconds - before, billed.on_spot)
+        self._charge(pool, seconds - before, billed.on_spot, billed.machine)
         self._usage_in(pool).charged_until = now
         if not billed.is_final:
             open_bills[billed.serial] = seconds
@@ -238,24 +273,41 @@ class JobAccount:
         if pool.traits.billing is not Billing.OWN_NODES:
             self._charge(pool, share_of_node(request, pool.node) * seconds, on_spot)
 
-    def _charge(self, pool: Pool, node_seconds: float, on_spot: bool) -> None:
+    def _charge(self, pool: Pool, node_seconds: float, on_spot: bool, machine: EarlierMachine | None = None) -> None:
+        spec = _priced_for(pool.spec, machine)
         charges = self._charges_in(pool)
         if on_spot:
             charges.spot_seconds += node_seconds
         else:
             charges.dedicated_seconds += node_seconds
-        if pool.spec.prices:
+        if spec.prices:
             time = NodeTime.of(node_seconds, on_spot)
-            amount = cost_of(pool.spec, time)
-            self._usage_in(pool).saving += saving_of(pool.spec, time)
+            amount = cost_of(spec, time)
+            saving = saving_of(spec, time)
+            self._usage_in(pool).saving += saving
+            charges.saving += saving
             charges.amount += amount
             self._usage.spend[pool.name] = self._usage.spend.get(pool.name, 0.0) + amount
-        elif pool.traits.boots and node_seconds > 0:
-            self._usage.has_unpriced_time = True
+        elif pool.traits.boots:
+            pool_usage = self._usage_in(pool)
+            pool_usage.unpriced_seconds = max(0.0, pool_usage.unpriced_seconds + node_seconds)
 
     def _record_use(self, pool: Pool, node: str | None, use: NodeUse) -> None:
         if node and pool.traits.billing is Billing.SHARED_NODES:
             add_use(self._charges_in(pool).node_uses, node, use)
+
+
+def _periods(
+    changes: Sequence[tuple[float, Prices | None]], started: float, seconds: float
+) -> list[tuple[float, Prices | None]]:
+    """The prices that applied in a span of time, each with its fraction of the span."""
+    ends = [since for since, _ in changes[1:]] + [math.inf]
+    periods = []
+    for (since, prices), until in zip(changes, ends, strict=True):
+        overlap = min(until, started + seconds) - max(since, started)
+        if overlap > 0:
+            periods.append((overlap / seconds, prices))
+    return periods
 
 
 def add_use(uses: dict[str, NodeUse], node: str, use: NodeUse) -> None:

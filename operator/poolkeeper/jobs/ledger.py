@@ -175,6 +175,8 @@ class PoolUsage:
     core_seconds: float = 0.0
     # How much more the job's cost here would have been on dedicated nodes.
     saving: float = 0.0
+    # The node-seconds that the job's cost leaves out, since this cloud pool had no prices then.
+    unpriced_seconds: float = 0.0
 
 
 @dataclass(slots=True)
@@ -191,8 +193,6 @@ class Usage:
     killed_with: int | None = None
     # The job's cost by the pool's name, for the pools that have prices.
     spend: dict[str, float] = field(default_factory=dict)
-    # Whether the job has used a cloud pool while that had no prices, so that `spend` is too low.
-    has_unpriced_time: bool = False
     # For each cloud object that is still billed, by serial number: the node-seconds that `spend` already includes.
     # None if an earlier release has charged for the object's time so far.
     open_bills: dict[int, float | None] = field(default_factory=dict)

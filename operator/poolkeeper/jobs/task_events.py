@@ -30,6 +30,14 @@ class Outcome(StrEnum):
     STOPPED = "Stopped"
 
 
+class EarlierMachine(NamedTuple):
+    """The machine that a pool rented before an edit, for the nodes of that kind that still run."""
+
+    node: Resources
+    # The hourly prices of a spot node and of a dedicated one. None if the pool had no prices.
+    prices: tuple[float, float] | None
+
+
 class Place(NamedTuple):
     """Says where a try ran. What a backend doesn't know is None, never a guess."""
 
@@ -38,6 +46,8 @@ class Place(NamedTuple):
     # What the try booked. None if that is what the job asks for now.
     request: Resources | None = None
     started: float | None = None
+    # None if the node is of the pool's present machine.
+    machine: EarlierMachine | None = None
 
 
 class EndedTry(NamedTuple):
@@ -114,6 +124,8 @@ class Billed(NamedTuple):
     on_spot: bool
     # The object has ended.
     is_final: bool
+    # None if the nodes are of the pool's present machine.
+    machine: EarlierMachine | None = None
 
 
 class Requeued(NamedTuple):

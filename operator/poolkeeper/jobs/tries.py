@@ -8,7 +8,7 @@ from dataclasses import replace
 from poolkeeper.api.job import JobSpec
 from poolkeeper.api.units import Resources, format_bytes
 from poolkeeper.jobs import launcher
-from poolkeeper.jobs.cost import JobAccount, hourly_price
+from poolkeeper.jobs.cost import JobAccount
 from poolkeeper.jobs.indexes import including
 from poolkeeper.jobs.ledger import FailedTry, Ledger, PoolUsage, Usage
 from poolkeeper.jobs.log_tails import read_log_tail
@@ -170,9 +170,7 @@ class Tries:
         seconds = ended.seconds
         if seconds:
             seconds = round(seconds, 3 if seconds < 10 else 1)
-        price = None
-        if place.capacity:
-            price = hourly_price(pool, request, place.capacity == "Spot")
+        price = self.account.hourly_price(pool, request, place, ended.seconds)
         row = TryRecord(
             rerun=self._ledger.run,
             task=ended.task,

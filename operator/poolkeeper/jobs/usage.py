@@ -21,7 +21,7 @@ def summarise(usage: Usage, booked: int, tasks: int) -> UsageSummary:
         peak_memory=usage.peak_memory or None,
         booked_memory=booked or None,
         cost=rounded_cost(sum(usage.spend.values())) if usage.spend else None,
-        cost_is_partial=True if usage.spend and usage.has_unpriced_time else None,
+        cost_is_partial=any(part.unpriced_seconds for part in usage.parts.values()) or None,
         advice=_advice(usage, booked, tasks),
     )
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from pydantic import TypeAdapter
 
 from poolkeeper.api import usage
-from poolkeeper.api.usage import UsageRow, UsageSpec
+from poolkeeper.api.usage import UsageSpec
 from poolkeeper.jobs.cost import Used
 from poolkeeper.planning.fair_share import RecentUse
 
@@ -171,7 +171,10 @@ class UsageRecord:
 
 def _unpack_rows(packed: str) -> Rows:
     rows = usage.unpack_rows(packed)
-    return {(row.owner, row.pool): Used(row.core_hours * _HOUR, row.cost, row.saving) for row in rows}
+    return {
+        (row.owner, row.pool): Used(row.core_hours * _HOUR, row.cost, row.saving, row.unpriced_hours * _HOUR)
+        for row in rows
+    }
 
 
 def _pack_rows(rows: Rows) -> str:
@@ -190,6 +193,9 @@ def _pack_rows(rows: Rows) -> str:
     return packed
 
 
-def _stored_row(owner: str, pool: str, used: Used) -> UsageRow:
-    figures = (used.core_seconds / _HOUR, used.cost, used.saving)
-    return UsageRow(owner, pool, *(round(figure, _DIGITS) for figure in figures))
+def _stored_row(owner: str, pool: str, used: Used) -> list[str | float]:
+    """The fields of a `UsageRow`."""
+    figures = [used.core_seconds / _HOUR, used.cost, used.saving]
+    if used.unpriced_seconds:
+        figures.append(used.unpriced_seconds / _HOUR)
+    return [owner, pool, *(round(figure, _DIGITS) for figure in figures)]

@@ -36,6 +36,7 @@ _PAUSE_AFTER_FAILURE = 5.0
 # As a kubelet does, the supervisor restarts an operator that keeps failing its health check.
 _MOST_UNHEALTHY_SECONDS = 120.0
 _SECONDS_FOR_POOL = 20.0
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 _START_ERRORS = (SandboxError, OSError, aiohttp.ClientError)
 
 
@@ -180,12 +181,15 @@ class Supervisor:
 async def _supervise(programs: Path) -> None:
     work = asyncio.create_task(Supervisor(Home.current(), programs).run())
 
-    def cancel_once() -> None:
-        if not work.cancelling():
-            work.cancel()
+    loop = asyncio.get_running_loop()
 
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        asyncio.get_running_loop().add_signal_handler(number, cancel_once)
+    def cancel_once(*_: object) -> None:
+        for number in _STOP_SIGNALS:
+            signal.signal(number, signal.SIG_IGN)
+        loop.call_soon_threadsafe(work.cancel)
+
+    for number in _STOP_SIGNALS:
+        signal.signal(number, cancel_once)
     with contextlib.suppress(asyncio.CancelledError):
         await work
 

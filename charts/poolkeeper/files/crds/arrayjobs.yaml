@@ -819,7 +819,7 @@ spec:
                     description: The job's cost so far, at the pools' `prices`. It is an estimate, not a bill.
                   costIsPartial:
                     type: boolean
-                    description: True if `cost` leaves out time in which a cloud pool had no prices.
+                    description: True if the job ran in a cloud pool while that had no prices. `cost` leaves that time out.
                   advice:
                     type: string
                     description: A better resource request, if the usage clearly suggests one.

@@ -10,7 +10,7 @@ from poolkeeper.api.units import Resources
 from poolkeeper.backends.google import newcomers, waves
 from poolkeeper.backends.google.job_waves import JobWaves, WaveSize
 from poolkeeper.backends.google.order import google_of
-from poolkeeper.backends.google.provider_state import VmClass, Wave
+from poolkeeper.backends.google.provider_state import VmClass, Wave, WaveMachine
 from poolkeeper.backends.google.shortages import Shortages
 from poolkeeper.backends.google.wave_state import WaveState
 from poolkeeper.jobs.pool import Pool
@@ -229,7 +229,7 @@ class Budget:
                         break
                     if allowed <= room or target.nodes >= self._pool.spec.node_limit or job.snapshot.is_held_by_quota:
                         limits = self._with_way_in(limits, jobs, durations.get(job), target)
-                    wave = waves.next_wave(job, packing, limits, now)
+                    wave = replace(waves.next_wave(job, packing, limits, now), machine=WaveMachine.of(self._pool))
                     if not job.snapshot.planned:
                         # With several pools a wave takes only its share, and the other tasks have waited just as long.
                         job.accumulating_since = None

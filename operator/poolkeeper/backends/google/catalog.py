@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import importlib
 
-from poolkeeper.api.units import Resources
 from poolkeeper.backends.google import machines, skus
 from poolkeeper.backends.google.connection import read_secret
 from poolkeeper.backends.google.order import google_of
@@ -20,10 +19,7 @@ class BillingCatalog:
         self._cache: PriceCache[list[skus.Sku]] = PriceCache()
 
     def machine(self, pool: Pool) -> str:
-        google = google_of(pool.spec)
-        attached = machines.with_attached_gpus(Resources(), pool.spec).gpu
-        gpus = f" with {attached} {google.gpu_type or 'GPUs'}" if attached else ""
-        return f"{google.machine_type}{gpus} in {google.region}"
+        return machines.description(pool.spec)
 
     async def look_up(self, pool: Pool, secret: SecretReader, context: Context) -> NodePrices:
         # The SDK takes a second to import, which the other pools shouldn't wait for.

@@ -84,7 +84,8 @@ class Follower:
             has_queued_tasks = counts is not None and sum(counts) < len(wave.indexes)
             self._vm_times.record_running(self._running, has_queued_tasks, now)
         seconds = self._vm_times.node_seconds(found, self._pace.boot_in(self._pool.status), now)
-        self._job.task_events.append(Billed(wave.number, seconds, not wave.dedicated, is_final))
+        machine = wave.earlier_machine(self._pool)
+        self._job.task_events.append(Billed(wave.number, seconds, not wave.dedicated, is_final, machine))
 
     async def read(self, client: GoogleClient, listed: BatchJob | None) -> None:
         found = listed or await client.get_job(self.id)

@@ -78,6 +78,14 @@ def with_attached_gpus(machine: Resources, spec: PoolSpec) -> Resources:
     return machine._replace(gpu=1 if spec.google.gpu_type else 0)
 
 
+def description(spec: PoolSpec) -> str:
+    """Says what a pool rents, in words that change whenever its price would."""
+    assert spec.google
+    attached = with_attached_gpus(Resources(), spec).gpu
+    gpus = f" with {attached} {spec.google.gpu_type or 'GPUs'}" if attached else ""
+    return f"{spec.google.machine_type}{gpus} in {spec.google.region}"
+
+
 def cores(machine_type: str, node: Resources) -> int:
     """The machine's cores, from its name if the name says, or else from what tasks may use of a node."""
     stated = re.search(r"(?:standard|highmem|highcpu|megamem|ultramem|hypermem|custom)-(\d+)", machine_type)

@@ -9,9 +9,12 @@ from pydantic import PositiveInt, TypeAdapter
 
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.api.units import Resources
+from poolkeeper.backends.google import machines
 from poolkeeper.jobs.indexes import Indexes, Tally
 from poolkeeper.jobs.ledger import ProviderState
+from poolkeeper.jobs.pool import Pool
 from poolkeeper.jobs.task import TaskSpec
+from poolkeeper.jobs.task_events import EarlierMachine
 
 VERSION = 1
 
@@ -39,6 +42,20 @@ class WaveSettings:
         return replace(task, base_request=self.request, disk=self.disk, timeout=self.timeout)
 
 
+@dataclass(frozen=True)
+class WaveMachine:
+    """The machine that a wave's VMs are of, with its size and its prices when the wave was created."""
+
+    description: str
+    node: Resources
+    prices: tuple[float, float] | None = None
+
+    @classmethod
+    def of(cls, pool: Pool) -> "WaveMachine":
+        prices = (pool.spec.prices.spot, pool.spec.prices.dedicated) if pool.spec.prices else None
+        return cls(machines.description(pool.spec), pool.node, prices)
+
+
 @dataclass(frozen=True, eq=False)
 class Wave:
     """Tasks that go to Google as one Batch job, which can't be changed afterwards."""
@@ -59,8 +76,15 @@ class Wave:
     alone: bool = False
     # The value of `StoredWaves.failed_starts` when the wave opened.
     after_failed_starts: int = 0
-    # None if an earlier release stored the wave.
+    # These two are None if an earlier release stored the wave.
     terms: WaveSettings | None = None
+    machine: WaveMachine | None = None
+
+    def earlier_machine(self, pool: Pool) -> EarlierMachine | None:
+        """None while the pool still rents the wave's machine, whose price then follows the pool's."""
+        if self.machine is None or self.machine.description == machines.description(pool.spec):
+            return None
+        return EarlierMachine(self.machine.node, self.machine.prices)
 
     @property
     def vm_class(self) -> VmClass:

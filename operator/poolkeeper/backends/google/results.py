@@ -37,6 +37,7 @@ class WaveResults:
     def __init__(self, job: JobWaves, state: WaveState, pool: Pool) -> None:
         self._job = job
         self._state = state
+        self._pool = pool
         self.id = names.job_id(job.snapshot.job.name, job.snapshot.job.uid, state.wave.number)
         # Failures that Google may still retry, or that another task of the wave may have caused. By position.
         self.undecided: dict[int, TaskHistory] = {}
@@ -133,9 +134,12 @@ class WaveResults:
     def _interrupt(self, index: int, history: TaskHistory, handed_back: bool = False, cause: str = "") -> None:
         lost = history.first_lost
         longest = history.longest_interrupted
-        place = self._place._replace(node=lost.node, started=lost.started)
+        place = self._place_of(lost.node, lost.started)
         task_event = Interrupted(index, history.vm_faults, longest, handed_back, cause, place, lost.seconds == longest)
         self._job.task_events.append(task_event._replace(is_late=True))
+
+    def _place_of(self, node: str | None, started: float | None) -> Place:
+        return self._place._replace(node=node, started=started, machine=self._state.wave.earlier_machine(self._pool))
 
     def _start(self, index: int, history: TaskHistory, now: float) -> None:
         self._job.has_started = True
@@ -153,7 +157,7 @@ class WaveResults:
             message = f"ran past taskTimeout of {format_duration(self._state.terms.timeout or 0)}"
         wave = self._state.wave
         trace = ""
-        place = Place(history.node, self._place.capacity, self._place.request, history.started)
+        place = self._place_of(history.node, history.started)
         if self.log and (outcome is not Outcome.SUCCEEDED or job.snapshot.task.needs_launcher):
             log = TaskLog(self.log, wave.indexes.rank(index) - 1)
             trace = traces.encode(traces.OutputTrace(log, min(now, history.ended or now)))
