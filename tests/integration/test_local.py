@@ -94,6 +94,7 @@ async def test_a_second_operator_leaves_the_tasks_alone_until_the_first_has_gone
     assert "Traceback" not in second.log.read_text()
 
 
+@pytest.mark.long
 async def test_after_a_restart_a_job_without_its_inputs_keeps_its_results_and_runs_nothing(kube, operator, tasks):
     await kube.pool()
     await kube.secret("token", {"value": "hush"})

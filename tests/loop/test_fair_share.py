@@ -200,6 +200,7 @@ async def test_recent_use_outlasts_its_job_and_a_restart_and_then_fades():
         assert await first_to_start("later") == "later-user-a"
 
 
+@pytest.mark.long
 @clouds
 @on_virtual_time
 async def test_a_deadline_is_planned_for_its_owner_s_share_of_the_pool(backend):
@@ -231,6 +232,7 @@ async def test_a_low_guess_does_not_hold_google_vms_for_days(newcomer_in):
         await rig.until(lambda: rig.status(job).get("running"), patience=2 * 1200)
 
 
+@pytest.mark.long
 @on_virtual_time
 async def test_jobs_of_one_small_task_are_charged_the_google_vm_that_each_takes():
     async with Rig("google") as rig:
