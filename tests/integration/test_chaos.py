@@ -11,7 +11,17 @@ from collections import Counter
 import pytest
 
 from poolkeeper.api import names, usage
-from tests.support.cluster import JOB, POOL, QUOTA, SANDBOX_BACKENDS, USAGE, Refused, eventually, indexes
+from tests.support.cluster import (
+    JOB,
+    POOL,
+    QUOTA,
+    SANDBOX_BACKENDS,
+    USAGE,
+    Refused,
+    eventually,
+    indexes,
+    without_containers,
+)
 from tests.support.proxy import Proxy
 
 pytestmark = pytest.mark.long
@@ -71,7 +81,7 @@ class Chaos:
         pools = {body["metadata"]["name"] for body in await self.kube.list(POOL)}
         jobs = {body["metadata"]["name"]: body for body in await self.kube.list(JOB)}
         for backend in set(self.backends) - pools:
-            await self.kube.pool(backend, name=backend)
+            await self.kube.pool(backend, name=backend, **without_containers(backend))
         for backend, name in self.jobs:
             if name not in jobs:
                 self.current.pop(name, None)

@@ -3,6 +3,7 @@ import json
 from pathlib import Path
 
 import psutil
+import pytest
 
 from poolkeeper.backends.local import machine
 from poolkeeper.sandbox.service import free_ports

@@ -161,10 +161,12 @@ async def test_every_query_of_the_dashboard_shows_what_happened(kube, prometheus
     await prometheus.sees(f'poolkeeper_pool_condition{{{ours}, condition="CapacityShort"}} == 1')
     azure.behaviour.spot_capacity = None
     await prometheus.sees(f'poolkeeper_tasks{{{ours}, state="running"}} == 2')
+    await prometheus.sees(f"poolkeeper_quota_cores{{{ours}}} > 0")
     azure.preempt((await kube.status(POOL, "pool"))["azure"]["poolId"], 1)
     await prometheus.sees(f"poolkeeper_preemptions_total{{{ours}}} > 0")
     tasks.open()
     await kube.ended()
+    await prometheus.sees(f"poolkeeper_quota_spent{{{ours}}} > 0")
     await prometheus.sees(f'increase(poolkeeper_spend_total{{{ours}, owner="(none)"}}[1h]) > 0')
     azure.behaviour.error_rate = 1
     await prometheus.sees(f'poolkeeper_pool_condition{{{ours}, pool="pool", condition="Ready"}} == 0')

@@ -45,7 +45,7 @@ async def test_a_cap_waits_for_prices_and_time_without_them_is_not_free(kube, go
     await kube.job("capped", maxCost=100)
     await kube.job("early", tasks.gate())
     assert "gcloud services enable cloudbilling" in await kube.shows(JOB, "capped", "Admitted", "PricesMissing")
-    assert "no cost is counted" in price_notice(await kube.status(POOL, "pool"))
+    await kube.until(POOL, "pool", lambda status: "no cost is counted" in price_notice(status))
     assert "cost" not in (await kube.running(1, "early")).get("usage", {})
     await asyncio.sleep(1)
     google.behaviour.billing_api_enabled = True
