@@ -46,7 +46,7 @@ spec:
                 - 1
               days:
                 default: {}
-                description: 'By date in UTC: a row for each owner and pool, as compressed JSON. `poolkeeper usage` reads
+                description: 'By date in UTC: a row for each owner, pool and run, as compressed JSON. `poolkeeper usage` reads
                   them.'
                 type: object
                 additionalProperties:

@@ -11,9 +11,14 @@ PLURALS = {POOL_KIND: "elasticpools", JOB_KIND: "arrayjobs", QUOTA_KIND: "batchq
 # The kinds that people write. The operator alone writes BatchUsages.
 WATCHED_KINDS = (QUOTA_KIND, POOL_KIND, JOB_KIND)
 
+# The pattern of a label's value, if that isn't empty. The name in a label's key has the same pattern.
+LABEL_VALUE = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
+
 FINALIZER = f"{GROUP}/cleanup"
 # Annotation on a job: the Kubernetes user who created it.
 OWNER_ANNOTATION = f"{GROUP}/owner"
+# Label on the jobs of one run of a workflow.
+RUN_LABEL = f"{GROUP}/run"
 # Label, "true": tasks may see this Secret, or act as this ServiceAccount.
 TASK_ENV_LABEL = f"{GROUP}/task-env"
 # Label on the ConfigMaps and pods that belong to a job.

@@ -10,9 +10,8 @@ from poolkeeper.api import names
 from poolkeeper.api.conditions import Conditions
 from poolkeeper.api.model import Model, Rule
 
-_LABEL_NAME = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
-_LABEL_KEY = re.compile(rf"([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?{_LABEL_NAME}")
-_LABEL_VALUE = re.compile(rf"({_LABEL_NAME})?")
+_LABEL_KEY = re.compile(rf"([a-z0-9]([-a-z0-9.]*[a-z0-9])?/)?{names.LABEL_VALUE}")
+_LABEL_VALUE = re.compile(rf"({names.LABEL_VALUE})?")
 
 
 class JobSelector(Model):

@@ -16,12 +16,12 @@ CURRENT = "current"
 # These stand in a row's `owner`: for jobs without an owner, and for the cost that a pool has by itself.
 NO_OWNER = ""
 POOL_ITSELF = "(pool)"
-# This stands for the pools, and then the owners, of the smallest rows of a day that has too many.
+# This stands for the runs, then the pools, and then the owners, of the smallest rows of a day that has too many.
 OTHERS = "(others)"
 
 
 class UsageRow(NamedTuple):
-    """What one owner has used of one pool in one day."""
+    """What one owner has used of one pool in one day, for one run of a workflow or outside any."""
 
     owner: str
     pool: str
@@ -31,6 +31,8 @@ class UsageRow(NamedTuple):
     saving: float
     # The node time that `cost` leaves out, since a cloud pool had no prices. It is stored only if there is any.
     unpriced_hours: float = 0.0
+    # The jobs' label poolkeeper.dev/run. It too is stored only if there is one.
+    run: str = ""
 
 
 class UsageSpec(Model):
@@ -39,7 +41,7 @@ class UsageSpec(Model):
     format: Literal[1] = 1
     """The version of this format."""
     days: dict[str, str] = {}
-    """By date in UTC: a row for each owner and pool, as compressed JSON. `poolkeeper usage` reads them."""
+    """By date in UTC: a row for each owner, pool and run, as compressed JSON. `poolkeeper usage` reads them."""
     serial: int = 0
     """In `current`: how many times it has been written."""
     accounts: str = ""

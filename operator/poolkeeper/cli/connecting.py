@@ -24,6 +24,14 @@ def check_name(_context: click.Context, _option: click.Parameter, value: str | N
     return value
 
 
+def check_label_value(_context: click.Context, _option: click.Parameter, value: str | None) -> str | None:
+    if value is not None and not re.fullmatch(names.LABEL_VALUE, value):
+        raise click.BadParameter(
+            "takes up to 63 letters, digits, dashes, dots and underscores; usage --by run lists the runs"
+        )
+    return value
+
+
 def _skip_unused_imports() -> None:
     """The Kubernetes client's packages import all their parts, which takes a third of a second. We use two parts.
 

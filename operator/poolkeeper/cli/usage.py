@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from poolkeeper.cli.connecting import with_client
+from poolkeeper.cli.connecting import check_label_value, with_client
 
 if TYPE_CHECKING:
     from poolkeeper.client import Client
@@ -17,17 +17,24 @@ if TYPE_CHECKING:
 )
 @click.option(
     "--by",
-    metavar="owner|pool|month",
+    metavar="owner|pool|run|month",
     multiple=True,
     default=["owner"],
     help="What gets a row. Repeat it or use commas for several. Default: owner.",
 )
+@click.option("--run", callback=check_label_value, help="Only the jobs of this run of a workflow.")
 @click.option("-A", "--all-namespaces", is_flag=True, help="Cover every namespace that you may read.")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @with_client
 async def usage(
-    client: "Client", since: str | None, by: tuple[str, ...], all_namespaces: bool, as_json: bool, as_csv: bool
+    client: "Client",
+    since: str | None,
+    by: tuple[str, ...],
+    run: str | None,
+    all_namespaces: bool,
+    as_json: bool,
+    as_csv: bool,
 ) -> None:
     """Sum the core hours and cost of jobs, also of deleted ones, and the saving against dedicated nodes."""
     from poolkeeper.cli import usage_report
@@ -35,7 +42,7 @@ async def usage(
     if as_csv and as_json:
         raise click.UsageError("choose --csv or --json")
     first_day, keys = _parse_flags(since, by)
-    report = await client.usage(since=first_day, by=keys, all_namespaces=all_namespaces)
+    report = await client.usage(since=first_day, by=keys, all_namespaces=all_namespaces, run=run)
     if as_json:
         usage_report.print_json(report)
     elif as_csv:
@@ -45,7 +52,7 @@ async def usage(
     else:
         where = "" if all_namespaces else f" in namespace {client.namespace}"
         when = f" since {first_day}" if first_day else ""
-        click.echo(f"No usage is recorded{where}{when}", err=True)
+        click.echo(f"No usage{f' of run {run}' if run else ''} is recorded{where}{when}", err=True)
     usage_report.warn_of_unpriced_time(report)
     if report.gap:
         click.echo(report.gap, err=True)

@@ -27,7 +27,7 @@ def print_csv(report: UsageReport) -> None:
 
 def print_table(report: UsageReport) -> None:
     header = [*map(str.upper, report.keys), *_AMOUNT_HEADINGS]
-    # Of the chosen keys, only an owner can be None.
+    # Of the chosen keys, only an owner and a run can be None.
     rows = [[*map(owner_cell, _group(report, row)), *map(format_cost, _amounts(row))] for row in report.rows]
     totals = [math.fsum(column) for column in zip(*map(_amounts, report.rows), strict=True)]
     blanks = [""] * (len(report.keys) - 1)

@@ -1,4 +1,4 @@
-"""Sums the rows of BatchUsages by owner, pool or month. No I/O."""
+"""Sums the rows of BatchUsages by owner, pool, run or month. No I/O."""
 
 import contextlib
 import math
@@ -12,7 +12,7 @@ from poolkeeper.api import names, usage
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.controller.cluster import Body
 
-_KEYS = ("owner", "pool", "month")
+_KEYS = ("owner", "pool", "run", "month")
 _KNOWN_FORMAT = usage.UsageSpec.model_fields["format"].default
 _DAY = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
 
@@ -31,6 +31,8 @@ class UsageSum(NamedTuple):
     month: str | None = None
     # The node hours that `cost` leaves out, since a cloud pool had no prices.
     unpriced_hours: float = 0.0
+    # The jobs' label poolkeeper.dev/run. None for jobs without it.
+    run: str | None = None
 
 
 class UsageReport(NamedTuple):
@@ -62,21 +64,29 @@ def as_keys(by: str | Iterable[str]) -> tuple[str, ...]:
     for key in keys:
         if key not in _KEYS:
             hint = "; --all-namespaces gives each namespace its own rows" if key == "namespace" else ""
-            raise Problem(Reason.INVALID_SPEC, f"usage is summed by owner, pool or month, not by {key!r}{hint}")
+            raise Problem(Reason.INVALID_SPEC, f"usage is summed by owner, pool, run or month, not by {key!r}{hint}")
     return tuple(dict.fromkeys(keys))
 
 
-def sum_usage(bodies: Mapping[str, Sequence[Body]], keys: Sequence[str], first_day: date) -> list[UsageSum]:
+def sum_usage(
+    bodies: Mapping[str, Sequence[Body]], keys: Sequence[str], first_day: date, only_run: str | None = None
+) -> list[UsageSum]:
     """`bodies` holds the BatchUsages of each namespace. Raises `Problem` rather than leave anything out."""
     by_owner = "owner" in keys
     by_pool = "pool" in keys
-    sums: defaultdict[tuple[str, str, str, str], list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0, 0.0])
+    by_run = "run" in keys
+    sums: defaultdict[tuple[str, str, str, str, str], list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0, 0.0])
     for namespace, its_bodies in bodies.items():
         namespace_key = namespace if "namespace" in keys else ""
         for day, rows in _days(namespace, its_bodies, first_day):
             month_key = day[:7] if "month" in keys else ""
-            for owner, pool, core_hours, cost, saving, unpriced_hours in rows:
-                amounts = sums[namespace_key, owner if by_owner else "", pool if by_pool else "", month_key]
+            for owner, pool, core_hours, cost, saving, unpriced_hours, run in rows:
+                if only_run is not None and run != only_run:
+                    _refuse_merged_runs(day, run)
+                    continue
+                amounts = sums[
+                    namespace_key, owner if by_owner else "", pool if by_pool else "", month_key, run if by_run else ""
+                ]
                 amounts[0] += core_hours
                 amounts[1] += cost
                 amounts[2] += saving
@@ -85,11 +95,17 @@ def sum_usage(bodies: Mapping[str, Sequence[Body]], keys: Sequence[str], first_d
     return sorted(found, key=lambda row: [getattr(row, key) or "" for key in keys])
 
 
+def _refuse_merged_runs(day: str, run: str) -> None:
+    if run == usage.OTHERS:
+        what = f"{day} had too many runs to keep apart, so one run's sum could be too low"
+        raise Problem(Reason.INVALID_SPEC, f"{what}; ask for usage since a later day, or by run to see what is kept")
+
+
 def _as_sum(group: Sequence[str], amounts: Sequence[float]) -> UsageSum:
     # Twelve digits are enough, and drop the error of adding floats.
     core_hours, cost, saving, unpriced_hours = (float(f"{amount:.12g}") for amount in amounts)
-    namespace, owner, pool, month = (key or None for key in group)
-    return UsageSum(core_hours, cost, saving, namespace, owner, pool, month, unpriced_hours)
+    namespace, owner, pool, month, run = (key or None for key in group)
+    return UsageSum(core_hours, cost, saving, namespace, owner, pool, month, unpriced_hours, run)
 
 
 def _days(namespace: str, bodies: Sequence[Body], first_day: date) -> Iterator[tuple[str, list[usage.UsageRow]]]:
@@ -122,9 +138,9 @@ def _as_stored_day(day: str) -> date:
 
 def _checked_rows(text: str) -> list[usage.UsageRow]:
     rows = usage.unpack_rows(text)
-    for owner, pool, core_hours, cost, saving, unpriced_hours in rows:
+    for owner, pool, core_hours, cost, saving, unpriced_hours, run in rows:
         total = core_hours + cost + saving + unpriced_hours
-        if not (isinstance(owner, str) and isinstance(pool, str) and math.isfinite(total)):
+        if not (isinstance(owner, str) and isinstance(pool, str) and isinstance(run, str) and math.isfinite(total)):
             raise ValueError("a row has the wrong types")
     return rows
 

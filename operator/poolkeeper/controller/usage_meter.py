@@ -5,7 +5,7 @@ import contextlib
 import logging
 from collections.abc import Callable
 
-from poolkeeper.api import usage
+from poolkeeper.api import names, usage
 from poolkeeper.api.conditions import Cause, Problem, Reason
 from poolkeeper.backends.provider import Context
 from poolkeeper.controller.owner_metrics import OwnerMetrics
@@ -78,7 +78,8 @@ class UsageMeter:
             # Until the record names the job, a kill would lose what the job has used.
             self._save_soon.set()
         blocked = _cores_blocked(job, job.pool_states[pool_name].pool)
-        self._count(Reading(uid, pool_name, tracked.owner, total, counted, tracked.quota_names, blocked))
+        run = tracked.labels.get(names.RUN_LABEL, "")
+        self._count(Reading(uid, pool_name, tracked.owner, total, counted, tracked.quota_names, blocked, run))
 
     def count_pool(self, pool: Pool, before: Used, total: Used) -> None:
         """`before` and `total` are the pool's own cost before and after a pass."""

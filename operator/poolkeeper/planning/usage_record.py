@@ -21,7 +21,16 @@ _HOUR = 3600
 _MOST_BYTES_A_DAY = 32 * 1024
 _DIGITS = 6
 
-Rows = dict[tuple[str, str], Used]
+
+class RowKey(NamedTuple):
+    """Tells one row of a day from the others."""
+
+    owner: str
+    pool: str
+    run: str
+
+
+Rows = dict[RowKey, Used]
 
 
 class Reading(NamedTuple):
@@ -37,6 +46,8 @@ class Reading(NamedTuple):
     quotas: Iterable[str]
     # How many cores each booked core keeps from others, as when a task takes most of a node's memory.
     cores_blocked: float = 1.0
+    # The job's label poolkeeper.dev/run.
+    run: str = ""
 
 
 @dataclass
@@ -114,7 +125,8 @@ class UsageRecord:
         day = day_of(now)
         month = month_of(day)
         rows = self.days.setdefault(day, {})
-        rows[reading.owner, reading.pool] = rows.get((reading.owner, reading.pool), Used()).plus(growth)
+        key = RowKey(reading.owner, reading.pool, reading.run)
+        rows[key] = rows.get(key, Used()).plus(growth)
         self._add_cost(reading.owner, month, growth.cost)
         for name in reading.quotas:
             if spend := self.accounts.quotas.get(name):
@@ -172,30 +184,35 @@ class UsageRecord:
 def _unpack_rows(packed: str) -> Rows:
     rows = usage.unpack_rows(packed)
     return {
-        (row.owner, row.pool): Used(row.core_hours * _HOUR, row.cost, row.saving, row.unpriced_hours * _HOUR)
+        RowKey(row.owner, row.pool, row.run): Used(
+            row.core_hours * _HOUR, row.cost, row.saving, row.unpriced_hours * _HOUR
+        )
         for row in rows
     }
 
 
 def _pack_rows(rows: Rows) -> str:
-    """If a day has too many rows, the smallest lose their pool, and as a last resort their owner. No sum changes."""
-    while len(packed := usage.pack([_stored_row(*key, used) for key, used in rows.items()])) > _MOST_BYTES_A_DAY:
+    """If a day has too many rows, the smallest lose their run, then their pool, then their owner. No sum changes."""
+    while len(packed := usage.pack([_stored_row(key, used) for key, used in rows.items()])) > _MOST_BYTES_A_DAY:
         by_size = sorted(rows, key=lambda key: (rows[key].cost, rows[key].core_seconds))
-        with_pool = [key for key in by_size if key[1] != usage.OTHERS]
-        smallest = with_pool or by_size
+        with_run = [key for key in by_size if key.run not in ("", usage.OTHERS)]
+        with_pool = [key for key in by_size if key.pool != usage.OTHERS]
+        smallest = with_run or with_pool or by_size
+        field_to_drop = "run" if with_run else "pool" if with_pool else "owner"
         to_merge = set(smallest[: len(smallest) // 2 + 1])
         merged: Rows = {}
         for key, used in rows.items():
             if key in to_merge:
-                key = (key[0] if with_pool else usage.OTHERS, usage.OTHERS)
+                key = key._replace(**{field_to_drop: usage.OTHERS})
             merged[key] = merged.get(key, Used()).plus(used)
         rows = merged
     return packed
 
 
-def _stored_row(owner: str, pool: str, used: Used) -> list[str | float]:
+def _stored_row(key: RowKey, used: Used) -> list[str | float]:
     """The fields of a `UsageRow`."""
     figures = [used.core_seconds / _HOUR, used.cost, used.saving]
-    if used.unpriced_seconds:
+    if used.unpriced_seconds or key.run:
         figures.append(used.unpriced_seconds / _HOUR)
-    return [owner, pool, *(round(figure, _DIGITS) for figure in figures)]
+    row: list[str | float] = [key.owner, key.pool, *(round(figure, _DIGITS) for figure in figures)]
+    return [*row, key.run] if key.run else row
