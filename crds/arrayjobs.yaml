@@ -354,9 +354,9 @@ spec:
                   cpu: '1'
                   gpu: 0
               volumes:
-                description: Buckets and file systems to mount in every task.
+                description: Buckets, file systems and empty folders to mount in every task.
                 items:
-                  description: A bucket or file system that is mounted in every task.
+                  description: A bucket, a file system or an empty folder that is mounted in every task.
                   properties:
                     mountPath:
                       description: The path at which tasks see the volume.
@@ -400,12 +400,21 @@ spec:
                       pattern: ^/[^\x00-\x1f:,]*$
                       type: string
                       description: 'A local pool: a folder of the operator''s machine.'
+                    scratch:
+                      description: 'Any pool, for a task in a container: an empty folder that the task can write to. Write
+                        it as `{}`.'
+                      properties: {}
+                      type: object
                   required:
                   - mountPath
                   type: object
                   x-kubernetes-validations:
-                  - message: set exactly one of gcs, nfs, poolMount, hostPath
-                    rule: '[has(self.gcs), has(self.nfs), has(self.poolMount), has(self.hostPath)].exists_one(present, present)'
+                  - message: set exactly one of gcs, nfs, poolMount, hostPath, scratch
+                    rule: '[has(self.gcs), has(self.nfs), has(self.poolMount), has(self.hostPath), has(self.scratch)].exists_one(present,
+                      present)'
+                  - fieldPath: .readOnly
+                    message: a scratch volume starts empty, so it can't be read-only
+                    rule: '!(has(self.scratch) && self.readOnly)'
                 maxItems: 16
                 type: array
               files:
@@ -502,6 +511,12 @@ spec:
               cancel:
                 type: boolean
                 description: End the running tasks and fail the job. Its records and logs stay.
+              cancelIndexes:
+                maxLength: 32768
+                pattern: ^[0-9]{1,7}(-[0-9]{1,7})?(,[0-9]{1,7}(-[0-9]{1,7})?)*$
+                type: string
+                description: End just these tasks, such as 3,7-9. They count as failed, though not towards `maxFailedTasks`,
+                  and the other tasks go on.
               rerun:
                 default: 0
                 description: Raise this number on a failed job to run the tasks that did not succeed, with fresh retries.

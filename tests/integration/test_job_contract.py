@@ -185,3 +185,19 @@ async def test_max_cores_limits_the_tasks_at_once_and_another_owner_gets_the_nex
     await kube.succeeded("small")
     assert (await kube.status(JOB, "flood"))["succeeded"] < 30
     assert tasks.most_at_once <= 2
+
+
+async def test_cancelling_by_index_ends_just_those_tasks(kube, tasks):
+    script = f"{tasks.note('start $TASK_INDEX')}; {tasks.gate('gate-$TASK_INDEX')}; {tasks.note('end $TASK_INDEX')}"
+    await kube.job(script=script, count=3, parallelism=2, retries=2)
+    await eventually(lambda: len(tasks.lines) == 2)
+    for mistake, message in (("2-0", "runs backwards"), ("3", "there is no task 3")):
+        code, output = await kube.poolkeeper("cancel", "job", "--indexes", mistake)
+        assert code == 1 and message in output
+    async with kube.client() as client:
+        await asyncio.gather(client.cancel("job", 1), client.cancel("job", [2]))
+    await kube.until(JOB, "job", lambda status: status["failed"])
+    tasks.open("gate-0")
+    status = await kube.ended()
+    assert (status["succeededIndexes"], status["failedIndexes"], status["preemptions"]) == ("0", "1-2", 0)
+    assert sorted(tasks.lines) == ["end 0", "start 0", "start 1"]

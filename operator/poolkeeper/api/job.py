@@ -26,6 +26,7 @@ from poolkeeper.api.units import Bytes, Millicores, PositiveSeconds, Resources, 
 MAX_ITEMS = 100_000
 MAX_RETRIES = 100
 MAX_POOLS = 16
+MAX_INDEXES_LENGTH = 32768
 ITEM_PLACEHOLDER = "{item}"
 INDEX_PLACEHOLDER = "{index}"
 _IN_ORDER = ("InOrder", "IN_ORDER", "in-order")
@@ -158,10 +159,22 @@ class Nfs(Model):
     """The exported path."""
 
 
-class Volume(Model):
-    """A bucket or file system that is mounted in every task."""
+class Scratch(Model):
+    """An empty folder on the node's disk, which belongs to one try and goes with it."""
 
-    rules: ClassVar = [exactly_one_of("gcs", "nfs", "pool_mount", "host_path")]
+
+class Volume(Model):
+    """A bucket, a file system or an empty folder that is mounted in every task."""
+
+    rules: ClassVar = [
+        exactly_one_of("gcs", "nfs", "pool_mount", "host_path", "scratch"),
+        Rule(
+            "!(has(self.scratch) && self.readOnly)",
+            "a scratch volume starts empty, so it can't be read-only",
+            "readOnly",
+            lambda volume: not (volume.scratch and volume.read_only),
+        ),
+    ]
 
     mount_path: _Path
     """The path at which tasks see the volume."""
@@ -175,6 +188,8 @@ class Volume(Model):
     """Azure: the name of one of the pool's `mounts`."""
     host_path: _Path | None = None
     """A local pool: a folder of the operator's machine."""
+    scratch: Scratch | None = None
+    """Any pool, for a task in a container: an empty folder that the task can write to. Write it as `{}`."""
 
 
 class Files(Model):
@@ -210,7 +225,7 @@ class RerunOptions(Model):
     """The value of `spec.rerun` that these options are for. A later rerun ignores them."""
     reload: bool = False
     """Read the sheet and `files` again."""
-    indexes: Annotated[str, Field(max_length=32768, pattern=INDEXES_PATTERN)] | None = None
+    indexes: Annotated[str, Field(max_length=MAX_INDEXES_LENGTH, pattern=INDEXES_PATTERN)] | None = None
     """Run just these tasks, such as 6,18-20, even if they succeeded."""
     all: bool | None = None
     """Run every task, even those that succeeded."""
@@ -302,7 +317,7 @@ class JobSpec(Model):
     resources: TaskResources = TaskResources()
     """The resources that one task needs."""
     volumes: Annotated[list[Volume], Field(max_length=16)] = []
-    """Buckets and file systems to mount in every task."""
+    """Buckets, file systems and empty folders to mount in every task."""
     files: Files | None = None
     """Scripts and small files, which are put in each task's own working directory. They are pinned when the job
     starts."""
@@ -334,6 +349,9 @@ class JobSpec(Model):
     """Start no more tasks. Running tasks finish."""
     cancel: bool | None = None
     """End the running tasks and fail the job. Its records and logs stay."""
+    cancel_indexes: Annotated[str, Field(max_length=MAX_INDEXES_LENGTH, pattern=INDEXES_PATTERN)] | None = None
+    """End just these tasks, such as 3,7-9. They count as failed, though not towards `maxFailedTasks`, and the other
+    tasks go on."""
     rerun: Annotated[int, Field(ge=0, le=10_000)] = 0
     """Raise this number on a failed job to run the tasks that did not succeed, with fresh retries."""
     rerun_options: RerunOptions | None = None

@@ -115,7 +115,8 @@ def _failed_tasks(
     if failed:
         yield from ("", "Failed tasks:")
     for index in failed:
-        yield _task_line(index, items.get(index, ""), recent.get(index))
+        line = _task_line(index, items.get(index, ""), recent.get(index))
+        yield f"{line}  (cancelled)" if index in job.to_cancel else line
     if len(failed) < job.status.failed:
         yield f"and {job.status.failed - len(failed)} more, whose list is in a ConfigMap that you may not read"
 

@@ -68,9 +68,14 @@ class Client:
         return [body async for body in list_objects(self.access.connection, names.POOL_KIND, self.namespace)]
 
     async def usage(
-        self, *, since: str | date | None = None, by: str | Iterable[str] = "owner", all_namespaces: bool = False
+        self,
+        *,
+        since: str | date | None = None,
+        by: str | Iterable[str] = "owner",
+        all_namespaces: bool = False,
+        run: str | None = None,
     ) -> UsageReport:
-        """Sums core hours, cost and saving by any of owner, pool and month, as `poolkeeper usage` does."""
+        """Sums core hours, cost and saving by any of owner, pool, run and month, as `poolkeeper usage` does."""
         first_day = date.min if since is None else usage_sums.as_first_day(since)
         keys = usage_sums.as_keys(by)
         if all_namespaces:
@@ -78,7 +83,7 @@ class Client:
             stored = await usage_reading.read_all_namespaces(self.access)
         else:
             stored = await usage_reading.read_namespace(self.access)
-        rows = await asyncio.to_thread(usage_sums.sum_usage, stored.bodies, keys, first_day)
+        rows = await asyncio.to_thread(usage_sums.sum_usage, stored.bodies, keys, first_day, run)
         return UsageReport(keys, rows, stored.gap)
 
     async def submit(
@@ -155,9 +160,13 @@ class Client:
                     job = latest
                     yield job
 
-    async def cancel(self, name: str) -> JobView:
-        """Returns at once. The job ends when its tasks have."""
-        return await self.edit(name, {"cancel": True})
+    async def cancel(self, name: str, indexes: str | int | Iterable[int] | None = None) -> JobView:
+        """Cancels the job, or with `indexes` just those tasks. Returns at once, before the tasks have ended."""
+        from poolkeeper.client import cancelling, python_values
+
+        if indexes is None:
+            return await self.edit(name, {"cancel": True})
+        return await cancelling.cancel_tasks(self.access, await self.job(name), python_values.as_indexes(indexes))
 
     async def delete(self, name: str) -> None:
         await deletion.delete(self.access, await self.job(name))
@@ -244,8 +253,8 @@ class Client:
         # None removes what an earlier rerun had set.
         flags = {"reload": reload, "indexes": indexes, "all": all_tasks, "fresh": fresh, "noDownstream": no_downstream}
         options = {"rerun": number} | {flag: value or None for flag, value in flags.items()}
-        rerun_fields = {"rerun": number, "rerunOptions": options if any(flags.values()) else None, "cancel": None}
-        job = await self.edit(job, {**changes, **rerun_fields})
+        rerun_fields = {"rerun": number, "rerunOptions": options if any(flags.values()) else None}
+        job = await self.edit(job, {**changes, **rerun_fields, "cancel": None, "cancelIndexes": None})
         job = await self.wait_until_observed(job)
         if refused := job.condition(ConditionType.RERUN_REFUSED):
             raise Problem(Reason(refused.reason), f"nothing was rerun: {refused.message}")

@@ -109,7 +109,8 @@ async def all_tries(session: Session, job: JobView) -> TryList:
     tries = sorted(_unpacked(job, [*earlier, *records.pages]), key=attrgetter("task"))
     if missing := records.tries - len(tries):
         return TryList(tries, f"The first {missing} of {records.tries} tries {why_missing}")
-    if records.tries < job.status.succeeded + job.status.failed:
+    # A task that was cancelled may have had no try.
+    if records.tries < job.status.succeeded + job.status.failed - len(job.to_cancel):
         return TryList(tries, "Tries that ended under an earlier release have no records")
     return TryList(tries, "")
 

@@ -73,6 +73,11 @@ class JobView:
     def skipped(self) -> BitMap:
         return parse_indexes(self.status.skipped_indexes or "")
 
+    @cached_property
+    def to_cancel(self) -> BitMap:
+        """The indexes in `cancelIndexes`. A task that had ended before it was cancelled keeps its result."""
+        return parse_indexes(self.spec.get("cancelIndexes", ""))
+
     def condition(self, kind: str) -> Condition | None:
         """The condition of this type, or None unless its status is True."""
         for condition in self.status.conditions:

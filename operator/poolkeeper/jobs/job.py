@@ -16,7 +16,7 @@ from poolkeeper.jobs.gates import Downstream, Upstream
 from poolkeeper.jobs.indexes import NO_INDEXES, including, united
 from poolkeeper.jobs.items import Items
 from poolkeeper.jobs.job_limits import JobLimits
-from poolkeeper.jobs.job_progress import JobProgress
+from poolkeeper.jobs.job_progress import JobProgress, tasks_to_cancel
 from poolkeeper.jobs.ledger import (
     Ledger,
     Pairing,
@@ -106,6 +106,7 @@ class Job(JobProgress):
     def _after_gates_changed(self, now: float) -> None:
         """Sorts the unassigned tasks again. A job that has ended resumes, if the change leaves it tasks to run."""
         self._sort_unassigned()
+        self._fail_cancelled_tasks()
         self._touch()
         if self.finished and not self._resume(now) and job_failures.ended_by_its_tasks(self.ledger.verdict):
             self.ledger.verdict = self._failure_cause()
@@ -114,7 +115,7 @@ class Job(JobProgress):
     def _resume(self, now: float) -> bool:
         """Begins a new run and returns True, unless nothing is left to run or the job was stopped."""
         ledger = self.ledger
-        may_go_on = job_failures.may_resume(ledger.verdict, self.spec, self.failed_in_this_run, self.gates)
+        may_go_on = job_failures.may_resume(ledger.verdict, self.spec, self.failed_by_themselves, self.gates)
         if not (may_go_on and (self.ready or self.waiting)):
             return False
         if reruns.has_no_results(ledger, self.spec):
@@ -217,7 +218,20 @@ class Job(JobProgress):
     def edit(self, spec: JobSpec) -> None:
         if spec is not self.spec:
             self.spec = spec
+            self.to_cancel = tasks_to_cancel(spec)
             self.set_inputs(self.task.inputs)
+
+    def _fail_cancelled_tasks(self) -> None:
+        """Fails the tasks of `cancelIndexes` that no pool holds. The others follow once their pool has ended them."""
+        if not self.to_cancel or self.finished:
+            return
+        if cancelled := self.to_cancel & (self.ready | self.waiting):
+            ledger = self.ledger
+            ledger.failed |= cancelled
+            ledger.cancelled = united(ledger.cancelled, cancelled)
+            ledger.forget_failures(cancelled)
+            self._sort_unassigned()
+            self._touch()
 
     def rank_by_deadline(self, pool_state: JobPoolState, deadlines_first: bool) -> bool:
         """Sets whether the pool orders jobs by deadline. Returns True if that changes the job's rank in the pool."""
@@ -265,6 +279,8 @@ class Job(JobProgress):
         if inputs and (self.spec.outputs or self.spec.checkpoint_every):
             run = reruns.run_info(self.ledger, self.ref.namespace, self.ref.name)
         self.task = TaskSpec.of(self.spec, self.ledger.total, inputs, run)
+        if inputs:
+            self._fail_cancelled_tasks()
         self._reset_admission()
 
     def pin_sheet(self, sheet: PinnedSheet) -> None:
@@ -509,7 +525,7 @@ class Job(JobProgress):
             self.ready |= returned - ledger.outdated
         else:
             self.ready |= returned
-        if ledger.verdict or ledger.outdated:
+        if ledger.verdict or ledger.outdated or returned.intersect(self.to_cancel):
             # A try that the operator ends may have just published its results.
             ledger.may_have_results = united(ledger.may_have_results, returned)
         if self.running or self._requeued:
@@ -519,6 +535,7 @@ class Job(JobProgress):
                     self._ensure_tries().record_stop(
                         pool_state, self.task, index, self._unlisted_item(index), started, now
                     )
+        self._fail_cancelled_tasks()
         self._touch()
 
     def _record_interruption(self, pool: Pool, share: PoolShare, task_event: Interrupted) -> None:
@@ -586,6 +603,10 @@ class Job(JobProgress):
         if ended.outcome is Outcome.STORAGE_MISSING and ledger.storage_faults.add(index) >= _MOST_STORAGE_FAULTS:
             message = f"task {index} found the pool's storage not mounted in {_MOST_STORAGE_FAULTS} tries"
             self.stop(Cause(Reason.STORAGE_MISSING, f"{message}; repair the mount, and rerun the job"))
+        if index in self.to_cancel:
+            self.ready |= BitMap([index])
+            self._fail_cancelled_tasks()
+            return
         if is_retryable and ended.attempt - ledger.storage_faults.get(index) <= spec.retries:
             if spec.retry_memory_factor > 1 and not self._memory_could_explain(pool, ended):
                 ledger.other_failures.add(index)
@@ -597,7 +618,7 @@ class Job(JobProgress):
         if ended.outcome is Outcome.OUTPUT_CONFLICT:
             ledger.conflicts = including(ledger.conflicts, index)
         self._ensure_tries().record_final_failure(pool, index)
-        if (most := spec.max_failed_tasks) is not None and self.failed_in_this_run > most:
+        if (most := spec.max_failed_tasks) is not None and self.failed_by_themselves > most:
             self.stop(
                 Cause(
                     Reason.MAX_FAILED_TASKS_EXCEEDED,

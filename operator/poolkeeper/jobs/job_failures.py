@@ -7,7 +7,7 @@ from pyroaring import AbstractBitMap
 from poolkeeper.api.conditions import Cause, Reason
 from poolkeeper.api.job import INDEX_PLACEHOLDER, ITEM_PLACEHOLDER, JobSpec
 from poolkeeper.jobs import gates, launcher
-from poolkeeper.jobs.indexes import NO_INDEXES
+from poolkeeper.jobs.indexes import NO_INDEXES, name_tasks
 from poolkeeper.jobs.ledger import Gate, Ledger, StoredCause
 from poolkeeper.jobs.snapshot import JobRef
 
@@ -40,8 +40,11 @@ def why_failed(
         return _conflict(job, ledger, ledger.conflicts)
     never_run = len((ledger.left_out or NO_INDEXES) - ledger.failed)
     parts = []
-    if ledger.failed or never_run:
-        parts.append(f"{len(ledger.failed)} of {ledger.total} tasks failed")
+    cancelled = len(ledger.cancelled or ())
+    if len(ledger.failed) > cancelled or never_run:
+        parts.append(f"{len(ledger.failed) - cancelled} of {ledger.total} tasks failed")
+    if ledger.cancelled:
+        parts.append(f"{name_tasks(ledger.cancelled)} {'were' if cancelled > 1 else 'was'} cancelled")
     if never_run:
         parts.append(f"{never_run} were left out of this rerun")
     if skipped:

@@ -9,12 +9,16 @@ from poolkeeper.api.job import JobSpec
 from poolkeeper.jobs import gates, redos, staleness
 from poolkeeper.jobs.funds import NO_FUNDS
 from poolkeeper.jobs.gates import Upstream
-from poolkeeper.jobs.indexes import NO_INDEXES, frozen
+from poolkeeper.jobs.indexes import NO_INDEXES, frozen, parse_indexes
 from poolkeeper.jobs.job_limits import NO_LIMITS
 from poolkeeper.jobs.ledger import Gate, Ledger, PoolShare
 from poolkeeper.jobs.pool_state import JobPoolState
 from poolkeeper.jobs.snapshot import Age, JobRef, Rank, Standing, Urgency
 from poolkeeper.jobs.task import TaskSpec
+
+
+def tasks_to_cancel(spec: JobSpec) -> AbstractBitMap:
+    return parse_indexes(spec.cancel_indexes) if spec.cancel_indexes else NO_INDEXES
 
 
 class JobProgress:
@@ -36,6 +40,7 @@ class JobProgress:
         "spec",
         "standing",
         "task",
+        "to_cancel",
         "waiting",
     )
 
@@ -56,6 +61,7 @@ class JobProgress:
         self.pool_states = {pool_name: JobPoolState(pool_name, self.rank(False)) for pool_name in spec.pool_names}
         self.funds = NO_FUNDS
         self.is_deleting = False
+        self.to_cancel = tasks_to_cancel(spec)
         # A task that is assigned to no pool is ready, waits for an upstream job, or is skipped since that job failed.
         self.ready = NO_INDEXES
         self.waiting: AbstractBitMap = NO_INDEXES
@@ -163,6 +169,13 @@ class JobProgress:
         if not ledger.left_out:
             return len(ledger.failed)
         return len(ledger.failed) - ledger.failed.intersection_cardinality(ledger.left_out)
+
+    @property
+    def failed_by_themselves(self) -> int:
+        """How many tasks count towards `maxFailedTasks`."""
+        if not self.ledger.cancelled:
+            return self.failed_in_this_run
+        return self.failed_in_this_run - len(self.ledger.cancelled - self.left_out)
 
     @property
     def over(self) -> bool:

@@ -277,6 +277,8 @@ class Ledger:
     left_out: Indexes | None = None
     succeeded: Indexes = field(default_factory=BitMap)
     failed: Indexes = field(default_factory=BitMap)
+    # The part of `failed` that `cancelIndexes` has ended.
+    cancelled: Indexes | None = None
     # Tasks whose inputs changed during this run. Their results don't count, and they run again in the next run.
     outdated: Indexes | None = None
     # The tasks that had succeeded when this run began.

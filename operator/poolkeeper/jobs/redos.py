@@ -64,6 +64,7 @@ def forget_results(ledger: Ledger, tasks: AbstractBitMap) -> None:
     ledger.redone_beside_abandoned = within(ledger.redone_beside_abandoned, ledger.succeeded)
     ledger.of_earlier_recipe = within(ledger.of_earlier_recipe, ledger.succeeded)
     ledger.published_nothing = within(ledger.published_nothing, ledger.succeeded)
+    ledger.cancelled = within(ledger.cancelled, ledger.failed)
     ledger.conflicts = within(ledger.conflicts, ledger.failed)
     if not ledger.conflicts:
         ledger.first_conflict = ""

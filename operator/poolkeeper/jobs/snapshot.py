@@ -123,6 +123,8 @@ class JobSnapshot(NamedTuple):
     # Whether the pool ever had an assignment, and so may hold something of the job.
     has_share: bool
     submitted: FrozenBitMap
+    # The tasks of `cancelIndexes`. The pool ends those that it holds, and reports them as `Returned`.
+    to_cancel: AbstractBitMap
     # Start times, by index.
     running: Mapping[int, float]
     provider_state: ProviderState

@@ -27,7 +27,7 @@ def whole_snapshot(job: JobProgress) -> JobSnapshot:
     spec = job.spec
     submitted = frozen(ledger.held) if ledger.shares else NO_INDEXES
     unfinished = len(job.ready) + len(submitted)
-    failed = job.failed_in_this_run
+    failed = job.failed_by_themselves
     limits = job.limits
     max_running = min(_parallelism(spec), job.sample_slots or math.inf, limits.max_running)
     slots = int(min(slots_wanted(job), limits.slots))
@@ -50,6 +50,7 @@ def whole_snapshot(job: JobProgress) -> JobSnapshot:
         may_hit_failure_limit=could_stop and len(ledger.succeeded) <= failed + ledger.failures.total,
         has_share=bool(ledger.shares),
         submitted=submitted,
+        to_cancel=job.to_cancel,
         running=dict(job.running) if job.running else _EMPTY_MAPPING,
         provider_state=_EMPTY_MAPPING,
         next_serial=ledger.next_serial,

@@ -110,6 +110,15 @@ class TaskSpec:
         )
 
     @property
+    def scratch_paths(self) -> list[str]:
+        return [volume.mount_path for volume in self.volumes if volume.scratch]
+
+    @property
+    def shared_volumes(self) -> list[Volume]:
+        """The volumes that show files which exist outside the task."""
+        return [volume for volume in self.volumes if not volume.scratch]
+
+    @property
     def needs_storage(self) -> bool:
         return self.checkpoints or self.outputs is not None
 

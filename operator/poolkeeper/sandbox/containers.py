@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import os
 import re
+import shutil
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from poolkeeper.backends.local.engine import ContainerEngine, ContainerError, la
 from poolkeeper.sandbox.commands import run_command
 
 _BIND_SOURCE = re.compile(r"\bsource=(/[^,]*)")
+_EMPTY_VOLUME = re.compile(r"--mount=type=volume,(?P<target>target=[^,]*),volume-nocopy")
 LABEL = "dev.poolkeeper.sandbox"
 _LIMIT_OPTIONS = ("--memory", "--memory-swap", "-m", "--cpus")
 
@@ -56,6 +58,9 @@ class Engine(ContainerEngine):
     async def _run(self, container: Container, env: Mapping[str, str], folder: Path, host_root: Path) -> int:
         name = f"poolkeeper-{uuid.uuid4().hex}"
         options = [*_rooted(container.options, host_root), f"--label={LABEL}", "--network=none"]
+        volumes = folder / name
+        if Path(self.program).name == "podman":
+            options = list(_with_folders_for_volumes(options, volumes))
         # A client that is killed half way can leave a container that nothing removes.
         creation = asyncio.create_task(self.create(name, container.image, options, container.arguments, env))
         try:
@@ -64,6 +69,7 @@ class Engine(ContainerEngine):
             code = await self.exit_code(name)
         finally:
             await _finish_despite_cancellation(asyncio.create_task(self._remove(name, creation)))
+            shutil.rmtree(volumes, ignore_errors=True)
         if code is None:
             raise _NotStarted(last_error_line((folder / "stderr.txt").read_text(errors="replace")))
         return code
@@ -106,6 +112,17 @@ def _rooted(options: Sequence[str], host_root: Path) -> Iterator[str]:
             yield _mount(next(remaining, ""), host_root)
         elif option.startswith(("-v", "--volume=")):
             yield _volume(option.removeprefix("--volume").removeprefix("-v").removeprefix("="), host_root)
+        else:
+            yield option
+
+
+def _with_folders_for_volumes(options: Sequence[str], parent: Path) -> Iterator[str]:
+    """podman lacks Docker's volume-nocopy, and gives a new volume to the container's user. Docker leaves it to root."""
+    for number, option in enumerate(options):
+        if found := _EMPTY_VOLUME.fullmatch(option):
+            source = parent / str(number)
+            source.mkdir(mode=0o755, parents=True)
+            yield f"--mount=type=bind,source={source.absolute()},{found['target']}"
         else:
             yield option
 

@@ -309,6 +309,8 @@ class Array:
             return True
         if self.holds_too_many(snapshot, desired.max_running) or self._wastes_quota(api, snapshot):
             return True
+        if snapshot.submitted.intersect(snapshot.to_cancel):
+            return True
         return bool(self._excused) or self.batch_job.lacks(desired.priority, desired.marks)
 
     async def adjust(self, api: Api, snapshot: JobSnapshot, desired: DesiredJob) -> None:
@@ -322,6 +324,7 @@ class Array:
         if batch_job.lacks(desired.priority, desired.marks):
             await batch_job.update(api, desired.priority, desired.marks)
         await self._hand_back_excused(api, snapshot)
+        await self._delete_cancelled(api, snapshot)
 
     async def wind_down(self, api: Api, snapshot: JobSnapshot) -> bool:
         """Let a superseded Batch job finish its running tries, and give back its other tasks. True once it ends."""
@@ -336,7 +339,14 @@ class Array:
         elif batch_job.state == "active" or self._watch.queued:
             await self._shrink_queue(api, snapshot, 0)
         await self._hand_back_excused(api, snapshot)
+        await self._delete_cancelled(api, snapshot)
         return False
+
+    async def _delete_cancelled(self, api: Api, snapshot: JobSnapshot) -> None:
+        """Azure kills a running task that is deleted. A try that has failed already is reported as such instead."""
+        cancelled = (snapshot.submitted & snapshot.to_cancel & self._watch.present) - BitMap(self._watch.failed)
+        if cancelled:
+            await self._delete(api, snapshot, list(cancelled))
 
     async def _hand_back_excused(self, api: Api, snapshot: JobSnapshot) -> None:
         if self._excused:
@@ -364,14 +374,18 @@ class Array:
             await self._delete_queued(api, snapshot, int(len(snapshot.submitted) - max_running))
 
     async def _delete_queued(self, api: Api, snapshot: JobSnapshot, count: int) -> None:
-        """Delete the highest indexes first. Each deletion takes a call, so a pass does only so many."""
+        """Delete the highest indexes first."""
+        last_first = list(self._watch.queued)[::-1]
+        await self._delete(api, snapshot, last_first[:count])
+
+    async def _delete(self, api: Api, snapshot: JobSnapshot, indexes: list[int]) -> None:
+        """Delete tasks, and give them back. Each deletion takes a call, so a pass does only so many."""
 
         async def delete(index: int) -> None:
             await api.client.delete_task(self.batch_job.id, ids.task_id(index, snapshot.attempt(index)))
             self._give_back(BitMap([index]))
 
-        last_first = list(self._watch.queued)[::-1]
-        await run_concurrently(map(delete, last_first[: min(count, _DELETIONS_A_PASS)]))
+        await run_concurrently(map(delete, indexes[:_DELETIONS_A_PASS]))
         self._host.wake()
 
     async def _excuse(self, api: Api, snapshot: JobSnapshot, task: TaskState) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from poolkeeper.api.azure import Containers
 from poolkeeper.api.units import Resources
-from poolkeeper.backends import gpus, memory
+from poolkeeper.backends import gpus, memory, scratch
 from poolkeeper.backends.azure.storage import IN_CONTAINER, MOUNT_NAME, NodeStorage, mount_names
 from poolkeeper.backends.azure.wire import Json
 from poolkeeper.jobs import launcher
@@ -31,7 +31,7 @@ class Mounts(NamedTuple):
     @classmethod
     def of(cls, actual_pool: Json, task: TaskSpec, storage: NodeStorage | None, proof: str = "") -> "Mounts":
         volumes = []
-        for volume in task.volumes:
+        for volume in task.shared_volumes:
             mode = ":ro" if volume.read_only else ""
             volumes.append(_on_node(f"{volume.pool_mount}:{volume.mount_path}{mode}"))
         marker = ""
@@ -77,7 +77,12 @@ def run_options(
     containers: Containers, task: TaskSpec, node: Resources, program: str, memory_limit: int, mounts: Mounts
 ) -> str:
     """`memory_limit` is 0 for none."""
-    options = ["--rm", *memory.limit_options(memory_limit), *_spaced(containers.run_options)]
+    options = [
+        "--rm",
+        *memory.limit_options(memory_limit),
+        *scratch.docker_options(task),
+        *_spaced(containers.run_options),
+    ]
     for volume in gpus.volumes(task, node):
         options += ["--volume", volume]
     unquoted = [f"--volume {volume}" for volume in mounts.volumes]

@@ -23,6 +23,7 @@ class PoolFeatures(NamedTuple):
     containers: bool
     mounts: frozenset[str]
     has_storage: bool
+    may_run_as_root: bool
 
     @classmethod
     def of(cls, spec: PoolSpec, actual: Json | None) -> "PoolFeatures":
@@ -30,10 +31,13 @@ class PoolFeatures(NamedTuple):
         assert spec.azure
         mounts = frozenset(mount.name for mount in spec.azure.mounts)
         has_storage = spec.storage is not None
+        may_run_as_root = spec.azure.containers.run_as == "Image"
         if actual is None:
-            return cls(spec.azure.containers.enabled, mounts, has_storage)
+            return cls(spec.azure.containers.enabled, mounts, has_storage, may_run_as_root)
         containers = bool(actual.get("virtualMachineConfiguration", {}).get("containerConfiguration"))
-        return cls(containers, mounts.union(storage.mount_names(actual)) - {storage.MOUNT_NAME}, has_storage)
+        return cls(
+            containers, mounts.union(storage.mount_names(actual)) - {storage.MOUNT_NAME}, has_storage, may_run_as_root
+        )
 
 
 def refusal(task: TaskSpec, features: PoolFeatures) -> Cause | None:
@@ -46,7 +50,21 @@ def _unsupported(task: TaskSpec, features: PoolFeatures) -> Iterator[str]:
         yield "env from secretManager needs a Google pool; use secretKeyRef"
     if not features.containers and (task.image or task.volumes):
         yield "the pool doesn't run containers, so a job can have no image or volumes"
-    for volume in task.volumes:
+    yield from _unsupported_volumes(task, features)
+    if task.inputs and (length := _command_length(task, features)) > LONGEST_COMMAND_LINE:
+        limit = f"and Azure takes {LONGEST_COMMAND_LINE:,} at most"
+        yield f"the command comes to {length:,} characters as sent, {limit}; move its script to files"
+    if task.has_files and task.inputs:
+        size = len(json.dumps(launcher.job_settings(task, "", features.has_storage)))
+        if size > _MOST_VARIABLE_BYTES:
+            limit = f"and Azure takes {_MOST_VARIABLE_BYTES // 1000} kB at most"
+            yield f"files and env come to {size // 1000} kB as sent, {limit}; move some to the storage"
+
+
+def _unsupported_volumes(task: TaskSpec, features: PoolFeatures) -> Iterator[str]:
+    if task.scratch_paths and not features.may_run_as_root:
+        yield "on Azure only root can write to a scratch volume; use a pool whose azure.containers.runAs is Image"
+    for volume in task.shared_volumes:
         if volume.host_path:
             yield "hostPath is for local pools; copy the folder to the pool's storage with poolkeeper cp"
         if volume.pool_mount is None:
@@ -56,6 +74,7 @@ def _unsupported(task: TaskSpec, features: PoolFeatures) -> Iterator[str]:
             )
         if volume.pool_mount not in features.mounts:
             yield f"the pool has no mount {volume.pool_mount}; add it to the pool's azure.mounts, or correct poolMount"
+    for volume in task.volumes:
         if launcher.may_be_expanded(volume.mount_path):
             yield f"Azure would take the $ in mountPath {volume.mount_path} for a variable; choose another path"
         if features.has_storage and _overlap(volume.mount_path, storage.IN_CONTAINER):
@@ -63,14 +82,6 @@ def _unsupported(task: TaskSpec, features: PoolFeatures) -> Iterator[str]:
                 f"mountPath {volume.mount_path} clashes with the pool's storage at {storage.IN_CONTAINER}; "
                 "choose another path"
             )
-    if task.inputs and (length := _command_length(task, features)) > LONGEST_COMMAND_LINE:
-        limit = f"and Azure takes {LONGEST_COMMAND_LINE:,} at most"
-        yield f"the command comes to {length:,} characters as sent, {limit}; move its script to files"
-    if task.has_files and task.inputs:
-        size = len(json.dumps(launcher.job_settings(task, "", features.has_storage)))
-        if size > _MOST_VARIABLE_BYTES:
-            limit = f"and Azure takes {_MOST_VARIABLE_BYTES // 1000} kB at most"
-            yield f"files and env come to {size // 1000} kB as sent, {limit}; move some to the storage"
 
 
 def _command_length(task: TaskSpec, features: PoolFeatures) -> int:

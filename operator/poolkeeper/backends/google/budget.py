@@ -305,6 +305,8 @@ class Budget:
                 continue
             if snapshot.is_at_cap:
                 _cancel_waves_with_queued_tasks(job)
+            if snapshot.to_cancel:
+                _cancel_waves_of_cancelled_tasks(job)
             if snapshot.may_hand_back_tasks:
                 self._cancel_excess_waves(job, now)
             if snapshot.planned and not snapshot.held:
@@ -402,6 +404,18 @@ def _cancel_waves_with_queued_tasks(job: JobWaves) -> None:
     """A wave's queue can't be shortened, so a wave that would start more tasks is cancelled with its running tasks."""
     for state in job.states.values():
         if len(state.wave.unreported) > state.busy_tasks + state.undecided_tasks:
+            job.give_up(state)
+
+
+def _cancel_waves_of_cancelled_tasks(job: JobWaves) -> None:
+    """Google can end only a whole wave. So a cancelled task ends once no other task of its wave is running."""
+    snapshot = job.snapshot
+    for state in job.states.values():
+        tasks = state.wave.unreported
+        running_cancelled = sum(index in snapshot.running for index in tasks & snapshot.to_cancel)
+        if tasks.intersect(snapshot.to_cancel) and (
+            tasks <= snapshot.to_cancel or state.busy_tasks <= running_cancelled
+        ):
             job.give_up(state)
 
 

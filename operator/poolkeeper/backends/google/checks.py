@@ -60,6 +60,8 @@ def _sample_order(pool: Pool, image: str | None) -> WaveRequest:
 
 def check_task(pool: Pool, task: TaskSpec) -> list[Cause]:
     unsupported = _unsupported(task)
+    if task.scratch_paths and extra_fields.streams_images(google_of(pool.spec).extra_job_fields):
+        unsupported = "a scratch volume needs container options, which image streaming ignores; use a pool without it"
     if not unsupported and pool.spec.storage:
         unsupported = mounts.clash(task)
     if unsupported:
@@ -72,6 +74,8 @@ def _unsupported(task: TaskSpec) -> str | None:
         return "poolMount is for Azure pools; use a gcs or nfs volume"
     if any(volume.host_path for volume in task.volumes):
         return "hostPath is for local pools; copy the folder to the pool's storage with poolkeeper cp"
+    if task.scratch_paths and task.image is None:
+        return "only a container can have a scratch volume; name an image"
     if (cloud_time_limit(task) or 0) + PULL_SECONDS > _LONGEST_SECONDS:
         return "taskTimeout is longer than Google can express; omit it, since no Batch job runs for over 14 days"
     if disks.needed_gb(task.disk or 0) > disks.LARGEST_GB:

@@ -20,7 +20,7 @@ from poolkeeper.backends.kubernetes.budget import PodBudget
 from poolkeeper.backends.kubernetes.calls import PodCalls
 from poolkeeper.backends.kubernetes.collector import Collector
 from poolkeeper.backends.kubernetes.follower import PodFollower
-from poolkeeper.backends.kubernetes.pod_body import settings_digest_of
+from poolkeeper.backends.kubernetes.pod_body import scratch_clash, settings_digest_of
 from poolkeeper.backends.kubernetes.pods import Pod, Stage
 from poolkeeper.backends.kubernetes.stalled import is_job_stuck, is_stalled, pods_to_move_off_spot, pods_to_take_back
 from poolkeeper.backends.kubernetes.starter import Starter
@@ -86,10 +86,12 @@ class PodBackend:
         return stated_node_size(self._pool.spec)
 
     def check(self, task: TaskSpec) -> Sequence[Cause]:
+        clash = scratch_clash(task)
         unsupported = {
             "a pod needs an image; set spec.image": not task.image,
             "env from secretManager needs a Google pool; use secretKeyRef": task.secret_paths,
-            "a kubernetes pool mounts no volumes; set its storage.persistentVolumeClaim": task.volumes,
+            "a kubernetes pool mounts only scratch volumes; set its storage.persistentVolumeClaim": task.shared_volumes,
+            clash: clash,
         }
         return [Cause(Reason.UNSUPPORTED_BY_BACKEND, message) for message, applies in unsupported.items() if applies]
 
@@ -284,6 +286,7 @@ class PodBackend:
         """Creates a job's new pods before it stops or removes others, since no task waits for those removals."""
         follower = self._follower
         timed_out = follower.timed_out()
+        cancelled = {snapshot.job: pods for snapshot in snapshots if (pods := follower.cancelled_of(snapshot))}
 
         async def act(snapshot: JobSnapshot) -> None:
             if self._starter.try_specs.get(snapshot.job) and not (self._problem or snapshot.over):
@@ -292,11 +295,12 @@ class PodBackend:
                     self._host.wake()
             await run_concurrently(map(self._time_out, timed_out.get(snapshot.job, ())))
             await run_concurrently(map(self._stop, self._to_take_back.get(snapshot.job, ())))
+            await run_concurrently(map(self._stop, cancelled.get(snapshot.job, ())))
             await self._clear_ended(snapshot)
 
         if self._starter.try_specs:
             await self._mark_storage()
-        busy = {*self._starter.try_specs, *timed_out, *self._to_take_back}
+        busy = {*self._starter.try_specs, *timed_out, *cancelled, *self._to_take_back}
         with_work = (snapshot for snapshot in snapshots if snapshot.job in busy or follower.ended_of(snapshot.job))
         await self._host.carry_out(with_work, act)
         if self._pool.only_watches:

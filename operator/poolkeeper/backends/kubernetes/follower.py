@@ -146,8 +146,8 @@ class PodFollower:
             self._backoff.record_start(snapshot.job)
         if pod.started or isinstance(result, Ended):
             self._host.report(snapshot.job, Started(task, pod.started or pod.created, place_of(pod)))
-        if snapshot.over and pod.disruption:
-            # The job was stopped, so we ended the try ourselves.
+        if (snapshot.over or task in snapshot.to_cancel) and pod.disruption:
+            # The job or the task was stopped, so we ended the try ourselves.
             self._host.report(snapshot.job, Returned(BitMap([task])))
         else:
             self._host.report(snapshot.job, result)
@@ -169,6 +169,13 @@ class PodFollower:
 
     def ended_of(self, job: JobRef) -> list[Pod]:
         return [pod for pod in self._present(job) if pod.stage is Stage.ENDED]
+
+    def cancelled_of(self, snapshot: JobSnapshot) -> list[Pod]:
+        """Returns the pods that have yet to end, though their tasks are cancelled."""
+        if not snapshot.to_cancel:
+            return []
+        pods = self._present(snapshot.job)
+        return [pod for pod in pods if pod.try_spec.task in snapshot.to_cancel and pod.stage is not Stage.ENDED]
 
     def _wait_cause(self, pod: Pod) -> Cause | None:
         return wait_causes.of_pod(pod, self._clock.steady() - self._since[pod.uid].at, self._clock.now())

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from pathlib import PurePosixPath
 
 from poolkeeper.api import names
 from poolkeeper.api.kubernetes import KubernetesSpec, NodeGroup, PodSecurity
@@ -74,6 +75,9 @@ def pod_body(pool: Pool, snapshot: JobSnapshot, try_spec: TrySpec, owner: Json, 
     if task.needs_launcher:
         spec["volumes"].append({"name": "scratch", "emptyDir": {}})
         spec["containers"][0]["volumeMounts"].append({"name": "scratch", "mountPath": _SCRATCH_PATH})
+    for number, path in enumerate(task.scratch_paths):
+        spec["volumes"].append({"name": f"scratch-{number}", "emptyDir": {}})
+        spec["containers"][0]["volumeMounts"].append({"name": f"scratch-{number}", "mountPath": path})
     if settings.shared_memory:
         in_memory = {"medium": "Memory", "sizeLimit": str(settings.shared_memory)}
         spec["volumes"].append({"name": "shared-memory", "emptyDir": in_memory})
@@ -81,6 +85,15 @@ def pod_body(pool: Pool, snapshot: JobSnapshot, try_spec: TrySpec, owner: Json, 
     if try_spec.timeout:
         spec["activeDeadlineSeconds"] = min(math.ceil(try_spec.timeout) + _PULL_ALLOWANCE, _LONGEST_DEADLINE)
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+
+def scratch_clash(task: TaskSpec) -> str:
+    """Returns a message if one of the task's scratch volumes overlaps a folder that we mount, or else ""."""
+    for own in map(PurePosixPath, task.scratch_paths):
+        for ours in (STORAGE_PATH, _SCRATCH_PATH):
+            if own.is_relative_to(ours) or PurePosixPath(ours).is_relative_to(own):
+                return f"the volume at {own} clashes with poolkeeper's own at {ours}; give it another mountPath"
+    return ""
 
 
 def _default_annotations(capacity: Capacity) -> dict[str, str]:

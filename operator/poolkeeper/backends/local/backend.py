@@ -99,9 +99,10 @@ class LocalBackend:
         return self._slices.observe(self._host.snapshots())
 
     def _drop_all_but(self, snapshots: Mapping[JobRef, JobSnapshot]) -> None:
-        """Stops the tries of all other jobs. A job can go without being withdrawn, as when it is abandoned."""
+        """Stops cancelled tasks, and the tries of all other jobs. An abandoned job goes without being withdrawn."""
         for running in self._tries:
-            if snapshot := snapshots.get(running.booking.snapshot.job):
+            snapshot = snapshots.get(running.booking.snapshot.job)
+            if snapshot and running.booking.index not in snapshot.to_cancel:
                 running.booking.snapshot = snapshot
             else:
                 running.stop()
@@ -209,8 +210,8 @@ class LocalBackend:
                 self._host.report(job, result)
                 recorded = True
                 folder.record_result(result)
-            if running.task.needs_launcher:
-                # The launcher removes its own files, unless it was killed.
+            if running.task.needs_launcher or running.task.scratch_paths:
+                # The launcher removes its own files, unless it was killed. It doesn't remove scratch volumes.
                 await asyncio.to_thread(folder.drop_scratch, booking.index, booking.attempt)
         except OSError as error:
             self._pause(error)

@@ -69,6 +69,7 @@ class ContainerTry(ProcessTry):
     async def _create(self, env: Mapping[str, str]) -> None:
         assert self.task.image
         variables = dict(env)
+        scratch_folders = await asyncio.to_thread(self._make_scratch_folders)
         devices = variables.pop("CUDA_VISIBLE_DEVICES", "") if self.booking.gpus else ""
         program, *arguments = super()._command()
         options = [
@@ -77,7 +78,7 @@ class ContainerTry(ProcessTry):
             f"--user={self._user()}",
             # SELinux would keep the container out of the user's folders.
             "--security-opt=label=disable",
-            *self._mount_options(),
+            *self._mount_options(scratch_folders),
             *self._gpu_options(devices),
         ]
         await self._engine.create(self._name, self.task.image, options, arguments, variables)
@@ -86,9 +87,22 @@ class ContainerTry(ProcessTry):
         """The task runs as the operator's user, so that it can write to the storage, and its files are that user's."""
         return "0:0" if self._engine.is_rootless else f"{os.getuid()}:{os.getgid()}"
 
-    def _mount_options(self) -> Iterator[str]:
-        mounts = {self._storage_path: (self._storage_path, False)}
-        for volume in self.task.volumes:
+    def _make_scratch_folders(self) -> dict[str, str]:
+        """Returns the folder on the host for each scratch volume, by its path in the container."""
+        folders = {}
+        if paths := self.task.scratch_paths:
+            parent = self._folder.new_scratch(self.booking.index, self.booking.attempt)
+            for number, path in enumerate(paths):
+                folders[path] = os.path.join(parent, str(number))
+                os.mkdir(folders[path])
+                # The task may switch to another user. The job's folder above keeps the host's other users out.
+                os.chmod(folders[path], 0o777)
+        return folders
+
+    def _mount_options(self, scratch_folders: Mapping[str, str]) -> Iterator[str]:
+        mounts = {path: (folder, False) for path, folder in scratch_folders.items()}
+        mounts[self._storage_path] = (self._storage_path, False)
+        for volume in self.task.shared_volumes:
             assert volume.host_path
             mounts[volume.mount_path] = (volume.host_path, volume.read_only)
         for target, (source, read_only) in mounts.items():

@@ -19,7 +19,7 @@ def check(spec: PoolSpec, task: TaskSpec) -> list[Cause]:
         return [Cause(Reason.UNSUPPORTED_BY_BACKEND, unsupported)]
     fields = {
         "image": task.image and not in_container,
-        "volumes": any(volume.host_path is None for volume in task.volumes),
+        "volumes": any(volume.host_path is None for volume in task.shared_volumes),
         "resources.disk": task.disk,
     }
     if ignored := [name for name, value in fields.items() if value]:
@@ -31,7 +31,9 @@ def check(spec: PoolSpec, task: TaskSpec) -> list[Cause]:
 def _why_unsupported(task: TaskSpec, in_container: bool) -> str | None:
     if task.secret_paths:
         return "env from secretManager needs a Google pool; use secretKeyRef"
-    if in_container and any(volume.host_path is None for volume in task.volumes):
+    if task.scratch_paths and not in_container:
+        return "only a container can have a scratch volume; name an image, in a pool that runs containers"
+    if in_container and any(volume.host_path is None for volume in task.shared_volumes):
         return "a local pool's containers mount only this machine's folders; mount the volume here, and use hostPath"
     if not in_container and not all(map(_is_there_anyway, task.volumes)):
         return "only a container can have a hostPath at another path, or read-only; name an image, or use its own path"

@@ -49,6 +49,7 @@ def build(order: WaveRequest) -> batch_v1.Job:
             runnables.mount_logs(task, storage.address, f"{mounts.logs_folder(order.job.uid)}/{order.wave.number}")
             message.logs_policy.destination = batch_v1.LogsPolicy.Destination.PATH
             message.logs_policy.logs_path = f"{mounts.LOGS_ON_VM}/"
+    runnables.mount_scratch(task, spec)
     runnables.share_gpus(task, spec, packing)
     if order.pool.spec.limit_memory:
         runnables.limit_memory(task, spec.base_request)
@@ -104,7 +105,9 @@ def _task_group(order: WaveRequest) -> Json:
         "runnables": [runnables.command(spec, packing, lookup, order.pool.spec.storage is not None)],
         "computeResource": compute,
         "environment": {"variables": variables, "secretVariables": dict(spec.secret_paths)},
-        "volumes": [runnables.mount(number, volume, bool(spec.image)) for number, volume in enumerate(spec.volumes)],
+        "volumes": [
+            runnables.mount(number, volume, bool(spec.image)) for number, volume in enumerate(spec.shared_volumes)
+        ],
     }
     if order.native_retries:
         policy = {"action": "RETRY_TASK", "actionCondition": {"exitCodes": list(NEVER_THE_TASKS_FAULT)}}

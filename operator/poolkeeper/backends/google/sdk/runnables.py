@@ -8,7 +8,7 @@ from typing import Any
 from poolkeeper.api.job import Volume
 from poolkeeper.api.storage import Storage, StorageAddress
 from poolkeeper.api.units import Resources
-from poolkeeper.backends import gpus, memory, mount_options
+from poolkeeper.backends import gpus, memory, mount_options, scratch
 from poolkeeper.backends.google import mounts
 from poolkeeper.backends.google.order import PULL_SECONDS
 from poolkeeper.jobs import launcher
@@ -50,10 +50,10 @@ def command(spec: TaskSpec, packing: Packing, lookup: str, has_storage: bool) ->
         in_shell = [shell, "-c", prelude + launcher.shell_text(spec), "poolkeeper"]
     program, *arguments = [*in_shell, *spec.command]
     container: Json = {"imageUri": spec.image, "entrypoint": program, "commands": arguments}
-    if spec.volumes:
+    if spec.shared_volumes:
         container["volumes"] = [
             f"{_host_path(number)}:{volume.mount_path}:{'ro' if volume.read_only else 'rw'}"
-            for number, volume in enumerate(spec.volumes)
+            for number, volume in enumerate(spec.shared_volumes)
         ]
     return {"container": container}
 
@@ -137,6 +137,13 @@ def limit_memory(task: Message, request: Resources) -> None:
     if request.memory and runnable.HasField("container") and not _MEMORY_OPTION.search(runnable.container.options):
         options = [*memory.limit_options(request.memory), runnable.container.options]
         runnable.container.options = " ".join(options).strip()
+
+
+def mount_scratch(task: Message, spec: TaskSpec) -> None:
+    """The pool's own container options come last, so that they prevail."""
+    if options := scratch.docker_options(spec):
+        container = task.runnables[0].container
+        container.options = f"{shlex.join(options)} {container.options}".strip()
 
 
 def limit_time(task: Message, seconds: float) -> None:
