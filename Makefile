@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install programs azurite libfuse demo dist test test-long test-snakemake-versions test-switches test-cluster test-live lint generate kind-up chaos bench bench-long-lists bench-pods bench-cost
+.PHONY: install programs azurite libfuse demo dist test test-long test-snakemake-versions test-switches test-cluster test-cromwell test-live lint generate kind-up chaos bench bench-long-lists bench-pods bench-tes bench-cost
 
 install: $(INSTALLED)
 
@@ -37,7 +37,12 @@ libfuse:
 	@[ "$$(id -u)" != 0 ] || ! command -v apt-get >/dev/null || ldconfig -p | grep -q libfuse3 || \
 		{ apt-get update --quiet=2 && apt-get install --quiet=2 --no-install-recommends libfuse3-3; }
 
-test-long: programs azurite libfuse dist
+# py-tes declares a theme for its own manual as a dependency, which would bring Sphinx. What it imports is in .venv.
+.venv/py-tes/.installed: tools/py-tes.txt $(INSTALLED)
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) --requirement $<
+	touch $@
+
+test-long: programs azurite libfuse dist .venv/py-tes/.installed
 	$(BIN)/python -m tools.promtool
 	$(BIN)/pytest --numprocesses 3 --dist loadfile -m long $(ARGS)
 
@@ -70,6 +75,10 @@ test-cluster: install
 	$(BIN)/python -m tests.cluster --context='$(CONTEXT)' --address='$(ADDRESS)' --image='$(IMAGE)' $(ARGS)
 endif
 
+# Cromwell and its Java are a large download, so CI leaves them out.
+test-cromwell:
+	$(MAKE) test-cluster ARGS="--cromwell tests/cluster/test_workflow_engines.py -k cromwell $(ARGS)"
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -95,6 +104,9 @@ bench: programs
 
 bench-long-lists: programs
 	$(BIN)/python -m benchmarks.long_lists $(ARGS)
+
+bench-tes: programs
+	$(BIN)/python -m benchmarks.tes $(ARGS)
 
 bench-pods:
 	$(MAKE) test-cluster ARGS="tests/cluster/pods/bench_speed.py -s"

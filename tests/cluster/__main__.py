@@ -45,7 +45,7 @@ def on_own_node(pytest_arguments):
     # Runs share the cache, so one waits for another. pytest inherits the lock.
     os.set_inheritable(lock := os.open(programs.CACHE, os.O_RDONLY), True)
     fcntl.flock(lock, fcntl.LOCK_EX)
-    os.environ.update(programs.install())
+    os.environ.update(programs.install(with_cromwell="--cromwell" in pytest_arguments))
     # Only the builds have a network, for their packages.
     subprocess.run(unshared([sys.executable, "-m", images.__name__]), check=True)
     argv = unshared([*_PYTEST, f"--basetemp={programs.CACHE / 'run'}", "--own-node", *pytest_arguments], "--net")

@@ -31,6 +31,7 @@ _IMAGES = {
 
 def pytest_addoption(parser):
     parser.addoption("--own-node", action="store_true")
+    parser.addoption("--cromwell", action="store_true")
     for name in ("--context", "--address", "--image"):
         parser.addoption(name)
 

@@ -14,6 +14,8 @@ CACHE = programs.cache_dir() / "cluster"
 # The kubelet, the scheduler and the controller manager come with the sandbox's control plane.
 _FROM_CONDA_FORGE = ("podman 5.8.*", "buildah 1.43.*", "runc 1.*", "cni-plugins 1.*", "docker-cli 29.*")
 _FROM_DEBIAN = ("containerd", "busybox-static")
+_SPROCKET = ("sprocket 0.17.*",)
+_CROMWELL = ("cromwell 89.*",)
 DEBIAN = CACHE / "debian"
 # The engine reads its settings from a home, and the user's own are left alone.
 _HOME = CACHE / "home"
@@ -25,13 +27,17 @@ def control_plane():
     return asyncio.run(programs.install(programs.CONTROL_PLANE, print))
 
 
-def install():
+def install(with_cromwell):
     """Returns the variables with which they are found, and keep to the cache."""
     RUNTIME.mkdir(parents=True, exist_ok=True)
     engine = asyncio.run(programs.install(_FROM_CONDA_FORGE, print))
     _unpack_debian_packages()
     path = [control_plane(), engine, DEBIAN / "usr/bin", os.environ["PATH"], "/usr/sbin", "/sbin"]
-    return _configure_engine(engine.parent) | {"PATH": os.pathsep.join(map(str, path))}
+    variables = {"PATH": os.pathsep.join(map(str, path))}
+    variables["SPROCKET"] = str(asyncio.run(programs.install(_SPROCKET, print)) / "sprocket")
+    if with_cromwell:
+        variables["CROMWELL"] = str(asyncio.run(programs.install(_CROMWELL, print)) / "cromwell")
+    return _configure_engine(engine.parent) | variables
 
 
 def cni_plugins():

@@ -44,6 +44,7 @@ PAGES_NOT_RUN = {
     "security": "it binds roles that the Helm chart installs",
     "sharing": "test_sharing_guide.py runs it",
     "standalone": "test_dist.py takes the same walk",
+    "workflows": "its engines need containers; tests/cluster/test_workflow_engines.py runs its examples",
     "testing": "it starts a sandbox of its own",
 }
 COMMANDS_NOT_RUN = {
@@ -251,7 +252,7 @@ async def test_commands_prints_a_log_and_selects_the_failed_job(kube, read):
 @pytest.mark.long
 async def test_jobs_edits_its_first_job(kube, read):
     reader = read("jobs")
-    await kube.pool(name="genomics")
+    await kube.pool(name="genomics", local={"containers": False})
     await kube.kubectl("apply", "-f-", stdin=reader.manifest)
     await reader.follow()
     assert (await kube.get(JOB, "call-variants"))["spec"]["parallelism"] == 50

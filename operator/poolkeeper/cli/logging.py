@@ -16,7 +16,6 @@ _LIBRARY_LEVELS = {
     "kubernetes": logging.CRITICAL,
     "urllib3": logging.WARNING,
 }
-_DEFAULTS = {"object": "operator"}
 
 
 class _OneLineFormatter(logging.Formatter):
@@ -24,14 +23,16 @@ class _OneLineFormatter(logging.Formatter):
         return printable(super().formatMessage(record))
 
 
-def configure(settings: Settings) -> None:
+def configure(settings: Settings, subject: str = "operator") -> None:
+    """`subject` stands in the records that are about no object."""
+    defaults = {"object": subject}
     handler = logging.StreamHandler()
     fields = "%(asctime)s %(levelname)s %(object)s %(message)s"
     if settings.log_format == "json":
         renamed = {"asctime": "time", "levelname": "level"}
-        handler.setFormatter(JsonFormatter(fields, rename_fields=renamed, defaults=_DEFAULTS))
+        handler.setFormatter(JsonFormatter(fields, rename_fields=renamed, defaults=defaults))
     else:
-        handler.setFormatter(_OneLineFormatter(fields, defaults=_DEFAULTS))
+        handler.setFormatter(_OneLineFormatter(fields, defaults=defaults))
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("poolkeeper").setLevel(settings.log_level.upper())
     for name, level in _LIBRARY_LEVELS.items():
