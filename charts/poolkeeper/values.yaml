@@ -38,6 +38,30 @@ persistence:
   storageClass: ""
   existingClaim: ""
 
+# A GA4GH TES server for workflow engines. Whoever has its token can run anything in its pools.
+tes:
+  enabled: false
+  # Where the server and its jobs are. Default: the release's namespace.
+  namespace: ""
+  # ElasticPools of that namespace, with one storage.
+  pools: []
+  # A Secret of that namespace, with the token under the key `token`.
+  tokenSecret: ""
+  # The Secrets that the server may read to open the pools' storage.
+  storageSecrets: []
+  # For kubernetes pools, in place of those: the claim that is their storage.
+  storageClaim: ""
+  # Let the server create a BatchQuota for a run that has a budget tag.
+  budgets: false
+  # The volume that holds the tasks.
+  persistence: {size: 10Gi, storageClass: "", existingClaim: ""}
+  resources:
+    requests: {cpu: 100m, memory: 256Mi}
+    limits: {memory: 512Mi}
+  # More flags of `poolkeeper tes`, and more variables.
+  extraArgs: []
+  extraEnv: []
+
 identity:
   azure:
     # The managed identity or application that the ServiceAccount is federated with.
