@@ -6,10 +6,12 @@ from urllib.parse import parse_qs
 import pytest
 
 from poolkeeper.api.conditions import Problem
+from poolkeeper.api.job import JobSpec
 from poolkeeper.api.storage import StorageAddress
 from poolkeeper.backends.azure import container, launcher, pool_body, sas, storage, support, uploads
 from poolkeeper.backends.output import TryAddress
 from poolkeeper.jobs.snapshot import JobRef
+from poolkeeper.jobs.task import TaskSpec
 from tests.support.builders import make_pool, make_task
 
 URL = "https://mystore.blob.core.windows.net/work/lab"
@@ -155,3 +157,12 @@ def test_a_pool_whose_nodes_could_not_work_is_refused(fields, advice):
 )
 def test_a_size_is_taken_with_an_image_that_may_suit_it(azure):
     assert body_of(make_pool("azure", azure=azure))["vmSize"] == azure["vmSize"]
+
+
+def test_a_scratch_volume_needs_a_pool_whose_tasks_may_be_root():
+    spec = JobSpec.model_validate(
+        {"pool": "p", "count": 1, "command": ["c"], "volumes": [{"scratch": {}, "mountPath": "/work"}]}
+    )
+    features = support.PoolFeatures(True, frozenset(), has_storage=True)
+    assert support.refusal(TaskSpec.of(spec, 1, None), features) is None
+    assert "runAs" in support.refusal(TaskSpec.of(spec, 1, None), features._replace(may_run_as_root=False)).message

@@ -1,13 +1,17 @@
 """Workflow engines on `poolkeeper tes`, with tasks in real containers whose user isn't root."""
 
 import asyncio
+import contextlib
 import itertools
 import json
 import os
 import re
 from pathlib import Path
 
+import aiohttp
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
 from poolkeeper.sandbox.sandbox import open_sandbox
 from tests.support.cluster import JOB, Namespace, eventually
@@ -113,8 +117,26 @@ async def test_a_volume_starts_empty_for_each_task_even_where_the_image_has_file
     assert storage.read("out") == {"a.txt": "1\n"}
 
 
-def example(name, server, storage):
-    text = (EXAMPLES / name).read_text().replace("http://127.0.0.1:8000", server.url)
+@pytest.fixture
+async def patient_proxy(server):
+    """The URL of a proxy that holds requests while the server is down. Sprocket gives up on one refused connection."""
+
+    async def forward(request):
+        body = await request.read()
+
+        async def attempt():
+            with contextlib.suppress(aiohttp.ClientError):
+                async with server.session.request(request.method, request.path_qs, data=body) as response:
+                    return [web.json_response(await response.json(), status=response.status)]
+
+        return (await eventually(attempt))[0]
+
+    async with RawTestServer(forward) as proxy:
+        yield str(proxy.make_url("")).rstrip("/")
+
+
+def example(name, url, storage):
+    text = (EXAMPLES / name).read_text().replace("http://127.0.0.1:8000", url)
     return text.replace('"TOKEN"', f'"{TOKEN}"').replace("/STORAGE", str(storage.folder))
 
 
@@ -169,7 +191,7 @@ _own_results = {}
 
 @pytest.mark.parametrize("wdl_engine", [Sprocket, Cromwell], ids=["sprocket", "cromwell"])
 async def test_a_wdl_workflow_gives_the_files_of_the_engines_own_run(
-    kube, operator, server, storage, backend, task_images, tmp_path, wdl_engine
+    kube, operator, server, patient_proxy, storage, backend, task_images, tmp_path, wdl_engine
 ):
     if wdl_engine.__name__.upper() not in os.environ:
         pytest.skip("Sprocket comes with the test node, and Cromwell with `make test-cromwell`")
@@ -178,7 +200,7 @@ async def test_a_wdl_workflow_gives_the_files_of_the_engines_own_run(
         files, log = await wdl_engine.run(kube, tmp_path / "own", wdl_engine.own_run, inputs)
         assert files and re.search(r"2 l\n", files[0]), log
         _own_results[wdl_engine] = files
-    config = example(wdl_engine.config, server, storage)
+    config = example(wdl_engine.config, patient_proxy if wdl_engine is Sprocket else server.url, storage)
     (storage.folder / "sprocket/inputs/file").mkdir(parents=True)
 
     workflow = asyncio.create_task(wdl_engine.run(kube, tmp_path / "served", config, inputs))

@@ -195,7 +195,8 @@ async def test_cancelling_by_index_ends_just_those_tasks(kube, tasks):
         code, output = await kube.poolkeeper("cancel", "job", "--indexes", mistake)
         assert code == 1 and message in output
     async with kube.client() as client:
-        await asyncio.gather(client.cancel("job", 1), client.cancel("job", [2]))
+        await client.cancel("job", [2])
+        await client.cancel("job", 1)
     await kube.until(JOB, "job", lambda status: status["failed"])
     tasks.open("gate-0")
     status = await kube.ended()

@@ -32,7 +32,15 @@ async def test_kubectl_replace_leaves_the_finalizers_and_what_vanishes_is_cleane
     await start_everywhere(kube, tasks.gate())
     bodies = [*await kube.list(JOB), *await kube.list(POOL)]
     manifests = [body | {"metadata": {"name": body["metadata"]["name"]}, "status": None} for body in bodies]
-    await kube.kubectl("replace", "-f", "-", stdin=json.dumps({"apiVersion": "v1", "kind": "List", "items": manifests}))
+    listed = json.dumps({"apiVersion": "v1", "kind": "List", "items": manifests})
+
+    async def is_replaced():
+        """kubectl gives up if the operator writes a status between its read and its write."""
+        code, output = await kube.run("kubectl", "replace", "-n", kube.name, "-f", "-", stdin=listed)
+        assert code == 0 or "Conflict" in output, output
+        return code == 0
+
+    await eventually(is_replaced)
 
     async def all_have_finalizers():
         return all(body["metadata"].get("finalizers") for body in await kube.list(JOB) + await kube.list(POOL))

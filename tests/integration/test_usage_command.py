@@ -109,7 +109,7 @@ async def test_wrong_flags_are_refused(kube):
     for since in ("", "yesterday", "2027", "2027-13", "2027-02-30", "20270115", "2027-W02-1", "2027-01-15T10:00"):
         result = await run(kube, "--since", since)
         assert result.exit_code == 2 and f"'--since': {since!r} is not a day such as 2027-01-15" in result.stderr
-    for flags, message in {"--by=owner,team": "pool or month, not by 'team'", "--json --csv": "choose --csv"}.items():
+    for flags, message in {"--by=owner,team": "run or month, not by 'team'", "--json --csv": "choose --csv"}.items():
         result = await run(kube, *flags.split())
         assert result.exit_code == 2 and message in result.stderr
 

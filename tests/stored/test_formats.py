@@ -207,7 +207,7 @@ def test_what_a_task_has_published(tmp_path):
 def test_usage_format_1_is_still_read():
     spec = UsageSpec.model_validate_json((SAMPLES / "usage-1.json").read_text())
     record = UsageRecord(spec, spec.days)
-    assert record.days == {"2027-01-15": {("user-a", "pool"): (7200, 3, 6, 0)}}
+    assert record.days == {"2027-01-15": {("user-a", "pool", ""): (7200, 3, 6, 0)}}
     assert record.accounts.counted == {UID: {"pool": (7200, 3, 6, 0)}}
     assert record.accounts.quotas == {"team": QuotaSpend(3, {"2027-01": 3})}
     assert record.accounts.recent_use == {"user-a": (7200, BEGAN / 1000)}

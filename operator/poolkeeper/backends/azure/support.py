@@ -23,7 +23,7 @@ class PoolFeatures(NamedTuple):
     containers: bool
     mounts: frozenset[str]
     has_storage: bool
-    may_run_as_root: bool
+    may_run_as_root: bool = True
 
     @classmethod
     def of(cls, spec: PoolSpec, actual: Json | None) -> "PoolFeatures":
