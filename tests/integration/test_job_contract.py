@@ -189,14 +189,13 @@ async def test_max_cores_limits_the_tasks_at_once_and_another_owner_gets_the_nex
 
 async def test_cancelling_by_index_ends_just_those_tasks(kube, tasks):
     script = f"{tasks.note('start $TASK_INDEX')}; {tasks.gate('gate-$TASK_INDEX')}; {tasks.note('end $TASK_INDEX')}"
-    await kube.job(script=script, count=3, parallelism=2, retries=2)
+    await kube.job(script=script, items=["1", "2", "3"], parallelism=2, retries=2)
     await eventually(lambda: len(tasks.lines) == 2)
     for mistake, message in (("2-0", "runs backwards"), ("3", "there is no task 3")):
         code, output = await kube.poolkeeper("cancel", "job", "--indexes", mistake)
         assert code == 1 and message in output
-    async with kube.client() as client:
-        await client.cancel("job", [2])
-        await client.cancel("job", 1)
+    assert "cancelled task 2" in (await kube.poolkeeper("cancel", "job", "--item", "3"))[1]
+    assert "task 1 has the item 2" in (await kube.poolkeeper("cancel", "job", "--indexes", "1"))[1]
     await kube.until(JOB, "job", lambda status: status["failed"])
     tasks.open("gate-0")
     status = await kube.ended()

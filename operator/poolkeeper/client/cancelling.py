@@ -2,6 +2,8 @@
 
 import asyncio
 
+from pyroaring import BitMap
+
 from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.api.job import MAX_INDEXES_LENGTH
@@ -15,14 +17,20 @@ _MOST_CONFLICTS = 20
 _PAUSE_SECONDS = 0.05
 
 
-async def cancel_tasks(session: Session, job: JobView, indexes: str) -> JobView:
+def read_indexes(indexes: str) -> BitMap:
+    """A range that runs backwards is a typing mistake, which could cancel many tasks."""
     for part in indexes.split(","):
         first, _, last = part.partition("-")
         if last and int(last) < int(first):
             raise Problem(Reason.INVALID_SPEC, f"the range {part} runs backwards, so nothing was cancelled; correct it")
-    for _attempt in range(_MOST_CONFLICTS):
+    return parse_indexes(indexes)
+
+
+async def cancel_tasks(session: Session, job: JobView, indexes: str) -> JobView:
+    chosen = read_indexes(indexes)
+    for _ in range(_MOST_CONFLICTS):
         try:
-            return await _add_to_spec(session, job, indexes)
+            return await _add_to_spec(session, job, chosen)
         except ApiError as error:
             if error.status != CONFLICT:
                 raise
@@ -31,8 +39,7 @@ async def cancel_tasks(session: Session, job: JobView, indexes: str) -> JobView:
     raise Problem(Reason.KUBERNETES_UNAVAILABLE, f"job {job.name} kept changing, so nothing was cancelled; try again")
 
 
-async def _add_to_spec(session: Session, job: JobView, indexes: str) -> JobView:
-    chosen = parse_indexes(indexes)
+async def _add_to_spec(session: Session, job: JobView, chosen: BitMap) -> JobView:
     total = job.status.total or job.spec.get("count") or len(job.spec.get("items", ()))
     if 0 < total <= chosen.max():
         raise Problem(

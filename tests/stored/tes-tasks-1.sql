@@ -1,0 +1,27 @@
+BEGIN TRANSACTION;
+CREATE TABLE jobs (
+    name TEXT PRIMARY KEY,
+    template TEXT NOT NULL,
+    is_created INTEGER NOT NULL DEFAULT 0,
+    why_waiting TEXT
+);
+INSERT INTO "jobs" VALUES('align-1','{"image":"ubuntu","cores":2,"memory_mib":1024,"disk_mib":0,"scratch_folders":["/work"],"pools":["lab"],"run":"run","budget":5.0}',0,NULL);
+CREATE TABLE tasks (
+    number INTEGER PRIMARY KEY,
+    id TEXT NOT NULL UNIQUE,
+    state TEXT NOT NULL,
+    created REAL NOT NULL,
+    name TEXT NOT NULL,
+    tags TEXT NOT NULL,
+    template TEXT,
+    job TEXT,
+    job_index INTEGER,
+    request BLOB NOT NULL,
+    log BLOB
+);
+INSERT INTO "tasks" VALUES(1,'failed','EXECUTOR_ERROR',1800000000.0,'align','{}','{"image":"ubuntu","cores":2,"memory_mib":1024,"disk_mib":0,"scratch_folders":["/work"],"pools":["lab"],"run":"run","budget":5.0}','align-1',0,X'789CAB56CA4BCC4D55B2524ACCC94CCF53D2514AAD484D2E2DC92F2A56B28AAE56CACC4D4C07C9962695E6959402A593F3737313F35280924A2545A5A94AB1B5B1B500196C1750',X'789CAB56CAC94F2F56B25288AE564AADC82C894FCE4F4905728D6B63751494F24B4B0A4A4BC0D2206E716571496A6E3C4C074828352F25BE243317A445C9C8C0C85CD7C050D7D034C4C0C2CAC00088A2946A01119F1D4B');
+INSERT INTO "tasks" VALUES(2,'queued','QUEUED',1800000000.0,'align','{}','{"image":"ubuntu","cores":2,"memory_mib":1024,"disk_mib":0,"scratch_folders":["/work"],"pools":["lab"],"run":"run","budget":5.0}','align-1',1,X'789CAB56CA4BCC4D55B2524ACCC94CCF53D2514AAD484D2E2DC92F2A56B28AAE56CACC4D4C07C9962695E6959402A593F3737313F35280924A2545A5A94AB1B5B1B500196C1750',NULL);
+INSERT INTO "tasks" VALUES(3,'waiting','QUEUED',1800000000.0,'align','{}','{"image":"ubuntu","cores":2,"memory_mib":1024,"disk_mib":0,"scratch_folders":["/work"],"pools":["lab"],"run":"run","budget":5.0}',NULL,NULL,X'789CAB56CA4BCC4D55B2524ACCC94CCF53D2514AAD484D2E2DC92F2A56B28AAE56CACC4D4C07C9962695E6959402A593F3737313F35280924A2545A5A94AB1B5B1B500196C1750',NULL);
+CREATE INDEX tasks_by_job ON tasks (job, job_index);
+COMMIT;
+PRAGMA user_version = 1;
