@@ -4,14 +4,12 @@ import asyncio
 
 from pyroaring import BitMap
 
-from poolkeeper.api import names
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.api.job import MAX_INDEXES_LENGTH
 from poolkeeper.backends.kube_api import CONFLICT, ApiError
 from poolkeeper.client.job_view import JobView
 from poolkeeper.client.session import Session
 from poolkeeper.jobs.indexes import format_indexes, parse_indexes
-from poolkeeper.kube.cluster import collection_path
 
 _MOST_CONFLICTS = 20
 _PAUSE_SECONDS = 0.05
@@ -53,7 +51,4 @@ async def _add_to_spec(session: Session, job: JobView, chosen: BitMap) -> JobVie
         raise Problem(Reason.INVALID_SPEC, message)
     # With the version, the patch fails rather than drop the tasks that someone else has just cancelled.
     patch = {"metadata": {"resourceVersion": job.body["metadata"]["resourceVersion"]}, "spec": {"cancelIndexes": text}}
-    path = f"{collection_path(names.JOB_KIND, session.namespace)}/{job.name}"
-    strict = {"fieldValidation": "Strict"}
-    merge = "application/merge-patch+json"
-    return JobView(await session.connection.request("PATCH", path, patch, query=strict, content_type=merge))
+    return await session.patch_job(job.name, patch)

@@ -19,7 +19,6 @@ from poolkeeper.client.job_view import JobView
 from poolkeeper.client.session import Session
 from poolkeeper.client.sheet_file import SheetFile
 from poolkeeper.client.usage_sums import UsageReport
-from poolkeeper.kube.cluster import collection_path
 from poolkeeper.kube.connection import Connection
 from poolkeeper.kube.listing import list_objects
 from poolkeeper.kube.login import KubeLogin
@@ -221,14 +220,9 @@ class Client:
         spec = python_values.as_spec(spec)
         if spec.get("outputs"):
             spec["outputs"] = (await outputs.resolved(self.access, job.spec | spec))["outputs"]
-        path = f"{collection_path(names.JOB_KIND, self.namespace)}/{job.name}"
-        # Without strict validation, the API server silently drops a field that it doesn't know.
-        strict = {"fieldValidation": "Strict"}
-        merge = "application/merge-patch+json"
-        request = self.access.connection.request
         # With the uid, the patch fails if another job has taken the name.
         patch = {"metadata": {"uid": job.uid}, "spec": spec}
-        return JobView(await request("PATCH", path, patch, query=strict, content_type=merge))
+        return await self.access.patch_job(job.name, patch)
 
     async def rerun(
         self,

@@ -13,7 +13,7 @@ from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.backends.kube_api import FORBIDDEN, ApiError, explaining_forbidden_read
 from poolkeeper.client.job_view import JobView
 from poolkeeper.controller.cluster import Body
-from poolkeeper.kube.cluster import KubeCluster
+from poolkeeper.kube.cluster import KubeCluster, collection_path
 from poolkeeper.kube.connection import Connection
 from poolkeeper.kube.login import KubeLogin
 
@@ -90,6 +90,13 @@ class Session:
         if latest.uid != job.uid:
             raise Problem(Reason.INPUT_NOT_FOUND, f"job {job.name} was deleted, and another job has its name now")
         return latest
+
+    async def patch_job(self, name: str, patch: Body) -> JobView:
+        path = f"{collection_path(names.JOB_KIND, self.namespace)}/{name}"
+        # Without strict validation, the API server silently drops a field that it doesn't know.
+        strict = {"fieldValidation": "Strict"}
+        merge = "application/merge-patch+json"
+        return JobView(await self.connection.request("PATCH", path, patch, query=strict, content_type=merge))
 
     async def operator_deployment(self) -> tuple[str, str]:
         """The namespace and name of the operator's Deployment, or the defaults if the user may not list those."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from poolkeeper.api.job import JobSpec, OptionalKeyRef, Volume
@@ -50,6 +51,13 @@ def redact(text: str, secrets: tuple[str, ...]) -> str:
     for secret in sorted(filter(None, secrets), key=len, reverse=True):
         text = text.replace(secret, "[hidden]")
     return text
+
+
+def paths_overlap(one: str, other: str) -> bool:
+    """Whether two mount paths are the same, or one lies below the other."""
+    first = PurePosixPath(one)
+    second = PurePosixPath(other)
+    return first.is_relative_to(second) or second.is_relative_to(first)
 
 
 def _uses_storage_in_shell(spec: JobSpec) -> bool:

@@ -64,9 +64,8 @@ class ArrayFollower:
     async def step(self, store: Store) -> bool:
         """Returns True once every task has ended, and the job's files are gone. Raises `Problem` to be called again."""
         folder = JobFolderOnStorage(store, self.name)
-        states = await self._read_states()
         self.job = job = await self._find()
-        if job is None and not self._is_created and _unfinished(states):
+        if job is None and not self._is_created and _unfinished(states := await self._read_states()):
             try:
                 self.job = job = await self._create(store, folder, states)
             except TaskRefused as refusal:

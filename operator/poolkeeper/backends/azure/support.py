@@ -3,7 +3,6 @@
 import json
 import shlex
 from collections.abc import Iterator
-from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from poolkeeper.api.conditions import Cause, Reason
@@ -11,7 +10,7 @@ from poolkeeper.api.pool import PoolSpec
 from poolkeeper.backends.azure import launcher, storage
 from poolkeeper.backends.azure.stored_script import LONGEST_COMMAND_LINE, script_for
 from poolkeeper.backends.azure.wire import Json
-from poolkeeper.jobs.task import TaskSpec
+from poolkeeper.jobs.task import TaskSpec, paths_overlap
 
 # A request must be under 1 MB, and the request for a Batch job holds a little more than its variables.
 _MOST_VARIABLE_BYTES = 990_000
@@ -77,7 +76,7 @@ def _unsupported_volumes(task: TaskSpec, features: PoolFeatures) -> Iterator[str
     for volume in task.volumes:
         if launcher.may_be_expanded(volume.mount_path):
             yield f"Azure would take the $ in mountPath {volume.mount_path} for a variable; choose another path"
-        if features.has_storage and _overlap(volume.mount_path, storage.IN_CONTAINER):
+        if features.has_storage and paths_overlap("/" + volume.mount_path.lstrip("/"), storage.IN_CONTAINER):
             yield (
                 f"mountPath {volume.mount_path} clashes with the pool's storage at {storage.IN_CONTAINER}; "
                 "choose another path"
@@ -89,11 +88,6 @@ def _command_length(task: TaskSpec, features: PoolFeatures) -> int:
     stored = script_for(task) if features.has_storage else None
     program, *rest = launcher.arguments(task, task.base_request, {}, features.containers, stored=stored)
     return len(shlex.join(rest if features.containers else [program, *rest]))
-
-
-def _overlap(one: str, other: str) -> bool:
-    first, second = (PurePosixPath("/", path.lstrip("/")) for path in (one, other))
-    return first.is_relative_to(second) or second.is_relative_to(first)
 
 
 def warnings(task: TaskSpec, features: PoolFeatures, limit_memory: bool) -> list[Cause]:

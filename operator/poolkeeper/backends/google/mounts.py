@@ -3,7 +3,7 @@
 from pathlib import PurePosixPath
 
 from poolkeeper.api.storage import OWN_FOLDER
-from poolkeeper.jobs.task import TaskSpec
+from poolkeeper.jobs.task import TaskSpec, paths_overlap
 
 STORAGE_IN_CONTAINER = "/mnt/storage"
 # A VM for containers has a read-only root file system, apart from /mnt/disks.
@@ -25,7 +25,7 @@ def clash(task: TaskSpec) -> str | None:
     taken = [STORAGE_IN_CONTAINER] if task.image else [STORAGE_ON_VM, LOGS_ON_VM]
     for volume in task.volumes:
         own = PurePosixPath(volume.mount_path)
-        for ours in map(PurePosixPath, taken):
-            if own.is_relative_to(ours) or ours.is_relative_to(own):
+        for ours in taken:
+            if paths_overlap(volume.mount_path, ours):
                 return f"the volume at {own} clashes with the pool's storage at {ours}; give it another mountPath"
     return None

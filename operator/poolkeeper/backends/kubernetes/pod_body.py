@@ -16,7 +16,7 @@ from poolkeeper.backends.kubernetes.try_spec import Capacity, TrySpec
 from poolkeeper.jobs import launcher
 from poolkeeper.jobs.pool import Pool
 from poolkeeper.jobs.snapshot import JobRef, JobSnapshot
-from poolkeeper.jobs.task import TaskSpec
+from poolkeeper.jobs.task import TaskSpec, paths_overlap
 
 STORAGE_PATH = "/mnt/storage"
 _SCRATCH_PATH = "/mnt/scratch"
@@ -91,7 +91,7 @@ def scratch_clash(task: TaskSpec) -> str:
     """Returns a message if one of the task's scratch volumes overlaps a folder that we mount, or else ""."""
     for own in map(PurePosixPath, task.scratch_paths):
         for ours in (STORAGE_PATH, _SCRATCH_PATH):
-            if own.is_relative_to(ours) or PurePosixPath(ours).is_relative_to(own):
+            if paths_overlap(str(own), ours):
                 return f"the volume at {own} clashes with poolkeeper's own at {ours}; give it another mountPath"
     return ""
 
