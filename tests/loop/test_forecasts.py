@@ -146,3 +146,48 @@ async def test_a_job_behind_one_that_stops_at_its_cap_has_no_forecast_and_is_at_
         await rig.shows(first, "Admitted", "MaxCostReached", patience=2 * HOUR)
         assert "upstream job will stop" in await rig.shows(job, "DeadlineAtRisk", "ProjectedLate", patience=300)
         assert "estimatedFinish" not in rig.status(job)
+
+
+@clouds
+@on_virtual_time
+async def test_a_job_behind_one_that_gets_no_spot_has_no_forecast_and_is_at_risk(backend):
+    async with Rig(backend, trace=Trace(300, (0,))) as rig:
+        rig.pool(spot=FOR_DEADLINES)
+        size = {"count": 16, "expectedTaskDuration": "10m"}
+        rig.job("first", **size)
+        job = rig.job(after=[{"job": "first"}], finishWithin="9h", **size)
+        assert "no nodes can be had" in await rig.shows(job, "DeadlineAtRisk", "ProjectedLate", patience=HOUR / 2)
+        await asyncio.sleep(HOUR)
+        assert "estimatedFinish" not in rig.status(job)
+
+
+@clouds
+@pytest.mark.long
+@on_virtual_time
+async def test_the_forecast_of_a_pipeline_without_spot_allows_for_buying_late(backend):
+    async with Rig(backend, trace=Trace(300, (0,))) as rig:
+        rig.tasks.fate = lambda _: TryOutcome(600)
+        rig.pool(spot=FOR_DEADLINES)
+        size = {"count": 32, "expectedTaskDuration": "10m"}
+        rig.job("first", finishWithin="3h", **size)
+        job = rig.job(after=[{"job": "first"}], finishWithin="7h", **size)
+        await asyncio.sleep(HOUR)
+        forecast = time_in(rig.status(job), "estimatedFinish")
+        ended = await rig.succeeded(job, patience=9 * HOUR)
+        assert forecast == pytest.approx(time_in(ended, "completionTime"), abs=HOUR)
+
+
+@pytest.mark.parametrize("backend", ["azure", "local"])
+@pytest.mark.parametrize("pool", ["pool", "own"])
+@on_virtual_time
+async def test_a_stage_without_a_deadline_has_a_forecast_while_it_follows_another(backend, pool):
+    async with Rig(backend) as rig:
+        rig.tasks.fate = lambda _: TryOutcome(600)
+        rig.pool()
+        rig.pool("own")
+        size = {"count": 48, "expectedTaskDuration": "10m"}
+        rig.job("first", parallelism=4, **size)
+        job = rig.job(pool=pool, after=[{"job": "first", "when": "EachTask"}], **size)
+        await asyncio.sleep(0.8 * HOUR)
+        forecast = time_in(rig.status(job), "estimatedFinish")
+        assert forecast == pytest.approx(time_in(await rig.succeeded(job), "completionTime"), abs=900)

@@ -6,7 +6,8 @@ from poolkeeper.simulation.azure import AzureCloud
 from poolkeeper.simulation.google import GoogleCloud
 
 HOUR = 3600
-# A node has four cores, so a spot task of one core costs 1 an hour.
+NODE_CORES = 4
+# A spot task of one core costs 1 an hour.
 PRICES = {"spot": 4, "dedicated": 12}
 
 

@@ -26,12 +26,15 @@ from poolkeeper.simulation.scenario import Assumptions, Report
 from poolkeeper.simulation.trace import Trace
 from poolkeeper.simulation.virtual_time import VirtualClock, run_on_virtual_time
 from tests.support.cluster import condition, pool_spec
+from tests.support.memory_host import MemoryHost
+from tests.support.memory_pods import MemoryPods
 
 POOL, JOB = names.POOL_KIND, names.JOB_KIND
 NAMESPACE = "default"
 SECRETS = ("azure-batch", "google-batch")
 PLENTY = Trace(300, (10_000,))
 clouds = pytest.mark.parametrize("backend", ["azure", "google"])
+all_backends = pytest.mark.parametrize("backend", ["azure", "google", "kubernetes", "local"])
 
 
 def on_virtual_time(test):
@@ -155,7 +158,7 @@ class Rig:
         if cloud is None:
             from poolkeeper.simulation.run import CLOUDS
 
-            cloud = CLOUDS[backend]
+            cloud = (CLOUDS | {"kubernetes": MemoryPods, "local": MemoryHost})[backend]
         self.backend, self.clock, self.tasks, self.report = backend, VirtualClock(), Tasks(), Report()
         self.cluster = MemoryCluster(self.clock)
         self.cloud = cloud(self.clock, self.tasks, trace, Assumptions(boot=boot), self.report)
@@ -166,12 +169,16 @@ class Rig:
         self.create_secrets()
 
     async def __aenter__(self):
+        self._stack = contextlib.ExitStack()
+        if isinstance(self.cloud, contextlib.AbstractContextManager):
+            self._stack.enter_context(self.cloud)
         self._ticks = asyncio.create_task(self._tick_forever())
         self.start()
         return self
 
     async def __aexit__(self, *_):
-        await self.kill()
+        with self._stack:
+            await self.kill()
         assert not self._ticks.done(), self._ticks.exception()
         self._ticks.cancel()
 
@@ -180,9 +187,14 @@ class Rig:
             self.cloud.tick()
             await asyncio.sleep(TICK)
 
+    @property
+    def is_cloud(self):
+        return self.backend in ("azure", "google")
+
     def start(self):
         cluster = Line(self.cluster, self, Reason.KUBERNETES_UNAVAILABLE)
-        self.cloud.client = Line(self._client, self, Reason.CLOUD_UNAVAILABLE)
+        unavailable = Reason.CLOUD_UNAVAILABLE if self.is_cloud else Reason.KUBERNETES_UNAVAILABLE
+        self.cloud.client = Line(self._client, self, unavailable)
         self._lines = [cluster, self.cloud.client]
         context = replace(Context(Settings.model_construct(), Pace(), self.clock), **self._context)
         self.manager = Manager(cluster, context, {self.backend: self.cloud.provider()})
@@ -219,7 +231,8 @@ class Rig:
 
     def job(self, name="job", namespace=NAMESPACE, owner=None, labels=None, **fields):
         tasks = {} if {"items", "itemsFrom"} & fields.keys() else {"count": 1}
-        spec = ({} if "pools" in fields else {"pool": "pool"}) | {"command": ["true"]} | tasks | fields
+        image = {"image": "busybox"} if self.backend == "kubernetes" else {}
+        spec = ({} if "pools" in fields else {"pool": "pool"}) | {"command": ["true"]} | image | tasks | fields
         metadata = {"labels": labels} if labels else {}
         if owner:
             metadata["annotations"] = {names.OWNER_ANNOTATION: owner}

@@ -1,16 +1,18 @@
-"""Estimates when a job with a deadline will finish, allowing for the jobs that it waits for."""
+"""Estimates when a job will finish, allowing for the jobs that it waits for."""
 
 import math
+from collections.abc import Callable, Iterator
 
 from poolkeeper.controller.dependencies import Dependencies
 from poolkeeper.controller.tracked_job import TrackedJob
 from poolkeeper.jobs import gates
 from poolkeeper.jobs.indexes import frozen
 from poolkeeper.jobs.job import Job
+from poolkeeper.jobs.pool import Pool
 from poolkeeper.planning import forecast
 from poolkeeper.planning.deadlines import Forecast
 from poolkeeper.planning.pace import Pace
-from poolkeeper.planning.packing import Packing
+from poolkeeper.planning.snapshot import PoolCapacity
 
 # A longer chain of jobs gets no forecast.
 _MAX_STAGES = 100
@@ -19,23 +21,32 @@ _MAX_STAGES = 100
 class Forecasts:
     """Works out jobs' finish times along their chains of dependencies. Its cache holds for one value of `now`."""
 
-    def __init__(self, dependencies: Dependencies, pace: Pace, now: float) -> None:
+    def __init__(
+        self, dependencies: Dependencies, capacity_of: Callable[[Pool], PoolCapacity | None], pace: Pace, now: float
+    ) -> None:
         self._dependencies = dependencies
+        self._capacity_of = capacity_of
         self._pace = pace
         self._now = now
         self._finishes: dict[TrackedJob, float | None] = {}
+        # The jobs that will stop at their cap, or wait for a job that will.
+        self._capped: set[TrackedJob] = set()
 
     def update(self, tracked: TrackedJob, job: Job, planned: Forecast | None) -> None:
-        """Set the job's forecast. `planned` is the planner's, which covers only tasks that wait for no other job."""
+        """Set the forecast of a job with a deadline. `planned` covers only tasks that wait for no other job."""
         assert job.deadline is not None
         if not job.waiting:
             tracked.forecast = planned
         elif self._now - tracked.forecast_at >= self._pace.replanning:
             finish = self._finish_of(tracked, 0)
             is_late = (finish or self._now) > job.deadline
-            tracked.forecast = Forecast(None if finish == math.inf else finish, is_late)
+            tracked.forecast = Forecast(self.finish_of(tracked), is_late, tracked in self._capped)
             if tracked.forecast.finish:
                 tracked.forecast_at = self._now
+
+    def finish_of(self, tracked: TrackedJob) -> float | None:
+        finish = self._finish_of(tracked, 0)
+        return None if finish == math.inf else finish
 
     def _finish_of(self, tracked: TrackedJob | None, stage: int) -> float | None:
         if tracked is None or tracked.job is None or stage > _MAX_STAGES:
@@ -47,39 +58,70 @@ class Forecasts:
         return self._finishes[tracked]
 
     def _estimate_finish(self, tracked: TrackedJob, job: Job, stage: int) -> float | None:
-        """Infinity if the job, or one that it waits for, will stop at its cap. None if there is no telling."""
+        """Infinity if the job, or one that it waits for, can't finish as things stand. None if there is no telling."""
         if job.finished:
             return job.ledger.finished_at
         if tracked.cap_wait or job.funds.falls_short:
+            self._capped.add(tracked)
             return math.inf
+        if job.spec.suspend:
+            return None
         if not job.waiting and tracked.forecast:
-            return tracked.forecast.finish
+            return tracked.forecast.finish or (math.inf if tracked.forecast.late else None)
         all_wait_until = self._now
         last_waits_until = self._now
-        upstreams = self._dependencies.upstreams(tracked)
-        for gate, dependency, upstream in zip(job.gates, job.spec.after, upstreams, strict=True):
-            if not gates.held_back([gate], job.waiting):
-                continue
+        for upstream, holds_back_all in self._awaited(tracked, job):
             if (finish := self._finish_of(upstream, stage + 1)) is None:
                 return None
+            if upstream in self._capped:
+                self._capped.add(tracked)
             last_waits_until = max(last_waits_until, finish)
-            if dependency.when != "EachTask":
+            if holds_back_all:
                 all_wait_until = max(all_wait_until, finish)
+        return self._finish_after(job, all_wait_until, last_waits_until)
+
+    def _awaited(self, tracked: TrackedJob, job: Job) -> Iterator[tuple[TrackedJob | None, bool]]:
+        """Yield each job that this one still waits for, and whether no task gets to start before that job has ended."""
+        if not job.waiting:
+            return
+        upstreams = self._dependencies.upstreams(tracked)
+        for gate, dependency, upstream in zip(job.gates, job.spec.after, upstreams, strict=True):
+            if gates.held_back([gate], job.waiting):
+                is_in_the_way = bool(upstream and upstream.job and self._fills_pools_of(upstream.job, job))
+                yield upstream, dependency.when != "EachTask" or is_in_the_way
+
+    def _fills_pools_of(self, upstream: Job, job: Job) -> bool:
+        has_same_pools = job.pool_states.keys() <= upstream.pool_states.keys()
+        return has_same_pools and upstream.whole_snapshot().slots >= self._pools_slots(upstream, may_buy=False)
+
+    def _finish_after(self, job: Job, all_wait_until: float, last_waits_until: float) -> float | None:
         snapshot = job.whole_snapshot()._replace(ready=frozen(job.ready | job.waiting))
+        boot = 0.0 if job.running else self._boot_seconds(job)
+
+        def finish_on(slots: int) -> float | None:
+            finish = forecast.finish_after_upstream(snapshot, slots, all_wait_until, last_waits_until, self._now)
+            return finish and finish + boot
+
         if job.running and not job.waiting:
-            slots = len(job.running)
-        else:
-            slots = int(min(snapshot.max_running, _slots_in_pools(job)))
-        finish = forecast.finish_after_upstream(snapshot, slots, all_wait_until, last_waits_until, self._now)
-        if finish and not job.running:
-            return finish + self._boot_seconds(job)
-        return finish
+            return finish_on(len(job.running))
+        without_buying = finish_on(self._slots(job, may_buy=False))
+        if job.deadline is None or without_buying is None:
+            return without_buying
+        # Dedicated nodes are bought only as late as the deadline allows.
+        soonest = finish_on(self._slots(job, may_buy=True)) or math.inf
+        return max(soonest, min(without_buying, forecast.latest_planned_end(snapshot, job.deadline, boot)))
+
+    def _slots(self, job: Job, may_buy: bool) -> int:
+        return int(min(job.whole_snapshot().max_running, self._pools_slots(job, may_buy)))
+
+    def _pools_slots(self, job: Job, may_buy: bool) -> int:
+        capacities = filter(None, map(self._capacity_of, _pools_of(job)))
+        return sum(forecast.slots_to_be_had(capacity, job.task.base_request, may_buy) for capacity in capacities)
 
     def _boot_seconds(self, job: Job) -> float:
-        pools = [pool_state.pool for pool_state in job.pool_states.values() if pool_state.pool]
-        return min((self._pace.boot_in(pool.status) if pool.traits.boots else 0.0 for pool in pools), default=0.0)
+        boots = (self._pace.boot_in(pool.status) if pool.traits.boots else 0.0 for pool in _pools_of(job))
+        return min(boots, default=0.0)
 
 
-def _slots_in_pools(job: Job) -> int:
-    pools = (pool_state.pool for pool_state in job.pool_states.values() if pool_state.pool and pool_state.pool.node.cpu)
-    return sum(pool.spec.node_limit * Packing(pool.node).per_node(job.task.base_request) for pool in pools)
+def _pools_of(job: Job) -> list[Pool]:
+    return [pool_state.pool for pool_state in job.pool_states.values() if pool_state.pool]

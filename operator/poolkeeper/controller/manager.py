@@ -44,15 +44,9 @@ class Manager:
         self._sharing = Sharing(cluster, context, uids.find, limits.keeps_records)
         self._table = JobTable(context, providers, uids, self._sharing)
         secrets = Secrets(cluster, 2 * context.pace.poll)
+        self._plans = Plans(self._table, self._sharing, context)
         self._shared = LoopContext(
-            context,
-            providers,
-            self._table,
-            uids,
-            secrets,
-            PassThrottle(),
-            Plans(self._table, self._sharing, context),
-            self._sharing,
+            context, providers, self._table, uids, secrets, PassThrottle(), self._plans, self._sharing
         )
         self._tracking = TrackingContext(cluster, context.clock, limits, self._on_change, self._replace)
         self._loops: dict[tuple[str, str], PoolLoop] = {}
@@ -107,7 +101,7 @@ class Manager:
     def _add(self, kind: str, body: Body) -> None:
         tracked: TrackedPool | TrackedJob | TrackedQuota
         if kind == names.JOB_KIND:
-            tracked = TrackedJob(body, self._tracking)
+            tracked = TrackedJob(body, self._tracking, self._plans.estimate_finish)
         elif kind == names.QUOTA_KIND:
             tracked = TrackedQuota(body, self._tracking)
         else:

@@ -14,6 +14,7 @@ from poolkeeper.controller.sharing import Sharing
 from poolkeeper.controller.tracked_job import TrackedJob
 from poolkeeper.jobs.admission import UNCHECKED
 from poolkeeper.jobs.job import Job
+from poolkeeper.jobs.pool import Pool
 from poolkeeper.jobs.pool_state import JobPoolState
 from poolkeeper.jobs.snapshot import JobSnapshot, PlannedSlots, Rank
 from poolkeeper.planning import planner
@@ -69,6 +70,16 @@ class Plans:
     def withdraw(self, namespace: str, pool_name: str) -> None:
         self._pools.pop((namespace, pool_name), None)
 
+    def estimate_finish(self, tracked: TrackedJob) -> float | None:
+        return self._forecasts(self._clock.now()).finish_of(tracked)
+
+    def _forecasts(self, now: float) -> Forecasts:
+        return Forecasts(self._table.dependencies, self._capacity_of, self._pace, now)
+
+    def _capacity_of(self, pool: Pool) -> PoolCapacity | None:
+        entry = self._pools.get((pool.namespace, pool.name))
+        return entry.capacity if entry else None
+
     def _is_due(self, entry: _PoolEntry) -> bool:
         now = self._clock.steady()
         if now < entry.not_before:
@@ -89,7 +100,7 @@ class Plans:
         queued = [_queued(job, jobs[job], entries) for job in ordered]
         use_by_owner = self._sharing.of(asking.capacity.pool.namespace).use_by_owner()
         plan = planner.plan(QueueSnapshot(queued, capacities, self._pace, use_by_owner), now)
-        forecasts = Forecasts(self._table.dependencies, self._pace, now)
+        forecasts = self._forecasts(now)
         changed_pools: set[str] = set()
         for job, job_plan in zip(ordered, plan.jobs, strict=True):
             changed_pools.update(_apply(jobs[job], job, job_plan, entries))

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import datetime
 from types import MappingProxyType
 from typing import NamedTuple
@@ -28,7 +28,6 @@ from poolkeeper.jobs.records import Records
 from poolkeeper.jobs.reruns import RerunPlan
 from poolkeeper.jobs.snapshot import JobRef
 from poolkeeper.planning.deadlines import Forecast
-from poolkeeper.planning.forecast import seconds_left
 from poolkeeper.planning.snapshot import JobMemory
 
 # A forecast that moves by less than this fraction of the time left is not worth a write.
@@ -78,7 +77,10 @@ def _stored_logs(status: Body, first_pool: str) -> dict[str, str | None]:
 class TrackedJob(Tracked):
     """Holds one ArrayJob's spec and its `Job`, and writes its conditions, status and ledger."""
 
-    def __init__(self, body: Body, tracking: TrackingContext) -> None:
+    def __init__(
+        self, body: Body, tracking: TrackingContext, estimate_finish: "Callable[[TrackedJob], float | None]"
+    ) -> None:
+        self._estimate_finish = estimate_finish
         self.spec: JobSpec | None = None
         self.spec_error: Cause | None = None
         # The GitOps tool that would create the job again, if any.
@@ -439,12 +441,11 @@ class TrackedJob(Tracked):
         self._estimated_finish = finish
         return True
 
-    def _estimate_from_running_tasks(self, job: Job) -> None:
-        """Estimate the finish of a job without a deadline. This is done only for a status that is written anyway."""
-        now = self.clock.now()
-        will_stop = job.waiting or job.spec.suspend or job.funds.falls_short
-        seconds = None if will_stop else seconds_left(job.whole_snapshot(), len(job.running), now)
-        self._update_estimate(None if seconds is None else now + seconds, now)
+    def _estimate_without_deadline(self, job: Job) -> None:
+        """This is done only for a status that is written anyway, so a job that makes no progress gets no estimate."""
+        is_between_tasks = bool(job.waiting) and job.ledger.started_at is not None
+        is_under_way = not job.over and (bool(job.running) or is_between_tasks)
+        self._update_estimate(self._estimate_finish(self) if is_under_way else None, self.clock.now())
 
     def _report_deadline(self, job: Job, forecast: Forecast | None, now: float) -> None:
         if job.deadline is not None:
@@ -471,8 +472,11 @@ class TrackedJob(Tracked):
             return Cause(
                 Reason.PROJECTED_LATE, "the rest of the job will cost more than its maxCost leaves; raise maxCost"
             )
-        if forecast and forecast.late and forecast.finish is None and job.waiting:
+        if forecast and forecast.is_behind_cap:
             return Cause(Reason.PROJECTED_LATE, "an upstream job will stop at its maxCost or its budget; raise that")
+        if forecast and forecast.late and forecast.finish is None and job.waiting:
+            advice = "give the pool a spot fallback, and with ForDeadlines give each upstream job a deadline too"
+            return Cause(Reason.PROJECTED_LATE, f"no nodes can be had for the job or one that it waits for; {advice}")
         if forecast and forecast.late and job.limits.slots_cause:
             return Cause(Reason.PROJECTED_LATE, f"the job won't finish in time: {job.limits.slots_cause.message}")
         if forecast and forecast.late:
@@ -501,7 +505,7 @@ class TrackedJob(Tracked):
             phase = "Failed" if self.holds(ConditionType.FAILED) else self.stored.get("phase", "Queued")
             return self.stored | {"phase": phase, "observedGeneration": self.generation, "conditions": conditions}
         if job.deadline is None:
-            self._estimate_from_running_tasks(job)
+            self._estimate_without_deadline(job)
         status = job_status.describe(job)
         status.observed_generation = self._observed_generation
         status.logs = next(filter(None, map(self.logs.get, job.pool_states)), None)

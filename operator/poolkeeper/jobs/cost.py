@@ -155,6 +155,10 @@ class JobAccount:
         """The cores that these tries booked when they started, which an edit may have changed since."""
         return sum(running.request.cores for index in indexes if (running := self._running.get(index)))
 
+    def seen_running_until(self, index: int) -> float:
+        running = self._running.get(index)
+        return running.charged_until if running else 0.0
+
     def start_try(self, pool: Pool, index: int, request: Resources, place: Place, started: float) -> None:
         known = self._running.get(index)
         if known and known.started == started:

@@ -431,7 +431,7 @@ class Job(JobProgress):
             self._set_provider_state(share, assignment.provider_state)
 
     def apply_event(self, pool: Pool, task_event: TaskEvent, now: float) -> None:
-        """Applies a task event. `now` serves as the end time of a stopped try, since no backend reports one."""
+        """Applies a task event. `now` serves as the end time of a stopped try, unless the backend gives one."""
         share = self.ledger.shares.get(pool.uid)
         match task_event:
             case Ended():
@@ -447,7 +447,7 @@ class Job(JobProgress):
             case Requeued():
                 self._record_requeued(task_event.tasks)
             case Returned() if share:
-                self._give_back(share, task_event.tasks, now)
+                self._give_back(share, task_event.tasks, task_event.at or now)
             case ProviderStateChanged() if share:
                 self._set_provider_state(share, task_event.provider_state)
             case Waiting():

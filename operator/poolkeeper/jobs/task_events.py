@@ -138,6 +138,8 @@ class Returned(NamedTuple):
     """The backend no longer holds these tasks, and has no result for them. They run again without using a retry."""
 
     tasks: AbstractBitMap
+    # When their tries stopped, if that was not just now.
+    at: float | None = None
 
 
 class ProviderStateChanged(NamedTuple):

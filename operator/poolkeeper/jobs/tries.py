@@ -151,7 +151,8 @@ class Tries:
         stopped = Ended(index, self._ledger.failures.get(index) + 1, Outcome.STOPPED)
         # A pool that bills whole nodes reports a try long after it has stopped.
         if (pool := pool_state.pool) and now is not None and pool.traits.billing is not Billing.OWN_NODES:
-            stopped = stopped._replace(seconds=max(0.0, now - started))
+            ended = max(now, started, self.account.seen_running_until(index))
+            stopped = stopped._replace(seconds=ended - started)
             request = self.booked(pool, task, stopped)
             self._add_record(pool, request, stopped, item, started)
             self._charge(pool, request, stopped, stopped.seconds)

@@ -32,6 +32,8 @@ class Forecast(NamedTuple):
 
     finish: float | None
     late: bool
+    # The job waits for another job that will stop at its cap.
+    is_behind_cap: bool = False
 
 
 class NodeLimits(NamedTuple):

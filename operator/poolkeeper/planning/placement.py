@@ -89,9 +89,12 @@ def _first_that_admits(available: dict[Slice, SliceAvailability], request: Resou
     return None
 
 
-def is_fragmented(snapshots: Iterable[JobSnapshot], slices: Sequence[Slice], most_slices: int) -> bool:
-    """Whether one more slice would help: a waiting task fits in none of these, though it may fit in their sum."""
-    if not 0 < len(slices) < most_slices:
+def is_fragmented(snapshots: Iterable[JobSnapshot], slices: Sequence[Slice]) -> bool:
+    """Whether one more slice would help: a waiting task fits in none of these, though it may fit in their sum.
+
+    That holds at `maxNodes` too, or the pool would shrink there, and grow again in the next pass.
+    """
+    if not slices:
         return False
     requests = {snapshot.task.base_request for snapshot in snapshots if snapshot.free_slots}
     return any(not any(request.fits(candidate.free) for candidate in slices) for request in requests)

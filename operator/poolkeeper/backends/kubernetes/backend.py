@@ -43,6 +43,8 @@ LOGS_COMMAND_PREFIX = "kubectl logs "
 _DEFAULT_NODE = Resources(4000, UNLIMITED, 0)
 # Seconds between passes while something can change through time alone, with no event from the watch.
 _RECHECK_SECONDS = 1.0
+# In a long wait, those seconds grow to this share of the time since a pod last changed, up to one poll.
+_RECHECK_SHARE = 0.1
 # During a shortage, spot is tried again after this many times as long as a try may wait for it.
 _SPOT_RETRY_FACTOR = 3
 
@@ -76,11 +78,16 @@ class PodBackend:
         # The jobs that were last reported as waiting. Their cause is cleared when the wait ends.
         self._shown_waits: set[JobRef] = set()
         self._wake_timer: asyncio.TimerHandle | None = None
-        watch.listeners[pool.name] = host.wake
+        self._pods_changed_at = context.clock.steady()
+        watch.listeners[pool.name] = self._on_pods_changed
         status = pool.status
         dedicated = status.target_dedicated_nodes
         spot = min(status.target_nodes, pool.spec.node_limit - dedicated) if pool.spec.on_spot else 0
         self._budget.resize(spot, dedicated)
+
+    def _on_pods_changed(self) -> None:
+        self._pods_changed_at = self._context.clock.steady()
+        self._host.wake()
 
     async def node_size(self) -> Resources:
         return stated_node_size(self._pool.spec)
@@ -200,7 +207,8 @@ class PodBackend:
         is_waiting = self._waits or self._follower.is_waiting or observation.spot_missing or self._problem
         wait = self._follower.until_next_timeout()
         if is_waiting:
-            wait = min(wait, _RECHECK_SECONDS)
+            quiet_for = self._context.clock.steady() - self._pods_changed_at
+            wait = min(wait, max(_RECHECK_SECONDS, min(_RECHECK_SHARE * quiet_for, self._context.pace.poll)))
         if self._wake_timer:
             self._wake_timer.cancel()
         if math.isfinite(wait):

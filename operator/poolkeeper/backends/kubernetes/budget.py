@@ -130,7 +130,7 @@ class PodBudget:
             if not booked.finds_no_node:
                 requested = requested.plus(booked.try_spec.request)
         slices = [self._slice(number) for number in self.open]
-        fragmented = is_fragmented(snapshots, slices, self._pool.spec.node_limit)
+        fragmented = is_fragmented(snapshots, slices)
         nodes = PoolNodes(spot=spot, dedicated=dedicated)
         draining = spot.draining + dedicated.draining
         return Observation(Packing(self._pool.node), nodes, draining, requested, fragmented, spot_missing)

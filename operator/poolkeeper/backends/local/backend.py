@@ -53,7 +53,7 @@ class LocalBackend:
         self._clock = context.clock
         self._accounts = context.accounts
         self.conditions: Mapping[ConditionType, Cause] = {}
-        self._recovery = Recovery(state_dir, host)
+        self._recovery = Recovery(state_dir, host, context.clock)
         self._tries: dict[ProcessTry, asyncio.Task[None]] = {}
         self._engine_watch = EngineWatch(pool, host.wake)
         self._starts_tasks = False
@@ -301,8 +301,10 @@ class LocalBackend:
         self._recovery.forget(snapshot.job)
         if erase or may_have_leftovers:
             self._state_dir.hold()
-            folder = JobFolder(self._state_dir.path, snapshot.job.uid)
-            await asyncio.to_thread(folder.erase if erase else folder.end_leftovers)
+        if may_have_leftovers:
+            await self._recovery.end_unwatched_tries(snapshot)
+        if erase:
+            await asyncio.to_thread(JobFolder(self._state_dir.path, snapshot.job.uid).erase)
         return True
 
     async def release(self) -> bool:

@@ -14,9 +14,9 @@ import os
 import shutil
 import stat
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyroaring import BitMap
 
@@ -27,6 +27,14 @@ from poolkeeper.jobs.task_events import Ended, Outcome, Place
 
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 _PER_FOLDER = 1000
+
+
+class StoppedTry(NamedTuple):
+    """A try that has no result, and no longer runs."""
+
+    started: float
+    # The last time at which the journal knows it to have run.
+    ran_until: float
 
 
 def _output_folder(rerun: int) -> str:
@@ -119,6 +127,11 @@ class JobFolder:
         measures = (result.peak_memory, place.node, place.request, place.started)
         self._append(["ended", self._run, result.task, result.attempt, *details, *measures])
 
+    def record_stop(self, index: int, ran_until: float) -> None:
+        """The entry serves only the job's cost, so a full disk must not keep the try from being stopped."""
+        with contextlib.suppress(OSError):
+            self._append(["stopped", index, ran_until])
+
     def record_container(self, name: str, program: str) -> None:
         self.path.mkdir(0o700, parents=True, exist_ok=True)
         (self.path / "containers").mkdir(exist_ok=True)
@@ -164,6 +177,21 @@ class JobFolder:
                     place = Place(node, "Dedicated", request and Resources(*request), started)
                     yield Ended(index, attempt, Outcome(outcome), seconds, exit_code, message, place, peak)
 
+    def stopped_tries(self) -> dict[int, StoppedTry]:
+        """Returns, by index, the tasks whose last try in this run was stopped."""
+        started: dict[int, float] = {}
+        stopped: dict[int, StoppedTry] = {}
+        for entry in self._entries():
+            match entry:
+                case ["started", index, _, at, run] if run == self._run:
+                    started[index] = at
+                    stopped.pop(index, None)
+                case ["ended", _, index, *_]:
+                    started.pop(index, None)
+                case ["stopped", index, ran_until] if index in started:
+                    stopped[index] = StoppedTry(started.pop(index), ran_until)
+        return stopped
+
     def _tries(self) -> Iterator[tuple[RunId, list[int]]]:
         for entry in self._entries():
             match entry:
@@ -182,17 +210,29 @@ class JobFolder:
         if self._rerun and _read_run(self._run) not in self.runs():
             _remove_tree(self.path / _output_folder(self._rerun))
 
-    def end_leftovers(self) -> None:
-        """End the job's processes and containers that no operator is watching."""
-        self.remove_containers()
+    def _unfinished(self) -> dict[int, tuple[int, float]]:
+        """Returns the pid and start time of each try whose end the journal doesn't have, by index."""
         unfinished: dict[int, tuple[int, float]] = {}
         for entry in self._entries():
             match entry:
                 case ["started", index, pid, started, *_]:
                     unfinished[index] = (pid, started)
-                case ["ended", _, index, *_]:
+                case ["ended", _, index, *_] | ["stopped", index, *_]:
                     unfinished.pop(index, None)
+        return unfinished
+
+    def _kill(self, unfinished: Mapping[int, tuple[int, float]]) -> None:
+        self.remove_containers()
         processes.end_job(self._uid, dict(unfinished.values()))
+
+    def end_leftovers(self, now: float) -> None:
+        """Ends the job's processes and containers that no operator is watching, and records that they have stopped."""
+        unfinished = self._unfinished()
+        running = {index for index, (pid, started) in unfinished.items() if processes.is_running(pid, started)}
+        self._kill(unfinished)
+        for index, (_, started) in unfinished.items():
+            self.record_stop(index, now if index in running else started)
+        self.close()
 
     def close(self) -> None:
         journal = self._journal
@@ -201,7 +241,7 @@ class JobFolder:
             os.close(journal)
 
     def erase(self) -> None:
-        self.end_leftovers()
+        self._kill(self._unfinished())
         _remove_tree(self.path)
 
 

@@ -28,15 +28,19 @@ def group_exists(pid: int) -> bool:
     return True
 
 
+def is_running(pid: int, started: float) -> bool:
+    """Whether the process that began at `started` is still there. A pid may be reused, but not with the same time."""
+    try:
+        process = psutil.Process(pid)
+        return abs(process.create_time() - started) < _START_TIME_TOLERANCE and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
 def end_job(job_uid: str, started: Mapping[int, float]) -> None:
     """Kill a job's processes, and wait until they are gone. `started` holds its tries' start times, by pid."""
-
-    def was_recorded(pid: int) -> bool:
-        # A pid may be reused, but not with the same start time.
-        return pid in started and abs(psutil.Process(pid).create_time() - started[pid]) < _START_TIME_TOLERANCE
-
     mark = f"{MARKER}={job_uid}".encode()
-    _kill_all(lambda pid: was_recorded(pid) or mark in _variables(pid))
+    _kill_all(lambda pid: (pid in started and is_running(pid, started[pid])) or mark in _variables(pid))
 
 
 def end_jobs(job_uids: Iterable[str]) -> None:

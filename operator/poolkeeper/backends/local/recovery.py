@@ -5,13 +5,16 @@ import contextlib
 import os
 from collections.abc import Collection, Sequence
 
+from pyroaring import BitMap
+
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.backends.history import RunHistory
 from poolkeeper.backends.local.folder import JobFolder
 from poolkeeper.backends.local.state_dir import StateDir
 from poolkeeper.backends.protocol import Host
+from poolkeeper.clock import Clock
 from poolkeeper.jobs.snapshot import JobRef, JobSnapshot
-from poolkeeper.jobs.task_events import Returned
+from poolkeeper.jobs.task_events import Place, Returned, Started
 
 # While a long journal is replayed, the event loop gets a turn after this many results.
 _RESULTS_PER_YIELD = 10_000
@@ -20,7 +23,8 @@ _RESULTS_PER_YIELD = 10_000
 class Recovery:
     """Ends a job's leftover processes and replays its journal, before one pool starts any task of that job."""
 
-    def __init__(self, state_dir: StateDir, host: Host) -> None:
+    def __init__(self, state_dir: StateDir, host: Host, clock: Clock) -> None:
+        self._clock = clock
         self._state_dir = state_dir.path
         self._watchers = state_dir.watchers
         self._host = host
@@ -72,16 +76,31 @@ class Recovery:
                 self._host.report(job, result)
                 if count % _RESULTS_PER_YIELD == 0:
                     await asyncio.sleep(0)
+            await self._report_stopped_tries(snapshot, folder)
         except OSError as error:
             raise _unreadable(folder, error) from None
         self._host.report(job, Returned(snapshot.submitted))
         self._watch(job, folder)
 
+    async def end_unwatched_tries(self, snapshot: JobSnapshot) -> None:
+        """Ends what is left of a job that is withdrawn before any pool has taken it over."""
+        folder = self._folder_of(snapshot.job)
+        await self._end_leftovers(snapshot.job, folder)
+        await self._report_stopped_tries(snapshot, folder)
+
+    async def _report_stopped_tries(self, snapshot: JobSnapshot, folder: JobFolder) -> None:
+        """Reports the tries that the earlier operator left without a result, so that they are recorded and paid for."""
+        stopped = await asyncio.to_thread(folder.stopped_tries) if snapshot.submitted else {}
+        for index, tried in stopped.items():
+            if index in snapshot.submitted:
+                started = Started(index, tried.started, Place(capacity="Dedicated"))
+                self._host.report(snapshot.job, started, Returned(BitMap([index]), tried.ran_until))
+
     async def _end_leftovers(self, job: JobRef, folder: JobFolder) -> None:
         """Holds the lock, or another pool could start the job's tasks while this one still looks for processes."""
         async with self._cleanup_lock:
             if not self.is_watched(job):
-                await asyncio.to_thread(folder.end_leftovers)
+                await asyncio.to_thread(folder.end_leftovers, self._clock.now())
 
     async def _drop_lost_output(self, job: JobRef, folder: JobFolder) -> None:
         """Does nothing once another pool has taken the job over, since that pool's tasks may be writing output."""

@@ -44,5 +44,5 @@ class Slices:
         self.resize(len(self.open))
         counts = NodeCounts(usable=len(self.open), draining=len(self._all) - len(self.open))
         nodes = PoolNodes(dedicated=counts)
-        fragmented = is_fragmented(snapshots, self.open, self._pool.spec.node_limit)
+        fragmented = is_fragmented(snapshots, self.open)
         return Observation(Packing(self._pool.node), nodes, counts.draining, booked, fragmented)

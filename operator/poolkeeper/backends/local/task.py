@@ -70,12 +70,19 @@ class ProcessTry:
             self.stop()
             raise
         finally:
-            _, status, usage = await loop.run_in_executor(waiters, os.wait4, process.pid, 0)
-            code = os.waitstatus_to_exitcode(status)
-            process.returncode = code
+            code = await self._wait(process, waiters)
             await self._clean_up(process.pid)
+        result = self._result(code, started)
+        if result is None:
+            self._folder.record_stop(index, self._clock.now())
+        return result
+
+    async def _wait(self, process: "subprocess.Popen[bytes]", waiters: Executor) -> int:
+        """Returns the exit code. `Popen.wait` would not say how much memory the process took."""
+        _, status, usage = await asyncio.get_running_loop().run_in_executor(waiters, os.wait4, process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
         self._peak_memory = max(self._peak_memory, memory.peak_at_exit(usage))
-        return self._result(code, started)
+        return process.returncode
 
     def _result(self, code: int, started: float) -> Ended | None:
         outcome = Outcome.ERROR if code else Outcome.SUCCEEDED
