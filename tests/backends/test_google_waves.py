@@ -29,9 +29,7 @@ from tests.support.builders import end, make_job, make_pool, report
 
 POOL = make_pool("google", maxNodes=3)
 PACKING = packing_of(POOL)
-TWO_VMS_A_WAVE = SimpleNamespace(
-    allowed=lambda *_: 2, reserve=lambda *_: None, is_shared=False, is_awaited=lambda _: False
-)
+TWO_VMS_A_WAVE = SimpleNamespace(allowed=lambda *_: 2, reserve=lambda *_: None, is_shared=False)
 
 
 def waves_of(job):

@@ -7,6 +7,7 @@ import os
 import random
 import shutil
 from collections import Counter
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
@@ -23,12 +24,14 @@ from tests.support.cluster import (
     without_containers,
 )
 from tests.support.proxy import Proxy
+from tests.support.shifted_calendar import DAYS_FILE_VARIABLE
 
 pytestmark = pytest.mark.long
 
 KILLS = int(os.environ.get("CHAOS_KILLS", "6"))
 SEED = int(os.environ.get("CHAOS_SEED", "1"))
 OWNERS = (None, "user-a", "user-b")
+PRICES = {"spot": 36, "dedicated": 72}
 
 # The lock is held by every process of a try, so a second try that finds it taken has started too soon.
 SCRIPT = """
@@ -67,6 +70,24 @@ class Run:
         assert not repeats, f"{self.log.name}: recorded successes ran again"
 
 
+class Calendar:
+    """The operator's calendar, which begins at noon on the last day of next month."""
+
+    def __init__(self, file):
+        now = datetime.now(UTC)
+        second_month = (now.replace(day=1, hour=12) + timedelta(days=63)).replace(day=1)
+        last_day = second_month - timedelta(days=1)
+        self.months = [f"{day:%Y-%m}" for day in (last_day, second_month)]
+        self.env = {DAYS_FILE_VARIABLE: str(file)}
+        self._file, self._days = file, (last_day - now) / timedelta(days=1)
+        file.write_text(str(self._days))
+
+    def end_month(self):
+        draft = self._file.with_suffix(".draft")
+        draft.write_text(str(self._days + 1))
+        draft.replace(self._file)
+
+
 class Chaos:
     def __init__(self, kube, operator, proxy, folder, backends):
         self.backends = backends
@@ -81,7 +102,7 @@ class Chaos:
         pools = {body["metadata"]["name"] for body in await self.kube.list(POOL)}
         jobs = {body["metadata"]["name"]: body for body in await self.kube.list(JOB)}
         for backend in set(self.backends) - pools:
-            await self.kube.pool(backend, name=backend, **without_containers(backend))
+            await self.kube.pool(backend, name=backend, prices=PRICES, **without_containers(backend))
         for backend, name in self.jobs:
             if name not in jobs:
                 self.current.pop(name, None)
@@ -174,6 +195,21 @@ class Chaos:
         return not self.current
 
 
+async def budget_agrees_with_usage(kube, months):
+    """Each month's spend is counted once, and the budget has started again."""
+    by_month, status = Counter(), {}
+
+    async def agrees():
+        by_month.clear()
+        for day, packed in usage.packed_days(await kube.list(USAGE)).items():
+            by_month[day[:7]] += sum(row.cost for row in usage.unpack_rows(packed))
+        status.update(await kube.status(QUOTA, "budget"))
+        shown = dict(zip(months, (status.get("previousPeriod"), status.get("spent")), strict=True))
+        return shown == pytest.approx(dict(by_month), rel=0.001) and all(by_month.values())
+
+    await eventually(agrees, lambda: f"the usage has {by_month}, and the budget {status}")
+
+
 @pytest.fixture
 def backends():
     return SANDBOX_BACKENDS
@@ -187,18 +223,23 @@ async def test_nothing_is_lost_repeated_or_leaked(kube, operator, azure, google,
         cloud.hang_rate = 0.002
     limits = {"selector": {"matchLabels": {names.OWNER_ANNOTATION: "user-a"}}, "maxCores": 6}
     await kube.create(QUOTA, "quota", limits)
+    await kube.create(QUOTA, "budget", {"budget": {"amount": 10**6, "period": "Month"}})
+    calendar = Calendar(tmp_path / "days")
     async with Proxy(kube.sandbox.control_plane, tmp_path / "kubeconfig") as proxy:
         chaos = Chaos(kube, operator, proxy, tmp_path, backends)
         for turn in range(KILLS):
-            await operator.start(KUBECONFIG=str(proxy.kubeconfig))
+            await operator.start(KUBECONFIG=str(proxy.kubeconfig), **calendar.env)
             await chaos.carry_on(chaos.chance.uniform(0.2, 3))
+            if turn == KILLS // 2:
+                calendar.end_month()
             await chaos.strike(turn)
             await chaos.carry_on(chaos.chance.uniform(0, 1.5))
             await operator.kill()
             assert len(azure.pools) <= 1
-    await operator.start()
+    await operator.start(**calendar.env)
     chaos.winding_down = True
     await eventually(chaos.has_wound_down, lambda: f"unfinished: {list(chaos.current)}", patience=240)
+    await budget_agrees_with_usage(kube, calendar.months)
     await kube.empty()
     days = usage.packed_days(await kube.list(USAGE))
     assert len({row.owner for packed in days.values() for row in usage.unpack_rows(packed)}) > 1

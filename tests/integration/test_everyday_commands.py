@@ -30,6 +30,15 @@ async def test_set_changes_and_removes_only_the_named_fields(kube):
     assert await spec_of(kube) == before | changed
 
 
+async def test_a_change_that_the_api_server_refuses_is_explained_in_the_words_of_the_rule(kube):
+    await kube.pool()
+    await kube.job()
+    await kube.succeeded()
+    code, output = await kube.poolkeeper("rerun", "job", "--outputs", "../elsewhere")
+    assert code == 1
+    assert "ArrayJob job was not saved: spec.outputs: outputs is a folder inside the pool's storage" in output, output
+
+
 async def test_the_command_that_a_capped_job_shows_lets_it_finish(kube):
     await kube.pool("azure", prices={"spot": 100, "dedicated": 100})
     await kube.job(maxCost=0.0001, expectedTaskDuration="1m")

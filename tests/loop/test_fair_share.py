@@ -9,7 +9,8 @@ import pytest
 
 from poolkeeper.simulation.cloud import TryOutcome
 from poolkeeper.simulation.trace import Trace
-from tests.support.rig import Rig, clouds, on_virtual_time
+from tests.support.random_lab import on_spot
+from tests.support.rig import Rig, all_backends, clouds, on_virtual_time
 
 HOUR = 3600
 BOOT = 120
@@ -59,7 +60,7 @@ async def three_owners(backend, has_owners, hours, **fields):
         return lab.core_hours()
 
 
-@clouds
+@all_backends
 @pytest.mark.long
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
@@ -122,7 +123,7 @@ async def test_what_a_namespace_does_not_use_of_a_cloud_quota_goes_to_the_rest(b
         assert dict(used) == pytest.approx({"team-a": 5 * 4 * 2, "team-b": 4 * 2}, rel=0.25)
 
 
-@clouds
+@all_backends
 @pytest.mark.parametrize("cores", [1, 4])
 @pytest.mark.parametrize("arrives_after", [700, 2400, 3000])
 @on_virtual_time
@@ -136,18 +137,18 @@ async def test_a_small_job_beside_a_flood_starts_within_one_task_and_a_boot(back
         job = rig.job(owner="user-b", resources={"cpu": cores})
         await rig.succeeded(job)
         (run,) = (run for run in rig.tasks.runs if run.job_uid == job.uid)
-        # The cloud acts every 30 s.
-        assert run.began - submitted <= 600 + BOOT + 60
+        # A cloud acts every 30 s.
+        assert run.began - submitted <= 600 + (BOOT + 60 if rig.is_cloud else 10)
         assert all(run.exit_code == 0 for run in rig.tasks.runs if run.ended)
 
 
-@clouds
+@all_backends
 @pytest.mark.parametrize("trick", ["many small jobs", "short deadline", "no owner"])
 @on_virtual_time
 async def test_no_trick_wins_more_than_one_owner_s_share(backend, trick):
     async with Rig(backend) as rig:
         lab = Lab(rig)
-        rig.pool(maxNodes=4, spot={"fallback": "ForDeadlines", "maxDedicatedNodes": 1})
+        rig.pool(maxNodes=4, **on_spot(backend, {"fallback": "ForDeadlines", "maxDedicatedNodes": 1}))
         if trick == "short deadline":
             lab.submit("other", 4, 900, owner="user-b", finishWithin="1m")
         else:
@@ -229,7 +230,9 @@ async def test_a_low_guess_does_not_hold_google_vms_for_days(newcomer_in):
         rig.job("flood", owner="user-a", count=50_000, expectedTaskDuration="5s")
         await asyncio.sleep(600)
         job = rig.job(namespace=newcomer_in, owner="user-b")
-        await rig.until(lambda: rig.status(job).get("running"), patience=2 * 1200)
+        await rig.until(lambda: rig.status(job).get("running"), patience=1200 + BOOT + 60)
+        await asyncio.sleep(4 * HOUR)
+        assert all(run.exit_code == 0 for run in rig.tasks.runs if run.ended)
 
 
 @pytest.mark.long

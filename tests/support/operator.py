@@ -1,7 +1,12 @@
 """The operator of a sandbox, which a test can stop, kill and start with other settings."""
 
 import contextlib
+import os
 import signal
+import sys
+
+from poolkeeper.sandbox.service import Service
+from tests.support import shifted_calendar
 
 
 class Operator:
@@ -21,6 +26,9 @@ class Operator:
             return
         await self.stop()
         self._service, self._env = self._sandbox.operator(env), env
+        if shifted_calendar.DAYS_FILE_VARIABLE in env:
+            argv = [sys.executable, "-P", shifted_calendar.__file__, "run"]
+            self._service = Service(argv, self.log, os.environ | self._sandbox.env | env)
         await self._sandbox.start_operator(self._service)
 
     @contextlib.asynccontextmanager

@@ -1,6 +1,7 @@
 """The Kubernetes API, as far as a backend may reach it."""
 
 import contextlib
+import re
 from collections.abc import AsyncIterator, Iterator
 from typing import Any, Protocol
 
@@ -16,14 +17,22 @@ BAD_REQUEST = 400
 FORBIDDEN = 403
 NOT_FOUND = 404
 CONFLICT = 409
+INVALID = 422
 _PAGE_SIZE = "500"
+_INVALID_OBJECT = re.compile(r'(?P<kind>\w+)\S* "(?P<name>[^"]*)" is invalid: \[?(?P<causes>.*?)\]?', re.DOTALL)
+# For a broken rule of a CRD, the server puts the type of the value before the rule's own message.
+_TYPE_OF_VALUE = re.compile(r'Invalid value: ("(object|string|integer|number|boolean|array|null)": )?')
 
 
 class ApiError(Problem):
     """The Kubernetes API server answered a request with an error status."""
 
     def __init__(self, status: int, message: str) -> None:
-        super().__init__(Reason.KUBERNETES_UNAVAILABLE, f"the Kubernetes API answered {status}: {message}")
+        if status == INVALID and (refusal := _INVALID_OBJECT.fullmatch(message)):
+            causes = _TYPE_OF_VALUE.sub("", refusal["causes"])
+            super().__init__(Reason.INVALID_SPEC, f"{refusal['kind']} {refusal['name']} was not saved: {causes}")
+        else:
+            super().__init__(Reason.KUBERNETES_UNAVAILABLE, f"the Kubernetes API answered {status}: {message}")
         self.status = status
         self.said = message
 

@@ -42,9 +42,6 @@ class QuotaLimiter(Protocol):
     def is_shared(self) -> bool:
         """Whether a pool of another namespace uses the project too."""
 
-    def is_awaited(self, now: float) -> bool:
-        """Whether a pool of another namespace waits for quota."""
-
     def allowed(self, snapshot: JobSnapshot, vm_class: VmClass, now: float) -> int:
         """How many VMs the quota lets the job's next wave have."""
 
@@ -185,7 +182,6 @@ class Budget:
             if pending:
                 self._plan_waves(jobs, pending, held, target, now)
         newcomers.make_room(jobs)
-        newcomers.end_overdue_waves(jobs, self._quota.is_awaited(now), self._longest_wave, now)
         self._cancel_blocking_waves(jobs, held, target, now)
         for job in jobs:
             if job.has_waves:
@@ -228,7 +224,7 @@ class Budget:
                     if limits is None:
                         break
                     if allowed <= room or target.nodes >= self._pool.spec.node_limit or job.snapshot.is_held_by_quota:
-                        limits = self._with_way_in(limits, jobs, durations.get(job), target)
+                        limits = self._with_way_in(limits, job, jobs, durations.get(job), target)
                     wave = replace(waves.next_wave(job, packing, limits, now), machine=WaveMachine.of(self._pool))
                     if not job.snapshot.planned:
                         # With several pools a wave takes only its share, and the other tasks have waited just as long.
@@ -265,17 +261,28 @@ class Budget:
         return replace(limits, max_tasks=max_tasks)
 
     def _with_way_in(
-        self, limits: waves.WaveLimits, jobs: Sequence[JobWaves], duration: TaskDuration | None, target: Target
+        self,
+        limits: waves.WaveLimits,
+        job: JobWaves,
+        jobs: Sequence[JobWaves],
+        duration: TaskDuration | None,
+        target: Target,
     ) -> waves.WaveLimits:
-        """Make this wave a short one on one VM, if a newcomer would otherwise have to wait for a long wave."""
+        """Limit a wave that fills the pool. It becomes a short one on one VM, if a newcomer has no other way in."""
         pool = self._pool
         is_shared = pool.recent_owners > 1 or self._quota.is_shared
-        if not (limits.rounds and duration and (is_shared or pool.recent_owners)) or google_of(pool.spec).wave_duration:
+        if not (limits.rounds and duration) or google_of(pool.spec).wave_duration:
+            return limits
+        is_guessed = newcomers.is_guessed(job.snapshot)
+        rounds = min(limits.rounds, newcomers.rounds_on_a_guess(is_shared)) if is_guessed else limits.rounds
+        limits = replace(limits, rounds=rounds)
+        if not (is_shared or pool.recent_owners):
             return limits
         seconds = newcomers.short_wave_seconds(self._pace.boot_in(pool.status), target.nodes, is_shared)
-        if limits.rounds <= duration.rounds_in(seconds) or newcomers.has_short_wave(jobs, seconds):
+        short_rounds = 1 if is_guessed else duration.rounds_in(seconds)
+        if rounds <= short_rounds or newcomers.has_short_wave(jobs, seconds):
             return limits
-        return replace(limits, nodes=1, rounds=duration.rounds_in(seconds))
+        return replace(limits, nodes=1, rounds=short_rounds)
 
     def _affordable(self, job: JobWaves, vm_class: VmClass) -> float:
         """How many more tasks `maxCost` lets the job put on VMs of this class.

@@ -7,14 +7,16 @@ import math
 from collections.abc import Sequence
 
 from poolkeeper.backends.google.job_waves import JobWaves
+from poolkeeper.jobs.snapshot import JobSnapshot
+from poolkeeper.planning import tuning
 from poolkeeper.planning.run_times import typical_seconds
 
 # However short the tasks, the short wave spends at most a third of its time on its boot.
 _SHORTEST_WAVE_BOOTS = 2
 # While only one owner is known, the short wave's boots may take about this share of the pool's time.
 _MOST_LOST_WHILE_ALONE = 0.05
-# A wave is overdue once it has lasted this many times `waveDuration`, or has that much work queued.
-_OVERDUE_FACTOR = 2
+# While only one owner is known, a wave that is sized by a guess takes at most this many tasks for each slot.
+_MOST_ROUNDS_ON_A_GUESS = 12
 
 
 def short_wave_seconds(boot: float, nodes: int, is_shared: bool) -> float:
@@ -24,11 +26,25 @@ def short_wave_seconds(boot: float, nodes: int, is_shared: bool) -> float:
     return max(shortest, boot / (_MOST_LOST_WHILE_ALONE * max(1, nodes)) - boot)
 
 
+def is_guessed(snapshot: JobSnapshot) -> bool:
+    """Whether too few tasks have finished to say how long they take.
+
+    A wave can't be taken back, so one that is sized by far too low a guess would hold its VMs for days.
+    """
+    return snapshot.run_times.finished.tasks < tuning.GUESS_WEIGHT
+
+
+def rounds_on_a_guess(is_shared: bool) -> int:
+    return 1 if is_shared else _MOST_ROUNDS_ON_A_GUESS
+
+
 def has_short_wave(jobs: Sequence[JobWaves], seconds: float) -> bool:
     """Whether some wave is in its last round, or has no more than `seconds` of tasks left."""
     for job in jobs:
         if job.has_waves:
-            rounds = max(1, seconds // (typical_seconds(job.snapshot) or seconds))
+            rounds = 1.0
+            if not is_guessed(job.snapshot):
+                rounds = max(1, seconds // (typical_seconds(job.snapshot) or seconds))
             if any(len(wave.unreported) <= rounds * wave.parallelism for wave in job.open_and_planned):
                 return True
     return False
@@ -52,36 +68,3 @@ def make_room(jobs: Sequence[JobWaves]) -> None:
             if wave.nodes == 1 and not has_begun and job.slots_in_use > snapshot.fair_slots:
                 job.give_up(state)
                 return
-
-
-def end_overdue_waves(jobs: Sequence[JobWaves], quota_is_awaited: bool, wave_seconds: float, now: float) -> None:
-    """Give up the waves that were sized by far too low an estimate, if they keep others waiting.
-
-    Their running tasks are lost. But otherwise a low `expectedTaskDuration` could hold the pool for days.
-    """
-    longest = _OVERDUE_FACTOR * wave_seconds
-    for job in jobs:
-        snapshot = job.snapshot
-        if not job.states or snapshot.stale or not job.checked_since_restart or snapshot.spec.in_order:
-            continue
-        task_seconds = typical_seconds(snapshot) or 0.0
-        overdue = []
-        for state in job.states.values():
-            wave = state.wave
-            queued_rounds = (len(wave.unreported) - state.undecided_tasks) / wave.parallelism - 1
-            is_too_long = queued_rounds * task_seconds > longest or now - wave.created > longest
-            if is_too_long and queued_rounds >= 1 and state.busy_tasks and not wave.cancelled:
-                overdue.append(state)
-        if overdue and (quota_is_awaited or _keeps_others_waiting(job, jobs)):
-            for state in overdue:
-                job.give_up(state)
-
-
-def _keeps_others_waiting(job: JobWaves, jobs: Sequence[JobWaves]) -> bool:
-    snapshot = job.snapshot
-    if snapshot.is_held_by_quota and job.slots_in_use > snapshot.slots:
-        return True
-    return any(
-        other.slots_wanted and other.snapshot.owner != snapshot.owner and other.snapshot.rank < snapshot.rank
-        for other in jobs
-    )

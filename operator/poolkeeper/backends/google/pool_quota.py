@@ -116,11 +116,6 @@ class PoolQuota:
     def is_shared(self) -> bool:
         return any(usage.namespace != self._usage.namespace for usage in self.region.usages)
 
-    def is_awaited(self, now: float) -> bool:
-        since = now - _PLACE_IN_LINE_POLLS * self._pace.poll
-        others = (usage for usage in self.region.regional_usages if usage.namespace != self._usage.namespace)
-        return any(usage.first_in_line and usage.planned_at >= since for usage in others)
-
     def allowed(self, snapshot: JobSnapshot, vm_class: VmClass, now: float) -> int:
         """How many VMs the quota lets the job's next wave have. If none, record in `waits` why the job waits."""
         configured = google_of(self._pool.spec).quota_limits

@@ -4,14 +4,12 @@ import contextlib
 from collections.abc import Iterator
 
 from poolkeeper.api import names
-from poolkeeper.backends.kube_api import CONFLICT, METADATA, NOT_FOUND, ApiError, Json, KubeApi
+from poolkeeper.backends.kube_api import CONFLICT, INVALID, METADATA, NOT_FOUND, ApiError, Json, KubeApi
 from poolkeeper.backends.kubernetes.pods import Pod, pods_path
 
 # Seconds between SIGTERM and SIGKILL when we end a try, as on a local pool. An eviction gives Kubernetes' usual 30 s.
 GRACE = 5
 _PATCH = "application/strategic-merge-patch+json"
-# The HTTP status for a patch that names another pod's uid.
-_INVALID = 422
 
 
 @contextlib.contextmanager
@@ -19,7 +17,7 @@ def _unless_gone() -> Iterator[None]:
     try:
         yield
     except ApiError as refusal:
-        is_another = refusal.status == CONFLICT or (refusal.status == _INVALID and "metadata.uid" in refusal.said)
+        is_another = refusal.status == CONFLICT or (refusal.status == INVALID and "metadata.uid" in refusal.said)
         if refusal.status != NOT_FOUND and not is_another:
             raise
 
