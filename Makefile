@@ -71,7 +71,7 @@ ifeq ($(shell id -u)$(CONTEXT),0)
 test-cluster:
 	tools/as-test-user.sh make test-cluster
 else
-test-cluster: install
+test-cluster: install .venv/py-tes/.installed
 	$(BIN)/python -m tests.cluster --context='$(CONTEXT)' --address='$(ADDRESS)' --image='$(IMAGE)' $(ARGS)
 endif
 

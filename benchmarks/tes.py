@@ -22,7 +22,8 @@ from tests.support.cluster import JOB, Namespace, eventually
 from tests.support.operator import Operator
 from tests.support.rig import Rig
 from tests.support.storage import storage_for
-from tests.support.tes import FINAL, shell_task, tes_server
+from tests.support.tes import shell_task, tes_server
+from tests.support.tes_schema import FINAL
 
 # At the sandbox's usual speed, the time that this machine takes to start a task would count as minutes.
 _SPEEDUP = 20
@@ -42,7 +43,7 @@ async def served_pool(backend, *flags, **pool_fields):
                 kube = await Namespace(sandbox, "bench").open()
                 await kube.pool(backend, storage=storage_for(backend, kube).spec, prices=_PRICES, **pool_fields)
                 await kube.ready()
-                async with tes_server(kube, Path(folder), "--pool", "pool", *flags) as server:
+                async with tes_server(kube, Path(folder), "--pool", "pool", *flags, checks_replies=False) as server:
                     server.service.log.write_text("")
                     yield kube, server
                     server.service.log.write_text("")

@@ -17,6 +17,7 @@ from poolkeeper.sandbox.sandbox import open_sandbox
 from tests.support.cluster import JOB, Namespace, eventually
 from tests.support.nextflow import nextflow_task
 from tests.support.operator import Operator
+from tests.support.py_tes_calls import make_every_call
 from tests.support.storage import storage_for
 from tests.support.tes import TOKEN, shell_task, tes_server
 
@@ -73,6 +74,11 @@ async def server(kube, storage, tmp_path):
     """The engines' host has the storage mounted at the folder in which the emulator keeps it."""
     async with tes_server(kube, tmp_path, "--pool", "pool", "--gather", "1", "--mount", str(storage.folder)) as server:
         yield server
+
+
+@pytest.mark.parametrize("backend", ["local"], indirect=True)
+async def test_py_tes_makes_every_call_on_a_local_pool(server, storage, task_images):
+    await make_every_call(server, storage, task_images["non-root"], "/work")
 
 
 async def test_nextflows_requests_get_their_files_and_exit_codes(kube, server, storage, backend, task_images):

@@ -5,15 +5,16 @@ import json
 
 import aiohttp
 import pytest
-import requests
 
 from poolkeeper.tes.routes import MAX_BODY_BYTES
 from tests.support.cluster import JOB, QUOTA, condition, eventually
+from tests.support.py_tes_calls import make_every_call
 from tests.support.storage import storage_for
 from tests.support.tes import TOKEN, shell_task, tes_server
 
 pytestmark = pytest.mark.long
 RUN = "poolkeeper.dev/run"
+POOLS = "poolkeeper.dev/pools"
 
 
 @pytest.fixture(params=["google"])
@@ -38,44 +39,8 @@ async def server(kube, storage, tmp_path):
 
 
 @both_clouds
-async def test_py_tes_makes_every_call(server, storage, tasks, tmp_path):
-    # Only `make test-long` installs it.
-    import tes
-
-    url = storage.spec["url"]
-    storage.write("in.txt", "abc\n")
-    upper = tes.Executor("ubuntu", ["tr", "a-z", "A-Z"], stdin=f"{tmp_path}/in", stdout=f"{tmp_path}/out/upper")
-    task = tes.Task(
-        name="upper",
-        inputs=[tes.Input(f"{url}/in.txt", f"{tmp_path}/in"), tes.Input(path=f"{tmp_path}/note", content="private")],
-        outputs=[tes.Output(f"{url}/results/upper.txt", f"{tmp_path}/out/upper")],
-        executors=[upper],
-        tags={"sample": "a"},
-    )
-
-    def use():
-        client = tes.HTTPClient(server.url, token=TOKEN)
-        assert client.get_service_info().storage[0] == f"{url}/"
-        done = client.create_task(task)
-        endless = client.create_task(tes.Task(executors=[tes.Executor("ubuntu", ["sh", "-c", tasks.gate()])]))
-        assert client.wait(done, timeout=120).state == "COMPLETE"
-        assert storage.read("results") == {"upper.txt": "ABC\n"}
-        full, basic = client.get_task(done, "FULL"), client.get_task(done, "BASIC")
-        assert (full.inputs[1].content, full.logs[0].logs[0].stdout) == ("private", "ABC")
-        assert (basic.inputs[1].content, basic.logs[0].logs[0].stdout) == (None, None)
-        assert [(file.url, file.size_bytes) for file in basic.logs[0].outputs] == [(f"{url}/results/upper.txt", 4)]
-        client.cancel_task(endless)
-        client.cancel_task(done)
-        with_password = tes.HTTPClient(server.url, user="anyone", password=TOKEN)
-        first = with_password.list_tasks("FULL", page_size=1)
-        second = with_password.list_tasks("MINIMAL", page_size=1, page_token=first.next_page_token)
-        listed = [(each.id, each.state) for each in first.tasks + second.tasks]
-        assert (listed, second.next_page_token) == ([(done, "COMPLETE"), (endless, "CANCELED")], None)
-        with pytest.raises(requests.HTTPError):
-            client.get_task("unknown")
-
-    await asyncio.to_thread(use)
-    await server.info()
+async def test_py_tes_makes_every_call(server, storage, tmp_path):
+    await make_every_call(server, storage, "ubuntu", tmp_path)
 
 
 @both_clouds
@@ -173,6 +138,38 @@ async def test_a_runs_budget_holds_its_tasks_until_it_is_raised(server, kube, ta
     await kube.edit(QUOTA, "tes-capped", budget={"amount": 100})
     await server.until(held, "COMPLETE")
     assert condition(await kube.until(QUOTA, "tes-capped", lambda status: status["spent"] > 0), "Ready")
+
+
+async def test_tags_and_preemptible_choose_among_the_servers_pools(kube, storage, tmp_path):
+    await kube.pool("google", "second", storage=storage.spec)
+    await kube.pool("google", "steady", storage=storage.spec, capacity="Dedicated")
+    flags = ["--pool", "pool,second", "--dedicated-pool", "steady", "--gather", "0.3"]
+    async with tes_server(kube, tmp_path, *flags) as server:
+        fields = [
+            {},
+            {"resources": {"preemptible": True}, "tags": {POOLS: "second"}},
+            {"resources": {"backend_parameters": {POOLS.upper(): "second, pool"}}},
+            {"resources": {"preemptible": False}},
+        ]
+        chosen = []
+        for task_id in [await server.create(shell_task("true", **each)) for each in fields]:
+            name = (await server.until(task_id, "COMPLETE"))["logs"][0]["metadata"]["job"]
+            spec = (await kube.get(JOB, name))["spec"]
+            chosen.append(spec.get("pools") or spec["pool"])
+    assert chosen == [["pool", "second"], "second", ["second", "pool"], "steady"]
+
+
+async def test_the_server_states_types_that_were_left_out_and_drops_unknown_parameters(server, storage, tmp_path):
+    url = storage.spec["url"]
+    storage.write("in/a.txt", "a")
+    inputs = [{"url": f"{url}/in", "path": f"{tmp_path}/in/"}]
+    outputs = [{"url": f"{url}/{name}", "path": f"{tmp_path}/{name}"} for name in ("folder", "file", "missing")]
+    resources = {"backend_parameters": {"VmSize": "large"}}
+    task = shell_task(f"cd {tmp_path}; mkdir folder; touch file", inputs=inputs, outputs=outputs, resources=resources)
+    done = await server.until(await server.create(task), "COMPLETE")
+    assert [file.get("type") for file in done["inputs"] + done["outputs"]] == ["DIRECTORY", "DIRECTORY", "FILE", None]
+    assert done["resources"]["backend_parameters"] == {}
+    assert "have no effect: 'vmsize'" in server.service.log.read_text()
 
 
 async def test_a_list_is_filtered_by_name_state_and_tags(server):

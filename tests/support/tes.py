@@ -1,4 +1,4 @@
-"""`poolkeeper tes` as a process, and a client that checks each of its replies against the fields of TES 1.1."""
+"""`poolkeeper tes` as a process, whose every reply to any client is checked against TES 1.1, and a small client."""
 
 import asyncio
 import contextlib
@@ -7,78 +7,13 @@ import signal
 import sys
 
 import aiohttp
-import jsonschema
 
 from poolkeeper.sandbox.service import Service, free_ports
+from tests.support import tes_schema
 from tests.support.cluster import eventually
+from tests.support.tes_schema import FINAL
 
 TOKEN = "test-token"
-FINAL = ("COMPLETE", "EXECUTOR_ERROR", "SYSTEM_ERROR", "CANCELED")
-
-
-def _object(required="", texts="", **others):
-    """TES allows more fields, but py-tes fails on any."""
-    properties = dict.fromkeys(texts.split(), TEXT) | others
-    return {"type": "object", "required": required.split(), "properties": properties, "additionalProperties": False}
-
-
-def _list(of):
-    return {"type": "array", "items": of}
-
-
-TEXT, FLAG, WHOLE, NUMBER = ({"type": name} for name in ("string", "boolean", "integer", "number"))
-TIME = {"type": "string", "pattern": r"^\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ$"}
-TEXTS_BY_NAME = {"type": "object", "additionalProperties": TEXT}
-FILE_TYPE = {"enum": ["FILE", "DIRECTORY"]}
-_TASK_LOG = _object(
-    "logs outputs",
-    logs=_list(_object("exit_code", "stdout stderr", start_time=TIME, end_time=TIME, exit_code=WHOLE)),
-    outputs=_list(_object("url path size_bytes", "url path size_bytes")),
-    metadata=TEXTS_BY_NAME,
-    start_time=TIME,
-    end_time=TIME,
-    system_logs=_list(TEXT),
-)
-_EXECUTOR = _object(
-    "image command", "image workdir stdin stdout stderr", command=_list(TEXT), env=TEXTS_BY_NAME, ignore_error=FLAG
-)
-_RESOURCES = _object(
-    cpu_cores=WHOLE,
-    preemptible=FLAG,
-    ram_gb=NUMBER,
-    disk_gb=NUMBER,
-    zones=_list(TEXT),
-    backend_parameters=TEXTS_BY_NAME,
-    backend_parameters_strict=FLAG,
-)
-_STATE = {"enum": ["QUEUED", "RUNNING", *FINAL]}
-_WHOLE_TASK = _object(
-    "id state executors",
-    "id name description",
-    state=_STATE,
-    inputs=_list(_object("path", "name description url path content", type=FILE_TYPE, streamable=FLAG)),
-    outputs=_list(_object("url path", "name description url path path_prefix", type=FILE_TYPE)),
-    resources=_RESOURCES,
-    executors=_list(_EXECUTOR),
-    volumes=_list(TEXT),
-    tags=TEXTS_BY_NAME,
-    logs=_list(_TASK_LOG),
-    creation_time=TIME,
-)
-_TASK = {"MINIMAL": _object("id state", "id", state=_STATE), "BASIC": _WHOLE_TASK, "FULL": _WHOLE_TASK}
-_SERVICE = _object(
-    "id name type organization version",
-    "id name version",
-    type=_object("group artifact version", "group artifact version"),
-    organization=_object("name url", "name url"),
-    storage=_list(TEXT),
-    tesResources_backend_parameters=_list(TEXT),
-)
-
-
-def _check(reply, schema):
-    jsonschema.Draft202012Validator(schema).validate(reply)
-    return reply
 
 
 def shell_task(script, image="ubuntu:24.04", **fields):
@@ -96,20 +31,19 @@ class TesClient:
             return await response.json()
 
     async def info(self):
-        return _check(await self.call("GET", "service-info"), _SERVICE)
+        return await self.call("GET", "service-info")
 
     async def create(self, task):
-        return _check(await self.call("POST", "tasks", task), _object("id", "id"))["id"]
+        return (await self.call("POST", "tasks", task))["id"]
 
     async def get(self, task_id, view="FULL"):
-        return _check(await self.call("GET", f"tasks/{task_id}", view=view), _TASK[view])
+        return await self.call("GET", f"tasks/{task_id}", view=view)
 
     async def list(self, view="MINIMAL", **query):
-        schema = _object("tasks", "next_page_token", tasks=_list(_TASK[view]))
-        return _check(await self.call("GET", "tasks", view=view, **query), schema)
+        return await self.call("GET", "tasks", view=view, **query)
 
     async def cancel(self, task_id):
-        _check(await self.call("POST", f"tasks/{task_id}:cancel"), _object())
+        await self.call("POST", f"tasks/{task_id}:cancel")
 
     async def until(self, task_id, *states, patience=120):
         seen = {}
@@ -128,10 +62,11 @@ class TesClient:
 
 
 class TesServer(TesClient):
-    def __init__(self, kube, folder, flags, env=None):
+    def __init__(self, kube, folder, flags, env=None, checks_replies=True):
         (self.port,) = free_ports(1)
         super().__init__(f"http://127.0.0.1:{self.port}")
-        command = [sys.executable, "-m", "poolkeeper", "tes", "-n", kube.name, "--port", str(self.port), *flags]
+        program = ["-P", tes_schema.__file__] if checks_replies else ["-m", "poolkeeper"]
+        command = [sys.executable, *program, "tes", "-n", kube.name, "--port", str(self.port), *flags]
         own = {"POOLKEEPER_HOME": str(folder), "POOLKEEPER_TES_TOKEN": TOKEN}
         self.service = Service(command, folder / "tes.log", kube.env | own | (env or {}))
 
@@ -144,8 +79,8 @@ class TesServer(TesClient):
 
 
 @contextlib.asynccontextmanager
-async def tes_server(kube, folder, *flags, env=None):
-    server = TesServer(kube, folder, flags or ("--pool", "pool", "--gather", "0.3"), env)
+async def tes_server(kube, folder, *flags, env=None, checks_replies=True):
+    server = TesServer(kube, folder, flags or ("--pool", "pool", "--gather", "0.3"), env, checks_replies)
     try:
         await server.start()
         yield server

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import secrets
 import uuid
@@ -25,6 +26,12 @@ _RETRY_SECONDS = 2.0
 _MOST_RUN_TIMES = 1000
 
 
+@functools.lru_cache
+def _warn_of_parameters(keys: str) -> None:
+    """The cache keeps the warning to one, since an engine sends the same parameters with every task."""
+    log.warning("these backend parameters are unknown, and have no effect: %r", keys)
+
+
 class TaskDispatcher:
     """Holds in memory only the ids of tasks that wait to be gathered, and the jobs that are under way."""
 
@@ -43,6 +50,8 @@ class TaskDispatcher:
     async def accept(self, task: TesTask) -> str:
         """Returns the task's id, once the task is stored."""
         task_id = uuid.uuid4().hex
+        if task.resources and task.resources.unknown_parameters:
+            _warn_of_parameters(", ".join(sorted(task.resources.unknown_parameters))[:1000])
         try:
             template = await asyncio.to_thread(self._check, task)
         except TaskRefused as refusal:

@@ -3,7 +3,7 @@
 from enum import StrEnum
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, Field, field_validator, model_validator
+from pydantic import BaseModel, Field, PrivateAttr, field_validator, model_validator
 
 from poolkeeper.api import names
 
@@ -68,6 +68,11 @@ class TesResources(BaseModel):
     zones: list[_Text] | None = None
     backend_parameters: dict[str, str | None] | None = None
     backend_parameters_strict: bool | None = None
+    _unknown_parameters: set[str] = PrivateAttr(default_factory=set)
+
+    @property
+    def unknown_parameters(self) -> set[str]:
+        return self._unknown_parameters
 
     @model_validator(mode="after")
     def _keep_known_parameters(self) -> Self:
@@ -75,7 +80,9 @@ class TesResources(BaseModel):
         if self.backend_parameters is None:
             return self
         given = {key.lower(): value for key, value in self.backend_parameters.items() if value is not None}
-        if self.backend_parameters_strict and (unknown := given.keys() - set(OUR_TAGS)):
+        unknown = given.keys() - set(OUR_TAGS)
+        self._unknown_parameters = {key[:100] for key in unknown}
+        if self.backend_parameters_strict and unknown:
             raise ValueError(f"there is no backend parameter {min(unknown)[:100]!r}; use {', '.join(OUR_TAGS)}")
         self.backend_parameters = {key: value for key, value in given.items() if key in OUR_TAGS}
         return self

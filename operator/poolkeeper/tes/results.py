@@ -25,9 +25,13 @@ class TaskResult:
     executor_logs: list[dict[str, Any]] = field(default_factory=list)
     outputs: list[dict[str, str]] = field(default_factory=list)
     system_logs: list[str] = field(default_factory=list)
+    # Whether each input and output was a FILE or a DIRECTORY, by its path. The views move these out of the log.
+    types: dict[str, str] = field(default_factory=dict)
 
     def as_log(self, now: float) -> dict[str, Any]:
-        log = {"logs": self.executor_logs, "outputs": self.outputs, "system_logs": self.system_logs}
+        log: dict[str, Any] = {"logs": self.executor_logs, "outputs": self.outputs, "system_logs": self.system_logs}
+        if self.types:
+            log["types"] = self.types
         start = self.executor_logs[0].get("start_time") if self.executor_logs else None
         return log | ({"start_time": start} if start else {}) | {"end_time": timestamp(now)}
 
@@ -61,6 +65,9 @@ def _add_record(result: TaskResult, kind: str, fields: Iterator[str]) -> None:
         size, path, url, rest = islice(fields, 4)
         if size.isdecimal() and int(size) <= _LARGEST_LISTED_FILE and len(result.outputs) < _MOST_LISTED_FILES:
             result.outputs.append({"url": locations.url_below(url, rest), "path": path, "size_bytes": size})
+    elif kind == "type":
+        path, file_type = islice(fields, 2)
+        result.types[path] = file_type
     elif kind == "error":
         (message,) = islice(fields, 1)
         result.system_logs.append(message)

@@ -12,6 +12,11 @@ _tes_record() {
   printf '%s\000' "$@" >>"$_tes_tmp/records" || exit 1
 }
 
+# _tes_record_type PATH: says whether an input or output has turned out to be a file or a folder.
+_tes_record_type() {
+  if [ -d "$1" ]; then _tes_record type "$1" DIRECTORY; else _tes_record type "$1" FILE; fi
+}
+
 # _tes_finish EXIT_CODE: the result appears whole or not at all, and only after the outputs.
 _tes_finish() {
   _tes_exit_code=$1
@@ -65,6 +70,7 @@ _tes_print_to() { printf %s "$2" >"$1"; }
 _tes_write_input() {
   _tes_make_room "$1"
   _tes_do "write the input $1" _tes_print_to "$1" "$2"
+  _tes_record_type "$1"
 }
 
 # _tes_copy_input PATH PATH_ON_STORAGE URL: what is there decides between a file and a folder, not the input's type.
@@ -80,6 +86,7 @@ _tes_copy_input() {
     [ ! -d "$1" ] || _tes_fail "the input $3 is a file, but its path $1 is a folder"
     _tes_do "copy the input $3" cp -fL "$_tes_source" "$1"
   fi
+  _tes_record_type "$1"
 }
 
 _tes_tail() { [ ! -f "$1" ] || tail -c 2048 "$1" | tr -d '\000'; }
@@ -118,6 +125,7 @@ _tes_add_output() {
   [ -f "$1" ] || [ -d "$1" ] || return 0
   case $1 in *"$_tes_newline"*) _tes_report "the output $1 has a line break in its name; rename it"; return;; esac
   ! _tes_is_loop "$@" || return 0
+  [ $# != 1 ] || _tes_record_type "$1"
   _tes_rest=${1#"$_tes_prefix"}
   case $_tes_rest in "" | /*) ;; *) _tes_rest=/$_tes_rest;; esac
   [ -d "$1" ] || _tes_is_first_for "$1" "$_tes_tmp/targets/$_tes_target$_tes_rest" || return 0

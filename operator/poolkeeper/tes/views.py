@@ -4,6 +4,7 @@ from typing import Any
 
 from poolkeeper.api.conditions import timestamp
 from poolkeeper.tes.database import StoredTask
+from poolkeeper.tes.locations import container_path
 from poolkeeper.tes.request import TesState
 
 VIEWS = ("MINIMAL", "BASIC", "FULL")
@@ -19,6 +20,7 @@ def task_in_view(stored: StoredTask, view: str) -> dict[str, Any]:
     if stored.job:
         log["metadata"] = {"job": stored.job, "index": str(stored.job_index)}
     task |= stored.request | {"creation_time": timestamp(stored.created), "logs": [log]}
+    _fill_in_types(task, log.pop("types", {}))
     if view == "BASIC":
         del log["system_logs"]
         for executor_log in log["logs"]:
@@ -27,6 +29,13 @@ def task_in_view(stored: StoredTask, view: str) -> dict[str, Any]:
         for given in task.get("inputs", ()):
             given.pop("content", None)
     return task
+
+
+def _fill_in_types(task: dict[str, Any], types: dict[str, str]) -> None:
+    """TES lets a client leave out the type of an input or output, and has the server state it once it is known."""
+    for file in (*task.get("inputs", ()), *task.get("outputs", ())):
+        if types and (file_type := types.get(container_path(file["path"]))):
+            file.setdefault("type", file_type)
 
 
 def _why_waiting(stored: StoredTask) -> list[str]:
