@@ -260,6 +260,17 @@ class Budget:
             return None
         return replace(limits, max_tasks=max_tasks)
 
+    @property
+    def _is_shared(self) -> bool:
+        return self._pool.recent_owners > 1 or self._quota.is_shared
+
+    def _short_wave_seconds(self, nodes: int) -> float | None:
+        """None if the pool keeps no short wave."""
+        pool = self._pool
+        if google_of(pool.spec).wave_duration or not (self._is_shared or pool.recent_owners):
+            return None
+        return newcomers.short_wave_seconds(self._pace.boot_in(pool.status), nodes, self._is_shared)
+
     def _with_way_in(
         self,
         limits: waves.WaveLimits,
@@ -269,16 +280,14 @@ class Budget:
         target: Target,
     ) -> waves.WaveLimits:
         """Limit a wave that fills the pool. It becomes a short one on one VM, if a newcomer has no other way in."""
-        pool = self._pool
-        is_shared = pool.recent_owners > 1 or self._quota.is_shared
-        if not (limits.rounds and duration) or google_of(pool.spec).wave_duration:
+        if not (limits.rounds and duration) or google_of(self._pool.spec).wave_duration:
             return limits
         is_guessed = newcomers.is_guessed(job.snapshot)
-        rounds = min(limits.rounds, newcomers.rounds_on_a_guess(is_shared)) if is_guessed else limits.rounds
+        rounds = min(limits.rounds, newcomers.rounds_on_a_guess(self._is_shared)) if is_guessed else limits.rounds
         limits = replace(limits, rounds=rounds)
-        if not (is_shared or pool.recent_owners):
+        seconds = self._short_wave_seconds(target.nodes)
+        if seconds is None:
             return limits
-        seconds = newcomers.short_wave_seconds(self._pace.boot_in(pool.status), target.nodes, is_shared)
         short_rounds = 1 if is_guessed else duration.rounds_in(seconds)
         if rounds <= short_rounds or newcomers.has_short_wave(jobs, seconds):
             return limits
@@ -388,7 +397,12 @@ class Budget:
             / packing.per_node(job.snapshot.task.base_request)
             for job in jobs
         )
-        return min(longest, max(work / nodes, _SHORTEST_WAVE_BOOTS * self._pace.boot))
+        working_nodes: float = nodes
+        if nodes >= self._pool.spec.node_limit and (short := self._short_wave_seconds(nodes)):
+            # The VM on short waves spends some of its time between them. Its tasks would be left for one more wave.
+            between = self._pace.boot_in(self._pool.status) + self._pace.reaction
+            working_nodes -= between / (between + max([short, *(duration.mean for duration in durations.values())]))
+        return min(longest, max(work / working_nodes, _SHORTEST_WAVE_BOOTS * self._pace.boot))
 
 
 def _planned_room(job: JobWaves, vm_class: VmClass, packing: Packing, unplanned_room: int) -> int:
