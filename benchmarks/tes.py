@@ -17,7 +17,7 @@ from poolkeeper.sandbox.sandbox import open_sandbox
 from poolkeeper.simulation.cloud import TryOutcome
 from poolkeeper.simulation.scenario import task_times
 from poolkeeper.simulation.virtual_time import run_on_virtual_time
-from poolkeeper.tes.gathering import Backlog, Gathered, GatherTimes
+from poolkeeper.tes.gathering import MOST_TASKS, Backlog, Gathered, GatherTimes
 from tests.support.cluster import JOB, Namespace, eventually
 from tests.support.operator import Operator
 from tests.support.rig import Rig
@@ -30,6 +30,8 @@ _SPEEDUP = 20
 _SAMPLES = 200
 # The mean minutes and the memory of each stage. The memory differs, so stages never share a job.
 _STAGES = [(5, "1Gi"), (20, "2Gi"), (10, "1500Mi"), (3, "500Mi")]
+_BATCH = 10_000
+_RESULT = b"0\n" + b"\0".join([b"executor", b"0", b"1", b"2", b"output", b"", b""])
 _PRICES = {"spot": 0.04, "dedicated": 0.2}
 
 
@@ -109,7 +111,7 @@ class Workflow:
         fields = {"count": len(samples), "resources": {"cpu": 1, "memory": _STAGES[stage][1]}}
         if stage in self._run_times:
             fields["expectedTaskDuration"] = f"{self._run_times[stage]:.0f}s"
-        job = self._rig.job(f"job-{len(self._jobs)}", ttlSecondsAfterFinished=60, **fields)
+        job = self._rig.job(f"job-{len(self._jobs)}", owner="server", ttlSecondsAfterFinished=60, **fields)
         self._jobs[job.uid] = (stage, samples, set())
         self._open.append(job)
 
@@ -178,9 +180,38 @@ async def poll_all(server, ids, view, clients):
     )
 
 
+async def all_in_jobs(kube, count):
+    return sum(job["spec"]["count"] for job in await kube.list(JOB)) == count
+
+
+async def complete_without_commands(kube, server, count):
+    """Takes tasks through ArrayJobs and the emulator. Running them would take hours, so their results are played."""
+    behaviour = kube.sandbox.google.behaviour
+    behaviour.run_commands, behaviour.task_seconds = False, 1
+    folders = storage_for("google", kube).folder / ".poolkeeper/tes"
+    held = set(folders.iterdir())
+    played = set()
+
+    async def play_results():
+        """A job's folder appears before the job does, so its results are there before any task ends."""
+        while True:
+            for folder in set(folders.iterdir()) - held - played:
+                played.add(folder)
+                for index in range(min(count, MOST_TASKS)):
+                    (folder / f"{index}.result").write_bytes(_RESULT)
+            await asyncio.sleep(0.05)
+
+    playing = asyncio.create_task(play_results())
+    ids = await create_all(server, count, shell_task("#" * 2000), clients=8)
+    for task_id in ids:
+        await server.until(task_id, "COMPLETE", patience=1800)
+    await eventually(lambda: not any(any(folder.glob("*.sh")) for folder in played), patience=600, pause=1)
+    playing.cancel()
+
+
 async def polls():
     """A failed call ends the run. A budget of 0 keeps the tasks live, in ArrayJobs that the server follows."""
-    async with served_pool("local") as (_, server):
+    async with served_pool("google", maxNodes=50) as (kube, server):
         process = psutil.Process(server.service.process.pid)
 
         def print_memory(when):
@@ -190,12 +221,11 @@ async def polls():
         ids = await create_all(server, 10_000, held, clients=8)
         for view, clients in (("MINIMAL", 1), ("MINIMAL", 8), ("FULL", 8)):
             await poll_all(server, ids, view, clients)
+        await eventually(lambda: all_in_jobs(kube, len(ids)), patience=900, pause=1)
         print_memory("10,000 live tasks")
-        # Running this many would take hours, so these end at once, for an input outside the storage.
-        refused = shell_task("#" * 2000, inputs=[{"url": "s3://other/x", "path": "/x"}])
-        for finished in (20_000, 40_000, 60_000, 80_000, 100_000):
-            await create_all(server, 20_000, refused, clients=8)
-            print_memory(f"and {finished:,} finished")
+        for finished in range(_BATCH, 100_001, _BATCH):
+            await complete_without_commands(kube, server, _BATCH)
+            print_memory(f"and {finished:,} complete")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from poolkeeper.cli import setting
-from poolkeeper.client import JobView
+from poolkeeper.client import JobView, Problem
 from tests.support.cluster import JOB
 from tests.support.storage import storage_for
 from tests.support.stores import lay
@@ -30,13 +30,29 @@ async def test_set_changes_and_removes_only_the_named_fields(kube):
     assert await spec_of(kube) == before | changed
 
 
-async def test_a_change_that_the_api_server_refuses_is_explained_in_the_words_of_the_rule(kube):
+async def test_a_rerun_that_could_not_work_is_refused_in_plain_words_and_drops_no_result(kube):
     await kube.pool()
+    await kube.job(count=2)
+    await kube.job("later", count=2, after=[{"job": "job"}])
+    await kube.succeeded("later")
+    refusals = {
+        "--outputs ../elsewhere": "outputs is a folder inside the pool's storage",
+        "--outputs {sample}": "outputs holds {sample}, which nothing replaces",
+        "--all --retries 101": "retries: Input should be less than or equal to 100",
+        "--all --cpu 64": "nothing was rerun: a task can never fit",
+    }
+    for flags, refusal in refusals.items():
+        code, output = await kube.poolkeeper("rerun", "job", *flags.split())
+        assert code == 1 and refusal in output, output
+    for name in ("job", "later"):
+        assert (await kube.succeeded(name))["succeeded"] == 2
+
+
+async def test_a_change_that_the_api_server_refuses_is_explained_in_the_words_of_the_rule(kube):
     await kube.job()
-    await kube.succeeded()
-    code, output = await kube.poolkeeper("rerun", "job", "--outputs", "../elsewhere")
-    assert code == 1
-    assert "ArrayJob job was not saved: spec.outputs: outputs is a folder inside the pool's storage" in output, output
+    async with kube.client() as client:
+        with pytest.raises(Problem, match=r"^ArrayJob job was not saved: spec\.outputs: outputs is a folder inside"):
+            await client.edit("job", {"outputs": "../elsewhere"})
 
 
 async def test_the_command_that_a_capped_job_shows_lets_it_finish(kube):

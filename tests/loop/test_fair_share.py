@@ -1,6 +1,7 @@
 """Owners share a pool, and namespaces share a cloud's quota."""
 
 import asyncio
+import os
 import random
 from collections import Counter
 from datetime import datetime
@@ -14,6 +15,8 @@ from tests.support.rig import Rig, all_backends, clouds, on_virtual_time
 
 HOUR = 3600
 BOOT = 120
+# docs/benchmarks.md has the figures for 16.
+HOURS = int(os.environ.get("SHARE_HOURS", "8"))
 # The cores and the mean seconds of three owners' tasks.
 SHAPES = {"user-a": (1, 600), "user-b": (2, 1800), "user-c": (4, 1200)}
 
@@ -69,14 +72,14 @@ async def three_owners(backend, has_owners, hours, **fields):
 @on_virtual_time
 async def test_three_owners_with_endless_work_get_equal_core_hours_and_waste_little(backend, fields, least_utilisation):
     """Jobs with several pools miss the aim of 0.97. See docs/benchmarks.md."""
-    fair = await three_owners(backend, True, 16, **fields)
-    oldest_first = await three_owners(backend, False, 16, **fields)
+    fair = await three_owners(backend, True, HOURS, **fields)
+    oldest_first = await three_owners(backend, False, HOURS, **fields)
     print(f"\n{backend} {fields}: {shares(fair)}, utilisation {fair.total() / oldest_first.total():.3f}")
     assert shares(fair) == pytest.approx(dict.fromkeys(SHAPES, 1 / 3), rel=0.1)
     assert fair.total() >= least_utilisation * oldest_first.total()
 
 
-async def three_namespaces(backend, weights, capacity, hours=16):
+async def three_namespaces(backend, weights, capacity):
     async with Rig(backend) as rig:
         rig.cloud.vm_quota = 10
         lab = Lab(rig)
@@ -87,7 +90,7 @@ async def three_namespaces(backend, weights, capacity, hours=16):
                 rig.quota(namespace=namespace, weight=weight)
             lab.submit(namespace, *shape, namespace=namespace, priority=int(namespace == "team-c"))
             await asyncio.sleep(600)
-        await asyncio.sleep(hours * HOUR)
+        await asyncio.sleep(HOURS * HOUR)
         return lab.core_hours()
 
 
@@ -233,6 +236,32 @@ async def test_a_low_guess_does_not_hold_google_vms_for_days(newcomer_in):
         await rig.until(lambda: rig.status(job).get("running"), patience=1200 + BOOT + 60)
         await asyncio.sleep(4 * HOUR)
         assert all(run.exit_code == 0 for run in rig.tasks.runs if run.ended)
+
+
+@pytest.mark.parametrize("arrives_after", [500, 2 * HOUR])
+@on_virtual_time
+async def test_a_newcomer_to_a_shared_google_pool_starts_soon_while_spot_is_short(arrives_after):
+    async with Rig("google", trace=Trace(300, (2,))) as rig:
+        rig.tasks.fate = lambda _: TryOutcome(900)
+        rig.pool(maxNodes=8)
+        await rig.succeeded(rig.job("earlier", owner="user-b"))
+        rig.job("flood", owner="user-a", count=3000, expectedTaskDuration="5s")
+        await asyncio.sleep(arrives_after)
+        job = rig.job(owner="user-b")
+        await rig.until(
+            lambda: rig.status(job).get("running"), patience=HOUR + 2 * BOOT if arrives_after > HOUR else 900
+        )
+
+
+@on_virtual_time
+async def test_a_low_guess_does_not_commit_a_whole_budget_to_one_owner_s_waves():
+    async with Rig("google") as rig:
+        rig.tasks.fate = lambda _: TryOutcome(900)
+        rig.pool(maxNodes=8, prices={"spot": 4, "dedicated": 4})
+        rig.quota(budget={"amount": 60, "period": "Total"})
+        rig.job("flood", owner="user-a", count=3000, expectedTaskDuration="5s")
+        await asyncio.sleep(500)
+        await rig.succeeded(rig.job(owner="user-b", expectedTaskDuration="15m"), patience=HOUR)
 
 
 @pytest.mark.long

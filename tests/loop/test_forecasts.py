@@ -191,3 +191,49 @@ async def test_a_stage_without_a_deadline_has_a_forecast_while_it_follows_anothe
         await asyncio.sleep(0.8 * HOUR)
         forecast = time_in(rig.status(job), "estimatedFinish")
         assert forecast == pytest.approx(time_in(await rig.succeeded(job), "completionTime"), abs=900)
+
+
+STAGE = {"count": 32, "expectedTaskDuration": "10m"}
+
+
+@pytest.mark.parametrize("awaited", [[0, 1, 2, 3], [3]], ids=["all", "the last"])
+@on_virtual_time
+async def test_the_forecast_allows_for_the_queue_that_upstream_jobs_are_in(awaited):
+    async with Rig("local") as rig:
+        rig.tasks.fate = lambda _: TryOutcome(600)
+        rig.pool()
+        for number in range(4):
+            rig.job(f"first-{number}", **STAGE)
+        after = [{"job": f"first-{number}"} for number in awaited]
+        job = rig.job(after=after, finishWithin="150m", expectedTaskDuration="10m")
+        await asyncio.sleep(300)
+        assert rig.condition(job, "DeadlineAtRisk")["status"] == "True"
+        forecast = time_in(rig.status(job), "estimatedFinish")
+        assert forecast == pytest.approx(time_in(await rig.succeeded(job), "completionTime"), abs=900)
+
+
+@pytest.mark.parametrize(("backend", "limits"), [("local", {"maxCores": 4}), ("google", {})])
+@on_virtual_time
+async def test_a_later_stage_with_ample_time_is_not_warned_for_a_quota_or_a_pool_that_is_starting(backend, limits):
+    async with Rig(backend) as rig:
+        rig.tasks.fate = lambda _: TryOutcome(600)
+        rig.pool()
+        rig.pool("own")
+        rig.quota(**limits)
+        rig.job("first", **STAGE)
+        job = rig.job(pool="own", after=[{"job": "first"}], finishWithin="100h", **STAGE)
+        await asyncio.sleep(900)
+        assert "estimatedFinish" in rig.status(job)
+        assert not rig.events("ProjectedLate")
+
+
+@on_virtual_time
+async def test_a_job_that_needs_the_success_of_one_with_a_failed_task_has_no_forecast():
+    async with Rig("local") as rig:
+        rig.tasks.fate = lambda run: TryOutcome(600, exit_code=int(run.index == 0))
+        rig.pool()
+        first = rig.job("first", **STAGE)
+        job = rig.job(after=[{"job": "first"}], finishWithin="150m", **STAGE)
+        await asyncio.sleep(1500)
+        assert rig.status(first)["failed"] == 1
+        assert "estimatedFinish" not in rig.status(job)

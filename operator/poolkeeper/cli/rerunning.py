@@ -121,10 +121,10 @@ def _report(job: JobView, tasks: AbstractBitMap, downstream: Iterable[str]) -> N
             f"Warning: job {job.name} is suspended, so no task starts until: poolkeeper set {job.name} --resume",
             err=True,
         )
-    if tasks and (failed := job.condition("Failed")):
-        click.echo(printable(f"Warning: it has failed again at once: {failed.message}"), err=True)
     if changed := job.condition("SourceChanged"):
         click.echo(printable(f"Warning: {changed.message}"), err=True)
+    if tasks and (failed := job.condition("Failed")):
+        raise click.ClickException(printable(f"the rerun has failed at once: {failed.message}"))
 
 
 def _downstream_lines(

@@ -8,22 +8,19 @@ from datetime import datetime
 from typing import Any
 
 import click
-from pydantic import ValidationError
 
-from poolkeeper.api.job import JobSpec
-from poolkeeper.api.model import explain
 from poolkeeper.api.units import format_duration
 from poolkeeper.cli.text import printable
 from poolkeeper.client import Client, JobView, Problem
+from poolkeeper.client.submission import spec_after
 from poolkeeper.clock import Clock
-from poolkeeper.jobs import mistakes
 
 _SECONDS_FOR_OPERATOR = 2.0
 
 
 async def change_job(client: Client, name: str, changes: Mapping[str, Any]) -> None:
     job = await client.job(name)
-    spec = _spec_after(job, changes)
+    spec = spec_after(job, changes)
     left = None
     if changes.get("finishWithin") and spec.finish_within and not job.has_ended:
         left = seconds_left(job, spec.finish_within, Clock().now())
@@ -50,18 +47,6 @@ async def _say_why_it_waits(client: Client, job: JobView) -> None:
         for condition in job.status.conditions:
             if condition.type == "Admitted" and condition.status == "False":
                 click.echo(printable(f"{condition.reason}: {condition.message}"), err=True)
-
-
-def _spec_after(job: JobView, changes: Mapping[str, Any]) -> JobSpec:
-    resources = {"resources": job.spec.get("resources", {}) | changes.get("resources", {})}
-    fields = {field: value for field, value in {**job.spec, **changes, **resources}.items() if value is not None}
-    try:
-        spec = JobSpec.model_validate(fields, by_name=False, extra="ignore")
-    except ValidationError as error:
-        raise click.ClickException(explain(error)) from None
-    if "resources" in changes and (too_small := mistakes.size_too_small(spec)):
-        raise Problem(*too_small)
-    return spec
 
 
 def seconds_left(job: JobView, finish_within: float, now: float) -> float:

@@ -214,12 +214,15 @@ class Client:
 
     async def edit(self, name: str | JobView, spec: Mapping[str, Any]) -> JobView:
         """Merges `spec` into the job's spec."""
-        from poolkeeper.client import outputs, python_values
+        from poolkeeper.client import outputs, python_values, submission
 
         job = name if isinstance(name, JobView) else await self.job(name)
         spec = python_values.as_spec(spec)
         if spec.get("outputs"):
             spec["outputs"] = (await outputs.resolved(self.access, job.spec | spec))["outputs"]
+        if "rerun" in spec:
+            # A rerun drops results, so its changes get all the checks of a new job.
+            submission.spec_after(job, spec)
         # With the uid, the patch fails if another job has taken the name.
         patch = {"metadata": {"uid": job.uid}, "spec": spec}
         return await self.access.patch_job(job.name, patch)

@@ -16,6 +16,7 @@ from poolkeeper.api.conditions import Cause, Problem, Reason
 from poolkeeper.api.job import JobSpec
 from poolkeeper.api.model import explain
 from poolkeeper.client.disk import SHEET_KEY, checked_size
+from poolkeeper.client.job_view import JobView
 from poolkeeper.client.sheet_file import SheetFile
 from poolkeeper.controller.cluster import Body
 from poolkeeper.jobs import mistakes, notices, output_folders
@@ -90,6 +91,32 @@ def prepare(
     if items:
         all_notices += items.notices
     return Submission(job, config_maps, task_count, all_notices, items)
+
+
+def spec_after(job: JobView, changes: Mapping[str, Any]) -> JobSpec:
+    """Returns the job's spec with the changes. Raises `Problem` if a new job with that spec would be refused."""
+    try:
+        spec = JobSpec.model_validate(_merged(job.spec, changes), by_name=False, extra="ignore")
+    except ValidationError as error:
+        raise Problem(Reason.INVALID_SPEC, explain(error)) from None
+    if "resources" in changes and (too_small := mistakes.size_too_small(spec)):
+        raise Problem(*too_small)
+    if "outputs" in changes:
+        mistakes.check_outputs(spec)
+    return spec
+
+
+def _merged(fields: Mapping[str, Any], patch: Mapping[str, Any]) -> dict[str, Any]:
+    """Applies a JSON merge patch, as the API server will."""
+    merged = dict(fields)
+    for name, value in patch.items():
+        if value is None:
+            merged.pop(name, None)
+        elif isinstance(value, Mapping):
+            merged[name] = _merged(fields.get(name, {}), value)
+        else:
+            merged[name] = value
+    return merged
 
 
 def config_map_values(files: Mapping[str, bytes]) -> dict[str, bytes]:

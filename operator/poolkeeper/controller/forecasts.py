@@ -1,7 +1,8 @@
 """Estimates when a job will finish, allowing for the jobs that it waits for."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from poolkeeper.controller.dependencies import Dependencies
 from poolkeeper.controller.tracked_job import TrackedJob
@@ -18,19 +19,28 @@ from poolkeeper.planning.snapshot import PoolCapacity
 _MAX_STAGES = 100
 
 
+class QueueOfPool(NamedTuple):
+    """What a pool has published, and its unfinished jobs in rank order."""
+
+    capacity: PoolCapacity
+    jobs: Sequence[Job]
+
+
 class Forecasts:
     """Works out jobs' finish times along their chains of dependencies. Its cache holds for one value of `now`."""
 
     def __init__(
-        self, dependencies: Dependencies, capacity_of: Callable[[Pool], PoolCapacity | None], pace: Pace, now: float
+        self, dependencies: Dependencies, queue_of: Callable[[Pool], QueueOfPool | None], pace: Pace, now: float
     ) -> None:
         self._dependencies = dependencies
-        self._capacity_of = capacity_of
+        self._queue_of = queue_of
         self._pace = pace
         self._now = now
         self._finishes: dict[TrackedJob, float | None] = {}
         # The jobs that will stop at their cap, or wait for a job that will.
         self._capped: set[TrackedJob] = set()
+        # By the pool's name, and then by the job's uid.
+        self._seconds_behind: dict[str, dict[str, float]] = {}
 
     def update(self, tracked: TrackedJob, job: Job, planned: Forecast | None) -> None:
         """Set the forecast of a job with a deadline. `planned` covers only tasks that wait for no other job."""
@@ -64,11 +74,11 @@ class Forecasts:
         if tracked.cap_wait or job.funds.falls_short:
             self._capped.add(tracked)
             return math.inf
-        if job.spec.suspend:
+        if job.spec.suspend or not self._queues(job):
             return None
         if not job.waiting and tracked.forecast:
             return tracked.forecast.finish or (math.inf if tracked.forecast.late else None)
-        all_wait_until = self._now
+        all_wait_until = self._now + self._seconds_behind_others(job)
         last_waits_until = self._now
         for upstream, holds_back_all in self._awaited(tracked, job):
             if (finish := self._finish_of(upstream, stage + 1)) is None:
@@ -87,8 +97,28 @@ class Forecasts:
         upstreams = self._dependencies.upstreams(tracked)
         for gate, dependency, upstream in zip(job.gates, job.spec.after, upstreams, strict=True):
             if gates.held_back([gate], job.waiting):
-                is_in_the_way = bool(upstream and upstream.job and self._fills_pools_of(upstream.job, job))
-                yield upstream, dependency.when != "EachTask" or is_in_the_way
+                upstream_job = upstream.job if upstream else None
+                is_in_the_way = upstream_job is not None and self._fills_pools_of(upstream_job, job)
+                will_not_release = upstream_job and upstream_job.ledger.failed and dependency.when == "Succeeded"
+                yield None if will_not_release else upstream, dependency.when != "EachTask" or is_in_the_way
+
+    def _queues(self, job: Job) -> list[QueueOfPool]:
+        return list(filter(None, map(self._queue_of, _pools_of(job))))
+
+    def _seconds_behind_others(self, job: Job) -> float:
+        """How long the job waits for its owner's earlier jobs, in the pool where that wait is shortest."""
+        if job.running:
+            return 0.0
+        waits = []
+        for capacity, jobs in self._queues(job):
+            name = capacity.pool.name
+            if name not in self._seconds_behind:
+                snapshots = (queued.whole_snapshot() for queued in jobs)
+                self._seconds_behind[name] = forecast.seconds_behind_earlier_jobs(
+                    capacity, snapshots, self._pace, self._now
+                )
+            waits.append(self._seconds_behind[name].get(job.ref.uid, 0.0))
+        return min(waits)
 
     def _fills_pools_of(self, upstream: Job, job: Job) -> bool:
         has_same_pools = job.pool_states.keys() <= upstream.pool_states.keys()
@@ -112,11 +142,16 @@ class Forecasts:
         return max(soonest, min(without_buying, forecast.latest_planned_end(snapshot, job.deadline, boot)))
 
     def _slots(self, job: Job, may_buy: bool) -> int:
-        return int(min(job.whole_snapshot().max_running, self._pools_slots(job, may_buy)))
+        # A quota gives a job no slots while all of its tasks wait for other jobs.
+        max_running = job.whole_snapshot().max_running or job.spec.parallelism or math.inf
+        return int(min(max_running, self._pools_slots(job, may_buy)))
 
     def _pools_slots(self, job: Job, may_buy: bool) -> int:
-        capacities = filter(None, map(self._capacity_of, _pools_of(job)))
-        return sum(forecast.slots_to_be_had(capacity, job.task.base_request, may_buy) for capacity in capacities)
+        request = job.task.base_request
+        return sum(
+            forecast.nodes_to_be_had(capacity, self._pace, may_buy) * capacity.seen.packing.per_node(request)
+            for capacity, _ in self._queues(job)
+        )
 
     def _boot_seconds(self, job: Job) -> float:
         boots = (self._pace.boot_in(pool.status) if pool.traits.boots else 0.0 for pool in _pools_of(job))

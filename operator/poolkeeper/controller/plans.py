@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from poolkeeper.api.conditions import Cause, Reason
 from poolkeeper.backends.provider import Context
-from poolkeeper.controller.forecasts import Forecasts
+from poolkeeper.controller.forecasts import Forecasts, QueueOfPool
 from poolkeeper.controller.job_table import JobTable
 from poolkeeper.controller.pool_queue import PoolQueue
 from poolkeeper.controller.sharing import Sharing
@@ -74,11 +74,11 @@ class Plans:
         return self._forecasts(self._clock.now()).finish_of(tracked)
 
     def _forecasts(self, now: float) -> Forecasts:
-        return Forecasts(self._table.dependencies, self._capacity_of, self._pace, now)
+        return Forecasts(self._table.dependencies, self._queue_of, self._pace, now)
 
-    def _capacity_of(self, pool: Pool) -> PoolCapacity | None:
+    def _queue_of(self, pool: Pool) -> QueueOfPool | None:
         entry = self._pools.get((pool.namespace, pool.name))
-        return entry.capacity if entry else None
+        return QueueOfPool(entry.capacity, entry.pool_queue.live) if entry else None
 
     def _is_due(self, entry: _PoolEntry) -> bool:
         now = self._clock.steady()

@@ -21,6 +21,7 @@ from poolkeeper.controller.ledger_store import LaterLedger, LedgerStore
 from poolkeeper.controller.restore_check import RestoreCheck
 from poolkeeper.controller.tracked import Tracked, TrackingContext
 from poolkeeper.jobs import staleness
+from poolkeeper.jobs.admission import why_no_rerun
 from poolkeeper.jobs.items import PackedItems
 from poolkeeper.jobs.job import Job
 from poolkeeper.jobs.ledger import Ledger, PoolUsage
@@ -227,6 +228,8 @@ class TrackedJob(Tracked):
         self._apply_spec(job)
         if job.spec.finish_within is None:
             self.forecast = None
+        if job.wants_rerun and (cause := why_no_rerun(job)):
+            job.refuse_rerun(cause)
         if job.wants_rerun and not self.leaving and not job.spec.current_rerun_options:
             self.begin_rerun(job, RerunPlan())
         if job.spec.cancel and not job.over:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from poolkeeper.api.conditions import Cause, Reason
+from poolkeeper.api.conditions import Cause, Problem, Reason
 from poolkeeper.jobs import mistakes
 from poolkeeper.jobs.job import Job
 from poolkeeper.jobs.pool import Pool
@@ -124,6 +124,17 @@ def _keeps_running(job: Job, pool_state: JobPoolState, cause: Cause | None) -> b
     """Sets why the job waits, and returns whether it keeps running in a pool that is being deleted."""
     _set_hold(pool_state, cause)
     return is_under_way(job, pool_state.name)
+
+
+def why_no_rerun(job: Job) -> Cause | None:
+    """A rerun drops results, downstream too. So it is refused if the job's spec is such that no task could run."""
+    try:
+        mistakes.check_outputs(job.spec)
+    except Problem as problem:
+        return problem.cause
+    pools = [pool_state.pool for pool_state in job.pool_states.values()]
+    causes = [_why_never_runs(job, pool, ()) if pool and pool.node.cpu else None for pool in pools]
+    return causes[0] if all(causes) else None
 
 
 def _why_never_runs(job: Job, pool: Pool, findings: Sequence[Cause]) -> Cause | None:

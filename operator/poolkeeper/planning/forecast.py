@@ -1,11 +1,12 @@
 """When a job should end, beyond what the model of its deadline says."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from poolkeeper.api.units import Resources
 from poolkeeper.jobs.snapshot import JobSnapshot
+from poolkeeper.planning.pace import Pace
 from poolkeeper.planning.run_times import begun_tasks, estimate, typical_seconds
+from poolkeeper.planning.shared_pools import WorkAhead
 from poolkeeper.planning.snapshot import PoolCapacity, QueueSnapshot
 from poolkeeper.planning.work import LIKELY, Work
 
@@ -62,13 +63,35 @@ def latest_planned_end(snapshot: JobSnapshot, deadline: float, boot: float) -> f
     return deadline - (typical_seconds(snapshot) or 0.0) - 2 * boot
 
 
-def slots_to_be_had(capacity: PoolCapacity, request: Resources, may_buy: bool) -> int:
-    """Return the slots that a pool can give just now. `may_buy` counts the nodes that a deadline may buy."""
+def nodes_to_be_had(capacity: PoolCapacity, pace: Pace, may_buy: bool) -> int:
+    """Return the nodes that a pool can give just now. `may_buy` counts those that a deadline may buy."""
     spec = capacity.pool.spec
     seen = capacity.seen
-    nodes = spec.node_limit
-    if seen.spot_missing:
-        is_bought_anyway = spec.spot.fallback != "ForDeadlines"
-        dedicated = spec.dedicated_limit if may_buy or is_bought_anyway else 0
-        nodes = min(nodes, seen.nodes.spot.usable + seen.nodes.spot.booting + dedicated)
-    return nodes * seen.packing.per_node(request)
+    if not seen.spot_missing or capacity.spot_short_for < pace.reaction:
+        return spec.node_limit
+    is_bought_anyway = spec.spot.fallback != "ForDeadlines"
+    dedicated = spec.dedicated_limit if may_buy or is_bought_anyway else 0
+    return min(spec.node_limit, seen.nodes.spot.usable + seen.nodes.spot.booting + dedicated)
+
+
+def seconds_behind_earlier_jobs(
+    capacity: PoolCapacity, snapshots: Iterable[JobSnapshot], pace: Pace, now: float
+) -> dict[str, float]:
+    """Return by uid how long each job waits for its owner's earlier jobs. `snapshots` are in rank order.
+
+    A job waits only if those jobs can fill the pool. A job with several pools counts in each with an equal part.
+    """
+    nodes = max(1, nodes_to_be_had(capacity, pace, may_buy=False))
+    ahead_by_owner: dict[int, WorkAhead] = {}
+    waits = {}
+    for snapshot in snapshots:
+        node_seconds, usable_nodes = ahead_by_owner.get(snapshot.owner, WorkAhead(0.0, 0.0))
+        if usable_nodes >= nodes:
+            waits[snapshot.job.uid] = node_seconds / nodes
+        task_seconds = typical_seconds(snapshot) or 0.0
+        done = sum(min(task_seconds, now - started) for started in snapshot.running.values())
+        slots_a_node = capacity.seen.packing.per_node(snapshot.task.base_request) * len(snapshot.spec.pool_names)
+        if snapshot.slots:
+            node_seconds += (snapshot.unfinished * task_seconds - done) / slots_a_node
+            ahead_by_owner[snapshot.owner] = WorkAhead(node_seconds, usable_nodes + snapshot.slots / slots_a_node)
+    return waits

@@ -210,6 +210,9 @@ class Budget:
             # Each job first gets its fair slots. The VMs that are left then go to whoever wants them.
             limited = [job for job in order if math.isfinite(job.snapshot.fair_slots)]
             for job, is_first_turn in [*((job, True) for job in order), *((job, False) for job in limited)]:
+                is_scarce = vm_class is VmClass.SPOT and vm_class in self.shortages.ceilings
+                if is_scarce and self._is_shared and newcomers.is_behind_newcomer(job, jobs):
+                    continue
                 # A job with one pool leaves the VMs that the planner meant for jobs with several pools.
                 reserved = 0
                 if not job.snapshot.planned:
@@ -246,8 +249,9 @@ class Budget:
         if nodes < 1:
             return None
         planned = job.snapshot.planned
-        if planned:
-            # Keep the waves small, since a wave that has lost only some VMs can't hand their tasks to another pool.
+        if planned or self._is_shared:
+            # Keep the waves small. If a wave gets only some of its VMs, those run its whole queue: it can hand neither
+            # its tasks to another pool, nor its VMs to another owner.
             nodes = min(nodes, math.ceil(target.nodes / _MOST_WAVES))
         limits = self._wave_limits(nodes, vm_class, seconds, duration, target)
         if job.worthwhile_wave and duration is not None:
@@ -282,16 +286,13 @@ class Budget:
         """Limit a wave that fills the pool. It becomes a short one on one VM, if a newcomer has no other way in."""
         if not (limits.rounds and duration) or google_of(self._pool.spec).wave_duration:
             return limits
-        is_guessed = newcomers.is_guessed(job.snapshot)
-        rounds = min(limits.rounds, newcomers.rounds_on_a_guess(self._is_shared)) if is_guessed else limits.rounds
-        limits = replace(limits, rounds=rounds)
         seconds = self._short_wave_seconds(target.nodes)
-        if seconds is None:
+        if newcomers.is_guessed(job.snapshot):
+            most_rounds = newcomers.MOST_ROUNDS_ON_A_GUESS if seconds is None else 1
+            return replace(limits, rounds=min(limits.rounds, most_rounds))
+        if seconds is None or limits.rounds <= duration.rounds_in(seconds) or newcomers.has_short_wave(jobs, seconds):
             return limits
-        short_rounds = 1 if is_guessed else duration.rounds_in(seconds)
-        if rounds <= short_rounds or newcomers.has_short_wave(jobs, seconds):
-            return limits
-        return replace(limits, nodes=1, rounds=short_rounds)
+        return replace(limits, nodes=1, rounds=duration.rounds_in(seconds))
 
     def _affordable(self, job: JobWaves, vm_class: VmClass) -> float:
         """How many more tasks `maxCost` lets the job put on VMs of this class.

@@ -15,8 +15,8 @@ from poolkeeper.planning.run_times import typical_seconds
 _SHORTEST_WAVE_BOOTS = 2
 # While only one owner is known, the short wave's boots may take about this share of the pool's time.
 _MOST_LOST_WHILE_ALONE = 0.05
-# While only one owner is known, a wave that is sized by a guess takes at most this many tasks for each slot.
-_MOST_ROUNDS_ON_A_GUESS = 12
+# Where no job names an owner, a wave that is sized by a guess takes at most this many tasks for each slot.
+MOST_ROUNDS_ON_A_GUESS = 12
 
 
 def short_wave_seconds(boot: float, nodes: int, is_shared: bool) -> float:
@@ -34,10 +34,6 @@ def is_guessed(snapshot: JobSnapshot) -> bool:
     return snapshot.run_times.finished.tasks < tuning.GUESS_WEIGHT
 
 
-def rounds_on_a_guess(is_shared: bool) -> int:
-    return 1 if is_shared else _MOST_ROUNDS_ON_A_GUESS
-
-
 def has_short_wave(jobs: Sequence[JobWaves], seconds: float) -> bool:
     """Whether some wave is in its last round, or has no more than `seconds` of tasks left."""
     for job in jobs:
@@ -47,6 +43,20 @@ def has_short_wave(jobs: Sequence[JobWaves], seconds: float) -> bool:
                 rounds = max(1, seconds // (typical_seconds(job.snapshot) or seconds))
             if any(len(wave.unreported) <= rounds * wave.parallelism for wave in job.open_and_planned):
                 return True
+    return False
+
+
+def is_behind_newcomer(job: JobWaves, jobs: Sequence[JobWaves]) -> bool:
+    """Whether a job of another owner goes first, and has a spot wave but has yet to start a task.
+
+    Google gives scarce VMs to any wave that asks, so the later job must not ask until then.
+    """
+    for other in jobs:
+        if other.snapshot.rank >= job.snapshot.rank:
+            break
+        is_new = not other.has_started and other.snapshot.owner != job.snapshot.owner
+        if is_new and any(not (wave.dedicated or wave.cancelled) for wave in other.open_and_planned):
+            return True
     return False
 
 

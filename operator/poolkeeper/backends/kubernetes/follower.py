@@ -148,7 +148,7 @@ class PodFollower:
             self._host.report(snapshot.job, Started(task, pod.started or pod.created, place_of(pod)))
         if (snapshot.over or task in snapshot.to_cancel) and pod.disruption:
             # The job or the task was stopped, so we ended the try ourselves.
-            self._host.report(snapshot.job, Returned(BitMap([task])))
+            self._host.report(snapshot.job, Returned(BitMap([task]), pod.exit.at if pod.exit else None))
         else:
             self._host.report(snapshot.job, result)
 

@@ -297,13 +297,14 @@ class LocalBackend:
             running.stop()
         if tries:
             return False
-        may_have_leftovers = not self._recovery.is_watched(snapshot.job) and bool(snapshot.submitted)
+        may_have_leftovers = snapshot.job not in self._recovery.folders and bool(snapshot.submitted)
         self._recovery.forget(snapshot.job)
         if erase or may_have_leftovers:
             self._state_dir.hold()
         if may_have_leftovers:
             await self._recovery.end_unwatched_tries(snapshot)
-        if erase:
+        # Another pool may still need the journal. The provider's `erase_kept` removes the folder in the end.
+        if erase and not snapshot.spec.has_several_pools:
             await asyncio.to_thread(JobFolder(self._state_dir.path, snapshot.job.uid).erase)
         return True
 

@@ -83,7 +83,7 @@ class Recovery:
         self._watch(job, folder)
 
     async def end_unwatched_tries(self, snapshot: JobSnapshot) -> None:
-        """Ends what is left of a job that is withdrawn before any pool has taken it over."""
+        """Ends what is left of a job that is withdrawn before this pool has taken it over."""
         folder = self._folder_of(snapshot.job)
         await self._end_leftovers(snapshot.job, folder)
         await self._report_stopped_tries(snapshot, folder)
