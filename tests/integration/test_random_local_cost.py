@@ -13,7 +13,8 @@ PRICES = {"spot": 4 * 3600, "dedicated": 4 * 3600}
 LONGEST_TRY = 5
 SECONDS_TO_STOP = 1
 
-pytestmark = [pytest.mark.long, pytest.mark.parametrize("seed", range(2))]
+# tests/loop/test_random_cost.py runs more seeds, on virtual time.
+pytestmark = [pytest.mark.long, pytest.mark.parametrize("seed", [1])]
 
 
 class Lab:

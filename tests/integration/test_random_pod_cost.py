@@ -1,4 +1,7 @@
-"""The cost of seeded jobs on kubernetes pools, through evictions, restarts, cancels and reruns."""
+"""The cost of seeded jobs on kubernetes pools, through evictions, restarts, cancels and reruns.
+
+This uses a real API server. tests/loop/test_random_cost.py runs more seeds, on virtual time.
+"""
 
 import contextlib
 import random
@@ -85,7 +88,7 @@ class Lab:
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [1])
 async def test_the_cost_shown_is_within_a_twentieth_of_what_the_pods_used(kube, operator, seed):
     lab = Lab(kube, await PlayedKubelet(kube).open(), random.Random(seed))
     pools = [f"pool-{number}" for number in range(1 + 2 * seed)]
@@ -118,7 +121,7 @@ async def test_the_cost_shown_is_within_a_twentieth_of_what_the_pods_used(kube, 
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("seed", [1])
 async def test_the_bill_passes_the_caps_by_one_try_a_slot_at_most(kube, operator, seed):
     lab = Lab(kube, await PlayedKubelet(kube).open(), random.Random(seed))
     pools = [f"pool-{number}" for number in range(1 + 2 * seed)]

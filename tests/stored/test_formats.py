@@ -159,6 +159,14 @@ def test_journal_format_3_tells_runs_of_one_number_apart(tmp_path):
     assert runs == {(1, BEGAN): [0], (1, BEGAN + 90_000): [2], (1, 0): [5]}
 
 
+def test_a_journal_with_a_stopped_try(tmp_path):
+    folder = JobFolder(tmp_path, UID, 1, BEGAN)
+    folder.path.mkdir(parents=True)
+    shutil.copy(SAMPLES / "journal-3-stopped.txt", folder.path / "journal")
+    assert folder.stopped_tries() == {2: (3.0, 9.5)}
+    assert not list(folder.results())
+
+
 def test_what_names_a_run_in_a_cloud_and_on_a_pod():
     job = TrySpec.model_validate_json((SAMPLES / "ticket-1-began.json").read_text()).job
     assert job == ("lab", "my.job", UID, 1, BEGAN)
