@@ -51,7 +51,7 @@ async def test_like_tasks_share_a_job_and_each_ends_by_itself(kube, storage, tas
             "exit 137",
             f"while :; do {tasks.note('tick')}; sleep 0.1; done",
         ]
-        slow, killed, endless = [await server.create(shell_task(script, tags={RUN: "one"})) for script in scripts]
+        slow, killed, endless = [await server.create(shell_task(script, tags={RUN: "Run one"})) for script in scripts]
         larger = await server.create(shell_task("true", resources={"cpu_cores": 2, "ram_gb": 1.5}))
         assert (await server.until(killed, "EXECUTOR_ERROR"))["logs"][0]["logs"][0]["exit_code"] == 137
         await server.until(larger, "COMPLETE")
@@ -69,11 +69,11 @@ async def test_like_tasks_share_a_job_and_each_ends_by_itself(kube, storage, tas
         await server.until(endless, "CANCELED")
         await eventually(lambda: not storage.read(".poolkeeper/tes"))
 
-    listed = json.loads((await kube.poolkeeper("list", "--run", "one", "--json"))[1])
+    listed = json.loads((await kube.poolkeeper("list", "--run", "Run one", "--json"))[1])
     assert [job["name"] for job in listed] == [name]
     cost = (await kube.ended(name))["usage"]["cost"]
     await kube.delete(JOB, name)
-    (used,) = json.loads((await kube.poolkeeper("usage", "--run", "one", "--json"))[1])
+    (used,) = json.loads((await kube.poolkeeper("usage", "--run", "Run one", "--json"))[1])
     assert used["cost"] == pytest.approx(cost, rel=0.05)
 
 
@@ -119,6 +119,7 @@ async def test_a_task_that_cannot_run_says_why(server, kube, tasks):
     assert "can't be created" in await server.failure(shell_task("true", image="two words"))
     assert "uses only pool" in await server.failure(shell_task("true", tags={"poolkeeper.dev/pools": "other"}))
     assert "name the run" in await server.failure(shell_task("true", tags={"poolkeeper.dev/budget": "5"}))
+    assert "there is no tag" in await server.failure(shell_task("true", tags={"poolkeeper.dev/budgets": "5"}))
     assert "--containers" in await server.failure(shell_task("true", volumes=["/no-such-volume"]))
 
     deleted = await server.create(shell_task(tasks.gate()))
@@ -156,13 +157,14 @@ async def test_tags_and_preemptible_choose_among_the_servers_pools(kube, storage
             name = (await server.until(task_id, "COMPLETE"))["logs"][0]["metadata"]["job"]
             spec = (await kube.get(JOB, name))["spec"]
             chosen.append(spec.get("pools") or spec["pool"])
+        assert "uses only" in await server.failure(shell_task("true", tags={POOLS: "other"}, **fields[-1]))
     assert chosen == [["pool", "second"], "second", ["second", "pool"], "steady"]
 
 
 async def test_the_server_states_types_that_were_left_out_and_drops_unknown_parameters(server, storage, tmp_path):
     url = storage.spec["url"]
     storage.write("in/a.txt", "a")
-    inputs = [{"url": f"{url}/in", "path": f"{tmp_path}/in/"}]
+    inputs = [{"url": f"{url}/in", "path": f"{tmp_path}/in/", "type": "FILE"}]
     outputs = [{"url": f"{url}/{name}", "path": f"{tmp_path}/{name}"} for name in ("folder", "file", "missing")]
     resources = {"backend_parameters": {"VmSize": "large"}}
     task = shell_task(f"cd {tmp_path}; mkdir folder; touch file", inputs=inputs, outputs=outputs, resources=resources)
@@ -250,6 +252,7 @@ async def test_a_token_is_made_and_kept_and_one_server_has_the_tasks(kube, stora
 async def test_pools_that_would_give_wrong_results_are_refused(kube, storage):
     await kube.pool("local", "host", local={"containers": False})
     await kube.pool("google", "other", storage={"url": "gs://my-bucket/other"})
-    for pools, reason in (("host", "runs tasks on the host"), ("pool,other", "different storage")):
-        code, output = await kube.poolkeeper("tes", "--pool", pools, "--port", "0")
+    refusals = {"host": "on the host", "pool,other": "different storage", "pool --dedicated-pool pool": "spot nodes"}
+    for pools, reason in refusals.items():
+        code, output = await kube.poolkeeper("tes", "--pool", *pools.split(), "--port", "0")
         assert code == 1 and reason in output

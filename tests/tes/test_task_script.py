@@ -107,6 +107,19 @@ def test_a_pattern_publishes_just_its_matches(container, pattern, expected):
     assert sorted(container.storage.read("out")) == sorted(expected.split())
 
 
+@pytest.mark.parametrize("folder", ["s[1]", "s{a,b}", "s\\x", "s*"])
+@pytest.mark.parametrize("slash", ["", "/"])
+def test_the_folder_of_a_prefix_is_no_pattern(container, folder, slash):
+    output = container.output(f"{folder}/*.txt", "out", path_prefix=f"{container.root}/{folder}{slash}")
+    container.run(f"mkdir '{folder}' s1 sa; touch '{folder}/a.txt' s1/b.txt sa/c.txt", outputs=[output])
+    assert sorted(container.storage.read("out")) == ["a.txt"]
+
+
+def test_a_variable_reaches_the_command_even_if_no_shell_could_name_it(container):
+    result = container.run(executors=[{"command": ["printenv", "a.b", "c-d"], "env": {"a.b": "1", "c-d": "2"}}])
+    assert result.executor_logs[0]["stdout"] == "1\n2"
+
+
 def test_brackets_without_a_prefix_are_part_of_the_name(container):
     container.run("touch y1 'y[1]'", outputs=[container.output("y[1]")])
     assert sorted(container.storage.read("out")) == ["y[1]"]

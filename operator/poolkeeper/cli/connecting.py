@@ -24,12 +24,15 @@ def check_name(_context: click.Context, _option: click.Parameter, value: str | N
     return value
 
 
-def check_label_value(_context: click.Context, _option: click.Parameter, value: str | None) -> str | None:
-    if value is not None and not re.fullmatch(names.LABEL_VALUE, value):
-        raise click.BadParameter(
-            "takes up to 63 letters, digits, dashes, dots and underscores; usage --by run lists the runs"
-        )
-    return value
+def as_run_label(_context: click.Context, _option: click.Parameter, run: str | None) -> str | None:
+    """Takes a run's label, or the name that its tasks gave the TES server."""
+    if run is None or re.fullmatch(names.LABEL_VALUE, run):
+        return run
+    if not run:
+        raise click.BadParameter("give the run's name; usage --by run lists the runs")
+    from poolkeeper.tes.job_template import run_label
+
+    return run_label(run)
 
 
 def _skip_unused_imports() -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from poolkeeper.api import names
-from poolkeeper.cli.connecting import check_label_value, with_client
+from poolkeeper.cli.connecting import as_run_label, with_client
 from poolkeeper.cli.text import printable, table_lines
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 @click.command("list")
 @click.option("--mine", is_flag=True, help="Only the jobs that you own.")
-@click.option("--run", callback=check_label_value, help="Only the jobs of this run of a workflow.")
+@click.option("--run", callback=as_run_label, help="Only the jobs of this run of a workflow.")
 @click.option("--pools", is_flag=True, help="List the pools instead.")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
 @with_client

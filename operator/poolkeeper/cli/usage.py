@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from poolkeeper.cli.connecting import check_label_value, with_client
+from poolkeeper.cli.connecting import as_run_label, with_client
 
 if TYPE_CHECKING:
     from poolkeeper.client import Client
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     default=["owner"],
     help="What gets a row. Repeat it or use commas for several. Default: owner.",
 )
-@click.option("--run", callback=check_label_value, help="Only the jobs of this run of a workflow.")
+@click.option("--run", callback=as_run_label, help="Only the jobs of this run of a workflow.")
 @click.option("-A", "--all-namespaces", is_flag=True, help="Cover every namespace that you may read.")
 @click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")

@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 from poolkeeper.api import names
 from poolkeeper.tes import script
 from poolkeeper.tes.locations import StorageNames
-from poolkeeper.tes.request import BUDGET_TAG, POOLS_TAG, TaskRefused, TesResources, TesTask
+from poolkeeper.tes.request import BUDGET_TAG, OUR_TAGS, POOLS_TAG, TaskRefused, TesResources, TesTask
 
 # The run of tasks that name none.
 DEFAULT_RUN = "tes"
@@ -76,6 +76,7 @@ def template_of(task: TesTask, served: ServedPools) -> JobTemplate:
     """Raises `TaskRefused` if a tag or a path is wrong."""
     resources = task.resources or TesResources()
     settings = task.settings
+    _refuse_misspelled_tags([*settings, *resources.unknown_parameters])
     run = settings.get(names.RUN_LABEL) or settings.get(_CROMWELL_RUN_TAG)
     return JobTemplate(
         image=task.executors[0].image,
@@ -84,16 +85,26 @@ def template_of(task: TesTask, served: ServedPools) -> JobTemplate:
         disk_mib=math.ceil((resources.disk_gb or 0) * 1024),
         scratch_folders=script.scratch_folders(task, served.storage),
         pools=_pools(settings.get(POOLS_TAG), resources, served),
-        run=_as_label(run) if run else DEFAULT_RUN,
+        run=run_label(run) if run else DEFAULT_RUN,
         budget=_budget(settings.get(BUDGET_TAG), run),
     )
 
 
+def _refuse_misspelled_tags(keys: Sequence[str]) -> None:
+    """If a mistyped budget were ignored, the run would have no limit."""
+    for key in keys:
+        if key.lower().startswith(f"{names.GROUP}/") and key not in OUR_TAGS:
+            raise TaskRefused(f"there is no tag {key[:100]!r}; use {', '.join(OUR_TAGS)}")
+
+
 def _pools(tag: str | None, resources: TesResources, served: ServedPools) -> tuple[str, ...]:
+    chosen = served.names if tag is None else _pools_of_tag(tag, served)
     if resources.preemptible is False and served.dedicated:
-        return served.dedicated
-    if tag is None:
-        return served.names
+        return tuple(name for name in chosen if name in served.dedicated) or served.dedicated
+    return chosen
+
+
+def _pools_of_tag(tag: str, served: ServedPools) -> tuple[str, ...]:
     chosen = tuple(dict.fromkeys(tag.replace(",", " ").split()))
     allowed: Sequence[str] = (*served.names, *served.dedicated)
     if not chosen or not set(chosen) <= set(allowed):
@@ -111,7 +122,7 @@ def _budget(tag: str | None, run: str | None) -> float | None:
     return float(tag)
 
 
-def _as_label(run: str) -> str:
+def run_label(run: str) -> str:
     """A name that no label can hold gets a digest, so that it stays apart from similar names."""
     if re.fullmatch(names.LABEL_VALUE, run):
         return run

@@ -40,13 +40,15 @@ def fixed_folder(path: str) -> str:
     return _SPECIAL.split(path, maxsplit=1)[0].rpartition("/")[0]
 
 
-def output_patterns(path: str) -> list[OutputPattern]:
+def output_patterns(path: str, prefix: str) -> list[OutputPattern]:
+    """The folder that `prefix` names is no pattern, whatever characters it has."""
+    base = prefix if path.startswith(f"{prefix}/") else prefix.rpartition("/")[0]
     found = []
-    for pattern in dict.fromkeys(_alternatives(path)):
+    for pattern in dict.fromkeys(_alternatives(path.removeprefix(base))):
         if ".." in pattern.split("/"):
             raise TaskRefused(f"{shown(path)} climbs out of its folder; write it without ..")
         folder = fixed_folder(pattern)
-        found.append(OutputPattern(folder, list(filter(None, pattern.removeprefix(folder).split("/")))))
+        found.append(OutputPattern(base + folder, list(filter(None, pattern.removeprefix(folder).split("/")))))
     return found
 
 

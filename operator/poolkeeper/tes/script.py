@@ -108,9 +108,11 @@ def _folders_to_make(task: TesTask) -> Sequence[str]:
 def _running(executor: TesExecutor) -> str:
     command = executor.command
     if executor.env:
-        # The shell is there because env would take a program with = in its path for a variable.
+        # env would take a program with = in its path for a variable. A shell runs only those, since it drops
+        # variables with names such as a.b.
+        shell = ["/bin/sh", "-c", 'exec "$@"', "sh"] if "=" in command[0] else []
         variables = [f"{name}={value}" for name, value in executor.env.items()]
-        command = ["env", "--", *variables, "/bin/sh", "-c", 'exec "$@"', "sh", *command]
+        command = ["env", "--", *variables, *shell, *command]
     call = shlex.join(["_tes_run", _workdir(executor), *_streams(executor), *command])
     return call if executor.ignore_error else f"{call} || return"
 
@@ -119,12 +121,13 @@ def _finding(output: TesOutput, storage: StorageNames, is_nextflow: bool) -> Ite
     path = container_path(output.path)
     url = locations.without_query(output.url)
     target = storage.path_of(output.url)
-    if not output.path_prefix or not patterns.has_wildcards(path):
+    has_wildcards = patterns.has_wildcards(path.removeprefix(output.path_prefix or ""))
+    if not (output.path_prefix and has_wildcards):
         yield shlex.join(["_tes_aim_at", path, target, url])
         yield shlex.join(["_tes_add_output", path])
     # Nextflow gives only * and ? a prefix. Its other patterns come as one file, with the pattern in the URL.
     may_be_pattern = output.path_prefix or is_nextflow or "*" in path or "?" in path
-    if not (may_be_pattern and patterns.has_wildcards(path)):
+    if not (may_be_pattern and has_wildcards):
         return
     prefix = output.path_prefix or patterns.fixed_folder(path)
     if not path.startswith(prefix):
@@ -134,7 +137,7 @@ def _finding(output: TesOutput, storage: StorageNames, is_nextflow: bool) -> Ite
         url = url.removesuffix(rest)
         target = storage.path_of(url)
     yield shlex.join(["_tes_aim_at", prefix.rstrip("/"), target, url])
-    for pattern in patterns.output_patterns(path):
+    for pattern in patterns.output_patterns(path, prefix):
         # Java's patterns match hidden files, and Nextflow itself drops those that a process doesn't want.
         yield from _searching(pattern, matches_hidden=is_nextflow)
 

@@ -51,7 +51,7 @@ async def serve(
 ) -> None:
     """Serves until it is cancelled. Calls `announce` with the state folder and the token, once it answers."""
     pools = [await read_pool(client.access, name) for name in dict.fromkeys([*options.pools, *options.dedicated_pools])]
-    _check_pools(pools)
+    _check_pools(pools, options.dedicated_pools)
     clock = Clock()
     async with contextlib.AsyncExitStack() as stack:
         store = await stack.enter_async_context(_open_store(client, pools[0], options.mounts))
@@ -78,12 +78,15 @@ async def serve(
         await dispatcher.run()
 
 
-def _check_pools(pools: Sequence[Pool]) -> None:
+def _check_pools(pools: Sequence[Pool], dedicated: Sequence[str]) -> None:
     first = pools[0]
     for pool in pools:
         if pool.spec.local and not pool.spec.local.containers:
             why = "where they would share paths such as /work, and use other programs than their image's"
             raise Problem(Reason.INVALID_SPEC, f"pool {pool.name} runs tasks on the host, {why}; set local.containers")
+        if pool.name in dedicated and pool.spec.on_spot:
+            advice = "give --dedicated-pool a pool with capacity: Dedicated"
+            raise Problem(Reason.INVALID_SPEC, f"pool {pool.name} has spot nodes, which can be preempted; {advice}")
         if not pool.has_storage:
             raise Problem(Reason.STORAGE_UNUSABLE, f"pool {pool.name} has no storage; set its spec.storage")
         if not set(pool.storage_names) & set(first.storage_names):

@@ -5,7 +5,6 @@ from typing import Any
 from poolkeeper.api.conditions import timestamp
 from poolkeeper.tes.database import StoredTask
 from poolkeeper.tes.locations import container_path
-from poolkeeper.tes.request import TesState
 
 VIEWS = ("MINIMAL", "BASIC", "FULL")
 
@@ -32,15 +31,15 @@ def task_in_view(stored: StoredTask, view: str) -> dict[str, Any]:
 
 
 def _fill_in_types(task: dict[str, Any], types: dict[str, str]) -> None:
-    """TES lets a client leave out the type of an input or output, and has the server state it once it is known."""
+    """A client may leave out the type of an input or output, or guess it. TES has the server state it once known."""
     for file in (*task.get("inputs", ()), *task.get("outputs", ())):
         if types and (file_type := types.get(container_path(file["path"]))):
-            file.setdefault("type", file_type)
+            file["type"] = file_type
 
 
 def _why_waiting(stored: StoredTask) -> list[str]:
     if stored.job is None:
         return ["the task waits for others that can share its ArrayJob"]
-    if stored.state == TesState.QUEUED and stored.why_waiting:
+    if stored.why_waiting:
         return [stored.why_waiting]
     return []
