@@ -122,7 +122,7 @@ async def test_the_image_pull_does_not_count_against_the_timeout(run, google):
 async def test_a_large_timed_wave_can_be_read_back(run, google):
     google.behaviour.run_commands = False
     job = make_job(300, image="alpine", gpu=1, taskTimeout="30d", expectedTaskDuration="1ms")
-    assert list(sent_waves.sent_wave((await run(job, **TWO_GPUS, maxNodes=1)).message).indexes) == list(range(300))
+    assert list(sent_waves.sent_wave((await run(job, **TWO_GPUS, maxNodes=1000)).message).indexes) == list(range(300))
 
 
 @pytest.mark.parametrize(

@@ -130,7 +130,7 @@ async def test_in_order_is_one_job_where_that_keeps_its_promises(kube, google, t
 
 async def test_indexes_and_items_stay_right_in_large_and_scattered_waves(kube, tasks, waves):
     items = [f"it's $n{index} \"{'x' * 30}" for index in range(440)]
-    await kube.pool("google", maxNodes=1)
+    await kube.pool("google", maxNodes=1, google={"waveDuration": "1h"})
     script = f"{tasks.note('$TASK_INDEX $TASK_ATTEMPT $TASK_ITEM')}; [ $((TASK_INDEX % 2 + TASK_ATTEMPT)) -gt 1 ]"
     await kube.job(script=script, items=items, image="alpine", retries=1, expectedTaskDuration="1ms")
     await kube.succeeded()

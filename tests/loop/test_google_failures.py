@@ -18,7 +18,8 @@ def about_a_minute(run):
 async def wave_sizes(fate, **fields):
     async with Rig("google") as rig:
         rig.tasks.fate = fate
-        rig.pool(**EIGHT_SLOTS)
+        # With a waveDuration, the first wave is sized by the job's guess.
+        rig.pool(**EIGHT_SLOTS, google={"waveDuration": "1h"})
         await rig.ended(rig.job(count=300, expectedTaskDuration="1s", **fields))
         return [len(job.wave.indexes) for job in rig.cloud.jobs.values()]
 

@@ -160,3 +160,20 @@ async def test_a_job_from_before_its_first_task_gets_its_finalizer_back(backend)
         await rig.go_back_to(backup, keep_uids=True)
         await asyncio.sleep(5)
         assert rig.body(job)["metadata"].get("finalizers")
+
+
+@restores
+@on_virtual_time
+async def test_a_restored_job_whose_ttl_has_passed_ends_its_lost_rerun_before_it_goes(backend, keep_uids):
+    async with Rig(backend) as rig:
+        rig.pool()
+        job = rig.job(ttlSecondsAfterFinished=100)
+        await rig.succeeded(job)
+        backup = rig.back_up()
+        rig.tasks.fate = lambda _: TryOutcome(10_000)
+        rig.edit(job, rerun=1, rerunOptions={"rerun": 1, "all": True})
+        await rig.running(job, 1)
+        await asyncio.sleep(200)
+        restored = await rig.go_back_to(backup, keep_uids)
+        await rig.gone(restored["job"])
+        await rig.until(lambda: not rig.tasks.running, patience=120)

@@ -232,7 +232,7 @@ class JobTable:
         if tracked.leaving:
             self._finalize(tracked, job, pool_queues)
         else:
-            self._maintain(tracked)
+            self._maintain(tracked, job, pool_queues)
         for pool_queue in pool_queues:
             if pool_queue.wake is None:
                 tracked.record_wait(pool_queue.name, pool_queue.no_pool, is_usable=False)
@@ -283,13 +283,17 @@ class JobTable:
                     job.stop(problem.cause)
         self._finish_if_withdrawn(tracked, job, pool_queues)
 
-    def _maintain(self, tracked: TrackedJob) -> None:
+    def _maintain(self, tracked: TrackedJob, job: Job, pool_queues: Sequence[PoolQueue]) -> None:
         """For a job that is staying: restore its finalizer, apply its TTL, and check its ledger's ConfigMap."""
         if tracked.needs_cleanup and not tracked.has_finalizer:
             self._work_queue.start(tracked, "put the finalizer back", tracked.add_finalizer)
         if (expires := tracked.expires) is not None:
-            if (wait := expires - self._clock.now()) > 0:
-                self._work_queue.requeue_after(tracked, wait)
+            now = self._clock.now()
+            if expires > now:
+                self._work_queue.requeue_after(tracked, expires - now)
+            elif any(pool_queue.may_hold_lost_work(job.ref.uid, now) for pool_queue in pool_queues):
+                # A job from an old backup has often expired. If it went now, a rerun that was lost would run on.
+                self._work_queue.requeue_after(tracked, self._context.pace.poll)
             else:
                 self._work_queue.start(tracked, "delete", partial(self._delete, tracked), _DELETE_SPACING)
         spacing = tracked.spacing_of_checks(_LEDGER_CHECK_SPACING)

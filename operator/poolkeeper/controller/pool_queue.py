@@ -9,6 +9,8 @@ from poolkeeper.jobs import abandoned
 from poolkeeper.jobs.job import Job
 from poolkeeper.jobs.pool import Pool
 
+_LONGEST_WAIT_FOR_CHECK = 600.0
+
 
 class PoolQueue:
     """Holds the jobs that name one pool, in rank order. It exists even while the pool doesn't."""
@@ -111,6 +113,13 @@ class PoolQueue:
     def is_being_checked(self, uid: str) -> bool:
         check = self.checks.get(uid)
         return check is not None and not check.can_proceed_in(self.name)
+
+    def may_hold_lost_work(self, uid: str, now: float) -> bool:
+        """Whether the pool has yet to say what it holds of the job. A restore may bring the pool after its jobs."""
+        check = self.checks.get(uid)
+        if check is None or not check.awaits(self.name) or check.seconds_unanswered(now) > _LONGEST_WAIT_FOR_CHECK:
+            return False
+        return check.is_restored or not self.unavailable
 
     def remove(self, tracked: TrackedJob, job: Job) -> None:
         if self.all.get(job.ref.uid) is tracked:

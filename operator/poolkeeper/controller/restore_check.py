@@ -48,6 +48,9 @@ class RestoreCheck:
     def can_proceed_in(self, pool_name: str) -> bool:
         return not (self._waits_for_all or self.awaits(pool_name))
 
+    def seconds_unanswered(self, now: float) -> float:
+        return now - self._began_at
+
     def is_needed(self, job: Job) -> bool:
         return bool(self._unanswered or self._waits_for_all or (self._lost_runs and not job.finished))
 
