@@ -90,7 +90,7 @@ async def three_namespaces(backend, weights, capacity):
                 rig.quota(namespace=namespace, weight=weight)
             lab.submit(namespace, *shape, namespace=namespace, priority=int(namespace == "team-c"))
             await asyncio.sleep(600)
-        await asyncio.sleep(HOURS * HOUR)
+        await asyncio.sleep(16 * HOUR)
         return lab.core_hours()
 
 
