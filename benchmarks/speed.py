@@ -36,17 +36,23 @@ async def shell_seconds(command, path=""):
     return time.monotonic() - started
 
 
-async def local_tasks(count=20_000):
+async def local_tasks(count=20_000, turns=5):
+    """Medians of runs in turns, since either side can take twice as long from one minute to the next."""
     parallel = await programs.install(("parallel",))
+    xargs_seconds = []
+    our_seconds = []
     async with cluster() as kube, operator(kube):
         await kube.pool(node={"cpu": WIDTH}, minNodes=1, maxNodes=1)
         await kube.ready()
-        xargs = await shell_seconds(f"seq {count} | xargs -P {WIDTH} -n 1 true")
-        async with client.watch(kube) as changes:
-            started = time.monotonic()
-            await kube.job(command=["true"], count=count)
-            ours = await client.until_all(changes, 1, lambda status: status.get("phase") == "Succeeded") - started
-    compare("20,000 local tasks", ours, "xargs", xargs)
+        for turn in range(turns):
+            xargs_seconds.append(await shell_seconds(f"seq {count} | xargs -P {WIDTH} -n 1 true"))
+            async with client.watch(kube) as changes:
+                started = time.monotonic()
+                await kube.job(f"job-{turn}", command=["true"], count=count)
+                ended = await client.until_all(changes, 1, lambda status: status.get("phase") == "Succeeded")
+            our_seconds.append(ended - started)
+    ours = statistics.median(our_seconds)
+    compare("20,000 local tasks", ours, "xargs", statistics.median(xargs_seconds))
     compare(
         "", ours, "GNU parallel", await shell_seconds(f"seq {count} | parallel --will-cite -j {WIDTH} true", parallel)
     )
