@@ -73,6 +73,8 @@ def test_files_are_where_the_command_looks_for_them(files, command, expected):
     [
         ("--count 2 --sheet sheet.csv", "choose one of"),
         ("--memory 4000", "write it like 4000M"),
+        ("--cpu 0", "must be more than 0"),
+        ("--deadline 99999999h", "six digits at most"),
         ("--matrix a=1 a=2", "each name once"),
         ("--matrix a-b=1 a_b=2", "a variable of its own"),
         ("--outputs ../up", "inside the pool's storage"),

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, NamedTuple
 
 import durationpy
@@ -14,6 +14,7 @@ from poolkeeper.api import spellings
 _NUMBER = r"([0-9]+(\.[0-9]*)?|\.[0-9]+)"
 _POSITIVE = r"(0*[1-9][0-9]*(\.[0-9]*)?|0*\.[0-9]*[1-9][0-9]*)"
 _DURATION = r"^([0-9]{1,6}(\.[0-9]+)?(ms|s|m|h|d))+$"
+_NEGATIVE = rf"-{_NUMBER}[A-Za-z]*"
 UNLIMITED = 2**62
 
 
@@ -40,11 +41,20 @@ def _spelled_like(pattern: str, *examples: str) -> list[dict[str, Any]]:
 
 
 def _parser(
-    pattern: str, example: str, respell: Callable[[str], str], convert: Callable[[str], float]
+    pattern: str,
+    example: str,
+    respell: Callable[[str], str],
+    convert: Callable[[str], float],
+    out_of_range: Mapping[str, str],
 ) -> BeforeValidator:
+    """`out_of_range` has the patterns of values that are well written but not allowed, each with its message."""
+
     def parse(value: object) -> float:
         if re.fullmatch(pattern, str(value)):
             return convert(str(value))
+        for refused, message in out_of_range.items():
+            if re.fullmatch(refused, str(value)):
+                raise ValueError(message)
         advice = f"like {example}"
         with contextlib.suppress(ValueError):
             if re.fullmatch(pattern, meant := respell(str(value))):
@@ -78,12 +88,18 @@ def is_size(text: str) -> bool:
 
 Millicores = Annotated[
     int,
-    _parser(_CPU, "2, 0.5 or 500m", spellings.cores, lambda text: _quantity(text, 1000)),
+    _parser(
+        _CPU,
+        "2, 0.5 or 500m",
+        spellings.cores,
+        lambda text: _quantity(text, 1000),
+        out_of_range={rf"-?{_NUMBER}m?": "must be more than 0"},
+    ),
     scalar(anyOf=_spelled_like(_CPU, "2", "0.5", "500m", "or any other number"), exclusiveMinimum=0, maxLength=16),
 ]
 Bytes = Annotated[
     int,
-    _parser(_BYTES, "512Mi or 4Gi", spellings.size, _quantity),
+    _parser(_BYTES, "512Mi or 4Gi", spellings.size, _quantity, out_of_range={_NEGATIVE: "must not be negative"}),
     scalar(
         anyOf=_spelled_like(_BYTES, "4Gi", "512Mi", "4G", "or any number with Mi, Gi, Ti, M, G or T"),
         minimum=0,
@@ -120,7 +136,16 @@ def _duration_schema(*rules: dict[str, str]) -> WithJsonSchema:
     return WithJsonSchema({"type": "string", "maxLength": 32, "x-kubernetes-validations": list(rules)})
 
 
-_duration = _parser(_DURATION, "90s, 10m or 1h30m", spellings.duration, _seconds)
+_duration = _parser(
+    _DURATION,
+    "90s, 10m or 1h30m",
+    spellings.duration,
+    _seconds,
+    out_of_range={
+        _NEGATIVE: "must not be negative",
+        r"([0-9]+(\.[0-9]+)?(ms|s|m|h|d))+": "each number in it may have six digits at most; use a larger unit",
+    },
+)
 Seconds = Annotated[float, _duration, _duration_schema(_IS_DURATION)]
 PositiveSeconds = Annotated[float, Field(gt=0), _duration, _duration_schema(_IS_DURATION, _NOT_ZERO)]
 
