@@ -1,6 +1,7 @@
 """Runs the commands of docs/sharing.md on an empty API server, with the chart's own roles and policies."""
 
 import csv
+import re
 
 import pytest
 
@@ -53,4 +54,6 @@ async def test_an_admin_gets_from_an_empty_cluster_to_three_teams_with_budgets(t
             assert cost > 0
         finally:
             log = await release.stop_replicas()
-        assert "Traceback" not in log and "403" not in log
+        assert "Traceback" not in log
+        # A bare 403 would also match the milliseconds of a line's time.
+        assert not re.search(r"(?i)forbidden|(?<![\w,.:-])403\b", log)
