@@ -7,6 +7,7 @@ from unittest.mock import AsyncMock
 
 import click
 import pytest
+from pyroaring import BitMap
 
 from poolkeeper.backends.kube_api import FORBIDDEN, ApiError
 from poolkeeper.cli import rerunning, task_output
@@ -36,6 +37,17 @@ async def test_a_rerun_by_item_says_that_the_sheet_is_unreadable_even_if_no_item
     monkeypatch.setattr(history, "pinned_rows", AsyncMock(side_effect=ApiError(FORBIDDEN, "forbidden")))
     with pytest.raises(click.ClickException, match="you may not read the sheet of job qc"):
         await rerunning._chosen_tasks(CLIENT, job_view(SHEET, total=3), [], ["liver"])
+
+
+def test_a_rerun_is_an_error_if_it_failed_at_once_but_not_if_a_quick_task_did():
+    def report(reason):
+        failed = {"type": "Failed", "status": "True", "reason": reason, "message": "why"}
+        failed |= {"lastTransitionTime": "2026-01-01T00:00:00Z", "observedGeneration": 1}
+        rerunning._report(job_view({"count": 1}, total=1, conditions=[failed]), BitMap([0]), [])
+
+    report("TasksFailed")
+    with pytest.raises(click.ClickException, match="the rerun has failed at once: why"):
+        report("InvalidSpec")
 
 
 async def test_logs_shows_the_successes_beyond_a_truncated_list_of_indexes():

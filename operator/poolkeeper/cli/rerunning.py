@@ -8,6 +8,7 @@ from typing import Any
 import click
 from pyroaring import AbstractBitMap, BitMap
 
+from poolkeeper.api.conditions import Reason
 from poolkeeper.cli import reloading, task_choice
 from poolkeeper.cli.task_flags import task_fields
 from poolkeeper.cli.text import printable
@@ -15,6 +16,9 @@ from poolkeeper.client import Client, JobView, history, pipeline
 from poolkeeper.client.client import require_rerunnable
 from poolkeeper.jobs.indexes import format_indexes, name_tasks, parse_indexes
 from poolkeeper.sbatch.job import WRAPPER
+
+# A quick task may or may not have ended by the time of the report, and the exit status must not depend on that.
+_AFTER_TASKS_RAN = (Reason.TASKS_FAILED, Reason.MAX_FAILED_TASKS_EXCEEDED, Reason.OUTPUT_CONFLICT, Reason.NO_RESULTS)
 
 
 async def rerun(client: Client, name: str, command: Sequence[str], flags: Mapping[str, Any]) -> JobView:
@@ -123,7 +127,8 @@ def _report(job: JobView, tasks: AbstractBitMap, downstream: Iterable[str]) -> N
         )
     if changed := job.condition("SourceChanged"):
         click.echo(printable(f"Warning: {changed.message}"), err=True)
-    if tasks and (failed := job.condition("Failed")):
+    failed = job.condition("Failed")
+    if tasks and failed and failed.reason not in _AFTER_TASKS_RAN:
         raise click.ClickException(printable(f"the rerun has failed at once: {failed.message}"))
 
 
