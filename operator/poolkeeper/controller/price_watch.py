@@ -37,6 +37,7 @@ class PriceWatch:
         self._context = context
         self._wake = wake
         self._machine: str | None = None
+        self._generation: int | None = None
         self._lookups: asyncio.Task[None] | None = None
 
     @property
@@ -46,7 +47,7 @@ class PriceWatch:
         return self._machine is not None and pool.spec.prices is None and pool.price_error is None
 
     def update(self) -> None:
-        """Call this in each pass. It starts afresh whenever the pool rents another machine."""
+        """Call this in each pass. It starts afresh after an edit, which may change the machine or mend the login."""
         pool = self._pool
         machine = None
         if self._price_source and not self._tracked.states_prices:
@@ -54,10 +55,12 @@ class PriceWatch:
         if pool.status.prices and pool.status.prices.machine != machine:
             pool.status.prices = None
             self._tracked.apply_prices()
-        if machine == self._machine:
+        generation = pool.status.observed_generation
+        if machine == self._machine and generation == self._generation:
             return
         self.close()
         self._machine = machine
+        self._generation = generation
         pool.price_error = None
         if machine:
             self._lookups = asyncio.create_task(self._keep_fresh(machine))
