@@ -24,7 +24,7 @@ CLIENT = SimpleNamespace(
 
 
 def job_view(spec, **status):
-    return JobView({"metadata": {"name": "qc", "uid": "uid"}, "spec": spec, "status": status})
+    return JobView({"metadata": {"name": "qc", "uid": "uid", "generation": 1}, "spec": spec, "status": status})
 
 
 @pytest.mark.parametrize(("spec", "missing"), [(SHEET, "files"), (FILES, "sheet")])
