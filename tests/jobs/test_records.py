@@ -84,6 +84,21 @@ def test_tries_too_quick_to_time_cost_zero():
     assert describe(job).usage.cost == 0
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_what_was_charged_while_such_tries_ran_is_taken_back_to_exactly_zero(seed):
+    chance = random.Random(seed)
+    pool, job = make_pool("azure", prices=PRICES), make_job(count=3, cpu=1)
+    tasks = take(job, 3)
+    place = Place(capacity="Spot", started=100)
+    for index in tasks:
+        job.apply_event(pool, Started(index, 100, place), 100)
+        job.collect_charges(pool, 100 + index / 3 + chance.random() / 3)
+    assert describe(job).usage.cost > 0
+    for index in tasks:
+        job.apply_event(pool, Ended(index, 1, Outcome.SUCCEEDED, 0.0, 0, place=place), 101)
+    assert str(describe(job).usage.cost) == "0.0"
+
+
 def test_a_job_pays_for_the_whole_of_its_own_nodes():
     pool, job = make_pool("google", prices=PRICES), make_job()
     succeed(job, pool, seconds=1800, place=Place(capacity="Spot"))

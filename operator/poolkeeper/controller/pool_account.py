@@ -16,6 +16,7 @@ from poolkeeper.jobs import cost
 from poolkeeper.jobs.cost import NodesOfJob, NodeTime, NodeUse, Used
 from poolkeeper.jobs.job import Job
 from poolkeeper.jobs.pool import Billing, Pool
+from poolkeeper.jobs.usage import without_float_error
 from poolkeeper.planning import node_time
 from poolkeeper.planning.node_time import Gap, NodeCount
 from poolkeeper.planning.observation import Observation, nodes_wanted_by
@@ -264,10 +265,11 @@ class PoolAccount:
         if total.metered_at and not (spend or has_nodes or recent_jobs != total.recent_jobs):
             # An idle pool's status is left as it is.
             return
-        total.spend += spend
-        total.own = (total.own or 0.0) + pools_own_cost
-        total.own_saving = (total.own_saving or 0.0) + self._saving_on(pools_own_cost, time) or None
-        total.saving += saving
+        total.spend = max(0.0, without_float_error(total.spend + spend))
+        total.own = without_float_error((total.own or 0.0) + pools_own_cost)
+        own_saving = (total.own_saving or 0.0) + self._saving_on(pools_own_cost, time)
+        total.own_saving = without_float_error(own_saving) or None
+        total.saving = without_float_error(total.saving + saving)
         total.metered_at = timestamp(count.at)
         total.spot_nodes = count.spot or None
         total.dedicated_nodes = count.dedicated or None

@@ -27,7 +27,13 @@ def summarise(usage: Usage, booked: int, tasks: int) -> UsageSummary:
 
 
 def rounded_cost(cost: float) -> float:
-    return float(f"{cost:.6g}")
+    return float(f"{max(0.0, without_float_error(cost)):.6g}")
+
+
+def without_float_error(amount: float) -> float:
+    """Charges that were taken back leave a sum such as -1e-17, which must be shown as 0."""
+    # Adding 0.0 turns -0.0 into 0.0.
+    return round(amount, 12) + 0.0
 
 
 def _median(usage: Usage) -> float | None:

@@ -214,5 +214,6 @@ def _stored_row(key: RowKey, used: Used) -> list[str | float]:
     figures = [used.core_seconds / _HOUR, used.cost, used.saving]
     if used.unpriced_seconds or key.run:
         figures.append(used.unpriced_seconds / _HOUR)
-    row: list[str | float] = [key.owner, key.pool, *(round(figure, _DIGITS) for figure in figures)]
+    # Adding 0.0 turns -0.0, which a charge that was taken back can leave, into 0.0.
+    row: list[str | float] = [key.owner, key.pool, *(round(figure, _DIGITS) + 0.0 for figure in figures)]
     return [*row, key.run] if key.run else row
