@@ -9,9 +9,10 @@ import pytest
 
 from poolkeeper.api import names
 from poolkeeper.backends.kube_api import ApiError
-from poolkeeper.kube.connection import Connection
+from poolkeeper.kube.connection import ApiTimeout, Connection
 from poolkeeper.kube.listing import list_objects
 from poolkeeper.kube.login import KubeLogin
+from poolkeeper.kube.sweep import seconds_between_lists
 from tests.support.rig import on_virtual_time
 
 
@@ -68,6 +69,36 @@ async def test_a_server_that_always_throttles_gets_a_call_a_second_at_most(retry
     with pytest.raises(ApiError, match="429"):
         await Connection(server, KubeLogin()).request("GET", "/")
     assert len(server.asked_at) == len(set(server.asked_at))
+
+
+@on_virtual_time
+async def test_a_burst_of_requests_waits_its_turn_and_leaves_connections_for_the_lease():
+    sockets = asyncio.Semaphore(24)
+    was_full = []
+
+    async def answer(*_):
+        async with sockets:
+            was_full.append(sockets.locked())
+            await asyncio.sleep(1)
+        return 200, {}, {}
+
+    connection = Connection(Server(answer), KubeLogin(), sockets=24)
+    # These take 20 s in all, which is twice the timeout of one.
+    assert await asyncio.gather(*(connection.request("GET", "/") for _ in range(400))) == [{}] * 400
+    assert not any(was_full)
+
+
+@on_virtual_time
+async def test_behind_a_server_that_hangs_no_request_waits_long():
+    connection = Connection(Server(lambda *_: asyncio.sleep(3600)), KubeLogin())
+    async with asyncio.timeout(41):
+        errors = await asyncio.gather(*(connection.request("GET", "/") for _ in range(400)), return_exceptions=True)
+    assert {type(error) for error in errors} == {ApiTimeout}
+
+
+@pytest.mark.parametrize(("objects", "seconds"), [(0, 30), (3000, 30), (9000, 90), (100_000, 150)])
+def test_many_objects_are_listed_less_often(objects, seconds):
+    assert seconds_between_lists(objects) == seconds
 
 
 @on_virtual_time

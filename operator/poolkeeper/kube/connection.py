@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import sys
 from collections.abc import AsyncIterator, Iterator
 from http import HTTPStatus
 from typing import Any
@@ -17,7 +18,9 @@ from poolkeeper.kube.login import KubeLogin
 
 _TIMEOUT = 10.0
 _CONNECTIONS = 24
-# A call waits this long in all for a server that throttles.
+# Requests leave this many connections free, so that the Lease is never renewed behind a queue of writes.
+_KEPT_FREE = 4
+# A call waits this long in all for its turn, and for a server that throttles.
 _THROTTLING_TIMEOUT = 30.0
 _SHORTEST_PAUSE = 1.0
 _LONGEST_PAUSE = 60.0
@@ -63,9 +66,10 @@ class _Client(client.ApiClient):
 class Connection:
     """Sends JSON requests and watches to the API server, and waits when the server throttles."""
 
-    def __init__(self, api: client.ApiClient, login: KubeLogin) -> None:
+    def __init__(self, api: client.ApiClient, login: KubeLogin, sockets: int = _CONNECTIONS) -> None:
         self.api = api
         self._login = login
+        self._turns = asyncio.Semaphore(sockets - _KEPT_FREE if sockets else sys.maxsize)
         # Set from Retry-After. The pause holds for every call but the Lease's, since the server throttles by user.
         self._paused_until = 0.0
 
@@ -77,7 +81,7 @@ class Connection:
         configuration.connection_pool_maxsize = sockets
         api = _Client(configuration)
         api.login = login
-        return cls(api, login)
+        return cls(api, login, sockets)
 
     async def request(
         self,
@@ -123,10 +127,20 @@ class Connection:
         while True:
             await self._wait_out_pause(deadline)
             with contextlib.suppress(_Throttled), self._connection_errors_as_problems():
-                async with asyncio.timeout(_TIMEOUT):
+                async with self._turn(deadline), asyncio.timeout(_TIMEOUT):
                     response = await self._send(method, path, query, body, content_type, accept)
                     answer: bytes = await response.read()
                 return answer
+
+    @contextlib.asynccontextmanager
+    async def _turn(self, deadline: float) -> AsyncIterator[None]:
+        """The wait is no part of a request's timeout, or a long queue would cut off requests that were just sent."""
+        async with asyncio.timeout_at(deadline):
+            await self._turns.acquire()
+        try:
+            yield
+        finally:
+            self._turns.release()
 
     async def _wait_out_pause(self, deadline: float) -> None:
         while (wait := self._paused_until - asyncio.get_running_loop().time()) > 0:

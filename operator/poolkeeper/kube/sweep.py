@@ -16,8 +16,15 @@ from poolkeeper.kube.cluster import KubeCluster
 
 log = logging.getLogger(__name__)
 
-_SWEEP_EVERY = 30.0
+# The API server decodes every object for a list, so many objects are listed less often.
+_SHORTEST_PAUSE = 30.0
+_LONGEST_PAUSE = 150.0
+_OBJECTS_PER_SECOND = 100
 _CATCH_UP = 3.0
+
+
+def seconds_between_lists(objects: int) -> float:
+    return min(max(objects / _OBJECTS_PER_SECOND, _SHORTEST_PAUSE), _LONGEST_PAUSE)
 
 
 class Sweeper:
@@ -81,7 +88,7 @@ class Sweeper:
 
     async def sweep_forever(self) -> None:
         while True:
-            await asyncio.sleep(_SWEEP_EVERY)
+            await asyncio.sleep(seconds_between_lists(len(self._manager.known)))
             await self._sweep()
 
     async def _sweep(self) -> bool:
