@@ -647,29 +647,29 @@ spec:
               rule: '!has(self.outputs) || !has(self.count) || !self.outputs.contains(''{item}'')'
             - fieldPath: .rerunOptions
               message: rerunOptions.rerun must be the new value of rerun
-              rule: '!has(self.rerunOptions) || self.rerunOptions.rerun == self.rerun || (has(self.rerunOptions) == has(oldSelf.rerunOptions)
-                && (!has(self.rerunOptions) || self.rerunOptions == oldSelf.rerunOptions))'
+              rule: '!has(self.rerunOptions) || self.rerunOptions.rerun == self.rerun || (has(self.rerunOptions) ? has(oldSelf.rerunOptions)
+                && self.rerunOptions == oldSelf.rerunOptions : !has(oldSelf.rerunOptions))'
             - fieldPath: .pool
               message: pool is immutable; to change it, delete the resource and create it again
-              rule: has(self.pool) == has(oldSelf.pool) && (!has(self.pool) || self.pool == oldSelf.pool)
+              rule: 'has(self.pool) ? has(oldSelf.pool) && self.pool == oldSelf.pool : !has(oldSelf.pool)'
             - fieldPath: .pools
               message: pools is immutable; to change it, delete the resource and create it again
-              rule: has(self.pools) == has(oldSelf.pools) && (!has(self.pools) || self.pools == oldSelf.pools)
+              rule: 'has(self.pools) ? has(oldSelf.pools) && self.pools == oldSelf.pools : !has(oldSelf.pools)'
             - fieldPath: .count
               message: count is immutable; to change it, delete the resource and create it again
-              rule: has(self.count) == has(oldSelf.count) && (!has(self.count) || self.count == oldSelf.count)
+              rule: 'has(self.count) ? has(oldSelf.count) && self.count == oldSelf.count : !has(oldSelf.count)'
             - fieldPath: .items
               message: items is immutable; to change it, delete the resource and create it again
-              rule: has(self.items) == has(oldSelf.items) && (!has(self.items) || self.items == oldSelf.items)
+              rule: 'has(self.items) ? has(oldSelf.items) && self.items == oldSelf.items : !has(oldSelf.items)'
             - fieldPath: .itemsFrom
               message: itemsFrom is immutable; to change it, delete the resource and create it again
-              rule: has(self.itemsFrom) == has(oldSelf.itemsFrom) && (!has(self.itemsFrom) || self.itemsFrom == oldSelf.itemsFrom)
+              rule: 'has(self.itemsFrom) ? has(oldSelf.itemsFrom) && self.itemsFrom == oldSelf.itemsFrom : !has(oldSelf.itemsFrom)'
             - fieldPath: .matrix
               message: matrix is immutable; to change it, delete the resource and create it again
-              rule: has(self.matrix) == has(oldSelf.matrix) && (!has(self.matrix) || self.matrix == oldSelf.matrix)
+              rule: 'has(self.matrix) ? has(oldSelf.matrix) && self.matrix == oldSelf.matrix : !has(oldSelf.matrix)'
             - fieldPath: .after
               message: after is immutable; to change it, delete the resource and create it again
-              rule: has(self.after) == has(oldSelf.after) && (!has(self.after) || self.after == oldSelf.after)
+              rule: 'has(self.after) ? has(oldSelf.after) && self.after == oldSelf.after : !has(oldSelf.after)'
             - fieldPath: .schedulingPolicy
               message: schedulingPolicy is immutable; to change it, create a new job
               rule: (self.schedulingPolicy in ['InOrder', 'IN_ORDER', 'in-order']) == (oldSelf.schedulingPolicy in ['InOrder',
@@ -679,47 +679,47 @@ spec:
               rule: self.rerun >= oldSelf.rerun
             - fieldPath: .image
               message: image can change only with rerun; once the job has ended, raise rerun in the same edit
-              rule: self.rerun > oldSelf.rerun || (has(self.image) == has(oldSelf.image) && (!has(self.image) || self.image
-                == oldSelf.image))
+              rule: '(has(self.image) ? has(oldSelf.image) && self.image == oldSelf.image : !has(oldSelf.image)) || self.rerun
+                > oldSelf.rerun'
             - fieldPath: .command
               message: command can change only with rerun; once the job has ended, raise rerun in the same edit
-              rule: self.rerun > oldSelf.rerun || (has(self.command) == has(oldSelf.command) && (!has(self.command) || self.command
-                == oldSelf.command))
+              rule: '(has(self.command) ? has(oldSelf.command) && self.command == oldSelf.command : !has(oldSelf.command))
+                || self.rerun > oldSelf.rerun'
             - fieldPath: .env
               message: env can change only with rerun; once the job has ended, raise rerun in the same edit
-              rule: self.rerun > oldSelf.rerun || (has(self.env) == has(oldSelf.env) && (!has(self.env) || self.env == oldSelf.env))
+              rule: '(has(self.env) ? has(oldSelf.env) && self.env == oldSelf.env : !has(oldSelf.env)) || self.rerun > oldSelf.rerun'
             - fieldPath: .volumes
               message: volumes can change only with rerun; once the job has ended, raise rerun in the same edit
-              rule: self.rerun > oldSelf.rerun || (has(self.volumes) == has(oldSelf.volumes) && (!has(self.volumes) || self.volumes
-                == oldSelf.volumes))
+              rule: '(has(self.volumes) ? has(oldSelf.volumes) && self.volumes == oldSelf.volumes : !has(oldSelf.volumes))
+                || self.rerun > oldSelf.rerun'
             - fieldPath: .files
               message: files can change only with rerun; once the job has ended, raise rerun in the same edit
-              rule: self.rerun > oldSelf.rerun || (has(self.files) == has(oldSelf.files) && (!has(self.files) || self.files
-                == oldSelf.files))
+              rule: '(has(self.files) ? has(oldSelf.files) && self.files == oldSelf.files : !has(oldSelf.files)) || self.rerun
+                > oldSelf.rerun'
             - fieldPath: .outputs
               message: outputs can change only with rerun; once the job has ended, raise rerun in the same edit
-              rule: self.rerun > oldSelf.rerun || (has(self.outputs) == has(oldSelf.outputs) && (!has(self.outputs) || self.outputs
-                == oldSelf.outputs))
+              rule: '(has(self.outputs) ? has(oldSelf.outputs) && self.outputs == oldSelf.outputs : !has(oldSelf.outputs))
+                || self.rerun > oldSelf.rerun'
             - fieldPath: .checkpointEvery
               message: checkpointEvery can change only with rerun; once the job has ended, raise rerun in the same edit
-              rule: self.rerun > oldSelf.rerun || (has(self.checkpointEvery) == has(oldSelf.checkpointEvery) && (!has(self.checkpointEvery)
-                || self.checkpointEvery == oldSelf.checkpointEvery))
+              rule: '(has(self.checkpointEvery) ? has(oldSelf.checkpointEvery) && self.checkpointEvery == oldSelf.checkpointEvery
+                : !has(oldSelf.checkpointEvery)) || self.rerun > oldSelf.rerun'
             - fieldPath: .maxFailedTasks
               message: maxFailedTasks can change only with rerun; once the job has ended, raise rerun in the same edit
-              rule: self.rerun > oldSelf.rerun || (has(self.maxFailedTasks) == has(oldSelf.maxFailedTasks) && (!has(self.maxFailedTasks)
-                || self.maxFailedTasks == oldSelf.maxFailedTasks))
+              rule: '(has(self.maxFailedTasks) ? has(oldSelf.maxFailedTasks) && self.maxFailedTasks == oldSelf.maxFailedTasks
+                : !has(oldSelf.maxFailedTasks)) || self.rerun > oldSelf.rerun'
             - fieldPath: .noRetryExitCodes
               message: noRetryExitCodes can change only with rerun; once the job has ended, raise rerun in the same edit
-              rule: self.rerun > oldSelf.rerun || (has(self.noRetryExitCodes) == has(oldSelf.noRetryExitCodes) && (!has(self.noRetryExitCodes)
-                || self.noRetryExitCodes == oldSelf.noRetryExitCodes))
+              rule: '(has(self.noRetryExitCodes) ? has(oldSelf.noRetryExitCodes) && self.noRetryExitCodes == oldSelf.noRetryExitCodes
+                : !has(oldSelf.noRetryExitCodes)) || self.rerun > oldSelf.rerun'
             - fieldPath: .retryMemoryFactor
               message: retryMemoryFactor can change only with rerun; once the job has ended, raise rerun in the same edit
-              rule: self.rerun > oldSelf.rerun || (has(self.retryMemoryFactor) == has(oldSelf.retryMemoryFactor) && (!has(self.retryMemoryFactor)
-                || self.retryMemoryFactor == oldSelf.retryMemoryFactor))
+              rule: '(has(self.retryMemoryFactor) ? has(oldSelf.retryMemoryFactor) && self.retryMemoryFactor == oldSelf.retryMemoryFactor
+                : !has(oldSelf.retryMemoryFactor)) || self.rerun > oldSelf.rerun'
             - fieldPath: .rerunOptions
               message: rerunOptions can change only with rerun; once the job has ended, raise rerun in the same edit
-              rule: self.rerun > oldSelf.rerun || (has(self.rerunOptions) == has(oldSelf.rerunOptions) && (!has(self.rerunOptions)
-                || self.rerunOptions == oldSelf.rerunOptions))
+              rule: '(has(self.rerunOptions) ? has(oldSelf.rerunOptions) && self.rerunOptions == oldSelf.rerunOptions : !has(oldSelf.rerunOptions))
+                || self.rerun > oldSelf.rerun'
           status:
             description: What the operator last saw.
             properties:

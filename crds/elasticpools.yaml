@@ -377,13 +377,13 @@ spec:
                 x-kubernetes-validations:
                 - fieldPath: .endpoint
                   message: endpoint is immutable; to change it, delete the resource and create it again
-                  rule: has(self.endpoint) == has(oldSelf.endpoint) && (!has(self.endpoint) || self.endpoint == oldSelf.endpoint)
+                  rule: 'has(self.endpoint) ? has(oldSelf.endpoint) && self.endpoint == oldSelf.endpoint : !has(oldSelf.endpoint)'
                 - fieldPath: .poolId
                   message: poolId is immutable; to change it, delete the resource and create it again
-                  rule: has(self.poolId) == has(oldSelf.poolId) && (!has(self.poolId) || self.poolId == oldSelf.poolId)
+                  rule: 'has(self.poolId) ? has(oldSelf.poolId) && self.poolId == oldSelf.poolId : !has(oldSelf.poolId)'
                 - fieldPath: .identity
                   message: identity is immutable; to change it, delete the resource and create it again
-                  rule: has(self.identity) == has(oldSelf.identity) && (!has(self.identity) || self.identity == oldSelf.identity)
+                  rule: 'has(self.identity) ? has(oldSelf.identity) && self.identity == oldSelf.identity : !has(oldSelf.identity)'
                 - fieldPath: .vmSize
                   message: vmSize is required unless poolId adopts a pool
                   rule: has(self.vmSize) || has(self.poolId)
@@ -554,10 +554,10 @@ spec:
                 x-kubernetes-validations:
                 - fieldPath: .project
                   message: project is immutable; to change it, delete the resource and create it again
-                  rule: has(self.project) == has(oldSelf.project) && (!has(self.project) || self.project == oldSelf.project)
+                  rule: 'has(self.project) ? has(oldSelf.project) && self.project == oldSelf.project : !has(oldSelf.project)'
                 - fieldPath: .region
                   message: region is immutable; to change it, delete the resource and create it again
-                  rule: has(self.region) == has(oldSelf.region) && (!has(self.region) || self.region == oldSelf.region)
+                  rule: 'has(self.region) ? has(oldSelf.region) && self.region == oldSelf.region : !has(oldSelf.region)'
               kubernetes:
                 description: 'Run tasks as pods in the pool''s namespace, within a budget of `node` times `maxNodes`. `kubernetes:
                   {}` is enough.'

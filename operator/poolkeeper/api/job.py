@@ -280,7 +280,7 @@ class JobSpec(Model):
         Rule("self.rerun >= oldSelf.rerun", "rerun can only be raised", "rerun"),
         *(
             Rule(
-                f"self.rerun > oldSelf.rerun || ({unchanged(name)})",
+                f"({unchanged(name)}) || self.rerun > oldSelf.rerun",
                 f"{name} can change only with rerun; once the job has ended, raise rerun in the same edit",
                 name,
             )

@@ -29,7 +29,8 @@ class Rule:
 
 def unchanged(field: str) -> str:
     """A CEL expression that is true if an edit leaves the field as it was."""
-    return f"has(self.{field}) == has(oldSelf.{field}) && (!has(self.{field}) || self.{field} == oldSelf.{field})"
+    # The API server runs such rules at every write, also of a status, and its time goes by the fields that they read.
+    return f"has(self.{field}) ? has(oldSelf.{field}) && self.{field} == oldSelf.{field} : !has(oldSelf.{field})"
 
 
 def immutable(*fields: str) -> list[Rule]:

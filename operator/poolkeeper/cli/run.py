@@ -1,6 +1,7 @@
 """`poolkeeper run`."""
 
 import asyncio
+import gc
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,9 @@ from pydantic import ValidationError
 from poolkeeper.cli import logging
 from poolkeeper.kube.operator import run_operator
 from poolkeeper.settings import Settings
+
+# With Python's 700, what one pass allocates lives through enough collections to set off a full one, over every job.
+_GC_THRESHOLD = 10_000
 
 
 def _flag(field: object) -> str:
@@ -39,4 +43,6 @@ def run(**given: Any) -> None:
         problem = error.errors()[0]
         raise click.ClickException(f"{_flag(problem['loc'][0])}: {problem['msg']}, not {problem['input']!r}") from None
     logging.configure(settings)
+    gc.freeze()
+    gc.set_threshold(_GC_THRESHOLD)
     asyncio.run(run_operator(settings))

@@ -145,11 +145,15 @@ class UsageMeter:
             if tracked is None:
                 if self._clock.steady() - self._read_at > _GRACE_SECONDS:
                     record.forget(uid)
-            elif isinstance(tracked, TrackedJob) and (job := tracked.job) and job.finished:
-                for pool_name in job.pool_states:
-                    self.count_job(tracked, job, pool_name)
-                if tracked.has_saved_its_end:
-                    record.forget(uid)
+            elif isinstance(tracked, TrackedJob) and tracked.has_saved_its_end:
+                self._count_to_the_end(tracked, record)
+
+    def _count_to_the_end(self, tracked: TrackedJob, record: UsageRecord) -> None:
+        job = tracked.job
+        if job and job.finished:
+            for pool_name in job.pool_states:
+                self.count_job(tracked, job, pool_name)
+            record.forget(job.ref.uid)
 
 
 def _cores_blocked(job: Job, pool: Pool | None) -> float:
