@@ -13,6 +13,18 @@ SEEDS = range(int(os.environ.get("COST_SEEDS", "4")))
 pytestmark = [pytest.mark.long, all_backends, pytest.mark.parametrize("seed", SEEDS)]
 # A job's status has six digits.
 ROUNDING = 1e-3
+# The figures in an Azure formula expire after 30 minutes, and Azure evaluates it every 5.
+LONGEST_IDLE = 35 * 60
+
+
+def idle_seconds_in_gaps(runs, gaps):
+    """The longest that the nodes of these tries may have stood idle in the gaps, after their last try."""
+    last_used = {run.vm: run.ended for run in sorted(runs, key=lambda run: run.ended)}
+    seconds = 0
+    for began, ended in gaps:
+        for idle_since in last_used.values():
+            seconds += max(0, min(ended, idle_since + LONGEST_IDLE) - max(began, idle_since))
+    return seconds
 
 
 @on_virtual_time
@@ -47,9 +59,11 @@ async def test_the_cost_shown_is_within_a_twentieth_of_the_bill(backend, seed):
 
 @on_virtual_time
 async def test_the_bill_passes_the_caps_by_one_try_a_slot_at_most(backend, seed):
+    """While the operator can't act, a cloud also starts the tasks that it holds, and Azure keeps idle nodes."""
     async with lab_rig(backend, seed) as rig:
         lab = Lab(rig, seed)
-        await lab.run([rig.restart, lab.cancel_and_rerun], maxCost=lambda: round(lab.chance.uniform(3, 25), 1))
+        troubles = [lab.outage, lab.operator_down, rig.restart, lab.cancel_and_rerun]
+        await lab.run(troubles, maxCost=lambda: round(lab.chance.uniform(3, 25), 1))
         allowed = 0
         for job in lab.jobs:
             spec = rig.body(job)["spec"]
@@ -57,7 +71,10 @@ async def test_the_bill_passes_the_caps_by_one_try_a_slot_at_most(backend, seed)
             slots = max((sum(other.began <= run.began < other.ended for other in runs) for run in runs), default=0)
             longest = max((run.ended - run.began for run in runs), default=0)
             price = PRICES["dedicated" if rig.report.dedicated_seconds else "spot"]
-            most = spec["maxCost"] + slots * longest / HOUR * price * spec["resources"]["cpu"] / 4
+            in_gaps = sum(run.ended - run.began for run in runs if rig.is_cloud and lab.began_in_a_gap(run))
+            most = spec["maxCost"] + (slots * longest + in_gaps) / HOUR * price * spec["resources"]["cpu"] / 4
+            if backend == "azure":
+                most += price * idle_seconds_in_gaps(runs, lab.gaps) / HOUR
             assert max(lab.cost(job), rig.cloud.by_job[job.uid]) <= most, job.name
             allowed += most
         assert rig.cloud.bill <= allowed

@@ -22,6 +22,8 @@ class Lab:
         self.rig, self.chance = rig, random.Random(seed)
         self.pools = [self._pool(f"pool-{number}") for number in range(seed % 6 + 1)]
         self.jobs, self.task_seconds = [], {}
+        # From when to when the operator was down, or could not reach the cloud.
+        self.gaps = []
         rig.tasks.fate = self._fate
 
     def _pool(self, name):
@@ -45,13 +47,21 @@ class Lab:
 
     async def outage(self):
         self.rig.faults.append(failing(lambda *_: True, cloud_only=self.rig.is_cloud))
-        await asyncio.sleep(self.chance.uniform(60, HOUR))
+        await self._wait_out_gap()
         self.rig.faults.clear()
 
     async def operator_down(self):
         await self.rig.kill()
-        await asyncio.sleep(self.chance.uniform(60, HOUR))
+        await self._wait_out_gap()
         self.rig.start()
+
+    async def _wait_out_gap(self):
+        began = self.rig.clock.now()
+        await asyncio.sleep(self.chance.uniform(60, HOUR))
+        self.gaps.append((began, self.rig.clock.now()))
+
+    def began_in_a_gap(self, run):
+        return any(began <= run.began <= ended for began, ended in self.gaps)
 
     async def cancel_and_rerun(self):
         rig, job = self.rig, self.chance.choice(self.jobs)
