@@ -53,12 +53,16 @@ def wait_in(pool_state: JobPoolState, pool_wait: Cause) -> Cause:
     return pool_state.backend_wait or pool_wait
 
 
-def short_of_nodes(pool_name: str) -> Cause:
-    return Cause(
-        Reason.POOL_SHORT,
-        f"pool {pool_name} has fewer nodes than this job asked for; "
-        "wait, or give the job a deadline (finishWithin) and one of its pools a spot.fallback",
-    )
+def short_of_nodes(pool_name: str, has_deadline: bool, may_use_dedicated: bool) -> Cause:
+    if has_deadline and may_use_dedicated:
+        advice = "wait, since the job gets dedicated nodes when its deadline needs them"
+    elif has_deadline:
+        advice = "wait, or give one of the job's pools a spot.fallback"
+    elif may_use_dedicated:
+        advice = "wait, or give the job a deadline (finishWithin)"
+    else:
+        advice = "wait, or give the job a deadline (finishWithin) and one of its pools a spot.fallback"
+    return Cause(Reason.POOL_SHORT, f"pool {pool_name} has fewer nodes than this job asked for; {advice}")
 
 
 def choose_wait(waits: Sequence[Cause]) -> Cause:

@@ -53,7 +53,7 @@ class _PoolTotals:
     # The part of `dedicated_nodes` that stands in for spot, in the slots of jobs with several pools.
     fallback_nodes: float = 0.0
     highest_priority: float = -math.inf
-    # False if an earlier job runs a sample here, or can't afford to let a later job do so.
+    # False if an earlier job runs a sample here, has yet to begin its own, or can't afford to let a later job run one.
     allows_sample: bool = True
 
     # These two are cached, because they are read for every job of a long queue.
@@ -427,7 +427,7 @@ class _Planner:
             in_pool.cumulative_node_seconds = totals.queued_node_seconds
             if snapshot.slots:
                 totals.highest_priority = max(totals.highest_priority, snapshot.spec.priority)
-            totals.allows_sample &= projection.demand.spot > 0
+            totals.allows_sample &= projection.demand.spot > 0 and not _has_yet_to_begin_sample(job, snapshot)
             if len(job.pools) > 1 and projection.demand.nodes:
                 in_pool.deadline_nodes = projection.demand.nodes * nodes_per_slot
                 not_bought = in_pool.deadline_nodes - totals.fallback_nodes
@@ -515,6 +515,10 @@ class _Planner:
         job.memory.needed_later = {
             name: later_nodes[name] / max(1, self._totals[name].capacity.pool.spec.node_limit) for name in names
         }
+
+
+def _has_yet_to_begin_sample(job: QueuedJob, snapshot: JobSnapshot) -> bool:
+    return job.deadline is not None and snapshot.slots > 0 and not (snapshot.has_run_time or snapshot.running)
 
 
 def _finish_within(purchase: Purchase, all_work: float, work: float) -> float:

@@ -56,6 +56,10 @@ class SlotDivider:
     def has_slots(self) -> bool:
         return any(self._slots.values()) or any(self._requested.values())
 
+    @property
+    def may_use_dedicated(self) -> bool:
+        return any(sources[0].view.pool.spec.dedicated_limit for sources in self._sources.values())
+
     def working_in(self, name: str) -> WorkingSlots:
         spot = dedicated = 0
         for source in self._sources.get(name, ()):
