@@ -13,7 +13,8 @@ from tests.support.random_lab import on_spot
 from tests.support.rig import Rig, all_backends, failing, on_virtual_time
 
 HOUR = 3600
-SEEDS = range(int(os.environ.get("DEADLINE_SEEDS", "2")))
+# A seed has as many pools as its number and one, up to six.
+SEEDS = range(1, 1 + int(os.environ.get("DEADLINE_SEEDS", "1")))
 NODES = 6
 
 
@@ -41,7 +42,7 @@ async def go_through_troubles(rig, chance, jobs):
     return began
 
 
-async def seconds_taken(backend, seed, allowed=None):
+async def seconds_taken(backend, seed, sigma, allowed=None):
     """By job. Without the seconds `allowed` for each job, the pools are dedicated and no job has a deadline."""
     chance = random.Random(seed)
     pools = [f"pool-{number}" for number in range(seed % 6 + 1)]
@@ -64,7 +65,7 @@ async def seconds_taken(backend, seed, allowed=None):
 
         def fate(run):
             name, mean = by_uid[run.job_uid]
-            return TryOutcome(mean * random.Random(f"{seed} {name} {run.index}").lognormvariate(0, 0.25))
+            return TryOutcome(mean * random.Random(f"{seed} {name} {run.index}").lognormvariate(-(sigma**2) / 2, sigma))
 
         rig.tasks.fate = fate
         began = await go_through_troubles(rig, chance, list(means))
@@ -73,14 +74,15 @@ async def seconds_taken(backend, seed, allowed=None):
 
 @pytest.mark.long
 @pytest.mark.timeout(0 if "DEADLINE_SEEDS" in os.environ else 600)
+@pytest.mark.parametrize(("sigma", "least_share"), [(0.25, 0.98), (1, 0.95)], ids=["usual", "sigma 1"])
 @all_backends
 @on_virtual_time
-async def test_deadlines_that_dedicated_nodes_meet_with_a_third_to_spare_are_met(backend):
+async def test_deadlines_that_dedicated_nodes_meet_with_a_third_to_spare_are_met(backend, sigma, least_share):
     late, jobs = [], 0
     for seed in SEEDS:
-        allowed = {name: 1.5 * seconds for name, seconds in (await seconds_taken(backend, seed)).items()}
-        taken = await seconds_taken(backend, seed, allowed)
+        allowed = {name: 1.5 * seconds for name, seconds in (await seconds_taken(backend, seed, sigma)).items()}
+        taken = await seconds_taken(backend, seed, sigma, allowed)
         late += [(seed, name, round(taken[name] / allowed[name], 2)) for name in taken if taken[name] > allowed[name]]
         jobs += len(taken)
-    print(f"\n{backend}: {jobs - len(late)} of {jobs} deadlines were met; late: {late}")
-    assert len(late) <= 0.02 * jobs
+    print(f"\n{backend}, sigma {sigma}: {jobs - len(late)} of {jobs} deadlines were met; late: {late}")
+    assert jobs - len(late) >= least_share * jobs

@@ -36,6 +36,18 @@ async def test_the_samples_of_later_jobs_do_not_hold_up_that_of_the_job_that_is_
 
 @clouds
 @on_virtual_time
+async def test_a_sample_does_not_try_each_pool_that_another_job_has_found_short(backend):
+    async with Rig(backend, trace=NO_SPOT) as rig:
+        rig.tasks.fate = lambda _: TryOutcome(1700)
+        common = {"pools": add_pools(rig, 6), "count": 8, "resources": {"cpu": 4}}
+        rig.job("known", finishWithin="4h", expectedTaskDuration="30m", **common)
+        later = rig.job("later", finishWithin="6h", **common)
+        # The sample is due after 3 % of six hours, and then needs a boot.
+        await rig.until(lambda: any(run.job_uid == later.uid for run in rig.tasks.runs), 648 + 420)
+
+
+@clouds
+@on_virtual_time
 async def test_a_job_that_has_a_deadline_is_not_told_to_get_one(backend):
     async with Rig(backend, trace=NO_SPOT) as rig:
         pools = add_pools(rig, 2)

@@ -41,6 +41,8 @@ class _PoolTotals:
     capacity: PoolCapacity
     # The dedicated nodes that the previous plan ordered for the slots of all jobs, earlier or not.
     previous_dedicated_nodes: float = 0.0
+    # Some job, earlier or not, has found that the pool gives fewer nodes than it is asked for.
+    was_found_short: bool = False
     # The work that the earlier jobs have left, and the nodes that they could use for it.
     queued_node_seconds: float = 0.0
     usable_nodes: float = 0.0
@@ -122,6 +124,10 @@ class _Planner:
             for name, slots in job.memory.slots.items():
                 if slots.dedicated and (totals := self._totals.get(name)):
                     totals.previous_dedicated_nodes += slots.dedicated / totals.tasks_per_node(job.snapshot)
+        for job in jobs[: self._last_deadline_position + 1]:
+            if job.memory.divider and job.memory.divider.has_slots:
+                for name in job.pools.keys() & self._totals.keys():
+                    self._totals[name].was_found_short |= job.memory.divider.is_short(name)
         plans = []
         demands_by_job = []
         for position, job in enumerate(jobs):
@@ -209,7 +215,11 @@ class _Planner:
         self, job: QueuedJob, snapshot: JobSnapshot, limits: NodeLimits, affordable: float
     ) -> Projection:
         if slots := job.memory.sample_slots:
-            return Projection(demand=Demand(whole_nodes(min(slots, affordable) / limits.per_node)))
+            nodes = whole_nodes(min(slots, affordable) / limits.per_node)
+            # A sample asks for one node, so it would try its pools one after another, and wait in each.
+            pools = [self._totals[name] for name in job.pools if name in self._totals]
+            has_no_spot = all(pool.was_found_short and not pool.capacity.seen.nodes.spot.usable for pool in pools)
+            return Projection(demand=Demand(nodes, 0 if nodes and has_no_spot else math.inf))
         is_unknown = not (snapshot.has_run_time or snapshot.running)
         if is_unknown and self._task_seconds and limits.nodes_ahead:
             # Until a job has run, the job before it is the best guide to its run times.

@@ -297,9 +297,13 @@ def _by_role(sources: Sequence[SlotSource], has_deadline: bool) -> tuple[dict[Sl
     reserves = [source for source in sources if source in stand_ins or (has_deadline and source in behind_spot)]
     reserves = [source for source in reserves if source.view.pool.spec.dedicated_limit or source.goal]
     prices = cheapest_first(reserves)
-    # Where the price is the same, a job leaves later jobs the pools that they need, and otherwise stays where it is.
-    reserves.sort(key=lambda source: (prices[source], round(4 * source.view.needed_later), not source.goal))
+    reserves.sort(key=lambda source: (prices[source], _rank_at_same_price(source)))
     return {source: price for source, price in ordinary.items() if source not in prices}, reserves
+
+
+def _rank_at_same_price(source: SlotSource) -> tuple[bool, int, bool]:
+    """A job avoids pools that other jobs' tasks fill, then those that later jobs need, and else stays where it is."""
+    return source.view.unbooked <= 0, round(4 * source.view.needed_later), not source.goal
 
 
 def _fill_ordinary(sources: Sequence[SlotSource], max_running: int, max_spot: float) -> tuple[int, float]:
