@@ -53,8 +53,11 @@ def wait_in(pool_state: JobPoolState, pool_wait: Cause) -> Cause:
     return pool_state.backend_wait or pool_wait
 
 
-def short_of_nodes(pool_name: str, has_deadline: bool, may_use_dedicated: bool) -> Cause:
-    if has_deadline and may_use_dedicated:
+def short_of_nodes(job: Job, pool_name: str, may_use_dedicated: bool) -> Cause:
+    has_deadline = job.deadline is not None
+    if has_deadline and may_use_dedicated and job.cap is not None and job.funds.dedicated_tasks < 1:
+        advice = "wait, or raise the job's maxCost or budget, which leaves no money for dedicated nodes"
+    elif has_deadline and may_use_dedicated:
         advice = "wait, since the job gets dedicated nodes when its deadline needs them"
     elif has_deadline:
         advice = "wait, or give one of the job's pools a spot.fallback"

@@ -19,7 +19,7 @@ from poolkeeper.jobs.job import Job
 from poolkeeper.jobs.job_limits import NO_LIMITS
 from poolkeeper.jobs.pool import Pool
 from poolkeeper.jobs.snapshot import Standing
-from poolkeeper.planning import fair_share, quotas
+from poolkeeper.planning import fair_share, queue_limits, quotas
 from poolkeeper.planning.fair_share import RecentUse, SlotClaim
 from poolkeeper.planning.node_supply import NodeSupply
 from poolkeeper.planning.observation import Observation
@@ -190,10 +190,16 @@ class NamespaceSharing:
         }
 
     def set_fair_slots(self, queue: PoolQueue, pool: Pool, seen: Observation, nodes: float) -> None:
-        """Divide `nodes` among the owners of the pool's jobs."""
-        snapshots = (job.snapshot(pool) for job in queue.live if job.ref.uid not in seen.blocked)
-        claims = [SlotClaim.of(snapshot, seen.packing, snapshot.slots) for snapshot in snapshots if snapshot.slots]
-        slots_by_job = fair_share.fair_slots(claims, nodes, pool.node.cores, self.use_by_owner())
+        """Divide `nodes` among the owners of the pool's jobs, and keep a cloud's own queue from undoing the order."""
+        unblocked = (job.snapshot(pool) for job in queue.live if job.ref.uid not in seen.blocked)
+        snapshots = [snapshot for snapshot in unblocked if snapshot.slots]
+        slots_by_job = {}
+        if pool.traits.has_shared_queue:
+            slots_by_job = queue_limits.slots_by_job(snapshots, seen, nodes, pool.spec.spot.fallback == "ForDeadlines")
+        if self.has_several_owners:
+            claims = [SlotClaim.of(snapshot, seen.packing, snapshot.slots) for snapshot in snapshots]
+            for uid, fair in fair_share.fair_slots(claims, nodes, pool.node.cores, self.use_by_owner()).items():
+                slots_by_job[uid] = min(fair, slots_by_job.get(uid, fair))
         for job in queue.live:
             pool_state = job.pool_states[pool.name]
             if (slots := slots_by_job.get(job.ref.uid, math.inf)) != pool_state.fair_slots:

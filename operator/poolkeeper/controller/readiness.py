@@ -70,6 +70,10 @@ def why_jobs_wait(
         return Cause(Reason.POOL_UNHEALTHY, f"the nodes of pool {name} fail; see its NodesUnhealthy condition")
     if seen.spot_missing and not (nodes.usable or nodes.booting):
         advice = "if that lasts, the cloud has none to give, so set the pool's spot.fallback or name more pools"
+        if pool.spec.spot.fallback == "ForDeadlines":
+            advice = "it buys dedicated nodes only when a job's deadline (finishWithin) needs them"
+        elif pool.spec.spot.fallback == "WhenShort":
+            advice = "it buys dedicated nodes after spot.fallbackAfter"
         return Cause(Reason.POOL_BOOTING, f"pool {name} is waiting for spot nodes, and none is starting; {advice}")
     if not nodes.usable or nodes.booting:
         return Cause(Reason.POOL_BOOTING, f"pool {name} is waiting for nodes")

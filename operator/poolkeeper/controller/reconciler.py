@@ -87,7 +87,7 @@ class PoolReconciler:
         problem = host.credentials.missing or seen.problem or target.rule_error
         if not may_act or host.credentials.missing:
             return problem
-        if self._sharing.has_several_owners:
+        if self._sharing.has_several_owners or pool.traits.has_shared_queue:
             self._sharing.set_fair_slots(self._pool_queue, pool, seen, self._nodes_to_share(seen, target))
             snapshots = list(host.snapshots())
         assignments = backend.plan(snapshots, target)

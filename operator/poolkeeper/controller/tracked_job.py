@@ -363,7 +363,7 @@ class TrackedJob(Tracked):
         for name, pool_state in job.pool_states.items():
             if wait := self._waits.get(name):
                 if divider and divider.is_short(name) and wait.reason in job_status.ORDINARY_WAITS:
-                    wait = job_status.short_of_nodes(name, job.deadline is not None, divider.may_use_dedicated)
+                    wait = job_status.short_of_nodes(job, name, divider.may_use_dedicated)
                 waits[name] = job_status.wait_in(pool_state, wait)
         return waits
 

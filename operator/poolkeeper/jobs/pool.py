@@ -29,6 +29,8 @@ class Traits:
     polled: bool
     # Nodes take minutes to start, and are billed meanwhile.
     boots: bool
+    # The cloud itself gives a node that comes free to the first queued task, of whichever job.
+    has_shared_queue: bool = False
     # The backend records starts and results itself, so only a finalizer has to be in place before it acts.
     keeps_journal: bool = False
     # A job's output stays when the pool is deleted, until the job is deleted too.

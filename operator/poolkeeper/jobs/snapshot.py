@@ -104,7 +104,7 @@ class JobSnapshot(NamedTuple):
     free_slots: int
     # The most tasks that the pool should hold, even if it once was given more.
     max_running: float
-    # The slots that are the job's fair share of the pool. It gets more only if no other owner's job can use them.
+    # The slots that are the job's fair share of the pool. It gets more only if no other job can use them.
     fair_slots: float
     # The job may be told at any time to hand back queued tasks, because of its other pools, a cap or a quota.
     may_hand_back_tasks: bool

@@ -60,6 +60,9 @@ def review(job: QueuedJob, cap: float, queue: QueueSnapshot, price_source: Price
     dedicated_tasks = math.inf
     if dedicated_premium > 0:
         dedicated_tasks = max(0, math.floor(min((unspent - to_finish) / dedicated_premium, 1e12)))
+    if not snapshot.has_run_time and unspent > cheapest.per_node * cheapest.dedicated_task:
+        # Likewise, one dedicated node may be bought to learn the run time.
+        dedicated_tasks = max(dedicated_tasks, cheapest.per_node)
     slot_limit = frugal_slots if frugal_slots < pools_slots else math.inf
     funds = Funds(left, dedicated_tasks, unspent <= 0, falls_short, slot_limit)
     return JobBudget(funds, {name: pool_rates.task for name, pool_rates in rates.items()}, to_finish)

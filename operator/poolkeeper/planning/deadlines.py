@@ -145,6 +145,9 @@ class DeadlineModel:
         if duration is None:
             return Projection(demand=demand)
         likely = self._queued_work(duration, LIKELY)
+        if len(self._snapshot.running) == self._snapshot.unfinished:
+            # No other job can delay tasks that already run.
+            likely = QueuedWork(likely.work)
         soonest = self._now + likely.time_on(limits.available) + limits.start_up
         finish_without_buying = self._now + likely.time_on(limits.available_without_buying)
         return Projection(seconds_left, duration.mean, demand, soonest, finish_without_buying, purchase)
@@ -196,7 +199,11 @@ class DeadlineModel:
         spot = spot_slots / limits.per_node
         # A preemption costs the work of the running tasks, and the wait for dedicated nodes.
         safe_time = time_left - optimistic.work.preemption_loss - start_up
-        is_last_chance = now <= deadline.due and safe_time < optimistic.time_on(max_nodes)
+        # Giving up spot is of no use to a job that will be late by a whole task in any case.
+        is_within_reach = now <= deadline.due and (
+            optimistic.time_on(max_nodes) <= time_left + optimistic.work.preemption_loss
+        )
+        is_last_chance = is_within_reach and safe_time < optimistic.time_on(max_nodes)
         if spot < 1 or is_last_chance:
             return Demand(max_nodes, 0, needs_every_node=True), Purchase(now, now)
         margin = cautious.work.preemption_loss + 2 * start_up
@@ -209,9 +216,7 @@ class DeadlineModel:
         needed_nodes = cautious.nodes_within(time_left - margin, max_nodes)
         nodes = min(needed_nodes, max_nodes) if needed_nodes >= buyable * tuning.STOP_BUYING_AT else 0
         needs_every_node = (
-            nodes == max_nodes
-            and now <= deadline.due
-            and safe_time < optimistic.time_on(max_nodes - limits.probe_nodes)
+            nodes == max_nodes and is_within_reach and safe_time < optimistic.time_on(max_nodes - limits.probe_nodes)
         )
         return Demand(nodes, spot, needs_every_node), Purchase(now, planned_end)
 

@@ -54,6 +54,8 @@ class _PoolTotals:
     dedicated_nodes: float = 0.0
     # The part of `dedicated_nodes` that stands in for spot, in the slots of jobs with several pools.
     fallback_nodes: float = 0.0
+    # The nodes of an earlier job's sample. It is not known when they come free, and they do no other job's work.
+    sample_nodes: float = 0.0
     highest_priority: float = -math.inf
     # False if an earlier job runs a sample here, has yet to begin its own, or can't afford to let a later job run one.
     allows_sample: bool = True
@@ -252,6 +254,9 @@ class _Planner:
             in_pool.deadline_nodes = demand.nodes
             nodes_ahead = self._work_ahead(snapshot, in_pool.pool_name).nodes
             usable = whole_nodes(nodes_ahead + snapshot.slots / in_pool.tasks_per_node)
+            if demand.nodes and (for_sample := math.floor(totals.sample_nodes + 1e-9)):
+                demand = _beside_sample(demand, for_sample, totals.capacity.pool.spec.node_limit)
+                usable += for_sample
             self._add_need(totals, snapshot, demand, usable)
         if totals.is_full or not (snapshot.slots or snapshot.running):
             return
@@ -265,6 +270,8 @@ class _Planner:
         totals.reserved_by_one_pool_jobs += nodes
         totals.spot_nodes += on_spot
         totals.dedicated_nodes += on_dedicated
+        if job.memory.sample_slots:
+            totals.sample_nodes += nodes
 
     def _node_limits(self, totals: _PoolTotals, tasks_per_node: int, ahead: WorkAhead) -> NodeLimits:
         capacity = totals.capacity
@@ -350,6 +357,8 @@ class _Planner:
             totals.dedicated_nodes += nodes_for(working.dedicated)
             if totals.capacity.pool.spec.on_spot:
                 totals.fallback_nodes += nodes_for(working.dedicated)
+            if memory.sample_slots:
+                totals.sample_nodes += nodes_for(working.spot + working.dedicated)
         return memory.slots
 
     def _cannot_get_slots(self, job: QueuedJob, snapshot: JobSnapshot, pool_demands: list[_JobDemandInPool]) -> bool:
@@ -402,7 +411,7 @@ class _Planner:
             ahead = self._work_ahead(snapshot, in_pool.pool_name)
             slot_seconds += ahead.node_seconds * in_pool.tasks_per_node
             usable += ahead.nodes * in_pool.tasks_per_node
-            working += (totals.spot_nodes + totals.dedicated_nodes) * in_pool.tasks_per_node
+            working += (totals.spot_nodes + totals.dedicated_nodes - totals.sample_nodes) * in_pool.tasks_per_node
             bought += totals.fallback_nodes * in_pool.tasks_per_node
         limits = limits._replace(
             nodes=min(limits.nodes, snapshot.slots + whole_nodes(usable)),
@@ -509,7 +518,11 @@ class _Planner:
             queued = max((seen.seconds_queued.get(uid, 0.0) for seen in seen_pools), default=0.0)
             # More nodes don't speed up the tasks that a wave already holds.
             projection = projection._replace(soonest=max(projection.soonest, self._now + queued))
-        return deadlines.forecast(projection, deadline, finish_with_buying, self._now)
+        expected = deadlines.forecast(projection, deadline, finish_with_buying, self._now)
+        # Without a run time, only tasks that have already run too long say anything of the job's end.
+        if not job.snapshot.has_run_time and not (job.snapshot.running and expected.late):
+            return Forecast(None, self._now > deadline.due)
+        return expected
 
     def _record_later_demand(
         self,
@@ -525,6 +538,12 @@ class _Planner:
         job.memory.needed_later = {
             name: later_nodes[name] / max(1, self._totals[name].capacity.pool.spec.node_limit) for name in names
         }
+
+
+def _beside_sample(demand: Demand, sample_nodes: int, node_limit: int) -> Demand:
+    """Add the nodes that another job's sample holds. If only the node that probes for spot is left, it is bought."""
+    needs_every_node = demand.needs_every_node or node_limit - sample_nodes <= 1
+    return Demand(min(demand.nodes + sample_nodes, node_limit), demand.spot, needs_every_node)
 
 
 def _has_yet_to_begin_sample(job: QueuedJob, snapshot: JobSnapshot) -> bool:

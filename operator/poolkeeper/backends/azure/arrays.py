@@ -222,9 +222,10 @@ class Arrays:
         """Return the current Batch job's limit: the job's own, less the tries that superseded Batch jobs still run."""
         max_running = snapshot.max_running
         if math.isfinite(snapshot.fair_slots):
-            # Shortening a queue takes a new Batch job, which a few tasks too many aren't worth.
             fair = max(len(snapshot.running), self._most_submitted_in_fairness(snapshot))
-            max_running = min(max_running, math.ceil(fair * _EXCESS_TOLERATED) + 1)
+            # Shortening a queue takes a new Batch job. A few tasks too many aren't worth that, except under a cap.
+            is_short_of_money = snapshot.affordable_dedicated < len(snapshot.submitted)
+            max_running = min(max_running, fair if is_short_of_money else math.ceil(fair * _EXCESS_TOLERATED) + 1)
         if not self._superseded:
             return max_running
         generation = provider_state.generation(snapshot.provider_state)

@@ -44,7 +44,7 @@ class AzureProvider(Provider):
         self._write = write
 
     def traits(self, spec: PoolSpec) -> Traits:
-        return Traits(Billing.SHARED_NODES, polled=True, boots=True)
+        return Traits(Billing.SHARED_NODES, polled=True, boots=True, has_shared_queue=True)
 
     def node_size_from_spec(self, spec: PoolSpec) -> Resources:
         vm_size = spec.azure.vm_size if spec.azure else None

@@ -156,8 +156,9 @@ class Budget:
         if job.snapshot.spec.finish_within and (seconds := typical_seconds(job.snapshot)):
             waves_kept = (state.wave for state in job.states.values() if not state.wave.cancelled)
             rounds = max((math.ceil(len(wave.unreported) / wave.parallelism) for wave in waves_kept), default=0)
-            # The tasks that run now are taken to be half done.
-            observation.seconds_queued[job.snapshot.job.uid] = (rounds - 0.5) * seconds
+            if rounds > 1:
+                # The tasks that run now are taken to be half done.
+                observation.seconds_queued[job.snapshot.job.uid] = (rounds - 0.5) * seconds
         # A wave's VMs take no other tasks, however idle they are.
         observation.nodes_by_job[job.snapshot.job.uid] = held + packing.nodes_for(task.base_request, job.slots_wanted)
 
