@@ -16,7 +16,7 @@ PLENTY = Trace(300, (99,))
 
 
 class PricedRig(Rig):
-    """Its pools buy nodes for deadlines, and each task fills a node."""
+    """Its pools buy nodes for deadlines, and a task fills a node unless it asks for fewer cores."""
 
     def __init__(self, backend, trace):
         super().__init__(backend, BILLING[backend], trace=trace)
@@ -29,10 +29,10 @@ class PricedRig(Rig):
                 name, maxNodes=nodes, prices=PRICES, spot={"fallback": "ForDeadlines", "maxDedicatedNodes": nodes}
             )
 
-    def submit(self, name, pools, count, minutes, gives_guess=True, **fields):
+    def submit(self, name, pools, count, minutes, gives_guess=True, cpu=4, **fields):
         if gives_guess:
             fields["expectedTaskDuration"] = f"{minutes}m"
-        job = self.job(name, pools=list(pools), count=count, resources={"cpu": 4}, **fields)
+        job = self.job(name, pools=list(pools), count=count, resources={"cpu": cpu}, **fields)
         self._minutes[job.uid] = minutes
         return job
 
@@ -125,3 +125,36 @@ async def test_no_other_job_moves_the_forecast_of_tasks_that_already_run(backend
             finish = datetime.fromisoformat(rig.status(running)["estimatedFinish"]).timestamp()
             assert finish - began == pytest.approx(305 * MINUTE, abs=12 * MINUTE)
             assert not rig.is_at_risk(running)
+
+
+@clouds
+@on_virtual_time
+async def test_small_tasks_of_a_later_job_do_not_starve_large_tasks_that_are_due(backend):
+    async with PricedRig(backend, PLENTY) as rig:
+        rig.add_pools("a", 2)
+        small = rig.submit("small", "a", 400, 20, cpu=1)
+        # The tasks end at different times, so no node comes free whole by itself.
+        rig.tasks.fate = lambda run: TryOutcome((20 + run.index % 8 if run.job_uid == small.uid else 20) * MINUTE)
+        await asyncio.sleep(60 * MINUTE)
+        await rig.succeeded(rig.submit("large", "a", 4, 20, finishWithin="3h"), 180 * MINUTE)
+        await rig.running(small, 8)
+
+
+@clouds
+@on_virtual_time
+async def test_preempted_tasks_that_fill_less_than_a_node_move_to_a_dedicated_one(backend):
+    async with PricedRig(backend, Trace(20 * MINUTE, (9, *[0] * 99))) as rig:
+        rig.add_pools("a", 2)
+        rig.add_pools("b", 1)
+        rig.submit("other", "b", 1, 600, finishWithin="620m", priority=1)
+        await rig.succeeded(rig.submit("job", "ab", 2, 40, cpu=1, finishWithin="3h"), 180 * MINUTE)
+
+
+@on_virtual_time
+async def test_small_tasks_fill_the_gaps_that_large_ones_leave():
+    async with PricedRig("azure", PLENTY) as rig:
+        rig.add_pools("a", 2)
+        large = rig.submit("large", "a", 20, 20, cpu=3, finishWithin="5h")
+        small = rig.submit("small", "a", 400, 20, cpu=1)
+        await rig.running(small, 2)
+        await rig.succeeded(large, 220 * MINUTE)

@@ -194,12 +194,12 @@ class NamespaceSharing:
         unblocked = (job.snapshot(pool) for job in queue.live if job.ref.uid not in seen.blocked)
         snapshots = [snapshot for snapshot in unblocked if snapshot.slots]
         slots_by_job = {}
-        if pool.traits.has_shared_queue:
-            slots_by_job = queue_limits.slots_by_job(snapshots, seen, nodes, pool.spec.spot.fallback == "ForDeadlines")
         if self.has_several_owners:
             claims = [SlotClaim.of(snapshot, seen.packing, snapshot.slots) for snapshot in snapshots]
-            for uid, fair in fair_share.fair_slots(claims, nodes, pool.node.cores, self.use_by_owner()).items():
-                slots_by_job[uid] = min(fair, slots_by_job.get(uid, fair))
+            slots_by_job = fair_share.fair_slots(claims, nodes, pool.node.cores, self.use_by_owner())
+        if pool.traits.has_shared_queue:
+            buys_for_deadlines = pool.spec.spot.fallback == "ForDeadlines"
+            slots_by_job = queue_limits.slots_by_job(snapshots, slots_by_job, seen, nodes, buys_for_deadlines)
         for job in queue.live:
             pool_state = job.pool_states[pool.name]
             if (slots := slots_by_job.get(job.ref.uid, math.inf)) != pool_state.fair_slots:

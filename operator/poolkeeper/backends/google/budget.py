@@ -351,7 +351,7 @@ class Budget:
         slots = sum(state.wave.slots_in_use for state in states)
         if snapshot.planned:
             spot_slots = sum(state.wave.slots_in_use for state in states if not state.wave.dedicated)
-            spot_excess = spot_slots - snapshot.planned.spot - per_node + 1
+            spot_excess = spot_slots - math.ceil(snapshot.planned.spot / per_node) * per_node
             is_over_cap = False
         else:
             spot_excess = 0
