@@ -158,3 +158,12 @@ async def test_small_tasks_fill_the_gaps_that_large_ones_leave():
         small = rig.submit("small", "a", 400, 20, cpu=1)
         await rig.running(small, 2)
         await rig.succeeded(large, 220 * MINUTE)
+
+
+@clouds
+@on_virtual_time
+async def test_deadlines_that_need_every_node_keep_the_dedicated_ones_beside_some_spot(backend):
+    async with PricedRig(backend, Trace(300, (1,))) as rig:
+        rig.add_pools("a", 3)
+        jobs = [rig.submit(name, "a", 10, 20, gives_guess=False, finishWithin="330m", parallelism=1) for name in "xyz"]
+        await asyncio.gather(*(rig.succeeded(job, 330 * MINUTE) for job in jobs))

@@ -201,8 +201,10 @@ class Scaler:
         elif need.barred_from_spot >= min(need.nodes, spec.dedicated_limit) > 0 and not seen.spot_missing:
             fallback.dedicated = need.dedicated
         else:
+            # A pool that dedicated nodes fill asks for no more spot, and so misses none.
+            lacks_spot = seen.spot_missing > 0 or fallback.dedicated > 0
             fallback.decide(need.nodes, spec.node_limit, seen, pace.reaction, pace.reaction, now)
-            if need.needs_every_node:
+            if need.needs_every_node and lacks_spot:
                 fallback.fill_up(need.nodes, seen)
             fallback.dedicated = max(fallback.dedicated, need.dedicated)
 

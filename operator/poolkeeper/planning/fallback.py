@@ -38,8 +38,7 @@ class DedicatedFallback:
 
     def fill_up(self, total: int, seen: Observation) -> None:
         """Buy all the nodes that spot doesn't give, and leave no room to probe whether spot is back."""
-        if seen.spot_missing or self.dedicated:
-            self.dedicated = max(0, total - seen.nodes.spot.usable - seen.nodes.spot.booting)
+        self.dedicated = max(0, total - seen.nodes.spot.usable - seen.nodes.spot.booting)
 
     def decide(self, total: int, max_nodes: int, seen: Observation, buy_after: float, hold: float, now: float) -> int:
         """Keep `total` nodes working, whatever spot does."""
