@@ -200,9 +200,8 @@ class DeadlineModel:
         # A preemption costs the work of the running tasks, and the wait for dedicated nodes.
         safe_time = time_left - optimistic.work.preemption_loss - start_up
         # Giving up spot is of no use to a job that will be late by a whole task in any case.
-        is_within_reach = now <= deadline.due and (
-            optimistic.time_on(max_nodes) <= time_left + optimistic.work.preemption_loss
-        )
+        least_time = optimistic.work.seconds / slots
+        is_within_reach = now <= deadline.due and least_time <= time_left + optimistic.work.preemption_loss
         is_last_chance = is_within_reach and safe_time < optimistic.time_on(max_nodes)
         if spot < 1 or is_last_chance:
             return Demand(max_nodes, 0, needs_every_node=True), Purchase(now, now)
