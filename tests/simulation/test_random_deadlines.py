@@ -75,5 +75,5 @@ def test_nearly_all_deadlines_are_met(variation, least_share):
     print(f"{met} of {jobs} deadlines were met")
     assert all(report.finish for report in reports)
     if variation == SIGMA_1 and 0.85 * jobs <= met < least_share * jobs:
-        pytest.xfail("the first six seeds alone miss the aim; 18 seeds meet it")
+        pytest.xfail("the aim is missed; docs/benchmarks.md says why")
     assert met >= least_share * jobs
