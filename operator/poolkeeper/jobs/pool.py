@@ -29,7 +29,7 @@ class Traits:
     polled: bool
     # Nodes take minutes to start, and are billed meanwhile.
     boots: bool
-    # The cloud itself gives a node that comes free to the first queued task, of whichever job.
+    # The cloud itself gives slots that come free to any queued task that fits, of whichever job.
     has_shared_queue: bool = False
     # The backend records starts and results itself, so only a finalizer has to be in place before it acts.
     keeps_journal: bool = False

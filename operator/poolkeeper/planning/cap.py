@@ -8,7 +8,7 @@ from poolkeeper.jobs.funds import Funds
 from poolkeeper.jobs.pool import Billing
 from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.planning import tuning
-from poolkeeper.planning.observation import whole_nodes
+from poolkeeper.planning.observation import round_down, whole_nodes
 from poolkeeper.planning.pace import Pace
 from poolkeeper.planning.rates import PriceList, Rates
 from poolkeeper.planning.run_times import estimate
@@ -77,7 +77,7 @@ def _frugal_slots(snapshot: JobSnapshot, rates: Rates, unspent: float, slots_on_
         return math.inf
     for_overhead = max(unspent - snapshot.unfinished * rates.task, unspent * _MAX_OVERHEAD_SHARE)
     nodes = max(1, math.floor(min(for_overhead / (rates.boot + rates.idle), 1e12)))
-    return max(nodes * rates.per_node, math.floor(slots_on_nodes + 1e-9))
+    return max(nodes * rates.per_node, round_down(slots_on_nodes))
 
 
 def within_budget(job: QueuedJob, budget: JobBudget) -> JobSnapshot:

@@ -64,6 +64,11 @@ class Load(NamedTuple):
     needed_nodes: int
 
 
+def round_down(count: float) -> int:
+    """Round down a sum of fractions, which may fall just short of a whole number."""
+    return math.floor(count + _ROUNDING)
+
+
 def whole_nodes(nodes: float) -> int:
     """Round up, but not for a floating-point error."""
     return math.ceil(nodes - _ROUNDING)

@@ -22,7 +22,7 @@ from poolkeeper.planning.deadlines import (
     Projection,
     Purchase,
 )
-from poolkeeper.planning.observation import whole_nodes
+from poolkeeper.planning.observation import round_down, whole_nodes
 from poolkeeper.planning.rates import PriceList
 from poolkeeper.planning.shared_pools import SharedPools, WorkAhead
 from poolkeeper.planning.slot_divider import SlotDivider
@@ -254,7 +254,7 @@ class _Planner:
             in_pool.deadline_nodes = demand.nodes
             nodes_ahead = self._work_ahead(snapshot, in_pool.pool_name).nodes
             usable = whole_nodes(nodes_ahead + snapshot.slots / in_pool.tasks_per_node)
-            if demand.nodes and (for_sample := math.floor(totals.sample_nodes + 1e-9)):
+            if demand.nodes and (for_sample := round_down(totals.sample_nodes)):
                 demand = _beside_sample(demand, for_sample, totals.capacity.pool.spec.node_limit)
                 usable += for_sample
             self._add_need(totals, snapshot, demand, usable)

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from poolkeeper.jobs.snapshot import JobSnapshot
-from poolkeeper.planning.observation import Observation
+from poolkeeper.planning.observation import Observation, round_down
 
 
 def slots_by_job(
@@ -46,7 +46,7 @@ def slots_by_job(
         if has_bought_nodes:
             allowed = min(allowed, max(0.0, spot_nodes_left) * per_node + snapshot.affordable_dedicated)
         if allowed < slots:
-            slots = max(0, math.floor(allowed + 1e-9))
+            slots = max(0, round_down(allowed))
             limits[snapshot.job.uid] = slots
         has_waiting_tasks = snapshot.unfinished > len(snapshot.running)
         if has_waiting_tasks and _submits_one_by_one(snapshot) and slots / per_node <= nodes_left:

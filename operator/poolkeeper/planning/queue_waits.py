@@ -8,7 +8,7 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from poolkeeper.jobs.snapshot import JobSnapshot
-from poolkeeper.planning.observation import Observation
+from poolkeeper.planning.observation import Observation, round_down
 from poolkeeper.planning.run_times import typical_seconds
 
 # An estimate changes as tasks end, and each change is a write to the job's status. So only the first few jobs get one.
@@ -81,7 +81,7 @@ def _play(snapshots: Sequence[JobSnapshot], seen: Observation, now: float) -> di
         jobs[ended.position].running -= ended.tasks
         free_nodes = nodes - sum(job.running / job.per_node for job in jobs)
         for position, job in enumerate(jobs):
-            tasks = min(job.queued, job.snapshot.slots - job.running, math.floor(free_nodes * job.per_node + 1e-9))
+            tasks = min(job.queued, job.snapshot.slots - job.running, round_down(free_nodes * job.per_node))
             if tasks < 1:
                 continue
             if not job.snapshot.running:

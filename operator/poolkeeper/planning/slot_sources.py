@@ -11,7 +11,7 @@ from poolkeeper.jobs.pool import Pool
 from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.planning import tuning
 from poolkeeper.planning.fallback import Timer
-from poolkeeper.planning.observation import Observation, whole_nodes
+from poolkeeper.planning.observation import Observation, round_down, whole_nodes
 from poolkeeper.planning.pace import Pace
 
 
@@ -77,7 +77,7 @@ def pool_view(
     limit = pool.spec.node_limit
 
     def slots_on(count: float) -> int:
-        return max(0, math.floor(count * per_node + 1e-9))
+        return max(0, round_down(count * per_node))
 
     if packing.jobs_share_nodes:
         shares = (booked / size for booked, size in zip(seen.booked, packing.node, strict=True) if 0 < size < UNLIMITED)
