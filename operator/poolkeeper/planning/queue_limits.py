@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 
 from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.planning.observation import Observation, round_down
+from poolkeeper.planning.packing import Packing
 
 
 def slots_by_job(
@@ -24,40 +25,65 @@ def slots_by_job(
     `snapshots` are in rank order. `fair_slots` has the limits that the shares of their owners set.
     """
     limits = dict(fair_slots)
-    slots_a_node = seen.packing.slots or 1
-    nodes_left = nodes
-    # The nodes of the earlier jobs, by how many of the cloud's task slots those jobs leave free on each.
-    nodes_by_gap: defaultdict[int, float] = defaultdict(float)
-    spot_nodes_left = float(seen.nodes.spot.usable)
+    earlier_jobs = _EarlierJobs(seen.packing, nodes, seen.nodes.spot.usable)
     has_bought_nodes = buys_for_deadlines and seen.nodes.dedicated.billed > 0
-    is_behind_job_without_queue = False
-    # How many tasks fit on a node, for the earlier job with the largest tasks that wait and have a deadline.
-    fewest_per_node = math.inf
     for snapshot in snapshots:
-        per_node = seen.packing.per_node(snapshot.task.base_request)
-        slots_a_task = seen.packing.slots_for(snapshot.task.base_request)
         slots = min(snapshot.slots, fair_slots.get(snapshot.job.uid, snapshot.slots))
-        allowed = math.inf
-        would_overtake = is_behind_job_without_queue or per_node > fewest_per_node
-        # The planner has already left room for earlier jobs in the slots of a job with several pools.
-        if would_overtake and snapshot.planned is None:
-            in_gaps = sum(gap // slots_a_task * count for gap, count in nodes_by_gap.items())
-            allowed = nodes_left * per_node + in_gaps
+        allowed = earlier_jobs.slots_without_overtaking(snapshot)
         if has_bought_nodes:
-            allowed = min(allowed, max(0.0, spot_nodes_left) * per_node + snapshot.affordable_dedicated)
+            allowed = min(allowed, earlier_jobs.spot_slots_left(snapshot) + snapshot.affordable_dedicated)
         if allowed < slots:
             slots = max(0, round_down(allowed))
             limits[snapshot.job.uid] = slots
-        has_waiting_tasks = snapshot.unfinished > len(snapshot.running)
-        if has_waiting_tasks and _submits_one_by_one(snapshot) and slots / per_node <= nodes_left:
-            is_behind_job_without_queue = True
-        if has_waiting_tasks and snapshot.spec.finish_within:
-            fewest_per_node = min(fewest_per_node, per_node)
-        nodes_taken = min(slots / per_node, nodes_left)
-        nodes_by_gap[slots_a_node - per_node * slots_a_task] += nodes_taken
-        nodes_left -= nodes_taken
-        spot_nodes_left -= slots / per_node
+        earlier_jobs.add(snapshot, slots)
     return limits
+
+
+class _EarlierJobs:
+    """What the jobs that have been visited so far take of the pool, and what they leave."""
+
+    def __init__(self, packing: Packing, nodes: float, spot_nodes: float) -> None:
+        assert packing.slots, "a cloud with a queue of its own books its nodes in task slots"
+        self._packing = packing
+        self._task_slots_per_node = packing.slots
+        self._nodes_left = nodes
+        self._spot_nodes_left = spot_nodes
+        # Their nodes, by how many of the cloud's task slots they leave free on each.
+        self._nodes_by_gap: defaultdict[int, float] = defaultdict(float)
+        # One of them has no task in the cloud's queue to take the slot that its last task frees.
+        self._one_has_no_queue = False
+        # How many tasks fit on a node, for the one with the largest tasks that wait and have a deadline.
+        self._fewest_per_node = math.inf
+
+    def slots_without_overtaking(self, snapshot: JobSnapshot) -> float:
+        """Return how many tasks the job may queue without taking slots from the earlier jobs."""
+        request = snapshot.task.base_request
+        per_node = self._packing.per_node(request)
+        would_overtake = self._one_has_no_queue or per_node > self._fewest_per_node
+        # The planner has already left room for earlier jobs in the slots of a job with several pools.
+        if not would_overtake or snapshot.planned is not None:
+            return math.inf
+        task_slots = self._packing.slots_for(request)
+        in_gaps = sum(gap // task_slots * nodes for gap, nodes in self._nodes_by_gap.items())
+        return self._nodes_left * per_node + in_gaps
+
+    def spot_slots_left(self, snapshot: JobSnapshot) -> float:
+        return self._spot_nodes_left * self._packing.per_node(snapshot.task.base_request)
+
+    def add(self, snapshot: JobSnapshot, slots: int) -> None:
+        request = snapshot.task.base_request
+        per_node = self._packing.per_node(request)
+        nodes = slots / per_node
+        if snapshot.unfinished > len(snapshot.running):
+            if _submits_one_by_one(snapshot) and nodes <= self._nodes_left:
+                self._one_has_no_queue = True
+            if snapshot.spec.finish_within:
+                self._fewest_per_node = min(self._fewest_per_node, per_node)
+        nodes_taken = min(nodes, self._nodes_left)
+        gap = self._task_slots_per_node - per_node * self._packing.slots_for(request)
+        self._nodes_by_gap[gap] += nodes_taken
+        self._nodes_left -= nodes_taken
+        self._spot_nodes_left = max(0.0, self._spot_nodes_left - nodes)
 
 
 def _submits_one_by_one(snapshot: JobSnapshot) -> bool:
