@@ -1,4 +1,4 @@
-"""A job that waits in a full pool says behind which job, and for about how long."""
+"""A job that waits says for what: for spot nodes, or behind which job and for about how long."""
 
 import asyncio
 from datetime import datetime
@@ -6,6 +6,7 @@ from datetime import datetime
 import pytest
 
 from poolkeeper.simulation.cloud import TryOutcome
+from poolkeeper.simulation.trace import Trace
 from tests.support.rig import Rig, clouds, on_virtual_time
 
 HOUR = 3600
@@ -46,3 +47,24 @@ async def test_a_job_ahead_that_leaves_room_adds_nothing_to_the_wait(ahead):
         job = rig.job()
         await asyncio.sleep(60)
         assert "behind job running, for about 30 minutes;" in rig.condition(job, "Admitted")["message"]
+
+
+@pytest.mark.parametrize(
+    ("spot", "advice"),
+    [
+        ({}, "set the pool's spot.fallback or name more pools"),
+        ({"fallback": "ForDeadlines", "maxDedicatedNodes": 1}, "only when a job's deadline (finishWithin) needs them"),
+        ({"fallback": "WhenShort", "maxDedicatedNodes": 1, "fallbackAfter": "2h"}, "after spot.fallbackAfter"),
+    ],
+    ids=["no fallback", "ForDeadlines", "WhenShort"],
+)
+@clouds
+@on_virtual_time
+async def test_a_job_that_waits_for_spot_says_what_its_pools_fallback_will_do(backend, spot, advice):
+    async with Rig(backend, trace=Trace(300, (0,))) as rig:
+        rig.pool(maxNodes=2, spot=spot)
+        job = rig.job()
+        await asyncio.sleep(HOUR / 2)
+        admitted = rig.condition(job, "Admitted")
+        assert admitted["reason"] == "PoolBooting"
+        assert admitted["message"].endswith(advice)
