@@ -1,7 +1,7 @@
 """What a backend reports, and the pool's numbers that follow from it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -40,6 +40,8 @@ class Observation:
     slots_by_job: dict[str, int] = field(default_factory=dict)
     # The cores of those slots, which keep the size that they began with.
     cores_by_job: dict[str, float] = field(default_factory=dict)
+    # How many of a job's tasks run on dedicated nodes, by uid, where the backend knows.
+    dedicated_tasks_by_job: Mapping[str, int] | None = None
     # The least seconds until a job's slots have run the tasks that they hold, by uid, where those can't be moved.
     seconds_queued: dict[str, float] = field(default_factory=dict)
     # Where nodes are shared: since when the pool has had its size, and until when it was told to keep that size without

@@ -98,11 +98,14 @@ def pool_view(
             is_short=is_short or is_held_up or is_full,
         )
 
-    # A running task's capacity is not always known. Dedicated nodes count as busy first, unless others ordered them.
     most_on_spot = slots_on(nodes.spot.usable + nodes.spot.draining)
     dedicated_nodes = nodes.dedicated.usable + nodes.dedicated.draining
-    on_dedicated = min(running, max(slots_on(dedicated_nodes - others.ordered), running - most_on_spot))
-    on_dedicated = min(on_dedicated, slots_on(dedicated_nodes))
+    if seen.dedicated_tasks_by_job is None:
+        # Dedicated nodes count as busy first, unless others ordered them.
+        on_dedicated = max(slots_on(dedicated_nodes - others.ordered), running - most_on_spot)
+    else:
+        on_dedicated = seen.dedicated_tasks_by_job.get(snapshot.job.uid, 0)
+    on_dedicated = min(on_dedicated, running, slots_on(dedicated_nodes))
     return PoolView(
         pool=pool,
         per_node=per_node,

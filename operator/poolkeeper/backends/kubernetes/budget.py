@@ -4,6 +4,7 @@ The cluster's scheduler decides where a pod really runs.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -132,8 +133,18 @@ class PodBudget:
         slices = [self._slice(number) for number in self.open]
         fragmented = is_fragmented(snapshots, slices)
         nodes = PoolNodes(spot=spot, dedicated=dedicated)
-        draining = spot.draining + dedicated.draining
-        return Observation(Packing(self._pool.node), nodes, draining, requested, fragmented, spot_missing)
+        with_node = [booked.try_spec for booked in self._tries if booked.has_node]
+        closed = {try_spec.slice for try_spec in with_node} - self.open.keys()
+        on_dedicated = Counter(try_spec.job.uid for try_spec in with_node if try_spec.capacity == "Dedicated")
+        return Observation(
+            packing=Packing(self._pool.node),
+            nodes=nodes,
+            busy_draining=len(closed),
+            booked=requested,
+            fragmented=fragmented,
+            spot_missing=spot_missing,
+            dedicated_tasks_by_job=on_dedicated,
+        )
 
     def _count(self, capacity: Capacity) -> tuple[NodeCounts, int]:
         """Returns the counts of nodes of this capacity, and how many nodes are missing.
@@ -143,14 +154,17 @@ class PodBudget:
         tries = [booked for booked in self._tries if booked.try_spec.capacity == capacity]
         with_node = [booked.try_spec for booked in tries if booked.has_node]
         opened = self._open_count(capacity)
-        draining = {try_spec.slice for try_spec in with_node if try_spec.slice not in self.open}
+        packing = Packing(self._pool.node)
+        in_open_slices = [try_spec for try_spec in with_node if try_spec.slice in self.open]
+        in_use = whole_nodes(sum(packing.nodes_for(try_spec.request, 1) for try_spec in in_open_slices))
+        closed = {try_spec.slice for try_spec in with_node} - self.open.keys()
+        # A slice that has changed its capacity still runs the pods of the old one.
+        draining = len(closed) + max(0, in_use - opened)
         if capacity == "Spot":
             is_short = self._spot_short_at is not None
         else:
             is_short = any(booked.finds_no_node for booked in tries)
         if not is_short:
-            return NodeCounts(usable=opened, draining=len(draining)), 0
-        packing = Packing(self._pool.node)
-        in_use = sum(packing.nodes_for(try_spec.request, 1) for try_spec in with_node if try_spec.slice in self.open)
-        usable = min(opened, whole_nodes(in_use))
-        return NodeCounts(usable=usable, draining=len(draining)), max(1, opened - usable)
+            return NodeCounts(usable=opened, draining=draining), 0
+        usable = min(opened, in_use)
+        return NodeCounts(usable=usable, draining=draining), max(1, opened - usable)
