@@ -23,6 +23,9 @@ from poolkeeper.planning.snapshot import JobBudget, JobInPool, JobPlan, NodeNeed
 
 # After a plan, planning pauses for this many times as long as the plan took, to limit its share of the CPU.
 _PAUSE_FACTOR = 8
+# A plan acts on the outcome of the plan before it, so slots could swing to and fro without end. A pool whose jobs make
+# no progress gets this many plans in one poll, which is enough to move slots between pools.
+_PLANS_WITHOUT_PROGRESS = 8
 _CAP_MARGIN = 1.25
 
 
@@ -38,6 +41,7 @@ class _PoolEntry:
     # What the pool and its jobs looked like when they were last planned for.
     planned_state: object = None
     planned_snapshots: Sequence[JobSnapshot] = ()
+    plans_without_progress: int = 0
 
 
 def needs_plan(job: Job) -> bool:
@@ -84,12 +88,17 @@ class Plans:
         now = self._clock.steady()
         if now < entry.not_before:
             return False
-        if now - entry.planned_at >= 0.9 * self._pace.poll or _state_of(entry) != entry.planned_state:
+        if self._is_poll_over(entry, now):
             return True
         snapshots = _snapshots_of(entry)
-        if len(snapshots) != len(entry.planned_snapshots):
+        if entry.plans_without_progress >= _PLANS_WITHOUT_PROGRESS:
+            return _has_progressed(entry.planned_snapshots, snapshots)
+        if _state_of(entry) != entry.planned_state or len(snapshots) != len(entry.planned_snapshots):
             return True
         return not all(map(operator.is_, snapshots, entry.planned_snapshots))
+
+    def _is_poll_over(self, entry: _PoolEntry, now: float) -> bool:
+        return now - entry.planned_at >= 0.9 * self._pace.poll
 
     def _plan(self, asking: _PoolEntry) -> None:
         began = self._clock.steady()
@@ -111,12 +120,19 @@ class Plans:
             if entry.need != plan.pools[name]:
                 changed_pools.add(name)
             entry.need = plan.pools[name]
+            if self._is_poll_over(entry, began):
+                entry.plans_without_progress = 0
             entry.planned_at = began
             entry.not_before = ended + _PAUSE_FACTOR * (ended - began)
             if name in changed_pools and entry is not asking:
                 self._table.wake_pool(entry.capacity.pool.namespace, name)
+        snapshots = _snapshots_of(asking)
+        if _has_progressed(asking.planned_snapshots, snapshots):
+            asking.plans_without_progress = 0
+        else:
+            asking.plans_without_progress += 1
         asking.planned_state = _state_of(asking)
-        asking.planned_snapshots = _snapshots_of(asking)
+        asking.planned_snapshots = snapshots
 
     def _competitors(self, first: _PoolEntry) -> tuple[dict[str, _PoolEntry], dict[Job, TrackedJob]]:
         """The pools that are linked to `first` by jobs with several pools, and the jobs of all those pools."""
@@ -145,6 +161,14 @@ def _state_of(entry: _PoolEntry) -> object:
 
 def _snapshots_of(entry: _PoolEntry) -> list[JobSnapshot]:
     return [job.snapshot(entry.capacity.pool) for job in entry.pool_queue.live]
+
+
+def _has_progressed(before: Sequence[JobSnapshot], after: Sequence[JobSnapshot]) -> bool:
+    """Whether a job has come, gone or been edited, or one of its tasks has started or ended."""
+    return len(before) != len(after) or any(
+        old.spec is not new.spec or old.unfinished != new.unfinished or len(old.running) != len(new.running)
+        for old, new in zip(before, after, strict=True)
+    )
 
 
 def _queue_rank(job: Job) -> Rank:

@@ -218,10 +218,7 @@ class _Planner:
     ) -> Projection:
         if slots := job.memory.sample_slots:
             nodes = whole_nodes(min(slots, affordable) / limits.per_node)
-            # A sample asks for one node, so it would try its pools one after another, and wait in each.
-            pools = [self._totals[name] for name in job.pools if name in self._totals]
-            has_no_spot = all(pool.was_found_short and not pool.capacity.seen.nodes.spot.usable for pool in pools)
-            return Projection(demand=Demand(nodes, 0 if nodes and has_no_spot else math.inf))
+            return Projection(demand=Demand(nodes, 0 if nodes and self._has_no_spot_for_sample(job) else math.inf))
         is_unknown = not (snapshot.has_run_time or snapshot.running)
         if is_unknown and self._task_seconds and limits.nodes_ahead:
             # Until a job has run, the job before it is the best guide to its run times.
@@ -230,6 +227,15 @@ class _Planner:
         return DeadlineModel(snapshot, job.usage_by_pool.values(), limits, self._now).projection(
             job.deadline, affordable
         )
+
+    def _has_no_spot_for_sample(self, job: QueuedJob) -> bool:
+        """A sample asks for one node, so it would try its pools one after another, and wait in each."""
+        pools = [self._totals[name] for name in job.pools if name in self._totals]
+        if any(pool.capacity.seen.nodes.spot.usable for pool in pools):
+            return False
+        # The sample may take the slots of the job that found a shortage, so it must remember the shortage itself.
+        has_left_spot = job.memory.projection is not None and job.memory.projection.demand.spot == 0
+        return has_left_spot or all(pool.was_found_short for pool in pools)
 
     def _is_projection_expired(self, position: int, job: QueuedJob) -> bool:
         """Far back in a long queue, a projection stays valid for longer, so that every job gets its turn."""
