@@ -9,8 +9,9 @@ import pytest
 
 from poolkeeper.simulation.cloud import TryOutcome
 from poolkeeper.simulation.trace import synthetic_trace
+from poolkeeper.simulation.virtual_time import run_on_virtual_time
 from tests.support.random_lab import on_spot
-from tests.support.rig import Rig, all_backends, failing, on_virtual_time
+from tests.support.rig import Rig, all_backends, failing
 
 HOUR = 3600
 # A seed has as many pools as its number and one, up to six.
@@ -76,13 +77,15 @@ async def seconds_taken(backend, seed, sigma, allowed=None):
 @pytest.mark.timeout(0 if "DEADLINE_SEEDS" in os.environ else 600)
 @pytest.mark.parametrize(("sigma", "least_share"), [(0.25, 0.98), (1, 0.95)], ids=["usual", "sigma 1"])
 @all_backends
-@on_virtual_time
-async def test_deadlines_that_dedicated_nodes_meet_with_a_third_to_spare_are_met(backend, sigma, least_share):
+def test_deadlines_that_dedicated_nodes_meet_with_a_third_to_spare_are_met(backend, sigma, least_share, caplog):
     late, jobs = [], 0
     for seed in SEEDS:
-        allowed = {name: 1.5 * seconds for name, seconds in (await seconds_taken(backend, seed, sigma)).items()}
-        taken = await seconds_taken(backend, seed, sigma, allowed)
+        # Each run has a clock of its own, or its stretch of the spot trace would depend on the runs before it.
+        on_dedicated = run_on_virtual_time(seconds_taken(backend, seed, sigma))
+        allowed = {name: 1.5 * seconds for name, seconds in on_dedicated.items()}
+        taken = run_on_virtual_time(seconds_taken(backend, seed, sigma, allowed))
         late += [(seed, name, round(taken[name] / allowed[name], 2)) for name in taken if taken[name] > allowed[name]]
         jobs += len(taken)
     print(f"\n{backend}, sigma {sigma}: {jobs - len(late)} of {jobs} deadlines were met; late: {late}")
+    assert not [record.getMessage() for record in caplog.records if record.exc_info], caplog.text
     assert jobs - len(late) >= least_share * jobs
