@@ -5,19 +5,28 @@ Tasks beyond a job's fair slots get only the room that is left after that.
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from itertools import islice
+from typing import NamedTuple
 
 from pyroaring import BitMap
 
 from poolkeeper.api.units import Resources
-from poolkeeper.jobs.snapshot import Assignment, JobSnapshot
+from poolkeeper.jobs.snapshot import Assignment, JobRef, JobSnapshot
 from poolkeeper.planning.reservations import SliceAvailability, expected_seconds, reserve
 from poolkeeper.planning.slices import Booking, Slice
 
 
+class LimitedSlices(NamedTuple):
+    """Slices on which each job may start only so many tasks."""
+
+    slices: Container[Slice]
+    # Each booking on those slices lowers its job's number.
+    tasks_left: dict[JobRef, float]
+
+
 def place(
-    snapshots: Iterable[JobSnapshot], slices: Sequence[Slice], now: float
+    snapshots: Iterable[JobSnapshot], slices: Sequence[Slice], now: float, limits: LimitedSlices | None = None
 ) -> Iterator[tuple[Assignment, list[Booking]]]:
     """Book what may start now, job by job. `snapshots` are in rank order, and `slices` are those open for admission."""
     available = {candidate: SliceAvailability(free) for candidate in slices if (free := candidate.free).cpu > 0}
@@ -31,7 +40,7 @@ def place(
         # A retry asks for no less, so nothing of a job fits if its first try doesn't.
         if blocked.get(snapshot.task.base_request) != 0 and snapshot.free_slots:
             tasks = int(max(0, min(snapshot.free_slots, snapshot.fair_slots - len(snapshot.submitted))))
-            bookings = _place_job(snapshot, range(tasks), available, blocked, now)
+            bookings = _place_job(snapshot, range(tasks), available, blocked, limits, now)
             if len(bookings) == tasks < snapshot.free_slots:
                 limited.append((snapshot, bookings))
             elif bookings:
@@ -40,7 +49,8 @@ def place(
                 break
     for snapshot, bookings in limited:
         if available:
-            bookings += _place_job(snapshot, range(len(bookings), snapshot.free_slots), available, blocked, now)
+            turns = range(len(bookings), snapshot.free_slots)
+            bookings += _place_job(snapshot, turns, available, blocked, limits, now)
         if bookings:
             yield _assignment(snapshot, bookings), bookings
 
@@ -54,6 +64,7 @@ def _place_job(
     turns: range,
     available: dict[Slice, SliceAvailability],
     blocked: dict[Resources, float],
+    limits: LimitedSlices | None,
     now: float,
 ) -> list[Booking]:
     """Book as many as fit of the tasks that have these turns. The lowest index goes first, which puts retries ahead."""
@@ -68,13 +79,19 @@ def _place_job(
     for index in islice(snapshot.in_turn(), turns.start, turns.stop):
         attempt = snapshot.attempt(index)
         request = snapshot.request(index, size)
-        chosen = _first_that_admits(available, request, ends)
+        open_to_job = available
+        if limits and limits.tasks_left[snapshot.job] < 1:
+            open_to_job = {candidate: room for candidate, room in available.items() if candidate not in limits.slices}
+        chosen = _first_that_admits(open_to_job, request, ends)
         if chosen is None:
             if request not in blocked:
-                reserve(snapshot, len(turns) - len(bookings), request, available, now)
-            may_fit_if_shorter = any(request.fits(availability.spare) for availability in available.values())
-            blocked[request] = seconds if may_fit_if_shorter else 0
+                reserve(snapshot, len(turns) - len(bookings), request, open_to_job, now)
+            if open_to_job is available:
+                may_fit_if_shorter = any(request.fits(availability.spare) for availability in available.values())
+                blocked[request] = seconds if may_fit_if_shorter else 0
             break
+        if limits and chosen in limits.slices:
+            limits.tasks_left[snapshot.job] -= 1
         available[chosen].take(request, ends)
         bookings.append(chosen.book(snapshot, index, attempt, request, ends))
         if available[chosen].spare.cpu <= 0:

@@ -14,7 +14,7 @@ from poolkeeper.api.units import UNLIMITED, Resources
 from poolkeeper.backends.accounts import run_concurrently
 from poolkeeper.backends.history import RunHistory, RunId, tasks_by_run
 from poolkeeper.backends.kube_api import KubeApi
-from poolkeeper.backends.kubernetes import wait_causes
+from poolkeeper.backends.kubernetes import dedicated_slices, wait_causes
 from poolkeeper.backends.kubernetes.access import AccessChecker
 from poolkeeper.backends.kubernetes.budget import PodBudget
 from poolkeeper.backends.kubernetes.calls import PodCalls
@@ -22,7 +22,13 @@ from poolkeeper.backends.kubernetes.collector import Collector
 from poolkeeper.backends.kubernetes.follower import PodFollower
 from poolkeeper.backends.kubernetes.pod_body import scratch_clash, settings_digest_of
 from poolkeeper.backends.kubernetes.pods import Pod, Stage
-from poolkeeper.backends.kubernetes.stalled import is_job_stuck, is_stalled, pods_to_move_off_spot, pods_to_take_back
+from poolkeeper.backends.kubernetes.stalled import (
+    has_given_up_on_spot,
+    is_job_stuck,
+    is_stalled,
+    pods_to_move_off_spot,
+    pods_to_take_back,
+)
 from poolkeeper.backends.kubernetes.starter import Starter
 from poolkeeper.backends.kubernetes.try_spec import TrySpec
 from poolkeeper.backends.kubernetes.watch import PodWatch
@@ -35,7 +41,7 @@ from poolkeeper.jobs.task import TaskSpec
 from poolkeeper.jobs.task_events import EndedTry, Waiting
 from poolkeeper.planning.autoscaling import Target
 from poolkeeper.planning.observation import Observation
-from poolkeeper.planning.placement import place
+from poolkeeper.planning.placement import LimitedSlices, place
 from poolkeeper.planning.slices import Booking, Slice
 from poolkeeper.storage import Store, open_store
 
@@ -232,13 +238,30 @@ class PodBackend:
         assignments = []
         by_job = {snapshot.job: snapshot for snapshot in snapshots}
         placeable = () if self._problem else self._placeable(snapshots)
-        for assignment, bookings in place(placeable, slices, now):
+        limits = self._dedicated_limits(snapshots, slices, spot_wait)
+        for assignment, bookings in place(placeable, slices, now, limits):
             settings_digest = settings_digest_of(pool.spec, by_job[assignment.job].task)
             try_specs = {booking.index: self._try_spec(booking, settings_digest, now) for booking in bookings}
             self._starter.try_specs.setdefault(assignment.job, {}).update(try_specs)
             assignments.append(assignment)
-        self._choose_pods_to_take_back(slices, spot_wait)
+        self._choose_pods_to_take_back(slices, spot_wait, limits.tasks_left if limits else {})
         return assignments
+
+    def _dedicated_limits(
+        self, snapshots: Sequence[JobSnapshot], slices: Sequence[Slice], spot_wait: float
+    ) -> LimitedSlices | None:
+        spec = self._pool.spec
+        dedicated = {slice_ for slice_ in slices if self._budget.open[slice_.number] == "Dedicated"}
+        if not (spec.on_spot and dedicated):
+            return None
+        with_pods = self._follower.snapshots_with_pods()
+        leaving_spot = {snapshot.job for snapshot in with_pods if self._is_leaving_spot(snapshot, spot_wait)}
+        allowed = dedicated_slices.allowed_pods(spec, snapshots, self._budget.dedicated_tries(), leaving_spot)
+        return LimitedSlices(dedicated, allowed)
+
+    def _is_leaving_spot(self, snapshot: JobSnapshot, spot_wait: float) -> bool:
+        has_given_up = any(has_given_up_on_spot(pod, spot_wait) for pod in self._follower.stalled_of(snapshot.job))
+        return self._may_start(snapshot) and (has_given_up or self._follower.is_deleting_unscheduled_pod(snapshot.job))
 
     def _longest_spot_wait(self) -> float:
         """Returns the seconds that a spot pod may wait for a node before it moves to a dedicated slice."""
@@ -247,7 +270,9 @@ class PodBackend:
             return spot.fallback_after
         return self._context.pace.reaction
 
-    def _choose_pods_to_take_back(self, slices: Sequence[Slice], spot_wait: float) -> None:
+    def _choose_pods_to_take_back(
+        self, slices: Sequence[Slice], spot_wait: float, may_move: Mapping[JobRef, float]
+    ) -> None:
         open_slices = self._budget.open
         free_dedicated = {slice_.number: slice_.free for slice_ in slices if open_slices[slice_.number] == "Dedicated"}
         holds_all = self._budget.holds_all()
@@ -255,7 +280,7 @@ class PodBackend:
             if stalled := self._follower.stalled_of(snapshot.job):
                 settings_digest = settings_digest_of(self._pool.spec, snapshot.task)
                 unwanted = pods_to_take_back(snapshot, stalled, settings_digest, open_slices, holds_all)
-                moving = pods_to_move_off_spot(stalled, free_dedicated, spot_wait)
+                moving = pods_to_move_off_spot(stalled, free_dedicated, spot_wait, may_move.get(snapshot.job, 0))
                 self._to_take_back[snapshot.job] = list({*unwanted, *moving})
 
     def _placeable(self, snapshots: Sequence[JobSnapshot]) -> Iterator[JobSnapshot]:

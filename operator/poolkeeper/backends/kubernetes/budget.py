@@ -123,48 +123,56 @@ class PodBudget:
         first = "Dedicated" if is_short else "Spot"
         return [self._slice(n) for n in sorted(self.open, key=lambda n: (self.open[n] != first, n))]
 
+    def dedicated_tries(self) -> Counter[JobRef]:
+        return Counter(booked.try_spec.job for booked in self._tries if booked.try_spec.capacity == "Dedicated")
+
     def observe(self, snapshots: Iterable[JobSnapshot]) -> Observation:
-        spot, spot_missing = self._count("Spot")
-        dedicated, _ = self._count("Dedicated")
+        spot, spot_missing = self._count("Spot", other="Dedicated")
+        dedicated, _ = self._count("Dedicated", other="Spot")
         requested = Resources()
         for booked in self._tries:
             if not booked.finds_no_node:
                 requested = requested.plus(booked.try_spec.request)
         slices = [self._slice(number) for number in self.open]
-        fragmented = is_fragmented(snapshots, slices)
-        nodes = PoolNodes(spot=spot, dedicated=dedicated)
-        with_node = [booked.try_spec for booked in self._tries if booked.has_node]
-        closed = {try_spec.slice for try_spec in with_node} - self.open.keys()
-        on_dedicated = Counter(try_spec.job.uid for try_spec in with_node if try_spec.capacity == "Dedicated")
         return Observation(
             packing=Packing(self._pool.node),
-            nodes=nodes,
-            busy_draining=len(closed),
+            nodes=PoolNodes(spot=spot, dedicated=dedicated),
+            busy_draining=spot.draining + dedicated.draining,
             booked=requested,
-            fragmented=fragmented,
+            fragmented=is_fragmented(snapshots, slices),
             spot_missing=spot_missing,
-            dedicated_tasks_by_job=on_dedicated,
+            dedicated_tasks_by_job=Counter(try_spec.job.uid for try_spec in self._with_node("Dedicated")),
         )
 
-    def _count(self, capacity: Capacity) -> tuple[NodeCounts, int]:
+    def _count(self, capacity: Capacity, other: Capacity) -> tuple[NodeCounts, int]:
         """Returns the counts of nodes of this capacity, and how many nodes are missing.
 
         In a shortage, a slice counts as usable only as far as its pods have found nodes.
         """
-        tries = [booked for booked in self._tries if booked.try_spec.capacity == capacity]
-        with_node = [booked.try_spec for booked in tries if booked.has_node]
         opened = self._open_count(capacity)
-        packing = Packing(self._pool.node)
-        in_open_slices = [try_spec for try_spec in with_node if try_spec.slice in self.open]
-        in_use = whole_nodes(sum(packing.nodes_for(try_spec.request, 1) for try_spec in in_open_slices))
-        closed = {try_spec.slice for try_spec in with_node} - self.open.keys()
-        # A slice that has changed its capacity still runs the pods of the old one.
-        draining = len(closed) + max(0, in_use - opened)
+        closed = {try_spec.slice for try_spec in self._with_node(capacity)} - self.open.keys()
+        draining = len(closed) + self._changing_over(capacity, other)
         if capacity == "Spot":
             is_short = self._spot_short_at is not None
         else:
-            is_short = any(booked.finds_no_node for booked in tries)
+            is_short = any(booked.finds_no_node for booked in self._tries if booked.try_spec.capacity == capacity)
         if not is_short:
-            return NodeCounts(usable=opened, draining=draining), 0
-        usable = min(opened, in_use)
+            return NodeCounts(usable=opened - self._changing_over(other, capacity), draining=draining), 0
+        usable = min(opened, self._nodes_in_use(capacity))
         return NodeCounts(usable=usable, draining=draining), max(1, opened - usable)
+
+    def _changing_over(self, old: Capacity, new: Capacity) -> int:
+        """Returns how many slices are open for the new capacity, but still run pods of the old one instead."""
+        if not self._open_count(new):
+            return 0
+        beyond_own_slices = self._nodes_in_use(old) - self._open_count(old)
+        return max(0, min(beyond_own_slices, self._open_count(new) - self._nodes_in_use(new)))
+
+    def _nodes_in_use(self, capacity: Capacity) -> int:
+        """Returns how many nodes the pods of this capacity fill, in the open slices."""
+        packing = Packing(self._pool.node)
+        in_open_slices = (try_spec for try_spec in self._with_node(capacity) if try_spec.slice in self.open)
+        return whole_nodes(sum(packing.nodes_for(try_spec.request, 1) for try_spec in in_open_slices))
+
+    def _with_node(self, capacity: Capacity) -> list[TrySpec]:
+        return [booked.try_spec for booked in self._tries if booked.has_node and booked.try_spec.capacity == capacity]

@@ -199,6 +199,9 @@ class PodFollower:
         pods = filter(is_stalled, self._present(job))
         return [StalledPod(pod, now - self._since[pod.uid].at, self._wait_cause(pod)) for pod in pods]
 
+    def is_deleting_unscheduled_pod(self, job: JobRef) -> bool:
+        return any(pod.deleting and not pod.node for pod in self._present(job))
+
     def _all(self) -> Iterator[Pod]:
         return (pod for job in self._pods for pod in self._present(job))
 

@@ -71,16 +71,21 @@ def pods_to_take_back(
     return outdated + current[allowed:]
 
 
+def has_given_up_on_spot(stalled: StalledPod, spot_wait: float) -> bool:
+    return stalled.pod.finds_no_node and stalled.pod.try_spec.capacity == "Spot" and stalled.seconds >= spot_wait
+
+
 def pods_to_move_off_spot(
-    stalled: Sequence[StalledPod], free_dedicated: dict[int, Resources], spot_wait: float
+    stalled: Sequence[StalledPod], free_dedicated: dict[int, Resources], spot_wait: float, most_pods: float
 ) -> list[Pod]:
     """Returns the spot pods that have found no node for `spot_wait` seconds, as far as dedicated slices have room.
 
     `free_dedicated` holds each dedicated slice's free resources. The returned pods' requests are subtracted from it.
     """
-    moved = []
-    for pod, seconds, _ in stalled:
-        if pod.finds_no_node and pod.try_spec.capacity == "Spot" and seconds >= spot_wait:
+    moved: list[Pod] = []
+    for waiting in stalled:
+        pod = waiting.pod
+        if len(moved) < most_pods and has_given_up_on_spot(waiting, spot_wait):
             number = next((number for number, free in free_dedicated.items() if pod.try_spec.request.fits(free)), None)
             if number is not None:
                 free_dedicated[number] = free_dedicated[number].minus(pod.try_spec.request)
