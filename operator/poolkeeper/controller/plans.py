@@ -253,8 +253,12 @@ def _why_cap_blocks(job: Job, budget: JobBudget) -> Cause | None:
     spent = sum(map(job.cost_in, job.pool_states))
     spending = f"the job has spent {spent:.4g} of its maxCost of {job.spec.max_cost:g}"
     need = f"needs about {budget.cost_to_finish:.4g} more"
+    cost_to_finish = budget.cost_to_finish
+    if spent + cost_to_finish <= (job.spec.max_cost or 0):
+        need += " on spot nodes, but it waits while its tasks could land on dedicated ones"
+        cost_to_finish = max(cost_to_finish, len(job.ready) * min(pool_state.task_cost for pool_state in usable))
     # An estimate can fall short, and a cap that is only just enough would stop the job again.
-    enough = math.ceil(spent + _CAP_MARGIN * budget.cost_to_finish)
+    enough = math.ceil(spent + _CAP_MARGIN * cost_to_finish)
     enough = max(enough, math.floor(job.spec.max_cost or 0) + 1)
     command = f"poolkeeper set {job.ref.name} -n {job.ref.namespace} --max-cost {enough}"
     return Cause(Reason.MAX_COST_REACHED, f"{spending}, and {need}; to go on, raise maxCost: {command}")

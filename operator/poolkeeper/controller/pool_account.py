@@ -1,6 +1,7 @@
 """Keeps a pool's spend in step with its jobs' costs, in each pass. `jobs/cost.py` has the rules."""
 
 import heapq
+import math
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -16,6 +17,7 @@ from poolkeeper.jobs import cost
 from poolkeeper.jobs.cost import NodesOfJob, NodeTime, NodeUse, Used
 from poolkeeper.jobs.job import Job
 from poolkeeper.jobs.pool import Billing, Pool
+from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.jobs.usage import without_float_error
 from poolkeeper.planning import node_time
 from poolkeeper.planning.node_time import Gap, NodeCount
@@ -210,7 +212,7 @@ class PoolAccount:
         for open_job, charged in zip(jobs, charges, strict=True):
             wanted = 0.0
             if not (open_job.job.finished or open_job.tracked.gone):
-                wanted = nodes_wanted_by(open_job.job.snapshot(pool), seen)
+                wanted = _nodes_open_to(open_job.job.snapshot(pool), seen)
             busy = max(0.0, charged.node_time.total) / (now - began)
             idle_for = began - open_job.wanted_at
             held = open_job.held if idle_for < idle_limit else 0.0
@@ -275,3 +277,12 @@ class PoolAccount:
         total.dedicated_nodes = count.dedicated or None
         total.min_nodes = count.min_nodes or None
         total.recent_jobs = recent_jobs
+
+
+def _nodes_open_to(snapshot: JobSnapshot, seen: Observation) -> float:
+    """A job doesn't pay for the boot or the idle time of nodes that it is kept off."""
+    wanted = nodes_wanted_by(snapshot, seen)
+    if math.isinf(snapshot.fair_slots):
+        return wanted
+    within_limit = seen.packing.nodes_for(snapshot.task.base_request, int(snapshot.fair_slots))
+    return min(wanted, within_limit + seen.nodes.spot.booting)

@@ -67,6 +67,8 @@ class PlannedSlots(NamedTuple):
     dedicated: int = 0
     # How many tasks the job has left for each of its slots in all pools. A longer queue here would leave others idle.
     rounds: int = 0
+    # This pool's part of the tasks that the job's cap lets run on dedicated nodes.
+    affordable_dedicated: float = math.inf
 
 
 class TryCounts(NamedTuple):

@@ -92,6 +92,7 @@ def snapshot_in(job: JobProgress, whole: JobSnapshot, pool_state: JobPoolState, 
     may_start = whole.slots > 0 and not is_held
     planned = None
     affordable = math.inf
+    affordable_dedicated = math.inf
     if spec.has_several_pools or share is None:
         submitted = frozen(share.submitted) if share else NO_INDEXES
     if spec.has_several_pools:
@@ -105,6 +106,7 @@ def snapshot_in(job: JobProgress, whole: JobSnapshot, pool_state: JobPoolState, 
     has_cap = job.cap is not None
     if has_cap:
         affordable = job.funds.tasks_at(pool_state.task_cost)
+        affordable_dedicated = min(job.funds.dedicated_tasks, planned.affordable_dedicated if planned else math.inf)
         within_cap = min(job.funds.max_slots, len(submitted) + affordable)
         # The cap never stops a task that is already running.
         max_running = min(max_running, max(len(running), within_cap))
@@ -134,7 +136,7 @@ def snapshot_in(job: JobProgress, whole: JobSnapshot, pool_state: JobPoolState, 
         provider_state=provider_state,
         planned=planned,
         affordable=max(0, affordable),
-        affordable_dedicated=job.funds.dedicated_tasks if has_cap else math.inf,
+        affordable_dedicated=affordable_dedicated,
         is_at_cap=has_cap and job.funds.is_spent,
     )
 

@@ -2,6 +2,7 @@
 
 import math
 from bisect import bisect_right
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from poolkeeper.jobs.funds import Funds
@@ -27,6 +28,27 @@ def review(job: QueuedJob, cap: float, queue: QueueSnapshot, price_source: Price
         for name, state in job.pools.items()
         if state.pool and state.pool.node.cpu
     }
+    budget = _budget(job, cap, queue, rates, seconds, now)
+    if budget.funds.dedicated_tasks < 1:
+        kept_on_spot = [name for name in rates if _keeps_job_on_spot(queue.pools.get(name), snapshot)]
+        if kept_on_spot:
+            rates |= {name: rates[name].on_cheapest_nodes() for name in kept_on_spot}
+            return _budget(job, cap, queue, rates, seconds, now)
+    return budget
+
+
+def _keeps_job_on_spot(capacity: PoolCapacity | None, snapshot: JobSnapshot) -> bool:
+    """A pool that chooses each task's node gives no dedicated one to a job that can't afford it."""
+    if capacity is None or capacity.pool.spec.spot.fallback != "ForDeadlines":
+        return False
+    on_dedicated = capacity.seen.dedicated_tasks_by_job
+    return on_dedicated is not None and not on_dedicated.get(snapshot.job.uid)
+
+
+def _budget(
+    job: QueuedJob, cap: float, queue: QueueSnapshot, rates: Mapping[str, Rates], seconds: float, now: float
+) -> JobBudget:
+    snapshot = job.snapshot
     usable = [name for name in rates if not job.pools[name].is_ruled_out] or list(rates)
     if not usable:
         return JobBudget(Funds(), {}, 0.0)
@@ -36,14 +58,18 @@ def review(job: QueuedJob, cap: float, queue: QueueSnapshot, price_source: Price
     unspent = cap - job.spent
     left = unspent
     slots_on_nodes = 0.0
+    # `to_finish` counts running tasks whole, so what has been charged for them must not count as well.
+    for_unfinished = unspent
     for name, pool_rates in rates.items():
         left -= _owed_for_tasks(job.pools[name], pool_rates, seconds, now)
         if capacity := queue.pools.get(name):
             owed, nodes = _owed_for_nodes(snapshot, job.pools[name], capacity, pool_rates)
             left -= owed
+            on_spot, on_dedicated = _work_done(snapshot, job.pools[name], capacity, seconds, now)
+            for_unfinished += on_spot * lowest_task_cost + on_dedicated * pool_rates.dedicated_task
             slots_on_nodes += nodes * pool_rates.per_node
     falls_short = snapshot.has_run_time and bool(snapshot.ready) and left < len(snapshot.ready) * lowest_task_cost
-    frugal_slots = _frugal_slots(snapshot, cheapest, unspent, slots_on_nodes)
+    frugal_slots = _frugal_slots(snapshot, cheapest, for_unfinished, slots_on_nodes)
     pools_slots = sum(_slots_in(job.pools[name], rates[name]) for name in usable)
     min_nodes_slots = sum(_slots_in(job.pools[name], rates[name], only_min_nodes=True) for name in usable)
     max_slots = min(snapshot.max_running, pools_slots, frugal_slots)
@@ -59,13 +85,40 @@ def review(job: QueuedJob, cap: float, queue: QueueSnapshot, price_source: Price
     to_finish = snapshot.unfinished * lowest_task_cost + node_costs.cost_of_nodes(len(snapshot.ready))
     dedicated_tasks = math.inf
     if dedicated_premium > 0:
-        dedicated_tasks = max(0, math.floor(min((unspent - to_finish) / dedicated_premium, 1e12)))
+        pools = [(job.pools[name], rates[name]) for name in usable]
+        dedicated_tasks = _dedicated_tasks(snapshot, pools, for_unfinished - to_finish, dedicated_premium)
     if not snapshot.has_run_time and unspent > cheapest.per_node * cheapest.dedicated_task:
         # Likewise, one dedicated node may be bought to learn the run time.
         dedicated_tasks = max(dedicated_tasks, cheapest.per_node)
     slot_limit = frugal_slots if frugal_slots < pools_slots else math.inf
     funds = Funds(left, dedicated_tasks, unspent <= 0, falls_short, slot_limit)
     return JobBudget(funds, {name: pool_rates.task for name, pool_rates in rates.items()}, to_finish)
+
+
+def _dedicated_tasks(
+    snapshot: JobSnapshot, pools: Sequence[tuple[JobInPool, Rates]], spare: float, premium: float
+) -> int:
+    """Return how many tasks can go on dedicated nodes, if each costs `premium` more there and `spare` must do."""
+    most = max(0, math.floor(min(spare / premium, 1e12)))
+    rates = max((pool_rates for _, pool_rates in pools), key=lambda pool_rates: pool_rates.dedicated_task)
+    if not rates.dedicated_overhead:
+        return most
+    max_nodes = sum(state.pool.spec.dedicated_limit for state, _ in pools if state.pool)
+    nodes_at_work = len(snapshot.running) // rates.per_node
+
+    def extra_cost(tasks: int) -> float:
+        new_nodes = max(0, min(math.ceil(tasks / rates.per_node), max_nodes) - nodes_at_work)
+        cost = tasks * premium + new_nodes * rates.dedicated_overhead
+        if tasks < snapshot.unfinished:
+            # The other tasks will need a spot node of their own.
+            cost += rates.cheapest_overhead
+        return cost
+
+    if most >= snapshot.unfinished and extra_cost(snapshot.unfinished) <= spare:
+        return most
+    # A node's unfilled slots cost as much as tasks.
+    on_whole_nodes = range(rates.per_node, min(most + 1, snapshot.unfinished), rates.per_node)
+    return rates.per_node * bisect_right(on_whole_nodes, spare, key=extra_cost)
 
 
 def _frugal_slots(snapshot: JobSnapshot, rates: Rates, unspent: float, slots_on_nodes: float) -> float:
@@ -75,7 +128,9 @@ def _frugal_slots(snapshot: JobSnapshot, rates: Rates, unspent: float, slots_on_
     """
     if not rates.boot + rates.idle:
         return math.inf
-    for_overhead = max(unspent - snapshot.unfinished * rates.task, unspent * _MAX_OVERHEAD_SHARE)
+    for_overhead = unspent - snapshot.unfinished * rates.task
+    if for_overhead < 0 or not snapshot.has_run_time:
+        for_overhead = max(for_overhead, unspent * _MAX_OVERHEAD_SHARE)
     nodes = max(1, math.floor(min(for_overhead / (rates.boot + rates.idle), 1e12)))
     return max(nodes * rates.per_node, round_down(slots_on_nodes))
 
@@ -102,6 +157,23 @@ def _owed_for_tasks(state: JobInPool, rates: Rates, seconds: float, now: float) 
     ages = (max(0.0, now - since) for since in state.running.values())
     seconds_left = sum(max(seconds, tuning.OVERDUE_FACTOR * age) - age for age in ages)
     return (state.held - len(state.running)) * rates.task + seconds_left * rates.second
+
+
+def _work_done(
+    snapshot: JobSnapshot, state: JobInPool, capacity: PoolCapacity, seconds: float, now: float
+) -> tuple[float, float]:
+    """Return how many tasks' worth of work the running tasks have done, on spot and on dedicated nodes.
+
+    In doubt, work counts as done on spot.
+    """
+    seen = capacity.seen
+    if seen.dedicated_tasks_by_job is None:
+        on_dedicated = len(state.running) - seen.nodes.spot.working * seen.packing.per_node(snapshot.task.base_request)
+    else:
+        on_dedicated = seen.dedicated_tasks_by_job.get(snapshot.job.uid, 0)
+    done = sorted(min(1.0, max(0.0, now - since) / max(seconds, 1.0)) for since in state.running.values())
+    on_dedicated = max(0, on_dedicated)
+    return sum(done[on_dedicated:]), sum(done[:on_dedicated])
 
 
 def _owed_for_nodes(
@@ -144,7 +216,7 @@ class _NodeCosts(NamedTuple):
         # The unfilled slots beside tasks that run are being charged already.
         waiting = tasks - len(self.snapshot.running)
         unfilled = 0
-        if waiting and tasks > self.min_nodes_slots:
+        if self.rates.boot and waiting and tasks > self.min_nodes_slots:
             unfilled = -tasks % self.rates.per_node
         return self.cost_of_boots(more_tasks) + unfilled * self.rates.task
 

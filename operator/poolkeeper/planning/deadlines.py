@@ -75,6 +75,8 @@ class Demand(NamedTuple):
     spot: float = math.inf
     # The job can't spare the one node with which a pool probes whether spot is back.
     needs_every_node: bool = False
+    # Across several pools, the most slots on dedicated nodes that the job's cap can pay for.
+    affordable: float = math.inf
 
 
 NO_DEMAND = Demand()

@@ -56,6 +56,8 @@ class _PoolTotals:
     fallback_nodes: float = 0.0
     # The nodes of an earlier job's sample. It is not known when they come free, and they do no other job's work.
     sample_nodes: float = 0.0
+    # The part of `usable_nodes` that can only be spot, because the earlier jobs' caps can't pay for more.
+    spot_only_nodes: float = 0.0
     highest_priority: float = -math.inf
     # False if an earlier job runs a sample here, has yet to begin its own, or can't afford to let a later job run one.
     allows_sample: bool = True
@@ -161,7 +163,7 @@ class _Planner:
             job.memory.projection = None
             pool_demands = []
         if position <= self._last_deadline_position:
-            self._add_queued_work(job, snapshot, pool_demands)
+            self._add_queued_work(job, snapshot, pool_demands, job_plan.budget)
         return job_plan, pool_demands
 
     def _sample_slots(self, job: QueuedJob, deadline: Deadline, pool_demands: list[_JobDemandInPool]) -> int:
@@ -260,6 +262,10 @@ class _Planner:
             in_pool.deadline_nodes = demand.nodes
             nodes_ahead = self._work_ahead(snapshot, in_pool.pool_name).nodes
             usable = whole_nodes(nodes_ahead + snapshot.slots / in_pool.tasks_per_node)
+            spot_nodes = totals.capacity.seen.nodes.spot
+            if (unusable := round_down(totals.spot_only_nodes - spot_nodes.usable - spot_nodes.booting)) > 0:
+                usable = max(0, usable - unusable)
+                demand = demand._replace(nodes=min(demand.nodes, usable))
             if demand.nodes and (for_sample := round_down(totals.sample_nodes)):
                 demand = _beside_sample(demand, for_sample, totals.capacity.pool.spec.node_limit)
                 usable += for_sample
@@ -416,7 +422,8 @@ class _Planner:
             totals = self._totals[in_pool.pool_name]
             ahead = self._work_ahead(snapshot, in_pool.pool_name)
             slot_seconds += ahead.node_seconds * in_pool.tasks_per_node
-            usable += ahead.nodes * in_pool.tasks_per_node
+            # A long queue in one pool leaves the job's other pools free.
+            usable += min(ahead.nodes, totals.capacity.pool.spec.node_limit) * in_pool.tasks_per_node
             working += (totals.spot_nodes + totals.dedicated_nodes - totals.sample_nodes) * in_pool.tasks_per_node
             bought += totals.fallback_nodes * in_pool.tasks_per_node
         limits = limits._replace(
@@ -430,13 +437,19 @@ class _Planner:
             demand = self._projection(position, job, snapshot, limits, budget).demand
         later = job.memory.later_demand
         slots = max(demand.nodes, later.nodes)
+        affordable = math.inf
+        if budget and budget.funds.dedicated_tasks < snapshot.unfinished:
+            affordable = budget.funds.dedicated_tasks
         if budget:
             slots = min(slots, whole_nodes(working + min(budget.funds.dedicated_tasks, limits.nodes)))
         # A slot for which no dedicated node can be bought is still better on spot than nowhere.
         spot = max(demand.spot, limits.nodes - limits.dedicated)
-        return Demand(max(0, whole_nodes(slots - working)), spot, demand.needs_every_node or later.needs_every_node)
+        needs_every_node = demand.needs_every_node or later.needs_every_node
+        return Demand(max(0, whole_nodes(slots - working)), spot, needs_every_node, affordable)
 
-    def _add_queued_work(self, job: QueuedJob, snapshot: JobSnapshot, pool_demands: list[_JobDemandInPool]) -> None:
+    def _add_queued_work(
+        self, job: QueuedJob, snapshot: JobSnapshot, pool_demands: list[_JobDemandInPool], budget: JobBudget | None
+    ) -> None:
         """Add the job's remaining work to the totals of its pools, so that later jobs are planned behind it."""
         projection = job.memory.projection
         if projection is None or not pool_demands:
@@ -449,6 +462,8 @@ class _Planner:
             if projection.seconds_left is not None:
                 totals.queued_node_seconds += projection.seconds_left * nodes_per_slot
                 totals.usable_nodes += snapshot.slots * nodes_per_slot
+                if budget:
+                    totals.spot_only_nodes += max(0, snapshot.slots - budget.funds.dedicated_tasks) * nodes_per_slot
             in_pool.cumulative_node_seconds = totals.queued_node_seconds
             if snapshot.slots:
                 totals.highest_priority = max(totals.highest_priority, snapshot.spec.priority)

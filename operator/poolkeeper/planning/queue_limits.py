@@ -1,13 +1,14 @@
 """Limits the tasks that a job may have in a queue which the cloud works through by itself.
 
 Azure gives slots that come free to any queued task that fits. So a long queue must not stand ready to take the slots
-that an earlier job is about to need, nor a dedicated node that its own job can't pay for.
+that an earlier job is about to need, nor a dedicated node that its own job can't pay for or has no need of.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from poolkeeper.api.pool_status import PoolNodes
 from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.planning.observation import Observation, round_down
 from poolkeeper.planning.packing import Packing
@@ -25,13 +26,19 @@ def slots_by_job(
     `snapshots` are in rank order. `fair_slots` has the limits that the shares of their owners set.
     """
     limits = dict(fair_slots)
-    earlier_jobs = _EarlierJobs(seen.packing, nodes, seen.nodes.spot.usable)
+    earlier_jobs = _EarlierJobs(seen.packing, nodes, seen.nodes)
     has_bought_nodes = buys_for_deadlines and seen.nodes.dedicated.billed > 0
-    for snapshot in snapshots:
+    with_deadline = (position for position, snapshot in enumerate(snapshots) if snapshot.spec.finish_within)
+    last_deadline_position = max(with_deadline, default=-1)
+    for position, snapshot in enumerate(snapshots):
         slots = min(snapshot.slots, fair_slots.get(snapshot.job.uid, snapshot.slots))
         allowed = earlier_jobs.slots_without_overtaking(snapshot)
         if has_bought_nodes:
-            allowed = min(allowed, earlier_jobs.spot_slots_left(snapshot) + snapshot.affordable_dedicated)
+            # The work behind the last deadline is in nobody's way, so no node was bought for it.
+            on_dedicated: float = snapshot.planned.dedicated if snapshot.planned else 0
+            if position <= last_deadline_position:
+                on_dedicated = snapshot.affordable_dedicated
+            allowed = min(allowed, earlier_jobs.spot_slots_left(snapshot) + on_dedicated)
         if allowed < slots:
             slots = max(0, round_down(allowed))
             limits[snapshot.job.uid] = slots
@@ -42,12 +49,14 @@ def slots_by_job(
 class _EarlierJobs:
     """What the jobs that have been visited so far take of the pool, and what they leave."""
 
-    def __init__(self, packing: Packing, nodes: float, spot_nodes: float) -> None:
+    def __init__(self, packing: Packing, nodes: float, counts: PoolNodes) -> None:
         assert packing.slots, "a cloud with a queue of its own books its nodes in task slots"
         self._packing = packing
         self._task_slots_per_node = packing.slots
         self._nodes_left = nodes
-        self._spot_nodes_left = spot_nodes
+        self._spot_nodes_left = float(counts.spot.usable)
+        # Draining nodes run tasks, and take no others.
+        self._draining_left = float(counts.dedicated.draining)
         # Their nodes, by how many of the cloud's task slots they leave free on each.
         self._nodes_by_gap: defaultdict[int, float] = defaultdict(float)
         # One of them has no task in the cloud's queue to take the slot that its last task frees.
@@ -83,7 +92,13 @@ class _EarlierJobs:
         gap = self._task_slots_per_node - per_node * self._packing.slots_for(request)
         self._nodes_by_gap[gap] += nodes_taken
         self._nodes_left -= nodes_taken
-        self._spot_nodes_left = max(0.0, self._spot_nodes_left - nodes)
+        running = len(snapshot.running) / per_node
+        if snapshot.planned:
+            on_dedicated = min(running, snapshot.planned.dedicated / per_node)
+        else:
+            on_dedicated = min(running, self._draining_left)
+            self._draining_left -= on_dedicated
+        self._spot_nodes_left = max(0.0, self._spot_nodes_left - max(0.0, nodes - on_dedicated))
 
 
 def _submits_one_by_one(snapshot: JobSnapshot) -> bool:

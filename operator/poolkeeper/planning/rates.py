@@ -24,6 +24,13 @@ class Rates(NamedTuple):
     idle: float
     # How many of the job's tasks run on a node at once.
     per_node: int
+    # The boot and the idle time of a dedicated node, and of one of the cheapest.
+    dedicated_overhead: float
+    cheapest_overhead: float
+
+    def on_cheapest_nodes(self) -> "Rates":
+        share = self.cheapest_task / self.task if self.task else 1.0
+        return self._replace(task=self.task * share, second=self.second * share)
 
 
 class _NodePrices(NamedTuple):
@@ -73,6 +80,8 @@ class PriceList:
             boot=prices.expected * boot_seconds,
             idle=prices.expected * idle_seconds,
             per_node=per_node,
+            dedicated_overhead=prices.dedicated * (boot_seconds + idle_seconds),
+            cheapest_overhead=prices.cheapest * (boot_seconds + idle_seconds),
         )
 
 

@@ -137,13 +137,19 @@ class SlotDivider:
         stranded = sum(slots for name, slots in in_use.items() if name not in self._sources)
         for source in sources:
             source.track_shortage(self._pace, now)
+        for name, pool_sources in self._sources.items():
+            _count_held_on_dedicated(pool_sources, held[name])
+        affordable: Mapping[str, int] = {}
         if sources and (not self._not_yet_seen or self._waiting_for_pools.held(True, self._pace.reaction, now)):
             self._weigh_losses(snapshot, usages, sources)
             ordinary, reserves = _by_role(sources, has_deadline)
             demand = demand_of(self._limits(snapshot, list(ordinary), reserves, now))
             room = sum(pool_sources[0].view.room for pool_sources in self._sources.values())
             self._set_goals(ordinary, reserves, demand, min(max(0, max_running - stranded), room), now)
+            affordable = _divide_affordable(reserves, demand.affordable)
         planned = self._hand_out(max_running, in_use)
+        for name, tasks in affordable.items():
+            planned[name] = planned[name]._replace(affordable_dedicated=tasks)
         rounds = math.ceil(snapshot.unfinished / max(1, sum(slots.total for slots in planned.values())))
         return {name: slots._replace(rounds=rounds) if slots.total else slots for name, slots in planned.items()}
 
@@ -168,7 +174,7 @@ class SlotDivider:
         can_spare_a_node = max_running >= 2 * probe_slots and not demand.needs_every_node
         buyable = free - probe_slots if can_spare_a_node else free
         lacking = demand.nodes - (max_running - free)
-        free -= self._buy(reserves, lacking, max(0, buyable), free > 0, now)
+        free -= self._buy(reserves, demand._replace(nodes=lacking), max(0, buyable), free > 0, now)
         for source in to_probe:
             room = source.view.room - sum(sibling.goal for sibling in self._sources[source.view.pool.name])
             more = max(0, min(free, source.view.per_node, source.room - source.goal, room))
@@ -216,25 +222,32 @@ class SlotDivider:
             probe_nodes=min(view.per_node for view in views),
         )
 
-    def _buy(self, reserves: Sequence[SlotSource], needed: int, max_slots: int, is_exhausted: bool, now: float) -> int:
-        """Give slots to the dedicated reserves, and return how many. `needed` is what the deadline lacks."""
+    def _buy(
+        self, reserves: Sequence[SlotSource], unmet: Demand, max_slots: int, is_exhausted: bool, now: float
+    ) -> int:
+        """Give slots to the dedicated reserves, and return how many. `unmet` is what the deadline lacks."""
         self._exhausted.held(is_exhausted, 0, now)
         lasted = self._exhausted.lasted(now)
         bought = 0
+        # The tasks that dedicated nodes hold are paid for first, whichever pool the slots go to now.
+        affordable = unmet.affordable - sum(source.held for source in reserves)
         for source in reserves:
             spot = source.view.pool.spec.spot
             if spot.fallback != "WhenShort":
-                wanted = needed
+                wanted = unmet.nodes
             elif lasted >= spot.fallback_after:
                 wanted = max_slots
             else:
                 wanted = 0
             on_spot = sum(sibling.goal for sibling in self._sources[source.view.pool.name] if sibling is not source)
             room = min(source.can_give, source.view.room - on_spot)
+            if spot.fallback != "WhenShort" and math.isfinite(affordable):
+                room = min(room, _slots_within(int(affordable) + source.held, source.view))
             # A node is paid for whole.
             lacking = math.ceil((wanted - bought) / source.view.per_node) * source.view.per_node
             source.goal = max(0, min(lacking, max_slots - bought, room))
             bought += source.goal
+            affordable -= max(0, source.goal - source.held)
         return bought
 
     def _move_to_cheaper(self, prices: Mapping[SlotSource, float], spot_left: float, now: float) -> None:
@@ -281,6 +294,29 @@ class SlotDivider:
 
 def _slots_in_use(view: PoolView, held: int) -> int:
     return held if view.slots_taken is None else min(held, view.slots_taken)
+
+
+def _count_held_on_dedicated(sources: Sequence[SlotSource], held: int) -> None:
+    """A queued task may go to either kind of node. So every task without a spot slot counts."""
+    *spot, dedicated = sources
+    dedicated.held = dedicated.supply.busy
+    if dedicated.given or dedicated.supply.busy:
+        dedicated.held = max(dedicated.held, held - sum(max(source.given, source.supply.busy) for source in spot))
+
+
+def _divide_affordable(reserves: Sequence[SlotSource], affordable: float) -> dict[str, int]:
+    """Divide the dedicated tasks that the cap can pay for by pool, or each pool would queue them all."""
+    if math.isinf(affordable):
+        return {}
+    least = {source: max(source.goal, source.held) for source in reserves}
+    spare = max(0, int(affordable) - sum(least.values()))
+    goals = max(1, sum(source.goal for source in reserves))
+    return {source.view.pool.name: tasks + spare * source.goal // goals for source, tasks in least.items()}
+
+
+def _slots_within(affordable: int, view: PoolView) -> int:
+    """Where nodes boot, a node's unfilled slots cost as much as tasks."""
+    return affordable - affordable % view.per_node if view.pool.traits.boots else affordable
 
 
 def _by_role(sources: Sequence[SlotSource], has_deadline: bool) -> tuple[dict[SlotSource, float], list[SlotSource]]:

@@ -98,21 +98,23 @@ def pool_view(
             is_short=is_short or is_held_up or is_full,
         )
 
-    most_on_spot = slots_on(nodes.spot.usable + nodes.spot.draining)
-    dedicated_nodes = nodes.dedicated.usable + nodes.dedicated.draining
     if seen.dedicated_tasks_by_job is None:
         # Dedicated nodes count as busy first, unless others ordered them.
+        most_on_spot = slots_on(nodes.spot.usable + nodes.spot.draining)
+        dedicated_nodes = nodes.dedicated.usable + nodes.dedicated.draining
         on_dedicated = max(slots_on(dedicated_nodes - others.ordered), running - most_on_spot)
+        on_dedicated = min(on_dedicated, running, slots_on(dedicated_nodes))
+        on_spot = min(most_on_spot, running - on_dedicated)
     else:
-        on_dedicated = seen.dedicated_tasks_by_job.get(snapshot.job.uid, 0)
-    on_dedicated = min(on_dedicated, running, slots_on(dedicated_nodes))
+        on_dedicated = min(running, seen.dedicated_tasks_by_job.get(snapshot.job.uid, 0))
+        on_spot = running - on_dedicated
     return PoolView(
         pool=pool,
         per_node=per_node,
         size=slots_on(limit - seen.foreign_nodes),
         room=slots_on(limit - seen.foreign_nodes - others.reserved),
         unbooked=limit * per_node - booked_by_others,
-        spot=supply(nodes.spot, others.spot, min(most_on_spot, running - on_dedicated), seen.spot_missing > 0),
+        spot=supply(nodes.spot, others.spot, on_spot, seen.spot_missing > 0),
         dedicated=supply(nodes.dedicated, others.dedicated, on_dedicated, False),
         slots_taken=seen.slots_by_job.get(snapshot.job.uid),
         wave_seconds=seen.wave_seconds,
@@ -133,6 +135,8 @@ class SlotSource:
     # The slots that the source could give when it last fell short, and when that was. None once it has given more.
     ceiling: int | None = None
     short_at: float = -math.inf
+    # The tasks that a dedicated source runs, or will run from its pool's queue.
+    held: int = 0
     # The spot time that the job has lost here, over what it has kept.
     waste: float = 0.0
     _unbooked_when_short: int = 0
