@@ -118,10 +118,11 @@ async def test_on_azure_a_capped_job_says_that_it_waits_for_the_dedicated_nodes_
 async def test_a_long_queue_in_one_pool_does_not_put_at_risk_a_job_that_has_another_pool(backend):
     async with PricedRig(backend, NO_SPOT) as rig:
         rig.add_pools("ab", 2)
-        rig.submit("ahead", "a", 30, 20, priority=5)
+        ahead = rig.submit("ahead", "a", 30, 20, priority=5)
         await asyncio.sleep(30 * MINUTE)
         job = rig.submit("job", "ab", 4, 20, finishWithin="100m")
         for _ in range(50):
             await asyncio.sleep(2 * MINUTE)
             assert not rig.is_at_risk(job)
         assert rig.status(job)["phase"] == "Succeeded"
+        assert not [run for run in rig.tasks.runs if run.job_uid == ahead.uid]

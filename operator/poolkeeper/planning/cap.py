@@ -17,6 +17,8 @@ from poolkeeper.planning.snapshot import JobBudget, JobInPool, PoolCapacity, Que
 
 # A job that its cap can't pay for in full spends at most this share of what is left on boots and idle time.
 _MAX_OVERHEAD_SHARE = 0.25
+# The tasks that stay on spot keep this share of their cost in reserve, or the first preemption would stop the job.
+_RESERVE_FOR_LOST_WORK = 0.1
 
 
 def review(job: QueuedJob, cap: float, queue: QueueSnapshot, price_source: PriceList, now: float) -> JobBudget:
@@ -86,7 +88,9 @@ def _budget(
     dedicated_tasks = math.inf
     if dedicated_premium > 0:
         pools = [(job.pools[name], rates[name]) for name in usable]
-        dedicated_tasks = _dedicated_tasks(snapshot, pools, for_unfinished - to_finish, dedicated_premium)
+        reserve = min(_RESERVE_FOR_LOST_WORK * lowest_task_cost, dedicated_premium / 2)
+        spare = for_unfinished - to_finish - snapshot.unfinished * reserve
+        dedicated_tasks = _dedicated_tasks(snapshot, pools, spare, dedicated_premium - reserve)
     if not snapshot.has_run_time and unspent > cheapest.per_node * cheapest.dedicated_task:
         # Likewise, one dedicated node may be bought to learn the run time.
         dedicated_tasks = max(dedicated_tasks, cheapest.per_node)

@@ -63,15 +63,15 @@ class _PoolTotals:
     allows_sample: bool = True
 
     # These two are cached, because they are read for every job of a long queue.
-    _node_limit: int = field(init=False)
+    node_limit: int = field(init=False)
     _tasks_per_node: dict[Resources, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._node_limit = self.capacity.pool.spec.node_limit
+        self.node_limit = self.capacity.pool.spec.node_limit
 
     @property
     def is_full(self) -> bool:
-        return self.reserved_nodes + self.capacity.seen.foreign_nodes >= self._node_limit - 1e-9
+        return self.reserved_nodes + self.capacity.seen.foreign_nodes >= self.node_limit - 1e-9
 
     def tasks_per_node(self, snapshot: JobSnapshot) -> int:
         request = snapshot.task.base_request
@@ -157,6 +157,9 @@ class _Planner:
             job.memory.sample_slots = job_plan.sample_slots
         if len(job.pools) > 1:
             job_plan.slots = self._divide(position, job, snapshot, pool_demands, job_plan.budget)
+            # A deadline buys nodes for the work ahead of it, but only where that helps.
+            if job.deadline and job.memory.projection and job.memory.projection.demand.nodes:
+                pool_demands = self._pools_within_reach(snapshot, job.deadline, pool_demands)
         elif pool_demands and snapshot.job.uid not in self._totals[pool_demands[0].pool_name].capacity.seen.blocked:
             self._plan_in_one_pool(position, job, snapshot, pool_demands[0], job_plan.budget)
         else:
@@ -165,6 +168,19 @@ class _Planner:
         if position <= self._last_deadline_position:
             self._add_queued_work(job, snapshot, pool_demands, job_plan.budget)
         return job_plan, pool_demands
+
+    def _pools_within_reach(
+        self, snapshot: JobSnapshot, deadline: Deadline, pool_demands: list[_JobDemandInPool]
+    ) -> list[_JobDemandInPool]:
+        """Leave out the pools that earlier jobs fill until after the deadline, unless they fill them all."""
+        seconds_left = max(0.0, deadline.due - self._now)
+        within_reach = []
+        for in_pool in pool_demands:
+            node_limit = self._totals[in_pool.pool_name].node_limit
+            ahead = self._work_ahead(snapshot, in_pool.pool_name)
+            if ahead.nodes < node_limit or ahead.node_seconds <= seconds_left * node_limit:
+                within_reach.append(in_pool)
+        return within_reach or pool_demands
 
     def _sample_slots(self, job: QueuedJob, deadline: Deadline, pool_demands: list[_JobDemandInPool]) -> int:
         """Return the slots with which the job jumps the queue, to measure its tasks.
@@ -418,12 +434,15 @@ class _Planner:
         """
         # These sums are over the earlier jobs, counted in this job's slots.
         slot_seconds = usable = working = bought = 0.0
+        within_reach = self._pools_within_reach(snapshot, job.deadline, pool_demands) if job.deadline else pool_demands
         for in_pool in pool_demands:
             totals = self._totals[in_pool.pool_name]
+            if in_pool not in within_reach:
+                limits = _without_pool(limits, totals, in_pool.tasks_per_node)
+                continue
             ahead = self._work_ahead(snapshot, in_pool.pool_name)
             slot_seconds += ahead.node_seconds * in_pool.tasks_per_node
-            # A long queue in one pool leaves the job's other pools free.
-            usable += min(ahead.nodes, totals.capacity.pool.spec.node_limit) * in_pool.tasks_per_node
+            usable += ahead.nodes * in_pool.tasks_per_node
             working += (totals.spot_nodes + totals.dedicated_nodes - totals.sample_nodes) * in_pool.tasks_per_node
             bought += totals.fallback_nodes * in_pool.tasks_per_node
         limits = limits._replace(
@@ -565,6 +584,19 @@ def _beside_sample(demand: Demand, sample_nodes: int, node_limit: int) -> Demand
     """Add the nodes that another job's sample holds. If only the node that probes for spot is left, it is bought."""
     needs_every_node = demand.needs_every_node or node_limit - sample_nodes <= 1
     return Demand(min(demand.nodes + sample_nodes, node_limit), demand.spot, needs_every_node)
+
+
+def _without_pool(limits: NodeLimits, totals: _PoolTotals, tasks_per_node: int) -> NodeLimits:
+    """Take the slots of a pool that the earlier jobs fill out of what a job could get."""
+    spec = totals.capacity.pool.spec
+    nodes = max(1, limits.nodes - spec.node_limit * tasks_per_node)
+    without_buying = round_down((totals.spot_nodes + totals.dedicated_nodes - totals.fallback_nodes) * tasks_per_node)
+    return limits._replace(
+        nodes=nodes,
+        dedicated=max(0, limits.dedicated - spec.dedicated_limit * tasks_per_node),
+        available=min(limits.available, nodes),
+        available_without_buying=min(max(0, limits.available_without_buying - without_buying), nodes),
+    )
 
 
 def _has_yet_to_begin_sample(job: QueuedJob, snapshot: JobSnapshot) -> bool:
