@@ -126,3 +126,14 @@ async def test_a_long_queue_in_one_pool_does_not_put_at_risk_a_job_that_has_anot
             assert not rig.is_at_risk(job)
         assert rig.status(job)["phase"] == "Succeeded"
         assert not [run for run in rig.tasks.runs if run.job_uid == ahead.uid]
+
+
+@with_spot
+@on_virtual_time
+async def test_a_job_without_a_deadline_does_not_fill_the_rest_of_a_bought_node(backend):
+    async with PricedRig(backend, NO_SPOT) as rig:
+        rig.add_pools("a", 2)
+        patient = rig.submit("patient", "a", 20, 180, cpu=1)
+        await rig.succeeded(rig.submit("urgent", "a", 1, 30, cpu=2, finishWithin="50m"), 50 * MINUTE)
+        await asyncio.sleep(30 * MINUTE)
+        assert not [run for run in rig.tasks.runs if run.job_uid == patient.uid]

@@ -1,7 +1,9 @@
 """How many dedicated nodes stand in for spot nodes that can't be had."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.planning import tuning
 from poolkeeper.planning.observation import Observation
 
@@ -65,3 +67,13 @@ class DedicatedFallback:
             self.dedicated = wanted
             self._spare.since = None
         return self.dedicated
+
+
+def last_position_for_bought_nodes(snapshots: Sequence[JobSnapshot], is_shared: bool) -> int:
+    """Return the position of the last job for which deadlines buy nodes, or -1. `snapshots` are in rank order.
+
+    The work behind the last deadline is in nobody's way, unless the pool `is_shared` among several owners.
+    """
+    with_deadline = (position for position, snapshot in enumerate(snapshots) if snapshot.spec.finish_within)
+    last_deadline = max(with_deadline, default=-1)
+    return len(snapshots) - 1 if is_shared and last_deadline >= 0 else last_deadline

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 
 from poolkeeper.api.pool_status import PoolNodes
 from poolkeeper.jobs.snapshot import JobSnapshot
+from poolkeeper.planning.fallback import last_position_for_bought_nodes
 from poolkeeper.planning.observation import Observation, round_down
 from poolkeeper.planning.packing import Packing
 
@@ -28,15 +29,13 @@ def slots_by_job(
     limits = dict(fair_slots)
     earlier_jobs = _EarlierJobs(seen.packing, nodes, seen.nodes)
     has_bought_nodes = buys_for_deadlines and seen.nodes.dedicated.billed > 0
-    with_deadline = (position for position, snapshot in enumerate(snapshots) if snapshot.spec.finish_within)
-    last_deadline_position = max(with_deadline, default=-1)
+    last_position = last_position_for_bought_nodes(snapshots, is_shared=bool(fair_slots))
     for position, snapshot in enumerate(snapshots):
         slots = min(snapshot.slots, fair_slots.get(snapshot.job.uid, snapshot.slots))
         allowed = earlier_jobs.slots_without_overtaking(snapshot)
         if has_bought_nodes:
-            # The work behind the last deadline is in nobody's way, so no node was bought for it.
             on_dedicated: float = snapshot.planned.dedicated if snapshot.planned else 0
-            if position <= last_deadline_position:
+            if position <= last_position:
                 on_dedicated = snapshot.affordable_dedicated
             allowed = min(allowed, earlier_jobs.spot_slots_left(snapshot) + on_dedicated)
         if allowed < slots:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from poolkeeper.jobs.ledger import PoolUsage
 from poolkeeper.jobs.snapshot import JobSnapshot, PlannedSlots
-from poolkeeper.planning import spot_odds, tuning
+from poolkeeper.planning import dedicated_budget, spot_odds, tuning
 from poolkeeper.planning.deadlines import Demand, NodeLimits
 from poolkeeper.planning.fallback import Timer
 from poolkeeper.planning.pace import Pace
@@ -138,7 +138,7 @@ class SlotDivider:
         for source in sources:
             source.track_shortage(self._pace, now)
         for name, pool_sources in self._sources.items():
-            _count_held_on_dedicated(pool_sources, held[name])
+            dedicated_budget.count_held(pool_sources, held[name])
         affordable: Mapping[str, int] = {}
         if sources and (not self._not_yet_seen or self._waiting_for_pools.held(True, self._pace.reaction, now)):
             self._weigh_losses(snapshot, usages, sources)
@@ -146,7 +146,7 @@ class SlotDivider:
             demand = demand_of(self._limits(snapshot, list(ordinary), reserves, now))
             room = sum(pool_sources[0].view.room for pool_sources in self._sources.values())
             self._set_goals(ordinary, reserves, demand, min(max(0, max_running - stranded), room), now)
-            affordable = _divide_affordable(reserves, demand.affordable)
+            affordable = dedicated_budget.divide_by_pool(reserves, demand.affordable)
         planned = self._hand_out(max_running, in_use)
         for name, tasks in affordable.items():
             planned[name] = planned[name]._replace(affordable_dedicated=tasks)
@@ -242,7 +242,7 @@ class SlotDivider:
             on_spot = sum(sibling.goal for sibling in self._sources[source.view.pool.name] if sibling is not source)
             room = min(source.can_give, source.view.room - on_spot)
             if spot.fallback != "WhenShort" and math.isfinite(affordable):
-                room = min(room, _slots_within(int(affordable) + source.held, source.view))
+                room = min(room, dedicated_budget.slots_within(int(affordable) + source.held, source.view))
             # A node is paid for whole.
             lacking = math.ceil((wanted - bought) / source.view.per_node) * source.view.per_node
             source.goal = max(0, min(lacking, max_slots - bought, room))
@@ -294,29 +294,6 @@ class SlotDivider:
 
 def _slots_in_use(view: PoolView, held: int) -> int:
     return held if view.slots_taken is None else min(held, view.slots_taken)
-
-
-def _count_held_on_dedicated(sources: Sequence[SlotSource], held: int) -> None:
-    """A queued task may go to either kind of node. So every task without a spot slot counts."""
-    *spot, dedicated = sources
-    dedicated.held = dedicated.supply.busy
-    if dedicated.given or dedicated.supply.busy:
-        dedicated.held = max(dedicated.held, held - sum(max(source.given, source.supply.busy) for source in spot))
-
-
-def _divide_affordable(reserves: Sequence[SlotSource], affordable: float) -> dict[str, int]:
-    """Divide the dedicated tasks that the cap can pay for by pool, or each pool would queue them all."""
-    if math.isinf(affordable):
-        return {}
-    least = {source: max(source.goal, source.held) for source in reserves}
-    spare = max(0, int(affordable) - sum(least.values()))
-    goals = max(1, sum(source.goal for source in reserves))
-    return {source.view.pool.name: tasks + spare * source.goal // goals for source, tasks in least.items()}
-
-
-def _slots_within(affordable: int, view: PoolView) -> int:
-    """Where nodes boot, a node's unfilled slots cost as much as tasks."""
-    return affordable - affordable % view.per_node if view.pool.traits.boots else affordable
 
 
 def _by_role(sources: Sequence[SlotSource], has_deadline: bool) -> tuple[dict[SlotSource, float], list[SlotSource]]:

@@ -8,6 +8,7 @@ from collections.abc import Container, Mapping, Sequence
 
 from poolkeeper.api.pool import PoolSpec
 from poolkeeper.jobs.snapshot import JobRef, JobSnapshot
+from poolkeeper.planning.fallback import last_position_for_bought_nodes
 
 
 def allowed_pods(
@@ -19,8 +20,10 @@ def allowed_pods(
     """
     allowed = {}
     is_kept_for_earlier_job = False
-    for snapshot in snapshots:
-        more = max(0, _most_pods(spec, snapshot) - held.get(snapshot.job, 0))
+    is_shared = any(math.isfinite(snapshot.fair_slots) for snapshot in snapshots)
+    last_position = last_position_for_bought_nodes(snapshots, is_shared)
+    for position, snapshot in enumerate(snapshots):
+        more = max(0, _most_pods(spec, snapshot, position <= last_position) - held.get(snapshot.job, 0))
         allowed[snapshot.job] = 0 if is_kept_for_earlier_job else more
         # A pod moves by being deleted and made again. Until then, later jobs would take every place that comes free.
         if more and snapshot.job in leaving_spot:
@@ -28,8 +31,9 @@ def allowed_pods(
     return allowed
 
 
-def _most_pods(spec: PoolSpec, snapshot: JobSnapshot) -> float:
-    most = snapshot.planned.dedicated if snapshot.planned else math.inf
-    if spec.spot.fallback == "ForDeadlines":
-        return min(most, snapshot.affordable_dedicated)
-    return most
+def _most_pods(spec: PoolSpec, snapshot: JobSnapshot, matters_to_a_deadline: bool) -> float:
+    is_for_deadlines = spec.spot.fallback == "ForDeadlines"
+    affordable = snapshot.affordable_dedicated if is_for_deadlines else math.inf
+    if snapshot.planned:
+        return min(snapshot.planned.dedicated, affordable)
+    return affordable if matters_to_a_deadline or not is_for_deadlines else 0
