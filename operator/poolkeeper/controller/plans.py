@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections import deque
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -41,7 +42,8 @@ class _PoolEntry:
     # What the pool and its jobs looked like when they were last planned for.
     planned_state: object = None
     planned_snapshots: Sequence[JobSnapshot] = ()
-    plans_without_progress: int = 0
+    # When the pool last asked for plans although its jobs had made no progress.
+    idle_plans_at: deque[float] = field(default_factory=deque)
 
 
 def needs_plan(job: Job) -> bool:
@@ -88,17 +90,16 @@ class Plans:
         now = self._clock.steady()
         if now < entry.not_before:
             return False
-        if self._is_poll_over(entry, now):
+        while entry.idle_plans_at and entry.idle_plans_at[0] < now - self._pace.poll:
+            entry.idle_plans_at.popleft()
+        if now - entry.planned_at >= 0.9 * self._pace.poll:
             return True
         snapshots = _snapshots_of(entry)
-        if entry.plans_without_progress >= _PLANS_WITHOUT_PROGRESS:
+        if len(entry.idle_plans_at) >= _PLANS_WITHOUT_PROGRESS:
             return _has_progressed(entry.planned_snapshots, snapshots)
         if _state_of(entry) != entry.planned_state or len(snapshots) != len(entry.planned_snapshots):
             return True
         return not all(map(operator.is_, snapshots, entry.planned_snapshots))
-
-    def _is_poll_over(self, entry: _PoolEntry, now: float) -> bool:
-        return now - entry.planned_at >= 0.9 * self._pace.poll
 
     def _plan(self, asking: _PoolEntry) -> None:
         began = self._clock.steady()
@@ -120,17 +121,15 @@ class Plans:
             if entry.need != plan.pools[name]:
                 changed_pools.add(name)
             entry.need = plan.pools[name]
-            if self._is_poll_over(entry, began):
-                entry.plans_without_progress = 0
             entry.planned_at = began
             entry.not_before = ended + _PAUSE_FACTOR * (ended - began)
             if name in changed_pools and entry is not asking:
                 self._table.wake_pool(entry.capacity.pool.namespace, name)
         snapshots = _snapshots_of(asking)
         if _has_progressed(asking.planned_snapshots, snapshots):
-            asking.plans_without_progress = 0
+            asking.idle_plans_at.clear()
         else:
-            asking.plans_without_progress += 1
+            asking.idle_plans_at.append(began)
         asking.planned_state = _state_of(asking)
         asking.planned_snapshots = snapshots
 
