@@ -11,6 +11,9 @@ from tests.support.priced_rig import MINUTE, NO_SPOT, PLENTY, PricedRig
 from tests.support.rig import clouds, on_virtual_time
 
 
+pytestmark = pytest.mark.long
+
+
 @clouds
 @pytest.mark.parametrize(("pools", "nodes"), [("ab", 1), ("a", 2), ("a", 3), ("ab", 2)])
 @on_virtual_time
