@@ -10,7 +10,6 @@ from poolkeeper.simulation.trace import Trace
 from tests.support.priced_rig import MINUTE, NO_SPOT, PLENTY, PricedRig
 from tests.support.rig import clouds, on_virtual_time
 
-
 pytestmark = pytest.mark.long
 
 
