@@ -71,10 +71,19 @@ async def test_like_tasks_share_a_job_and_each_ends_by_itself(kube, storage, tas
 
     listed = json.loads((await kube.poolkeeper("list", "--run", "Run one", "--json"))[1])
     assert [job["name"] for job in listed] == [name]
-    cost = (await kube.ended(name))["usage"]["cost"]
+
+    async def cost_in_usage():
+        rows = json.loads((await kube.poolkeeper("usage", "--run", "Run one", "--json"))[1])
+        return sum(row["cost"] for row in rows)
+
+    # On Azure, a job's cost goes on growing after its end, while its nodes stand idle.
+    async def usage_agrees_with_job():
+        return await cost_in_usage() == pytest.approx((await kube.ended(name))["usage"]["cost"], rel=0.05)
+
+    await eventually(usage_agrees_with_job)
+    before_deletion = await cost_in_usage()
     await kube.delete(JOB, name)
-    (used,) = json.loads((await kube.poolkeeper("usage", "--run", "Run one", "--json"))[1])
-    assert used["cost"] == pytest.approx(cost, rel=0.05)
+    assert await cost_in_usage() >= before_deletion > 0
 
 
 @both_clouds
