@@ -72,9 +72,11 @@ async def test_like_tasks_share_a_job_and_each_ends_by_itself(kube, storage, tas
     listed = json.loads((await kube.poolkeeper("list", "--run", "Run one", "--json"))[1])
     assert [job["name"] for job in listed] == [name]
 
+    async def usage_rows():
+        return json.loads((await kube.poolkeeper("usage", "--run", "Run one", "--json"))[1])
+
     async def cost_in_usage():
-        rows = json.loads((await kube.poolkeeper("usage", "--run", "Run one", "--json"))[1])
-        return sum(row["cost"] for row in rows)
+        return sum(row["cost"] for row in await usage_rows())
 
     # On Azure, a job's cost goes on growing after its end, while its nodes stand idle.
     async def usage_agrees_with_job():
@@ -83,7 +85,8 @@ async def test_like_tasks_share_a_job_and_each_ends_by_itself(kube, storage, tas
     await eventually(usage_agrees_with_job)
     before_deletion = await cost_in_usage()
     await kube.delete(JOB, name)
-    assert await cost_in_usage() >= before_deletion > 0
+    (used,) = await usage_rows()
+    assert used["cost"] >= before_deletion > 0
 
 
 @both_clouds
