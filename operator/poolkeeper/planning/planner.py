@@ -457,10 +457,11 @@ class _Planner:
         later = job.memory.later_demand
         slots = max(demand.nodes, later.nodes)
         affordable = math.inf
-        if budget and budget.funds.dedicated_tasks < snapshot.unfinished:
-            affordable = budget.funds.dedicated_tasks
         if budget:
-            slots = min(slots, whole_nodes(working + min(budget.funds.dedicated_tasks, limits.nodes)))
+            dedicated_tasks = budget.funds.dedicated_tasks
+            slots = min(slots, whole_nodes(working + min(dedicated_tasks, limits.nodes)))
+            if dedicated_tasks < snapshot.unfinished:
+                affordable = dedicated_tasks
         # A slot for which no dedicated node can be bought is still better on spot than nowhere.
         spot = max(demand.spot, limits.nodes - limits.dedicated)
         needs_every_node = demand.needs_every_node or later.needs_every_node

@@ -223,11 +223,10 @@ class Arrays:
         max_running = snapshot.max_running
         if math.isfinite(snapshot.fair_slots):
             fair = max(len(snapshot.running), self._most_submitted_in_fairness(snapshot))
-            # Shortening a queue takes a new Batch job. A few tasks too many aren't worth that, except under a cap.
-            is_short_of_money = snapshot.affordable_dedicated < len(snapshot.submitted)
-            max_running = min(
-                max_running, fair if is_short_of_money or not fair else math.ceil(fair * _EXCESS_TOLERATED) + 1
-            )
+            # Shortening a queue takes a new Batch job. A few tasks too many aren't worth that, except under a cap,
+            # or for a job that may run none.
+            is_strict = snapshot.affordable_dedicated < len(snapshot.submitted) or not fair
+            max_running = min(max_running, fair if is_strict else math.ceil(fair * _EXCESS_TOLERATED) + 1)
         if not self._superseded:
             return max_running
         generation = provider_state.generation(snapshot.provider_state)

@@ -127,8 +127,10 @@ class PodBudget:
         return Counter(booked.try_spec.job for booked in self._tries if booked.try_spec.capacity == "Dedicated")
 
     def observe(self, snapshots: Iterable[JobSnapshot]) -> Observation:
-        spot, spot_missing = self._count("Spot", other="Dedicated")
-        dedicated, _ = self._count("Dedicated", other="Spot")
+        to_spot = self._changing_over("Dedicated", "Spot")
+        to_dedicated = self._changing_over("Spot", "Dedicated")
+        spot, spot_missing = self._count("Spot", leaving=to_dedicated, arriving=to_spot)
+        dedicated, _ = self._count("Dedicated", leaving=to_spot, arriving=to_dedicated)
         requested = Resources()
         for booked in self._tries:
             if not booked.finds_no_node:
@@ -144,20 +146,21 @@ class PodBudget:
             dedicated_tasks_by_job=Counter(try_spec.job.uid for try_spec in self._with_node("Dedicated")),
         )
 
-    def _count(self, capacity: Capacity, other: Capacity) -> tuple[NodeCounts, int]:
+    def _count(self, capacity: Capacity, leaving: int, arriving: int) -> tuple[NodeCounts, int]:
         """Returns the counts of nodes of this capacity, and how many nodes are missing.
 
+        `leaving` and `arriving` are the slices that are changing over from this capacity, and to it.
         In a shortage, a slice counts as usable only as far as its pods have found nodes.
         """
         opened = self._open_count(capacity)
         closed = {try_spec.slice for try_spec in self._with_node(capacity)} - self.open.keys()
-        draining = len(closed) + self._changing_over(capacity, other)
+        draining = len(closed) + leaving
         if capacity == "Spot":
             is_short = self._spot_short_at is not None
         else:
             is_short = any(booked.finds_no_node for booked in self._tries if booked.try_spec.capacity == capacity)
         if not is_short:
-            return NodeCounts(usable=opened - self._changing_over(other, capacity), draining=draining), 0
+            return NodeCounts(usable=opened - arriving, draining=draining), 0
         usable = min(opened, self._nodes_in_use(capacity))
         return NodeCounts(usable=usable, draining=draining), max(1, opened - usable)
 
