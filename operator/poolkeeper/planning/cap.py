@@ -9,7 +9,7 @@ from poolkeeper.jobs.funds import Funds
 from poolkeeper.jobs.pool import Billing
 from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.planning import tuning
-from poolkeeper.planning.observation import round_down, whole_nodes
+from poolkeeper.planning.observation import least_on_dedicated, round_down, whole_nodes
 from poolkeeper.planning.pace import Pace
 from poolkeeper.planning.rates import PriceList, Rates
 from poolkeeper.planning.run_times import estimate
@@ -170,13 +170,8 @@ def _work_done(
 
     In doubt, work counts as done on spot.
     """
-    seen = capacity.seen
-    if seen.dedicated_tasks_by_job is None:
-        on_dedicated = len(state.running) - seen.nodes.spot.working * seen.packing.per_node(snapshot.task.base_request)
-    else:
-        on_dedicated = seen.dedicated_tasks_by_job.get(snapshot.job.uid, 0)
+    on_dedicated = least_on_dedicated(snapshot, len(state.running), capacity.seen)
     done = sorted(min(1.0, max(0.0, now - since) / max(seconds, 1.0)) for since in state.running.values())
-    on_dedicated = max(0, on_dedicated)
     return sum(done[on_dedicated:]), sum(done[:on_dedicated])
 
 

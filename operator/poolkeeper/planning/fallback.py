@@ -1,6 +1,7 @@
 """How many dedicated nodes stand in for spot nodes that can't be had."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from poolkeeper.jobs.snapshot import JobSnapshot
@@ -69,11 +70,13 @@ class DedicatedFallback:
         return self.dedicated
 
 
-def last_position_for_bought_nodes(snapshots: Sequence[JobSnapshot], is_shared: bool) -> int:
+def last_position_for_bought_nodes(snapshots: Sequence[JobSnapshot], fair_slots: Iterable[float]) -> int:
     """Return the position of the last job for which deadlines buy nodes, or -1. `snapshots` are in rank order.
 
-    The work behind the last deadline is in nobody's way, unless the pool `is_shared` among several owners.
+    The work behind the last deadline is in nobody's way, unless owners compete for the pool. Then some jobs
+    have a limit in `fair_slots`.
     """
     with_deadline = (position for position, snapshot in enumerate(snapshots) if snapshot.spec.finish_within)
     last_deadline = max(with_deadline, default=-1)
-    return len(snapshots) - 1 if is_shared and last_deadline >= 0 else last_deadline
+    owners_compete = any(map(math.isfinite, fair_slots))
+    return len(snapshots) - 1 if owners_compete and last_deadline >= 0 else last_deadline

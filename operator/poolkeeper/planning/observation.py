@@ -112,6 +112,14 @@ def nodes_wanted_by(snapshot: JobSnapshot, seen: Observation) -> float:
     return _nodes_for(snapshot, max(snapshot.slots, len(snapshot.running)), seen.packing)
 
 
+def least_on_dedicated(snapshot: JobSnapshot, running: int, seen: Observation) -> int:
+    """Return how many of the job's `running` tasks in the pool are sure to be on dedicated nodes."""
+    if seen.dedicated_tasks_by_job is not None:
+        return min(running, seen.dedicated_tasks_by_job.get(snapshot.job.uid, 0))
+    spot_nodes = seen.nodes.spot.usable + seen.nodes.spot.draining
+    return max(0, running - spot_nodes * seen.packing.per_node(snapshot.task.base_request))
+
+
 def _nodes_for(snapshot: JobSnapshot, tasks: int, packing: Packing) -> float:
     """Return the nodes for this many tasks. Retries after running out of memory ask for more, and count first."""
     nodes = 0.0

@@ -29,7 +29,7 @@ def slots_by_job(
     limits = dict(fair_slots)
     earlier_jobs = _EarlierJobs(seen.packing, nodes, seen.nodes)
     has_bought_nodes = buys_for_deadlines and seen.nodes.dedicated.billed > 0
-    last_position = last_position_for_bought_nodes(snapshots, is_shared=bool(fair_slots))
+    last_position = last_position_for_bought_nodes(snapshots, fair_slots.values())
     for position, snapshot in enumerate(snapshots):
         slots = min(snapshot.slots, fair_slots.get(snapshot.job.uid, snapshot.slots))
         allowed = earlier_jobs.slots_without_overtaking(snapshot)

@@ -11,7 +11,7 @@ from poolkeeper.jobs.pool import Pool
 from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.planning import tuning
 from poolkeeper.planning.fallback import Timer
-from poolkeeper.planning.observation import Observation, round_down, whole_nodes
+from poolkeeper.planning.observation import Observation, least_on_dedicated, round_down, whole_nodes
 from poolkeeper.planning.pace import Pace
 
 
@@ -98,16 +98,14 @@ def pool_view(
             is_short=is_short or is_held_up or is_full,
         )
 
+    on_dedicated = least_on_dedicated(snapshot, running, seen)
+    on_spot = running - on_dedicated
     if seen.dedicated_tasks_by_job is None:
         # Dedicated nodes count as busy first, unless others ordered them.
-        most_on_spot = slots_on(nodes.spot.usable + nodes.spot.draining)
         dedicated_nodes = nodes.dedicated.usable + nodes.dedicated.draining
-        on_dedicated = max(slots_on(dedicated_nodes - others.ordered), running - most_on_spot)
+        on_dedicated = max(on_dedicated, slots_on(dedicated_nodes - others.ordered))
         on_dedicated = min(on_dedicated, running, slots_on(dedicated_nodes))
-        on_spot = min(most_on_spot, running - on_dedicated)
-    else:
-        on_dedicated = min(running, seen.dedicated_tasks_by_job.get(snapshot.job.uid, 0))
-        on_spot = running - on_dedicated
+        on_spot = min(on_spot, running - on_dedicated)
     return PoolView(
         pool=pool,
         per_node=per_node,

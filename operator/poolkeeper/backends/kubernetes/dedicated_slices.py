@@ -20,8 +20,7 @@ def allowed_pods(
     """
     allowed = {}
     is_kept_for_earlier_job = False
-    is_shared = any(math.isfinite(snapshot.fair_slots) for snapshot in snapshots)
-    last_position = last_position_for_bought_nodes(snapshots, is_shared)
+    last_position = last_position_for_bought_nodes(snapshots, (snapshot.fair_slots for snapshot in snapshots))
     for position, snapshot in enumerate(snapshots):
         more = max(0, _most_pods(spec, snapshot, position <= last_position) - held.get(snapshot.job, 0))
         allowed[snapshot.job] = 0 if is_kept_for_earlier_job else more
