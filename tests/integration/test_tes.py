@@ -7,7 +7,7 @@ import aiohttp
 import pytest
 
 from poolkeeper.tes.routes import MAX_BODY_BYTES
-from tests.support.cluster import JOB, QUOTA, condition, eventually
+from tests.support.cluster import JOB, POOL, QUOTA, condition, eventually
 from tests.support.py_tes_calls import make_every_call
 from tests.support.storage import storage_for
 from tests.support.tes import TOKEN, shell_task, tes_server
@@ -75,18 +75,18 @@ async def test_like_tasks_share_a_job_and_each_ends_by_itself(kube, storage, tas
     async def usage_rows():
         return json.loads((await kube.poolkeeper("usage", "--run", "Run one", "--json"))[1])
 
-    async def cost_in_usage():
-        return sum(row["cost"] for row in await usage_rows())
+    async def usage_agrees_with_job():
+        cost_in_usage = sum(row["cost"] for row in await usage_rows())
+        return cost_in_usage == pytest.approx((await kube.ended(name))["usage"]["cost"], rel=0.01)
 
     # On Azure, a job's cost goes on growing after its end, while its nodes stand idle.
-    async def usage_agrees_with_job():
-        return await cost_in_usage() == pytest.approx((await kube.ended(name))["usage"]["cost"], rel=0.05)
-
+    await kube.until(POOL, "pool", lambda status: not any(any(counts.values()) for counts in status["nodes"].values()))
     await eventually(usage_agrees_with_job)
-    before_deletion = await cost_in_usage()
+    cost = (await kube.ended(name))["usage"]["cost"]
     await kube.delete(JOB, name)
     (used,) = await usage_rows()
-    assert used["cost"] >= before_deletion > 0
+    assert cost > 0
+    assert used["cost"] == pytest.approx(cost, rel=0.05)
 
 
 @both_clouds

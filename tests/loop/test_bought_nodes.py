@@ -68,6 +68,18 @@ async def test_a_capped_job_keeps_enough_to_finish_on_spot(backend, pools, nodes
         await rig.succeeded(capped, 5 * HOUR)
 
 
+@with_spot
+@on_virtual_time
+async def test_a_capped_job_that_bought_what_it_could_still_finishes_after_a_preemption(backend):
+    spot_comes_and_goes = Trace(30 * MINUTE, (0,) * 8 + (99, 0) + (99,) * 99)
+    async with PricedRig(backend, spot_comes_and_goes) as rig:
+        rig.add_pools("a", 2)
+        # The tasks cost 160 on spot, and each costs 8 more on a dedicated node.
+        status = await rig.succeeded(rig.submit("capped", "a", 40, 60, finishWithin="21h", maxCost=194), 40 * HOUR)
+        assert status["preemptions"]
+        assert 168 < status["usage"]["cost"] <= 194
+
+
 @on_virtual_time
 async def test_a_cap_that_pays_for_spot_pods_is_not_reached_because_another_job_has_dedicated_ones():
     async with PricedRig("kubernetes", spot_after(2)) as rig:
@@ -102,9 +114,10 @@ async def test_a_kubernetes_pool_that_goes_back_to_spot_shows_no_more_than_its_m
             assert sum(sum(counts.values()) for counts in rig.status(pool)["nodes"].values()) <= 3
 
 
+@pytest.mark.parametrize("backend", ["azure", "google"])
 @on_virtual_time
-async def test_on_azure_a_capped_job_says_that_it_waits_for_the_dedicated_nodes_of_another_to_go():
-    async with PricedRig("azure", spot_after(2)) as rig:
+async def test_a_capped_job_says_that_it_waits_for_the_dedicated_nodes_of_another_to_go(backend):
+    async with PricedRig(backend, spot_after(2)) as rig:
         rig.add_pools("a", 2)
         rig.submit("urgent", "a", 2, 60, finishWithin="90m")
         await asyncio.sleep(20 * MINUTE)
@@ -137,3 +150,14 @@ async def test_a_job_without_a_deadline_does_not_fill_the_rest_of_a_bought_node(
         await rig.succeeded(rig.submit("urgent", "a", 1, 30, cpu=2, finishWithin="50m"), 50 * MINUTE)
         await asyncio.sleep(30 * MINUTE)
         assert not [run for run in rig.tasks.runs if run.job_uid == patient.uid]
+
+
+@with_spot
+@on_virtual_time
+async def test_owners_who_compete_for_a_pool_share_its_bought_nodes(backend):
+    async with PricedRig(backend, NO_SPOT) as rig:
+        rig.add_pools("a", 4)
+        urgent = rig.submit("urgent", "a", 16, 30, owner="first", finishWithin="5h")
+        patient = rig.submit("patient", "a", 40, 30, owner="second")
+        await rig.succeeded(urgent, 5 * HOUR)
+        assert rig.status(patient)["succeeded"] >= 8
