@@ -157,7 +157,9 @@ async def test_a_job_without_a_deadline_does_not_fill_the_rest_of_a_bought_node(
 async def test_owners_who_compete_for_a_pool_share_its_bought_nodes(backend):
     async with PricedRig(backend, NO_SPOT) as rig:
         rig.add_pools("a", 4)
-        urgent = rig.submit("urgent", "a", 16, 30, owner="first", finishWithin="5h")
+        urgent = rig.submit("urgent", "a", 8, 30, owner="first", finishWithin="150m")
         patient = rig.submit("patient", "a", 40, 30, owner="second")
-        await rig.succeeded(urgent, 5 * HOUR)
-        assert rig.status(patient)["succeeded"] >= 8
+        for minutes in (20, 30):
+            await asyncio.sleep(minutes * MINUTE)
+            assert (rig.status(urgent)["running"], rig.status(patient)["running"]) == (2, 2)
+        await rig.succeeded(urgent, 100 * MINUTE)
