@@ -42,9 +42,10 @@ libfuse:
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) --requirement $<
 	touch $@
 
+# By default the files with the fewest tests go last, and here those are the slowest.
 test-long: programs azurite libfuse dist .venv/py-tes/.installed
 	$(BIN)/python -m tools.promtool
-	$(BIN)/pytest --numprocesses 3 --dist loadfile -m long $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m long $(ARGS)
 
 # Each end of the range has a virtual environment with its own Snakemake. Other packages come from .venv.
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'

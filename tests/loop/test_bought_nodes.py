@@ -71,13 +71,13 @@ async def test_a_capped_job_keeps_enough_to_finish_on_spot(backend, pools, nodes
 @with_spot
 @on_virtual_time
 async def test_a_capped_job_that_bought_what_it_could_still_finishes_after_a_preemption(backend):
-    spot_comes_and_goes = Trace(30 * MINUTE, (0,) * 8 + (99, 0) + (99,) * 99)
+    spot_comes_and_goes = Trace(15 * MINUTE, (0,) * 8 + (99, 0) + (99,) * 99)
     async with PricedRig(backend, spot_comes_and_goes) as rig:
         rig.add_pools("a", 2)
-        # The tasks cost 160 on spot, and each costs 8 more on a dedicated node.
-        status = await rig.succeeded(rig.submit("capped", "a", 40, 60, finishWithin="21h", maxCost=194), 40 * HOUR)
+        # The tasks cost 80 on spot, and each costs 4 more on a dedicated node.
+        status = await rig.succeeded(rig.submit("capped", "a", 40, 30, finishWithin="630m", maxCost=98), 20 * HOUR)
         assert status["preemptions"]
-        assert 168 < status["usage"]["cost"] <= 194
+        assert 84 < status["usage"]["cost"] <= 98
 
 
 @on_virtual_time

@@ -16,7 +16,7 @@ from tests.support.rig import Rig, all_backends, clouds, on_virtual_time
 HOUR = 3600
 BOOT = 120
 # docs/benchmarks.md has the figures for 16.
-HOURS = int(os.environ.get("SHARE_HOURS", "8"))
+HOURS = int(os.environ.get("SHARE_HOURS", "6"))
 # The cores and the mean seconds of three owners' tasks.
 SHAPES = {"user-a": (1, 600), "user-b": (2, 1800), "user-c": (4, 1200)}
 
@@ -90,6 +90,7 @@ async def three_namespaces(backend, weights, capacity):
                 rig.quota(namespace=namespace, weight=weight)
             lab.submit(namespace, *shape, namespace=namespace, priority=int(namespace == "team-c"))
             await asyncio.sleep(600)
+        # In a shorter run, the head start of the first namespace would show in the shares.
         await asyncio.sleep(16 * HOUR)
         return lab.core_hours()
 
@@ -146,6 +147,7 @@ async def test_a_small_job_beside_a_flood_starts_within_one_task_and_a_boot(back
 
 
 @all_backends
+@pytest.mark.long
 @pytest.mark.parametrize("trick", ["many small jobs", "short deadline", "no owner"])
 @on_virtual_time
 async def test_no_trick_wins_more_than_one_owner_s_share(backend, trick):

@@ -357,6 +357,7 @@ class Monkey:
 
 
 @clouds
+@pytest.mark.long
 @pytest.mark.parametrize("seed", SEEDS)
 @on_virtual_time
 async def test_nothing_is_lost_repeated_frozen_or_leaked(backend, seed):
