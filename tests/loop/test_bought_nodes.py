@@ -75,9 +75,9 @@ async def test_a_capped_job_that_bought_what_it_could_still_finishes_after_a_pre
     async with PricedRig(backend, spot_comes_and_goes) as rig:
         rig.add_pools("a", 2)
         # The tasks cost 80 on spot, and each costs 4 more on a dedicated node.
-        status = await rig.succeeded(rig.submit("capped", "a", 40, 30, finishWithin="630m", maxCost=98), 20 * HOUR)
+        status = await rig.succeeded(rig.submit("capped", "a", 40, 30, finishWithin="630m", maxCost=97), 20 * HOUR)
         assert status["preemptions"]
-        assert 84 < status["usage"]["cost"] <= 98
+        assert 84 < status["usage"]["cost"] <= 97
 
 
 @on_virtual_time
@@ -163,3 +163,27 @@ async def test_owners_who_compete_for_a_pool_share_its_bought_nodes(backend):
             await asyncio.sleep(minutes * MINUTE)
             assert (rig.status(urgent)["running"], rig.status(patient)["running"]) == (2, 2)
         await rig.succeeded(urgent, 100 * MINUTE)
+
+
+@pytest.mark.parametrize(("pools", "nodes"), [("a", 4), ("ab", 2), ("abcd", 1)])
+@on_virtual_time
+async def test_a_job_goes_back_to_dedicated_pods_after_they_found_no_node_for_a_while(pools, nodes):
+    async with PricedRig("kubernetes", NO_SPOT) as rig:
+        rig.add_pools(pools, nodes)
+        shortage_ends = rig.clock.now() + 40 * MINUTE
+        rig.cloud.has_dedicated_node_for = lambda _: rig.clock.now() > shortage_ends
+        await rig.succeeded(rig.submit("job", pools, 12, 30, finishWithin="170m"), 170 * MINUTE)
+
+
+@pytest.mark.parametrize(("pools", "nodes"), [("a", 4), ("ab", 2), ("abcd", 1)])
+@on_virtual_time
+async def test_a_dedicated_pod_waits_for_a_node_that_is_slow_to_come(pools, nodes):
+    async with PricedRig("kubernetes", NO_SPOT) as rig:
+        rig.add_pools(pools, nodes)
+        first_seen = {}
+
+        def has_waited(pod):
+            return rig.clock.now() - first_seen.setdefault(pod["metadata"]["uid"], rig.clock.now()) > 5 * MINUTE
+
+        rig.cloud.has_dedicated_node_for = has_waited
+        await rig.succeeded(rig.submit("job", pools, 12, 30, finishWithin="170m"), 170 * MINUTE)

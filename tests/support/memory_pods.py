@@ -111,10 +111,13 @@ class MemoryPods(Cloud):
             if "nodeName" not in pod["spec"] and "deletionTimestamp" not in pod["metadata"]:
                 self._schedule(path)
 
+    def has_dedicated_node_for(self, pod):
+        return True
+
     def _schedule(self, path):
         pod = self.pods[path]
         is_dedicated = _try_of(pod)["capacity"] == "Dedicated"
-        if is_dedicated or self.spare_spot > 0:
+        if self.has_dedicated_node_for(pod) if is_dedicated else self.spare_spot > 0:
             vm = self._add_vm(is_dedicated, 1)
             self._path_of[vm] = path
             self._store(path, pod | {"spec": pod["spec"] | {"nodeName": vm.name}, "status": {"phase": "Pending"}})

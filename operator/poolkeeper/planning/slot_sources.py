@@ -176,7 +176,7 @@ class SlotSource:
         """Set or clear the ceiling. Whatever the cause, a source that doesn't give what it is asked for is short."""
         supply = self.supply
         pool = self.view.pool
-        if pool.traits.boots and not supply.is_short:
+        if self._may_be_booting:
             patience = pace.boot + pace.evaluation
         elif pool.traits.boots or pool.spec.on_spot:
             patience = pace.resize_patience
@@ -194,9 +194,17 @@ class SlotSource:
         if self._recovered.held(gives_more, 0 if is_certain else 2 * pace.reaction, now):
             self.ceiling = None
 
+    @property
+    def _may_be_booting(self) -> bool:
+        pool = self.view.pool
+        if pool.traits.boots:
+            return not self.supply.is_short
+        # A pod finds no node until the cluster's autoscaler has added one, and a stand-in for spot is the last resort.
+        return pool.spec.on_spot and not self.is_spot and self.view.unbooked > 0
+
     def _may_have_room_again(self, pace: Pace, now: float) -> bool:
         """Dedicated nodes are seldom short for long, except where other jobs' tasks fill them."""
-        has_waited = self.view.pool.traits.boots and now - self.short_at > tuning.RETRY_BOOTS * pace.boot
+        has_waited = now - self.short_at > tuning.RETRY_BOOTS * pace.boot
         return has_waited or self.view.unbooked > self._unbooked_when_short
 
 
