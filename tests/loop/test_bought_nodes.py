@@ -6,7 +6,7 @@ import pytest
 
 from poolkeeper.simulation.trace import Trace
 from tests.support.priced_rig import MINUTE, NO_SPOT, PricedRig
-from tests.support.rig import on_virtual_time
+from tests.support.rig import clouds, on_virtual_time
 
 pytestmark = pytest.mark.long
 HOUR = 3600
@@ -114,7 +114,7 @@ async def test_a_kubernetes_pool_that_goes_back_to_spot_shows_no_more_than_its_m
             assert sum(sum(counts.values()) for counts in rig.status(pool)["nodes"].values()) <= 3
 
 
-@pytest.mark.parametrize("backend", ["azure", "google"])
+@clouds
 @on_virtual_time
 async def test_a_capped_job_says_that_it_waits_for_the_dedicated_nodes_of_another_to_go(backend):
     async with PricedRig(backend, spot_after(2)) as rig:

@@ -6,9 +6,7 @@ from dataclasses import dataclass, field
 
 from poolkeeper.api.units import Resources
 from poolkeeper.jobs.snapshot import JobSnapshot
-from poolkeeper.planning.deadlines import (
-    Deadline,
-)
+from poolkeeper.planning.deadlines import Deadline
 from poolkeeper.planning.observation import whole_nodes
 from poolkeeper.planning.shared_pools import SharedPools, WorkAhead
 from poolkeeper.planning.snapshot import JobBudget, NodeNeed, PoolCapacity, QueuedJob, QueueSnapshot

@@ -4,14 +4,7 @@ import math
 from collections.abc import Mapping
 
 from poolkeeper.planning import deadlines, forecast
-from poolkeeper.planning.deadlines import (
-    NO_DEMAND,
-    Deadline,
-    Demand,
-    Forecast,
-    Projection,
-    Purchase,
-)
+from poolkeeper.planning.deadlines import NO_DEMAND, Deadline, Demand, Forecast, Projection, Purchase
 from poolkeeper.planning.earlier_jobs import EarlierJobs, JobDemandInPool
 from poolkeeper.planning.observation import whole_nodes
 from poolkeeper.planning.snapshot import JobBudget, JobPlan, QueuedJob, QueueSnapshot
@@ -95,9 +88,7 @@ class LaterJobs:
         slots = whole_nodes(sum(later_nodes[in_pool.pool_name] * in_pool.tasks_per_node for in_pool in pool_demands))
         names = [in_pool.pool_name for in_pool in pool_demands]
         job.memory.later_demand = Demand(slots, needs_every_node=not needed_in_full.isdisjoint(names))
-        job.memory.needed_later = {
-            name: later_nodes[name] / max(1, self._totals[name].capacity.pool.spec.node_limit) for name in names
-        }
+        job.memory.needed_later = {name: later_nodes[name] / max(1, self._totals[name].node_limit) for name in names}
 
 
 def _finish_within(purchase: Purchase, all_work: float, work: float) -> float:

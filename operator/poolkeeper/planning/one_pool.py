@@ -2,10 +2,7 @@
 
 from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.planning import spot_odds
-from poolkeeper.planning.deadlines import (
-    Demand,
-    NodeLimits,
-)
+from poolkeeper.planning.deadlines import Demand, NodeLimits
 from poolkeeper.planning.earlier_jobs import EarlierJobs, JobDemandInPool, PoolTotals
 from poolkeeper.planning.observation import round_down, whole_nodes
 from poolkeeper.planning.pace import Pace
@@ -45,7 +42,7 @@ class OnePoolPlanner:
                 usable = max(0, usable - unusable)
                 demand = demand._replace(nodes=min(demand.nodes, usable))
             if demand.nodes and (for_sample := round_down(totals.sample_nodes)):
-                demand = _beside_sample(demand, for_sample, totals.capacity.pool.spec.node_limit)
+                demand = _beside_sample(demand, for_sample, totals.node_limit)
                 usable += for_sample
             self._add_need(totals, snapshot, demand, usable)
         if not totals.is_full and (snapshot.slots or snapshot.running):
@@ -100,7 +97,7 @@ class OnePoolPlanner:
         bought = whole_nodes(totals.fallback_nodes)
         need.nodes = max(need.nodes, demand.nodes - bought)
         need.needs_every_node |= demand.needs_every_node
-        max_nodes = min(usable, pool.spec.node_limit)
+        max_nodes = min(usable, totals.node_limit)
         if demand.spot < max_nodes:
             # Tasks that already run on spot stay there, so nodes bought for them would stand idle.
             on_spot = spot_nodes.usable + spot_nodes.draining if snapshot.running else 0

@@ -4,13 +4,7 @@ import math
 
 from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.planning import tuning
-from poolkeeper.planning.deadlines import (
-    Deadline,
-    DeadlineModel,
-    Demand,
-    NodeLimits,
-    Projection,
-)
+from poolkeeper.planning.deadlines import Deadline, DeadlineModel, Demand, NodeLimits, Projection
 from poolkeeper.planning.earlier_jobs import EarlierJobs, JobDemandInPool
 from poolkeeper.planning.observation import whole_nodes
 from poolkeeper.planning.pace import Pace

@@ -5,10 +5,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from poolkeeper.jobs.snapshot import JobSnapshot, PlannedSlots
-from poolkeeper.planning.deadlines import (
-    Demand,
-    NodeLimits,
-)
+from poolkeeper.planning.deadlines import Demand, NodeLimits
 from poolkeeper.planning.earlier_jobs import EarlierJobs, JobDemandInPool, PoolTotals
 from poolkeeper.planning.observation import round_down, whole_nodes
 from poolkeeper.planning.pace import Pace
