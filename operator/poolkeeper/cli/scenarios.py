@@ -14,7 +14,7 @@ from poolkeeper.cli.manifests import Manifests, read_text
 from poolkeeper.formula import FormulaError, check
 from poolkeeper.jobs.sheets import SheetOptions, read_sheet, refuse_ambiguity
 from poolkeeper.simulation.run import CLOUDS, can_run
-from poolkeeper.simulation.scenario import Assumptions, Scenario, Site, Workload, task_times
+from poolkeeper.simulation.scenario import QUIET_POLL, Assumptions, Scenario, Site, Workload, task_times
 from poolkeeper.simulation.task_times import read_task_times, resampled
 from poolkeeper.simulation.trace import parse_trace, synthetic_trace
 
@@ -115,7 +115,7 @@ class Comparison:
 
     def variants(self, run_index: int) -> Iterator[tuple[str, Scenario]]:
         """Yields each scenario of one run with its label. The one with only dedicated nodes comes first."""
-        scenario = Scenario(self._sites(run_index), self.workloads(run_index), self.assumptions)
+        scenario = Scenario(self._sites(run_index), self.workloads(run_index), self.assumptions, quiet_poll=QUIET_POLL)
         uncapped = [replace(job, spec=job.spec.model_copy(update={"max_cost": None})) for job in scenario.jobs]
         yield "Dedicated", _with_policy(replace(scenario, jobs=uncapped), "Dedicated")
         policies = ["Never", "WhenShort"]

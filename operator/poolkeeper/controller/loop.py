@@ -199,14 +199,13 @@ class PoolLoop:
         session = self.session
         if session is None:
             return _IDLE_INTERVAL if self._current else _RETRY_INTERVAL
+        pace = self._shared.context.pace
         if poll:
-            waits = [poll]
-        elif session.is_unsettled:
-            waits = [_RETRY_INTERVAL]
+            waits = [poll if session.is_unsettled else max(poll, pace.quiet_poll)]
         else:
-            waits = [_IDLE_INTERVAL]
-        if any(map(needs_plan, self._pool_queue.live)):
-            waits.append(self._shared.context.pace.poll)
+            waits = [_RETRY_INTERVAL if session.is_unsettled else _IDLE_INTERVAL]
+            if any(map(needs_plan, self._pool_queue.live)):
+                waits.append(pace.poll)
         if not session.problem or session.problem.reason is Reason.INVALID_RULE:
             waits += [due - self._clock.now() for due in session.reconciler.scaler.due(session.pool)]
         return min(waits)

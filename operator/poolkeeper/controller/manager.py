@@ -80,6 +80,9 @@ class Manager:
     async def jobs_loaded(self) -> None:
         await self._table.loaded()
 
+    def wake_pool(self, namespace: str, name: str) -> None:
+        self._table.wake_pool(namespace, name)
+
     def changed(self, kind: str, body: Body) -> None:
         meta = body["metadata"]
         try:

@@ -285,9 +285,8 @@ class JobAccount:
         else:
             charges.dedicated_seconds += node_seconds
         if spec.prices:
-            time = NodeTime.of(node_seconds, on_spot)
-            amount = cost_of(spec, time)
-            saving = saving_of(spec, time)
+            amount = node_seconds * spec.prices.of_node(on_spot) / _HOUR
+            saving = node_seconds * spec.prices.of_node(spot=False) / _HOUR - amount
             self._usage_in(pool).saving += saving
             charges.saving += saving
             charges.amount += amount

@@ -6,13 +6,18 @@ from statistics import NormalDist
 from typing import NamedTuple
 
 _NORMAL = NormalDist()
+_ROOT_OF_TWO = math.sqrt(2)
 _MIN_SIGMA = 0.01
 # Beyond this many deviations, the distribution is taken to be wrong and not the task to be rare.
 _MAX_DEVIATIONS = 4.0
 
 
 def _share_above(z: float) -> float:
-    return math.erfc(z / math.sqrt(2)) / 2
+    return math.erfc(z / _ROOT_OF_TWO) / 2
+
+
+def _deviations(times_the_mean: float, sigma: float) -> float:
+    return min(_MAX_DEVIATIONS, math.log(max(times_the_mean, 1e-9)) / sigma + sigma / 2)
 
 
 class LogNormal(NamedTuple):
@@ -26,28 +31,25 @@ class LogNormal(NamedTuple):
     def sigma(self) -> float:
         return max(_MIN_SIGMA, math.sqrt(math.log1p(self.variation**2)))
 
-    def _deviations(self, seconds: float) -> float:
-        sigma = self.sigma
-        return min(_MAX_DEVIATIONS, math.log(max(seconds / self.mean, 1e-9)) / sigma + sigma / 2)
-
     def exceeded_by(self, share: float, at_least: float = 0.0) -> float:
         """The time that this share of the tasks run past, among those that have run `at_least` so long."""
-        z = self._deviations(at_least)
-        beyond = -_NORMAL.inv_cdf(min(share * _share_above(z), 1 - 1e-9))
-        return self._at(z, at_least) * math.exp(self.sigma * (beyond - z))
-
-    def _at(self, z: float, seconds: float) -> float:
-        return max(seconds, self.mean * math.exp(self.sigma * (z - self.sigma / 2)))
-
-    def moments_beyond(self, seconds: float) -> tuple[float, float]:
-        """The mean time, and the mean of its square, of the tasks that run at least so long."""
-        z = self._deviations(seconds)
         sigma = self.sigma
-        mean = self.mean if z < _MAX_DEVIATIONS else seconds * math.exp(sigma * (sigma / 2 - z))
-        share = _share_above(z)
-        first_moment = mean * _share_above(z - sigma) / share
-        second_moment = mean**2 * math.exp(sigma**2) * _share_above(z - 2 * sigma) / share
-        return first_moment, second_moment
+        z = _deviations(at_least / self.mean, sigma)
+        beyond = -_NORMAL.inv_cdf(min(share * _share_above(z), 1 - 1e-9))
+        return max(at_least, self.mean * math.exp(sigma * (z - sigma / 2))) * math.exp(sigma * (beyond - z))
+
+    def moments_beyond(self, *bounds: float) -> tuple[float, float]:
+        """Return the expected sum of the run times, and of their squares, of tasks that run at least `bounds`."""
+        sigma = self.sigma
+        square_factor = math.exp(sigma**2)
+        means = squares = 0.0
+        for seconds in bounds:
+            z = _deviations(seconds / self.mean, sigma)
+            mean = self.mean if z < _MAX_DEVIATIONS else seconds * math.exp(sigma * (sigma / 2 - z))
+            share = _share_above(z)
+            means += mean * _share_above(z - sigma) / share
+            squares += mean**2 * square_factor * _share_above(z - 2 * sigma) / share
+        return means, squares
 
     def overhang(self, slots: int, risk: float) -> float:
         """Return how long after the queue has run dry all slots are done, in all but the share `risk` of runs."""

@@ -28,6 +28,8 @@ class Pace:
     wave: float = 3600
     # The scaleDownAfter of pools that don't set their own.
     scale_down_after: float = CLOUD_SCALE_DOWN_AFTER
+    # A simulated cloud wakes a pool's loop when its nodes change, so the loop may sleep this long and skip polls.
+    quiet_poll: float = 0
 
     def boot_in(self, status: PoolStatus) -> float:
         """Return the boot time that the pool has measured, or the assumed one until it has."""

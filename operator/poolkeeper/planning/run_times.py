@@ -122,8 +122,8 @@ def _fitted(snapshot: JobSnapshot, bounds: Sequence[float]) -> TaskDuration:
         weight = len(bounds) / len(subset)
         for _ in range(_ROUNDS_OF_FITTING):
             times = LogNormal(fitted.mean, _cautious_variation(fitted.variation, known))
-            means, mean_squares = zip(*map(times.moments_beyond, subset), strict=True)
-            fitted = _from_sums(known + len(bounds), total + weight * sum(means), squares + weight * sum(mean_squares))
+            means, mean_squares = times.moments_beyond(*subset)
+            fitted = _from_sums(known + len(bounds), total + weight * means, squares + weight * mean_squares)
         nearly_known = weight * sum(min(1.0, bound / fitted.mean) ** 2 for bound in subset) / 2
     min_variation = tuning.EARLY_VARIATION if done.tasks < tuning.GUESS_WEIGHT else 0
     return _with_variation(fitted.mean, max(fitted.variation, min_variation), known + nearly_known)

@@ -142,6 +142,12 @@ class Cloud(ABC):
                 self._preempt(vm)
         self._act()
 
+    def node_state(self) -> tuple[int, ...]:
+        """Return counts that change when a VM comes, boots, is preempted or goes, or when a slot fills or empties."""
+        ready = sum(vm.ready_at <= self.now for vm in self.vms)
+        running = sum(len(vm.tries) for vm in self.vms)
+        return len(self.vms), self.report.boots, ready, self.report.preemptions, running
+
     def settle_bill(self) -> None:
         """Charge for the VMs that still run."""
         for vm in self.vms:

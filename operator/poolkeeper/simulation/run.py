@@ -55,8 +55,15 @@ class _OperatorRunner:
     def __init__(self, scenario: Scenario, clouds: Mapping[str, Cloud], clock: Clock) -> None:
         self._cluster = MemoryCluster(clock)
         self._cluster.secrets[_NAMESPACE, manifests.SECRET] = Data({}, {})
-        # The operator looks once a tick. It has to learn the scenario's boot time.
-        context = Context(Settings.model_construct(), replace(Pace(), poll=TICK), clock)
+        self._clouds = clouds
+        self._quiet_poll = scenario.quiet_poll
+        self._last_polled: dict[str, object] = {}
+        # The operator looks at most once a tick. It has to learn the scenario's boot time.
+        pace = Pace(poll=TICK)
+        if self._quiet_poll:
+            # `wake_pools` comes before the loops' own timers.
+            pace = replace(pace, quiet_poll=self._quiet_poll + TICK)
+        context = Context(Settings.model_construct(), pace, clock)
         providers = dict.fromkeys(CLOUDS, ProviderByPool(clouds))
         self._manager = Manager(self._cluster, context, providers, WriteLimits(_STATUS_SPACING, keeps_records=False))
         self._pools = {
@@ -69,6 +76,16 @@ class _OperatorRunner:
     def submit(self, job: Workload) -> str:
         self._jobs.append(self._cluster.create(names.JOB_KIND, _NAMESPACE, job.name, manifests.job(job, self._pools)))
         return self._jobs[-1].uid
+
+    def wake_pools(self, seconds: float) -> None:
+        """Wake the pools whose nodes have changed. The quiet ones wake together, so that they can share a plan."""
+        if not self._quiet_poll:
+            return
+        for name, cloud in self._clouds.items():
+            state = (cloud.node_state(), round(seconds) // self._quiet_poll)
+            if state != self._last_polled.get(name):
+                self._last_polled[name] = state
+                self._manager.wake_pool(_NAMESPACE, name)
 
     def is_idle(self) -> bool:
         """Whether every job has stopped. A job that has failed, or waits at its cap, will finish no more tasks."""
@@ -117,6 +134,9 @@ class _FormulaRunner:
             job.name, len(job.task_seconds), self._packing.slots_for(job.spec.resources.request)
         )
         return job.name
+
+    def wake_pools(self, seconds: float) -> None:
+        pass
 
     def is_idle(self) -> bool:
         return not self._work.unfinished
@@ -184,6 +204,7 @@ async def _run(scenario: Scenario) -> Report:
             for cloud in clouds.values():
                 cloud.tick()
             seconds = clock.steady()
+            runner.wake_pools(seconds)
             while arrivals and arrivals[0].arrival <= seconds:
                 job = arrivals.pop(0)
                 work.add(runner.submit(job), job)

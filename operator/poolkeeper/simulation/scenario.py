@@ -13,6 +13,9 @@ from poolkeeper.simulation.trace import Trace
 # A Monday at midnight UTC, for formulas that read the time.
 START = 1_799_020_800.0
 
+# The `quiet_poll` of `poolkeeper simulate`. After three minutes, the account would take the pause for an outage.
+QUIET_POLL = 120.0
+
 
 @dataclass(frozen=True)
 class Assumptions:
@@ -55,6 +58,8 @@ class Scenario:
     assumptions: Assumptions = Assumptions()
     # Azure: this formula scales the one pool, with no operator to look after it.
     formula: str | None = None
+    # If set, a pool whose nodes and slots stay as they are is polled only this often. Passes take most of a run's time.
+    quiet_poll: float = 0
 
 
 class Moment(NamedTuple):
