@@ -6,6 +6,7 @@ import time
 from dataclasses import replace
 
 from benchmarks.report import print_table
+from poolkeeper.cli.run import tune_garbage_collector
 from poolkeeper.planning.deadlines import Deadline
 from poolkeeper.planning.pace import Pace
 from poolkeeper.planning.planner import plan
@@ -39,6 +40,7 @@ def milliseconds(queue):
 
 
 if __name__ == "__main__":
+    tune_garbage_collector()
     times = {count: list(milliseconds(queue_of(count))) for count in (3000, 30_000)}
     rows = [[f"{count:,}", f"{statistics.median(each):.0f} ms", f"{max(each):.0f} ms"] for count, each in times.items()]
     print_table([f"Jobs on {POOLS} pools", f"Median of {PLANS} plans", "Slowest"], rows)

@@ -43,6 +43,10 @@ def run(**given: Any) -> None:
         problem = error.errors()[0]
         raise click.ClickException(f"{_flag(problem['loc'][0])}: {problem['msg']}, not {problem['input']!r}") from None
     logging.configure(settings)
+    tune_garbage_collector()
+    asyncio.run(run_operator(settings))
+
+
+def tune_garbage_collector() -> None:
     gc.freeze()
     gc.set_threshold(_GC_THRESHOLD)
-    asyncio.run(run_operator(settings))

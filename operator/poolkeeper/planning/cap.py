@@ -225,6 +225,8 @@ class _NodeCosts(NamedTuple):
         ready = len(self.snapshot.ready)
         if not (task and self.rates.boot):
             return left
+        for_all = self.cost_of_nodes(ready)
+        if not ready or ready * task + for_all <= left:
+            return left - for_all
         tasks = bisect_right(range(1, ready + 1), left, key=lambda more: more * task + self.cost_of_nodes(more))
-        left -= self.cost_of_nodes(tasks)
-        return left if tasks == ready else min(left, (tasks + 0.5) * task)
+        return min(left - self.cost_of_nodes(tasks), (tasks + 0.5) * task)

@@ -42,16 +42,20 @@ class PoolTotals:
     # False if an earlier job runs a sample here, has yet to begin its own, or can't afford to let a later job run one.
     allows_sample: bool = True
 
-    # These two are cached, because they are read for every job of a long queue.
+    # These are cached, because they are read for every job of a long queue.
     node_limit: int = field(init=False)
+    dedicated_limit: int = field(init=False)
+    _full_at: float = field(init=False)
     _tasks_per_node: dict[Resources, int] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.node_limit = self.capacity.pool.spec.node_limit
+        self.dedicated_limit = self.capacity.pool.spec.dedicated_limit
+        self._full_at = self.node_limit - self.capacity.seen.foreign_nodes - 1e-9
 
     @property
     def is_full(self) -> bool:
-        return self.reserved_nodes + self.capacity.seen.foreign_nodes >= self.node_limit - 1e-9
+        return self.reserved_nodes >= self._full_at
 
     def tasks_per_node(self, snapshot: JobSnapshot) -> int:
         request = snapshot.task.base_request
@@ -62,11 +66,12 @@ class PoolTotals:
         return tasks
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class JobDemandInPool:
     """What one job needs of one of the pools that it can use."""
 
     pool_name: str
+    totals: PoolTotals
     tasks_per_node: int
     # The work of this job and of the earlier jobs in the pool, and the nodes that its deadline needs for that work.
     cumulative_node_seconds: float = 0.0
@@ -109,7 +114,7 @@ class EarlierJobs:
         seconds_left = max(0.0, deadline.due - now)
         within_reach = []
         for in_pool in pool_demands:
-            node_limit = self.totals[in_pool.pool_name].node_limit
+            node_limit = in_pool.totals.node_limit
             ahead = self.work_ahead(snapshot, in_pool.pool_name)
             if ahead.nodes < node_limit or ahead.node_seconds <= seconds_left * node_limit:
                 within_reach.append(in_pool)
@@ -125,7 +130,7 @@ class EarlierJobs:
         if projection.task_seconds:
             self.task_seconds = projection.task_seconds
         for in_pool, share in zip(pool_demands, self._work_shares(pool_demands), strict=True):
-            totals = self.totals[in_pool.pool_name]
+            totals = in_pool.totals
             nodes_per_slot = share / in_pool.tasks_per_node
             if projection.seconds_left is not None:
                 totals.queued_node_seconds += projection.seconds_left * nodes_per_slot
@@ -147,12 +152,9 @@ class EarlierJobs:
         """A job's work is expected in each of its pools in proportion to the slots that it could count on there."""
         if len(pool_demands) == 1:
             return [1.0]
-        pools = [
-            (self.totals[in_pool.pool_name].capacity.pool.spec, in_pool.tasks_per_node) for in_pool in pool_demands
-        ]
-        slots_by_pool = [spec.dedicated_limit * tasks_per_node for spec, tasks_per_node in pools]
+        slots_by_pool = [in_pool.totals.dedicated_limit * in_pool.tasks_per_node for in_pool in pool_demands]
         if not any(slots_by_pool):
-            slots_by_pool = [spec.node_limit * tasks_per_node for spec, tasks_per_node in pools]
+            slots_by_pool = [in_pool.totals.node_limit * in_pool.tasks_per_node for in_pool in pool_demands]
         total = sum(slots_by_pool) or 1
         return [slots / total for slots in slots_by_pool]
 

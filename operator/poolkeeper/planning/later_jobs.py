@@ -85,10 +85,14 @@ class LaterJobs:
         needed_in_full: set[str],
     ) -> None:
         """Keep what later jobs need, for the next plan to act on. `later_nodes` has their nodes by pool."""
-        slots = whole_nodes(sum(later_nodes[in_pool.pool_name] * in_pool.tasks_per_node for in_pool in pool_demands))
-        names = [in_pool.pool_name for in_pool in pool_demands]
-        job.memory.later_demand = Demand(slots, needs_every_node=not needed_in_full.isdisjoint(names))
-        job.memory.needed_later = {name: later_nodes[name] / max(1, self._totals[name].node_limit) for name in names}
+        slots = 0.0
+        shares = {}
+        for in_pool in pool_demands:
+            nodes = later_nodes[in_pool.pool_name]
+            slots += nodes * in_pool.tasks_per_node
+            shares[in_pool.pool_name] = nodes / max(1, in_pool.totals.node_limit)
+        job.memory.later_demand = Demand(whole_nodes(slots), needs_every_node=not needed_in_full.isdisjoint(shares))
+        job.memory.needed_later = shares
 
 
 def _finish_within(purchase: Purchase, all_work: float, work: float) -> float:

@@ -16,7 +16,6 @@ class OnePoolPlanner:
 
     def __init__(self, earlier: EarlierJobs, projections: Projections, pace: Pace) -> None:
         self._earlier = earlier
-        self._totals = earlier.totals
         self._shared = earlier.shared
         self._projections = projections
         self._pace = pace
@@ -24,7 +23,7 @@ class OnePoolPlanner:
     def plan(
         self, position: int, job: QueuedJob, snapshot: JobSnapshot, in_pool: JobDemandInPool, budget: JobBudget | None
     ) -> None:
-        totals = self._totals[in_pool.pool_name]
+        totals = in_pool.totals
         if self._projections.may_renew(position) and (
             not totals.is_full or self._projections.is_expired(position, job) or snapshot.running
         ):
@@ -91,7 +90,6 @@ class OnePoolPlanner:
 
     def _add_need(self, totals: PoolTotals, snapshot: JobSnapshot, demand: Demand, usable: int) -> None:
         """Raise the pool's need to a job's demand. `usable` is how many nodes the job and the earlier jobs can use."""
-        pool = totals.capacity.pool
         spot_nodes = totals.capacity.seen.nodes.spot
         need = totals.need
         bought = whole_nodes(totals.fallback_nodes)
@@ -101,9 +99,9 @@ class OnePoolPlanner:
         if demand.spot < max_nodes:
             # Tasks that already run on spot stay there, so nodes bought for them would stand idle.
             on_spot = spot_nodes.usable + spot_nodes.draining if snapshot.running else 0
-            dedicated = min(demand.nodes - int(demand.spot), usable - on_spot, pool.spec.dedicated_limit)
+            dedicated = min(demand.nodes - int(demand.spot), usable - on_spot, totals.dedicated_limit)
             need.dedicated = max(need.dedicated, dedicated - bought)
-            barred = min(max_nodes - int(demand.spot), pool.spec.dedicated_limit)
+            barred = min(max_nodes - int(demand.spot), totals.dedicated_limit)
             need.barred_from_spot = max(need.barred_from_spot, barred - bought)
 
 

@@ -38,7 +38,8 @@ class _Planner:
         for position, job in enumerate(self._queue.jobs):
             job_plan, pool_demands = self._plan_job(position, job)
             plans.append(job_plan)
-            demands_by_job.append(pool_demands)
+            if position <= self._earlier.last_deadline_position:
+                demands_by_job.append(pool_demands)
         LaterJobs(self._queue, self._earlier, self._now).propagate_backwards(plans, demands_by_job)
         return Plan(plans, {name: totals.need for name, totals in self._totals.items()})
 
@@ -49,7 +50,7 @@ class _Planner:
             job_plan.budget = cap.review(job, job.cap, self._queue, self._price_source, self._now)
             snapshot = cap.within_budget(job, job_plan.budget)
         pool_demands = [
-            JobDemandInPool(name, totals.tasks_per_node(snapshot))
+            JobDemandInPool(name, totals, totals.tasks_per_node(snapshot))
             for name, state in job.pools.items()
             if not state.is_ruled_out and (totals := self._totals.get(name))
         ]
@@ -61,7 +62,7 @@ class _Planner:
             # A deadline buys nodes for the work ahead of it, but only where that helps.
             if job.deadline and job.memory.projection and job.memory.projection.demand.nodes:
                 pool_demands = self._earlier.pools_within_reach(snapshot, job.deadline, pool_demands, self._now)
-        elif pool_demands and snapshot.job.uid not in self._totals[pool_demands[0].pool_name].capacity.seen.blocked:
+        elif pool_demands and snapshot.job.uid not in pool_demands[0].totals.capacity.seen.blocked:
             self._one_pool.plan(position, job, snapshot, pool_demands[0], job_plan.budget)
         else:
             job.memory.projection = None

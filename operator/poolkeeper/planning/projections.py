@@ -69,11 +69,11 @@ class Projections:
         slots = job.memory.sample_slots
         if snapshot.has_run_time or not (snapshot.slots and pool_demands):
             return 0
-        pools = [self._totals[in_pool.pool_name] for in_pool in pool_demands]
+        pools = [in_pool.totals for in_pool in pool_demands]
         if any(totals.highest_priority > snapshot.spec.priority for totals in pools):
             return 0
         if not slots and not snapshot.running and deadline.has_waited_for_sample(self._now):
-            may_buy = any(totals.capacity.pool.spec.dedicated_limit for totals in pools)
+            may_buy = any(totals.dedicated_limit for totals in pools)
             if may_buy and all(totals.allows_sample and totals.usable_nodes >= 1 for totals in pools):
                 slots = min(pool_demands[0].tasks_per_node, math.ceil(snapshot.unfinished * tuning.SAMPLE_NODES))
         if slots:

@@ -60,7 +60,7 @@ class SeveralPoolsPlanner:
                 within_share, job.usage_by_pool, job.deadline is not None, held, demand, self._now
             )
         for in_pool in pool_demands:
-            totals = self._totals[in_pool.pool_name]
+            totals = in_pool.totals
             working = divider.working_in(in_pool.pool_name)
             nodes_for = partial(totals.capacity.seen.packing.nodes_for, snapshot.task.base_request)
             totals.reserved_nodes += nodes_for(memory.slots[in_pool.pool_name].total)
@@ -78,7 +78,7 @@ class SeveralPoolsPlanner:
             return False
         if not self._shared.fair_slots.get(snapshot.job.uid, snapshot.slots):
             return True
-        return all(self._totals[in_pool.pool_name].is_full for in_pool in pool_demands)
+        return all(in_pool.totals.is_full for in_pool in pool_demands)
 
     def _update_pool_view(
         self, divider: SlotDivider, name: str, job: QueuedJob, snapshot: JobSnapshot, budget: JobBudget | None
@@ -121,7 +121,7 @@ class SeveralPoolsPlanner:
         if job.deadline:
             within_reach = self._earlier.pools_within_reach(snapshot, job.deadline, pool_demands, self._now)
         for in_pool in pool_demands:
-            totals = self._totals[in_pool.pool_name]
+            totals = in_pool.totals
             if in_pool not in within_reach:
                 limits = _without_pool(limits, totals, in_pool.tasks_per_node)
                 continue
@@ -155,12 +155,11 @@ class SeveralPoolsPlanner:
 
 def _without_pool(limits: NodeLimits, totals: PoolTotals, tasks_per_node: int) -> NodeLimits:
     """Take the slots of a pool that the earlier jobs fill out of what a job could get."""
-    spec = totals.capacity.pool.spec
-    nodes = max(1, limits.nodes - spec.node_limit * tasks_per_node)
+    nodes = max(1, limits.nodes - totals.node_limit * tasks_per_node)
     without_buying = round_down((totals.spot_nodes + totals.dedicated_nodes - totals.fallback_nodes) * tasks_per_node)
     return limits._replace(
         nodes=nodes,
-        dedicated=max(0, limits.dedicated - spec.dedicated_limit * tasks_per_node),
+        dedicated=max(0, limits.dedicated - totals.dedicated_limit * tasks_per_node),
         available=min(limits.available, nodes),
         available_without_buying=min(max(0, limits.available_without_buying - without_buying), nodes),
     )

@@ -144,9 +144,11 @@ class Cloud(ABC):
 
     def node_state(self) -> tuple[int, ...]:
         """Return counts that change when a VM comes, boots, is preempted or goes, or when a slot fills or empties."""
-        ready = sum(vm.ready_at <= self.now for vm in self.vms)
-        running = sum(len(vm.tries) for vm in self.vms)
-        return len(self.vms), self.report.boots, ready, self.report.preemptions, running
+        ready = [vm for vm in self.vms if vm.ready_at <= self.now]
+        running = sum(len(vm.tries) for vm in ready)
+        # A short task may have filled a free slot, and emptied it again, since the last call.
+        ended = self.report.succeeded if any(vm.free for vm in ready) else 0
+        return len(self.vms), len(ready), self.report.boots, self.report.preemptions, running, ended
 
     def settle_bill(self) -> None:
         """Charge for the VMs that still run."""
