@@ -4,8 +4,7 @@ import asyncio
 import hashlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, TypeVarTuple
 
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.api.job import ItemsFrom
@@ -19,6 +18,7 @@ from poolkeeper.jobs.sheet_changes import PinnedSheet
 from poolkeeper.jobs.sheets import read_sheet, refuse_ambiguity
 
 T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 _SHEET_KEY = "items"
 # Sheets are parsed one at a time: more threads would take more memory, and starve the event loop.
 _PARSER = ThreadPoolExecutor(max_workers=1, thread_name_prefix="sheets")
@@ -44,9 +44,9 @@ class FileSet(NamedTuple):
     is_copied: bool
 
 
-async def aside(work: Callable[[], T]) -> T:
+async def aside(work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
     """Run `work` in the parser's thread. Work on a whole sheet can take seconds."""
-    return await asyncio.get_running_loop().run_in_executor(_PARSER, work)
+    return await asyncio.get_running_loop().run_in_executor(_PARSER, work, *arguments)
 
 
 def sheet_name(job_uid: str, rerun: int) -> str:
@@ -90,7 +90,7 @@ def _digest_mismatch(what: str, source: str, copy: str) -> Problem:
 
 
 async def parse_sheet(content: bytes, ledger: Ledger, source: ItemsFrom) -> Items:
-    return await aside(partial(read_sheet, content, sheet_options(ledger, source)))
+    return await aside(read_sheet, content, sheet_options(ledger, source))
 
 
 async def read_sheet_of(
@@ -120,7 +120,7 @@ async def read_files_of(cluster: Cluster, namespace: str, source: str, copy: str
         raise missing("ConfigMap", source, "", None)
     if digest not in ("", files.digest_of(data.values)):
         raise _digest_mismatch("the files are not those", source, copy)
-    return FileSet(data.values, await aside(partial(files.read_files, data.values)), copied is not None)
+    return FileSet(data.values, await aside(files.read_files, data.values), copied is not None)
 
 
 async def copy_sheet(cluster: Cluster, owner: Ref, copy: str, sheet: Sheet) -> None:
@@ -142,7 +142,7 @@ async def pin_sheet(cluster: Cluster, ref: Ref, job: Job, source: ItemsFrom) -> 
     sheet = await pinned_sheet(cluster, ref.namespace, job.ledger, source)
     if not job.ledger.sheet_digest:
         refuse_ambiguity(sheet.items)
-    await aside(partial(output_folders.check, job.spec, sheet.items))
+    await aside(output_folders.check, job.spec, sheet.items)
     await copy_sheet(cluster, ref, _pinned_sheet_name(job.ledger), sheet)
     if not job.ledger.sheet_digest:
         job.pin_sheet(sheet.as_pinned)

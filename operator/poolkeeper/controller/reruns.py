@@ -1,7 +1,5 @@
 """Carries out a rerun that has options, or refuses it. A refused one leaves the job as it was."""
 
-from functools import partial
-
 from pyroaring import AbstractBitMap, BitMap
 
 from poolkeeper.api.conditions import Problem, Reason
@@ -62,7 +60,7 @@ async def _prepare(tracked: TrackedJob, job: Job, options: RerunOptions) -> Reru
         redoes_downstream=not options.no_downstream,
     )
     if sheet and spec.items_from:
-        await pins.aside(partial(output_folders.check, spec, sheet.items))
+        await pins.aside(output_folders.check, spec, sheet.items)
         pinned = await _check_rows(tracked, job, spec.items_from, sheet, plan.chosen or NO_INDEXES)
         await pins.copy_sheet(cluster, ref, sheet_copy, sheet)
         plan = plan._replace(sheet=pinned)
@@ -91,7 +89,7 @@ async def _check_rows(
             return new.as_pinned._replace(changed=everything, renamed=everything)
         raise
     refuse_ambiguity(new.items, old.items, is_reload=True)
-    changes = await pins.aside(partial(sheet_changes.compare, old.items, new.items))
+    changes = await pins.aside(sheet_changes.compare, old.items, new.items)
     if not redoes_all:
         sheet_changes.require_successes_kept(changes, old.items, new.items, ledger.succeeded - chosen)
     return new.as_pinned.with_changes(changes)

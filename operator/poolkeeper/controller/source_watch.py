@@ -10,7 +10,6 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple
 
 from poolkeeper.api.conditions import Cause, ConditionType, Problem, Reason
@@ -196,7 +195,7 @@ async def _sheet_difference(cluster: Cluster, job: Job, source: Source, data: Da
         return ""
     new = await pins.parse_sheet(data.values[key], job.ledger, job.spec.items_from)
     old = (await pins.pinned_sheet(cluster, job.ref.namespace, job.ledger, job.spec.items_from)).items
-    changes = await pins.aside(partial(sheet_changes.compare, old, new))
+    changes = await pins.aside(sheet_changes.compare, old, new)
     return sheet_changes.describe(changes, old, new)
 
 
@@ -204,7 +203,7 @@ async def _files_difference(cluster: Cluster, job: Job, source: Source, data: Da
     if files.digest_of(data.values) == source.digest or job.ledger.files is None:
         return ""
     copy = pins.files_name(job.ref.uid, job.ledger.files.rerun)
-    new = await pins.aside(partial(files.read_files, data.values))
+    new = await pins.aside(files.read_files, data.values)
     old = (await pins.read_files_of(cluster, job.ref.namespace, source.config_map, copy, source.digest)).by_path
     paths = sorted(path for path in old.keys() | new.keys() if old.get(path) != new.get(path))
     more = f" and {len(paths) - _MAX_PATHS_SHOWN} more" if len(paths) > _MAX_PATHS_SHOWN else ""

@@ -1,7 +1,6 @@
 """Keeps a job's rows in step with those of the jobs that it follows task by task."""
 
 from collections.abc import Sequence
-from functools import partial
 
 from poolkeeper.api.conditions import Problem, Reason
 from poolkeeper.api.job import ItemsFrom
@@ -45,11 +44,11 @@ async def pair(tracked: TrackedJob, job: Job, position: int, upstream: Job | Non
     if upstream and not _have_the_same_rows(job, upstream):
         own = await _items_of(tracked, job)
         theirs = await _items_of(tracked, upstream)
-        disorder = await pins.aside(partial(pairing.why_items_misaligned, own, theirs, upstream.ref.name))
+        disorder = await pins.aside(pairing.why_items_misaligned, own, theirs, upstream.ref.name)
         found = Pairing(gate.rows, disorder)
         shares_a_sheet = _was_left_behind(gate.pairing, gate.rows) or await _names_its_sheet(tracked, job, upstream)
         if shares_a_sheet and own.columns == theirs.columns:
-            changes = await pins.aside(partial(sheet_changes.compare, own, theirs))
+            changes = await pins.aside(sheet_changes.compare, own, theirs)
             found = Pairing(gate.rows, disorder, changes.changed or None)
     latest = job.gates[position]
     if (latest.identity, latest.rows) == (gate.identity, gate.rows):
@@ -99,10 +98,10 @@ async def _take_sheet(tracked: TrackedJob, job: Job, source: ItemsFrom, upstream
     assert upstream.spec.items_from
     theirs = await pins.pinned_sheet(cluster, namespace, upstream.ledger, upstream.spec.items_from)
     sheet = pins.Sheet(theirs.content, await pins.parse_sheet(theirs.content, job.ledger, source), is_copied=False)
-    await pins.aside(partial(output_folders.check, job.spec, sheet.items))
+    await pins.aside(output_folders.check, job.spec, sheet.items)
     pinned = sheet.as_pinned
     if job.ledger.sheet_digest:
-        changes = await pins.aside(partial(sheet_changes.compare, await _items_of(tracked, job), sheet.items))
+        changes = await pins.aside(sheet_changes.compare, await _items_of(tracked, job), sheet.items)
         pinned = pinned.with_changes(changes)
     old_copies = set(pins.copy_names(job.ledger))
     await pins.copy_sheet(cluster, tracked.ref, pins.upstream_sheet_name(job.ref.uid, pinned.digest), sheet)
