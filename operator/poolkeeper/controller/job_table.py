@@ -260,7 +260,7 @@ class JobTable:
         """
         if job.spec.after and (position := self.dependencies.next_to_pair(tracked, job)) is not None:
             upstream = self.dependencies.upstream_jobs(tracked)[position]
-            pair = partial(_recording_problem, tracked, partial(_pair, tracked, job, position, upstream))
+            pair = partial(_recording_problem, tracked, partial(upstream_rows.pair, tracked, job, position, upstream))
             self._work_queue.start(tracked, "compare the rows", pair)
         elif tracked.downstream_lags and self.dependencies.has_dependents(tracked):
             self._work_queue.start(tracked, "save the later jobs", partial(self.dependencies.save_downstream, tracked))
@@ -378,10 +378,6 @@ async def _recording_problem(tracked: TrackedJob, step: Callable[[], Awaitable[N
     except Problem as problem:
         tracked.problem = problem.cause
         raise
-
-
-async def _pair(tracked: TrackedJob, job: Job, position: int, upstream: Job | None) -> None:
-    await upstream_rows.pair(tracked, job, position, upstream)
     tracked.problem = None
 
 
@@ -395,4 +391,3 @@ async def _read_inputs(tracked: TrackedJob, job: Job, upstreams: Sequence[Job | 
         job.stop(problem.cause)
     else:
         job.set_inputs(None if job.finished else read)
-    tracked.problem = None
