@@ -17,8 +17,8 @@ class SheetChanges(NamedTuple):
     """Lists the tasks whose rows differ between two sheets, by index."""
 
     changed: BitMap
-    added: range
-    removed: range
+    added: BitMap
+    removed: BitMap
     # The changed tasks whose item is different too.
     renamed: AbstractBitMap = NO_INDEXES
 
@@ -42,7 +42,7 @@ def compare(old: Items, new: Items) -> SheetChanges:
     after = len(new.items)
     changed = BitMap(index for index in range(min(before, after)) if old.variables(index) != new.variables(index))
     renamed = BitMap(index for index in changed if old.items[index] != new.items[index])
-    return SheetChanges(changed, range(before, after), range(after, before), renamed)
+    return SheetChanges(changed, BitMap(range(before, after)), BitMap(range(after, before)), renamed)
 
 
 def describe(changes: SheetChanges, old: Items, new: Items) -> str:
@@ -57,25 +57,20 @@ def describe(changes: SheetChanges, old: Items, new: Items) -> str:
 
 def require_successes_kept(changes: SheetChanges, old: Items, new: Items, succeeded: AbstractBitMap) -> None:
     """Raises `Problem` if a row that succeeded is changed or removed, since its results would no longer match."""
-    spoiled = SheetChanges(changes.changed & succeeded, range(0), range(0))
-    removed = _rows(old, BitMap(changes.removed) & succeeded)
-    faults = []
-    if changed := describe(spoiled, old, new):
-        faults.append(changed)
-    if removed:
-        faults.append(f"{removed} removed")
+    spoiled = SheetChanges(changes.changed & succeeded, BitMap(), changes.removed & succeeded)
+    faults = describe(spoiled, old, new)
     if not faults:
         return
     redo = "redo every task with --all"
-    if not removed:
-        indexes = format_indexes(changes.changed | BitMap(changes.added), _MOST_ADVISED_CHARACTERS)
+    if not spoiled.removed:
+        indexes = format_indexes(changes.changed | changes.added, _MOST_ADVISED_CHARACTERS)
         if not indexes.endswith("..."):
             redo = f"redo those tasks with --indexes {indexes}, or all with --all"
     advice = f"put them back and add new rows at the end, or {redo}"
-    raise Problem(Reason.SUCCEEDED_ROW_CHANGED, f"rows that succeeded differ: {'; '.join(faults)}. To go on, {advice}")
+    raise Problem(Reason.SUCCEEDED_ROW_CHANGED, f"rows that succeeded differ: {faults}. To go on, {advice}")
 
 
-def _rows(items: Items, indexes: Sequence[int] | AbstractBitMap) -> str:
+def _rows(items: Items, indexes: AbstractBitMap) -> str:
     named = [f"row {items.row_number(index)} (task {index})" for index in indexes[:_MOST_NAMED]]
     more = f" and {len(indexes) - len(named)} more" if len(indexes) > len(named) else ""
     return ", ".join(named) + more
