@@ -182,12 +182,10 @@ class Job(JobProgress):
 
     def _reset_admission(self) -> None:
         """Makes every pool decide again whether it admits the job."""
-        self._whole_snapshot = None
         for pool_state in self.pool_states.values():
-            pool_state.snapshot = None
             pool_state.screened_for = None
             pool_state.refusal = None
-            pool_state.rank = self.rank(pool_state.deadlines_first)
+        self._rank_again()
 
     @property
     def records(self) -> Records | None:
@@ -443,7 +441,7 @@ class Job(JobProgress):
             case CutShort():
                 self._record_cut_short(pool, task_event)
             case Billed():
-                self._ensure_tries().account.charge_own_nodes(pool, task_event, now)
+                self.account.charge_own_nodes(pool, task_event, now)
             case Requeued():
                 self._record_requeued(task_event.tasks)
             case Returned() if share:
@@ -474,7 +472,7 @@ class Job(JobProgress):
         return self._tries.account.collect(pool.name)
 
     def charge_overhead(self, pool: Pool, amount: float, saving: float) -> None:
-        self._ensure_tries().account.charge_overhead(pool, amount, saving)
+        self.account.charge_overhead(pool, amount, saving)
 
     @property
     def account(self) -> JobAccount:
@@ -485,10 +483,8 @@ class Job(JobProgress):
         self.ledger.revision += 1
 
     def _record_start(self, pool: Pool, started: Started) -> None:
-        request = started.place.request
-        if request is None:
-            request = self.task.request(memory_retries.memory_failures_of(self.ledger, started.task), pool.node)
-        self._ensure_tries().account.start_try(pool, started.task, request, started.place, started.at)
+        request = self._ensure_tries().booked(pool, self.task, started)
+        self.account.start_try(pool, started.task, request, started.place, started.at)
         self.running[started.task] = started.at
         self._renew_snapshots()
         self._requeued.pop(started.task, None)

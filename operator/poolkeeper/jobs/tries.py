@@ -18,7 +18,7 @@ from poolkeeper.jobs.pool_state import JobPoolState
 from poolkeeper.jobs.records import Records, TryRecord
 from poolkeeper.jobs.sample import sample_rounds
 from poolkeeper.jobs.task import TaskSpec
-from poolkeeper.jobs.task_events import Ended, EndedTry, Interrupted, Outcome, Place
+from poolkeeper.jobs.task_events import Ended, EndedTry, Interrupted, Outcome, Place, Started
 
 RECENT_FAILURES = 10
 # To read a try's memory from its output takes a call to the cloud, so only the latest few wait for that.
@@ -160,9 +160,9 @@ class Tries:
             row = TryRecord(self._ledger.run, index, stopped.attempt, Outcome.STOPPED, started=int(started))
             self.records.add(row._replace(pool=pool_state.name, item=item and item[:_SHOWN_CHARACTERS]))
 
-    def booked(self, pool: Pool, task: TaskSpec, ended: Ended) -> Resources:
+    def booked(self, pool: Pool, task: TaskSpec, task_event: Started | Ended) -> Resources:
         """What the try booked. Call it before the try's result is in the ledger, since a failure can raise that."""
-        return ended.place.request or task.request(memory_failures_of(self._ledger, ended.task), pool.node)
+        return task_event.place.request or task.request(memory_failures_of(self._ledger, task_event.task), pool.node)
 
     def _add_record(
         self, pool: Pool, request: Resources, ended: Ended, item: str | None, started: float | None
