@@ -79,7 +79,7 @@ class RestoreCheck:
         has_changed = self._has_new_runs or (self._waits_for_all and job.spec.has_several_pools)
         if self._has_new_runs:
             unmarked = (tasks for run, tasks in self._lost_runs.items() if run.number > self._marked_up_to)
-            job.record_lost_runs(max(run.number for run in self._lost_runs), BitMap().union(BitMap(), *unmarked))
+            job.record_lost_runs(max(run.number for run in self._lost_runs), BitMap().union(*unmarked))
         self._waits_for_all = False
         self._has_new_runs = False
         return has_changed

@@ -517,10 +517,7 @@ class Job(JobProgress):
         if not returned:
             return
         share.submitted -= returned
-        if ledger.outdated:
-            self.ready |= returned - ledger.outdated
-        else:
-            self.ready |= returned
+        self.ready |= returned - (ledger.outdated or NO_INDEXES)
         if ledger.verdict or ledger.outdated or returned.intersect(self.to_cancel):
             # A try that the operator ends may have just published its results.
             ledger.may_have_results = united(ledger.may_have_results, returned)

@@ -70,8 +70,7 @@ class JobProgress:
     def _sort_unassigned(self) -> None:
         """Divides the unfinished tasks that no pool holds into `ready`, `waiting` and `skipped`."""
         ledger = self.ledger
-        assigned = (share.submitted for share in ledger.shares.values())
-        ready = BitMap(range(ledger.total)).difference(ledger.succeeded, ledger.failed, self.left_out, *assigned)
+        ready = BitMap(range(ledger.total)).difference(ledger.succeeded, ledger.failed, self.left_out, ledger.held)
         if ledger.outdated:
             ready -= ledger.outdated
         if self.spec.after:
@@ -165,10 +164,7 @@ class JobProgress:
 
     @property
     def failed_in_this_run(self) -> int:
-        ledger = self.ledger
-        if not ledger.left_out:
-            return len(ledger.failed)
-        return len(ledger.failed) - ledger.failed.intersection_cardinality(ledger.left_out)
+        return self.ledger.failed.difference_cardinality(self.left_out)
 
     @property
     def failed_by_themselves(self) -> int:
