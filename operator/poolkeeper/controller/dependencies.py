@@ -135,8 +135,7 @@ class Dependencies:
 
     def next_to_pair(self, tracked: TrackedJob, job: Job) -> int | None:
         """The position in `after` of an upstream job whose items are due and ready to be compared with this job's."""
-        for position, (gate, name) in enumerate(zip(job.gates, _awaited_by(tracked), strict=False)):
-            upstream = self._jobs.get(name)
+        for position, (gate, upstream) in enumerate(zip(job.gates, self.upstreams(tracked), strict=False)):
             if gate.awaits_pairing and (upstream is None or upstream.job):
                 return position
         return None

@@ -32,7 +32,7 @@ class PoolHost:
         self._work_queue = work_queue
         self._secrets = secrets
         self.credentials = Credentials(secrets, pool.namespace)
-        self._wake = wake
+        self.wake = wake
 
     def _unfinished(self, ref: JobRef) -> Job | None:
         tracked = self._pool_queue.all.get(ref.uid)
@@ -102,7 +102,7 @@ class PoolHost:
     def suspect_restore(self, job: JobRef) -> None:
         if found := self._unfinished(job):
             self._pool_queue.suspect_restore(found)
-            self._wake()
+            self.wake()
 
     def resource_uid(self, job: JobRef) -> str:
         tracked = self._pool_queue.all.get(job.uid)
@@ -123,6 +123,3 @@ class PoolHost:
         tracked = self._pool_queue.all.get(job.uid) if job else self._tracked
         if tracked:
             tracked.event(cause, warning=True)
-
-    def wake(self) -> None:
-        self._wake()

@@ -83,7 +83,7 @@ class PoolQueue:
         if self.all.get(uid) is not tracked:
             self.checks.pop(uid, None)
             if tracked.store.text:
-                self._check_of(tracked, job).ask([self.name], tracked.clock.now())
+                self._start_check(tracked, job)
         if check := self.checks.get(uid):
             check.record_own_run(job)
         self.all[uid] = tracked
@@ -99,16 +99,15 @@ class PoolQueue:
             self._live[uid] = job
             self._needs_ranking = True
 
-    def _check_of(self, tracked: TrackedJob, job: Job) -> RestoreCheck:
+    def _start_check(self, tracked: TrackedJob, job: Job) -> RestoreCheck:
         check = tracked.restore_check(job)
+        check.ask(self.name, tracked.clock.now())
         self.checks[job.ref.uid] = check
         return check
 
     def suspect_restore(self, job: Job) -> None:
-        tracked = self.all[job.ref.uid]
-        check = self._check_of(tracked, job)
+        check = self._start_check(self.all[job.ref.uid], job)
         check.is_restored = True
-        check.ask([self.name], tracked.clock.now())
 
     def is_being_checked(self, uid: str) -> bool:
         check = self.checks.get(uid)

@@ -3,7 +3,7 @@
 A restore of etcd keeps every uid and leaves no sign, so each job that comes with a ledger is checked.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from pyroaring import AbstractBitMap, BitMap
 
@@ -37,8 +37,8 @@ class RestoreCheck:
         self._unanswered: set[str] = set()
         self._waits_for_all = False
 
-    def ask(self, pool_names: Iterable[str], now: float) -> None:
-        self._unanswered.update(pool_names)
+    def ask(self, pool_name: str, now: float) -> None:
+        self._unanswered.add(pool_name)
         self._waits_for_all = True
         self._heard_at = now
 

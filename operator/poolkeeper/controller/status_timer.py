@@ -70,7 +70,6 @@ class StatusTimer:
 
     def _start_writing(self) -> None:
         self._due = None
-        self._writing = None
         if self.unsaved:
             self._writing = asyncio.create_task(self._write())
 

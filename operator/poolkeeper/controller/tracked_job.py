@@ -334,7 +334,7 @@ class TrackedJob(Tracked):
 
     def show_pool_error(self, pool_name: str, cause: Cause | None) -> None:
         """Show why that pool's calls about this job fail, or with None that they no longer do."""
-        self._pool_errors = {**self._pool_errors, pool_name: cause}
+        self._pool_errors[pool_name] = cause
         cause = next(filter(None, self._pool_errors.values()), None)
         self.set_error_condition(ConditionType.CLEANUP_BLOCKED if self.leaving else ConditionType.DEGRADED, cause)
 
