@@ -165,25 +165,13 @@ async def test_owners_who_compete_for_a_pool_share_its_bought_nodes(backend):
         await rig.succeeded(urgent, 100 * MINUTE)
 
 
-@pytest.mark.parametrize(("pools", "nodes"), [("a", 4), ("ab", 2), ("abcd", 1)])
+@pytest.mark.parametrize("backend", ["azure", "kubernetes"])
 @on_virtual_time
-async def test_a_job_goes_back_to_dedicated_pods_after_they_found_no_node_for_a_while(pools, nodes):
-    async with PricedRig("kubernetes", NO_SPOT) as rig:
-        rig.add_pools(pools, nodes)
-        shortage_ends = rig.clock.now() + 40 * MINUTE
-        rig.cloud.has_dedicated_node_for = lambda _: rig.clock.now() > shortage_ends
-        await rig.succeeded(rig.submit("job", pools, 12, 30, finishWithin="170m"), 170 * MINUTE)
-
-
-@pytest.mark.parametrize(("pools", "nodes"), [("a", 4), ("ab", 2), ("abcd", 1)])
-@on_virtual_time
-async def test_a_dedicated_pod_waits_for_a_node_that_is_slow_to_come(pools, nodes):
-    async with PricedRig("kubernetes", NO_SPOT) as rig:
-        rig.add_pools(pools, nodes)
-        first_seen = {}
-
-        def has_waited(pod):
-            return rig.clock.now() - first_seen.setdefault(pod["metadata"]["uid"], rig.clock.now()) > 5 * MINUTE
-
-        rig.cloud.has_dedicated_node_for = has_waited
-        await rig.succeeded(rig.submit("job", pools, 12, 30, finishWithin="170m"), 170 * MINUTE)
+async def test_a_dear_pool_does_not_stop_a_capped_job_that_its_cheap_pool_can_finish(backend):
+    async with PricedRig(backend, NO_SPOT) as rig:
+        rig.add_pools(["dear"], 4, prices={"spot": 12, "dedicated": 36})
+        rig.add_pools(["cheap"], 4)
+        # The tasks cost 40 on the cheap pool's dedicated nodes, without boots and idle time.
+        job = rig.submit("job", ["dear", "cheap"], 5, 40, parallelism=3, finishWithin="170m", maxCost=55)
+        status = await rig.succeeded(job, 170 * MINUTE)
+        assert [pool["succeeded"] for pool in status["pools"]] == [0, 5]

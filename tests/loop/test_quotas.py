@@ -310,3 +310,17 @@ async def test_a_newcomer_gets_cores_of_a_full_quota_within_two_tasks_and_a_boot
         await asyncio.sleep(5000)
         job = rig.job(owner="user-b", resources={"cpu": 4})
         await rig.until(lambda: rig.status(job).get("running"), patience=2 * 600 + 120)
+
+
+@on_virtual_time
+async def test_a_job_at_its_budget_is_no_longer_at_risk_once_it_has_no_deadline():
+    async with billing_rig("google") as rig:
+        rig.tasks.fate = lambda _: TryOutcome(900)
+        rig.quota(budget={"amount": 5})
+        rig.pool(prices=PRICES)
+        job = rig.job(count=999, finishWithin="100h")
+        await asyncio.sleep(HOUR)
+        assert rig.condition(job, "DeadlineAtRisk")["status"] == "True"
+        rig.edit(job, finishWithin=None)
+        await asyncio.sleep(60)
+        assert rig.condition(job, "DeadlineAtRisk")["status"] == "False"

@@ -114,10 +114,13 @@ class MemoryPods(Cloud):
     def has_dedicated_node_for(self, pod):
         return True
 
+    def has_spot_node_for(self, pod):
+        return self.spare_spot > 0
+
     def _schedule(self, path):
         pod = self.pods[path]
         is_dedicated = _try_of(pod)["capacity"] == "Dedicated"
-        if self.has_dedicated_node_for(pod) if is_dedicated else self.spare_spot > 0:
+        if self.has_dedicated_node_for(pod) if is_dedicated else self.has_spot_node_for(pod):
             vm = self._add_vm(is_dedicated, 1)
             self._path_of[vm] = path
             self._store(path, pod | {"spec": pod["spec"] | {"nodeName": vm.name}, "status": {"phase": "Pending"}})

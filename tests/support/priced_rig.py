@@ -19,9 +19,9 @@ class PricedRig(Rig):
         self._minutes = {}
         self.tasks.fate = lambda run: TryOutcome(self._minutes[run.job_uid] * MINUTE)
 
-    def add_pools(self, names, nodes):
-        spot = on_spot(self.backend, {"fallback": "ForDeadlines", "maxDedicatedNodes": nodes})
-        return [self.pool(name, maxNodes=nodes, prices=PRICES, **spot) for name in names]
+    def add_pools(self, names, nodes, fallback="ForDeadlines", prices=PRICES):
+        spot = on_spot(self.backend, {"fallback": fallback, "maxDedicatedNodes": nodes})
+        return [self.pool(name, maxNodes=nodes, prices=prices, **spot) for name in names]
 
     def submit(self, name, pools, count, minutes, gives_guess=True, cpu=4, **fields):
         if gives_guess:

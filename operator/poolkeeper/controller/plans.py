@@ -249,7 +249,7 @@ def _why_cap_blocks(job: Job, budget: JobBudget) -> Cause | None:
         return None
     if job.is_capped_by_budget:
         return job.limits.cap_cause
-    spent = sum(map(job.cost_in, job.pool_states))
+    spent = job.spent
     spending = f"the job has spent {spent:.4g} of its maxCost of {job.spec.max_cost:g}"
     need = f"needs about {budget.cost_to_finish:.4g} more"
     cost_to_finish = budget.cost_to_finish

@@ -228,7 +228,7 @@ class PoolAccount:
             open_job.held = held
             if fraction and pool.spec.prices:
                 amount = overhead * fraction
-                open_job.job.charge_overhead(pool, amount, self._saving_on(amount, time))
+                open_job.job.account.charge_overhead(pool, amount, self._saving_on(amount, time))
         return overhead * split.pools_share
 
     def _save_cost_if_due(self, open_job: _OpenJob, now: float) -> None:

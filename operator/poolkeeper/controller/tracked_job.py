@@ -460,18 +460,20 @@ class TrackedJob(Tracked):
     def _why_deadline_at_risk(self, job: Job, forecast: Forecast | None, now: float) -> Cause | None:
         deadline = job.deadline
         ended = job.ledger.finished_at
-        if deadline is not None and (ended or now) > deadline:
+        if deadline is None:
+            return None
+        if (ended or now) > deadline:
             return Cause(Reason.DEADLINE_MISSED, "the job was not done by its deadline")
         if ended is not None:
             return None
         if job.is_capped_by_budget and (self.cap_wait or job.funds.falls_short):
             advice = "a budget outranks the deadline; see kubectl get batchquotas"
             return Cause(Reason.PROJECTED_LATE, f"the job's part of its budget won't pay for the rest of it; {advice}")
-        if deadline is not None and self.cap_wait:
+        if self.cap_wait:
             return Cause(
                 Reason.PROJECTED_LATE, "the job waits at its maxCost, which outranks the deadline; raise maxCost"
             )
-        if deadline is not None and job.funds.falls_short:
+        if job.funds.falls_short:
             return Cause(
                 Reason.PROJECTED_LATE, "the rest of the job will cost more than its maxCost leaves; raise maxCost"
             )

@@ -176,13 +176,13 @@ class JobAccount:
                 running.charged_until = now
         if indexes:
             self._record_prices(pool)
-            self._usage_in(pool).charged_until = now
+            self._usage.in_pool(pool.name).charged_until = now
 
     def _record_prices(self, pool: Pool) -> None:
         changes = self._price_changes.setdefault(pool.name, [(-math.inf, pool.spec.prices)])
         latest = changes[-1][1]
         if latest is not pool.spec.prices and latest != pool.spec.prices:
-            changes.append((self._usage_in(pool).charged_until, pool.spec.prices))
+            changes.append((self._usage.in_pool(pool.name).charged_until, pool.spec.prices))
 
     def hourly_price(self, pool: Pool, request: Resources, place: Place, seconds: float | None) -> float | None:
         """The price of the share of a node that an ended try booked. If prices changed meanwhile, it is their mean."""
@@ -242,7 +242,7 @@ class JobAccount:
             before = billed.node_seconds
         seconds = billed.node_seconds if billed.is_final else max(before, billed.node_seconds)
         self._charge(pool, seconds - before, billed.on_spot, billed.machine)
-        self._usage_in(pool).charged_until = now
+        self._usage.in_pool(pool.name).charged_until = now
         if not billed.is_final:
             open_bills[billed.serial] = seconds
 
@@ -250,7 +250,7 @@ class JobAccount:
         """Charges for boots and idle time. `amount` is negative if tries were charged more than their nodes cost."""
         spend = self._usage.spend
         spend[pool.name] = max(0.0, spend.get(pool.name, 0.0) + amount)
-        self._usage_in(pool).saving += saving
+        self._usage.in_pool(pool.name).saving += saving
 
     def collect(self, pool_name: str) -> Charges:
         return self._charges.pop(pool_name, None) or Charges()
@@ -261,19 +261,13 @@ class JobAccount:
         self._paused.clear()
         self._usage.open_bills.clear()
 
-    def _usage_in(self, pool: Pool) -> PoolUsage:
-        parts = self._usage.parts
-        if pool.name not in parts:
-            parts[pool.name] = PoolUsage()
-        return parts[pool.name]
-
     def _charges_in(self, pool: Pool) -> Charges:
         if pool.name not in self._charges:
             self._charges[pool.name] = Charges()
         return self._charges[pool.name]
 
     def _charge_try(self, pool: Pool, request: Resources, seconds: float, on_spot: bool) -> None:
-        self._usage_in(pool).core_seconds += request.cores * seconds
+        self._usage.in_pool(pool.name).core_seconds += request.cores * seconds
         if pool.traits.billing is not Billing.OWN_NODES:
             self._charge(pool, share_of_node(request, pool.node) * seconds, on_spot)
 
@@ -287,12 +281,12 @@ class JobAccount:
         if spec.prices:
             amount = node_seconds * spec.prices.of_node(on_spot) / _HOUR
             saving = node_seconds * spec.prices.of_node(spot=False) / _HOUR - amount
-            self._usage_in(pool).saving += saving
+            self._usage.in_pool(pool.name).saving += saving
             charges.saving += saving
             charges.amount += amount
             self._usage.spend[pool.name] = self._usage.spend.get(pool.name, 0.0) + amount
         elif pool.traits.boots:
-            pool_usage = self._usage_in(pool)
+            pool_usage = self._usage.in_pool(pool.name)
             pool_usage.unpriced_seconds = max(0.0, pool_usage.unpriced_seconds + node_seconds)
 
     def _record_use(self, pool: Pool, node: str | None, use: NodeUse) -> None:

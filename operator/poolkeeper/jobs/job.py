@@ -471,9 +471,6 @@ class Job(JobProgress):
             self._tries.account.charge_running_tries(pool, self.running_in(pool.name), now)
         return self._tries.account.collect(pool.name)
 
-    def charge_overhead(self, pool: Pool, amount: float, saving: float) -> None:
-        self.account.charge_overhead(pool, amount, saving)
-
     @property
     def account(self) -> JobAccount:
         return self._ensure_tries().account

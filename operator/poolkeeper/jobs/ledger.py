@@ -203,6 +203,11 @@ class Usage:
     # The run times of the tasks in the job's sample, by index.
     sampled: dict[int, float] = field(default_factory=dict)
 
+    def in_pool(self, name: str) -> PoolUsage:
+        if name not in self.parts:
+            self.parts[name] = PoolUsage()
+        return self.parts[name]
+
 
 @dataclass(slots=True)
 class PoolShare:

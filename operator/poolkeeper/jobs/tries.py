@@ -10,7 +10,7 @@ from poolkeeper.api.units import Resources, format_bytes
 from poolkeeper.jobs import launcher
 from poolkeeper.jobs.cost import JobAccount
 from poolkeeper.jobs.indexes import including
-from poolkeeper.jobs.ledger import FailedTry, Ledger, PoolUsage, Usage
+from poolkeeper.jobs.ledger import FailedTry, Ledger, Usage
 from poolkeeper.jobs.log_tails import read_log_tail
 from poolkeeper.jobs.memory_retries import KILLED, memory_failures_of
 from poolkeeper.jobs.pool import Billing, Pool
@@ -83,7 +83,7 @@ class Tries:
             # One time and one node can't stand for several tries.
             place = place._replace(node=None, started=None)
         lost = Ended(task_event.task, attempt, Outcome.INTERRUPTED, seconds, place=place)
-        self._usage_in(pool).preemptions += task_event.times
+        self._usage.in_pool(pool.name).preemptions += task_event.times
         if task_event.lost_at:
             self.account.record_preemption(pool, task_event.lost_at)
         request = self.booked(pool, task, lost)
@@ -91,12 +91,6 @@ class Tries:
             self._add_record(pool, request, lost, item, None)
         if times:
             self._charge(pool, request, lost, task_event.ran_for or None)
-
-    def _usage_in(self, pool: Pool) -> PoolUsage:
-        parts = self._usage.parts
-        if pool.name not in parts:
-            parts[pool.name] = PoolUsage()
-        return parts[pool.name]
 
     def record_cut_short(self, pool: Pool, spec: JobSpec, index: int, seconds: float, on_spot: bool) -> None:
         """Records how much work was kept and lost when a try was interrupted after `seconds`."""
@@ -111,7 +105,7 @@ class Tries:
             else:
                 earlier[index] = round(max(before, seconds), 1)
         if on_spot:
-            pool_usage = self._usage_in(pool)
+            pool_usage = self._usage.in_pool(pool.name)
             pool_usage.spot_kept += saved
             pool_usage.spot_lost = pool_usage.spot_lost + seconds - saved
             pool_usage.spot_losses += 1
@@ -119,7 +113,7 @@ class Tries:
     def record_success(self, pool: Pool, spec: JobSpec, ended: Ended, was_interrupted: bool) -> None:
         """Records how long the task took, including the time that its checkpoints held."""
         ledger = self._ledger
-        pool_usage = self._usage_in(pool)
+        pool_usage = self._usage.in_pool(pool.name)
         earlier = self._usage.earlier.pop(ended.task, None)
         pool_usage.succeeded += 1
         if ended.seconds is None:
@@ -139,7 +133,7 @@ class Tries:
 
     def record_final_failure(self, pool: Pool, index: int) -> None:
         """Counts a task that has failed for good."""
-        pool_usage = self._usage_in(pool)
+        pool_usage = self._usage.in_pool(pool.name)
         pool_usage.failed += 1
         pool_usage.failed_tasks = including(pool_usage.failed_tasks, index)
         self._usage.earlier.pop(index, None)

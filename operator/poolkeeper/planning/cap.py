@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from poolkeeper.jobs.funds import Funds
@@ -30,13 +30,35 @@ def review(job: QueuedJob, cap: float, queue: QueueSnapshot, price_source: Price
         for name, state in job.pools.items()
         if state.pool and state.pool.node.cpu
     }
-    budget = _budget(job, cap, queue, rates, seconds, now)
+    budget = _budget(job, cap, queue, rates, (), seconds, now)
+    if budget.funds.dedicated_tasks < snapshot.unfinished and (too_dear := _needlessly_dear(job, rates, seconds, now)):
+        budget = _budget(job, cap, queue, rates, too_dear, seconds, now)
     if budget.funds.dedicated_tasks < 1:
         kept_on_spot = [name for name in rates if _keeps_job_on_spot(queue.pools.get(name), snapshot)]
         if kept_on_spot:
             rates |= {name: rates[name].on_cheapest_nodes() for name in kept_on_spot}
-            return _budget(job, cap, queue, rates, seconds, now)
+            budget = _budget(job, cap, queue, rates, budget.too_dear, seconds, now)
     return budget
+
+
+def _needlessly_dear(job: QueuedJob, rates: Mapping[str, Rates], seconds: float, now: float) -> list[str]:
+    """Return the pools whose dedicated nodes cost more than those of other pools, which are enough for the deadline."""
+    divider = job.memory.divider
+    if not (job.deadline and divider):
+        return []
+    pools = {
+        name: state.pool.spec
+        for name, state in job.pools.items()
+        if name in rates and state.pool and state.pool.spec.spot.fallback == "ForDeadlines" and not state.is_ruled_out
+    }
+    snapshot = job.snapshot
+    rounds = max(1.0, (job.deadline.due - now) // max(seconds, 1.0))
+    lacking = min(snapshot.slots, snapshot.unfinished / rounds)
+    for name in sorted(pools, key=lambda name: rates[name].dedicated_task):
+        lacking -= min(pools[name].dedicated_limit * rates[name].per_node, divider.dedicated_slots_in(name))
+        if lacking <= 0:
+            return [other for other in pools if rates[other].dedicated_task > rates[name].dedicated_task]
+    return []
 
 
 def _keeps_job_on_spot(capacity: PoolCapacity | None, snapshot: JobSnapshot) -> bool:
@@ -48,7 +70,13 @@ def _keeps_job_on_spot(capacity: PoolCapacity | None, snapshot: JobSnapshot) -> 
 
 
 def _budget(
-    job: QueuedJob, cap: float, queue: QueueSnapshot, rates: Mapping[str, Rates], seconds: float, now: float
+    job: QueuedJob,
+    cap: float,
+    queue: QueueSnapshot,
+    rates: Mapping[str, Rates],
+    too_dear: Collection[str],
+    seconds: float,
+    now: float,
 ) -> JobBudget:
     snapshot = job.snapshot
     usable = [name for name in rates if not job.pools[name].is_ruled_out] or list(rates)
@@ -56,7 +84,8 @@ def _budget(
         return JobBudget(Funds(), {}, 0.0)
     cheapest = min((rates[name] for name in usable), key=lambda pool_rates: pool_rates.task)
     lowest_task_cost = min(rates[name].cheapest_task for name in usable)
-    dedicated_premium = max(rates[name].dedicated_task for name in usable) - lowest_task_cost
+    to_buy_in = [name for name in usable if name not in too_dear]
+    dedicated_premium = max(rates[name].dedicated_task for name in to_buy_in) - lowest_task_cost
     unspent = cap - job.spent
     left = unspent
     slots_on_nodes = 0.0
@@ -87,7 +116,7 @@ def _budget(
     to_finish = snapshot.unfinished * lowest_task_cost + node_costs.cost_of_nodes(len(snapshot.ready))
     dedicated_tasks = math.inf
     if dedicated_premium > 0:
-        pools = [(job.pools[name], rates[name]) for name in usable]
+        pools = [(job.pools[name], rates[name]) for name in to_buy_in]
         reserve = min(_RESERVE_FOR_LOST_WORK * lowest_task_cost, dedicated_premium / 2)
         spare = for_unfinished - to_finish - snapshot.unfinished * reserve
         dedicated_tasks = _dedicated_tasks(snapshot, pools, spare, dedicated_premium - reserve)
@@ -96,7 +125,7 @@ def _budget(
         dedicated_tasks = max(dedicated_tasks, cheapest.per_node)
     slot_limit = frugal_slots if frugal_slots < pools_slots else math.inf
     funds = Funds(left, dedicated_tasks, unspent <= 0, falls_short, slot_limit)
-    return JobBudget(funds, {name: pool_rates.task for name, pool_rates in rates.items()}, to_finish)
+    return JobBudget(funds, {name: pool_rates.task for name, pool_rates in rates.items()}, to_finish, too_dear)
 
 
 def _dedicated_tasks(

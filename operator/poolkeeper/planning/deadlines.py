@@ -147,11 +147,13 @@ class DeadlineModel:
         if duration is None:
             return Projection(demand=demand)
         likely = self._queued_work(duration, LIKELY)
+        without_buying = limits.available_without_buying
         if len(self._snapshot.running) == self._snapshot.unfinished:
-            # No other job can delay tasks that already run.
+            # No other job can delay tasks that already run, and they need no more nodes.
             likely = QueuedWork(likely.work)
+            without_buying = limits.available
         soonest = self._now + likely.time_on(limits.available) + limits.start_up
-        finish_without_buying = self._now + likely.time_on(limits.available_without_buying)
+        finish_without_buying = self._now + likely.time_on(without_buying)
         return Projection(seconds_left, duration.mean, demand, soonest, finish_without_buying, purchase)
 
     def _queued_work(self, duration: TaskDuration, profile: RiskProfile) -> QueuedWork:

@@ -27,6 +27,8 @@ class Observation:
     fragmented: bool = False
     # Spot nodes that were asked for and are neither usable nor booting.
     spot_missing: int = 0
+    # The seconds that a spot pod may have to wait for its node, though spot is not short.
+    usual_spot_wait: float = 0.0
     # Other clients' tasks: how many nodes they would fill, and the cores of those that wait.
     foreign_nodes: float = 0.0
     foreign_queued_cores: float = 0.0

@@ -100,6 +100,8 @@ class SeveralPoolsPlanner:
             )
             is_held_up = state.is_held_up or capacity.has_unhealthy_nodes
             view = pool_view(capacity.pool, capacity.seen, snapshot, len(state.running), others, is_held_up)
+            if budget and name in budget.too_dear:
+                view = view._replace(is_too_dear=True)
             divider.observe(name, view, state.held)
 
     def _demand_across_pools(

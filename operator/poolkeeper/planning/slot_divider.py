@@ -14,15 +14,17 @@ from typing import NamedTuple
 
 from poolkeeper.jobs.ledger import PoolUsage
 from poolkeeper.jobs.snapshot import JobSnapshot, PlannedSlots
-from poolkeeper.planning import dedicated_budget, spot_odds, tuning
+from poolkeeper.planning import buying, spot_odds, tuning
 from poolkeeper.planning.deadlines import Demand, NodeLimits
 from poolkeeper.planning.fallback import Timer
 from poolkeeper.planning.pace import Pace
 from poolkeeper.planning.run_times import typical_seconds
-from poolkeeper.planning.slot_sources import PoolView, SlotSource, cheapest_first
+from poolkeeper.planning.slot_sources import PoolView, SlotSource
 
 # A function from what the job's pools could give, in slots, to what deadlines need of this job.
 DeadlineDemand = Callable[[NodeLimits], Demand]
+# With WhenShort, no deadline says whether a node can be spared. So a job with fewer nodes probes only now and then.
+_NODES_FOR_CONSTANT_PROBE = 4
 
 
 class WorkingSlots(NamedTuple):
@@ -68,6 +70,13 @@ class SlotDivider:
             else:
                 dedicated = min(source.goal, source.can_give)
         return WorkingSlots(spot, dedicated)
+
+    def dedicated_slots_in(self, name: str) -> float:
+        """Return the dedicated slots that the pool could give, as far as is known."""
+        sources = self._sources.get(name)
+        if not sources or sources[-1].view.is_too_dear:
+            return math.inf
+        return sources[-1].can_give
 
     def is_due(self, now: float) -> bool:
         """Whether to divide again. Each pass of each pool asks, but once a poll is enough unless a pool has changed."""
@@ -138,15 +147,15 @@ class SlotDivider:
         for source in sources:
             source.track_shortage(self._pace, now)
         for name, pool_sources in self._sources.items():
-            dedicated_budget.count_held(pool_sources, held[name])
+            buying.count_held(pool_sources, held[name])
         affordable: Mapping[str, int] = {}
         if sources and (not self._not_yet_seen or self._waiting_for_pools.held(True, self._pace.reaction, now)):
             self._weigh_losses(snapshot, usages, sources)
-            ordinary, reserves = _by_role(sources, has_deadline)
+            ordinary, reserves = buying.by_role(sources, has_deadline)
             demand = demand_of(self._limits(snapshot, list(ordinary), reserves, now))
             room = sum(pool_sources[0].view.room for pool_sources in self._sources.values())
             self._set_goals(ordinary, reserves, demand, min(max(0, max_running - stranded), room), now)
-            affordable = dedicated_budget.divide_by_pool(reserves, demand.affordable)
+            affordable = buying.divide_by_pool(reserves, demand.affordable)
         planned = self._hand_out(max_running, in_use)
         for name, tasks in affordable.items():
             planned[name] = planned[name]._replace(affordable_dedicated=tasks)
@@ -172,9 +181,14 @@ class SlotDivider:
         # Only asking shows when a shortage is over, so dedicated nodes leave room for a probe.
         probe_slots = min((source.view.per_node for source in to_probe), default=0)
         can_spare_a_node = max_running >= 2 * probe_slots and not demand.needs_every_node
+        is_small = max_running < _NODES_FOR_CONSTANT_PROBE * probe_slots
+        if is_small and any(map(buying.buys_when_short, reserves)):
+            can_spare_a_node &= now - to_probe[0].short_at > tuning.RETRY_BOOTS * self._pace.boot
         buyable = free - probe_slots if can_spare_a_node else free
         lacking = demand.nodes - (max_running - free)
-        free -= self._buy(reserves, demand._replace(nodes=lacking), max(0, buyable), free > 0, now)
+        self._exhausted.held(free > 0, 0, now)
+        unmet = demand._replace(nodes=lacking)
+        free -= buying.buy(reserves, list(ordinary), unmet, max(0, buyable), self._exhausted.lasted(now))
         for source in to_probe:
             room = source.view.room - sum(sibling.goal for sibling in self._sources[source.view.pool.name])
             more = max(0, min(free, source.view.per_node, source.room - source.goal, room))
@@ -198,7 +212,7 @@ class SlotDivider:
     ) -> NodeLimits:
         pace = self._pace
         views = [sources[0].view for sources in self._sources.values()]
-        for_deadlines = [source for source in reserves if source.view.pool.spec.spot.fallback != "WhenShort"]
+        for_deadlines = [source for source in reserves if not buying.buys_when_short(source)]
         size = sum(view.size for view in views)
         ordinary_slots = min(size, sum(source.can_give_in_all for source in ordinary))
         when_short_slots = sum(source.can_give_in_all for source in reserves if source not in for_deadlines)
@@ -221,34 +235,6 @@ class SlotDivider:
             short_for=self._exhausted.lasted(now),
             probe_nodes=min(view.per_node for view in views),
         )
-
-    def _buy(
-        self, reserves: Sequence[SlotSource], unmet: Demand, max_slots: int, is_exhausted: bool, now: float
-    ) -> int:
-        """Give slots to the dedicated reserves, and return how many. `unmet` is what the deadline lacks."""
-        self._exhausted.held(is_exhausted, 0, now)
-        lasted = self._exhausted.lasted(now)
-        bought = 0
-        # The tasks that dedicated nodes hold are paid for first, whichever pool the slots go to now.
-        affordable = unmet.affordable - sum(source.held for source in reserves)
-        for source in reserves:
-            spot = source.view.pool.spec.spot
-            if spot.fallback != "WhenShort":
-                wanted = unmet.nodes
-            elif lasted >= spot.fallback_after:
-                wanted = max_slots
-            else:
-                wanted = 0
-            on_spot = sum(sibling.goal for sibling in self._sources[source.view.pool.name] if sibling is not source)
-            room = min(source.can_give, source.view.room - on_spot)
-            if spot.fallback != "WhenShort" and math.isfinite(affordable):
-                room = min(room, dedicated_budget.slots_within(int(affordable) + source.held, source.view))
-            # A node is paid for whole.
-            lacking = math.ceil((wanted - bought) / source.view.per_node) * source.view.per_node
-            source.goal = max(0, min(lacking, max_slots - bought, room))
-            bought += source.goal
-            affordable -= max(0, source.goal - source.held)
-        return bought
 
     def _move_to_cheaper(self, prices: Mapping[SlotSource, float], spot_left: float, now: float) -> None:
         """Move slots from dearer sources to cheaper ones."""
@@ -296,29 +282,6 @@ def _slots_in_use(view: PoolView, held: int) -> int:
     return held if view.slots_taken is None else min(held, view.slots_taken)
 
 
-def _by_role(sources: Sequence[SlotSource], has_deadline: bool) -> tuple[dict[SlotSource, float], list[SlotSource]]:
-    """Split sources into the ordinary ones, with their prices, and the reserves.
-
-    An ordinary source takes any slot that it can. A reserve is dedicated, and gets slots only as a fallback.
-    """
-    stand_ins = [source for source in sources if not source.is_spot and source.view.pool.spec.on_spot]
-    ordinary = cheapest_first([source for source in sources if source not in stand_ins])
-    first_spot = next((position for position, source in enumerate(ordinary) if source.is_spot), len(ordinary))
-    behind_spot = [
-        source for source in list(ordinary)[first_spot:] if not source.is_spot and source.view.pool.traits.boots
-    ]
-    reserves = [source for source in sources if source in stand_ins or (has_deadline and source in behind_spot)]
-    reserves = [source for source in reserves if source.view.pool.spec.dedicated_limit or source.goal]
-    prices = cheapest_first(reserves)
-    reserves.sort(key=lambda source: (prices[source], _rank_at_same_price(source)))
-    return {source: price for source, price in ordinary.items() if source not in prices}, reserves
-
-
-def _rank_at_same_price(source: SlotSource) -> tuple[bool, int, bool]:
-    """A job avoids pools that other jobs' tasks fill, then those that later jobs need, and else stays where it is."""
-    return source.view.unbooked <= 0, round(4 * source.view.needed_later), not source.goal
-
-
 def _fill_ordinary(sources: Sequence[SlotSource], max_running: int, max_spot: float) -> tuple[int, float]:
     """Cut the goals to the limits, and give the free slots to the cheapest sources.
 
@@ -357,7 +320,8 @@ def _slots_wanted(sources: Sequence[SlotSource]) -> int:
     for source in sources:
         busy = source.supply.busy if _has_other_goal(sources, source) else 0
         slots += max(source.goal, busy)
-    return slots
+    # Slots beyond the pool's size could not be filled, and would look like a shortage.
+    return min(slots, sources[0].view.size)
 
 
 def _has_other_goal(sources: Sequence[SlotSource], source: SlotSource) -> bool:
@@ -368,7 +332,8 @@ def _planned_slots(sources: Sequence[SlotSource], slots: int) -> PlannedSlots:
     """Split one pool's slots between its sources, and set each source's `given`."""
     spare = slots - sum(source.supply.busy for source in sources)
     slots_by_is_spot = {}
-    for source in sources:
+    # A source that waits for a node goes first, or its request would be withdrawn and made anew.
+    for source in sorted(sources, key=lambda source: source.given <= source.supply.busy):
         more = max(0, min(spare, source.goal - source.supply.busy))
         source.given = min(source.goal, source.supply.busy + more)
         spare -= more

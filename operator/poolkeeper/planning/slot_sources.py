@@ -14,6 +14,8 @@ from poolkeeper.planning.fallback import Timer
 from poolkeeper.planning.observation import Observation, least_on_dedicated, round_down, whole_nodes
 from poolkeeper.planning.pace import Pace
 
+_MAX_PATIENCE_FACTOR = 4
+
 
 class Supply(NamedTuple):
     """The slots that a pool's spot nodes, or its dedicated nodes, hold for one job."""
@@ -44,10 +46,13 @@ class PoolView(NamedTuple):
     # The slots that the job's tasks take. None unless a slot can hold several tasks.
     slots_taken: int | None
     wave_seconds: float | None
+    usual_spot_wait: float
     # An earlier job waits for nodes here, and so shows when a shortage is over.
     is_probed: bool
     # The share of the pool that the deadlines of later jobs need.
     needed_later: float
+    # The job's cap goes further on the dedicated nodes of its other pools.
+    is_too_dear: bool = False
 
 
 class NodesOfOthers(NamedTuple):
@@ -116,6 +121,7 @@ def pool_view(
         dedicated=supply(nodes.dedicated, others.dedicated, on_dedicated, False),
         slots_taken=seen.slots_by_job.get(snapshot.job.uid),
         wave_seconds=seen.wave_seconds,
+        usual_spot_wait=seen.usual_spot_wait,
         is_probed=others.reserved > others.spot + others.dedicated + 1e-9,
         needed_later=others.needed_later,
     )
@@ -138,6 +144,8 @@ class SlotSource:
     # The spot time that the job has lost here, over what it has kept.
     waste: float = 0.0
     _unbooked_when_short: int = 0
+    # How often the source has been found short since it last ran a task.
+    _waits_in_vain: int = 0
     _lacking: Timer = field(default_factory=Timer)
     _recovered: Timer = field(default_factory=Timer)
 
@@ -148,7 +156,9 @@ class SlotSource:
     @property
     def size(self) -> int:
         view = self.view
-        return view.size if self.is_spot else min(view.size, view.pool.spec.dedicated_limit * view.per_node)
+        if self.is_spot:
+            return view.size
+        return 0 if view.is_too_dear else min(view.size, view.pool.spec.dedicated_limit * view.per_node)
 
     @property
     def room(self) -> int:
@@ -175,14 +185,10 @@ class SlotSource:
     def track_shortage(self, pace: Pace, now: float) -> None:
         """Set or clear the ceiling. Whatever the cause, a source that doesn't give what it is asked for is short."""
         supply = self.supply
-        pool = self.view.pool
-        if self._may_be_booting:
-            patience = pace.boot + pace.evaluation
-        elif pool.traits.boots or pool.spec.on_spot:
-            patience = pace.resize_patience
-        else:
-            patience = pace.reaction
-        if self._lacking.held(supply.expected < self.given, patience, now):
+        if supply.busy:
+            self._waits_in_vain = 0
+        if self._lacking.held(supply.expected < self.given, self._patience(pace), now):
+            self._waits_in_vain += 1
             self.ceiling = supply.expected
             self.short_at = now
             self._unbooked_when_short = self.view.unbooked
@@ -193,6 +199,18 @@ class SlotSource:
         is_certain = self.ceiling is not None and supply.busy > self.ceiling
         if self._recovered.held(gives_more, 0 if is_certain else 2 * pace.reaction, now):
             self.ceiling = None
+
+    def _patience(self, pace: Pace) -> float:
+        """Return the seconds after which a source that lacks slots counts as short."""
+        pool = self.view.pool
+        seconds = pace.boot + pace.evaluation if self._may_be_booting else pace.resize_patience
+        if pool.traits.boots:
+            return seconds
+        if not pool.spec.on_spot:
+            return pace.reaction
+        # A node that is on its way doesn't show, so pods that always left after the same time might never get one.
+        seconds *= min(1 + self._waits_in_vain, _MAX_PATIENCE_FACTOR)
+        return max(seconds, self.view.usual_spot_wait) if self.is_spot else seconds
 
     @property
     def _may_be_booting(self) -> bool:

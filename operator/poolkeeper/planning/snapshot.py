@@ -1,6 +1,6 @@
 """The types that the planner is given, and the types that it returns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -92,6 +92,8 @@ class JobBudget(NamedTuple):
     task_costs: Mapping[str, float]
     # What the rest of the job would cost at the lowest price.
     cost_to_finish: float
+    # The pools whose dedicated nodes the job does without. `funds.dedicated_tasks` is for the other pools.
+    too_dear: Collection[str] = ()
 
 
 @dataclass(slots=True)

@@ -73,7 +73,7 @@ class PodBackend:
         self._starter = Starter(pool, host, context, api, watch, self._access)
         self._collector = Collector(pool, host, api, watch, self._access)
         self._follower = PodFollower(pool, host, context.clock, watch, self._starter.try_specs)
-        self._budget = PodBudget(pool)
+        self._budget = PodBudget(pool, context.pace)
         # A PersistentVolumeClaim need not be a FUSE mount, even if a bucket is behind it.
         self._storage_files = StorageFiles(pool, host, context, write_if_missing, fallback_proof="")
         self._problem: Cause | None = None
@@ -268,7 +268,7 @@ class PodBackend:
         spot = self._pool.spec.spot
         if spot.fallback == "WhenShort":
             return spot.fallback_after
-        return self._context.pace.reaction
+        return max(self._context.pace.reaction, self._budget.shortage.usual_wait)
 
     def _choose_pods_to_take_back(
         self, slices: Sequence[Slice], spot_wait: float, may_move: Mapping[JobRef, float]

@@ -11,10 +11,12 @@ from typing import NamedTuple
 from poolkeeper.api.pool_status import NodeCounts, PoolNodes
 from poolkeeper.api.units import Resources
 from poolkeeper.backends.kubernetes.pods import Pod
+from poolkeeper.backends.kubernetes.spot_shortage import SpotShortage
 from poolkeeper.backends.kubernetes.try_spec import Capacity, TrySpec
 from poolkeeper.jobs.pool import Pool
 from poolkeeper.jobs.snapshot import JobRef, JobSnapshot
 from poolkeeper.planning.observation import Observation, whole_nodes
+from poolkeeper.planning.pace import Pace
 from poolkeeper.planning.packing import Packing
 from poolkeeper.planning.placement import is_fragmented
 from poolkeeper.planning.slices import Slice
@@ -41,16 +43,13 @@ class BookedTry(NamedTuple):
 class PodBudget:
     """Tracks which slices of a pool's budget are open, which tries are booked in them, and whether spot is short."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, pace: Pace) -> None:
         self._pool = pool
         # The slices that admit tasks, by number, with the capacity that their next pods get.
         self.open: dict[int, Capacity] = {}
         self._tries: Sequence[BookedTry] = ()
         self._slices: dict[int, Slice] = {}
-        # When a spot pod last found no node. None once one has found a node since.
-        self._spot_short_at: float | None = None
-        # The uids of the spot pods that had a node at the last pass.
-        self._spot_with_node: set[str] = set()
+        self.shortage = SpotShortage(pace.boot)
 
     def book(self, tries: Sequence[BookedTry], snapshots: Mapping[JobRef, JobSnapshot], now: float) -> None:
         """Replaces all bookings with those of `tries`."""
@@ -67,13 +66,12 @@ class PodBudget:
         self._record_spot_shortage(now)
 
     def _record_spot_shortage(self, now: float) -> None:
-        on_spot = [booked for booked in self._tries if booked.try_spec.capacity == "Spot"]
-        with_node = {booked.pod.uid for booked in on_spot if booked.pod and booked.has_node}
-        if any(booked.finds_no_node for booked in on_spot):
-            self._spot_short_at = now
-        elif with_node - self._spot_with_node or not self.open:
-            self._spot_short_at = None
-        self._spot_with_node = with_node
+        if not self.open:
+            self.shortage.seen_at = None
+        # With WhenShort, the user's fallbackAfter says how long a pod waits.
+        may_wait = self._pool.spec.spot.fallback != "WhenShort"
+        on_spot = (pod for try_spec, pod in self._tries if pod and try_spec.capacity == "Spot")
+        self.shortage.record(on_spot, may_wait, now)
 
     def _slice(self, number: int) -> Slice:
         if number not in self._slices:
@@ -119,7 +117,8 @@ class PodBudget:
 
         Only a pod can show that spot is back, so spot goes first again after `try_spot_again_after` seconds.
         """
-        is_short = self._spot_short_at is not None and now - self._spot_short_at < try_spot_again_after
+        short_at = self.shortage.seen_at
+        is_short = short_at is not None and now - short_at < try_spot_again_after
         first = "Dedicated" if is_short else "Spot"
         return [self._slice(n) for n in sorted(self.open, key=lambda n: (self.open[n] != first, n))]
 
@@ -143,6 +142,7 @@ class PodBudget:
             booked=requested,
             fragmented=is_fragmented(snapshots, slices),
             spot_missing=spot_missing,
+            usual_spot_wait=self.shortage.usual_wait,
             dedicated_tasks_by_job=Counter(try_spec.job.uid for try_spec in self._with_node("Dedicated")),
         )
 
@@ -156,7 +156,7 @@ class PodBudget:
         closed = {try_spec.slice for try_spec in self._with_node(capacity)} - self.open.keys()
         draining = len(closed) + leaving
         if capacity == "Spot":
-            is_short = self._spot_short_at is not None
+            is_short = self.shortage.seen_at is not None
         else:
             is_short = any(booked.finds_no_node for booked in self._tries if booked.try_spec.capacity == capacity)
         if not is_short:

@@ -1,0 +1,90 @@
+"""Pods whose nodes take minutes to come, as from a cluster's autoscaler, or don't come at all."""
+
+import pytest
+
+from poolkeeper.api import names
+from tests.support.bills import PRICES
+from tests.support.priced_rig import MINUTE, NO_SPOT, PLENTY, PricedRig
+from tests.support.rig import on_virtual_time
+
+SPLITS = pytest.mark.parametrize(("pools", "nodes"), [("a", 4), ("ab", 2), ("abcd", 1)])
+
+
+def after_waiting(rig, minutes):
+    """Every pod needs a new node, whose order is withdrawn if the pod is."""
+    first_seen = {}
+
+    def has_waited(pod):
+        return rig.clock.now() - first_seen.setdefault(pod["metadata"]["uid"], rig.clock.now()) > minutes * MINUTE
+
+    return has_waited
+
+
+@SPLITS
+@on_virtual_time
+async def test_a_job_goes_back_to_dedicated_pods_after_they_found_no_node_for_a_while(pools, nodes):
+    async with PricedRig("kubernetes", NO_SPOT) as rig:
+        rig.add_pools(pools, nodes)
+        shortage_ends = rig.clock.now() + 40 * MINUTE
+        rig.cloud.has_dedicated_node_for = lambda _: rig.clock.now() > shortage_ends
+        await rig.succeeded(rig.submit("job", pools, 12, 30, finishWithin="170m"), 170 * MINUTE)
+
+
+@SPLITS
+@on_virtual_time
+async def test_a_dedicated_pod_waits_for_a_node_that_is_slow_to_come(pools, nodes):
+    async with PricedRig("kubernetes", NO_SPOT) as rig:
+        rig.add_pools(pools, nodes)
+        rig.cloud.has_dedicated_node_for = after_waiting(rig, 5)
+        await rig.succeeded(rig.submit("job", pools, 12, 30, finishWithin="170m"), 170 * MINUTE)
+
+
+@on_virtual_time
+async def test_dedicated_pods_go_on_waiting_when_no_pool_has_a_node():
+    async with PricedRig("kubernetes", NO_SPOT) as rig:
+        rig.add_pools("ab", 2)
+        rig.cloud.has_dedicated_node_for = after_waiting(rig, 15)
+        await rig.succeeded(rig.submit("job", "ab", 4, 30, finishWithin="60m"), 90 * MINUTE)
+
+
+@on_virtual_time
+async def test_the_only_task_of_a_job_does_not_hop_between_pools_for_ever():
+    async with PricedRig("kubernetes", PLENTY) as rig:
+        rig.add_pools("ab", 2)
+        rig.cloud.has_spot_node_for = after_waiting(rig, 7)
+        await rig.succeeded(rig.submit("job", "ab", 1, 10), 60 * MINUTE)
+
+
+@pytest.mark.parametrize(("pools", "nodes"), [("a", 4), ("ab", 2)])
+@on_virtual_time
+async def test_a_deadline_buys_nothing_while_spot_nodes_take_their_usual_time(pools, nodes):
+    async with PricedRig("kubernetes", PLENTY) as rig:
+        rig.add_pools(pools, nodes)
+        rig.cloud.has_spot_node_for = after_waiting(rig, 4)
+        await rig.succeeded(rig.submit("job", pools, 16, 30, finishWithin="200m"), 200 * MINUTE)
+        assert rig.cloud.bill == pytest.approx(16 / 2 * PRICES["spot"])
+
+
+@pytest.mark.parametrize(("pools", "nodes"), [("a", 8), ("ab", 4)])
+@on_virtual_time
+async def test_work_returns_to_spot_nodes_that_take_longer_than_was_assumed(pools, nodes):
+    async with PricedRig("kubernetes", PLENTY) as rig:
+        rig.add_pools(pools, nodes)
+        rig.cloud.has_spot_node_for = after_waiting(rig, 6)
+        await rig.succeeded(rig.submit("job", pools, 48, 30, finishWithin="270m"), 270 * MINUTE)
+        on_dedicated = (2 * rig.cloud.bill - 48 * PRICES["spot"]) / (PRICES["dedicated"] - PRICES["spot"])
+        assert on_dedicated < 24
+
+
+@pytest.mark.parametrize("pools_without_dedicated", ["", "a"])
+@on_virtual_time
+async def test_a_job_of_two_slots_uses_both_for_dedicated_pods_when_spot_is_short(pools_without_dedicated):
+    async with PricedRig("kubernetes", NO_SPOT) as rig:
+        rig.add_pools("ab", 4, fallback="WhenShort")
+
+        def has_node(pod):
+            return pod["metadata"]["labels"][names.POOL_LABEL] not in pools_without_dedicated
+
+        rig.cloud.has_dedicated_node_for = has_node
+        # One at a time, the tasks would take 180 minutes.
+        await rig.succeeded(rig.submit("job", "ab", 6, 30, parallelism=2), 160 * MINUTE)
