@@ -1,8 +1,11 @@
 """Pods whose nodes take minutes to come, as from a cluster's autoscaler, or don't come at all."""
 
+import asyncio
+
 import pytest
 
 from poolkeeper.api import names
+from poolkeeper.simulation.trace import Trace
 from tests.support.bills import PRICES
 from tests.support.priced_rig import MINUTE, NO_SPOT, PLENTY, PricedRig
 from tests.support.rig import on_virtual_time
@@ -88,3 +91,19 @@ async def test_a_job_of_two_slots_uses_both_for_dedicated_pods_when_spot_is_shor
         rig.cloud.has_dedicated_node_for = has_node
         # One at a time, the tasks would take 180 minutes.
         await rig.succeeded(rig.submit("job", "ab", 6, 30, parallelism=2), 160 * MINUTE)
+
+
+@on_virtual_time
+async def test_a_job_whose_cap_pays_for_one_task_leaves_spot_although_that_task_moves_between_pools():
+    async with PricedRig("kubernetes", NO_SPOT) as rig:
+        rig.add_pools("ab", 2, fallback="WhenShort")
+        await rig.succeeded(rig.submit("job", "ab", 1, 30, maxCost=PRICES["dedicated"] * 0.7), 60 * MINUTE)
+
+
+@on_virtual_time
+async def test_a_job_that_runs_nothing_shows_why_its_pod_waits():
+    async with PricedRig("kubernetes", Trace(20 * MINUTE, (9, 0, 0, 0))) as rig:
+        rig.add_pools("ab", 2)
+        job = rig.submit("job", "ab", 1, 30)
+        await asyncio.sleep(22 * MINUTE)
+        assert rig.condition(job, "Admitted")["reason"] == "Unschedulable"

@@ -400,7 +400,11 @@ class TrackedJob(Tracked):
         """Choose the one cause that an unfinished job shows if it is waiting."""
         if self.problem:
             return self.problem
-        pool_wait = job_status.choose_wait(list(pool_waits.values()))
+        waits = list(pool_waits.values())
+        if not job.running:
+            # A pool that holds none of the tasks says nothing of why they don't start.
+            waits = [wait for name, wait in pool_waits.items() if job.held_in(name)] or waits
+        pool_wait = job_status.choose_wait(waits)
         if pool_wait.reason in _POOL_IS_UNUSABLE:
             return pool_wait
         if self.upstream_wait and not (job.ready or job.submitted):

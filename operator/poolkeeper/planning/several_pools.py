@@ -85,10 +85,7 @@ class SeveralPoolsPlanner:
     ) -> None:
         state = job.pools[name]
         totals = self._totals.get(name)
-        cannot_pay = (
-            budget is not None and budget.funds.tasks_at(budget.task_costs.get(name, math.inf)) + state.held < 1
-        )
-        if state.is_ruled_out or (totals and cannot_pay):
+        if state.is_ruled_out or (totals and budget and not _can_pay_in(name, job, budget)):
             divider.rule_out(name)
         elif totals:
             capacity = totals.capacity
@@ -153,6 +150,16 @@ class SeveralPoolsPlanner:
         spot = max(demand.spot, limits.nodes - limits.dedicated)
         needs_every_node = demand.needs_every_node or later.needs_every_node
         return Demand(max(0, whole_nodes(slots - working)), spot, needs_every_node, affordable)
+
+
+def _can_pay_in(name: str, job: QueuedJob, budget: JobBudget) -> bool:
+    """The money for the tasks that wait in other pools counts too, since those tasks may move here."""
+    movable = sum(
+        (state.held - len(state.running)) * budget.task_costs.get(other, 0.0)
+        for other, state in job.pools.items()
+        if other != name
+    )
+    return budget.funds.less(-movable).tasks_at(budget.task_costs.get(name, math.inf)) + job.pools[name].held >= 1
 
 
 def _without_pool(limits: NodeLimits, totals: PoolTotals, tasks_per_node: int) -> NodeLimits:
