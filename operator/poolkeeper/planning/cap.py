@@ -187,6 +187,8 @@ def assumed_seconds(snapshot: JobSnapshot, pace: Pace, now: float) -> float:
 
 def _owed_for_tasks(state: JobInPool, rates: Rates, seconds: float, now: float) -> float:
     """Return what the tasks that the pool holds will cost, beyond what has been charged for them."""
+    if not state.held:
+        return 0.0
     ages = (max(0.0, now - since) for since in state.running.values())
     seconds_left = sum(max(seconds, tuning.OVERDUE_FACTOR * age) - age for age in ages)
     return (state.held - len(state.running)) * rates.task + seconds_left * rates.second
@@ -199,6 +201,8 @@ def _work_done(
 
     In doubt, work counts as done on spot.
     """
+    if not state.running:
+        return 0.0, 0.0
     on_dedicated = least_on_dedicated(snapshot, len(state.running), capacity.seen)
     done = sorted(min(1.0, max(0.0, now - since) / max(seconds, 1.0)) for since in state.running.values())
     return sum(done[on_dedicated:]), sum(done[:on_dedicated])
@@ -254,8 +258,8 @@ class _NodeCosts(NamedTuple):
         ready = len(self.snapshot.ready)
         if not (task and self.rates.boot):
             return left
-        for_all = self.cost_of_nodes(ready)
-        if not ready or ready * task + for_all <= left:
-            return left - for_all
-        tasks = bisect_right(range(1, ready + 1), left, key=lambda more: more * task + self.cost_of_nodes(more))
+        most = int(max(0, min(ready, left / task + 1)))
+        if most == ready and (not ready or ready * task + self.cost_of_nodes(ready) <= left):
+            return left - self.cost_of_nodes(ready)
+        tasks = bisect_right(range(1, most + 1), left, key=lambda more: more * task + self.cost_of_nodes(more))
         return min(left - self.cost_of_nodes(tasks), (tasks + 0.5) * task)

@@ -1,0 +1,35 @@
+"""What `poolkeeper simulate` gains and changes by skipping the polls of quiet pools. See docs/benchmarks.md."""
+
+import statistics
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+
+from benchmarks.report import print_table
+from poolkeeper.simulation.parallel import prepare_worker
+from poolkeeper.simulation.run import simulate
+from poolkeeper.simulation.scenario import QUIET_POLL
+from tests.simulation.test_random_deadlines import USUAL, scenario_with_deadlines
+
+SEEDS = range(18)
+FIGURES = ("CPU time", "Finish", "Cost", "Deadlines met")
+
+
+def figures(scenario):
+    began = time.process_time()
+    report = simulate(scenario)
+    return time.process_time() - began, report.finish, report.cost(0.3, 1), report.deadlines_met
+
+
+def ratios(seed):
+    scenario = scenario_with_deadlines(seed, USUAL)
+    every_poll = figures(scenario)
+    skipping = figures(replace(scenario, quiet_poll=QUIET_POLL))
+    return [new / old for old, new in zip(every_poll, skipping, strict=True)]
+
+
+if __name__ == "__main__":
+    with ProcessPoolExecutor(initializer=prepare_worker) as workers:
+        by_figure = zip(FIGURES, zip(*workers.map(ratios, SEEDS), strict=True), strict=True)
+    rows = [[name, *(f"{each(values):.2f}" for each in (statistics.mean, min, max))] for name, values in by_figure]
+    print_table(["Skipping, over every poll", "Mean", "Least", "Most"], rows)
