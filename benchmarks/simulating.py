@@ -3,12 +3,10 @@
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 
 from benchmarks.report import print_table
 from poolkeeper.simulation.parallel import prepare_worker
 from poolkeeper.simulation.run import simulate
-from poolkeeper.simulation.scenario import QUIET_POLL
 from tests.simulation.test_random_deadlines import USUAL, scenario_with_deadlines
 
 SEEDS = range(18)
@@ -24,7 +22,7 @@ def figures(scenario):
 def ratios(seed):
     scenario = scenario_with_deadlines(seed, USUAL)
     every_poll = figures(scenario)
-    skipping = figures(replace(scenario, quiet_poll=QUIET_POLL))
+    skipping = figures(scenario.with_fitting_polls())
     return [new / old for old, new in zip(every_poll, skipping, strict=True)]
 
 

@@ -1,10 +1,12 @@
 import json
 
 import pytest
+import yaml
 from click.testing import CliRunner
 
 from poolkeeper.cli.main import main
 from poolkeeper.simulation import parallel
+from tests.support.cluster import pool_spec
 from tests.support.shared_data import REPOSITORY
 
 MANIFEST = (REPOSITORY / "examples/deadline/blast.yaml").read_text().replace("count: 480", "count: 32")
@@ -129,3 +131,59 @@ def test_real_task_times_are_read_as_saved(simulate, table):
 def test_bad_input_names_its_cause(simulate, options, files, message):
     result = simulate(*options, **files)
     assert result.exit_code and message in result.stderr
+
+
+def manifest_of(*objects):
+    return yaml.safe_dump_all(
+        {"apiVersion": "poolkeeper.dev/v1alpha1", "kind": kind, "metadata": {"name": name}, "spec": spec}
+        for kind, name, spec in objects
+    )
+
+
+def cloud_pool(backend="azure", **fields):
+    return "ElasticPool", "cloud", pool_spec(backend, **fields)
+
+
+def array_job(name="job", duration="30m", cpu=4, **fields):
+    spec = {"count": 2, "command": ["true"], "expectedTaskDuration": duration, "resources": {"cpu": cpu}}
+    return "ArrayJob", name, spec | ({} if "pools" in fields else {"pool": "cloud"}) | fields
+
+
+def on_plenty_of_spot(simulate, *objects):
+    return simulate("--json", "--trace", "t", "--task-spread", "0", t=trace(2), manifest=manifest_of(*objects))
+
+
+def test_a_job_waits_for_the_jobs_that_it_follows(simulate):
+    later = array_job("later", after=[{"job": "job"}, {"job": "elsewhere"}])
+    result = on_plenty_of_spot(simulate, cloud_pool(), array_job(), later)
+    assert runs(result)["Never"]["finishSeconds"] == pytest.approx((4 + 30 + 30) * 60, abs=60)
+    assert "Job later waits for elsewhere, which is taken to have finished." in result.stderr
+
+
+def test_jobs_that_wait_for_each_other_are_refused(simulate):
+    jobs = (array_job("a", after=[{"job": "b"}]), array_job("b", after=[{"job": "a"}]))
+    assert "these jobs wait for each other" in on_plenty_of_spot(simulate, cloud_pool(), *jobs).stderr
+
+
+def test_own_machines_cost_only_the_share_that_a_try_books(simulate):
+    own = "ElasticPool", "own", pool_spec("local", minNodes=2, prices={"spot": 4, "dedicated": 4})
+    job = array_job(cpu=1, count=1, pools=["own", "cloud"])
+    found = runs(on_plenty_of_spot(simulate, own, cloud_pool(), job))
+    assert found["own alone"]["cost"] == pytest.approx(4 / 4 / 2)
+
+
+def test_nodes_are_paid_for_through_a_long_scale_down_after(simulate):
+    found = runs(on_plenty_of_spot(simulate, cloud_pool(scaling={"scaleDownAfter": "2h"}), array_job()))
+    assert found["Dedicated"]["cost"] == pytest.approx(2 * (4 + 30 + 120) / 60, rel=0.02)
+
+
+def test_a_slot_idles_no_longer_than_a_real_poll_between_short_tasks(simulate):
+    found = runs(on_plenty_of_spot(simulate, cloud_pool(), array_job(duration="15s", count=20, parallelism=1)))
+    assert found["Never"]["finishSeconds"] <= 4 * 60 + 20 * (15 + 10)
+
+
+def test_a_google_job_that_fills_part_of_a_vm_gets_whole_waves(simulate):
+    job = array_job(duration="10m", cpu=1, count=12, parallelism=1)
+    found = runs(on_plenty_of_spot(simulate, cloud_pool("google"), job))
+    # Twelve rounds, and a boot for each of at most three waves.
+    assert found["Never"]["finishSeconds"] <= (12 * 10 + 3 * 5) * 60

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from poolkeeper.simulation.trace import Trace
-from tests.support.priced_rig import MINUTE, NO_SPOT, PricedRig
+from tests.support.priced_rig import MINUTE, NO_SPOT, PLENTY, PricedRig
 from tests.support.rig import clouds, on_virtual_time
 
 pytestmark = pytest.mark.long
@@ -175,3 +175,21 @@ async def test_a_dear_pool_does_not_stop_a_capped_job_that_its_cheap_pool_can_fi
         job = rig.submit("job", ["dear", "cheap"], 5, 40, parallelism=3, finishWithin="170m", maxCost=55)
         status = await rig.succeeded(job, 170 * MINUTE)
         assert [pool["succeeded"] for pool in status["pools"]] == [0, 5]
+
+
+@pytest.mark.parametrize("backend", ["azure", "google", "kubernetes"])
+@on_virtual_time
+async def test_a_cap_counts_spot_prices_in_a_pool_that_is_not_short(backend):
+    async with PricedRig(backend, PLENTY) as rig:
+        rig.add_pools("a", 2, fallback="WhenShort")
+        # The task costs 2 on a spot node, and 6 on a dedicated one.
+        await rig.succeeded(rig.submit("job", "a", 1, 30, maxCost=4), HOUR)
+
+
+@pytest.mark.parametrize("backend", ["azure", "google", "kubernetes"])
+@on_virtual_time
+async def test_a_short_pool_buys_nothing_for_a_job_whose_cap_only_pays_for_spot(backend):
+    async with PricedRig(backend, Trace(50 * MINUTE, (0, 9, 9, 9))) as rig:
+        rig.add_pools("a", 2, fallback="WhenShort")
+        status = await rig.succeeded(rig.submit("job", "a", 1, 30, maxCost=4), 2 * HOUR)
+        assert status["usage"]["cost"] < 3

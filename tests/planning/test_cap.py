@@ -19,7 +19,7 @@ def tasks_affordable_on_dedicated(usable_spot, booting_spot):
     snapshot = make_job(100, cpu=4, expectedTaskDuration="1h").whole_snapshot()._replace(running=running)
     job = QueuedJob(snapshot, {pool.name: JobInPool(pool, 4, running)}, JobMemory())
     queue = QueueSnapshot([job], {pool.name: PoolCapacity(pool, seen)}, Pace())
-    return cap.review(job, 36, queue, PriceList(queue.pace), 0.9 * HOUR).funds.dedicated_tasks
+    return cap.review(job, 36, queue, PriceList(queue.pace, queue.pools), 0.9 * HOUR).funds.dedicated_tasks
 
 
 def test_work_counts_as_done_on_spot_only_where_a_spot_node_could_have_run_it():

@@ -3,6 +3,7 @@
 import base64
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,7 +15,7 @@ from poolkeeper.cli.manifests import Manifests, read_text
 from poolkeeper.formula import FormulaError, check
 from poolkeeper.jobs.sheets import SheetOptions, read_sheet, refuse_ambiguity
 from poolkeeper.simulation.run import CLOUDS, can_run
-from poolkeeper.simulation.scenario import QUIET_POLL, Assumptions, Scenario, Site, Workload, task_times
+from poolkeeper.simulation.scenario import Assumptions, Scenario, Site, Workload, task_times
 from poolkeeper.simulation.task_times import read_task_times, resampled
 from poolkeeper.simulation.trace import parse_trace, synthetic_trace
 
@@ -56,6 +57,7 @@ class Comparison:
         self.pools = _choose_pools(manifests, options.pool)
         self.prices = {name: self._prices(pool) for name, pool in self.pools.items()}
         self._jobs = {name: job for name, job in manifests.jobs.items() if self.pools.keys() & job.pool_names}
+        self._leave_out_unknown_upstreams()
         self._counts = {name: _task_count(name, job, manifests) for name, job in self._jobs.items()}
         self._times = _read_each(options.task_times, "job", manifests.jobs, self._jobs, read_task_times)
         self._traces = _read_each(options.traces, "pool", manifests.pools, self.pools, parse_trace)
@@ -69,6 +71,17 @@ class Comparison:
                 whose = f" of pool {name}" if len(self.pools) > 1 else ""
                 warning = f"The trace{whose} never offers more than {max(trace.nodes)} of {max_nodes} nodes"
                 click.echo(f"{warning}; see --scale-trace.", err=True)
+
+    def _leave_out_unknown_upstreams(self) -> None:
+        for name, job in self._jobs.items():
+            if unknown := [dependency.job for dependency in job.after if dependency.job not in self._jobs]:
+                click.echo(f"Job {name} waits for {', '.join(unknown)}, which is taken to have finished.", err=True)
+                known = [dependency for dependency in job.after if dependency.job in self._jobs]
+                self._jobs[name] = job.model_copy(update={"after": known})
+        try:
+            TopologicalSorter({name: [each.job for each in job.after] for name, job in self._jobs.items()}).prepare()
+        except CycleError as error:
+            raise click.ClickException(f"these jobs wait for each other: {', '.join(error.args[1][1:])}") from None
 
     def _prices(self, pool: PoolSpec) -> Prices:
         if not _is_rented(pool):
@@ -115,7 +128,7 @@ class Comparison:
 
     def variants(self, run_index: int) -> Iterator[tuple[str, Scenario]]:
         """Yields each scenario of one run with its label. The one with only dedicated nodes comes first."""
-        scenario = Scenario(self._sites(run_index), self.workloads(run_index), self.assumptions, quiet_poll=QUIET_POLL)
+        scenario = Scenario(self._sites(run_index), self.workloads(run_index), self.assumptions).with_fitting_polls()
         uncapped = [replace(job, spec=job.spec.model_copy(update={"max_cost": None})) for job in scenario.jobs]
         yield "Dedicated", _with_policy(replace(scenario, jobs=uncapped), "Dedicated")
         policies = ["Never", "WhenShort"]
@@ -131,11 +144,14 @@ class Comparison:
 
     def _formulas(self, scenario: Scenario) -> Iterator[tuple[str, Scenario]]:
         pool, *others = self.pools.values()
-        if pool.scaling.formula and not others:
+        has_dependencies = any(job.spec.after for job in scenario.jobs)
+        if pool.scaling.formula and not (others or has_dependencies):
             yield "scaling.formula", replace(scenario, formula=_checked("spec.scaling.formula", pool.scaling.formula))
         for path in self.options.formula:
             if others:
                 raise click.ClickException("--formula needs an Azure pool; choose one with --pool")
+            if has_dependencies:
+                raise click.ClickException("--formula runs without an operator, so no job can wait for another")
             if not pool.azure:
                 raise click.ClickException("--formula needs an Azure pool")
             yield str(path), replace(scenario, formula=_checked(str(path), read_text(path)))

@@ -46,7 +46,7 @@ class NeedCache:
         known = self._needs if versions == self._pools else {}
         self._pools = versions
         self._needs = {}
-        price_source = PriceList(pace)
+        price_source = PriceList(pace, {})
         needs = []
         for job, snapshot in jobs:
             cached = known.get(snapshot.job.uid)

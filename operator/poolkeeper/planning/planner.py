@@ -25,7 +25,7 @@ class _Planner:
     def __init__(self, queue: QueueSnapshot, now: float) -> None:
         self._queue = queue
         self._now = now
-        self._price_source = PriceList(queue.pace)
+        self._price_source = PriceList(queue.pace, queue.pools)
         self._earlier = EarlierJobs(queue)
         self._totals = self._earlier.totals
         self._projections = Projections(self._earlier, queue.pace, now)

@@ -1,5 +1,6 @@
 """What a job can expect to pay in a pool, for its tasks and for the nodes around them."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from poolkeeper.jobs import cost
@@ -8,6 +9,7 @@ from poolkeeper.jobs.pool import Billing, Pool
 from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.planning.pace import Pace
 from poolkeeper.planning.packing import Packing
+from poolkeeper.planning.snapshot import PoolCapacity
 
 
 class Rates(NamedTuple):
@@ -45,13 +47,14 @@ class _NodePrices(NamedTuple):
 class PriceList:
     """The pools' prices during one plan, worked out once for all its jobs."""
 
-    def __init__(self, pace: Pace) -> None:
+    def __init__(self, pace: Pace, capacities: Mapping[str, PoolCapacity]) -> None:
         self._pace = pace
+        self._capacities = capacities
         self._by_pool: dict[str, _NodePrices] = {}
 
     def rates(self, pool: Pool, snapshot: JobSnapshot, task_seconds: float) -> Rates:
         if pool.name not in self._by_pool:
-            self._by_pool[pool.name] = _node_prices(pool)
+            self._by_pool[pool.name] = _node_prices(pool, self._capacities.get(pool.name))
         prices = self._by_pool[pool.name]
         request = snapshot.task.base_request
         per_node = Packing(pool.node).per_node(request)
@@ -85,12 +88,14 @@ class PriceList:
         )
 
 
-def _node_prices(pool: Pool) -> _NodePrices:
+def _node_prices(pool: Pool, capacity: PoolCapacity | None) -> _NodePrices:
     spec = pool.spec
     status = pool.status
     cheapest = cost.cost_of(spec, NodeTime.of(1, spec.on_spot))
     dedicated = cost.cost_of(spec, NodeTime(dedicated=1)) if spec.dedicated_limit else cheapest
     has_dedicated = status.target_dedicated_nodes or (status.nodes and status.nodes.dedicated.billed)
-    may_get_dedicated = has_dedicated or spec.spot.fallback == "WhenShort"
+    # Halfway to the fallback, a job that can't pay for dedicated nodes still has time to stop asking for them.
+    is_short = capacity is None or capacity.spot_short_for > spec.spot.fallback_after / 2
+    may_get_dedicated = has_dedicated or (spec.spot.fallback == "WhenShort" and is_short)
     expected = max(cheapest, dedicated) if may_get_dedicated else cheapest
     return _NodePrices(expected, cheapest, dedicated)

@@ -38,6 +38,6 @@ def job(workload: Workload, pool_names: Collection[str]) -> JobSpec:
     """Return the spec to simulate for a job. A job that names none of the pools runs in them all."""
     names = [name for name in workload.spec.pool_names if name in pool_names] or list(pool_names)
     tasks = {"count": len(workload.task_seconds), "items": None, "items_from": None, "matrix": None}
-    plain: dict[str, object] = {"image": None, "env": [], "volumes": [], "task_timeout": None, "after": []}
+    plain: dict[str, object] = {"image": None, "env": [], "volumes": [], "task_timeout": None}
     plain |= {"files": None, "outputs": None, "suspend": False, "cancel": None, "ttl_seconds_after_finished": None}
     return workload.spec.model_copy(update={"pool": None, "pools": names} | tasks | plain)

@@ -27,24 +27,22 @@ from poolkeeper.simulation.azure import AzureCloud
 from poolkeeper.simulation.cloud import TICK, Cloud
 from poolkeeper.simulation.cluster import MemoryCluster
 from poolkeeper.simulation.google import GoogleCloud
+from poolkeeper.simulation.own_machines import BilledByTry, OwnMachines
 from poolkeeper.simulation.providers import ProviderByPool
 from poolkeeper.simulation.scenario import Assumptions, Moment, Report, Scenario, Site, Workload
 from poolkeeper.simulation.tasks import PoolScript, ScenarioTasks
 from poolkeeper.simulation.virtual_time import VirtualClock, run_on_virtual_time
 
 CLOUDS: dict[str, Callable[..., Cloud]] = {"azure": AzureCloud, "google": GoogleCloud}
-# Machines that are there anyway are shared among jobs as an Azure pool's are.
-_MODELS: dict[Billing, Callable[..., Cloud]] = {
-    Billing.SHARED_NODES: AzureCloud,
-    Billing.OWN_NODES: GoogleCloud,
-    Billing.TRIES: AzureCloud,
-}
+_MODELS: dict[Billing, Callable[..., Cloud]] = {Billing.SHARED_NODES: AzureCloud, Billing.OWN_NODES: GoogleCloud}
 # A run is given up after this long with no task finishing.
 PATIENCE = 7 * 86400
-# Nodes that outstay the work are paid for, up to this long.
+# Nodes that outstay the work and the pool's `scaleDownAfter` are paid for, up to this long.
 _MAX_SECONDS_AFTER_WORK = 3600
 # Nobody watches the counts in a status, so they are written seldom.
 _STATUS_SPACING = 3600
+# No poll is skipped for this long, since a delay of a minute or two would show in a shorter run.
+_EVERY_POLL_FOR = 2 * 3600
 _NAMESPACE = "simulation"
 _FATAL = (Reason.INVALID_SPEC, Reason.INVALID_RULE, Reason.INVALID_FORMULA, Reason.INTERNAL_ERROR)
 
@@ -58,8 +56,8 @@ class _OperatorRunner:
         self._clouds = clouds
         self._quiet_poll = scenario.quiet_poll
         self._last_polled: dict[str, object] = {}
-        # The operator looks at most once a tick. It has to learn the scenario's boot time.
-        pace = Pace(poll=TICK)
+        # The operator has to learn the scenario's boot time.
+        pace = Pace(poll=scenario.poll)
         if self._quiet_poll:
             # `wake_pools` comes before the loops' own timers.
             pace = replace(pace, quiet_poll=self._quiet_poll + TICK)
@@ -70,33 +68,41 @@ class _OperatorRunner:
             name: self._cluster.create(names.POOL_KIND, _NAMESPACE, name, manifests.pool(site.pool, number))
             for number, (name, site) in enumerate(scenario.sites.items())
         }
-        self._jobs: list[Ref] = []
+        self._jobs: dict[str, Ref] = {}
+        self._upstreams: dict[str, list[str]] = {}
         self._cluster.watch(self._manager)
 
     def submit(self, job: Workload) -> str:
-        self._jobs.append(self._cluster.create(names.JOB_KIND, _NAMESPACE, job.name, manifests.job(job, self._pools)))
-        return self._jobs[-1].uid
+        spec = manifests.job(job, self._pools)
+        self._jobs[job.name] = self._cluster.create(names.JOB_KIND, _NAMESPACE, job.name, spec)
+        self._upstreams[job.name] = [dependency.job for dependency in spec.after]
+        return self._jobs[job.name].uid
 
     def wake_pools(self, seconds: float) -> None:
         """Wake the pools whose nodes have changed. The quiet ones wake together, so that they can share a plan."""
         if not self._quiet_poll:
             return
+        interval = TICK if seconds < _EVERY_POLL_FOR else self._quiet_poll
         for name, cloud in self._clouds.items():
-            state = (cloud.node_state(), round(seconds) // self._quiet_poll)
+            state = (cloud.node_state(), round(seconds) // interval)
             if state != self._last_polled.get(name):
                 self._last_polled[name] = state
                 self._manager.wake_pool(_NAMESPACE, name)
 
     def is_idle(self) -> bool:
-        """Whether every job has stopped. A job that has failed, or waits at its cap, will finish no more tasks."""
+        """Whether every job has ended, or waits at its cap, or waits for a job that does."""
+        return all(self._is_blocked(name) or self._has_ended(job) for name, job in self._jobs.items())
 
-        def has_stopped(job: Ref) -> bool:
-            tracked = self._manager.known.get(job.uid)
-            admitted = tracked.conditions.get(ConditionType.ADMITTED) if tracked else None
-            is_capped = admitted is not None and admitted.reason == Reason.MAX_COST_REACHED
-            return is_capped or "completionTime" in self._cluster.objects[job].get("status", {})
+    def _has_ended(self, job: Ref) -> bool:
+        return "completionTime" in self._cluster.objects[job].get("status", {})
 
-        return all(map(has_stopped, self._jobs))
+    def _is_blocked(self, name: str) -> bool:
+        tracked = self._manager.known.get(self._jobs[name].uid)
+        admitted = tracked.conditions.get(ConditionType.ADMITTED) if tracked else None
+        reason = admitted.reason if admitted else None
+        if reason == Reason.WAITING_FOR_UPSTREAM:
+            return any(map(self._is_blocked, self._upstreams[name]))
+        return reason == Reason.MAX_COST_REACHED
 
     def moment(self, name: str, seconds: float, available: int) -> Moment:
         tracked = self._manager.known[self._pools[name].uid]
@@ -177,6 +183,8 @@ def _cloud(site: Site, assumptions: Assumptions, clock: Clock, script: PoolScrip
     traits = PROVIDERS[site.pool.backend].traits(site.pool)
     if not (traits.boots or site.pool.on_spot):
         assumptions = replace(assumptions, boot=0)
+    if traits.billing is Billing.TRIES:
+        return OwnMachines(clock, BilledByTry(script, _node(site.pool)), site.trace, assumptions, script.report)
     return _MODELS[traits.billing](clock, script, site.trace, assumptions, script.report)
 
 
@@ -199,6 +207,7 @@ async def _run(scenario: Scenario) -> Report:
     arrivals = sorted(jobs, key=lambda job: job.arrival)
     min_nodes = sum(site.pool.min_nodes for site in sites.values())
     patience = PATIENCE + max(job.arrival + 2 * max(job.task_seconds) for job in jobs)
+    longest_idle = _MAX_SECONDS_AFTER_WORK + max(site.pool.scaling.scale_down_after or 0 for site in sites.values())
     try:
         while True:
             for cloud in clouds.values():
@@ -215,7 +224,7 @@ async def _run(scenario: Scenario) -> Report:
                 break
             if not arrivals and runner.is_idle():
                 billed = sum(vm.billed_since is not None for cloud in clouds.values() for vm in cloud.vms)
-                if billed <= min_nodes or since_last_success > _MAX_SECONDS_AFTER_WORK:
+                if billed <= min_nodes or since_last_success > longest_idle:
                     break
             next_tick = (math.floor(seconds / TICK + 0.5) + 1) * TICK
             await asyncio.sleep(next_tick - seconds)

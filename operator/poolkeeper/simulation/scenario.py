@@ -2,19 +2,22 @@
 
 import math
 import random
+import statistics
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from poolkeeper.api.job import JobSpec
 from poolkeeper.api.pool import PoolSpec
+from poolkeeper.planning.pace import Pace
 from poolkeeper.simulation.trace import Trace
 
 # A Monday at midnight UTC, for formulas that read the time.
 START = 1_799_020_800.0
-
-# The `quiet_poll` of `poolkeeper simulate`. After three minutes, the account would take the pause for an outage.
-QUIET_POLL = 120.0
+# After three minutes without a poll, the account would take the pause for an outage.
+_QUIET_POLL = 120.0
+# A slot can idle for a poll between two tasks. With tasks shorter than this, the length of a poll shows in the result.
+_SHORT_TASK = 600.0
 
 
 @dataclass(frozen=True)
@@ -58,8 +61,16 @@ class Scenario:
     assumptions: Assumptions = Assumptions()
     # Azure: this formula scales the one pool, with no operator to look after it.
     formula: str | None = None
-    # If set, a pool whose nodes and slots stay as they are is polled only this often. Passes take most of a run's time.
+    # The seconds between the operator's polls. They are longer than a real operator's, since passes take most of a run.
+    poll: float = 30
+    # If set, a pool whose nodes and slots stay as they are is polled only this often.
     quiet_poll: float = 0
+
+    def with_fitting_polls(self) -> "Scenario":
+        """Return a copy that polls as seldom as the jobs' run times allow."""
+        if any(statistics.fmean(job.task_seconds) < _SHORT_TASK for job in self.jobs):
+            return replace(self, poll=Pace.poll)
+        return replace(self, quiet_poll=_QUIET_POLL)
 
 
 class Moment(NamedTuple):

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from poolkeeper.api.units import Resources
 from poolkeeper.simulation.cloud import Try, TryOutcome, Vm
 from poolkeeper.simulation.scenario import START, Assumptions, Report, Workload
 
@@ -25,6 +26,9 @@ class ScenarioTasks:
 
     def cores_wanted(self) -> float:
         return sum(len(left) * self._jobs[uid].spec.resources.request.cores for uid, left in self.unfinished.items())
+
+    def request_of(self, run: Try) -> Resources:
+        return self._jobs[run.job_uid].spec.resources.request
 
     def begin(self, run: Try, now: float) -> TryOutcome:
         job = self._jobs[run.job_uid]

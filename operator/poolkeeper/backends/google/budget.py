@@ -396,7 +396,7 @@ class Budget:
         work = sum(
             job.snapshot.unfinished
             * (durations[job].mean if job in durations else longest)
-            / packing.per_node(job.snapshot.task.base_request)
+            / _tasks_per_vm(job.snapshot, packing)
             for job in jobs
         )
         working_nodes: float = nodes
@@ -405,6 +405,13 @@ class Budget:
             between = self._pace.boot_in(self._pool.status) + self._pace.reaction
             working_nodes -= between / (between + max([short, *(duration.mean for duration in durations.values())]))
         return min(longest, max(work / working_nodes, _SHORTEST_WAVE_BOOTS * self._pace.boot))
+
+
+def _tasks_per_vm(snapshot: JobSnapshot, packing: Packing) -> float:
+    """How many tasks a VM of the job runs at once, on average. Its `parallelism` may leave a VM partly empty."""
+    per_node = packing.per_node(snapshot.task.base_request)
+    parallelism = snapshot.spec.parallelism
+    return parallelism / math.ceil(parallelism / per_node) if parallelism else per_node
 
 
 def _planned_room(job: JobWaves, vm_class: VmClass, packing: Packing, unplanned_room: int) -> int:
