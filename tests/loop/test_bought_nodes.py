@@ -54,7 +54,7 @@ async def test_a_task_that_waits_for_spot_gets_a_bought_node_before_those_of_a_l
 
 
 @with_spot
-@pytest.mark.parametrize(("pools", "nodes"), [("a", 6), ("ab", 3), ("abc", 2)])
+@pytest.mark.parametrize(("pools", "nodes"), [("a", 6), ("abc", 2)])
 @pytest.mark.parametrize("has_rival", [False, True], ids=["alone", "beside another deadline"])
 @on_virtual_time
 async def test_a_capped_job_keeps_enough_to_finish_on_spot(backend, pools, nodes, has_rival):

@@ -19,7 +19,7 @@ def add_pools(rig, count):
 
 
 @clouds
-@pytest.mark.parametrize("pool_count", [1, 6])
+@pytest.mark.parametrize("pool_count", [1, pytest.param(6, marks=pytest.mark.long)])
 @on_virtual_time
 async def test_the_samples_of_later_jobs_do_not_hold_up_that_of_the_job_that_is_due_first(backend, pool_count):
     async with Rig(backend, trace=NO_SPOT) as rig:

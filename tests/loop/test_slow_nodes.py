@@ -10,6 +10,7 @@ from tests.support.bills import PRICES
 from tests.support.priced_rig import MINUTE, NO_SPOT, PLENTY, PricedRig
 from tests.support.rig import on_virtual_time
 
+pytestmark = pytest.mark.long
 SPLITS = pytest.mark.parametrize(("pools", "nodes"), [("a", 4), ("ab", 2), ("abcd", 1)])
 
 
