@@ -1,4 +1,4 @@
-"""What `poolkeeper simulate` gains and changes by skipping the polls of quiet pools. See docs/benchmarks.md."""
+"""What `poolkeeper simulate` gains and changes by choosing its polls. See docs/benchmarks.md."""
 
 import statistics
 import time
@@ -30,4 +30,4 @@ if __name__ == "__main__":
     with ProcessPoolExecutor(initializer=prepare_worker) as workers:
         by_figure = zip(FIGURES, zip(*workers.map(ratios, SEEDS), strict=True), strict=True)
     rows = [[name, *(f"{each(values):.2f}" for each in (statistics.mean, min, max))] for name, values in by_figure]
-    print_table(["Skipping, over every poll", "Mean", "Least", "Most"], rows)
+    print_table(["The command's polls, over one in 30 s", "Mean", "Least", "Most"], rows)
