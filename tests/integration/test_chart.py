@@ -53,6 +53,7 @@ async def admit_pod(release):
     return await release.call("/api/v1/namespaces/poolkeeper/pods?dryRun=All", template)
 
 
+@pytest.mark.long
 async def test_install_upgrade_and_uninstall(release, tmp_path):
     home, earlier = release.home, shutil.copytree(CHART, tmp_path / "chart")
     for path in earlier.glob("files/crds/*.yaml"):

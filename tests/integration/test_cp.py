@@ -22,6 +22,7 @@ def cp(kube, tmp_path):
     return run
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("backend", ["local", "azure", "google"])
 async def test_cp_reaches_the_folder_that_tasks_mount(kube, cp, tmp_path, backend):
     storage, files = storage_for(backend, kube), {"a b": b"12", "c/d": b"3"}

@@ -56,6 +56,7 @@ def test_every_switch_has_one_probe():
     assert sorted(switch for probe in azure_probes.PROBES for switch in probe.switches) == sorted(SWITCHES)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("probe", "turn"),
     [

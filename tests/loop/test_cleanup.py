@@ -149,6 +149,7 @@ async def test_an_abandoned_pool_leaves_nothing_in_its_jobs(backend):
         await rig.gone(job)
 
 
+@pytest.mark.long
 @on_virtual_time
 @pytest.mark.parametrize("pools", [["pool"], ["pool", "missing"]])
 @pytest.mark.parametrize("how", ["abandoned", "abandoned before a restart", "removed while away"])

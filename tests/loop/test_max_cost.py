@@ -17,6 +17,7 @@ def spend(rig, job):
     return rig.status(job)["usage"]["cost"]
 
 
+@pytest.mark.long
 @clouds
 @pytest.mark.parametrize("pools", [["pool"], ["pool", "other"]])
 @on_virtual_time

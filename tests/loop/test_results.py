@@ -92,6 +92,8 @@ async def test_a_rerun_to_other_outputs_runs_every_task():
 @on_virtual_time
 async def test_a_job_waits_while_its_pool_has_other_storage(backend):
     async with Rig(backend) as rig:
+        # Too much work for one wave.
+        rig.tasks.fate = lambda _: TryOutcome(300)
         pool = rig.pool(storage=storage_named(rig, "first"))
         job = rig.job(count=40, parallelism=2, outputs="out")
         await rig.until(lambda: rig.status(job).get("succeeded"))

@@ -25,6 +25,7 @@ def by_owner(rig, field):
     return sums
 
 
+@pytest.mark.long
 @clouds
 @pytest.mark.parametrize("seed", range(2))
 @on_virtual_time
