@@ -51,12 +51,21 @@ async def test_dedicated_pods_go_on_waiting_when_no_pool_has_a_node():
         await rig.succeeded(rig.submit("job", "ab", 4, 30, finishWithin="60m"), 90 * MINUTE)
 
 
+@pytest.mark.parametrize(("node_minutes", "job_minutes"), [(7, 60), (15, 120)])
 @on_virtual_time
-async def test_the_only_task_of_a_job_does_not_hop_between_pools_for_ever():
+async def test_the_only_task_of_a_job_does_not_hop_between_pools_for_ever(node_minutes, job_minutes):
     async with PricedRig("kubernetes", PLENTY) as rig:
         rig.add_pools("ab", 2)
-        rig.cloud.has_spot_node_for = after_waiting(rig, 7)
-        await rig.succeeded(rig.submit("job", "ab", 1, 10), 60 * MINUTE)
+        rig.cloud.has_spot_node_for = after_waiting(rig, node_minutes)
+        await rig.succeeded(rig.submit("job", "ab", 1, 10), job_minutes * MINUTE)
+
+
+@on_virtual_time
+async def test_the_only_dedicated_pod_of_a_job_waits_longer_each_time():
+    async with PricedRig("kubernetes", NO_SPOT) as rig:
+        rig.add_pools("ab", 2)
+        rig.cloud.has_dedicated_node_for = after_waiting(rig, 15)
+        await rig.succeeded(rig.submit("job", "ab", 1, 30, finishWithin="40m"), 90 * MINUTE)
 
 
 @pytest.mark.parametrize(("pools", "nodes"), [("a", 4), ("ab", 2)])

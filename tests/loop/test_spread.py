@@ -9,6 +9,7 @@ from poolkeeper.api.names import TASK_ENV_LABEL
 from poolkeeper.controller.cluster import Data
 from poolkeeper.simulation.cloud import TryOutcome
 from poolkeeper.simulation.trace import Trace
+from tests.support.priced_rig import MINUTE, PLENTY, PricedRig
 from tests.support.rig import NAMESPACE, Rig, clouds, on_virtual_time
 
 BOTH = {"pools": ["first", "second"]}
@@ -126,3 +127,15 @@ async def test_pools_with_no_spot_do_not_keep_released_tasks_from_a_pool_that_ha
         # While one task is still to come, the others are gathered into waves.
         rig.tasks.fate = lambda run: TryOutcome(90_000 if (run.job_uid, run.index) == (upstream.uid, 12) else 100)
         await rig.until(lambda: rig.status(job).get("succeeded") == 12, patience=7200)
+
+
+@on_virtual_time
+async def test_slots_that_idle_at_the_end_of_a_wave_do_not_cancel_the_waves_of_another_pool():
+    async with PricedRig("google", PLENTY) as rig:
+        rig.add_pools("a", 1, prices={"spot": 1, "dedicated": 9})
+        rig.add_pools("b", 1, prices={"spot": 2, "dedicated": 9})
+        job = rig.submit("job", "ab", 11, 45, cpu=1)
+        # One task keeps the first pool's only VM, while three slots beside it stay empty.
+        rig.tasks.fate = lambda run: TryOutcome((180 if run is rig.tasks.runs[0] else 45) * MINUTE)
+        await rig.succeeded(job, 190 * MINUTE)
+        assert rig.calls["cancel_job"] == 0

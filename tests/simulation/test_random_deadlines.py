@@ -76,5 +76,4 @@ def test_nearly_all_deadlines_are_met(variation, least_share):
     assert all(report.finish for report in reports)
     if variation == SIGMA_1 and 0.85 * jobs <= met < least_share * jobs:
         pytest.xfail("the aim is missed; docs/benchmarks.md says why")
-    # Six seeds have too few jobs to tell 98 % from 100 %, so one of them may be late.
-    assert met >= min(least_share * jobs, jobs - 1)
+    assert met >= least_share * jobs

@@ -47,6 +47,13 @@ def test_no_wave_takes_the_tasks_that_another_pool_could_start_now():
     assert done(simulate(Scenario(sites, [Workload("job", spec, [600] * 6)]))) == [3, 3]
 
 
+def test_no_wave_queues_a_task_for_which_another_pool_has_a_free_slot():
+    """An even share, rounded up, would give the first pool eight tasks and the last none."""
+    spec = make_job(13, cpu=1, expectedTaskDuration="10m").spec
+    sites = {name: site("google", maxNodes=1) for name in "abc"}
+    assert sorted(done(simulate(Scenario(sites, [Workload("job", spec, [600] * 13)])))) == [4, 4, 5]
+
+
 def test_the_price_is_that_of_a_task_and_not_of_a_node():
     large = site("azure", price=0.5, node={"cpu": 8})
     assert done(run(site("azure", price=0.3), large)) == [0, 32]

@@ -40,7 +40,9 @@ class Observation:
     nodes_by_job: dict[str, float] = field(default_factory=dict)
     # The slots that a job takes, by uid, where a slot holds several tasks that run in turn.
     slots_by_job: dict[str, int] = field(default_factory=dict)
-    # The cores of those slots, which keep the size that they began with.
+    # The slots on a job's nodes that stay empty until those nodes go, by uid, where a node takes no more tasks.
+    empty_slots_by_job: dict[str, int] = field(default_factory=dict)
+    # The cores of the slots that a job takes, which keep the size that they began with.
     cores_by_job: dict[str, float] = field(default_factory=dict)
     # How many of a job's tasks run on dedicated nodes, by uid, where the backend knows.
     dedicated_tasks_by_job: Mapping[str, int] | None = None

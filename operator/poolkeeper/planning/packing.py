@@ -15,6 +15,11 @@ def _slots_for(request: Resources, node: Resources, slots: int) -> int:
     return max(-(-need * slots // have) for need, have in zip(request, node, strict=True) if have)
 
 
+def average_per_node(per_node: int, slots: float) -> float:
+    """Return how many tasks a node runs at once, on average, if `slots` may leave the last node partly empty."""
+    return slots / math.ceil(slots / per_node) if 1 <= slots < math.inf else per_node
+
+
 class Packing(NamedTuple):
     """The size of a pool's nodes, with the backend's rules for fitting tasks on them."""
 

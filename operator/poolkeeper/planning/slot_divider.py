@@ -141,7 +141,11 @@ class SlotDivider:
         for name, tasks in held.items():
             if name in self._sources:
                 in_use[name] = _slots_in_use(self._sources[name][0].view, tasks)
-        max_running = min(snapshot.slots, sum(in_use.values()) + len(snapshot.ready))
+        # Slots that stay empty come on top, or their pool would take the place of one that has tasks to start.
+        empty = sum(self._empty_slots_in(name, in_use[name]) for name in self._sources)
+        max_running = sum(in_use.values()) + empty + len(snapshot.ready)
+        if snapshot.slots < snapshot.unfinished:
+            max_running = min(max_running, snapshot.slots)
         # Tasks in pools that can't be used any more still count against `max_running`.
         stranded = sum(slots for name, slots in in_use.items() if name not in self._sources)
         for source in sources:
@@ -153,14 +157,18 @@ class SlotDivider:
             self._weigh_losses(snapshot, usages, sources)
             ordinary, reserves = buying.by_role(sources, has_deadline)
             demand = demand_of(self._limits(snapshot, list(ordinary), reserves, now))
+            if demand.needs_every_node:
+                demand = demand._replace(nodes=demand.nodes + empty)
             room = sum(pool_sources[0].view.room for pool_sources in self._sources.values())
             self._set_goals(ordinary, reserves, demand, min(max(0, max_running - stranded), room), now)
             affordable = buying.divide_by_pool(reserves, demand.affordable)
         planned = self._hand_out(max_running, in_use)
         for name, tasks in affordable.items():
             planned[name] = planned[name]._replace(affordable_dedicated=tasks)
-        rounds = math.ceil(snapshot.unfinished / max(1, sum(slots.total for slots in planned.values())))
-        return {name: slots._replace(rounds=rounds) if slots.total else slots for name, slots in planned.items()}
+        return _with_rounds(planned, snapshot, in_use)
+
+    def _empty_slots_in(self, name: str, in_use: int) -> int:
+        return max(0, min(self._sources[name][0].view.empty_slots, self._slots[name] - in_use))
 
     def _set_goals(
         self,
@@ -180,10 +188,7 @@ class SlotDivider:
         to_probe.sort(key=lambda source: source.short_at)
         # Only asking shows when a shortage is over, so dedicated nodes leave room for a probe.
         probe_slots = min((source.view.per_node for source in to_probe), default=0)
-        can_spare_a_node = max_running >= 2 * probe_slots and not demand.needs_every_node
-        is_small = max_running < _NODES_FOR_CONSTANT_PROBE * probe_slots
-        if is_small and any(map(buying.buys_when_short, reserves)):
-            can_spare_a_node &= now - to_probe[0].short_at > tuning.RETRY_BOOTS * self._pace.boot
+        can_spare_a_node = not demand.needs_every_node and self._may_probe(to_probe, reserves, max_running, now)
         buyable = free - probe_slots if can_spare_a_node else free
         lacking = demand.nodes - (max_running - free)
         self._exhausted.held(free > 0, 0, now)
@@ -195,6 +200,17 @@ class SlotDivider:
             source.goal += more
             free -= more
         self._move_to_cheaper(ordinary, spot_left, now)
+
+    def _may_probe(
+        self, to_probe: Sequence[SlotSource], reserves: Sequence[SlotSource], max_running: int, now: float
+    ) -> bool:
+        """Whether the job has enough nodes to leave one unbought. `to_probe` begins with the longest untried."""
+        if not to_probe:
+            return False
+        nodes = max_running / min(source.view.per_node for source in to_probe)
+        is_due = now - to_probe[0].short_at > tuning.RETRY_BOOTS * self._pace.boot
+        buys_when_short = any(map(buying.buys_when_short, reserves))
+        return nodes >= (_NODES_FOR_CONSTANT_PROBE if buys_when_short and not is_due else 2)
 
     def _weigh_losses(
         self, snapshot: JobSnapshot, usages: Mapping[str, PoolUsage], sources: Sequence[SlotSource]
@@ -280,6 +296,23 @@ class SlotDivider:
 
 def _slots_in_use(view: PoolView, held: int) -> int:
     return held if view.slots_taken is None else min(held, view.slots_taken)
+
+
+def _with_rounds(
+    planned: Mapping[str, PlannedSlots], snapshot: JobSnapshot, in_use: Mapping[str, int]
+) -> dict[str, PlannedSlots]:
+    """Say how many tasks each slot may queue: an even share, as far as that leaves a task for every free slot."""
+    even_share = math.ceil(snapshot.unfinished / max(1, sum(slots.total for slots in planned.values())))
+    free = {name: max(0, slots.total - in_use[name]) for name, slots in planned.items()}
+    spare_tasks = max(0, len(snapshot.ready) - sum(free.values()))
+    with_rounds = dict(planned)
+    for name, slots in planned.items():
+        rounds = even_share
+        if 0 < free[name] < sum(free.values()):
+            rounds = min(rounds, 1 + spare_tasks // free[name])
+        if slots.total:
+            with_rounds[name] = slots._replace(rounds=rounds)
+    return with_rounds
 
 
 def _fill_ordinary(sources: Sequence[SlotSource], max_running: int, max_spot: float) -> tuple[int, float]:

@@ -14,8 +14,6 @@ from poolkeeper.planning.fallback import Timer
 from poolkeeper.planning.observation import Observation, least_on_dedicated, round_down, whole_nodes
 from poolkeeper.planning.pace import Pace
 
-_MAX_PATIENCE_FACTOR = 4
-
 
 class Supply(NamedTuple):
     """The slots that a pool's spot nodes, or its dedicated nodes, hold for one job."""
@@ -45,6 +43,8 @@ class PoolView(NamedTuple):
     dedicated: Supply
     # The slots that the job's tasks take. None unless a slot can hold several tasks.
     slots_taken: int | None
+    # The slots on the job's nodes that no task can get any more, as at the end of a wave.
+    empty_slots: int
     wave_seconds: float | None
     usual_spot_wait: float
     # An earlier job waits for nodes here, and so shows when a shortage is over.
@@ -120,6 +120,7 @@ def pool_view(
         spot=supply(nodes.spot, others.spot, on_spot, seen.spot_missing > 0),
         dedicated=supply(nodes.dedicated, others.dedicated, on_dedicated, False),
         slots_taken=seen.slots_by_job.get(snapshot.job.uid),
+        empty_slots=seen.empty_slots_by_job.get(snapshot.job.uid, 0),
         wave_seconds=seen.wave_seconds,
         usual_spot_wait=seen.usual_spot_wait,
         is_probed=others.reserved > others.spot + others.dedicated + 1e-9,
@@ -144,7 +145,7 @@ class SlotSource:
     # The spot time that the job has lost here, over what it has kept.
     waste: float = 0.0
     _unbooked_when_short: int = 0
-    # How often the source has been found short since it last ran a task.
+    # How many separate waits for a node have been in vain since the source last ran a task.
     _waits_in_vain: int = 0
     _lacking: Timer = field(default_factory=Timer)
     _recovered: Timer = field(default_factory=Timer)
@@ -188,7 +189,8 @@ class SlotSource:
         if supply.busy:
             self._waits_in_vain = 0
         if self._lacking.held(supply.expected < self.given, self._patience(pace), now):
-            self._waits_in_vain += 1
+            is_new_wait = now - self.short_at > self._lacking.lasted(now)
+            self._waits_in_vain += is_new_wait
             self.ceiling = supply.expected
             self.short_at = now
             self._unbooked_when_short = self.view.unbooked
@@ -209,7 +211,7 @@ class SlotSource:
         if not pool.spec.on_spot:
             return pace.reaction
         # A node that is on its way doesn't show, so pods that always left after the same time might never get one.
-        seconds *= min(1 + self._waits_in_vain, _MAX_PATIENCE_FACTOR)
+        seconds *= 1 + self._waits_in_vain
         return max(seconds, self.view.usual_spot_wait) if self.is_spot else seconds
 
     @property

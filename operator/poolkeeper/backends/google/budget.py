@@ -18,7 +18,7 @@ from poolkeeper.jobs.snapshot import Age, JobSnapshot, Urgency
 from poolkeeper.planning.autoscaling import Target
 from poolkeeper.planning.observation import Observation
 from poolkeeper.planning.pace import Pace
-from poolkeeper.planning.packing import Packing
+from poolkeeper.planning.packing import Packing, average_per_node
 from poolkeeper.planning.run_times import TaskDuration, estimate, typical_seconds
 
 # Towards the end waves get shorter, so that VMs finish together, but not so short that they mostly boot.
@@ -151,6 +151,7 @@ class Budget:
         for request, busy in busy_by_request.items():
             observation.booked = observation.booked.plus(request, busy)
         observation.slots_by_job[job.snapshot.job.uid] = job.slots_in_use
+        observation.empty_slots_by_job[job.snapshot.job.uid] = max(0, held * job.tasks_a_vm - job.slots_in_use)
         cores = sum(state.wave.slots_in_use * state.terms.request.cores for state in job.states.values())
         observation.cores_by_job[job.snapshot.job.uid] = cores
         if job.snapshot.spec.finish_within and (seconds := typical_seconds(job.snapshot)):
@@ -396,7 +397,7 @@ class Budget:
         work = sum(
             job.snapshot.unfinished
             * (durations[job].mean if job in durations else longest)
-            / _tasks_per_vm(job.snapshot, packing)
+            / average_per_node(packing.per_node(job.snapshot.task.base_request), job.snapshot.spec.parallelism or 0)
             for job in jobs
         )
         working_nodes: float = nodes
@@ -405,13 +406,6 @@ class Budget:
             between = self._pace.boot_in(self._pool.status) + self._pace.reaction
             working_nodes -= between / (between + max([short, *(duration.mean for duration in durations.values())]))
         return min(longest, max(work / working_nodes, _SHORTEST_WAVE_BOOTS * self._pace.boot))
-
-
-def _tasks_per_vm(snapshot: JobSnapshot, packing: Packing) -> float:
-    """How many tasks a VM of the job runs at once, on average. Its `parallelism` may leave a VM partly empty."""
-    per_node = packing.per_node(snapshot.task.base_request)
-    parallelism = snapshot.spec.parallelism
-    return parallelism / math.ceil(parallelism / per_node) if parallelism else per_node
 
 
 def _planned_room(job: JobWaves, vm_class: VmClass, packing: Packing, unplanned_room: int) -> int:
