@@ -8,6 +8,7 @@ from poolkeeper.simulation.cloud import TryOutcome
 from poolkeeper.simulation.trace import Trace
 from tests.loop.test_cost import billing_rig
 from tests.support.bills import HOUR, PRICES
+from tests.support.priced_rig import MINUTE, NO_SPOT, PricedRig
 from tests.support.rig import clouds, on_virtual_time
 
 
@@ -75,3 +76,35 @@ async def test_a_node_that_boots_after_its_job_has_reached_the_cap_is_charged_to
         await asyncio.sleep(3 * HOUR)
         assert rig.cloud.bill > 10
         assert [rig.status(pool)["cost"]["own"] for pool in pools] == pytest.approx([0, 0], abs=0.01)
+
+
+@on_virtual_time
+async def test_a_deadline_leaves_the_money_for_spot_vms_that_parallelism_keeps_partly_empty():
+    async with PricedRig("google", Trace(HOUR, (0,) * 8 + (9,) * 20)) as rig:
+        rig.add_pools("a", 4)
+        job = rig.submit("job", "a", 40, 30, cpu=1, parallelism=5, finishWithin="7h", maxCost=60)
+        await rig.succeeded(job, 13 * HOUR)
+        assert rig.cloud.bill <= 60
+
+
+@clouds
+@on_virtual_time
+async def test_a_job_of_one_slot_buys_a_node_as_long_as_its_cap_pays_for_one(backend):
+    async with PricedRig(backend, NO_SPOT) as rig:
+        rig.add_pools("a", 4)
+        job = rig.submit("job", "a", 8, 30, cpu=1, parallelism=1, finishWithin="5h", maxCost=55)
+        await rig.succeeded(job, 5 * HOUR)
+
+
+@clouds
+@on_virtual_time
+async def test_a_job_that_can_pay_only_for_spot_shows_its_cap_throughout_a_shortage(backend):
+    async with PricedRig(backend, Trace(HOUR, (0, 9, 9))) as rig:
+        rig.add_pools("a", 2, fallback="WhenShort")
+        job = rig.submit("job", "a", 2, 30, maxCost=5.5)
+        await asyncio.sleep(15 * MINUTE)
+        for _ in range(40):
+            assert rig.condition(job, "Admitted")["reason"] == "MaxCostReached"
+            await asyncio.sleep(MINUTE)
+        await rig.succeeded(job, 2 * HOUR)
+        assert rig.cloud.bill <= 5.5

@@ -214,7 +214,9 @@ def _apply(tracked: TrackedJob, job: Job, plan: JobPlan, published: Mapping[str,
     """Give the job its plan. Returns the names of the pools in which the job's slots change."""
     if plan.budget:
         job.set_funds(plan.budget.funds, plan.budget.task_costs)
-        tracked.planned_cap_wait = _why_cap_blocks(job, plan.budget)
+        is_blocked = _is_blocked_by_cap(job, plan.budget, tracked.blocking_cap)
+        tracked.blocking_cap = job.cap if is_blocked else None
+        tracked.planned_cap_wait = _why_cap_blocks(job, plan.budget) if is_blocked else None
     changed = []
     if plan.slots:
         changed = _set_slots(job, plan.slots, published)
@@ -237,16 +239,23 @@ def _set_slots(job: Job, slots: Mapping[str, PlannedSlots], published: Mapping[s
     return changed
 
 
+def _usable_pools(job: Job, budget: JobBudget) -> list[JobPoolState]:
+    return [state for state in job.pool_states.values() if state.name in budget.task_costs and not state.blocking_cause]
+
+
+def _is_blocked_by_cap(job: Job, budget: JobBudget, blocking_cap: float | None) -> bool:
+    """`blocking_cap` is the cap that blocked the job in the last plan, if one did."""
+    usable = _usable_pools(job, budget)
+    if job.running or not (job.ready or job.submitted) or not usable:
+        return False
+    if not job.submitted and all(job.funds.tasks_at(pool_state.task_cost) < 1 for pool_state in usable):
+        return True
+    # With WhenShort, a job that can't pay for dedicated nodes asks for spot again and again. It is still waiting.
+    has_same_cap = blocking_cap is not None and job.cap == blocking_cap
+    return has_same_cap and any(state.pool and state.pool.spec.spot.fallback == "WhenShort" for state in usable)
+
+
 def _why_cap_blocks(job: Job, budget: JobBudget) -> Cause | None:
-    usable = [
-        pool_state
-        for pool_state in job.pool_states.values()
-        if pool_state.name in budget.task_costs and not pool_state.blocking_cause
-    ]
-    if job.submitted or not job.ready or not usable:
-        return None
-    if any(job.funds.tasks_at(pool_state.task_cost) >= 1 for pool_state in usable):
-        return None
     if job.is_capped_by_budget:
         return job.limits.cap_cause
     spent = job.spent
@@ -255,7 +264,8 @@ def _why_cap_blocks(job: Job, budget: JobBudget) -> Cause | None:
     cost_to_finish = budget.cost_to_finish
     if spent + cost_to_finish <= (job.spec.max_cost or 0):
         need += " on spot nodes, but it waits while its tasks could land on dedicated ones"
-        cost_to_finish = max(cost_to_finish, len(job.ready) * min(pool_state.task_cost for pool_state in usable))
+        task_cost = min(pool_state.task_cost for pool_state in _usable_pools(job, budget))
+        cost_to_finish = max(cost_to_finish, (len(job.ready) + job.submitted) * task_cost)
     # An estimate can fall short, and a cap that is only just enough would stop the job again.
     enough = math.ceil(spent + _CAP_MARGIN * cost_to_finish)
     enough = max(enough, math.floor(job.spec.max_cost or 0) + 1)

@@ -107,7 +107,7 @@ class PoolSession:
             for job in self._pool_queue.live
             if is_under_way(job, self.pool.name)
             and not job.is_deleting
-            and not self._pool_queue.all[job.ref.uid].cap_wait
+            and (job.submitted or not self._pool_queue.all[job.ref.uid].cap_wait)
         ]
 
     async def _release(self, backend: Backend) -> bool:

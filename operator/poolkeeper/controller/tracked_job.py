@@ -112,8 +112,9 @@ class TrackedJob(Tracked):
         self.problem: Cause | None = None
         # Says which upstream job the tasks wait for, if any wait.
         self.upstream_wait: Cause | None = None
-        # Set if the last plan found the job waiting at its cap.
+        # Set if the last plan found the job waiting at its cap: why it waits, and what the cap was.
         self.planned_cap_wait: Cause | None = None
+        self.blocking_cap: float | None = None
         # Why the job would be waiting in each pool, by the pool's name.
         self._waits: dict[str, Cause] = {}
         # Where the job's output is in each pool.

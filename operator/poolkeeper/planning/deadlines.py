@@ -141,8 +141,9 @@ class DeadlineModel:
                 demand, purchase = self._demand(duration, deadline)
             demand = demand._replace(nodes=max(demand.nodes, self._nodes_for_sample(deadline)))
             # The cap outranks the deadline: a job that can't afford dedicated nodes stays on spot.
-            if affordable_dedicated / limits.per_node < demand.nodes:
-                demand = Demand(int(affordable_dedicated / limits.per_node))
+            affordable_nodes = affordable_dedicated / min(limits.per_node, self._snapshot.slots)
+            if affordable_nodes < demand.nodes:
+                demand = Demand(int(affordable_nodes))
                 purchase = None
         if duration is None:
             return Projection(demand=demand)

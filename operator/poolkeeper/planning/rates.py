@@ -8,7 +8,7 @@ from poolkeeper.jobs.cost import NodeTime
 from poolkeeper.jobs.pool import Billing, Pool
 from poolkeeper.jobs.snapshot import JobSnapshot
 from poolkeeper.planning.pace import Pace
-from poolkeeper.planning.packing import Packing
+from poolkeeper.planning.packing import Packing, average_per_node
 from poolkeeper.planning.snapshot import PoolCapacity
 
 
@@ -66,7 +66,8 @@ class PriceList:
         else:
             # The job also pays for the part of a node that its tasks can't fill.
             per_node = int(max(1, min(per_node, snapshot.max_running)))
-            share = 1 / per_node
+            is_limited = snapshot.max_running < min(snapshot.unfinished, pool.spec.node_limit * per_node)
+            share = 1 / (average_per_node(per_node, snapshot.max_running) if is_limited else per_node)
             boot_seconds = self._pace.boot_in(pool.status)
         node_seconds = share * task_seconds
         with_wave_boots = node_seconds
