@@ -160,6 +160,44 @@ def test_a_job_waits_for_the_jobs_that_it_follows(simulate):
     assert "Job later waits for elsewhere, which is taken to have finished." in result.stderr
 
 
+def test_a_chain_of_jobs_goes_through_the_own_machines(simulate):
+    own = "ElasticPool", "own", pool_spec("kubernetes", node={"cpu": 4}, maxNodes=2)
+    middle = array_job("middle", pools=["own"], after=[{"job": "job"}])
+    last = array_job("last", pools=["own"], after=[{"job": "middle"}])
+    result = on_plenty_of_spot(simulate, cloud_pool(), own, array_job(), middle, last)
+    assert runs(result)["Never"]["finishSeconds"] == pytest.approx((4 + 3 * 30) * 60, abs=120)
+
+
+def test_a_job_that_is_left_out_is_named(simulate):
+    own = "ElasticPool", "own", pool_spec("local")
+    result = on_plenty_of_spot(simulate, cloud_pool(), own, array_job(), array_job("other", pools=["own"]))
+    assert list(runs(result)["Never"]["jobFinishSeconds"]) == ["job"]
+    assert "Job other runs in none of the simulated pools, and is left out." in result.stderr
+
+
+def test_jobs_that_are_paired_by_each_task_need_as_many_tasks(simulate):
+    later = array_job("later", count=3, after=[{"job": "job", "when": "EachTask"}])
+    result = on_plenty_of_spot(simulate, cloud_pool(), array_job(), later)
+    assert result.exit_code and "job later has 3 tasks, but job job has 2" in result.stderr
+
+
+def test_tasks_that_would_time_out_get_a_warning(simulate):
+    result = on_plenty_of_spot(simulate, cloud_pool(), array_job(taskTimeout="10m"))
+    assert "The taskTimeout of job job would end 2 of its tasks" in result.stderr
+
+
+def test_spot_pods_without_prices_are_free(simulate):
+    pods = cloud_pool("kubernetes", node={"cpu": 4}, kubernetes={"spot": {"nodeSelector": {"kind": "spot"}}})
+    found = runs(on_plenty_of_spot(simulate, pods, array_job(maxCost=0.01)))["Never"]
+    assert found["finishSeconds"] and found["cost"] == 0
+
+
+def test_a_job_whose_cap_pays_only_for_spot_finishes_once_spot_is_back(simulate):
+    manifest = manifest_of(cloud_pool(prices={"spot": 4, "dedicated": 12}), array_job(maxCost=5.5))
+    found = runs(simulate("--json", "--trace", "t", t=trace(0, 2, 2, gap=3600), manifest=manifest))["WhenShort"]
+    assert found["finishSeconds"] > 3600 and found["dedicatedNodeHours"] == 0
+
+
 def test_jobs_that_wait_for_each_other_are_refused(simulate):
     jobs = (array_job("a", after=[{"job": "b"}]), array_job("b", after=[{"job": "a"}]))
     assert "these jobs wait for each other" in on_plenty_of_spot(simulate, cloud_pool(), *jobs).stderr

@@ -177,7 +177,7 @@ async def test_a_dear_pool_does_not_stop_a_capped_job_that_its_cheap_pool_can_fi
         assert [pool["succeeded"] for pool in status["pools"]] == [0, 5]
 
 
-@pytest.mark.parametrize("backend", ["azure", "google", "kubernetes"])
+@with_spot
 @on_virtual_time
 async def test_a_cap_counts_spot_prices_in_a_pool_that_is_not_short(backend):
     async with PricedRig(backend, PLENTY) as rig:
@@ -186,7 +186,7 @@ async def test_a_cap_counts_spot_prices_in_a_pool_that_is_not_short(backend):
         await rig.succeeded(rig.submit("job", "a", 1, 30, maxCost=4), HOUR)
 
 
-@pytest.mark.parametrize("backend", ["azure", "google", "kubernetes"])
+@with_spot
 @on_virtual_time
 async def test_a_short_pool_buys_nothing_for_a_job_whose_cap_only_pays_for_spot(backend):
     async with PricedRig(backend, Trace(50 * MINUTE, (0, 9, 9, 9))) as rig:

@@ -1,7 +1,5 @@
 """`poolkeeper simulate` skips the polls of quiet pools, and must come to the same result as with every poll."""
 
-from dataclasses import replace
-
 import pytest
 
 from poolkeeper.simulation.run import simulate
@@ -13,7 +11,8 @@ from tests.support.builders import make_job, make_pool
 def assert_same_result(site, job):
     scenario = Scenario({"pool": site}, [job])
     every_poll = simulate(scenario)
-    skipping = simulate(replace(scenario, quiet_poll=120))
+    assert scenario.with_fitting_polls().quiet_poll
+    skipping = simulate(scenario.with_fitting_polls())
     assert skipping.finish == pytest.approx(every_poll.finish, rel=0.03)
     assert skipping.cost(0.3, 1) == pytest.approx(every_poll.cost(0.3, 1), rel=0.03)
 
@@ -26,5 +25,5 @@ def test_a_job_that_loses_its_spot_nodes(backend):
 
 
 def test_tasks_that_begin_and_end_between_two_polls():
-    job = Workload("job", make_job(60, parallelism=2).spec, [2 * 3600] * 2 + [5] * 58)
+    job = Workload("job", make_job(60, parallelism=2).spec, [5 * 3600] * 2 + [5] * 58)
     assert_same_result(Site(make_pool("azure", maxNodes=1).spec, Trace(300, (1,))), job)

@@ -20,9 +20,9 @@ from poolkeeper.controller.ledger_store import read_inline
 from poolkeeper.controller.manager import Manager
 from poolkeeper.planning.pace import Pace
 from poolkeeper.settings import Settings
-from poolkeeper.simulation.cloud import TICK, TryOutcome
+from poolkeeper.simulation.cloud import TryOutcome
 from poolkeeper.simulation.cluster import MemoryCluster
-from poolkeeper.simulation.scenario import Assumptions, Report
+from poolkeeper.simulation.scenario import TICK, Assumptions, Report
 from poolkeeper.simulation.trace import Trace
 from poolkeeper.simulation.virtual_time import VirtualClock, run_on_virtual_time
 from tests.support.cluster import condition, pool_spec

@@ -57,8 +57,11 @@ class Comparison:
         self.pools = _choose_pools(manifests, options.pool)
         self.prices = {name: self._prices(pool) for name, pool in self.pools.items()}
         self._jobs = {name: job for name, job in manifests.jobs.items() if self.pools.keys() & job.pool_names}
+        for name in sorted(manifests.jobs.keys() - self._jobs.keys()):
+            click.echo(f"Job {name} runs in none of the simulated pools, and is left out.", err=True)
         self._leave_out_unknown_upstreams()
         self._counts = {name: _task_count(name, job, manifests) for name, job in self._jobs.items()}
+        self._refuse_unequal_pairs()
         self._times = _read_each(options.task_times, "job", manifests.jobs, self._jobs, read_task_times)
         self._traces = _read_each(options.traces, "pool", manifests.pools, self.pools, parse_trace)
         if self._times and options.task_duration:
@@ -71,6 +74,7 @@ class Comparison:
                 whose = f" of pool {name}" if len(self.pools) > 1 else ""
                 warning = f"The trace{whose} never offers more than {max(trace.nodes)} of {max_nodes} nodes"
                 click.echo(f"{warning}; see --scale-trace.", err=True)
+        self._warn_of_timeouts()
 
     def _leave_out_unknown_upstreams(self) -> None:
         for name, job in self._jobs.items():
@@ -83,12 +87,27 @@ class Comparison:
         except CycleError as error:
             raise click.ClickException(f"these jobs wait for each other: {', '.join(error.args[1][1:])}") from None
 
+    def _refuse_unequal_pairs(self) -> None:
+        for name, job in self._jobs.items():
+            for other in (dependency.job for dependency in job.after if dependency.when == "EachTask"):
+                if self._counts[name] != self._counts[other]:
+                    counts = f"job {name} has {self._counts[name]} tasks, but job {other} has {self._counts[other]}"
+                    raise click.ClickException(f"{counts}. EachTask needs as many in both")
+
+    def _warn_of_timeouts(self) -> None:
+        for job in self.workloads(0):
+            timeout = job.spec.task_timeout
+            if timeout and (too_long := sum(seconds > timeout for seconds in job.task_seconds)):
+                warning = f"The taskTimeout of job {job.name} would end {too_long} of its tasks"
+                click.echo(f"{warning}, but the simulation lets them finish.", err=True)
+
     def _prices(self, pool: PoolSpec) -> Prices:
         if not _is_rented(pool):
             return pool.prices or _OWN_PRICES
         stated = {"spot": self.options.spot_price, "dedicated": self.options.dedicated_price}
         overrides = {capacity: price for capacity, price in stated.items() if price is not None}
-        return (pool.prices or _CLOUD_PRICES).model_copy(update=overrides)
+        is_free = pool.backend not in CLOUDS and not overrides
+        return (pool.prices or (_OWN_PRICES if is_free else _CLOUD_PRICES)).model_copy(update=overrides)
 
     def trace_name(self, pool_name: str) -> str:
         traces = self.options.traces
@@ -122,7 +141,7 @@ class Comparison:
             else:
                 trace = synthetic_trace(pool.node_limit, options.seed + run_index + number * _SEEDS_PER_POOL)
             # The user's own machines keep their place in a job's list unless they have prices.
-            prices = self.prices[name] if _is_rented(pool) else pool.prices
+            prices = pool.prices if self.prices[name] == _OWN_PRICES else self.prices[name]
             sites[name] = Site(pool.model_copy(update={"prices": prices}), trace.starting_at(options.start))
         return sites
 
@@ -162,24 +181,35 @@ def _is_rented(pool: PoolSpec) -> bool:
 
 
 def _choose_pools(manifests: Manifests, chosen: str | None) -> dict[str, PoolSpec]:
-    """The pools to simulate: `chosen`, or else the longest list of pools that a job names.
-
-    Only lists with a cloud pool or spot nodes count, and the longest must contain all the others.
-    """
-    job_by_pools = {tuple(job.pool_names): name for name, job in manifests.jobs.items()}
-    named = {name for pool_names in job_by_pools for name in pool_names}
+    """The pools to simulate: `chosen`, or else those of the jobs that rent nodes, and of the jobs linked to them."""
+    named = {name for job in manifests.jobs.values() for name in job.pool_names}
     rented = [name for name, pool in manifests.pools.items() if name in named and _is_rented(pool)]
-    if chosen and chosen in rented:
+    if not rented:
+        raise click.ClickException(
+            "the files need an Azure or Google ElasticPool, or one with spot pods, and an ArrayJob that names it"
+        )
+    if chosen in rented:
         return {chosen: manifests.pools[chosen]}
-    job_by_pools = {pool_names: job for pool_names, job in job_by_pools.items() if set(pool_names).intersection(rented)}
-    longest = max(job_by_pools, key=len, default=())
-    if chosen is None and longest and all(set(pool_names) <= set(longest) for pool_names in job_by_pools):
-        if missing := [name for name in longest if name not in manifests.pools]:
-            raise click.ClickException(f"job {job_by_pools[longest]} names pool {missing[0]}; add that to the files")
-        return {name: manifests.pools[name] for name in longest}
-    if rented:
+    if chosen:
         raise click.ClickException(f"choose one of {', '.join(rented)} with --pool")
-    raise click.ClickException("the files need an Azure or Google ElasticPool, and an ArrayJob that names it")
+    jobs = _linked_jobs(manifests.jobs, rented)
+    pools = {}
+    # The longest list goes first, since it sets the order of the report.
+    for job_name in sorted(jobs, key=lambda name: -len(jobs[name].pool_names)):
+        for name in jobs[job_name].pool_names:
+            if name not in manifests.pools:
+                raise click.ClickException(f"job {job_name} names pool {name}; add that to the files")
+            pools[name] = manifests.pools[name]
+    return pools
+
+
+def _linked_jobs(jobs: Mapping[str, JobSpec], pools: Collection[str]) -> dict[str, JobSpec]:
+    """The jobs that name one of the pools, and those that a chain of `after` links to them, in either direction."""
+    links = [{name, each.job} for name, job in jobs.items() for each in job.after if each.job in jobs]
+    found = {name for name, job in jobs.items() if set(job.pool_names).intersection(pools)}
+    while more := {name for link in links if link & found for name in link} - found:
+        found |= more
+    return {name: job for name, job in jobs.items() if name in found}
 
 
 def _read_each(

@@ -279,8 +279,9 @@ class JobAccount:
         else:
             charges.dedicated_seconds += node_seconds
         if spec.prices:
-            amount = node_seconds * spec.prices.of_node(on_spot) / _HOUR
-            saving = node_seconds * spec.prices.of_node(spot=False) / _HOUR - amount
+            time = NodeTime.of(node_seconds, on_spot)
+            amount = cost_of(spec, time)
+            saving = saving_of(spec, time)
             self._usage.in_pool(pool.name).saving += saving
             charges.saving += saving
             charges.amount += amount

@@ -17,9 +17,6 @@ from poolkeeper.clock import Clock
 from poolkeeper.simulation.scenario import START, Assumptions, Report
 from poolkeeper.simulation.trace import Trace
 
-# The service acts by itself this often: Azure samples and resizes, and Google makes and ends VMs.
-TICK = 30.0
-
 
 class Try(NamedTuple):
     """Identifies one attempt at one task of a job."""

@@ -17,19 +17,21 @@ from poolkeeper.clock import Clock
 from poolkeeper.controller.cluster import Data, Ref
 from poolkeeper.controller.manager import Manager
 from poolkeeper.controller.status_timer import WriteLimits
+from poolkeeper.controller.tracked_job import TrackedJob
 from poolkeeper.controller.tracked_pool import TrackedPool
 from poolkeeper.jobs.pool import Billing
+from poolkeeper.planning.fallback import Timer
 from poolkeeper.planning.pace import Pace
 from poolkeeper.planning.packing import Packing
 from poolkeeper.settings import Settings
 from poolkeeper.simulation import manifests
 from poolkeeper.simulation.azure import AzureCloud
-from poolkeeper.simulation.cloud import TICK, Cloud
+from poolkeeper.simulation.cloud import Cloud
 from poolkeeper.simulation.cluster import MemoryCluster
 from poolkeeper.simulation.google import GoogleCloud
 from poolkeeper.simulation.own_machines import BilledByTry, OwnMachines
 from poolkeeper.simulation.providers import ProviderByPool
-from poolkeeper.simulation.scenario import Assumptions, Moment, Report, Scenario, Site, Workload
+from poolkeeper.simulation.scenario import TICK, Assumptions, Moment, Report, Scenario, Site, Workload
 from poolkeeper.simulation.tasks import PoolScript, ScenarioTasks
 from poolkeeper.simulation.virtual_time import VirtualClock, run_on_virtual_time
 
@@ -39,6 +41,8 @@ _MODELS: dict[Billing, Callable[..., Cloud]] = {Billing.SHARED_NODES: AzureCloud
 PATIENCE = 7 * 86400
 # Nodes that outstay the work and the pool's `scaleDownAfter` are paid for, up to this long.
 _MAX_SECONDS_AFTER_WORK = 3600
+# A job at its cap has stopped for good if it has asked for no node for this long.
+_SECONDS_AT_CAP = 600
 # Nobody watches the counts in a status, so they are written seldom.
 _STATUS_SPACING = 3600
 # No poll is skipped for this long, since a delay of a minute or two would show in a shorter run.
@@ -70,6 +74,7 @@ class _OperatorRunner:
         }
         self._jobs: dict[str, Ref] = {}
         self._upstreams: dict[str, list[str]] = {}
+        self._blocked = Timer()
         self._cluster.watch(self._manager)
 
     def submit(self, job: Workload) -> str:
@@ -89,16 +94,20 @@ class _OperatorRunner:
                 self._last_polled[name] = state
                 self._manager.wake_pool(_NAMESPACE, name)
 
-    def is_idle(self) -> bool:
+    def is_idle(self, seconds: float) -> bool:
         """Whether every job has ended, or waits at its cap, or waits for a job that does."""
-        return all(self._is_blocked(name) or self._has_ended(job) for name, job in self._jobs.items())
+        unended = [name for name, job in self._jobs.items() if not self._has_ended(job)]
+        are_blocked = bool(unended) and all(map(self._is_blocked, unended))
+        return self._blocked.held(are_blocked, _SECONDS_AT_CAP, seconds) or not unended
 
     def _has_ended(self, job: Ref) -> bool:
         return "completionTime" in self._cluster.objects[job].get("status", {})
 
     def _is_blocked(self, name: str) -> bool:
         tracked = self._manager.known.get(self._jobs[name].uid)
-        admitted = tracked.conditions.get(ConditionType.ADMITTED) if tracked else None
+        if not isinstance(tracked, TrackedJob) or tracked.job is None or tracked.job.submitted:
+            return False
+        admitted = tracked.conditions.get(ConditionType.ADMITTED)
         reason = admitted.reason if admitted else None
         if reason == Reason.WAITING_FOR_UPSTREAM:
             return any(map(self._is_blocked, self._upstreams[name]))
@@ -144,7 +153,7 @@ class _FormulaRunner:
     def wake_pools(self, seconds: float) -> None:
         pass
 
-    def is_idle(self) -> bool:
+    def is_idle(self, seconds: float) -> bool:
         return not self._work.unfinished
 
     def moment(self, name: str, seconds: float, available: int) -> Moment:
@@ -222,7 +231,7 @@ async def _run(scenario: Scenario) -> Report:
             since_last_success = clock.now() - work.last_success
             if since_last_success > patience:
                 break
-            if not arrivals and runner.is_idle():
+            if not arrivals and runner.is_idle(seconds):
                 billed = sum(vm.billed_since is not None for cloud in clouds.values() for vm in cloud.vms)
                 if billed <= min_nodes or since_last_success > longest_idle:
                     break

@@ -14,6 +14,8 @@ from poolkeeper.simulation.trace import Trace
 
 # A Monday at midnight UTC, for formulas that read the time.
 START = 1_799_020_800.0
+# A cloud acts by itself this often: Azure samples and resizes, and Google makes and ends VMs.
+TICK = 30.0
 # After three minutes without a poll, the account would take the pause for an outage.
 _QUIET_POLL = 120.0
 # A slot can idle for a poll between two tasks. With tasks shorter than this, the length of a poll shows in the result.
@@ -62,7 +64,7 @@ class Scenario:
     # Azure: this formula scales the one pool, with no operator to look after it.
     formula: str | None = None
     # The seconds between the operator's polls. They are longer than a real operator's, since passes take most of a run.
-    poll: float = 30
+    poll: float = TICK
     # If set, a pool whose nodes and slots stay as they are is polled only this often.
     quiet_poll: float = 0
 
