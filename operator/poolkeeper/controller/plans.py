@@ -214,8 +214,9 @@ def _apply(tracked: TrackedJob, job: Job, plan: JobPlan, published: Mapping[str,
     """Give the job its plan. Returns the names of the pools in which the job's slots change."""
     if plan.budget:
         job.set_funds(plan.budget.funds, plan.budget.task_costs)
-        is_blocked = _is_blocked_by_cap(job, plan.budget, tracked.blocking_cap)
-        tracked.blocking_cap = job.cap if is_blocked else None
+        cap_and_progress = (job.cap, len(job.ledger.succeeded))
+        is_blocked = _is_blocked_by_cap(job, plan.budget, was_blocked=tracked.blocked_at == cap_and_progress)
+        tracked.blocked_at = cap_and_progress if is_blocked else None
         tracked.planned_cap_wait = _why_cap_blocks(job, plan.budget) if is_blocked else None
     changed = []
     if plan.slots:
@@ -243,16 +244,15 @@ def _usable_pools(job: Job, budget: JobBudget) -> list[JobPoolState]:
     return [state for state in job.pool_states.values() if state.name in budget.task_costs and not state.blocking_cause]
 
 
-def _is_blocked_by_cap(job: Job, budget: JobBudget, blocking_cap: float | None) -> bool:
-    """`blocking_cap` is the cap that blocked the job in the last plan, if one did."""
+def _is_blocked_by_cap(job: Job, budget: JobBudget, was_blocked: bool) -> bool:
+    """`was_blocked` says that the same cap blocked the job in the last plan, and that no task has succeeded since."""
     usable = _usable_pools(job, budget)
     if job.running or not (job.ready or job.submitted) or not usable:
         return False
     if not job.submitted and all(job.funds.tasks_at(pool_state.task_cost) < 1 for pool_state in usable):
         return True
     # With WhenShort, a job that can't pay for dedicated nodes asks for spot again and again. It is still waiting.
-    has_same_cap = blocking_cap is not None and job.cap == blocking_cap
-    return has_same_cap and any(state.pool and state.pool.spec.spot.fallback == "WhenShort" for state in usable)
+    return was_blocked and any(state.pool and state.pool.spec.spot.fallback == "WhenShort" for state in usable)
 
 
 def _why_cap_blocks(job: Job, budget: JobBudget) -> Cause | None:

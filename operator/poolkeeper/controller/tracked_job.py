@@ -112,9 +112,9 @@ class TrackedJob(Tracked):
         self.problem: Cause | None = None
         # Says which upstream job the tasks wait for, if any wait.
         self.upstream_wait: Cause | None = None
-        # Set if the last plan found the job waiting at its cap: why it waits, and what the cap was.
+        # Set if the last plan found the job waiting at its cap: why it waits, and its cap and its successes then.
         self.planned_cap_wait: Cause | None = None
-        self.blocking_cap: float | None = None
+        self.blocked_at: tuple[float | None, int] | None = None
         # Why the job would be waiting in each pool, by the pool's name.
         self._waits: dict[str, Cause] = {}
         # Where the job's output is in each pool.

@@ -143,9 +143,8 @@ class SlotDivider:
                 in_use[name] = _slots_in_use(self._sources[name][0].view, tasks)
         # Slots that stay empty come on top, or their pool would take the place of one that has tasks to start.
         empty = sum(self._empty_slots_in(name, in_use[name]) for name in self._sources)
-        max_running = sum(in_use.values()) + empty + len(snapshot.ready)
-        if snapshot.slots < snapshot.unfinished:
-            max_running = min(max_running, snapshot.slots)
+        limit = snapshot.slots if snapshot.slots < snapshot.unfinished else snapshot.max_running
+        max_running = int(min(limit, sum(in_use.values()) + empty + len(snapshot.ready)))
         # Tasks in pools that can't be used any more still count against `max_running`.
         stranded = sum(slots for name, slots in in_use.items() if name not in self._sources)
         for source in sources:
