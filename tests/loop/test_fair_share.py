@@ -8,15 +8,17 @@ from datetime import datetime
 
 import pytest
 
+from poolkeeper.planning.pace import Pace
 from poolkeeper.simulation.cloud import TryOutcome
 from poolkeeper.simulation.trace import Trace
 from tests.support.random_lab import on_spot
-from tests.support.rig import Rig, all_backends, clouds, on_virtual_time
+from tests.support.rig import SLOW_POLLS, Rig, all_backends, clouds, on_virtual_time
 
 HOUR = 3600
 BOOT = 120
 # docs/benchmarks.md has the figures for 16.
 HOURS = int(os.environ.get("SHARE_HOURS", "6"))
+PACE = Pace() if "SHARE_HOURS" in os.environ else SLOW_POLLS
 # The cores and the mean seconds of three owners' tasks.
 SHAPES = {"user-a": (1, 600), "user-b": (2, 1800), "user-c": (4, 1200)}
 
@@ -50,7 +52,7 @@ def shares(used):
 
 
 async def three_owners(backend, has_owners, hours, **fields):
-    async with Rig(backend) as rig:
+    async with Rig(backend, pace=PACE) as rig:
         lab = Lab(rig)
         pools = fields.get("pools", ["pool"])
         for name in pools:
@@ -80,7 +82,7 @@ async def test_three_owners_with_endless_work_get_equal_core_hours_and_waste_lit
 
 
 async def three_namespaces(backend, weights, capacity):
-    async with Rig(backend) as rig:
+    async with Rig(backend, pace=PACE) as rig:
         rig.cloud.vm_quota = 10
         lab = Lab(rig)
         for (namespace, weight), shape in zip(weights.items(), SHAPES.values(), strict=False):

@@ -33,6 +33,8 @@ POOL, JOB = names.POOL_KIND, names.JOB_KIND
 NAMESPACE = "default"
 SECRETS = ("azure-batch", "google-batch")
 PLENTY = Trace(300, (10_000,))
+# For tests of many hours of long tasks. They run faster with a third of the polls, and are no easier.
+SLOW_POLLS = Pace(poll=TICK)
 clouds = pytest.mark.parametrize("backend", ["azure", "google"])
 all_backends = pytest.mark.parametrize("backend", ["azure", "google", "kubernetes", "local"])
 
