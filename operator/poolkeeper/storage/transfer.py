@@ -136,8 +136,11 @@ class Transfer:
                 await self._waiting.join()
                 for worker in workers:
                     worker.cancel()
-        except* Problem as problems:
-            raise problems.exceptions[0] from None
+        # Not `except*`: Python 3.11.2, which Debian 12 has, wraps what that clause raises in a new group.
+        except ExceptionGroup as failures:
+            if all(isinstance(failure, Problem) for failure in failures.exceptions):
+                raise failures.exceptions[0] from None
+            raise
 
     async def _work(self, clashes: NameClashes) -> None:
         while True:
