@@ -62,8 +62,15 @@ def test_a_size_that_does_not_divide_evenly_buys_no_extra_node():
 
 
 def test_without_the_operator_it_holds_for_scale_down_after_and_then_drains():
-    assert targets(spec(), None, [0] * 10 + [9] + [0] * 4) == (9, 0)
-    assert targets(spec(), None, [9] + [0] * 14) == (0, 0)
+    assert targets(spec(), None, [0] * 10 + [9] + [0] * 4, spot=9) == (9, 0)
+    assert targets(spec(), None, [9] + [0] * 14, spot=9) == (0, 0)
+
+
+def test_recent_tasks_bring_back_no_node_that_has_gone_or_was_preempted():
+    recent = [0] * 10 + [9] + [0] * 4
+    assert targets(spec(), None, recent) == (0, 0)
+    assert targets(spec(), None, recent, spot=4) == (4, 0)
+    assert targets(spec(), None, recent, preempted=[4], spot=4) == (0, 0)
 
 
 def test_stepwise_demand_is_exact_until_it_lapses():

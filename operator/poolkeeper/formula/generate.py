@@ -98,24 +98,33 @@ def _tasks_per_node_without_advice(spec: PoolSpec, slots: int, advice: Advice | 
 
 def _demand(spec: PoolSpec, slots: int, advice: Advice | None) -> list[str]:
     lines = ["// Queued and running tasks, whoever submitted them.", f"tasks = {_newest('PendingTasks')};"]
-    recent = "tasks"
-    if spec.scale_down_after >= _SHORTEST_WINDOW:
-        recent = "recentTasks"
-        lines += [
-            f"window = TimeInterval_Second * {round(spec.scale_down_after)};",
-            f"recentTasks = $PendingTasks.GetSamplePercent(window) < {_MIN_SAMPLE_PERCENT} ? tasks"
-            f" : max(tasks, $PendingTasks.GetSample(window, {_MIN_SAMPLE_PERCENT}));",
-        ]
     lines += [
         f"tasksPerNode = {_tasks_per_node_without_advice(spec, slots, advice)};",
-        f"nodes = ceil({recent} / tasksPerNode);",
+        "nodes = ceil(tasks / tasksPerNode);",
     ]
+    if spec.scale_down_after >= _SHORTEST_WINDOW:
+        lines += _keep_idle_nodes(spec)
     if advice:
         lines += _advised_demand(spec, slots, advice)
     lines.append(f"nodes = max({spec.min_nodes}, min(nodes, {spec.node_limit}));")
     if advice and advice.most_nodes is not None:
         lines.append(f"nodes = fresh ? min(nodes, {advice.most_nodes}) : nodes;")
     return lines
+
+
+def _keep_idle_nodes(spec: PoolSpec) -> list[str]:
+    """The lines that raise `nodes` until scaleDownAfter has passed."""
+    present = "$CurrentDedicatedNodes"
+    if spec.on_spot:
+        present = f"$CurrentLowPriorityNodes - {_newest('PreemptedNodeCount')}"
+    return [
+        "// Recent tasks keep the nodes that are there, and bring none back.",
+        f"window = TimeInterval_Second * {round(spec.scale_down_after)};",
+        f"recentTasks = $PendingTasks.GetSamplePercent(window) < {_MIN_SAMPLE_PERCENT} ? 0"
+        f" : max(0, $PendingTasks.GetSample(window, {_MIN_SAMPLE_PERCENT}));",
+        f"present = {present};",
+        "nodes = max(nodes, min(present, ceil(recentTasks / tasksPerNode)));",
+    ]
 
 
 def _advised_demand(spec: PoolSpec, slots: int, advice: Advice) -> list[str]:
