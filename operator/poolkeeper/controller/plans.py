@@ -251,8 +251,15 @@ def _is_blocked_by_cap(job: Job, budget: JobBudget, was_blocked: bool) -> bool:
         return False
     if not job.submitted and all(job.funds.tasks_at(pool_state.task_cost) < 1 for pool_state in usable):
         return True
+    if budget.dearer_nodes.cost_to_finish is not None:
+        # A deadline may yet buy nodes that the cap does pay for.
+        return job.deadline is None or job.funds.dedicated_tasks < 1 or not _has_fallback(usable, "ForDeadlines")
     # With WhenShort, a job that can't pay for dedicated nodes asks for spot again and again. It is still waiting.
-    return was_blocked and any(state.pool and state.pool.spec.spot.fallback == "WhenShort" for state in usable)
+    return was_blocked and _has_fallback(usable, "WhenShort")
+
+
+def _has_fallback(pool_states: Iterable[JobPoolState], fallback: str) -> bool:
+    return any(state.pool and state.pool.spec.spot.fallback == fallback for state in pool_states)
 
 
 def _why_cap_blocks(job: Job, budget: JobBudget) -> Cause | None:
@@ -262,7 +269,10 @@ def _why_cap_blocks(job: Job, budget: JobBudget) -> Cause | None:
     spending = f"the job has spent {spent:.4g} of its maxCost of {job.spec.max_cost:g}"
     need = f"needs about {budget.cost_to_finish:.4g} more"
     cost_to_finish = budget.cost_to_finish
-    if spent + cost_to_finish <= (job.spec.max_cost or 0):
+    if (on_dearer_nodes := budget.dearer_nodes.cost_to_finish) is not None:
+        need += f" on its cheapest nodes, which are short, or {on_dearer_nodes:.4g} on dearer ones"
+        cost_to_finish = on_dearer_nodes
+    elif spent + cost_to_finish <= (job.spec.max_cost or 0):
         need += " on spot nodes, but it waits while its tasks could land on dedicated ones"
         task_cost = min(pool_state.task_cost for pool_state in _usable_pools(job, budget))
         cost_to_finish = max(cost_to_finish, (len(job.ready) + job.submitted) * task_cost)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from poolkeeper.jobs.funds import Funds
 from poolkeeper.jobs.pool import Billing
 from poolkeeper.jobs.snapshot import JobSnapshot
-from poolkeeper.planning import tuning
+from poolkeeper.planning import dearer_nodes, tuning
 from poolkeeper.planning.observation import least_on_dedicated, round_down, whole_nodes
 from poolkeeper.planning.pace import Pace
 from poolkeeper.planning.rates import PriceList, Rates
@@ -26,7 +26,7 @@ def review(job: QueuedJob, cap: float, queue: QueueSnapshot, price_source: Price
     snapshot = job.snapshot
     seconds = assumed_seconds(snapshot, queue.pace, now)
     rates = {
-        name: price_source.rates(state.pool, snapshot, seconds)
+        name: price_source.rates(state.pool, snapshot, seconds, job.memory.slots.get(name))
         for name, state in job.pools.items()
         if state.pool and state.pool.node.cpu
     }
@@ -125,7 +125,12 @@ def _budget(
         dedicated_tasks = max(dedicated_tasks, cheapest.per_node)
     slot_limit = frugal_slots if frugal_slots < pools_slots else math.inf
     funds = Funds(left, dedicated_tasks, unspent <= 0, falls_short, slot_limit)
-    return JobBudget(funds, {name: pool_rates.task for name, pool_rates in rates.items()}, to_finish, too_dear)
+    budget = JobBudget(funds, {name: pool_rates.task for name, pool_rates in rates.items()}, to_finish, too_dear)
+    if len(job.pools) == 1:
+        return budget
+    after_running = unspent - sum(_owed_for_running(job.pools[name], rates[name], seconds, now) for name in rates)
+    spare = for_unfinished - to_finish - snapshot.unfinished * _RESERVE_FOR_LOST_WORK * lowest_task_cost
+    return budget._replace(dearer_nodes=dearer_nodes.limit(job, rates, after_running, spare))
 
 
 def _dedicated_tasks(
@@ -189,9 +194,12 @@ def _owed_for_tasks(state: JobInPool, rates: Rates, seconds: float, now: float) 
     """Return what the tasks that the pool holds will cost, beyond what has been charged for them."""
     if not state.held:
         return 0.0
+    return (state.held - len(state.running)) * rates.task + _owed_for_running(state, rates, seconds, now)
+
+
+def _owed_for_running(state: JobInPool, rates: Rates, seconds: float, now: float) -> float:
     ages = (max(0.0, now - since) for since in state.running.values())
-    seconds_left = sum(max(seconds, tuning.OVERDUE_FACTOR * age) - age for age in ages)
-    return (state.held - len(state.running)) * rates.task + seconds_left * rates.second
+    return rates.second * sum(max(seconds, tuning.OVERDUE_FACTOR * age) - age for age in ages)
 
 
 def _work_done(

@@ -58,7 +58,11 @@ class _Planner:
             job_plan.sample_slots = self._projections.sample_slots(job, job.deadline, pool_demands)
             job.memory.sample_slots = job_plan.sample_slots
         if len(job.pools) > 1:
+            slots_before = job.memory.slots
             job_plan.slots = self._several_pools.plan(position, job, snapshot, pool_demands, job_plan.budget)
+            if job.cap is not None and job.memory.slots != slots_before:
+                # A task's cost depends on the kind of node that it gets, and on how many tasks share the node.
+                job_plan.budget = cap.review(job, job.cap, self._queue, self._price_source, self._now)
             # A deadline buys nodes for the work ahead of it, but only where that helps.
             if job.deadline and job.memory.projection and job.memory.projection.demand.nodes:
                 pool_demands = self._earlier.pools_within_reach(snapshot, job.deadline, pool_demands, self._now)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from poolkeeper.jobs import cost
 from poolkeeper.jobs.cost import NodeTime
 from poolkeeper.jobs.pool import Billing, Pool
-from poolkeeper.jobs.snapshot import JobSnapshot
+from poolkeeper.jobs.snapshot import JobSnapshot, PlannedSlots
 from poolkeeper.planning.pace import Pace
 from poolkeeper.planning.packing import Packing, average_per_node
 from poolkeeper.planning.snapshot import PoolCapacity
@@ -29,6 +29,9 @@ class Rates(NamedTuple):
     # The boot and the idle time of a dedicated node, and of one of the cheapest.
     dedicated_overhead: float
     cheapest_overhead: float
+    # What such nodes cost while a task runs. Where jobs pay by the try, these are for one task's share.
+    dedicated_round: float
+    cheapest_round: float
 
     def on_cheapest_nodes(self) -> "Rates":
         share = self.cheapest_task / self.task if self.task else 1.0
@@ -52,7 +55,10 @@ class PriceList:
         self._capacities = capacities
         self._by_pool: dict[str, _NodePrices] = {}
 
-    def rates(self, pool: Pool, snapshot: JobSnapshot, task_seconds: float) -> Rates:
+    def rates(
+        self, pool: Pool, snapshot: JobSnapshot, task_seconds: float, planned: PlannedSlots | None = None
+    ) -> Rates:
+        """`planned` has the slots that a job with several pools was last given in this one."""
         if pool.name not in self._by_pool:
             self._by_pool[pool.name] = _node_prices(pool, self._capacities.get(pool.name))
         prices = self._by_pool[pool.name]
@@ -61,31 +67,38 @@ class PriceList:
         billing = pool.traits.billing
         boot_seconds = 0.0
         idle_seconds = 0.0
+        paid_share = 1.0
         if billing is Billing.TRIES:
-            share = cost.share_of_node(request, pool.node)
+            share = next_share = paid_share = cost.share_of_node(request, pool.node)
         else:
             # The job also pays for the part of a node that its tasks can't fill.
             per_node = int(max(1, min(per_node, snapshot.max_running)))
             is_limited = snapshot.max_running < min(snapshot.unfinished, pool.spec.node_limit * per_node)
-            share = 1 / (average_per_node(per_node, snapshot.max_running) if is_limited else per_node)
+            share = next_share = 1 / (average_per_node(per_node, snapshot.max_running) if is_limited else per_node)
+            if planned and planned.total and snapshot.max_running < snapshot.unfinished:
+                next_share = 1 / average_per_node(per_node, planned.total)
             boot_seconds = self._pace.boot_in(pool.status)
-        node_seconds = share * task_seconds
-        with_wave_boots = node_seconds
+        with_wave_boots = share * task_seconds
         if billing is Billing.OWN_NODES:
             # Over the whole job, each task bears a part of its wave's boot.
             with_wave_boots += share * boot_seconds * min(1.0, 2 * task_seconds / self._pace.wave)
         elif billing is Billing.SHARED_NODES:
             idle_seconds = pool.spec.scale_down_after + self._pace.reaction
+        expected = prices.expected
+        if planned and planned.dedicated and pool.spec.spot.fallback == "WhenShort":
+            expected = max(expected, prices.dedicated)
         return Rates(
-            task=prices.expected * node_seconds,
+            task=expected * next_share * task_seconds,
             cheapest_task=prices.cheapest * with_wave_boots,
             dedicated_task=prices.dedicated * with_wave_boots,
-            second=prices.expected * share,
-            boot=prices.expected * boot_seconds,
-            idle=prices.expected * idle_seconds,
+            second=expected * next_share,
+            boot=expected * boot_seconds,
+            idle=expected * idle_seconds,
             per_node=per_node,
             dedicated_overhead=prices.dedicated * (boot_seconds + idle_seconds),
             cheapest_overhead=prices.cheapest * (boot_seconds + idle_seconds),
+            dedicated_round=prices.dedicated * paid_share * task_seconds,
+            cheapest_round=prices.cheapest * paid_share * task_seconds,
         )
 
 

@@ -11,7 +11,7 @@ from poolkeeper.planning.observation import round_down, whole_nodes
 from poolkeeper.planning.pace import Pace
 from poolkeeper.planning.projections import Projections
 from poolkeeper.planning.slot_divider import SlotDivider
-from poolkeeper.planning.slot_sources import NodesOfOthers, pool_view
+from poolkeeper.planning.slot_sources import NodesOfOthers, PoolView, pool_view
 from poolkeeper.planning.snapshot import JobBudget, QueuedJob
 
 _NO_SLOTS = PlannedSlots()
@@ -59,6 +59,8 @@ class SeveralPoolsPlanner:
             memory.slots = divider.divide(
                 within_share, job.usage_by_pool, job.deadline is not None, held, demand, self._now
             )
+            if budget:
+                memory.slots = _with_affordable_rounds(memory.slots, budget)
         for in_pool in pool_demands:
             totals = in_pool.totals
             working = divider.working_in(in_pool.pool_name)
@@ -97,9 +99,7 @@ class SeveralPoolsPlanner:
             )
             is_held_up = state.is_held_up or capacity.has_unhealthy_nodes
             view = pool_view(capacity.pool, capacity.seen, snapshot, len(state.running), others, is_held_up)
-            if budget and name in budget.too_dear:
-                view = view._replace(is_too_dear=True)
-            divider.observe(name, view, state.held)
+            divider.observe(name, _within_cap(view, budget) if budget else view, state.held)
 
     def _demand_across_pools(
         self,
@@ -150,6 +150,27 @@ class SeveralPoolsPlanner:
         spot = max(demand.spot, limits.nodes - limits.dedicated)
         needs_every_node = demand.needs_every_node or later.needs_every_node
         return Demand(max(0, whole_nodes(slots - working)), spot, needs_every_node, affordable)
+
+
+def _within_cap(view: PoolView, budget: JobBudget) -> PoolView:
+    name = view.pool.name
+    if name in budget.too_dear:
+        view = view._replace(is_too_dear=True)
+    if on_spot := budget.dearer_nodes.limits.get((name, True)):
+        view = view._replace(max_spot=on_spot.slots)
+    if on_dedicated := budget.dearer_nodes.limits.get((name, False)):
+        view = view._replace(max_dedicated=on_dedicated.slots)
+    return view
+
+
+def _with_affordable_rounds(slots: Mapping[str, PlannedSlots], budget: JobBudget) -> dict[str, PlannedSlots]:
+    """A wave queues several tasks for each slot, so a limit on the slots is not enough."""
+    limited = dict(slots)
+    for (name, is_spot), limit in budget.dearer_nodes.limits.items():
+        planned = limited[name]
+        if planned.spot if is_spot else planned.dedicated:
+            limited[name] = planned._replace(rounds=min(planned.rounds, max(1, limit.rounds)))
+    return limited
 
 
 def _can_pay_in(name: str, job: QueuedJob, budget: JobBudget) -> bool:

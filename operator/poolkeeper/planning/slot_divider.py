@@ -124,6 +124,12 @@ class SlotDivider:
     def is_short(self, name: str) -> bool:
         return name in self._sources and self._sources[name][0].ceiling is not None
 
+    def has_room_in(self, name: str) -> bool:
+        """Whether the pool gives the job what it asks for, and earlier jobs leave it some slots."""
+        if name not in self._sources:
+            return name in self._not_yet_seen
+        return not self.is_short(name) and self._sources[name][0].view.room > 0
+
     def divide(
         self,
         snapshot: JobSnapshot,

@@ -53,6 +53,9 @@ class PoolView(NamedTuple):
     needed_later: float
     # The job's cap goes further on the dedicated nodes of its other pools.
     is_too_dear: bool = False
+    # The most slots that the job's cap pays for.
+    max_spot: float = math.inf
+    max_dedicated: float = math.inf
 
 
 class NodesOfOthers(NamedTuple):
@@ -157,9 +160,12 @@ class SlotSource:
     @property
     def size(self) -> int:
         view = self.view
+        supply = self.supply
+        paid_for = max(supply.busy, view.max_spot if self.is_spot else view.max_dedicated)
+        size = int(min(view.size, supply.ahead + paid_for))
         if self.is_spot:
-            return view.size
-        return 0 if view.is_too_dear else min(view.size, view.pool.spec.dedicated_limit * view.per_node)
+            return size
+        return 0 if view.is_too_dear else min(size, view.pool.spec.dedicated_limit * view.per_node)
 
     @property
     def room(self) -> int:

@@ -84,6 +84,22 @@ class QueueSnapshot(NamedTuple):
     use_by_owner: Mapping[int, float] = {}
 
 
+class SlotLimit(NamedTuple):
+    """The slots that a cap pays for, and how many tasks each of them may run."""
+
+    slots: int
+    rounds: int
+
+
+class DearerNodes(NamedTuple):
+    """What a job's cap allows on the nodes that cost more than its cheapest ones."""
+
+    # By the pool's name, and whether the nodes are spot. Nodes without an entry have no limit.
+    limits: Mapping[tuple[str, bool], SlotLimit] = {}
+    # What the rest of the job costs on them. Set only if the cap can't pay for one, and all cheaper nodes are short.
+    cost_to_finish: float | None = None
+
+
 class JobBudget(NamedTuple):
     """The planner's account of what a job's `maxCost` still allows."""
 
@@ -94,6 +110,7 @@ class JobBudget(NamedTuple):
     cost_to_finish: float
     # The pools whose dedicated nodes the job does without. `funds.dedicated_tasks` is for the other pools.
     too_dear: Collection[str] = ()
+    dearer_nodes: DearerNodes = DearerNodes()
 
 
 @dataclass(slots=True)

@@ -1,0 +1,120 @@
+"""A cap holds where a job's pools, or a pool's kinds of nodes, differ in price."""
+
+import asyncio
+import re
+
+import pytest
+
+from poolkeeper.simulation.cloud import TryOutcome
+from poolkeeper.simulation.trace import Trace
+from tests.loop.test_cost import billing_rig
+from tests.support.bills import HOUR, PRICES
+from tests.support.priced_rig import MINUTE, NO_SPOT, PLENTY, PricedRig
+from tests.support.rig import clouds, on_virtual_time
+
+CHEAP = {"spot": 2, "dedicated": 4}
+DEAR = {"spot": 8, "dedicated": 24}
+
+
+def cost(rig, job):
+    return rig.status(job).get("usage", {}).get("cost", 0)
+
+
+def add_cheap_and_dear_pool(rig):
+    return [rig.pool("a", maxNodes=1, prices=CHEAP), rig.pool("b", maxNodes=1, prices=DEAR)]
+
+
+@pytest.mark.parametrize("is_operator_down", [False, True])
+@on_virtual_time
+async def test_a_long_scale_down_after_brings_back_no_node_that_has_gone(is_operator_down):
+    async with billing_rig("azure") as rig:
+        rig.tasks.fate = lambda _: TryOutcome(10 * MINUTE)
+        for name in "ab":
+            rig.pool(name, maxNodes=4, prices=PRICES, scaling={"scaleDownAfter": "2h"})
+        job = rig.job(pools=["a", "b"], count=16, expectedTaskDuration="10m")
+        await rig.succeeded(job)
+        await rig.until(lambda: not rig.cloud.vms)
+        bill = rig.cloud.bill
+        if is_operator_down:
+            await rig.kill()
+        await asyncio.sleep(3 * HOUR)
+        assert rig.cloud.bill == bill
+
+
+@clouds
+@pytest.mark.parametrize("parallelism", [5, 8])
+@pytest.mark.parametrize(("count", "cap"), [(10, 4.5), (24, 9), (24, 13), (24, 17)])
+@on_virtual_time
+async def test_a_dearer_pool_gets_only_the_money_that_the_cheaper_one_leaves(backend, parallelism, count, cap):
+    async with PricedRig(backend, PLENTY) as rig:
+        add_cheap_and_dear_pool(rig)
+        job = rig.submit("job", "ab", count, 30, cpu=1, parallelism=parallelism, maxCost=cap)
+        await rig.succeeded(job, 5 * HOUR)
+        await rig.until(lambda: not rig.cloud.vms)
+        assert cost(rig, job) <= cap
+        assert len(rig.tasks.runs) == count
+
+
+@clouds
+@on_virtual_time
+async def test_a_cap_with_money_to_spare_uses_the_dearer_pool_too(backend):
+    async with PricedRig(backend, PLENTY) as rig:
+        add_cheap_and_dear_pool(rig)
+        job = rig.submit("job", "ab", 24, 30, cpu=1, maxCost=22)
+        await rig.succeeded(job, 2 * HOUR)
+
+
+@clouds
+@on_virtual_time
+async def test_the_cap_that_the_message_suggests_is_enough(backend):
+    async with PricedRig(backend, PLENTY) as rig:
+        add_cheap_and_dear_pool(rig)
+        job = rig.submit("job", "ab", 24, 30, cpu=1, parallelism=5, maxCost=2)
+        await rig.shows(job, "Admitted", "MaxCostReached")
+        rig.edit(job, maxCost=int(re.search(r"--max-cost (\d+)", rig.condition(job, "Admitted")["message"])[1]))
+        await rig.succeeded(job, 5 * HOUR)
+
+
+@clouds
+@on_virtual_time
+async def test_a_cap_is_spent_in_the_dearer_pool_while_the_cheaper_one_is_short(backend):
+    async with PricedRig(backend, NO_SPOT) as rig:
+        rig.pool("a", maxNodes=1, prices=CHEAP)
+        rig.pool("b", maxNodes=1, prices=DEAR | {"dedicated": 8}, capacity="Dedicated")
+        job = rig.submit("job", "ab", 48, 30, cpu=1, maxCost=11)
+        await rig.shows(job, "Admitted", "MaxCostReached", patience=3 * HOUR)
+        await rig.until(lambda: not rig.cloud.vms)
+        assert rig.status(job)["succeeded"] == 8
+        assert cost(rig, job) <= 11
+
+
+@clouds
+@pytest.mark.parametrize("prices", [CHEAP, PRICES], ids=["cheaper spot", "equal spot"])
+@pytest.mark.parametrize("count", [1, 8])
+@on_virtual_time
+async def test_when_short_buys_no_node_that_the_cap_cannot_pay_for(backend, prices, count):
+    async with PricedRig(backend, Trace(HOUR, (0, 0, 9, 9, 9, 9))) as rig:
+        rig.pool("a", maxNodes=2, prices=prices)
+        rig.add_pools("b", 2, fallback="WhenShort")
+        job = rig.submit("job", "ab", count, 30, cpu=1, maxCost=6)
+        await asyncio.sleep(30 * MINUTE)
+        for _ in range(8):
+            assert rig.condition(job, "Admitted")["reason"] == "MaxCostReached"
+            await asyncio.sleep(10 * MINUTE)
+        assert rig.cloud.bill == 0
+        await rig.succeeded(job, 3 * HOUR)
+
+
+@clouds
+@on_virtual_time
+async def test_when_short_finishes_a_job_at_the_cap_that_the_message_suggests(backend):
+    async with PricedRig(backend, NO_SPOT) as rig:
+        rig.pool("a", maxNodes=2, prices=CHEAP)
+        rig.add_pools("b", 2, fallback="WhenShort")
+        job = rig.submit("job", "ab", 3, 30, cpu=1, parallelism=1, maxCost=10)
+        await rig.until(lambda: rig.status(job).get("succeeded"), patience=2 * HOUR)
+        await asyncio.sleep(HOUR)
+        assert cost(rig, job) <= 10
+        assert len(rig.tasks.runs) == 1
+        rig.edit(job, maxCost=int(re.search(r"--max-cost (\d+)", rig.condition(job, "Admitted")["message"])[1]))
+        await rig.succeeded(job, 3 * HOUR)
