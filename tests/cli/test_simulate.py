@@ -123,6 +123,7 @@ def test_real_task_times_are_read_as_saved(simulate, table):
         (["--task-times", "t"], {"t": "INDEX TIME"}, "no column named seconds"),
         (["--task-times", "t"], {"t": "index;seconds\n0;1,5"}, "row 2 has '1,5'"),
         (["--boot", "soon"], {}, "not a duration"),
+        (["--task-duration", "0s"], {}, "must be more than 0s"),
         (["--pool", "other"], {}, "choose one of overnight"),
         ([], {"manifest": MANIFEST.replace("resources: {cpu: 8}", "resources: {cpu: 9}")}, "can never fit"),
         ([], {"manifest": MANIFEST.replace("pool: overnight", "pool: typo")}, "an ArrayJob that names it"),
@@ -184,6 +185,25 @@ def test_jobs_that_are_paired_by_each_task_need_as_many_tasks(simulate):
 def test_tasks_that_would_time_out_get_a_warning(simulate):
     result = on_plenty_of_spot(simulate, cloud_pool(), array_job(taskTimeout="10m"))
     assert "The taskTimeout of job job would end 2 of its tasks" in result.stderr
+
+
+def test_a_task_that_only_timed_out_counts_with_the_time_that_it_ran(simulate):
+    table = "index,outcome,seconds\n0,Timeout,9000\n0,Succeeded,60\n1,Timeout,7200\n"
+    result = simulate("--json", "--task-times", "t", manifest=MANIFEST.replace("count: 32", "count: 2"), t=table)
+    assert runs(result)["Dedicated"]["finishSeconds"] == 7440
+    assert "1 task timed out" in result.stderr
+
+
+def test_a_job_that_was_cancelled_in_part_and_rerun_is_simulated_whole(simulate):
+    saved = array_job(cancelIndexes="1", rerun=2, rerunOptions={"rerun": 2, "indexes": "0"})
+    assert runs(on_plenty_of_spot(simulate, cloud_pool(), saved)) == runs(
+        on_plenty_of_spot(simulate, cloud_pool(), array_job())
+    )
+
+
+def test_the_report_says_that_its_first_row_has_no_cap(simulate):
+    assert "ignores maxCost" in simulate(manifest=manifest_of(cloud_pool(), array_job(maxCost=50))).stdout
+    assert "maxCost" not in simulate(manifest=manifest_of(cloud_pool(), array_job())).stdout
 
 
 def test_spot_pods_without_prices_are_free(simulate):

@@ -12,6 +12,7 @@ import click
 from poolkeeper.api.job import JobSpec
 from poolkeeper.api.pool import PoolSpec, Prices
 from poolkeeper.cli.manifests import Manifests, read_text
+from poolkeeper.cli.text import plural
 from poolkeeper.formula import FormulaError, check
 from poolkeeper.jobs.sheets import SheetOptions, read_sheet, refuse_ambiguity
 from poolkeeper.simulation.run import CLOUDS, can_run
@@ -64,6 +65,8 @@ class Comparison:
         self._refuse_unequal_pairs()
         self._times = _read_each(options.task_times, "job", manifests.jobs, self._jobs, read_task_times)
         self._traces = _read_each(options.traces, "pool", manifests.pools, self.pools, parse_trace)
+        if options.task_duration == 0:
+            raise click.UsageError("--task-duration must be more than 0s")
         if self._times and options.task_duration:
             raise click.UsageError("choose --task-times or --task-duration")
         for name, trace in self._traces.items():
@@ -95,6 +98,11 @@ class Comparison:
                     raise click.ClickException(f"{counts}. EachTask needs as many in both")
 
     def _warn_of_timeouts(self) -> None:
+        for name, times in self._times.items():
+            if times.timed_out:
+                tasks = f"{times.timed_out} {plural('task', times.timed_out)}"
+                warning = f"In the task times for job {name}, {tasks} timed out"
+                click.echo(f"{warning}. Each counts with the time that it ran, so the estimate is too low.", err=True)
         for job in self.workloads(0):
             timeout = job.spec.task_timeout
             if timeout and (too_long := sum(seconds > timeout for seconds in job.task_seconds)):
@@ -121,7 +129,7 @@ class Comparison:
             seed = (options.seed + run_index, name)
             mean = options.task_duration or job.expected_task_duration or 1800
             if real_times := self._times.get(name):
-                times = resampled(real_times, count, seed)
+                times = resampled(real_times.seconds, count, seed)
             else:
                 times = task_times(count, mean, options.task_spread, seed)
             found.append(Workload(name, job, times))

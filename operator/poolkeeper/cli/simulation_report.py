@@ -166,6 +166,8 @@ def _assumptions_text(comparison: Comparison) -> str:
         f"{format_duration(sum(tasks) / len(tasks))} on {_traces_text(comparison)}.\n"
         f"Assumed: {times}; a node-hour at {', or '.join(rates)}."
     )
+    if any(job.spec.max_cost for job in workloads):
+        text += "\nThe row Dedicated is the whole job's cost for comparison, so it ignores maxCost."
     if len(names) > 1:
         text += "\nMoving data between regions is not priced."
     return text

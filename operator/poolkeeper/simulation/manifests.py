@@ -39,5 +39,7 @@ def job(workload: Workload, pool_names: Collection[str]) -> JobSpec:
     names = [name for name in workload.spec.pool_names if name in pool_names] or list(pool_names)
     tasks = {"count": len(workload.task_seconds), "items": None, "items_from": None, "matrix": None}
     plain: dict[str, object] = {"image": None, "env": [], "volumes": [], "task_timeout": None}
-    plain |= {"files": None, "outputs": None, "suspend": False, "cancel": None, "ttl_seconds_after_finished": None}
+    plain |= {"files": None, "outputs": None, "ttl_seconds_after_finished": None}
+    # A job that was saved from a cluster runs whole, as if it were new.
+    plain |= {"suspend": False, "cancel": None, "cancel_indexes": None, "rerun": 0, "rerun_options": None}
     return workload.spec.model_copy(update={"pool": None, "pools": names} | tasks | plain)

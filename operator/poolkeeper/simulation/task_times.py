@@ -4,12 +4,23 @@ import csv
 import io
 import math
 import random
+from typing import NamedTuple
+
+from poolkeeper.jobs.task_events import Outcome
 
 _DELIMITERS = ",;\t"
 
 
-def read_task_times(text: str) -> list[float]:
-    """Return the run times of the tries that succeeded, by index.
+class TaskTimes(NamedTuple):
+    """The run times of an earlier job's tasks, by index."""
+
+    seconds: list[float]
+    # How many of them only timed out, and so need longer than `seconds` says.
+    timed_out: int
+
+
+def read_task_times(text: str) -> TaskTimes:
+    """Return each task's run time: that of its try that succeeded, or else of one that timed out.
 
     Only the column `seconds` is required. Raises ValueError.
     """
@@ -25,22 +36,26 @@ def read_task_times(text: str) -> list[float]:
         header = [name.lower() for name in first_row]
     if "seconds" not in header:
         raise ValueError("it has no column named seconds; make it with: poolkeeper tasks JOB --csv")
-    times: dict[float, float] = {}
+    succeeded: dict[float, float] = {}
+    timed_out: dict[float, float] = {}
+    by_outcome: dict[str, dict[float, float]] = {Outcome.SUCCEEDED: succeeded, Outcome.TIMEOUT: timed_out}
     for number, row in numbered:
         if any(row[len(header) :]):
             raise ValueError(f"row {number} has more cells than the header")
         cells = dict(zip(header, row, strict=False))
-        if cells.get("outcome", "Succeeded") == "Succeeded" and cells.get("seconds"):
+        outcome = cells.get("outcome", Outcome.SUCCEEDED)
+        if outcome in by_outcome and cells.get("seconds"):
             # Without a column `index`, the rows keep their order.
             seconds = _number(cells["seconds"], number)
             index = _number(cells.get("index") or str(number), number)
-            times[index] = seconds
-    if not times:
+            by_outcome[outcome][index] = seconds
+    if not succeeded:
         raise ValueError(
             "no row has the seconds of a try that succeeded; "
             "once a task has succeeded, make it with: poolkeeper tasks JOB --csv"
         )
-    return [seconds for _, seconds in sorted(times.items())]
+    times = timed_out | succeeded
+    return TaskTimes([times[index] for index in sorted(times)], len(times) - len(succeeded))
 
 
 def _number(cell: str, row: int) -> float:
