@@ -65,6 +65,19 @@ async def test_a_cap_with_money_to_spare_uses_the_dearer_pool_too(backend):
 
 
 @clouds
+@pytest.mark.parametrize("pools", ["a", "ab"])
+@pytest.mark.parametrize(("count", "cap"), [(1, 2.2), (2, 2.9), (5, 5.5)])
+@on_virtual_time
+async def test_a_deadline_counts_the_slots_that_a_dedicated_node_leaves_empty(backend, pools, count, cap):
+    async with PricedRig(backend, Trace(HOUR, (0, 9, 9, 9, 9))) as rig:
+        rig.add_pools(pools, 2, prices={"spot": 2, "dedicated": 6})
+        job = rig.submit("job", pools, count, 30, cpu=1, finishWithin="1h", maxCost=cap)
+        await rig.succeeded(job, 4 * HOUR)
+        await rig.until(lambda: not rig.cloud.vms)
+        assert cost(rig, job) <= cap
+
+
+@clouds
 @on_virtual_time
 async def test_the_cap_that_the_message_suggests_is_enough(backend):
     async with PricedRig(backend, PLENTY) as rig:

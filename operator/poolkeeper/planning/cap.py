@@ -146,7 +146,8 @@ def _dedicated_tasks(
 
     def extra_cost(tasks: int) -> float:
         new_nodes = max(0, min(math.ceil(tasks / rates.per_node), max_nodes) - nodes_at_work)
-        cost = tasks * premium + new_nodes * rates.dedicated_overhead
+        unfilled = -tasks % rates.per_node if tasks > len(snapshot.running) else 0
+        cost = (tasks + unfilled) * premium + new_nodes * rates.dedicated_overhead
         if tasks < snapshot.unfinished:
             # The other tasks will need a spot node of their own.
             cost += rates.cheapest_overhead
