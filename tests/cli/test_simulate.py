@@ -187,11 +187,20 @@ def test_tasks_that_would_time_out_get_a_warning(simulate):
     assert "The taskTimeout of job job would end 2 of its tasks" in result.stderr
 
 
-def test_a_task_that_only_timed_out_counts_with_the_time_that_it_ran(simulate):
-    table = "index,outcome,seconds\n0,Timeout,9000\n0,Succeeded,60\n1,Timeout,7200\n"
+def test_a_task_whose_last_try_timed_out_counts_with_the_time_that_it_ran(simulate):
+    table = "index,outcome,seconds\n0,Timeout,9000\n0,Succeeded,60\n1,Succeeded,9\n1,Timeout,7200\n2,Error,5\n"
     result = simulate("--json", "--task-times", "t", manifest=MANIFEST.replace("count: 32", "count: 2"), t=table)
     assert runs(result)["Dedicated"]["finishSeconds"] == 7440
     assert "1 task timed out" in result.stderr
+    assert "leave out 1 task that never succeeded" in result.stderr
+
+
+@pytest.mark.parametrize("options", [(), ("--runs", "2")])
+def test_a_job_that_stops_at_its_cap_shows_no_saving(simulate, options):
+    manifest = manifest_of(cloud_pool(), array_job(count=20, maxCost=1))
+    lines = simulate("--trace", "t", *options, t=trace(2), manifest=manifest).stdout.splitlines()
+    (row,) = (line for line in lines if line.startswith("Never"))
+    assert "never" in row and "%" not in row
 
 
 def test_a_job_that_was_cancelled_in_part_and_rerun_is_simulated_whole(simulate):

@@ -77,7 +77,7 @@ class Comparison:
                 whose = f" of pool {name}" if len(self.pools) > 1 else ""
                 warning = f"The trace{whose} never offers more than {max(trace.nodes)} of {max_nodes} nodes"
                 click.echo(f"{warning}; see --scale-trace.", err=True)
-        self._warn_of_timeouts()
+        self._warn_of_task_times()
 
     def _leave_out_unknown_upstreams(self) -> None:
         for name, job in self._jobs.items():
@@ -97,8 +97,11 @@ class Comparison:
                     counts = f"job {name} has {self._counts[name]} tasks, but job {other} has {self._counts[other]}"
                     raise click.ClickException(f"{counts}. EachTask needs as many in both")
 
-    def _warn_of_timeouts(self) -> None:
+    def _warn_of_task_times(self) -> None:
         for name, times in self._times.items():
+            if times.left_out:
+                tasks = f"{times.left_out} {plural('task', times.left_out)}"
+                click.echo(f"The task times for job {name} leave out {tasks} that never succeeded.", err=True)
             if times.timed_out:
                 tasks = f"{times.timed_out} {plural('task', times.timed_out)}"
                 warning = f"In the task times for job {name}, {tasks} timed out"

@@ -84,7 +84,7 @@ def _cells_of_one_run(figures: Row, dedicated: Row) -> dict[str, str]:
         "FINISH": _time(figures["finishSeconds"]),
         "ON TIME": f"{figures['deadlinesMet']}/{figures['deadlines']}" if figures["deadlines"] else "-",
         "COST": f"{figures['cost']:.2f}",
-        "VS DEDICATED": _percentage(figures["cost"], dedicated["cost"]),
+        "VS DEDICATED": _percentage(figures["cost"], dedicated["cost"]) if figures["finishSeconds"] else "-",
         "PREEMPTIONS": str(figures["preemptions"]),
         "LOST WORK": f"{figures['lostTaskHours']:.1f}h",
     }
@@ -99,7 +99,7 @@ def _cells_of_runs(figures: Row, dedicated: Row) -> dict[str, str]:
         "LATEST": _time(max(ends)),
         "MEAN COST": f"{costs['mean']:.2f}",
         "RANGE": f"{costs['min']:.2f} to {costs['max']:.2f}",
-        "VS DEDICATED": _percentage(costs["mean"], dedicated["costs"]["mean"]),
+        "VS DEDICATED": _percentage(costs["mean"], dedicated["costs"]["mean"]) if max(ends) < math.inf else "-",
     }
 
 

@@ -17,10 +17,12 @@ class TaskTimes(NamedTuple):
     seconds: list[float]
     # How many of them only timed out, and so need longer than `seconds` says.
     timed_out: int
+    # How many tasks have no time here, since none of their tries succeeded or timed out.
+    left_out: int
 
 
 def read_task_times(text: str) -> TaskTimes:
-    """Return each task's run time: that of its try that succeeded, or else of one that timed out.
+    """Return each task's run time: that of its last try that succeeded or timed out.
 
     Only the column `seconds` is required. Raises ValueError.
     """
@@ -36,26 +38,26 @@ def read_task_times(text: str) -> TaskTimes:
         header = [name.lower() for name in first_row]
     if "seconds" not in header:
         raise ValueError("it has no column named seconds; make it with: poolkeeper tasks JOB --csv")
-    succeeded: dict[float, float] = {}
-    timed_out: dict[float, float] = {}
-    by_outcome: dict[str, dict[float, float]] = {Outcome.SUCCEEDED: succeeded, Outcome.TIMEOUT: timed_out}
+    tries: dict[float, tuple[str, float]] = {}
+    untimed: set[float] = set()
     for number, row in numbered:
         if any(row[len(header) :]):
             raise ValueError(f"row {number} has more cells than the header")
         cells = dict(zip(header, row, strict=False))
         outcome = cells.get("outcome", Outcome.SUCCEEDED)
-        if outcome in by_outcome and cells.get("seconds"):
-            # Without a column `index`, the rows keep their order.
-            seconds = _number(cells["seconds"], number)
-            index = _number(cells.get("index") or str(number), number)
-            by_outcome[outcome][index] = seconds
-    if not succeeded:
+        # Without a column `index`, the rows keep their order.
+        index = _number(cells.get("index") or str(number), number)
+        if outcome in (Outcome.SUCCEEDED, Outcome.TIMEOUT) and cells.get("seconds"):
+            tries[index] = (outcome, _number(cells["seconds"], number))
+        else:
+            untimed.add(index)
+    timed_out = sum(outcome == Outcome.TIMEOUT for outcome, _ in tries.values())
+    if timed_out == len(tries):
         raise ValueError(
             "no row has the seconds of a try that succeeded; "
             "once a task has succeeded, make it with: poolkeeper tasks JOB --csv"
         )
-    times = timed_out | succeeded
-    return TaskTimes([times[index] for index in sorted(times)], len(times) - len(succeeded))
+    return TaskTimes([seconds for _, (_, seconds) in sorted(tries.items())], timed_out, len(untimed - tries.keys()))
 
 
 def _number(cell: str, row: int) -> float:
