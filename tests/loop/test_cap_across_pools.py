@@ -14,10 +14,15 @@ from tests.support.rig import clouds, on_virtual_time
 
 CHEAP = {"spot": 2, "dedicated": 4}
 DEAR = {"spot": 8, "dedicated": 24}
+LONG_WAIT = {"scaleDownAfter": "2h"}
 
 
 def cost(rig, job):
     return rig.status(job).get("usage", {}).get("cost", 0)
+
+
+def suggested_cap(rig, job):
+    return int(re.search(r"--max-cost (\d+)", rig.condition(job, "Admitted")["message"])[1])
 
 
 def add_cheap_and_dear_pool(rig):
@@ -30,7 +35,7 @@ async def test_a_long_scale_down_after_brings_back_no_node_that_has_gone(is_oper
     async with billing_rig("azure") as rig:
         rig.tasks.fate = lambda _: TryOutcome(10 * MINUTE)
         for name in "ab":
-            rig.pool(name, maxNodes=4, prices=PRICES, scaling={"scaleDownAfter": "2h"})
+            rig.pool(name, maxNodes=4, prices=PRICES, scaling=LONG_WAIT)
         job = rig.job(pools=["a", "b"], count=16, expectedTaskDuration="10m")
         await rig.succeeded(job)
         await rig.until(lambda: not rig.cloud.vms)
@@ -84,7 +89,7 @@ async def test_the_cap_that_the_message_suggests_is_enough(backend):
         add_cheap_and_dear_pool(rig)
         job = rig.submit("job", "ab", 24, 30, cpu=1, parallelism=5, maxCost=2)
         await rig.shows(job, "Admitted", "MaxCostReached")
-        rig.edit(job, maxCost=int(re.search(r"--max-cost (\d+)", rig.condition(job, "Admitted")["message"])[1]))
+        rig.edit(job, maxCost=suggested_cap(rig, job))
         await rig.succeeded(job, 5 * HOUR)
 
 
@@ -129,5 +134,97 @@ async def test_when_short_finishes_a_job_at_the_cap_that_the_message_suggests(ba
         await asyncio.sleep(HOUR)
         assert cost(rig, job) <= 10
         assert len(rig.tasks.runs) == 1
-        rig.edit(job, maxCost=int(re.search(r"--max-cost (\d+)", rig.condition(job, "Admitted")["message"])[1]))
+        rig.edit(job, maxCost=suggested_cap(rig, job))
         await rig.succeeded(job, 3 * HOUR)
+
+
+@pytest.mark.parametrize("scaling", [{}, LONG_WAIT], ids=["usual wait", "long wait"])
+@pytest.mark.parametrize("cap", [4, 6, 8, 43])
+@on_virtual_time
+async def test_a_dearer_node_that_boots_is_kept_for_its_tasks(scaling, cap):
+    async with PricedRig("azure", PLENTY) as rig:
+        rig.pool("a", maxNodes=2, prices=CHEAP)
+        rig.pool("b", maxNodes=4, prices=DEAR, scaling=scaling)
+        job = rig.submit("job", "ab", 24, 10, cpu=1, maxCost=cap)
+        await rig.succeeded(job, HOUR)
+        assert rig.report.boots == len({run.vm for run in rig.tasks.runs})
+
+
+@clouds
+@pytest.mark.parametrize("is_other_job_ahead", [True, False])
+@on_virtual_time
+async def test_a_cheapest_pool_that_another_job_fills_is_waited_for(backend, is_other_job_ahead):
+    async with PricedRig(backend, PLENTY) as rig:
+        add_cheap_and_dear_pool(rig)
+        rig.submit("other", "a", 4, 60, cpu=1, priority=1 if is_other_job_ahead else -1)
+        await asyncio.sleep(5 * MINUTE)
+        job = rig.submit("job", "ab", 24, 30, cpu=1, maxCost=7.5)
+        await rig.succeeded(job, 6 * HOUR)
+
+
+@clouds
+@pytest.mark.parametrize("cap", [2.5, 11])
+@on_virtual_time
+async def test_a_job_whose_cheapest_pool_is_broken_says_what_the_other_one_costs(backend, cap):
+    async with PricedRig(backend, PLENTY) as rig:
+        rig.pool("a", maxNodes=1, prices=CHEAP, **{backend: {"credentialsSecret": "missing"}})
+        rig.pool("b", maxNodes=2, prices=DEAR)
+        job = rig.submit("job", "ab", 24, 30, cpu=1, maxCost=cap)
+        await asyncio.sleep(2 * HOUR)
+        assert rig.condition(job, "Admitted")["reason"] == "MaxCostReached"
+        rig.edit(job, maxCost=suggested_cap(rig, job))
+        await rig.succeeded(job, 3 * HOUR)
+
+
+@clouds
+@on_virtual_time
+async def test_the_cap_that_is_suggested_in_a_shortage_pays_for_the_dearer_pool(backend):
+    async with PricedRig(backend, NO_SPOT) as rig:
+        rig.pool("a", maxNodes=1, prices=CHEAP)
+        rig.pool("b", maxNodes=1, prices=DEAR | {"dedicated": 8}, capacity="Dedicated")
+        job = rig.submit("job", "ab", 24, 30, cpu=1, maxCost=5.4)
+        await asyncio.sleep(2 * HOUR)
+        rig.edit(job, maxCost=suggested_cap(rig, job))
+        await rig.succeeded(job, 5 * HOUR)
+
+
+@clouds
+@on_virtual_time
+async def test_tasks_that_queue_in_a_short_pool_do_not_tie_up_the_cap(backend):
+    async with PricedRig(backend, NO_SPOT) as rig:
+        rig.pool("a", maxNodes=1, prices=CHEAP)
+        rig.pool("b", maxNodes=3, prices={"spot": 3, "dedicated": 3}, capacity="Dedicated")
+        job = rig.submit("job", "ab", 24, 10, cpu=2, maxCost=3.7)
+        await asyncio.sleep(2 * HOUR)
+        assert rig.condition(job, "Admitted")["reason"] == "MaxCostReached"
+        assert 2.7 < cost(rig, job) <= 3.7
+
+
+@clouds
+@pytest.mark.parametrize("cap", [3.5, 4.5])
+@on_virtual_time
+async def test_when_short_keeps_no_money_from_a_pool_that_has_nodes(backend, cap):
+    async with PricedRig(backend, NO_SPOT) as rig:
+        rig.add_pools("a", 1, fallback="WhenShort", prices=CHEAP)
+        rig.pool("b", maxNodes=1, prices={"spot": 4, "dedicated": 4}, capacity="Dedicated")
+        job = rig.submit("job", "ab", 3, 30, cpu=1, maxCost=cap)
+        await rig.succeeded(job, 3 * HOUR)
+
+
+@on_virtual_time
+async def test_a_deadline_keeps_no_money_for_a_long_wait_on_dedicated_nodes():
+    async with PricedRig("azure", NO_SPOT) as rig:
+        spot = {"fallback": "ForDeadlines", "maxDedicatedNodes": 2}
+        rig.pool("a", maxNodes=2, prices={"spot": 2, "dedicated": 6}, spot=spot, scaling=LONG_WAIT)
+        job = rig.submit("job", "a", 16, 10, cpu=1, finishWithin="1h", maxCost=16)
+        await rig.succeeded(job, HOUR)
+
+
+@clouds
+@on_virtual_time
+async def test_a_deadline_that_the_cap_buys_no_node_for_names_the_cap(backend):
+    async with PricedRig(backend, NO_SPOT) as rig:
+        rig.add_pools("a", 2, prices={"spot": 2, "dedicated": 24})
+        job = rig.submit("job", "a", 16, 10, cpu=1, finishWithin="1h", maxCost=3)
+        await rig.until(lambda: rig.is_at_risk(job), patience=50 * MINUTE)
+        assert "no money for dedicated nodes" in rig.condition(job, "DeadlineAtRisk")["message"]

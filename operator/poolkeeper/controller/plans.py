@@ -186,9 +186,9 @@ def _has_dedicated_pool_behind_spot(pool_states: Iterable[JobPoolState]) -> bool
 
 
 def _is_ruled_out(pool_state: JobPoolState, tracked: TrackedJob, has_published: bool) -> bool:
-    if pool_state.blocking_cause:
-        # A pool that is about to look at the job for the first time is waited for.
-        return has_published or pool_state.blocking_cause is not UNCHECKED
+    # A pool that is about to look at the job for the first time is waited for.
+    if pool_state.blocking_cause and (has_published or pool_state.blocking_cause is not UNCHECKED):
+        return True
     if len(tracked.pool_names) == 1:
         return False
     return pool_state.name in tracked.unusable_pools or (pool_state.pool is not None and pool_state.pool.only_watches)
@@ -241,7 +241,7 @@ def _set_slots(job: Job, slots: Mapping[str, PlannedSlots], published: Mapping[s
 
 
 def _usable_pools(job: Job, budget: JobBudget) -> list[JobPoolState]:
-    return [state for state in job.pool_states.values() if state.name in budget.task_costs and not state.blocking_cause]
+    return [state for state in job.pool_states.values() if state.name in budget.usable and not state.blocking_cause]
 
 
 def _is_blocked_by_cap(job: Job, budget: JobBudget, was_blocked: bool) -> bool:

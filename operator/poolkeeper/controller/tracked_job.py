@@ -489,6 +489,10 @@ class TrackedJob(Tracked):
             return Cause(Reason.PROJECTED_LATE, f"no nodes can be had for the job or one that it waits for; {advice}")
         if forecast and forecast.late and job.limits.slots_cause:
             return Cause(Reason.PROJECTED_LATE, f"the job won't finish in time: {job.limits.slots_cause.message}")
+        if forecast and forecast.late and job.cap is not None and job.funds.dedicated_tasks < 1:
+            return Cause(
+                Reason.PROJECTED_LATE, "the job's maxCost or budget leaves no money for dedicated nodes; raise it"
+            )
         if forecast and forecast.late:
             advice = "raise maxNodes, maxDedicatedNodes or parallelism, or give the pool a spot fallback"
             return Cause(Reason.PROJECTED_LATE, f"the available nodes won't finish the job in time; {advice}")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from poolkeeper.jobs.funds import Funds
 from poolkeeper.jobs.pool import Billing
-from poolkeeper.jobs.snapshot import JobSnapshot
+from poolkeeper.jobs.snapshot import JobSnapshot, PlannedSlots
 from poolkeeper.planning import dearer_nodes, tuning
 from poolkeeper.planning.observation import least_on_dedicated, round_down, whole_nodes
 from poolkeeper.planning.pace import Pace
@@ -25,8 +25,9 @@ def review(job: QueuedJob, cap: float, queue: QueueSnapshot, price_source: Price
     """Work out the job's budget: its cap, less what it has spent and what its held tasks and nodes will still cost."""
     snapshot = job.snapshot
     seconds = assumed_seconds(snapshot, queue.pace, now)
+    no_slots = PlannedSlots() if len(job.pools) > 1 else None
     rates = {
-        name: price_source.rates(state.pool, snapshot, seconds, job.memory.slots.get(name))
+        name: price_source.rates(state.pool, snapshot, seconds, job.memory.slots.get(name, no_slots))
         for name, state in job.pools.items()
         if state.pool and state.pool.node.cpu
     }
@@ -125,7 +126,8 @@ def _budget(
         dedicated_tasks = max(dedicated_tasks, cheapest.per_node)
     slot_limit = frugal_slots if frugal_slots < pools_slots else math.inf
     funds = Funds(left, dedicated_tasks, unspent <= 0, falls_short, slot_limit)
-    budget = JobBudget(funds, {name: pool_rates.task for name, pool_rates in rates.items()}, to_finish, too_dear)
+    task_costs = {name: pool_rates.task for name, pool_rates in rates.items()}
+    budget = JobBudget(funds, task_costs, to_finish, too_dear, usable=usable)
     if len(job.pools) == 1:
         return budget
     after_running = unspent - sum(_owed_for_running(job.pools[name], rates[name], seconds, now) for name in rates)

@@ -23,6 +23,7 @@ class _Source(NamedTuple):
     slots: int
     round_cost: float
     overhead: float
+    boot_share: float
 
     @property
     def task_cost(self) -> float:
@@ -40,10 +41,12 @@ def limit(job: QueuedJob, rates: Mapping[str, Rates], unspent: float, spare: flo
     if len(cheapest) == len(sources):
         return DearerNodes()
     divider = job.memory.divider
-    keeps_money_back = any(not divider or divider.has_room_in(source.pool.name) for source in cheapest)
+    keeps_money_back = any(not (divider and divider.lacks_nodes_in(source.pool.name)) for source in cheapest)
     money = spare if keeps_money_back else unspent
+    # The money goes in the order in which the job takes nodes, and a fallback comes last whatever it costs.
+    dearer = sorted(sources[len(cheapest) :], key=lambda source: source.is_fallback)
     limits = {}
-    for source in sources[len(cheapest) :]:
+    for source in dearer:
         round_cost = source.round_cost
         if keeps_money_back:
             round_cost -= _fewest_tasks_on_a_node(job, source) * cheapest[0].task_cost
@@ -52,8 +55,9 @@ def limit(job: QueuedJob, rates: Mapping[str, Rates], unspent: float, spare: flo
             limits[source.pool.name, source.is_spot] = slot_limit
         if not _is_short(job, source):
             money -= cost
-    next_choice = next((source for source in sources if not _is_short(job, source)), None)
-    if next_choice and limits.get((next_choice.pool.name, next_choice.is_spot)) == SlotLimit(0, 0):
+    choices = [source for source in (*cheapest, *dearer) if not _is_short(job, source)]
+    if choices and all(limits.get((source.pool.name, source.is_spot)) == SlotLimit(0, 0) for source in choices):
+        next_choice = choices[0]
         rounds = math.ceil(job.snapshot.unfinished / next_choice.slots)
         return DearerNodes(limits, rounds * (next_choice.round_cost + next_choice.overhead))
     return DearerNodes(limits)
@@ -66,16 +70,18 @@ def _sources(job: QueuedJob, rates: Mapping[str, Rates]) -> Iterator[_Source]:
             continue
         spec = state.pool.spec
         slots = pool_rates.per_node if state.pool.traits.boots else 1
+        boot_share = pool_rates.boot_share
         if spec.on_spot:
-            yield _Source(state.pool, True, slots, pool_rates.cheapest_round, pool_rates.cheapest_overhead)
+            yield _Source(state.pool, True, slots, pool_rates.cheapest_round, pool_rates.cheapest_overhead, boot_share)
         is_for_deadline = job.deadline is not None and state.pool.traits.boots
         if spec.spot.fallback == "WhenShort" if spec.on_spot else not is_for_deadline:
-            yield _Source(state.pool, False, slots, pool_rates.dedicated_round, pool_rates.dedicated_overhead)
+            overhead = pool_rates.dedicated_overhead
+            yield _Source(state.pool, False, slots, pool_rates.dedicated_round, overhead, boot_share)
 
 
 def _is_short(job: QueuedJob, source: _Source) -> bool:
     divider = job.memory.divider
-    return not source.is_fallback and divider is not None and divider.is_short(source.pool.name)
+    return not source.is_fallback and divider is not None and divider.lacks_nodes_in(source.pool.name)
 
 
 def _fewest_tasks_on_a_node(job: QueuedJob, source: _Source) -> float:
@@ -92,14 +98,20 @@ def _affordable(job: QueuedJob, source: _Source, round_cost: float, money: float
     slots_in_use = min(state.held, planned.spot if source.is_spot else planned.dedicated) if planned else 0
     nodes_in_use = math.ceil(slots_in_use / source.slots)
     money = min(max(0.0, money), 1e12 * round_cost)
-    # The boots of the nodes in use are paid for.
-    with_new_nodes = (money + nodes_in_use * source.overhead) / (round_cost + source.overhead)
-    nodes = round_down(min(money / round_cost, with_new_nodes))
+    nodes_at_work = min(nodes_in_use, math.ceil(len(state.running) / source.slots))
+    boot = source.overhead * source.boot_share
+
+    def with_boots_paid(paid: int) -> int:
+        return round_down((money + paid * boot) / (round_cost + source.overhead))
+
+    # A boot that is being charged must not lose the job its node, nor pay for another one.
+    nodes = max(min(nodes_in_use, with_boots_paid(nodes_in_use)), with_boots_paid(nodes_at_work))
+    nodes = min(nodes, round_down(money / (round_cost + source.overhead - boot)))
     nodes = min(nodes, math.ceil(min(job.snapshot.max_running, job.snapshot.unfinished) / source.slots))
     if source.pool.traits.boots:
         nodes = min(nodes, spec.node_limit if source.is_spot else spec.dedicated_limit)
     if not nodes:
         return SlotLimit(0, 0), 0.0
-    overhead = max(0, nodes - nodes_in_use) * source.overhead
+    overhead = nodes * source.overhead - min(nodes, nodes_at_work) * boot
     rounds = round_down((money - overhead) / (nodes * round_cost))
     return SlotLimit(nodes * source.slots, max(1, rounds)), nodes * round_cost + overhead

@@ -29,6 +29,8 @@ class Rates(NamedTuple):
     # The boot and the idle time of a dedicated node, and of one of the cheapest.
     dedicated_overhead: float
     cheapest_overhead: float
+    # The share of that time which is the boot.
+    boot_share: float
     # What such nodes cost while a task runs. Where jobs pay by the try, these are for one task's share.
     dedicated_round: float
     cheapest_round: float
@@ -58,7 +60,7 @@ class PriceList:
     def rates(
         self, pool: Pool, snapshot: JobSnapshot, task_seconds: float, planned: PlannedSlots | None = None
     ) -> Rates:
-        """`planned` has the slots that a job with several pools was last given in this one."""
+        """`planned` has the slots that a job with several pools was last given in this one. It is None for others."""
         if pool.name not in self._by_pool:
             self._by_pool[pool.name] = _node_prices(pool, self._capacities.get(pool.name))
         prices = self._by_pool[pool.name]
@@ -66,7 +68,9 @@ class PriceList:
         per_node = Packing(pool.node).per_node(request)
         billing = pool.traits.billing
         boot_seconds = 0.0
+        # Any node idles until it is removed. A long `scaleDownAfter` keeps only the cheapest, of jobs with one pool.
         idle_seconds = 0.0
+        kept_seconds = 0.0
         paid_share = 1.0
         if billing is Billing.TRIES:
             share = next_share = paid_share = cost.share_of_node(request, pool.node)
@@ -83,7 +87,10 @@ class PriceList:
             # Over the whole job, each task bears a part of its wave's boot.
             with_wave_boots += share * boot_seconds * min(1.0, 2 * task_seconds / self._pace.wave)
         elif billing is Billing.SHARED_NODES:
-            idle_seconds = pool.spec.scale_down_after + self._pace.reaction
+            usual_wait = min(pool.spec.scale_down_after, self._pace.scale_down_after)
+            idle_seconds = usual_wait + self._pace.reaction
+            if planned is None:
+                kept_seconds = pool.spec.scale_down_after - usual_wait
         expected = prices.expected
         if planned and planned.dedicated and pool.spec.spot.fallback == "WhenShort":
             expected = max(expected, prices.dedicated)
@@ -93,10 +100,11 @@ class PriceList:
             dedicated_task=prices.dedicated * with_wave_boots,
             second=expected * next_share,
             boot=expected * boot_seconds,
-            idle=expected * idle_seconds,
+            idle=expected * idle_seconds + prices.cheapest * kept_seconds,
             per_node=per_node,
             dedicated_overhead=prices.dedicated * (boot_seconds + idle_seconds),
-            cheapest_overhead=prices.cheapest * (boot_seconds + idle_seconds),
+            cheapest_overhead=prices.cheapest * (boot_seconds + idle_seconds + kept_seconds),
+            boot_share=boot_seconds and boot_seconds / (boot_seconds + idle_seconds + kept_seconds),
             dedicated_round=prices.dedicated * paid_share * task_seconds,
             cheapest_round=prices.cheapest * paid_share * task_seconds,
         )

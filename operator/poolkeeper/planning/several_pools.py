@@ -60,7 +60,7 @@ class SeveralPoolsPlanner:
                 within_share, job.usage_by_pool, job.deadline is not None, held, demand, self._now
             )
             if budget:
-                memory.slots = _with_affordable_rounds(memory.slots, budget)
+                memory.slots = _with_affordable_rounds(job, divider, budget)
         for in_pool in pool_demands:
             totals = in_pool.totals
             working = divider.working_in(in_pool.pool_name)
@@ -163,9 +163,13 @@ def _within_cap(view: PoolView, budget: JobBudget) -> PoolView:
     return view
 
 
-def _with_affordable_rounds(slots: Mapping[str, PlannedSlots], budget: JobBudget) -> dict[str, PlannedSlots]:
+def _with_affordable_rounds(job: QueuedJob, divider: SlotDivider, budget: JobBudget) -> dict[str, PlannedSlots]:
     """A wave queues several tasks for each slot, so a limit on the slots is not enough."""
-    limited = dict(slots)
+    limited = dict(job.memory.slots)
+    for name, planned in limited.items():
+        if planned.spot and divider.lacks_nodes_in(name) and not job.pools[name].running:
+            # Tasks that queue where no node comes would tie up the money that other pools need.
+            limited[name] = planned._replace(rounds=1)
     for (name, is_spot), limit in budget.dearer_nodes.limits.items():
         planned = limited[name]
         if planned.spot if is_spot else planned.dedicated:

@@ -48,6 +48,8 @@ class SlotDivider:
         # The pools that have been neither seen nor ruled out. The first division waits for them, briefly.
         self._not_yet_seen = set(names)
         self._waiting_for_pools = Timer()
+        # The pools that lacked nodes when they were ruled out.
+        self._lacked_nodes: set[str] = set()
         # This timer runs while the job has slots that no ordinary source can fill.
         self._exhausted = Timer()
         self._last_seen: dict[str, object] = {}
@@ -87,6 +89,7 @@ class SlotDivider:
         fingerprint = (view[1:], id(view.pool.spec), held)
         self._has_changed |= self._last_seen.get(name) != fingerprint
         self._last_seen[name] = fingerprint
+        self._lacked_nodes.discard(name)
         self._not_yet_seen.discard(name)
         spot_flags = [True, False] if view.pool.spec.on_spot else [False]
         if [source.is_spot for source in self._sources.get(name, ())] != spot_flags:
@@ -112,6 +115,8 @@ class SlotDivider:
         """Stop using a pool that is missing, broken, or can't run the job."""
         self._has_changed |= name in self._not_yet_seen or self._last_seen.pop(name, None) is not None
         self._not_yet_seen.discard(name)
+        if self.lacks_nodes_in(name):
+            self._lacked_nodes.add(name)
         self._sources.pop(name, None)
         self._slots[name] = self._requested[name] = 0
 
@@ -124,11 +129,12 @@ class SlotDivider:
     def is_short(self, name: str) -> bool:
         return name in self._sources and self._sources[name][0].ceiling is not None
 
-    def has_room_in(self, name: str) -> bool:
-        """Whether the pool gives the job what it asks for, and earlier jobs leave it some slots."""
+    def lacks_nodes_in(self, name: str) -> bool:
+        """Whether the pool could not get nodes when the job last asked. One that other jobs fill lacks none."""
         if name not in self._sources:
-            return name in self._not_yet_seen
-        return not self.is_short(name) and self._sources[name][0].view.room > 0
+            return name in self._lacked_nodes
+        source = self._sources[name][0]
+        return source.ceiling is not None and source.ceiling < source.view.unbooked
 
     def divide(
         self,

@@ -111,6 +111,8 @@ class JobBudget(NamedTuple):
     # The pools whose dedicated nodes the job does without. `funds.dedicated_tasks` is for the other pools.
     too_dear: Collection[str] = ()
     dearer_nodes: DearerNodes = DearerNodes()
+    # The pools that the estimates rest on: those that can run the job, or else all.
+    usable: Collection[str] = ()
 
 
 @dataclass(slots=True)

@@ -350,13 +350,14 @@ class Budget:
         per_node = packing_of(self._pool).per_node(snapshot.task.base_request)
         states = [state for state in job.states.values() if not state.wave.cancelled]
         slots = sum(state.wave.slots_in_use for state in states)
+        unreported = sum(len(state.wave.unreported) for state in states)
         if snapshot.planned:
             spot_slots = sum(state.wave.slots_in_use for state in states if not state.wave.dedicated)
             spot_excess = spot_slots - math.ceil(snapshot.planned.spot / per_node) * per_node
-            is_over_cap = False
+            has_cap = math.isfinite(snapshot.affordable)
+            is_over_cap = has_cap and unreported > snapshot.planned.total * snapshot.planned.rounds
         else:
             spot_excess = 0
-            unreported = sum(len(state.wave.unreported) for state in states)
             is_over_cap = unreported > snapshot.max_running and not snapshot.affordable
         for state in reversed(states):
             wave = state.wave
