@@ -201,6 +201,40 @@ async def test_tasks_that_queue_in_a_short_pool_do_not_tie_up_the_cap(backend):
 
 
 @clouds
+@on_virtual_time
+async def test_a_probe_for_spot_does_not_hold_the_money_for_a_last_dear_task(backend):
+    async with PricedRig(backend, NO_SPOT) as rig:
+        rig.pool("a", maxNodes=3, prices=CHEAP)
+        rig.pool("b", maxNodes=3, prices={"spot": 4, "dedicated": 4}, capacity="Dedicated")
+        job = rig.submit("job", "ab", 24, 30, maxCost=9.2)
+        await asyncio.sleep(3 * HOUR)
+        assert rig.condition(job, "Admitted")["reason"] == "MaxCostReached"
+        assert cost(rig, job) <= 9.2
+
+
+@clouds
+@on_virtual_time
+async def test_a_deadline_keeps_the_dedicated_node_that_it_has_ordered_for_one_task(backend):
+    async with PricedRig(backend, NO_SPOT) as rig:
+        rig.add_pools("a", 1, prices={"spot": 2, "dedicated": 6})
+        rig.pool("b", maxNodes=2, prices={"spot": 12, "dedicated": 36})
+        job = rig.submit("job", "ab", 1, 30, cpu=1, finishWithin="2h", maxCost=9)
+        await rig.succeeded(job, 2 * HOUR)
+
+
+@clouds
+@pytest.mark.parametrize("minutes", [24, 27, 30, 33])
+@on_virtual_time
+async def test_the_cap_that_is_suggested_for_when_short_pays_for_a_whole_dedicated_node(backend, minutes):
+    async with PricedRig(backend, NO_SPOT) as rig:
+        rig.add_pools("a", 2, fallback="WhenShort", prices={"spot": 2, "dedicated": 12})
+        job = rig.submit("job", "a", 1, 30, cpu=1, maxCost=2)
+        await asyncio.sleep(minutes * MINUTE)
+        rig.edit(job, maxCost=suggested_cap(rig, job))
+        await rig.succeeded(job, 2 * HOUR)
+
+
+@clouds
 @pytest.mark.parametrize("cap", [3.5, 4.5])
 @on_virtual_time
 async def test_when_short_keeps_no_money_from_a_pool_that_has_nodes(backend, cap):

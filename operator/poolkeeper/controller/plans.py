@@ -274,8 +274,7 @@ def _why_cap_blocks(job: Job, budget: JobBudget) -> Cause | None:
         cost_to_finish = on_dearer_nodes
     elif spent + cost_to_finish <= (job.spec.max_cost or 0):
         need += " on spot nodes, but it waits while its tasks could land on dedicated ones"
-        task_cost = min(pool_state.task_cost for pool_state in _usable_pools(job, budget))
-        cost_to_finish = max(cost_to_finish, (len(job.ready) + job.submitted) * task_cost)
+        cost_to_finish = max(cost_to_finish, budget.cost_on_dedicated)
     # An estimate can fall short, and a cap that is only just enough would stop the job again.
     enough = math.ceil(spent + _CAP_MARGIN * cost_to_finish)
     enough = max(enough, math.floor(job.spec.max_cost or 0) + 1)

@@ -114,7 +114,11 @@ def _budget(
     ):
         # One task starts even if its assumed run time is too dear, since only a run can tell the real time.
         left = max(left, 0.0 if snapshot.submitted else cheapest.task)
-    to_finish = snapshot.unfinished * lowest_task_cost + node_costs.cost_of_nodes(len(snapshot.ready))
+    for_nodes = node_costs.cost_of_nodes(len(snapshot.ready))
+    to_finish = snapshot.unfinished * lowest_task_cost + for_nodes
+    if cheapest.task > cheapest.cheapest_task:
+        # The premium for dedicated nodes is taken from the spare money, so it must not be in `for_nodes` as well.
+        for_unfinished += for_nodes * (1 - cheapest.cheapest_task / cheapest.task)
     dedicated_tasks = math.inf
     if dedicated_premium > 0:
         pools = [(job.pools[name], rates[name]) for name in to_buy_in]
@@ -127,12 +131,18 @@ def _budget(
     slot_limit = frugal_slots if frugal_slots < pools_slots else math.inf
     funds = Funds(left, dedicated_tasks, unspent <= 0, falls_short, slot_limit)
     task_costs = {name: pool_rates.task for name, pool_rates in rates.items()}
-    budget = JobBudget(funds, task_costs, to_finish, too_dear, usable=usable)
+    on_dedicated_nodes = _cost_on_dedicated(snapshot, cheapest)
+    budget = JobBudget(funds, task_costs, to_finish, too_dear, usable=usable, cost_on_dedicated=on_dedicated_nodes)
     if len(job.pools) == 1:
         return budget
     after_running = unspent - sum(_owed_for_running(job.pools[name], rates[name], seconds, now) for name in rates)
     spare = for_unfinished - to_finish - snapshot.unfinished * _RESERVE_FOR_LOST_WORK * lowest_task_cost
-    return budget._replace(dearer_nodes=dearer_nodes.limit(job, rates, after_running, spare))
+    return budget._replace(dearer_nodes=dearer_nodes.limit(job, budget, rates, after_running, spare))
+
+
+def _cost_on_dedicated(snapshot: JobSnapshot, rates: Rates) -> float:
+    unfilled = -snapshot.unfinished % rates.per_node if rates.dedicated_overhead else 0
+    return (snapshot.unfinished + unfilled) * rates.dedicated_task + rates.dedicated_overhead
 
 
 def _dedicated_tasks(

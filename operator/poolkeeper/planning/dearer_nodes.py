@@ -11,7 +11,7 @@ from typing import NamedTuple
 from poolkeeper.jobs.pool import Pool
 from poolkeeper.planning.observation import round_down
 from poolkeeper.planning.rates import Rates
-from poolkeeper.planning.snapshot import DearerNodes, QueuedJob, SlotLimit
+from poolkeeper.planning.snapshot import DearerNodes, JobBudget, QueuedJob, SlotLimit
 
 
 class _Source(NamedTuple):
@@ -34,7 +34,7 @@ class _Source(NamedTuple):
         return self.pool.spec.on_spot and not self.is_spot
 
 
-def limit(job: QueuedJob, rates: Mapping[str, Rates], unspent: float, spare: float) -> DearerNodes:
+def limit(job: QueuedJob, budget: JobBudget, rates: Mapping[str, Rates], unspent: float, spare: float) -> DearerNodes:
     """`unspent` is what the running tasks will leave, and `spare` what the whole job leaves on its cheapest nodes."""
     sources = sorted(_sources(job, rates), key=lambda source: source.task_cost)
     cheapest = [source for source in sources if math.isclose(source.task_cost, sources[0].task_cost)]
@@ -50,7 +50,8 @@ def limit(job: QueuedJob, rates: Mapping[str, Rates], unspent: float, spare: flo
         round_cost = source.round_cost
         if keeps_money_back:
             round_cost -= _fewest_tasks_on_a_node(job, source) * cheapest[0].task_cost
-        slot_limit, cost = _affordable(job, source, round_cost, money)
+        for_source = money if can_pay_in(source.pool.name, job, budget) else 0.0
+        slot_limit, cost = _affordable(job, source, round_cost, for_source)
         if slot_limit.slots * slot_limit.rounds < job.snapshot.unfinished:
             limits[source.pool.name, source.is_spot] = slot_limit
         if not _is_short(job, source):
@@ -60,7 +61,22 @@ def limit(job: QueuedJob, rates: Mapping[str, Rates], unspent: float, spare: flo
         next_choice = choices[0]
         rounds = math.ceil(job.snapshot.unfinished / next_choice.slots)
         return DearerNodes(limits, rounds * (next_choice.round_cost + next_choice.overhead))
+    if choices and not keeps_money_back:
+        # Tasks that only probe for the end of a shortage must not hold the money for nodes that can be had.
+        for source in sources:
+            if _gives_no_node(job, source) and money < source.round_cost + source.overhead:
+                limits[source.pool.name, source.is_spot] = SlotLimit(0, 0)
     return DearerNodes(limits)
+
+
+def can_pay_in(name: str, job: QueuedJob, budget: JobBudget) -> bool:
+    """The money for the tasks that wait in other pools counts too, since those tasks may move here."""
+    movable = sum(
+        (state.held - len(state.running)) * budget.task_costs.get(other, 0.0)
+        for other, state in job.pools.items()
+        if other != name
+    )
+    return budget.funds.less(-movable).tasks_at(budget.task_costs.get(name, math.inf)) + job.pools[name].held >= 1
 
 
 def _sources(job: QueuedJob, rates: Mapping[str, Rates]) -> Iterator[_Source]:
@@ -82,6 +98,11 @@ def _sources(job: QueuedJob, rates: Mapping[str, Rates]) -> Iterator[_Source]:
 def _is_short(job: QueuedJob, source: _Source) -> bool:
     divider = job.memory.divider
     return not source.is_fallback and divider is not None and divider.lacks_nodes_in(source.pool.name)
+
+
+def _gives_no_node(job: QueuedJob, source: _Source) -> bool:
+    divider = job.memory.divider
+    return divider is not None and _is_short(job, source) and not any(divider.working_in(source.pool.name))
 
 
 def _fewest_tasks_on_a_node(job: QueuedJob, source: _Source) -> float:

@@ -6,6 +6,7 @@ from functools import partial
 
 from poolkeeper.jobs.snapshot import JobSnapshot, PlannedSlots
 from poolkeeper.planning.deadlines import Demand, NodeLimits
+from poolkeeper.planning.dearer_nodes import can_pay_in
 from poolkeeper.planning.earlier_jobs import EarlierJobs, JobDemandInPool, PoolTotals
 from poolkeeper.planning.observation import round_down, whole_nodes
 from poolkeeper.planning.pace import Pace
@@ -87,7 +88,7 @@ class SeveralPoolsPlanner:
     ) -> None:
         state = job.pools[name]
         totals = self._totals.get(name)
-        if state.is_ruled_out or (totals and budget and not _can_pay_in(name, job, budget)):
+        if state.is_ruled_out or (totals and budget and not can_pay_in(name, job, budget)):
             divider.rule_out(name)
         elif totals:
             capacity = totals.capacity
@@ -175,16 +176,6 @@ def _with_affordable_rounds(job: QueuedJob, divider: SlotDivider, budget: JobBud
         if planned.spot if is_spot else planned.dedicated:
             limited[name] = planned._replace(rounds=min(planned.rounds, max(1, limit.rounds)))
     return limited
-
-
-def _can_pay_in(name: str, job: QueuedJob, budget: JobBudget) -> bool:
-    """The money for the tasks that wait in other pools counts too, since those tasks may move here."""
-    movable = sum(
-        (state.held - len(state.running)) * budget.task_costs.get(other, 0.0)
-        for other, state in job.pools.items()
-        if other != name
-    )
-    return budget.funds.less(-movable).tasks_at(budget.task_costs.get(name, math.inf)) + job.pools[name].held >= 1
 
 
 def _without_pool(limits: NodeLimits, totals: PoolTotals, tasks_per_node: int) -> NodeLimits:

@@ -113,6 +113,8 @@ class JobBudget(NamedTuple):
     dearer_nodes: DearerNodes = DearerNodes()
     # The pools that the estimates rest on: those that can run the job, or else all.
     usable: Collection[str] = ()
+    # What the rest of the job costs on the dedicated nodes of the pool that it would use next.
+    cost_on_dedicated: float = 0.0
 
 
 @dataclass(slots=True)
