@@ -235,6 +235,17 @@ async def test_the_cap_that_is_suggested_for_when_short_pays_for_a_whole_dedicat
 
 
 @clouds
+@on_virtual_time
+async def test_a_job_that_has_spent_its_cap_on_a_fallback_remembers_the_shortage(backend):
+    async with PricedRig(backend, NO_SPOT) as rig:
+        rig.add_pools("a", 1, fallback="WhenShort", prices={"spot": 2, "dedicated": 6})
+        rig.pool("b", maxNodes=2, prices={"spot": 12, "dedicated": 36})
+        job = rig.submit("job", "ab", 12, 10, cpu=1, parallelism=1, maxCost=2.5)
+        await asyncio.sleep(2 * HOUR)
+        assert "which are short" in rig.condition(job, "Admitted")["message"]
+
+
+@clouds
 @pytest.mark.parametrize("cap", [3.5, 4.5])
 @on_virtual_time
 async def test_when_short_keeps_no_money_from_a_pool_that_has_nodes(backend, cap):

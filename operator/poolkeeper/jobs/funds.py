@@ -19,13 +19,10 @@ class Funds(NamedTuple):
     max_slots: float = math.inf
 
     def tasks_at(self, cost: float) -> float:
-        """How many more tasks of this cost the job can afford. Negative if that many should be handed back.
-
-        A debt of less than one task hands none back, or the same task would be sent and withdrawn for ever.
-        """
+        """How many more tasks of this cost the job can afford. Negative if that many should be handed back."""
         if cost == 0:
             return math.inf
-        return math.trunc(min(self.left / cost, 1e12) + 1e-9)
+        return math.floor(min(self.left / cost, 1e12) + 1e-9)
 
     def in_tasks(self, cost: float) -> "Funds":
         """A copy with `left` as a number of tasks, so that a change too small to matter compares equal."""

@@ -48,7 +48,7 @@ class SlotDivider:
         # The pools that have been neither seen nor ruled out. The first division waits for them, briefly.
         self._not_yet_seen = set(names)
         self._waiting_for_pools = Timer()
-        # The pools that lacked nodes when they were ruled out.
+        # The pools that lacked nodes when they were ruled out, and have given none since.
         self._lacked_nodes: set[str] = set()
         # This timer runs while the job has slots that no ordinary source can fill.
         self._exhausted = Timer()
@@ -89,13 +89,14 @@ class SlotDivider:
         fingerprint = (view[1:], id(view.pool.spec), held)
         self._has_changed |= self._last_seen.get(name) != fingerprint
         self._last_seen[name] = fingerprint
-        self._lacked_nodes.discard(name)
         self._not_yet_seen.discard(name)
         spot_flags = [True, False] if view.pool.spec.on_spot else [False]
         if [source.is_spot for source in self._sources.get(name, ())] != spot_flags:
             self._add_sources(name, view, held)
         for source in self._sources[name]:
             source.view = view
+        if self._sources[name][0].supply.usable:
+            self._lacked_nodes.discard(name)
 
     def _add_sources(self, name: str, view: PoolView, held: int) -> None:
         """The pool goes on with the slots that it has, as it must after a restart."""
@@ -131,10 +132,7 @@ class SlotDivider:
 
     def lacks_nodes_in(self, name: str) -> bool:
         """Whether the pool could not get nodes when the job last asked. One that other jobs fill lacks none."""
-        if name not in self._sources:
-            return name in self._lacked_nodes
-        source = self._sources[name][0]
-        return source.ceiling is not None and source.ceiling < source.view.unbooked
+        return name in self._lacked_nodes or (name in self._sources and self._sources[name][0].lacks_nodes)
 
     def divide(
         self,

@@ -184,6 +184,11 @@ class SlotSource:
         return min(self.size, self.ceiling + max(self.supply.ahead, used_by_others))
 
     @property
+    def lacks_nodes(self) -> bool:
+        """Whether the source fell short although other jobs' tasks left room in it."""
+        return self.ceiling is not None and self.ceiling < self._unbooked_when_short
+
+    @property
     def price(self) -> float | None:
         """The price of one slot, if the pool has prices."""
         price = self.view.pool.spec.node_price(self.is_spot)
