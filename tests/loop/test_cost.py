@@ -8,6 +8,7 @@ from poolkeeper.jobs.records import unpack
 from poolkeeper.simulation.cloud import TryOutcome
 from poolkeeper.simulation.trace import Trace
 from tests.support.bills import BILLING, HOUR, PRICES
+from tests.support.random_lab import Lab, lab_rig
 from tests.support.rig import Rig, clouds, failing, on_virtual_time
 
 
@@ -272,3 +273,15 @@ async def test_a_new_price_applies_to_the_rest_of_a_running_try(backend):
         await rig.succeeded(job, patience=4 * HOUR)
         assert job_cost(rig, job) == pytest.approx(4.07, rel=0.05)
         assert [row.price_an_hour for row in records_of(rig, job)] == pytest.approx([0.5] * 4, rel=0.02)
+
+
+@pytest.mark.long
+@on_virtual_time
+async def test_a_try_that_is_reported_just_after_an_outage_is_charged_to_its_own_job():
+    async with lab_rig("azure", seed=5) as rig:
+        lab = Lab(rig, seed=5)
+        await lab.run([lab.outage, lab.operator_down, rig.restart, lab.cancel_and_rerun])
+        for job in lab.jobs:
+            cores = rig.body(job)["spec"]["resources"]["cpu"]
+            seconds = sum(run.ended - run.began for run in rig.tasks.runs if run.job_uid == job.uid)
+            assert lab.cost(job) >= 0.99 * cores * seconds / HOUR, job.name

@@ -159,12 +159,14 @@ class PoolAccount:
             self._gap_ended = now
             self._kept_until = seen.kept_until
         name = self._pool.name
-        unread = (open_job for open_job in jobs if open_job.job.held_in(name) and not open_job.job.finished)
+        with_tasks = [open_job.job for open_job in jobs if open_job.job.held_in(name) and not open_job.job.finished]
+        waited = now - self._gap_ended
+        # A try that is reported a pass late would have been charged to the other jobs as idle time.
         is_unread = any(
-            open_job.job.pool_states[name].stale or self._pool_queue.is_being_checked(open_job.job.ref.uid)
-            for open_job in unread
+            waited < self._pace.poll or job.pool_states[name].stale or self._pool_queue.is_being_checked(job.ref.uid)
+            for job in with_tasks
         )
-        return is_unread and now - self._gap_ended < self._pace.boot
+        return is_unread and waited < self._pace.boot
 
     def _growth(self, open_job: _OpenJob, collected: float) -> float:
         """The job's cost that is not yet in the pool's spend.
