@@ -7,7 +7,7 @@ import pytest
 
 from poolkeeper.simulation.cloud import TryOutcome
 from poolkeeper.simulation.trace import Trace
-from tests.loop.test_cost import billing_rig
+from tests.loop.test_cost import billing_rig, job_cost
 from tests.support.bills import HOUR, PRICES
 from tests.support.priced_rig import MINUTE, NO_SPOT, PLENTY, PricedRig
 from tests.support.rig import clouds, on_virtual_time
@@ -17,16 +17,18 @@ DEAR = {"spot": 8, "dedicated": 24}
 LONG_WAIT = {"scaleDownAfter": "2h"}
 
 
-def cost(rig, job):
-    return rig.status(job).get("usage", {}).get("cost", 0)
-
-
 def suggested_cap(rig, job):
     return int(re.search(r"--max-cost (\d+)", rig.condition(job, "Admitted")["message"])[1])
 
 
 def add_cheap_and_dear_pool(rig):
     return [rig.pool("a", maxNodes=1, prices=CHEAP), rig.pool("b", maxNodes=1, prices=DEAR)]
+
+
+def add_spot_and_dedicated_pool(rig, dedicated_price, spot_nodes=1, dedicated_nodes=1):
+    rig.pool("a", maxNodes=spot_nodes, prices=CHEAP)
+    prices = {"spot": dedicated_price, "dedicated": dedicated_price}
+    rig.pool("b", maxNodes=dedicated_nodes, prices=prices, capacity="Dedicated")
 
 
 @pytest.mark.parametrize("is_operator_down", [False, True])
@@ -56,7 +58,7 @@ async def test_a_dearer_pool_gets_only_the_money_that_the_cheaper_one_leaves(bac
         job = rig.submit("job", "ab", count, 30, cpu=1, parallelism=parallelism, maxCost=cap)
         await rig.succeeded(job, 5 * HOUR)
         await rig.until(lambda: not rig.cloud.vms)
-        assert cost(rig, job) <= cap
+        assert job_cost(rig, job) <= cap
         assert len(rig.tasks.runs) == count
 
 
@@ -79,7 +81,7 @@ async def test_a_deadline_counts_the_slots_that_a_dedicated_node_leaves_empty(ba
         job = rig.submit("job", pools, count, 30, cpu=1, finishWithin="1h", maxCost=cap)
         await rig.succeeded(job, 4 * HOUR)
         await rig.until(lambda: not rig.cloud.vms)
-        assert cost(rig, job) <= cap
+        assert job_cost(rig, job) <= cap
 
 
 @clouds
@@ -97,13 +99,12 @@ async def test_the_cap_that_the_message_suggests_is_enough(backend):
 @on_virtual_time
 async def test_a_cap_is_spent_in_the_dearer_pool_while_the_cheaper_one_is_short(backend):
     async with PricedRig(backend, NO_SPOT) as rig:
-        rig.pool("a", maxNodes=1, prices=CHEAP)
-        rig.pool("b", maxNodes=1, prices=DEAR | {"dedicated": 8}, capacity="Dedicated")
+        add_spot_and_dedicated_pool(rig, dedicated_price=8)
         job = rig.submit("job", "ab", 48, 30, cpu=1, maxCost=11)
         await rig.shows(job, "Admitted", "MaxCostReached", patience=3 * HOUR)
         await rig.until(lambda: not rig.cloud.vms)
         assert rig.status(job)["succeeded"] == 8
-        assert cost(rig, job) <= 11
+        assert job_cost(rig, job) <= 11
 
 
 @clouds
@@ -132,7 +133,7 @@ async def test_when_short_finishes_a_job_at_the_cap_that_the_message_suggests(ba
         job = rig.submit("job", "ab", 3, 30, cpu=1, parallelism=1, maxCost=10)
         await rig.until(lambda: rig.status(job).get("succeeded"), patience=2 * HOUR)
         await asyncio.sleep(HOUR)
-        assert cost(rig, job) <= 10
+        assert job_cost(rig, job) <= 10
         assert len(rig.tasks.runs) == 1
         rig.edit(job, maxCost=suggested_cap(rig, job))
         await rig.succeeded(job, 3 * HOUR)
@@ -180,8 +181,7 @@ async def test_a_job_whose_cheapest_pool_is_broken_says_what_the_other_one_costs
 @on_virtual_time
 async def test_the_cap_that_is_suggested_in_a_shortage_pays_for_the_dearer_pool(backend):
     async with PricedRig(backend, NO_SPOT) as rig:
-        rig.pool("a", maxNodes=1, prices=CHEAP)
-        rig.pool("b", maxNodes=1, prices=DEAR | {"dedicated": 8}, capacity="Dedicated")
+        add_spot_and_dedicated_pool(rig, dedicated_price=8)
         job = rig.submit("job", "ab", 24, 30, cpu=1, maxCost=5.4)
         await asyncio.sleep(2 * HOUR)
         rig.edit(job, maxCost=suggested_cap(rig, job))
@@ -192,24 +192,22 @@ async def test_the_cap_that_is_suggested_in_a_shortage_pays_for_the_dearer_pool(
 @on_virtual_time
 async def test_tasks_that_queue_in_a_short_pool_do_not_tie_up_the_cap(backend):
     async with PricedRig(backend, NO_SPOT) as rig:
-        rig.pool("a", maxNodes=1, prices=CHEAP)
-        rig.pool("b", maxNodes=3, prices={"spot": 3, "dedicated": 3}, capacity="Dedicated")
+        add_spot_and_dedicated_pool(rig, dedicated_price=3, dedicated_nodes=3)
         job = rig.submit("job", "ab", 24, 10, cpu=2, maxCost=3.7)
         await asyncio.sleep(2 * HOUR)
         assert rig.condition(job, "Admitted")["reason"] == "MaxCostReached"
-        assert 2.7 < cost(rig, job) <= 3.7
+        assert 2.7 < job_cost(rig, job) <= 3.7
 
 
 @clouds
 @on_virtual_time
 async def test_a_probe_for_spot_does_not_hold_the_money_for_a_last_dear_task(backend):
     async with PricedRig(backend, NO_SPOT) as rig:
-        rig.pool("a", maxNodes=3, prices=CHEAP)
-        rig.pool("b", maxNodes=3, prices={"spot": 4, "dedicated": 4}, capacity="Dedicated")
+        add_spot_and_dedicated_pool(rig, dedicated_price=4, spot_nodes=3, dedicated_nodes=3)
         job = rig.submit("job", "ab", 24, 30, maxCost=9.2)
         await asyncio.sleep(3 * HOUR)
         assert rig.condition(job, "Admitted")["reason"] == "MaxCostReached"
-        assert cost(rig, job) <= 9.2
+        assert job_cost(rig, job) <= 9.2
 
 
 @clouds

@@ -89,15 +89,20 @@ def _budget(
     dedicated_premium = max(rates[name].dedicated_task for name in to_buy_in) - lowest_task_cost
     unspent = cap - job.spent
     left = unspent
+    after_running = unspent
     slots_on_nodes = 0.0
     # `to_finish` counts running tasks whole, so what has been charged for them must not count as well.
     for_unfinished = unspent
     for name, pool_rates in rates.items():
-        left -= _owed_for_tasks(job.pools[name], pool_rates, seconds, now)
+        state = job.pools[name]
+        if state.held:
+            for_running = _owed_for_running(state, pool_rates, seconds, now)
+            after_running -= for_running
+            left -= (state.held - len(state.running)) * pool_rates.task + for_running
         if capacity := queue.pools.get(name):
-            owed, nodes = _owed_for_nodes(snapshot, job.pools[name], capacity, pool_rates)
+            owed, nodes = _owed_for_nodes(snapshot, state, capacity, pool_rates)
             left -= owed
-            on_spot, on_dedicated = _work_done(snapshot, job.pools[name], capacity, seconds, now)
+            on_spot, on_dedicated = _work_done(snapshot, state, capacity, seconds, now)
             for_unfinished += on_spot * lowest_task_cost + on_dedicated * pool_rates.dedicated_task
             slots_on_nodes += nodes * pool_rates.per_node
     falls_short = snapshot.has_run_time and bool(snapshot.ready) and left < len(snapshot.ready) * lowest_task_cost
@@ -135,7 +140,6 @@ def _budget(
     budget = JobBudget(funds, task_costs, to_finish, too_dear, usable=usable, cost_on_dedicated=on_dedicated_nodes)
     if len(job.pools) == 1:
         return budget
-    after_running = unspent - sum(_owed_for_running(job.pools[name], rates[name], seconds, now) for name in rates)
     spare = for_unfinished - to_finish - snapshot.unfinished * _RESERVE_FOR_LOST_WORK * lowest_task_cost
     return budget._replace(dearer_nodes=dearer_nodes.limit(job, budget, rates, after_running, spare))
 
@@ -203,14 +207,8 @@ def assumed_seconds(snapshot: JobSnapshot, pace: Pace, now: float) -> float:
     return min(max(pace.wave, duration.high if duration else 0), snapshot.task.timeout or math.inf)
 
 
-def _owed_for_tasks(state: JobInPool, rates: Rates, seconds: float, now: float) -> float:
-    """Return what the tasks that the pool holds will cost, beyond what has been charged for them."""
-    if not state.held:
-        return 0.0
-    return (state.held - len(state.running)) * rates.task + _owed_for_running(state, rates, seconds, now)
-
-
 def _owed_for_running(state: JobInPool, rates: Rates, seconds: float, now: float) -> float:
+    """Return what the tasks that run in the pool will cost, beyond what has been charged for them."""
     ages = (max(0.0, now - since) for since in state.running.values())
     return rates.second * sum(max(seconds, tuning.OVERDUE_FACTOR * age) - age for age in ages)
 

@@ -54,9 +54,9 @@ def limit(job: QueuedJob, budget: JobBudget, rates: Mapping[str, Rates], unspent
         slot_limit, cost = _affordable(job, source, round_cost, for_source)
         if slot_limit.slots * slot_limit.rounds < job.snapshot.unfinished:
             limits[source.pool.name, source.is_spot] = slot_limit
-        if not _is_short(job, source):
+        if not _lacks_nodes(job, source):
             money -= cost
-    choices = [source for source in (*cheapest, *dearer) if not _is_short(job, source)]
+    choices = [source for source in (*cheapest, *dearer) if not _lacks_nodes(job, source)]
     if choices and all(limits.get((source.pool.name, source.is_spot)) == SlotLimit(0, 0) for source in choices):
         next_choice = choices[0]
         rounds = math.ceil(job.snapshot.unfinished / next_choice.slots)
@@ -90,19 +90,20 @@ def _sources(job: QueuedJob, rates: Mapping[str, Rates]) -> Iterator[_Source]:
         if spec.on_spot:
             yield _Source(state.pool, True, slots, pool_rates.cheapest_round, pool_rates.cheapest_overhead, boot_share)
         is_for_deadline = job.deadline is not None and state.pool.traits.boots
-        if spec.spot.fallback == "WhenShort" if spec.on_spot else not is_for_deadline:
+        takes_dedicated = spec.spot.fallback == "WhenShort" if spec.on_spot else not is_for_deadline
+        if takes_dedicated:
             overhead = pool_rates.dedicated_overhead
             yield _Source(state.pool, False, slots, pool_rates.dedicated_round, overhead, boot_share)
 
 
-def _is_short(job: QueuedJob, source: _Source) -> bool:
+def _lacks_nodes(job: QueuedJob, source: _Source) -> bool:
     divider = job.memory.divider
     return not source.is_fallback and divider is not None and divider.lacks_nodes_in(source.pool.name)
 
 
 def _gives_no_node(job: QueuedJob, source: _Source) -> bool:
     divider = job.memory.divider
-    return divider is not None and _is_short(job, source) and not any(divider.working_in(source.pool.name))
+    return divider is not None and _lacks_nodes(job, source) and not any(divider.working_in(source.pool.name))
 
 
 def _fewest_tasks_on_a_node(job: QueuedJob, source: _Source) -> float:

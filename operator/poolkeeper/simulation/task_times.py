@@ -15,7 +15,7 @@ class TaskTimes(NamedTuple):
     """The run times of an earlier job's tasks, by index."""
 
     seconds: list[float]
-    # How many of them only timed out, and so need longer than `seconds` says.
+    # How many of them timed out in their last try, and so need longer than `seconds` says.
     timed_out: int
     # How many tasks have no time here, since none of their tries succeeded or timed out.
     left_out: int
